@@ -1,0 +1,1 @@
+"""cfund timed beside its peers: ``python -m benchmarks --help``."""

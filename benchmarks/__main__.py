@@ -1,0 +1,42 @@
+"""Time cfund beside its peers, in one run, through the public API.
+
+Each suite is a module of this package with a function ``run(options) -> list[Table]``.
+"""
+
+import argparse
+import importlib
+import json
+import os
+from pathlib import Path
+
+DEFAULT_SUITES = ["conv", "rnn", "signal"]
+SUITES = [*DEFAULT_SUITES, "bayes", "causal"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {', '.join(SUITES)}")
+    parser.add_argument("--threads", type=int, default=2, help="for cfund and every peer")
+    parser.add_argument("--rows", default="", help="only the rows that match this pattern")
+    parser.add_argument("--unseen", action="store_true", help="shapes that nothing was tuned to")
+    parser.add_argument("--data", type=Path, help="folder of public data, for suites that read it")
+    parser.add_argument("--json", type=Path, help="also write the ratios to this file")
+    options = parser.parse_args()
+    if unknown := set(options.suites) - set(SUITES):
+        parser.error(f"no such suite: {', '.join(unknown)}")
+
+    # Libraries size their pools when imported. XLA follows the CPU affinity alone.
+    for variable in ("CFUND", "OMP", "MKL", "OPENBLAS"):
+        os.environ[f"{variable}_NUM_THREADS"] = str(options.threads)
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.threads])
+
+    tables = []
+    for suite in options.suites or DEFAULT_SUITES:
+        tables += importlib.import_module(f"benchmarks.{suite}").run(options)
+    if options.json:
+        options.json.write_text(json.dumps({t.title: t.ratios for t in tables}, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,77 @@
+"""Timing and tables, shared by every suite."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+ROUNDS = 3
+SETTLE_SECONDS = 0.03  # Thread pools spin after a call; the next contender waits for them to sleep.
+
+
+def race(calls: Mapping[str, Callable[[], object]], seconds: float = 0.08) -> dict[str, float]:
+    """Time each call: the best of three alternating rounds, each the median over `seconds`.
+
+    A contender ten times slower than the fastest of the others sits out the later rounds, unless
+    it is cfund's or there are only two.
+    """
+    best: dict[str, float] = {}
+    for _ in range(ROUNDS):
+        for name, call in calls.items():
+            rivals = [t for other, t in best.items() if not other.startswith("cfund")]
+            if name in best and not name.startswith("cfund") and best[name] > 10 * min(rivals):
+                continue
+            time.sleep(SETTLE_SECONDS)
+            call()
+            times: list[float] = []
+            end = time.perf_counter() + seconds
+            while (start := time.perf_counter()) < end or not times:
+                call()
+                times.append(time.perf_counter() - start)
+            best[name] = min(best.get(name, np.inf), statistics.median(times))
+    return best
+
+
+def check(name: str, result: object, expected: object, tolerance: float) -> None:
+    """Stop the run unless `result` is within `tolerance` of the largest expected value."""
+    result, expected = np.asarray(result), np.asarray(expected)
+    if result.shape != expected.shape:
+        raise SystemExit(f"{name}: shape {result.shape}, expected {expected.shape}")
+    error = np.abs(result - expected).max() / np.abs(expected).max()
+    if not error <= tolerance:
+        raise SystemExit(f"{name}: relative error {error:.1e} is above {tolerance:.0e}")
+
+
+@dataclass
+class Table:
+    """Prints a Markdown row for each workload as it is measured, and then the geometric mean."""
+
+    title: str
+    ratios: dict[str, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        print(f"\n### {self.title}\n")
+        print("| Workload | cfund, ms | Best peer | Its ms | Ratio | Share of peak |")
+        print("|---|--:|---|--:|--:|--:|")
+
+    def add(
+        self, name: str, ours: float, peers: Mapping[str, float], ideal: float | None = None
+    ) -> None:
+        """Add a row of times in seconds; `ideal` is the direct method's time at the FMA peak."""
+        peer = min(peers, key=peers.__getitem__)
+        self.ratios[name] = ratio = peers[peer] / ours
+        share = "" if ideal is None else f"{ideal / ours:.0%}"
+        print(
+            f"| {name} | {ours * 1e3:.4g} | {peer} | {peers[peer] * 1e3:.4g} "
+            f"| {ratio:.2f}× | {share} |",
+            flush=True,
+        )
+
+    def close(self) -> "Table":
+        if self.ratios:
+            worst = min(self.ratios, key=self.ratios.__getitem__)
+            mean = statistics.geometric_mean(self.ratios.values())
+            print(f"\nGeometric mean **{mean:.2f}×**; worst {self.ratios[worst]:.2f}× ({worst}).")
+        return self
