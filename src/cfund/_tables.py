@@ -1,0 +1,251 @@
+"""Tables and columns of any library, as NumPy numbers or as category codes with their labels.
+
+None, NaN, NaT and each library's null all count as missing. Text never does: ``"NA"`` and ``""``
+are labels like any other.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import numbers
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from decimal import Decimal
+from itertools import islice
+from typing import Any, NamedTuple
+
+import narwhals as nw
+import numpy as np
+
+from cfund._checks import Array, as_array
+
+MISSING = -1
+_DENSE_RANGE = 1 << 16  # Integers that span less than this are coded by look-up, without a sort.
+_SAMPLE = 512  # Cells read to guess the labels of a long column.
+
+
+class Categories(NamedTuple):
+    """A column as indices into its labels."""
+
+    codes: Array  # Signed integers of any width, so widen them before arithmetic; -1 is missing.
+    labels: tuple[Any, ...]  # Those that occur, as Python values, sorted or in a declared order.
+
+
+def listing(items: Iterable[object], limit: int = 12) -> str:
+    """Return the first few of `items` for an error message."""
+    shown = [repr(item) for item in islice(items, limit + 1)]
+    return ", ".join(shown[:limit] + ["..."] * (len(shown) > limit))
+
+
+class Column:
+    """A list, a one-dimensional array, or a pandas, Polars or PyArrow column.
+
+    `name` is what errors call it, such as ``"column 'age'"`` or ``"weights"``.
+    """
+
+    def __init__(self, values: Any, name: str) -> None:
+        self.name = name
+        self._values: Array | nw.Series[Any]
+        if isinstance(values, (list, tuple, range)):
+            # np.asarray would turn ["a", nan] into the text "nan", and [1, "a"] into "1".
+            self._values = np.fromiter(values, object, len(values))
+            return
+        if not isinstance(values, np.ndarray):
+            values = nw.from_native(values, series_only=True, pass_through=True)
+        if isinstance(values, nw.Series):
+            self._values = values.to_numpy() if values.dtype == nw.Object else values
+            return
+        self._values = as_array(values, name, kinds="biufmMOSUT")
+        if self._values.ndim != 1:
+            raise ValueError(f"{name} must be one-dimensional, got shape {self._values.shape}")
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    @property
+    def is_numeric(self) -> bool:
+        """Whether the cells are numbers, rather than text, booleans, dates or categories."""
+        if isinstance(self._values, nw.Series):
+            return self._values.dtype.is_numeric()
+        if self._values.dtype != object:
+            return self._values.dtype.kind in "iuf"
+        kinds = self._cell_types()
+        return bool not in kinds and all(issubclass(k, (numbers.Real, Decimal)) for k in kinds)
+
+    def numbers(self) -> Array:
+        """Return numbers or booleans as float64, with NaN where missing. It may be a view."""
+        values = self._values
+        if isinstance(values, nw.Series):
+            if values.dtype.is_numeric() or values.dtype == nw.Boolean:
+                return np.asarray(values.cast(nw.Float64).to_numpy(), np.float64)
+        elif values.dtype.kind in "biuf":
+            return values.astype(np.float64, copy=False)
+        codes, labels = self.categories()
+        for label in labels:
+            if not isinstance(label, (numbers.Real, Decimal)):
+                raise TypeError(f"{self.name} must hold numbers, got {label!r}")
+        return np.array([*labels, np.nan], np.float64).take(codes)
+
+    def missing(self) -> Array:
+        """Return a mask of the missing cells."""
+        mask: Array = np.isnan(self.numbers()) if self.is_numeric else self.categories().codes < 0
+        return mask
+
+    def weights(self) -> Array:
+        """Return the cells as float64 weights, which must be finite and not negative."""
+        weights = self.numbers()
+        if len(weights) and not (weights.min() >= 0 and weights.max() < np.inf):
+            row = np.argmin((weights >= 0) & (weights < np.inf))
+            raise ValueError(
+                f"{self.name} must hold finite weights of at least 0, "
+                f"got {weights[row]} in row {row}"
+            )
+        return weights
+
+    def categories(self) -> Categories:
+        """Return the distinct labels, and each cell's index among them."""
+        values = self._values
+        if not len(values):
+            return Categories(np.zeros(0, np.int8), ())
+        if isinstance(values, nw.Series):
+            plain = values.dtype.is_integer() or values.dtype == nw.Boolean
+            if not (values.dtype.is_float() or (plain and not values.null_count())):
+                return _code_series(values)
+            values = values.to_numpy()
+        if values.dtype.kind in "biu":
+            return _code_integers(values)
+        if values.dtype.kind not in "OT":
+            return _code_sortable(values)
+        try:
+            return _code_objects(values.tolist())
+        except TypeError as error:
+            raise TypeError(f"{self.name} must hold one label in each cell: {error}") from None
+
+    def _cell_types(self) -> set[type]:
+        """Return the types in a column of objects, leaving out those of missing cells."""
+        examples = dict(zip(map(type, self._values), self._values, strict=True))
+        return {kind for kind, cell in examples.items() if not is_missing(cell)}
+
+
+class Table:
+    """A pandas, Polars or PyArrow frame, or a dict of columns. Columns are converted on demand."""
+
+    def __init__(self, table: Any, name: str = "table") -> None:
+        self.name = name
+        self._columns: dict[Any, Column] = {}
+        if isinstance(table, Mapping):
+            self._columns = {key: Column(table[key], f"column {key!r}") for key in table}
+            self.names: tuple[Any, ...] = tuple(table)
+            lengths = {len(column): key for key, column in self._columns.items()}
+            if len(lengths) > 1:
+                sizes = ", ".join(f"{key!r} has {length}" for length, key in lengths.items())
+                raise ValueError(f"the columns of {name} must have one length: {sizes}")
+            self._rows = next(iter(lengths), 0)
+            return
+        self._frame = nw.from_native(table, pass_through=True)
+        if not isinstance(self._frame, nw.DataFrame):
+            raise TypeError(
+                f"{name} must be a pandas, Polars or PyArrow frame (not a lazy one) or a dict of "
+                f"columns, got {type(table).__name__}"
+            )
+        self.names = tuple(self._frame.columns)
+        self._rows = len(self._frame)
+
+    def __len__(self) -> int:
+        return self._rows
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._columns or key in self.names
+
+    def __getitem__(self, key: Hashable) -> Column:
+        if key not in self:
+            raise ValueError(f"{self.name} has no column {key!r}; it has {listing(self.names)}")
+        if key not in self._columns:
+            self._columns[key] = Column(self._frame.get_column(key), f"column {key!r}")
+        return self._columns[key]
+
+    def weights(self, weights: Any) -> Array | None:
+        """Return what a ``weights=`` argument stands for: None, a column's name, or one per row."""
+        if weights is None:
+            return None
+        column = self[weights] if isinstance(weights, (str, int)) else Column(weights, "weights")
+        if len(column) != len(self):
+            raise ValueError(f"weights has {len(column)} values for {len(self)} rows")
+        return column.weights()
+
+
+def is_missing(cell: Any) -> bool:
+    """Return whether one cell is None, NaN, NaT or pandas' NA."""
+    # NaN and NaT differ from themselves; comparing NA gives no truth value.
+    return cell is None or type(cell).__name__ == "NAType" or bool(cell != cell)
+
+
+def _code_dtype(count: int) -> np.dtype[Any]:
+    return np.min_scalar_type(-max(count, 1))
+
+
+def _in_order(codes: Array, found: Sequence[Any], declared: Sequence[Any] = ()) -> Categories:
+    """Renumber `codes`, which index `found`, so that the labels are in order and none is null."""
+    found = [x.item() if isinstance(x, (np.number, np.bool_, np.str_)) else x for x in found]
+    order = [index for index, label in enumerate(found) if not is_missing(label)]
+    rank = {label: index for index, label in enumerate(declared)}
+    with contextlib.suppress(TypeError):  # Labels of mixed types stay in order of appearance.
+        order = sorted(order, key=lambda index: rank[found[index]] if rank else found[index])
+    renumber = np.full(len(found) + 1, MISSING, _code_dtype(len(order)))
+    renumber[order] = np.arange(len(order))
+    return Categories(renumber[codes], tuple(found[index] for index in order))
+
+
+def _code_series(series: nw.Series[Any]) -> Categories:
+    """Code text, categories and nullable columns with their own library's hash table."""
+    declared = series.dtype.categories if isinstance(series.dtype, nw.Enum) else ()
+    if series.implementation.is_pandas_like():
+        native = series.to_native()
+        codes, uniques = native.factorize()
+        return _in_order(codes, uniques.tolist(), list(getattr(native.dtype, "categories", ())))
+    if series.implementation.is_pyarrow() and series.dtype == nw.Categorical:
+        native = series.to_native()
+        series = nw.from_native(native.cast(native.type.value_type), series_only=True)
+    if series.null_count() == len(series):
+        return Categories(np.full(len(series), MISSING, np.int8), ())
+    found = series.unique().drop_nulls().to_list()
+    coded = series.replace_strict(found, list(range(len(found))), return_dtype=nw.Int32)
+    return _in_order(coded.fill_null(MISSING).to_numpy(), found, declared)
+
+
+def _code_objects(cells: list[Any]) -> Categories:
+    index = {cell: code for code, cell in enumerate(dict.fromkeys(cells))}
+    return _in_order(np.fromiter(map(index.__getitem__, cells), np.intp, len(cells)), list(index))
+
+
+def _code_integers(values: Array) -> Categories:
+    low, high = values.min(), values.max()
+    span = int(high) - int(low)
+    if span >= _DENSE_RANGE:
+        return _code_sortable(values)
+    # The subtraction may wrap in the narrow type; the differences fit it, and so are exact.
+    offsets = np.subtract(values, low, dtype=_code_dtype(span + 1), casting="unsafe")
+    present = np.zeros(span + 1, bool)
+    present[[0, span]] = True
+    present[offsets[:: len(offsets) // _SAMPLE + 1]] = True
+    if not present.all():
+        present[offsets] = True
+    kind = bool if values.dtype == bool else int
+    labels = tuple(kind(int(low) + offset) for offset in np.flatnonzero(present).tolist())
+    if len(labels) <= span:
+        offsets = (present.cumsum() - 1).astype(offsets.dtype)[offsets]
+    return Categories(offsets, labels)
+
+
+def _code_sortable(values: Array) -> Categories:
+    """Search for each cell among a sample's labels, and sort only the cells that it lacks."""
+    labels = np.unique(values[:: len(values) // _SAMPLE + 1])
+    codes = np.searchsorted(labels[:-1], values)
+    unseen = labels[codes] != values
+    if unseen.any():
+        if values.dtype.kind in "fmM":
+            codes[missing := np.isnan(values)] = MISSING
+            unseen &= ~missing
+        others, inverse = np.unique(values[unseen], return_inverse=True)
+        codes[unseen] = len(labels) + inverse
+        labels = np.concatenate([labels, others])
+    return _in_order(codes, list(labels) if values.dtype.kind in "mM" else labels.tolist())
