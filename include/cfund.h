@@ -1,0 +1,99 @@
+/* cfund: convolutions and recurrent networks on the CPU, in C99.
+ *
+ * Compile every .c file under cfund/ with this folder on the include path, and link with the
+ * maths and thread libraries. No instruction-set flags are needed: the choice is made at run time.
+ *
+ * - The caller supplies outputs and workspace. Outputs overlap neither inputs nor each other.
+ * - Sizes and strides count elements, unless their name says bytes.
+ * - Results have the same bits at any thread count.
+ * - Any number of threads may share a context.
+ */
+#ifndef CFUND_H
+#define CFUND_H
+
+#include <stddef.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum {
+    CFUND_OK,
+    CFUND_BAD_ARGUMENT,    /* a null pointer, or an option out of range */
+    CFUND_BAD_SHAPE,       /* sizes that do not fit each other */
+    CFUND_TOO_LARGE,       /* a size that would overflow */
+    CFUND_SMALL_WORKSPACE, /* less workspace than was asked for, or not aligned */
+    CFUND_UNSUPPORTED_ISA, /* an instruction set that this CPU lacks */
+    CFUND_NO_MEMORY
+} cfund_status;
+
+typedef enum { CFUND_FLOAT32, CFUND_FLOAT64 } cfund_dtype;
+
+/* Workspace and packed weights start at a multiple of this many bytes. */
+#define CFUND_ALIGNMENT 64
+#define CFUND_MAX_THREADS 256
+
+const char *cfund_status_message(cfund_status status);
+
+/* ---- Context: the kernels of one instruction set, and a thread pool ---- */
+
+typedef struct cfund_context cfund_context;
+
+/* isa is "avx512", "avx2", "neon", "scalar", or NULL for the best that the CPU has. The thread
+ * count starts as the least of the CPU affinity, the cgroup quota and OMP_NUM_THREADS. */
+cfund_status cfund_context_create(const char *isa, cfund_context **context);
+void cfund_context_destroy(cfund_context *context);
+
+const char *cfund_isa(const cfund_context *context);
+int cfund_get_num_threads(const cfund_context *context);
+cfund_status cfund_set_num_threads(cfund_context *context, int threads);
+
+/* The index-th best instruction set that this CPU runs, or NULL past the last. */
+const char *cfund_supported_isa(int index);
+
+/* ---- Tensors and activations ---- */
+
+/* A view of (batch, channels, depth, height, width). Missing spatial axes come first, with size
+ * 1. Any strides serve, but channels-first and channels-last memory are the fast ones. */
+typedef struct {
+    void *data;
+    ptrdiff_t shape[5];
+    ptrdiff_t strides[5];
+} cfund_tensor;
+
+typedef enum {
+    CFUND_IDENTITY,
+    CFUND_RELU,
+    CFUND_RELU6,
+    CFUND_LEAKY_RELU, /* parameter: the slope below zero */
+    CFUND_ELU,        /* parameter: alpha */
+    CFUND_SIGMOID,
+    CFUND_TANH,
+    CFUND_SILU,
+    CFUND_GELU,
+    CFUND_HARDSWISH,
+    CFUND_HARDSIGMOID,
+    CFUND_SOFTPLUS,
+    CFUND_ACTIVATION_COUNT
+} cfund_activation_kind;
+
+typedef struct {
+    cfund_activation_kind kind;
+    double parameter;
+} cfund_activation;
+
+/* ---- Convolution ---- */
+
+/* ---- Recurrent layers ---- */
+
+/* ---- Pooling, normalisation and elementwise layers ---- */
+
+/* ---- Optimizers ---- */
+
+/* ---- Signal filtering ---- */
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

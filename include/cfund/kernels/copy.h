@@ -1,0 +1,113 @@
+/* Moving matrices between layouts: strided copies, transposes, and packing into panels. */
+#ifndef CFUND_COPY_H
+#define CFUND_COPY_H
+
+#include "cfund/kernels/tile.h"
+
+static inline void fill(real *to, real value, ptrdiff_t count) {
+    ptrdiff_t i = 0;
+    for (; i + LANES <= count; i += LANES) vstore(to + i, vset(value));
+    if (i < count) vstore_part(to + i, vset(value), count - i);
+}
+
+CFUND_INLINE void copy_run(real *to, const real *from, ptrdiff_t count) {
+    ptrdiff_t i = 0;
+    for (; i + LANES <= count; i += LANES) vstore(to + i, vload(from + i));
+    if (i < count) vstore_part(to + i, vload_part(from + i, count - i), count - i);
+}
+
+/* One perfect shuffle of `count` vectors. log2(count) of them interleave the vectors fully. */
+CFUND_INLINE void shuffle(vec *x, int count) {
+    vec zipped[LANES + 1];
+    CFUND_UNROLL
+    for (int i = 0; i < count / 2; i++) {
+        zipped[2 * i] = vzip_low(x[i], x[i + count / 2]);
+        zipped[2 * i + 1] = vzip_high(x[i], x[i + count / 2]);
+    }
+    CFUND_UNROLL
+    for (int i = 0; i < count / 2 * 2; i++) x[i] = zipped[i];
+}
+
+/* to[j][i] = from[i][j], for at most LANES rows and columns. */
+CFUND_INLINE void transpose_square(real *to, ptrdiff_t to_row, const real *from, ptrdiff_t from_row,
+                                   ptrdiff_t rows, ptrdiff_t cols) {
+    vec x[LANES];
+    CFUND_UNROLL
+    for (int i = 0; i < LANES; i++) {
+        if (i >= rows)
+            x[i] = vset(0);
+        else
+            x[i] =
+                cols == LANES ? vload(from + i * from_row) : vload_part(from + i * from_row, cols);
+    }
+    CFUND_UNROLL
+    for (int stage = 0; stage < 4; stage++)
+        if (LANES >> stage > 1) shuffle(x, LANES);
+    CFUND_UNROLL
+    for (int j = 0; j < LANES; j++) {
+        if (j >= cols) break;
+        if (rows == LANES)
+            vstore(to + j * to_row, x[j]);
+        else
+            vstore_part(to + j * to_row, x[j], rows);
+    }
+}
+
+CFUND_NOINLINE void transpose(real *to, ptrdiff_t to_row, const real *from, ptrdiff_t from_row,
+                              ptrdiff_t rows, ptrdiff_t cols) {
+    for (ptrdiff_t i = 0; i < rows; i += LANES) {
+        for (ptrdiff_t j = 0; j < cols; j += LANES) {
+            real *target = to + j * to_row + i;
+            const real *source = from + i * from_row + j;
+            if (i + LANES <= rows && j + LANES <= cols)
+                transpose_square(target, to_row, source, from_row, LANES, LANES);
+            else
+                transpose_square(target, to_row, source, from_row, least(LANES, rows - i),
+                                 least(LANES, cols - j));
+        }
+    }
+}
+
+/* to[i * to_row + j * to_col] = from[i * from_row + j * from_col], at any strides. */
+static inline void copy_matrix(real *to, ptrdiff_t to_row, ptrdiff_t to_col, const real *from,
+                               ptrdiff_t from_row, ptrdiff_t from_col, ptrdiff_t rows,
+                               ptrdiff_t cols) {
+    /* Below this many rows or columns a transpose is slower than moving single elements. */
+    const int wide = LANES > 1 && rows > LANES / 8 && cols > LANES / 8;
+    if (to_col == 1 && from_col == 1 && cols > 1) {
+        if (to_row == cols && from_row == cols) cols *= rows, rows = 1;
+        for (ptrdiff_t i = 0; i < rows; i++) copy_run(to + i * to_row, from + i * from_row, cols);
+    } else if (to_row == 1 && from_row == 1 && rows > 1) {
+        for (ptrdiff_t j = 0; j < cols; j++) copy_run(to + j * to_col, from + j * from_col, rows);
+    } else if (wide && to_row == 1 && from_col == 1) {
+        transpose(to, to_col, from, from_row, rows, cols);
+    } else if (wide && to_col == 1 && from_row == 1) {
+        transpose(to, to_row, from, from_col, cols, rows);
+    } else {
+        for (ptrdiff_t j = 0; j < cols; j++)
+            for (ptrdiff_t i = 0; i < rows; i++)
+                to[i * to_row + j * to_col] = from[i * from_row + j * from_col];
+    }
+}
+
+/* A packed matrix of `depth` rows is a series of panels, each PANEL columns wide and stored row by
+ * row, so that column j's panel starts at j * depth. The last is as wide as it needs, in whole
+ * vectors, with zeros after the last column. */
+static inline ptrdiff_t panel_width(ptrdiff_t cols, ptrdiff_t first) {
+    return least(PANEL, round_up(cols - first, LANES));
+}
+
+/* Packs `rows` rows of a matrix, the first of them as row `first` of `depth`. */
+static inline void pack_rows(real *packed, ptrdiff_t depth, ptrdiff_t first, const real *from,
+                             ptrdiff_t from_row, ptrdiff_t from_col, ptrdiff_t rows,
+                             ptrdiff_t cols) {
+    for (ptrdiff_t j = 0; j < cols; j += PANEL) {
+        const ptrdiff_t width = panel_width(cols, j);
+        real *panel = packed + j * depth + first * width;
+        if (j + width > cols) fill(panel, 0, rows * width);
+        copy_matrix(panel, width, 1, from + j * from_col, from_row, from_col, rows,
+                    least(width, cols - j));
+    }
+}
+
+#endif

@@ -1,0 +1,102 @@
+/* What C99 leaves to the compiler and the CPU: inlining, atomics and floating-point control. */
+#ifndef CFUND_PLATFORM_H
+#define CFUND_PLATFORM_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(__x86_64__) || defined(_M_X64)
+#define CFUND_X86 1
+#include <xmmintrin.h>
+#elif defined(__aarch64__)
+#define CFUND_ARM 1
+#endif
+
+#if defined(_MSC_VER)
+#include <intrin.h>
+#define CFUND_INLINE static __forceinline
+#define CFUND_NOINLINE static __declspec(noinline)
+#define CFUND_ALIGNED __declspec(align(64))
+#define CFUND_UNROLL
+#else
+#define CFUND_INLINE static inline __attribute__((always_inline))
+#define CFUND_NOINLINE static __attribute__((noinline))
+#define CFUND_ALIGNED __attribute__((aligned(64)))
+/* Goes before a loop whose count is a constant once inlined, so that its arrays are registers. */
+#if defined(__clang__)
+#define CFUND_UNROLL _Pragma("clang loop unroll(full)")
+#else
+#define CFUND_UNROLL _Pragma("GCC unroll 36")
+#endif
+#endif
+
+/* Sequentially consistent. atomic_add returns the old value. */
+typedef volatile int64_t cfund_atomic;
+#if defined(_MSC_VER)
+CFUND_INLINE int64_t cfund_atomic_load(const cfund_atomic *at) {
+#if defined(CFUND_X86)
+    return *at; /* MSVC makes volatile loads acquire on x86. */
+#else
+    return _InterlockedOr64((cfund_atomic *)at, 0);
+#endif
+}
+CFUND_INLINE void cfund_atomic_store(cfund_atomic *at, int64_t value) {
+    _InterlockedExchange64(at, value);
+}
+CFUND_INLINE int64_t cfund_atomic_add(cfund_atomic *at, int64_t value) {
+    return _InterlockedExchangeAdd64(at, value);
+}
+CFUND_INLINE int cfund_atomic_replace(cfund_atomic *at, int64_t expected, int64_t value) {
+    return _InterlockedCompareExchange64(at, value, expected) == expected;
+}
+#else
+CFUND_INLINE int64_t cfund_atomic_load(const cfund_atomic *at) {
+    return __atomic_load_n(at, __ATOMIC_SEQ_CST);
+}
+CFUND_INLINE void cfund_atomic_store(cfund_atomic *at, int64_t value) {
+    __atomic_store_n(at, value, __ATOMIC_SEQ_CST);
+}
+CFUND_INLINE int64_t cfund_atomic_add(cfund_atomic *at, int64_t value) {
+    return __atomic_fetch_add(at, value, __ATOMIC_SEQ_CST);
+}
+CFUND_INLINE int cfund_atomic_replace(cfund_atomic *at, int64_t expected, int64_t value) {
+    return __atomic_compare_exchange_n(at, &expected, value, 0, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);
+}
+#endif
+
+/* The thread's floating-point control word, the bits in it that flush denormals, a hint for spin
+ * loops, and a hint that an address (which need not be valid) will soon be read. */
+#if defined(CFUND_X86)
+#define CFUND_FP_FLUSH 0x8040u
+CFUND_INLINE uint64_t cfund_fp_get(void) { return _mm_getcsr(); }
+CFUND_INLINE void cfund_fp_set(uint64_t control) { _mm_setcsr((unsigned)control); }
+CFUND_INLINE void cfund_pause(void) { _mm_pause(); }
+CFUND_INLINE void cfund_prefetch(const void *at) { _mm_prefetch((const char *)at, _MM_HINT_T1); }
+#elif defined(CFUND_ARM)
+#define CFUND_FP_FLUSH (1u << 24)
+CFUND_INLINE uint64_t cfund_fp_get(void) {
+    uint64_t control;
+    __asm__ __volatile__("mrs %0, fpcr" : "=r"(control));
+    return control;
+}
+CFUND_INLINE void cfund_fp_set(uint64_t control) {
+    __asm__ __volatile__("msr fpcr, %0" : : "r"(control) : "memory");
+}
+CFUND_INLINE void cfund_pause(void) { __asm__ __volatile__("yield"); }
+CFUND_INLINE void cfund_prefetch(const void *at) { __builtin_prefetch(at, 0, 2); }
+#else
+#define CFUND_FP_FLUSH 0u
+CFUND_INLINE uint64_t cfund_fp_get(void) { return 0; }
+CFUND_INLINE void cfund_fp_set(uint64_t control) { (void)control; }
+CFUND_INLINE void cfund_pause(void) {}
+CFUND_INLINE void cfund_prefetch(const void *at) { (void)at; }
+#endif
+
+/* Denormals can slow a kernel a hundredfold. Returns the word to give back to cfund_fp_set. */
+CFUND_INLINE uint64_t cfund_flush_denormals(void) {
+    const uint64_t saved = cfund_fp_get();
+    cfund_fp_set(saved | CFUND_FP_FLUSH);
+    return saved;
+}
+
+#endif

@@ -1,0 +1,22 @@
+/* A small thread pool. OpenMP would hang after fork, and clash with PyTorch's copy on macOS. */
+#ifndef CFUND_POOL_H
+#define CFUND_POOL_H
+
+#include <stddef.h>
+
+typedef struct cfund_pool cfund_pool;
+
+/* `worker` is below the limit given to cfund_pool_run, and no two running tasks share one, so it
+ * can index scratch memory. Results must not depend on it. */
+typedef void cfund_task(void *job, ptrdiff_t task, int worker);
+
+cfund_pool *cfund_pool_create(void);
+void cfund_pool_destroy(cfund_pool *pool);
+
+/* Runs tasks 0 to count - 1 on at most `workers` threads, the caller among them, under the
+ * caller's floating-point control word. Each worker starts on its own stretch of the tasks, so
+ * successive jobs find their data in the same core's cache, and then takes what others have left.
+ * The caller may end up running every task, so a task must never wait for one yet to start. */
+void cfund_pool_run(cfund_pool *pool, int workers, ptrdiff_t count, cfund_task *run, void *job);
+
+#endif

@@ -1,0 +1,305 @@
+"""The one context of the C library, and the memory that kernels write to.
+
+threadpoolctl finds libraries by file name, hence this module's.
+"""
+
+import os
+
+import numpy as np
+
+cimport cython
+from cpython.pyport cimport PY_SSIZE_T_MAX
+from cpython.ref cimport Py_INCREF
+from libc.stdint cimport uintptr_t
+
+cnp.import_array()
+
+
+cdef extern from "cfund.h" nogil:
+    const int CFUND_ALIGNMENT
+    const int CFUND_MAX_THREADS
+    const char *cfund_status_message(cfund_status status)
+    cfund_status cfund_context_create(const char *isa, cfund_context **context)
+    const char *cfund_isa(const cfund_context *context)
+    const char *cfund_supported_isa(int index)
+    int cfund_get_num_threads(const cfund_context *context)
+    cfund_status cfund_set_num_threads(cfund_context *context, int threads)
+
+
+MAX_THREADS = CFUND_MAX_THREADS
+
+# In the order of cfund_activation_kind.
+ACTIVATIONS = (
+    "identity", "relu", "relu6", "leaky_relu", "elu", "sigmoid", "tanh", "silu", "gelu",
+    "hardswish", "hardsigmoid", "softplus",
+)
+
+
+# ---- The context ----
+
+cdef cfund_context *the_context = NULL
+
+
+cdef cfund_context *context() noexcept nogil:
+    return the_context
+
+
+cdef int check(cfund_status status) except -1:
+    if status == CFUND_OK:
+        return 0
+    error = MemoryError if status in (CFUND_TOO_LARGE, CFUND_NO_MEMORY) else ValueError
+    raise error(cfund_status_message(status).decode())
+
+
+def supported_isas():
+    """List the instruction sets that this CPU runs, best first."""
+    names = []
+    while cfund_supported_isa(len(names)):
+        names.append(cfund_supported_isa(len(names)).decode())
+    return names
+
+
+def isa():
+    """Name the instruction set in use."""
+    return cfund_isa(the_context).decode()
+
+
+def get_num_threads():
+    """Return the most threads that a call may use."""
+    return cfund_get_num_threads(the_context)
+
+
+def set_num_threads(int threads):
+    """Set the most threads that a call may use."""
+    check(cfund_set_num_threads(the_context, threads))
+
+
+cdef create_context():
+    name = os.environ.get("CFUND_ISA") or supported_isas()[0]
+    if name not in supported_isas():
+        raise ValueError(f"CFUND_ISA is {name!r}, but this CPU runs {', '.join(supported_isas())}")
+    check(cfund_context_create(name.encode(), &the_context))
+    if threads := os.environ.get("CFUND_NUM_THREADS", "").strip():
+        if not (threads.isdecimal() and 1 <= int(threads) <= MAX_THREADS):
+            raise ValueError(f"CFUND_NUM_THREADS must be from 1 to {MAX_THREADS}, got {threads!r}")
+        set_num_threads(int(threads))
+
+
+create_context()
+
+
+# ---- Memory ----
+#
+# The first touch of a fresh page costs more than most kernels spend on it, and malloc hands large
+# blocks back to the system. So large blocks wait in `spare` for the next call. The GIL guards it.
+
+cdef Py_ssize_t SMALLEST_SPARE = 1 << 16
+cdef Py_ssize_t MOST_SPARE_BYTES = 1 << 29
+cdef Py_ssize_t MOST_SPARE_BLOCKS = 256
+
+cdef list spare = []  # arrays of bytes, the longest unused first
+cdef Py_ssize_t spare_bytes = 0, live_bytes = 0, peak_bytes = 0
+
+
+cdef inline Py_ssize_t length(memory) noexcept:
+    return cnp.PyArray_DIM(<cnp.ndarray>memory, 0)
+
+
+cdef drop_spares(Py_ssize_t keep_bytes):
+    global spare_bytes
+    while spare and (spare_bytes > keep_bytes or len(spare) > MOST_SPARE_BLOCKS):
+        spare_bytes -= length(spare.pop(0))
+
+
+@cython.final
+@cython.no_gc
+@cython.auto_pickle(False)
+cdef class Block:
+    """Aligned memory. It exports no buffer, so NumPy will not make a sealed array writable."""
+
+    def __dealloc__(self):
+        global spare_bytes, live_bytes
+        if self.size >= SMALLEST_SPARE and spare is not None:
+            live_bytes -= length(self.memory)
+            if length(self.memory) <= MOST_SPARE_BYTES:
+                spare_bytes += length(self.memory)
+                spare.append(self.memory)
+                drop_spares(MOST_SPARE_BYTES)
+
+
+cdef take_spare(cnp.npy_intp size):
+    """Return the latest spare that wastes at most an eighth, or else fresh memory."""
+    global spare_bytes, live_bytes, peak_bytes
+    cdef Py_ssize_t i
+    for i in range(len(spare) - 1, -1, -1):
+        if 0 <= length(spare[i]) - size <= size // 8:
+            memory = spare.pop(i)
+            spare_bytes -= length(memory)
+            break
+    else:
+        # Spares may take the process only so far past what it has needed at one time.
+        drop_spares(max(peak_bytes + peak_bytes // 4 - live_bytes - size, 1 << 24))
+        try:
+            memory = cnp.PyArray_EMPTY(1, &size, cnp.NPY_UINT8, 0)
+        except MemoryError:
+            drop_spares(0)
+            memory = cnp.PyArray_EMPTY(1, &size, cnp.NPY_UINT8, 0)
+    live_bytes += length(memory)
+    peak_bytes = max(peak_bytes, live_bytes)
+    return memory
+
+
+cdef Block allocate(Py_ssize_t size):
+    if not 0 <= size <= PY_SSIZE_T_MAX // 2:
+        check(CFUND_TOO_LARGE)
+    cdef cnp.npy_intp padded = size + CFUND_ALIGNMENT
+    cdef Block block = Block.__new__(Block)
+    if size >= SMALLEST_SPARE:
+        block.memory = take_spare(padded)
+    else:
+        block.memory = cnp.PyArray_EMPTY(1, &padded, cnp.NPY_UINT8, 0)
+    block.size = size
+    block.data = cnp.PyArray_BYTES(<cnp.ndarray>block.memory)
+    block.data += -<uintptr_t>block.data % CFUND_ALIGNMENT
+    return block
+
+
+cdef cnp.ndarray view(
+    Block block, int ndim, const cnp.npy_intp *shape, const cnp.npy_intp *strides, int typenum
+):
+    cdef cnp.ndarray array = cnp.PyArray_New(
+        cnp.ndarray, ndim, <cnp.npy_intp *>shape, typenum, <cnp.npy_intp *>strides, block.data, 0,
+        0 if block.sealed else cnp.NPY_ARRAY_WRITEABLE, None,
+    )
+    Py_INCREF(block)
+    cnp.PyArray_SetBaseObject(array, block)
+    return array
+
+
+cdef cnp.ndarray new_array(int ndim, const cnp.npy_intp *shape, int typenum, bint channels_last):
+    """Return an unfilled array of numbers; with `channels_last`, axis 1 varies fastest."""
+    cdef cnp.npy_intp strides[cnp.NPY_MAXDIMS]
+    cdef Py_ssize_t size = cnp.PyArray_DescrFromType(typenum).itemsize
+    cdef int i, axis
+    cdef bint is_empty = False
+    for i in range(ndim - 1, -1, -1):
+        axis = i if not channels_last or i == 0 else 1 if i == ndim - 1 else i + 1
+        strides[axis] = size
+        if shape[axis] < 0:
+            raise ValueError(f"an axis cannot have length {shape[axis]}")
+        if shape[axis] == 0:
+            is_empty = True
+        elif <double>size * shape[axis] > PY_SSIZE_T_MAX // 4:
+            check(CFUND_TOO_LARGE)
+        else:
+            size *= shape[axis]
+    return view(allocate(0 if is_empty else size), ndim, shape, strides, typenum)
+
+
+cdef int number_type(dtype) except -1:
+    cdef cnp.dtype descriptor = dtype if isinstance(dtype, cnp.dtype) else np.dtype(dtype)
+    if not cnp.PyTypeNum_ISNUMBER(descriptor.type_num):
+        raise TypeError(f"expected a dtype of numbers, got {descriptor}")
+    return descriptor.type_num
+
+
+def empty(shape, dtype, bint channels_last=False):
+    """Return an unfilled, aligned array; with `channels_last`, axis 1 varies fastest."""
+    cdef cnp.npy_intp sizes[cnp.NPY_MAXDIMS]
+    cdef tuple axes = tuple(shape)
+    if len(axes) > cnp.NPY_MAXDIMS:
+        raise ValueError(f"shape has {len(axes)} axes, more than NumPy allows")
+    for i in range(len(axes)):
+        sizes[i] = axes[i]
+    return new_array(len(axes), sizes, number_type(dtype), channels_last)
+
+
+cpdef bint is_channels_last(cnp.ndarray array) except -1:
+    """Tell whether axis 1 of (N, C, *spatial) varies faster than every spatial axis."""
+    if array is None:
+        raise TypeError("expected an array, got None")
+    if array.ndim < 3 or array.shape[1] < 2 or array.strides[1] == 0:
+        return False
+    cdef int axis
+    for axis in range(array.ndim - 1, 1, -1):
+        if array.shape[axis] > 1:
+            return abs(array.strides[1]) < abs(array.strides[axis])
+    return False
+
+
+def empty_like(cnp.ndarray array not None):
+    """Return an unfilled, aligned array that is channels-last if `array` is."""
+    return new_array(array.ndim, array.shape, number_type(array.descr), is_channels_last(array))
+
+
+cdef Block block_under(cnp.ndarray array):
+    base = array
+    while isinstance(base, cnp.ndarray):
+        base = cnp.get_array_base(base)
+    return base if isinstance(base, Block) else None
+
+
+def seal(cnp.ndarray array not None):
+    """Return `array` read-only for good. Nobody else may hold a writable view of its memory."""
+    cdef Block block = block_under(array)
+    if block is None:
+        if not cnp.PyArray_ISNOTSWAPPED(array):
+            return retain(array)
+        block = Block.__new__(Block)
+        block.memory, block.data, block.sealed = array, cnp.PyArray_BYTES(array), True
+        return view(block, array.ndim, array.shape, array.strides, number_type(array.descr))
+    block.sealed = True
+    base = array
+    while isinstance(base, cnp.ndarray):
+        cnp.PyArray_CLEARFLAGS(base, cnp.NPY_ARRAY_WRITEABLE)
+        base = cnp.get_array_base(base)
+    return array
+
+
+def retain(cnp.ndarray array not None):
+    """Return an array with these values that nobody can change: itself if sealed, else a copy."""
+    cdef Block block = block_under(array)
+    if block is not None and block.sealed and not cnp.PyArray_ISWRITEABLE(array):
+        return array
+    copy = empty_like(array)
+    cnp.PyArray_CopyInto(copy, array)
+    return seal(copy)
+
+
+# ---- Conversions to the C API ----
+
+cdef cfund_dtype dtype_of(cnp.ndarray array) except *:
+    """Return the dtype of an array that C can read: floats, aligned, in native byte order."""
+    if array is not None and cnp.PyArray_ISBEHAVED_RO(array):
+        if cnp.PyArray_TYPE(array) == cnp.NPY_FLOAT32:
+            return CFUND_FLOAT32
+        if cnp.PyArray_TYPE(array) == cnp.NPY_FLOAT64:
+            return CFUND_FLOAT64
+    raise TypeError("expected an aligned float32 or float64 array in native byte order")
+
+
+cdef int to_tensor(cnp.ndarray array, cfund_dtype dtype, cfund_tensor *tensor) except -1:
+    """View an array of (N, C, *spatial), with up to three spatial axes, as a tensor."""
+    if dtype_of(array) != dtype:
+        raise TypeError(f"the arrays must have one dtype, but one is {array.dtype}")
+    if not 2 <= array.ndim <= 5:
+        raise ValueError(f"expected 2 to 5 axes, got {array.ndim}")
+    cdef int axis, place
+    cdef int shift = 2 if dtype == CFUND_FLOAT32 else 3
+    tensor.data = cnp.PyArray_DATA(array)
+    for place in range(5):
+        tensor.shape[place], tensor.strides[place] = 1, 0
+    for axis in range(array.ndim):
+        place = axis if axis < 2 else axis + 5 - array.ndim
+        tensor.shape[place] = array.shape[axis]
+        if array.shape[axis] > 1:  # NumPy allows any stride on an axis of length 1.
+            tensor.strides[place] = array.strides[axis] >> shift
+    return 0
+
+
+cdef cfund_activation to_activation(object activation) except *:
+    """Convert None, or a pair of a name in ACTIVATIONS and a parameter."""
+    name, parameter = activation or ("identity", 0.0)
+    if name not in ACTIVATIONS:
+        raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}; got {name!r}")
+    return cfund_activation(<cfund_activation_kind><int>ACTIVATIONS.index(name), parameter)

@@ -1,0 +1,92 @@
+"""Threads, the instruction set in use, and where the C library is."""
+
+import os
+import sys
+from typing import TypedDict
+
+from cfund import _cfund_core
+from cfund._checks import integer
+from cfund._version import __version__
+
+
+class Info(TypedDict):
+    """What :func:`info` reports."""
+
+    version: str
+    isa: str
+    threads: int
+
+
+def info() -> Info:
+    """Report the version, the vector instruction set and the thread count.
+
+    The environment variables ``CFUND_ISA`` and ``CFUND_NUM_THREADS``, read at import, override
+    what is detected.
+
+    Returns
+    -------
+    dict
+        ``"version"``; ``"isa"``, one of ``"avx512"``, ``"avx2"``, ``"neon"`` and ``"scalar"``;
+        and ``"threads"``.
+    """
+    return {"version": __version__, "isa": _cfund_core.isa(), "threads": get_num_threads()}
+
+
+def get_num_threads() -> int:
+    """Return the most threads that one call may use.
+
+    Returns
+    -------
+    int
+        By default the least of the CPU affinity, the cgroup quota and ``OMP_NUM_THREADS``.
+    """
+    return _cfund_core.get_num_threads()
+
+
+def set_num_threads(n: int) -> None:
+    """Set the most threads that one call may use. Results have the same bits at any count.
+
+    Parameters
+    ----------
+    n : int
+        From 1 to 256.
+    """
+    if integer(n, "n") > _cfund_core.MAX_THREADS:
+        raise ValueError(f"n must be at most {_cfund_core.MAX_THREADS}, got {n}")
+    _cfund_core.set_num_threads(n)
+
+
+def get_include() -> str:
+    """Return the folder that holds ``cfund.h`` and the sources of the C library.
+
+    Returns
+    -------
+    str
+        The folder to give a C compiler with ``-I``.
+    """
+    package = os.path.dirname(os.path.abspath(__file__))
+    installed = os.path.join(package, "include")
+    in_checkout = os.path.join(os.path.dirname(os.path.dirname(package)), "include")
+    return installed if os.path.isdir(installed) else in_checkout
+
+
+def _register_with_threadpoolctl() -> None:
+    """Let ``threadpoolctl.threadpool_limits`` reach the pool."""
+    import threadpoolctl
+
+    class Controller(threadpoolctl.LibController):  # type: ignore[misc]
+        user_api = internal_api = "cfund"
+        filename_prefixes = ("_cfund_core",)
+        get_num_threads = staticmethod(get_num_threads)
+
+        def set_num_threads(self, num_threads: int) -> None:
+            set_num_threads(min(num_threads, _cfund_core.MAX_THREADS))
+
+        def get_version(self) -> str:
+            return __version__
+
+    threadpoolctl.register(Controller)
+
+
+if hasattr(sys.modules.get("threadpoolctl"), "register"):
+    _register_with_threadpoolctl()
