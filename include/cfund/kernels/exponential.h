@@ -1,0 +1,63 @@
+/* The exponential and its relatives, on vectors. A NaN comes through, and large arguments saturate.
+ *
+ * All rest on 2^(n + r) = 2^n (E + r) / (E - r), where n is whole, |r| <= 1/2, and
+ * E = r coth(r ln(2) / 2) is a short polynomial in r^2. Sigmoid and tanh are fractions themselves,
+ * so each still takes one division. */
+#ifndef CFUND_EXPONENTIAL_H
+#define CFUND_EXPONENTIAL_H
+
+#define LOG2_E ((real)1.4426950408889634)
+#define LOG2_E_REST ((real)BY_DTYPE(1.9259629911e-8, 2.0355273740931033e-17))
+#define MAX_EXPONENT BY_DTYPE(127, 1023)
+/* tanh(x) rounds to 1 once exp(2x) passes 2 to this power. */
+#define SATURATING_EXPONENT BY_DTYPE(30, 60)
+
+CFUND_INLINE vec vclamp(vec x, real low, real high) { return vmin(vset(high), vmax(vset(low), x)); }
+
+/* E, interpolated at Chebyshev points to within rounding. */
+CFUND_INLINE vec exp2_even_part(vec r) {
+    const vec s = vmul(r, r);
+#if CFUND_BITS == 32
+    return vfma(vfma(vset(-0.000921111945f), s, vset(0.115524159f)), s, vset(2.88539009f));
+#else
+    vec e = vfma(vset(1.5281432128469761e-9), s, vset(-1.2710218573971208e-7));
+    e = vfma(e, s, vset(1.058218849598565e-5));
+    e = vfma(e, s, vset(-0.00092506847771719686));
+    e = vfma(e, s, vset(0.11552453009332358));
+    return vfma(e, s, vset(2.8853900817779268));
+#endif
+}
+
+/* Results within a factor of three of the smallest normal number, or below, are zero. */
+CFUND_INLINE vec vexp(vec x) {
+    const real lowest = (2 - MAX_EXPONENT) / LOG2_E, highest = (MAX_EXPONENT + (real)1.25) / LOG2_E;
+    const vec inside = vclamp(x, lowest, highest), n = vround(vmul(inside, vset(LOG2_E)));
+    const vec r = vfnma(inside, vset(-LOG2_E_REST), vfma(inside, vset(LOG2_E), vsub(vset(0), n)));
+    const vec e = exp2_even_part(r), half = vdiv(vadd(e, r), vsub(e, r));
+    return vselect(vless(x, vset(lowest)), vset(0), vscale(vadd(half, half), vsub(n, vset(1))));
+}
+
+/* exp(x) - 1 for x up to 80, accurate near zero. */
+CFUND_INLINE vec vexpm1(vec x) {
+    const vec t = vclamp(vmul(x, vset(LOG2_E)), -SATURATING_EXPONENT, 120);
+    const vec n = vround(t), r = vsub(t, n), e = exp2_even_part(r);
+    return vdiv(vfma(vsub(vscale(vset(1), n), vset(1)), vadd(e, r), vadd(r, r)), vsub(e, r));
+}
+
+/* At the top of the range the denominator overflows, which gives exactly zero. */
+CFUND_INLINE vec vsigmoid(vec x) {
+    const vec t = vclamp(vmul(x, vset(-LOG2_E)), -SATURATING_EXPONENT, MAX_EXPONENT);
+    const vec n = vround(t), r = vsub(t, n), e = exp2_even_part(r), below = vsub(e, r);
+    return vdiv(below, vadd(below, vscale(vadd(e, r), n)));
+}
+
+/* With q = (2^n - 1) / 2, this is (q (E + r) + r) / (q (E + r) + E): r / E near zero, where
+ * exp(2x) - 1 would cancel. */
+CFUND_INLINE vec vtanh(vec x) {
+    const vec t = vclamp(vmul(x, vset(2 * LOG2_E)), -SATURATING_EXPONENT, SATURATING_EXPONENT);
+    const vec n = vround(t), r = vsub(t, n), e = exp2_even_part(r), above = vadd(e, r);
+    const vec q = vsub(vscale(vset((real)0.5), n), vset((real)0.5));
+    return vdiv(vfma(q, above, r), vfma(q, above, e));
+}
+
+#endif
