@@ -70,10 +70,10 @@ typedef enum {
     CFUND_SIGMOID,
     CFUND_TANH,
     CFUND_SILU,
-    CFUND_GELU,
+    CFUND_GELU, /* parameter: 0 for the exact function, 1 for its tanh approximation */
     CFUND_HARDSWISH,
     CFUND_HARDSIGMOID,
-    CFUND_SOFTPLUS,
+    CFUND_SOFTPLUS, /* parameter: beta, where 0 stands for 1 */
     CFUND_ACTIVATION_COUNT
 } cfund_activation_kind;
 

@@ -2,6 +2,7 @@
  * and names the table in CFUND_TABLE. */
 #include "cfund/kernels/tile.h"
 #include "cfund/kernels/product.h"
+#include "cfund/kernels/activation.h"
 
 const cfund_kernels CFUND_TABLE = {
     .lanes = LANES,

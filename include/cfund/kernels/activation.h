@@ -1,0 +1,173 @@
+/* Activation functions and their derivatives, over runs of memory. A NaN comes through. */
+#ifndef CFUND_ACTIVATION_H
+#define CFUND_ACTIVATION_H
+
+#include "cfund/kernels/exponential.h"
+
+/* Softplus is linear once beta x passes this, as PyTorch's is. */
+#define SOFTPLUS_THRESHOLD 20
+
+/* The normal distribution function, given bell = exp(-x^2 / 2). Its tail is bell t P(2t - 1) for
+ * t = 1 / (1 + |x| / 4), with P interpolated at Chebyshev points. */
+CFUND_INLINE vec normal_cdf(vec x, vec bell) {
+    static const real terms[] = {
+#if CFUND_BITS == 32
+        0.000112440375f, -0.000409134013f, -0.000917243031f, 0.00189897408f, 0.0151081511f,
+        0.0466274512f,   0.0967837636f,    0.1519743f,       0.18882129f,
+#else
+        4.8659091241569716e-10, -1.1033406162755496e-8, 2.5433427149412921e-8,
+        5.8361154698019238e-8,  -2.37396650823929e-7,   -1.5338341015676566e-7,
+        1.4668406215797207e-6,  1.7892080018903621e-7,  -8.7803932266476107e-6,
+        -4.7751745740481404e-7, 5.77721941528958e-5,    3.333626230669318e-5,
+        -4.0770437110799895e-4, -8.699231225908983e-4,  0.0018850472206199068,
+        0.015099143725029123,   0.04663046449075386,    0.096784350185491538,
+        0.15197416049296307,    0.18882128260393814,
+#endif
+    };
+    const vec t = vdiv(vset(4), vadd(vset(4), vabs(x))), u = vfma(t, vset(2), vset(-1));
+    vec tail = vset(terms[0]);
+    CFUND_UNROLL
+    for (size_t i = 1; i < sizeof terms / sizeof *terms; i++) tail = vfma(tail, u, vset(terms[i]));
+    tail = vmul(tail, vmul(t, bell));
+    return vselect(vless(x, vset(0)), tail, vsub(vset(1), tail));
+}
+
+CFUND_INLINE vec normal_bell(vec x) { return vexp(vmul(vmul(x, x), vset((real)-0.5))); }
+
+/* log(1 + x) for x from 0 to 1, by the series of 2 atanh(x / (2 + x)). */
+CFUND_INLINE vec log1p_of_fraction(vec x) {
+    const vec s = vdiv(x, vadd(vset(2), x)), square = vmul(s, s);
+    vec sum = vset(0);
+    CFUND_UNROLL
+    for (int k = BY_DTYPE(6, 15); k >= 0; k--) sum = vfma(sum, square, vset((real)2 / (2 * k + 1)));
+    return vmul(sum, s);
+}
+
+/* The tanh form of GELU is x sigmoid(x (a + b x^2)). This is a + `times` b x^2. */
+CFUND_INLINE vec gelu_gain(vec x, int times) {
+    const double a = 1.5957691216057308, b = 0.044715 * a;
+    return vfma(vmul(x, x), vset((real)(times * b)), vset((real)a));
+}
+
+CFUND_INLINE vec hard_sigmoid(vec x) {
+    return vmul(vclamp(vadd(x, vset(3)), 0, 6), vset((real)1 / 6));
+}
+
+/* `kind` must be a constant once inlined. */
+CFUND_INLINE vec vactivate(vec x, cfund_activation_kind kind, real parameter) {
+    const vec zero = vset(0), p = vset(parameter);
+    switch (kind) {
+    case CFUND_RELU: return vmax(zero, x);
+    case CFUND_RELU6: return vclamp(x, 0, 6);
+    case CFUND_LEAKY_RELU: return vselect(vless(zero, x), x, vmul(p, x));
+    case CFUND_ELU: return vselect(vless(zero, x), x, vmul(p, vexpm1(x)));
+    case CFUND_SIGMOID: return vsigmoid(x);
+    case CFUND_TANH: return vtanh(x);
+    case CFUND_SILU: return vmul(x, vsigmoid(x));
+    case CFUND_GELU:
+        if (parameter != 0) return vmul(x, vsigmoid(vmul(x, gelu_gain(x, 1))));
+        return vmul(x, normal_cdf(x, normal_bell(x)));
+    case CFUND_HARDSWISH: return vmul(x, hard_sigmoid(x));
+    case CFUND_HARDSIGMOID: return hard_sigmoid(x);
+    case CFUND_SOFTPLUS: {
+        const vec z = vmul(p, x), excess = log1p_of_fraction(vexp(vsub(zero, vabs(z))));
+        const vec smooth = vmul(vadd(vmax(zero, z), excess), vset(1 / parameter));
+        return vselect(vless(vset(SOFTPLUS_THRESHOLD), z), x, smooth);
+    }
+    default: return x;
+    }
+}
+
+CFUND_INLINE vec where_between(vec x, real low, real high, vec inside, vec below, vec above) {
+    return vselect(vless(vset(low), x), vselect(vless(x, vset(high)), inside, above), below);
+}
+
+/* dy times the derivative. x is the input, except that it is the output for sigmoid and tanh. */
+CFUND_INLINE vec vactivate_backward(vec dy, vec x, cfund_activation_kind kind, real parameter) {
+    const vec zero = vset(0), one = vset(1), p = vset(parameter);
+    switch (kind) {
+    case CFUND_RELU: return vselect(vequal(vmax(zero, x), zero), zero, dy);
+    case CFUND_RELU6: return where_between(x, 0, 6, dy, zero, zero);
+    case CFUND_LEAKY_RELU: return vselect(vless(zero, x), dy, vmul(p, dy));
+    case CFUND_ELU: return vselect(vless(zero, x), dy, vmul(dy, vmul(p, vexp(x))));
+    case CFUND_SIGMOID: return vmul(dy, vmul(x, vsub(one, x)));
+    case CFUND_TANH: return vmul(dy, vfnma(x, x, one));
+    case CFUND_SILU: {
+        const vec s = vsigmoid(x);
+        return vmul(vmul(dy, s), vfma(x, vsub(one, s), one));
+    }
+    case CFUND_GELU: {
+        if (parameter != 0) {
+            const vec s = vsigmoid(vmul(x, gelu_gain(x, 1)));
+            return vmul(vmul(dy, s), vfma(vmul(x, vsub(one, s)), gelu_gain(x, 3), one));
+        }
+        const vec bell = normal_bell(x), density = vmul(bell, vset((real)0.3989422804014327));
+        return vmul(dy, vfma(x, density, normal_cdf(x, bell)));
+    }
+    case CFUND_HARDSWISH:
+        return where_between(x, -3, 3, vmul(dy, vfma(x, vset((real)1 / 3), vset((real)0.5))), zero,
+                             dy);
+    case CFUND_HARDSIGMOID: return where_between(x, -3, 3, vmul(dy, vset((real)1 / 6)), zero, zero);
+    case CFUND_SOFTPLUS: {
+        const vec z = vmul(p, x);
+        return vselect(vless(vset(SOFTPLUS_THRESHOLD), z), dy, vmul(dy, vsigmoid(z)));
+    }
+    default: return dy;
+    }
+}
+
+/* The function of x or, with `backward`, dy times its derivative. */
+CFUND_INLINE void activation_loop(real *to, const real *dy, const real *x, ptrdiff_t count,
+                                  cfund_activation_kind kind, real parameter, int backward) {
+    ptrdiff_t i = 0;
+    for (; i + LANES <= count; i += LANES)
+        vstore(to + i, backward ? vactivate_backward(vload(dy + i), vload(x + i), kind, parameter)
+                                : vactivate(vload(x + i), kind, parameter));
+    if (i == count) return;
+    const ptrdiff_t rest = count - i;
+    const vec last = vload_part(x + i, rest);
+    vstore_part(to + i,
+                backward ? vactivate_backward(vload_part(dy + i, rest), last, kind, parameter)
+                         : vactivate(last, kind, parameter),
+                rest);
+}
+
+CFUND_INLINE void activation_switch(real *to, const real *dy, const real *x, ptrdiff_t count,
+                                    cfund_activation activation, int backward) {
+    real parameter = (real)activation.parameter;
+    if (activation.kind == CFUND_SOFTPLUS && parameter == 0) parameter = 1;
+#define CASE(kind)                                                                                 \
+    case kind: activation_loop(to, dy, x, count, kind, parameter, backward); break
+    switch (activation.kind) {
+        CASE(CFUND_RELU);
+        CASE(CFUND_RELU6);
+        CASE(CFUND_LEAKY_RELU);
+        CASE(CFUND_ELU);
+        CASE(CFUND_SIGMOID);
+        CASE(CFUND_TANH);
+        CASE(CFUND_SILU);
+        CASE(CFUND_GELU);
+        CASE(CFUND_HARDSWISH);
+        CASE(CFUND_HARDSIGMOID);
+        CASE(CFUND_SOFTPLUS);
+    default:
+        if (to != (backward ? dy : x))
+            activation_loop(to, dy, x, count, CFUND_IDENTITY, parameter, backward);
+    }
+#undef CASE
+}
+
+/* `to` may be `from`. */
+static inline void activate(real *to, const real *from, ptrdiff_t count,
+                            cfund_activation activation) {
+    activation_switch(to, NULL, from, count, activation, 0);
+}
+
+/* `saved` is the output for sigmoid and tanh, and the input for the rest. For ReLU, ReLU6, and
+ * leaky ReLU with a slope that is not negative, either serves. dx may be dy. */
+static inline void activate_backward(real *dx, const real *dy, const real *saved, ptrdiff_t count,
+                                     cfund_activation activation) {
+    activation_switch(dx, dy, saved, count, activation, 1);
+}
+
+#endif
