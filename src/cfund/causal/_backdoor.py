@@ -1,0 +1,99 @@
+"""The adjustment criterion of Shpitser, VanderWeele and Robins (2010), which is complete.
+
+A set is valid when it holds no node on a causal path from treatment to outcome, nor a descendant
+of one, and blocks every other path between them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+import networkx as nx
+
+from cfund.causal._dagitty import Node
+from cfund.causal._paths import ancestors, descendants, minimal_separators, open_path, spell
+
+
+@dataclass(frozen=True, eq=False)
+class Verdict:
+    """Whether a set may be adjusted for. It is true or false, and says why.
+
+    Attributes
+    ----------
+    valid : bool
+    reason : str
+    path : str or None
+        The offending path, such as ``"X → C ← Y"``.
+    """
+
+    valid: bool
+    reason: str
+    path: str | None = None
+
+    def __bool__(self) -> bool:
+        return self.valid
+
+    def __eq__(self, other: object) -> bool:
+        return other == self.valid
+
+    def __hash__(self) -> int:
+        return hash(self.valid)
+
+    def __repr__(self) -> str:
+        return f"{self.valid}: {self.reason}"
+
+
+class BackDoor:
+    """The paths between treatments and outcomes, split into the causal ones and the rest."""
+
+    def __init__(self, dag: nx.DiGraph, treatments: Sequence[Node], outcomes: Sequence[Node]):
+        self.dag, self.treatments, self.outcomes = dag, treatments, outcomes
+        self.downstream = nx.restricted_view(dag, treatments, [])
+        children = {child for x in treatments for child in dag[x]}.difference(treatments)
+        self.causal = descendants(self.downstream, children) & ancestors(self.downstream, outcomes)
+        self.forbidden = descendants(self.downstream, self.causal)
+        self.noncausal = dag.copy()
+        self.noncausal.remove_edges_from((x, y) for x in treatments for y in self.causal)
+
+    def check(self, given: Sequence[Node]) -> Verdict:
+        """Return whether `given` is valid, with the offending path if it is not."""
+        for node in given:
+            if node in self.causal:
+                path = spell(self.dag, self._causal_path(node))
+                return Verdict(False, f"adjusting for {node} blocks the causal path {path}", path)
+        if trail := open_path(self.noncausal, self.treatments, self.outcomes, set(given)):
+            path = spell(self.dag, trail)
+            colliders = [
+                node
+                for before, node, after in zip(trail, trail[1:], trail[2:], strict=False)
+                if self.dag.has_edge(before, node) and self.dag.has_edge(after, node)
+            ]
+            below = descendants(self.noncausal, colliders)
+            if openers := ", ".join(str(node) for node in given if node in below):
+                return Verdict(False, f"adjusting for {openers} opens the path {path}", path)
+            return Verdict(False, f"the back-door path {path} stays open", path)
+        for node in given:
+            if node in self.forbidden:
+                onward = nx.multi_source_dijkstra(self.downstream, self.causal, node)[1]
+                path = spell(self.dag, self._from_treatment(onward[0]) + onward[1:])
+                role = "the outcome" if onward[0] in self.outcomes else "a mediator"
+                return Verdict(False, f"{node} is caused by {role}, along {path}", path)
+        return Verdict(True, "every non-causal path is blocked, and no causal one")
+
+    def minimal_sets(
+        self, among: Collection[Node], required: Collection[Node] = ()
+    ) -> Iterator[frozenset[Node]]:
+        """Yield the minimal valid sets, starting with the one nearest to the outcomes."""
+        if self.forbidden.isdisjoint(required):
+            allowed = set(among).difference(self.forbidden, self.treatments, self.outcomes)
+            yield from minimal_separators(
+                self.noncausal, self.outcomes, self.treatments, allowed, required
+            )
+
+    def _from_treatment(self, node: Node) -> list[Node]:
+        return list(nx.multi_source_dijkstra(self.dag, self.treatments, node)[1])
+
+    def _causal_path(self, node: Node) -> list[Node]:
+        back = nx.multi_source_dijkstra(nx.reverse_view(self.downstream), self.outcomes, node)[1]
+        return self._from_treatment(node) + list(reversed(back[:-1]))

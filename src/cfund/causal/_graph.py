@@ -1,0 +1,376 @@
+"""Causal diagrams, and the questions that they answer."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterable, Iterator
+from itertools import combinations
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import networkx as nx
+
+from cfund._checks import one_of
+from cfund._drawing import draw_dag
+from cfund._tables import Table, listing
+from cfund.causal import _dagitty
+from cfund.causal._backdoor import BackDoor, Verdict
+from cfund.causal._dagitty import Diagram, Edge, Node
+from cfund.causal._errors import NoAdjustmentSetError, NotIdentifiableError
+from cfund.causal._estimand import Estimand
+from cfund.causal._formula import Formula, Probability, marginalise, mentioned
+from cfund.causal._identify import identify
+from cfund.causal._independence import Independence, IndependenceTests, run_tests
+from cfund.causal._paths import HiddenCause, minimal_separators, open_path, spell
+from cfund.causal._rows import column_names, name_list
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_COLORS = {"exposure": "#bfe3b4", "outcome": "#b9d7f2", "adjusted": "#fbe7a8", "latent": "0.85"}
+
+
+class Graph:
+    """A causal diagram: an acyclic graph whose arrows run from causes to their effects.
+
+    Wherever a method takes nodes, it takes one name or several. A treatment or outcome that is
+    left out is the one marked ``[exposure]`` or ``[outcome]``.
+
+    Parameters
+    ----------
+    source : str or networkx.DiGraph
+        DAGitty text, in which ``A <-> B`` is an unmeasured common cause and ``U [latent]`` an
+        unmeasured node. In a DiGraph, the node attributes ``latent=True`` and ``observed="no"``
+        mean the same.
+    latent : names, optional
+        More nodes that are unmeasured.
+    bidirected : pairs of names, optional
+        More pairs with an unmeasured common cause.
+
+    Examples
+    --------
+    >>> graph = Graph("Z -> X; Z -> Y; X -> M -> Y")
+    >>> list(graph.adjustment_sets("X", "Y"))
+    [frozenset({'Z'})]
+    >>> graph.is_adjustment_set("X", "Y", ["Z", "M"])
+    False: adjusting for M blocks the causal path X → M → Y
+    >>> graph.identify("X", "Y")
+    P(Y | do(X)) = Σ_{Z} P(Y | Z, X) P(Z)
+    """
+
+    def __init__(
+        self, source: str | nx.DiGraph, *, latent: Any = None, bidirected: Iterable[Edge] = ()
+    ) -> None:
+        diagram = _as_diagram(source)
+        if not diagram.marks:
+            raise ValueError("the graph has no nodes")
+        self._marks = diagram.marks
+        for node in self._nodes(latent, "latent"):
+            self._marks[node].add("latent")
+        self._dag = nx.DiGraph()
+        self._dag.add_nodes_from(diagram.marks)
+        self._dag.add_edges_from(diagram.edges)
+        if not nx.is_directed_acyclic_graph(self._dag):
+            cycle = [str(start) for start, _ in nx.find_cycle(self._dag)]
+            raise ValueError(
+                f"the graph has a cycle: {' → '.join([*cycle, cycle[0]])}. For feedback, give a "
+                "variable one node for each time; for a hidden common cause, write A <-> B"
+            )
+        for pair in [*diagram.bidirected, *bidirected]:
+            ends = self._nodes(pair, "bidirected")
+            if len(ends) != 2:
+                raise ValueError(f"a two-headed arrow must join two different nodes, got {pair!r}")
+            self._dag.add_edges_from((HiddenCause(frozenset(ends)), end) for end in ends)
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str], *, encoding: str = "utf-8") -> Graph:
+        """Read a file of DAGitty text."""
+        try:
+            return cls(Path(path).read_text(encoding=encoding))
+        except UnicodeError as error:
+            raise ValueError(f"{path} is not {encoding} ({error}); pass its encoding=") from None
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        """Every named node, in order of appearance."""
+        return tuple(self._marks)
+
+    @property
+    def edges(self) -> tuple[Edge, ...]:
+        """The arrows, as (cause, effect)."""
+        return tuple(self._dag.out_edges(self._marks))
+
+    @property
+    def bidirected(self) -> tuple[Edge, ...]:
+        """The pairs that share an unnamed, unmeasured cause."""
+        return tuple(tuple(self._dag[n]) for n in self._dag if isinstance(n, HiddenCause))
+
+    def marked(self, mark: str) -> tuple[Node, ...]:
+        """Return the nodes marked exposure, outcome, latent, adjusted or selected."""
+        one_of(mark, "mark", _dagitty.MARKS)
+        return tuple(node for node, marks in self._marks.items() if mark in marks)
+
+    def __str__(self) -> str:
+        """Return the graph as DAGitty text."""
+        return _dagitty.unparse(Diagram(self._marks, list(self.edges), list(self.bidirected)))
+
+    def __repr__(self) -> str:
+        return f"Graph({'; '.join(str(self).splitlines()[1:-1])!r})"
+
+    def to_networkx(self) -> nx.DiGraph:
+        """Return a new DiGraph, with marks as node attributes and ``graph["bidirected"]``."""
+        graph = nx.DiGraph(bidirected=list(self.bidirected))
+        graph.add_nodes_from((n, dict.fromkeys(marks, True)) for n, marks in self._marks.items())
+        graph.add_edges_from(self.edges)
+        return graph
+
+    def d_separated(self, a: Any, b: Any, given: Any = ()) -> bool:
+        """Return whether the graph makes `a` independent of `b`, given the nodes `given`."""
+        return self.open_path(a, b, given) is None
+
+    def open_path(self, a: Any, b: Any, given: Any = ()) -> str | None:
+        """Return a shortest path that keeps `a` and `b` dependent given `given`, or None.
+
+        Examples
+        --------
+        >>> Graph("A -> C <-> B").open_path("A", "B", given="C")
+        'A → C ↔ B'
+        """
+        first, second, fixed = self._disjoint(a=a, b=b, given=given)
+        if not (first and second):
+            raise ValueError("a and b must each name at least one node")
+        path = open_path(self._dag, first, set(second), set(fixed))
+        return None if path is None else spell(self._dag, path)
+
+    def is_adjustment_set(
+        self, treatment: Any = None, outcome: Any = None, confounders: Any = None
+    ) -> Verdict:
+        """Return whether adjusting for `confounders` gives the total effect, and why.
+
+        `confounders` defaults to the nodes marked ``[adjusted]``.
+        """
+        given = self.marked("adjusted") if confounders is None else confounders
+        treatments, outcomes, given = self._question(treatment, outcome, confounders=given)
+        for node in given:
+            if "latent" in self._marks[node]:
+                return Verdict(False, f"{node} is marked latent, so it cannot be adjusted for")
+        return BackDoor(self._dag, treatments, outcomes).check(given)
+
+    def adjustment_sets(
+        self, treatment: Any = None, outcome: Any = None, *, among: Any = None, include: Any = None
+    ) -> Iterator[frozenset[Node]]:
+        """Return the minimal adjustment sets, lazily, since there can be exponentially many.
+
+        One empty set means that no adjustment is needed. No set at all means that adjustment
+        cannot work, though `identify` may find another way. The first set is the one nearest to
+        the outcome, which tends to give the best overlap and the narrowest interval.
+
+        Parameters
+        ----------
+        treatment, outcome : names
+        among : names, optional
+            The nodes that were measured; by default, all that are not latent.
+        include : names, optional
+            Nodes that every set must hold.
+        """
+        treatments, outcomes, required = self._question(treatment, outcome, include=include)
+        if hidden := set(required).intersection(self.marked("latent")):
+            raise ValueError(f"include holds {listing(hidden)}, which the graph marks latent")
+        paths = BackDoor(self._dag, treatments, outcomes)
+        return paths.minimal_sets(self._measured(among), required)
+
+    def identify(
+        self, treatment: Any = None, outcome: Any = None, *, among: Any = None
+    ) -> Estimand:
+        """Return P(outcome | do(treatment)) as a formula in the measured variables.
+
+        It is an adjustment where one is valid, and otherwise comes from the ID algorithm, which
+        finds a formula whenever there is one. `among` is as in `adjustment_sets`.
+
+        Raises
+        ------
+        NotIdentifiableError
+            If models that fit the graph and agree on all observations differ on the effect.
+
+        Examples
+        --------
+        >>> Graph("X -> M -> Y; X <-> Y").identify("X", "Y")
+        P(Y | do(X)) = Σ_{M} P(M | X) Σ_{X′} P(X′) P(Y | X′, M)
+        """
+        treatments, outcomes = self._question(treatment, outcome)
+        ends = [*treatments, *outcomes]
+        if hidden := set(ends).intersection(self.marked("latent")):
+            raise NotIdentifiableError(f"the graph marks {listing(hidden)} latent")
+        measured = self._measured(among).union(ends)
+        paths = BackDoor(self._dag, treatments, outcomes)
+        chosen = next(paths.minimal_sets(measured), None) if paths.causal else None
+        formula: Formula
+        if not paths.causal:
+            kind, formula = "no effect", (Probability(frozenset(outcomes)),)
+        elif chosen is None:
+            kind, formula = "no adjustment set", identify(self._dag, measured, treatments, outcomes)
+        else:
+            kind = "adjustment" if chosen else "no adjustment needed"
+            formula = (Probability(frozenset(outcomes), chosen.union(treatments)),)
+            if chosen:
+                formula = marginalise((*formula, Probability(chosen)), list(chosen))
+        used = mentioned(formula).union(ends)
+        variables = tuple(node for node in self._marks if node in used)
+        return Estimand(tuple(treatments), tuple(outcomes), kind, chosen, variables, formula)
+
+    def independencies(self, *, among: Any = None) -> Iterator[Independence]:
+        """Yield one implied independence for each pair of measured nodes that can be separated.
+
+        Each is given a minimal set. `among` is as in `adjustment_sets`.
+
+        Examples
+        --------
+        >>> list(Graph("A -> B -> C").independencies())
+        [A ⊥ C | B]
+        """
+        self._refuse_selection()
+        measured = self._measured(among)
+        nodes = [node for node in self._marks if node in measured]
+        for a, b in combinations(nodes, 2):
+            given = next(minimal_separators(self._dag, [b], [a], measured - {a, b}, ()), None)
+            if given is not None:
+                yield Independence(a, b, tuple(node for node in nodes if node in given))
+
+    def test(
+        self,
+        table: Any,
+        *,
+        categorical: Any = None,
+        weights: Any = None,
+        missing: str = "raise",
+        alpha: float = 0.05,
+    ) -> IndependenceTests:
+        """Test the implied independencies among the nodes that have a column in `table`.
+
+        Parameters
+        ----------
+        table : table
+        categorical : names, optional
+            Columns whose numbers are codes. Those with at most 10 values need no mention.
+        weights : str or array, optional
+            A whole count for each row.
+        missing : {"raise", "drop"}
+            What to do about rows with a missing cell.
+        alpha : float
+            The chance of rejecting anything, if the graph is right.
+        """
+        data = Table(table)
+        measured = [node for node in self._marks if node in data]
+        if len(measured) < 2:
+            raise ValueError(
+                f"table must have columns for two or more of the nodes {listing(self.nodes)}; "
+                f"it has {listing(data.names)}"
+            )
+        claims = list(self.independencies(among=measured))
+        return run_tests(claims, data, categorical, weights, missing, alpha)
+
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """Draw the graph: exposures green, outcomes blue, adjusted nodes yellow, latent grey."""
+        colors = {node: color for mark, color in _COLORS.items() for node in self.marked(mark)}
+        notes = {node: f"({mark})" for mark in ("latent", "selected") for node in self.marked(mark)}
+        return draw_dag(
+            self.nodes, self.edges, bidirected=self.bidirected, colors=colors, notes=notes, ax=ax
+        )
+
+    def _nodes(self, value: Any, argument: str) -> list[Node]:
+        is_node = isinstance(value, tuple) and any(value == node for node in self._marks)
+        nodes = [value] if is_node else name_list(value, argument)
+        for node in nodes:
+            if node not in self._marks:
+                raise ValueError(
+                    f"{argument} names {node!r}, which is not in the graph; "
+                    f"its nodes are {listing(self._marks)}"
+                )
+        return nodes
+
+    def _disjoint(self, **arguments: Any) -> list[list[Node]]:
+        groups = {name: self._nodes(value, name) for name, value in arguments.items()}
+        for first, second in combinations(groups, 2):
+            if both := [node for node in groups[first] if node in groups[second]]:
+                raise ValueError(f"{listing(both)} cannot be in both {first} and {second}")
+        return list(groups.values())
+
+    def _question(self, treatment: Any, outcome: Any, **others: Any) -> list[list[Node]]:
+        """Return the treatments, the outcomes and any other groups of nodes, all disjoint."""
+        self._refuse_selection()
+        groups = self._disjoint(
+            treatment=self.marked("exposure") if treatment is None else treatment,
+            outcome=self.marked("outcome") if outcome is None else outcome,
+            **others,
+        )
+        if not (groups[0] and groups[1]):
+            raise ValueError("name a treatment and an outcome, or mark [exposure] and [outcome]")
+        return groups
+
+    def _measured(self, among: Any) -> set[Node]:
+        nodes: Collection[Node] = self._marks if among is None else self._nodes(among, "among")
+        return set(nodes).difference(self.marked("latent"))
+
+    def _refuse_selection(self) -> None:
+        if selected := self.marked("selected"):
+            raise ValueError(
+                f"the graph marks {listing(selected)} as selected, and cfund does not correct for "
+                "selection; remove the mark if the rows are a random sample of the population"
+            )
+
+
+def _as_diagram(source: Any) -> Diagram:
+    if isinstance(source, str):
+        return _dagitty.parse(source)
+    if not isinstance(source, nx.DiGraph):
+        raise TypeError(
+            "source must be DAGitty text or a networkx.DiGraph (for a file, use Graph.read), "
+            f"got {type(source).__name__}"
+        )
+    diagram = Diagram({}, list(source.edges()), list(source.graph.get("bidirected", ())))
+    for node, attributes in source.nodes(data=True):
+        marks = {mark for mark in _dagitty.MARKS if attributes.get(mark)}
+        if attributes.get("unobserved") or attributes.get("observed") in ("no", False):
+            marks.add("latent")
+        diagram.marks[node] = marks
+    return diagram
+
+
+def choose_confounders(
+    table: Table, treatment: Node, outcome: Node, confounders: Any, graph: Any
+) -> list[Node]:
+    """Return the columns to adjust for: `confounders`, checked against `graph`, or its choice."""
+    for argument, name in {"treatment": treatment, "outcome": outcome}.items():
+        if not isinstance(name, (str, int, tuple)):
+            raise TypeError(f"{argument} must be a column's name, got {type(name).__name__}")
+        column_names(table, [name], argument)
+    names = column_names(table, confounders, "confounders")
+    if treatment == outcome:
+        raise ValueError(f"treatment and outcome must differ, but both are {outcome!r}")
+    if treatment in names or outcome in names:
+        raise ValueError(f"confounders must leave out {treatment!r} and {outcome!r}")
+    if graph is None:
+        if confounders is None:
+            raise ValueError("pass confounders= or graph=; for an experiment, confounders=[]")
+        return names
+
+    graph = graph if isinstance(graph, Graph) else Graph(graph)
+    if confounders is not None:
+        if verdict := graph.is_adjustment_set(treatment, outcome, names):
+            return names
+        raise ValueError(f"by the graph, confounders={names} is not valid: {verdict.reason}")
+    measured = [node for node in graph.nodes if node in table]
+    for chosen in graph.adjustment_sets(treatment, outcome, among=measured):
+        return [node for node in measured if node in chosen]
+    absent = [n for n in graph.nodes if n not in table and n not in graph.marked("latent")]
+    note = f" (table has no column for {listing(absent)})" if absent else ""
+    try:
+        estimand = graph.identify(treatment, outcome, among=measured)
+    except NotIdentifiableError as error:
+        raise NotIdentifiableError(f"{error}{note}") from None
+    raise NoAdjustmentSetError(
+        f"there is no adjustment set for the effect of {treatment} on {outcome}{note}, yet it is "
+        f"identified: {estimand}. On discrete columns, use graph.identify(...).evaluate(table)"
+    )

@@ -1,0 +1,97 @@
+"""Numbers with their uncertainty, and how results print and plot them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+from scipy import special
+
+from cfund._checks import real
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+MOST_LINES = 20  # Of a table in a repr or a plot.
+
+
+class Estimate(float):
+    """A float that carries its uncertainty.
+
+    Attributes
+    ----------
+    stderr : float
+    interval : (float, float)
+        Both are NaN where the data cannot tell, as for a mean of one row.
+    """
+
+    stderr: float
+    interval: tuple[float, float]
+
+    def __new__(cls, value: float, stderr: float, interval: tuple[float, float]) -> Self:
+        self = super().__new__(cls, value)
+        self.stderr, self.interval = float(stderr), (float(interval[0]), float(interval[1]))
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (float(self), self.stderr, self.interval)
+
+    def __str__(self) -> str:
+        return repr(float(self))
+
+    def __repr__(self) -> str:
+        return show(self, like=self)
+
+
+def show(estimate: Estimate, like: Estimate) -> str:
+    """Return `estimate` and its interval, to the decimals that the interval of `like` merits."""
+    width = like.interval[1] - like.interval[0]
+    style = f".{max(0, 2 - math.floor(math.log10(width)))}f" if 1e-6 < width < 1e12 else ".4g"
+    low, high = estimate.interval
+    interval = f" [{low:{style}}, {high:{style}}]" if high > low else ""
+    return f"{estimate:{style}}{interval}"
+
+
+def fraction(value: Any, name: str) -> float:
+    """Return a number strictly between 0 and 1."""
+    if not 0 < (number := real(value, name)) < 1:
+        raise ValueError(f"{name} must be between 0 and 1, exclusive; got {value}")
+    return number
+
+
+def symmetric(value: float, variance: float, level: float, dof: float = math.inf) -> Estimate:
+    """Return `value` with Student's interval, which at infinite `dof` is the normal one."""
+    stderr = math.sqrt(variance)
+    half = special.stdtrit(dof, (1 + level) / 2) * stderr
+    return Estimate(value, stderr, (value - half, value + half))
+
+
+def proportion(value: float, variance: float, count: float, level: float) -> Estimate:
+    """Return `value` with Wilson's interval for `count` trials, which stays within [0, 1]."""
+    pull = special.ndtri((1 + level) / 2) ** 2 / count
+    centre = (value + pull / 2) / (1 + pull)
+    half = math.sqrt(pull * max(value * (1 - value), 0) + pull**2 / 4) / (1 + pull)
+    return Estimate(value, math.sqrt(variance), (max(centre - half, 0), min(centre + half, 1)))
+
+
+def aligned(rows: Sequence[Sequence[object]]) -> list[str]:
+    """Return the lines of a table whose columns line up."""
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def dropped_note(dropped: Mapping[Any, float], treatment: object) -> str:
+    """Return the rows left out at each level of the treatment, as text."""
+    return ", ".join(
+        f"{count:,.10g} with {treatment}" + (" missing" if label is None else f"={label!r}")
+        for label, count in dropped.items()
+    )
+
+
+def draw_intervals(ax: Axes, estimates: Sequence[Estimate], places: Any, **style: Any) -> None:
+    """Draw each estimate as a dot on its interval, at the heights `places`."""
+    (dots,) = ax.plot([float(each) for each in estimates], places, "o", **style)
+    lows, highs = zip(*(each.interval for each in estimates), strict=True)
+    ax.hlines(places, lows, highs, color=dots.get_color())

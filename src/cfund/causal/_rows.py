@@ -1,0 +1,213 @@
+"""The rows and columns of a table that an analysis uses."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from cfund._checks import Array, one_of
+from cfund._tables import Categories, Column, Table, listing
+from cfund.causal._dagitty import Node
+
+Variable: TypeAlias = Array | Categories
+
+_FEW_VALUES = 10
+_SAMPLE = 256
+
+
+def name_list(value: Any, argument: str) -> list[Any]:
+    """Return one name, several or None as a list without repeats, in a reproducible order."""
+    if value is None:
+        return []
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        return [value]
+    try:
+        names = list(dict.fromkeys(value))
+    except TypeError:
+        raise TypeError(f"{argument} must be a name or a list of names, got {value!r}") from None
+    return sorted(names, key=str) if isinstance(value, (set, frozenset)) else names
+
+
+def column_names(table: Table, value: Any, argument: str) -> list[Any]:
+    """Return `name_list`, each of which must be a column of `table`."""
+    names = name_list(value, argument)
+    if unknown := [name for name in names if name not in table]:
+        raise ValueError(
+            f"{argument} names {listing(unknown)}, but table has no such column; "
+            f"it has {listing(table.names)}"
+        )
+    return names
+
+
+def describe(values: Mapping[Any, Any]) -> str:
+    """Return a combination of values as text, such as ``sex='f', smoker=1``."""
+    return ", ".join(f"{name}={value!r}" for name, value in values.items())
+
+
+def key_of(values: Sequence[Any]) -> Any:
+    """Return a combination of values as a key of a result: the one value, or a tuple."""
+    return values[0] if len(values) == 1 else tuple(values)
+
+
+class Rows:
+    """Columns of `table` at the rows that have a weight above 0 and no missing cell.
+
+    Attributes
+    ----------
+    kept : array of bool
+        The rows in use.
+    incomplete : array of bool
+        The rows left out for a missing cell, which only ``missing="drop"`` allows.
+    """
+
+    def __init__(
+        self, table: Table, names: Sequence[Node], *, weights: Any = None, missing: str = "raise"
+    ) -> None:
+        one_of(missing, "missing", ("raise", "drop"))
+        self.table = table
+        self.all_weights = table.weights(weights)
+        counted = np.ones(len(table), bool) if self.all_weights is None else self.all_weights > 0
+        self._coded = {n: table[n].categories() for n in names if not table[n].is_numeric}
+        self.incomplete = np.zeros(len(table), bool)
+        gaps = []
+        for name in names:
+            absent = self._coded[name].codes < 0 if name in self._coded else table[name].missing()
+            if count := int(np.count_nonzero(absent := absent & counted)):
+                gaps.append(f"column {name!r} has {count} missing value{'s' * (count > 1)}")
+                self.incomplete |= absent
+        if gaps and missing == "raise":
+            raise ValueError(
+                f"{'; '.join(gaps)}, in {len(table)} rows. Fill them in, or pass missing='drop' to "
+                "use the complete rows alone, which may not stand for the others"
+            )
+        self.kept = counted & ~self.incomplete
+        if not len(self):
+            raise ValueError(f"table has no rows to use{': ' * bool(gaps)}{'; '.join(gaps)}")
+
+    def __len__(self) -> int:
+        return int(np.count_nonzero(self.kept))
+
+    @property
+    def weights(self) -> Array | None:
+        return None if self.all_weights is None else self._select(self.all_weights)
+
+    @property
+    def has_counts(self) -> bool:
+        """Whether the weights are whole, and so can be numbers of cases."""
+        return (weights := self.weights) is None or bool(np.all(weights == np.round(weights)))
+
+    def counts(self) -> Array:
+        """Return how many cases each row stands for."""
+        if not self.has_counts:
+            raise ValueError("weights must be whole counts, since this needs the number of cases")
+        return np.ones(len(self)) if (weights := self.weights) is None else weights
+
+    def narrow(self, keep: Array) -> None:
+        """Go on with only those of the rows in use that `keep` marks."""
+        self.kept[self.kept.copy()] = keep
+
+    def numbers(self, name: Node) -> Array:
+        """Return a column as finite float64."""
+        values = self._select(self.table[name].numbers())
+        if count := np.count_nonzero(np.isinf(values)):
+            raise ValueError(f"column {name!r} must be finite, but is infinite in {count} rows")
+        return values
+
+    def categories(self, name: Node) -> Categories:
+        """Return a column as codes, with the labels that occur in the rows in use."""
+        codes, labels = self._all_categories(name)
+        if self.kept.all():
+            return Categories(codes, labels)
+        codes, present = _renumber(codes[self.kept], len(labels))
+        return Categories(codes, tuple(labels[index] for index in present))
+
+    def variable(self, name: Node, categorical: Sequence[Node]) -> Variable:
+        """Return a column as numbers, unless its type or `categorical` makes it categories."""
+        coded = name in categorical or name in self._coded
+        return self.categories(name) if coded else self.numbers(name)
+
+    def outcome(self, name: Node, positive: Any) -> Array:
+        """Return an outcome as numbers, or as 1 where it equals `positive` and 0 elsewhere."""
+        if positive is not None:
+            codes, labels = self._all_categories(name)
+            if positive not in labels:
+                raise ValueError(
+                    f"positive must be a value of {name!r} ({listing(labels)}), got {positive!r}"
+                )
+            return np.array(self._select(codes) == labels.index(positive), np.float64)
+        try:
+            return self.numbers(name)
+        except TypeError:
+            raise TypeError(
+                f"the outcome {name!r} holds labels ({listing(self.categories(name).labels)}); "
+                "convert it to numbers, or name the label to count with positive="
+            ) from None
+
+    def dropped(self, by: Node) -> dict[Any, float]:
+        """Return the incomplete rows at each value of the column `by`; None if that is missing."""
+        if not self.incomplete.any():
+            return {}
+        codes, labels = self._all_categories(by)
+        weights = None if self.all_weights is None else self.all_weights[self.incomplete]
+        counts = np.bincount(codes[self.incomplete].astype(np.intp) + 1, weights, len(labels) + 1)
+        unknown, *known = counts.tolist()
+        return dict(zip(labels, known, strict=True)) | ({None: unknown} if unknown else {})
+
+    def _all_categories(self, name: Node) -> Categories:
+        return self._coded.get(name) or self.table[name].categories()
+
+    def _select(self, values: Array) -> Array:
+        return values if self.kept.all() else values[self.kept]
+
+
+def is_binary(values: Array) -> bool:
+    """Return whether every value is 0 or 1."""
+    return bool(np.all((values == 0) | (values == 1)))
+
+
+def as_discrete(variable: Variable) -> Categories | None:
+    """Return categories as they are and numbers with few distinct values as categories."""
+    if isinstance(variable, Categories):
+        return variable
+    if len(np.unique(variable[:: len(variable) // _SAMPLE + 1])) > _FEW_VALUES:
+        return None
+    codes, labels = Column(variable, "").categories()
+    if len(labels) > _FEW_VALUES:
+        return None
+    return Categories(codes, tuple(int(x) if x.is_integer() else x for x in labels))
+
+
+def strata(columns: Iterable[Categories], rows: int) -> tuple[Array, int]:
+    """Return a number for each row's combination of values, and how many combinations occur."""
+    index, count = np.zeros(rows, np.intp), 1
+    for codes, labels in columns:
+        if count * len(labels) > rows:
+            index, present = _renumber(index, count)
+            count = len(present)
+        index = index.astype(np.intp, copy=False) * len(labels) + codes
+        count *= len(labels)
+    index, present = _renumber(index, count)
+    return index.astype(np.intp, copy=False), len(present)
+
+
+def one_row_each(columns: Mapping[Node, Categories], stratum: Array) -> dict[Node, Categories]:
+    """Return `columns` with one row for each of their `strata`, in order."""
+    example = np.empty(stratum.max() + 1, np.intp)
+    example[stratum] = np.arange(len(stratum))
+    return {name: Categories(codes[example], labels) for name, (codes, labels) in columns.items()}
+
+
+def values_at(columns: Mapping[Node, Categories], row: int) -> dict[Node, Any]:
+    """Return the labels in one row."""
+    return {name: labels[codes[row]] for name, (codes, labels) in columns.items()}
+
+
+def _renumber(codes: Array, count: int) -> tuple[Array, Array]:
+    """Return `codes`, all below `count`, as indices into those that occur; and those."""
+    if count > 8 * len(codes):
+        present, codes = np.unique(codes, return_inverse=True)
+        return codes, present
+    occurs = np.bincount(codes, minlength=count) > 0
+    return (occurs.cumsum() - 1).astype(codes.dtype)[codes], np.flatnonzero(occurs)

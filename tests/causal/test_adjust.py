@@ -1,0 +1,134 @@
+import pickle
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+from scipy import stats
+
+from cfund import causal
+
+COUNTS = {
+    "drug": ["new"] * 4 + ["old"] * 4,
+    "stage": ["early", "early", "late", "late"] * 2,
+    "cured": [1, 0] * 4,
+    "n": [18, 2, 40, 40, 64, 16, 8, 12],
+}
+ROWS = {name: np.repeat(column, COUNTS["n"]) for name, column in COUNTS.items()}
+
+
+def adjust(table=ROWS, **options):
+    return causal.adjust(table, "drug", "cured", **({"confounders": ["stage"]} | options))
+
+
+@pytest.mark.parametrize("frame", [dict, pd.DataFrame, pl.DataFrame, pa.table])
+def test_simpsons_reversal_from_rows_and_counts(frame):
+    result = adjust(frame(COUNTS), weights="n")
+    assert result.crude == pytest.approx({"new": 0.58, "old": 0.72})
+    assert result.adjusted == pytest.approx({"new": 0.7, "old": 0.6})
+    assert result.strata["late"] == pytest.approx({"new": 0.5, "old": 0.4})
+    assert result.shares == {"early": 0.5, "late": 0.5}
+    assert result.reversal is True
+    assert "new is below old in the crude means, but above it once adjusted, and in 2 of 2" in str(
+        result
+    )
+    assert repr(adjust(frame(ROWS))) == repr(result)
+    assert repr(pickle.loads(pickle.dumps(result))) == repr(result)
+
+
+def test_no_reversal_without_confounding():
+    result = adjust(confounders=[])
+    assert result.reversal is False
+    for drug in ("new", "old"):
+        assert result.adjusted[drug].interval == pytest.approx(result.crude[drug].interval)
+
+
+def test_many_levels_and_confounders_against_pandas():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({name: rng.integers(3, size=3000) for name in ("t", "a", "b")})
+    frame["y"] = frame.t * frame.a + frame.b + rng.normal(size=3000)
+    result = causal.adjust(frame, "t", "y", ["a", "b"])
+    means = frame.groupby(["a", "b", "t"]).y.mean().unstack()
+    expected = means.mul(frame.groupby(["a", "b"]).size() / 3000, axis=0).sum()
+    assert result.adjusted == pytest.approx(expected.to_dict())
+    cell = frame.query("a == 2 and b == 0 and t == 1").y
+    assert result.strata[2, 0][1].interval == pytest.approx(
+        tuple(stats.ttest_1samp(cell, 0).confidence_interval())
+    )
+
+    # With saturated models, standardisation is the same estimator.
+    pair = frame[frame.t < 2]
+    options = {"categorical": ["a", "b"], "interactions": [("a", "b")], "method": "regression"}
+    modelled = causal.effect(pair, "t", "y", ["a", "b"], **options)
+    difference = causal.adjust(pair, "t", "y", ["a", "b"]).difference(1, 0)
+    assert difference == pytest.approx(modelled.estimate)
+    assert difference.stderr == pytest.approx(modelled.stderr, rel=0.01)
+
+
+def test_rates_get_wilson_intervals_even_at_the_edge():
+    wilson = stats.binomtest(18, 20).proportion_ci(0.9, method="wilson")
+    assert adjust(level=0.9).strata["early"]["new"].interval == pytest.approx(tuple(wilson))
+    perfect = adjust(COUNTS | {"n": [18, 0, 40, 0, 64, 0, 8, 0]}, weights="n")
+    assert 0.8 < perfect.adjusted["new"].interval[0] < 0.99
+    low, high = perfect.difference("new", "old").interval
+    assert low < 0 < high
+
+
+def test_fractional_weights_give_means_but_no_intervals():
+    result = adjust(COUNTS, weights=np.array(COUNTS["n"]) / 200)
+    assert result.adjusted["new"] == pytest.approx(0.7)
+    assert np.isnan(
+        [*result.adjusted["new"].interval, result.difference("new", "old").stderr]
+    ).all()
+    assert "not whole counts" in repr(result)
+
+
+def test_a_stratum_with_treated_rows_only():
+    message = r"stratum stage='late' \(80 of 180 rows, 44.4%\) has no row with drug='old'"
+    with pytest.raises(causal.PositivityError, match=message):
+        adjust(COUNTS | {"n": [18, 2, 40, 40, 64, 16, 0, 0]}, weights="n")
+    with pytest.raises(causal.PositivityError, match=r"200 strata with 100.0%.*causal\.effect"):
+        adjust(ROWS | {"stage": np.linspace(0, 1, 200)})
+
+
+def test_missing_cells_are_dropped_only_on_request():
+    table = COUNTS | {"cured": [1, None, 1, 0, 1, 0, 1, 0]}
+    with pytest.raises(ValueError, match="column 'cured' has 1 missing value"):
+        adjust(table, weights="n")
+    result = adjust(table, weights="n", missing="drop")
+    assert result.dropped == {"new": 2, "old": 0}
+    assert result.strata["early"]["new"] == 1
+
+
+def test_a_labelled_outcome_needs_its_positive_label():
+    table = ROWS | {"cured": np.where(ROWS["cured"], "yes", "no")}
+    assert adjust(table, positive="yes").adjusted["new"] == pytest.approx(0.7)
+    with pytest.raises(TypeError, match=r"'no', 'yes'.*positive="):
+        adjust(table)
+    with pytest.raises(ValueError, match="positive must be a value of 'cured'"):
+        adjust(table, positive="Yes")
+
+
+def test_the_graph_decides_whether_to_adjust():
+    confounded = adjust(confounders=None, graph="stage -> {drug -> cured}")
+    mediated = adjust(confounders=None, graph="drug -> {stage -> cured}")
+    assert (confounded.confounders, mediated.confounders) == (("stage",), ())
+    assert mediated.adjusted == pytest.approx(mediated.crude)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"confounders": ["age"]}, "confounders names 'age', but table has no such column"),
+        ({"confounders": ["drug"]}, "must leave out"),
+        ({"confounders": None}, "pass confounders= or graph="),
+        ({"weights": -ROWS["n"]}, "at least 0"),
+        ({"weights": 0 * ROWS["n"]}, "no rows"),
+        ({"weights": ROWS["drug"] == "new"}, "every row has drug='new'"),
+        ({"level": 95}, "level must be between 0 and 1"),
+    ],
+)
+def test_bad_arguments(options, message):
+    with pytest.raises(ValueError, match=message):
+        adjust(**options)

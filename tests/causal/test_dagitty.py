@@ -1,0 +1,104 @@
+import networkx as nx
+import pytest
+
+from cfund.causal import Graph
+
+WEB_TOOL = """dag {
+bb="-3,-0.5,2,1.2"
+"Age at entry" [adjusted,pos="-1.400,-0.460"]
+"Body mass (kg/m²)" [outcome,pos="1.4,1.621"]
+Genes [latent,pos="0.000,-0.4"]
+smoking.status [exposure,pos="-2.2,1.597"]
+"Age at entry" -> "Body mass (kg/m²)"
+"Age at entry" -> smoking.status [pos="-1.9,0.3"]
+Genes -> "Body mass (kg/m²)" [beta=-.3]
+Genes <-> "Age at entry" [pos="0.1,0.2"]
+smoking.status -> "Body mass (kg/m²)"
+}
+"""
+
+
+def contents(graph):
+    marks = {m: set(graph.marked(m)) for m in ("exposure", "outcome", "latent", "adjusted")}
+    return set(graph.nodes), set(graph.edges), set(map(frozenset, graph.bidirected)), marks
+
+
+def test_text_as_the_web_tool_saves_it():
+    graph = Graph(WEB_TOOL)
+    assert graph.nodes == ("Age at entry", "Body mass (kg/m²)", "Genes", "smoking.status")
+    assert len(graph.edges) == 4
+    assert graph.bidirected == (("Genes", "Age at entry"),)
+    assert graph.marked("latent") == ("Genes",)
+    assert list(graph.adjustment_sets()) == [{"Age at entry"}]
+    assert graph.is_adjustment_set()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Z -> X; Z -> Y; X -> Y",
+        "Z->X Z->Y X->Y",
+        "X <- Z -> Y <- X",
+        "Z -> {X Y}\r\nX -> Y\r\n",
+        "Z -> {X -> Y}",
+        "{Z, X} -> Y, Z → X",
+        "\ufeffdag{Z->X->Y;Z->Y;Z->Y;}",
+        'digraph G {\n  rankdir=LR  // layout\n  "Z" -> X -> Y [color=red]  # why\n  Z -> Y\n}',
+    ],
+)
+def test_spellings_of_one_graph(text):
+    assert contents(Graph(text)) == contents(Graph("Z -> X\nZ -> Y\nX -> Y"))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("A -> B\nB -- C", r"line 2 .*B -- C.*must be ->, <- or <->"),
+        ("A @-> B", "must be ->"),
+        ("pdag { A -> B }", "only a dag"),
+        ("dag {\nA -> B\n", "line 2 .*expected '}', got the end"),
+        ("dag { A -> B } dag { C }", "expected the end"),
+        ("A ->", "expected a name"),
+        ("follow-up -> B", "double quotes"),
+        ('"A -> B', "double quotes"),
+        ("A [latnet]", "unknown mark 'latnet'"),
+        ("A -> U [latent]", "mark the node on its own"),
+        ("A <-> A", "two different nodes"),
+        ("{" * 500 + "A" + "}" * 500, "nest"),
+        (" \n", "no nodes"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_bad_text_names_its_fault(text, message):
+    with pytest.raises(ValueError, match=message):
+        Graph(text)
+
+
+@pytest.mark.parametrize("text", [WEB_TOOL, r'"say \"a\\b\"" -> "x -> y; #1"; dag <-> größe'])
+def test_text_and_networkx_round_trip(text):
+    graph = Graph(text)
+    assert contents(Graph(str(graph))) == contents(graph)
+    assert contents(Graph(graph.to_networkx())) == contents(graph)
+    assert contents(eval(repr(graph))) == contents(graph)
+
+
+def test_a_digraph_is_copied_with_its_latent_nodes():
+    source = nx.DiGraph([(0, 1), (0, 2), (1, 2)])
+    source.nodes[0]["observed"] = "no"
+    graph = Graph(source)
+    source.clear()
+    assert list(graph.adjustment_sets(1, 2)) == []
+    with pytest.raises(TypeError, match="DiGraph"):
+        Graph(nx.Graph([(0, 1)]))
+
+
+def test_read(tmp_path):
+    path = tmp_path / "model.txt"
+    path.write_bytes(WEB_TOOL.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert contents(Graph.read(path)) == contents(Graph(WEB_TOOL))
+    with pytest.raises(TypeError, match=r"Graph\.read"):
+        Graph(path)
+    path.write_bytes(WEB_TOOL.encode("latin-1"))
+    with pytest.raises(ValueError, match="encoding="):
+        Graph.read(path)
+    assert contents(Graph.read(path, encoding="latin-1")) == contents(Graph(WEB_TOOL))

@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from cfund.causal import Graph
+
+CHAIN = Graph("A -> B -> C")
+
+
+def test_each_separable_pair_gets_a_minimal_set():
+    graph = Graph("A -> C <- B; C -> D -> E; C <-> E; U -> {B F}; U [latent]")
+    claims = list(graph.independencies())
+    assert {"A ⊥ B", "A ⊥ D | C", "C ⊥ F | B"} <= set(map(repr, claims))
+    assert not any({a, b} in ({"A", "E"}, {"B", "F"}) or "U" in (a, b) for a, b, _ in claims)
+    for a, b, given in claims:
+        assert graph.d_separated(a, b, given)
+        assert not any(graph.d_separated(a, b, set(given) - {node}) for node in given)
+
+
+def chain(rng, rows, kinds, leak=0.0):
+    def observe(values, kind):
+        return values if kind == "n" else np.array(["x", "y", "z"])[np.digitize(values, [-0.5, 1])]
+
+    def value(column):
+        return column if column.dtype.kind == "f" else 1.0 * (column == "z") - (column == "x")
+
+    a = observe(rng.normal(size=rows), kinds[0])
+    b = observe(value(a) + rng.normal(size=rows), kinds[1])
+    c = observe(value(b) ** 2 / 2 + leak * value(a) + rng.normal(size=rows), kinds[2])
+    return {"A": a, "B": b, "C": c}
+
+
+@pytest.mark.parametrize("kinds", ["ccc", "nnn", "ncn", "cnc", "cnn"])
+def test_true_claims_give_uniform_p_values_and_false_ones_are_rejected(kinds):
+    rng = np.random.default_rng(0)
+    p_values = [CHAIN.test(chain(rng, 600, kinds)).tests[0].p_value for _ in range(100)]
+    assert stats.kstest(p_values, "uniform").pvalue > 0.005
+    report = CHAIN.test(chain(rng, 2000, kinds, leak=0.5))
+    assert report.rejected == [("A", "C", ("B",))]
+    assert "contradicts 1 of 1" in repr(report)
+
+
+def test_contingency_statistic_from_rows_and_from_counts():
+    counts = np.random.default_rng(1).integers(1, 30, (3, 2, 4))
+    table = dict(zip("ABC", np.indices(counts.shape).reshape(3, -1), strict=True))
+    layers = [counts[:, b] for b in range(2)]
+    expected = sum(stats.chi2_contingency(t).statistic * (1 - 1 / t.sum()) for t in layers)
+    rows = {name: np.repeat(column, counts.ravel()) for name, column in table.items()}
+    for (test,) in (CHAIN.test(rows), CHAIN.test(table, weights=counts.ravel())):
+        assert (test.statistic, test.dof) == (pytest.approx(expected), 12)
+    with pytest.raises(ValueError, match="whole counts"):
+        CHAIN.test(table, weights=counts.ravel() / counts.sum())
+
+
+def test_holm_adjustment():
+    table = dict(zip("ABC", np.random.default_rng(5).normal(size=(3, 200)), strict=True))
+    tests = Graph("A B C").test(table).tests
+    p = [test.p_value for test in tests]
+    expected = np.minimum([3 * p[0], max(3 * p[0], 2 * p[1]), max(3 * p[0], 2 * p[1], p[2])], 1)
+    assert [test.adjusted_p_value for test in tests] == pytest.approx(expected)
+
+
+def test_nothing_to_test():
+    x = np.random.default_rng(0).normal(size=100)
+    assert "none can be tested" in repr(CHAIN.test({"A": x, "C": x}))
+    assert "untestable" in repr(CHAIN.test({"A": 2 * x, "B": x, "C": np.sin(x)}))
+    with pytest.raises(ValueError, match="two or more"):
+        CHAIN.test({"a": x, "b": x})

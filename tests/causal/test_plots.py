@@ -1,0 +1,52 @@
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+
+from cfund import causal
+
+# Matplotlib would fail on these as mathematics, and hide the last from a legend.
+Z, T, Y, HIDDEN = "$a^^$", r"$\oops$", "$y__$", "_b"
+RNG = np.random.default_rng(0)
+TABLE = {Z: RNG.choice([Z, "c"], 200), T: RNG.choice([T, HIDDEN], 200), Y: RNG.normal(size=200)}
+
+
+@pytest.fixture(autouse=True)
+def _close_figures():
+    yield
+    plt.close("all")
+
+
+def drawn(ax):
+    ax.figure.canvas.draw()
+    return ax
+
+
+def dots(ax):
+    return [list(line.get_xdata()) for line in ax.lines if line.get_marker() == "o"]
+
+
+def test_adjustment():
+    result = causal.adjust(TABLE, T, Y, [Z])
+    ax = drawn(result.plot())
+    lines = [result.crude, *result.strata.values(), result.adjusted]
+    assert dots(ax) == [[line[level] for line in lines] for level in (T, HIDDEN)]
+    assert len(ax.get_legend().get_texts()) == 2
+
+
+def test_effect():
+    result = causal.effect(TABLE, T, Y, [Z], treated=T)
+    ax = plt.subplots()[1]
+    assert drawn(result.plot(ax)) is ax
+    assert dots(ax) == [[result.crude], [result.estimate]]
+    shares = [patch.get_data().values.sum() for patch in drawn(result.plot_overlap()).patches]
+    assert shares == pytest.approx([-1, 1])
+    before, _ = dots(drawn(result.plot_balance()))
+    assert sorted(before) == sorted(each.before for each in result.balance.values())
+
+
+def test_graph_and_its_tests():
+    graph = causal.Graph(f'"{Z}" -> "{Y}" <-> U; U [latent]; "{T}"')
+    ax = drawn(graph.plot())
+    assert (len(ax.texts), len(ax.patches)) == (4, 2)
+    report = graph.test(TABLE)
+    assert dots(drawn(report.plot())) == [[test.adjusted_p_value for test in report]]
