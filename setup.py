@@ -13,6 +13,7 @@ from setuptools.command.build_ext import build_ext
 # through the context, which _cfund_core owns.
 C_SOURCES = {
     "_cfund_core": ["runtime/*.c", "runtime/isa/*.c"],
+    "_conv": ["api/conv*.c"],
 }
 
 

@@ -84,6 +84,57 @@ typedef struct {
 
 /* ---- Convolution ---- */
 
+/* y[n, o, j] = bias[o] + sum over c and t of w[o, c, t] * x[n, c, j * stride + t * dilation - pad],
+ * along each spatial axis, where c runs over the channels of o's group and x is zero outside its
+ * bounds. The output's size therefore sets the padding after the input. Missing spatial axes come
+ * first, with every entry 1 but pad. Weights are contiguous: (out, in / groups, *kernel). */
+typedef struct {
+    cfund_dtype dtype;
+    ptrdiff_t batch, in_channels, out_channels, groups;
+    ptrdiff_t input[3], output[3], kernel[3], stride[3], dilation[3], pad[3];
+    /* Never use Winograd's method, under which the last bits of an output depend on inputs just
+     * outside its window. A causal layer should set this. */
+    int direct;
+    /* The layouts that the source and the target will have. They affect only the speed. */
+    int source_channels_last, target_channels_last;
+} cfund_conv_shape;
+
+typedef enum {
+    CFUND_CONV_FORWARD,        /* x to y */
+    CFUND_CONV_TRANSPOSED,     /* dy to dx: the input's gradient, or a transposed convolution */
+    CFUND_CONV_WEIGHT_GRADIENT /* x and dy to dw and dbias */
+} cfund_conv_pass;
+
+/* The algorithm and block sizes for one pass over one shape. Threads may share a plan. It must not
+ * outlive its context, and it uses at most the threads that the context had when it was made. */
+typedef struct cfund_conv_plan cfund_conv_plan;
+
+cfund_status cfund_conv_plan_create(cfund_context *context, const cfund_conv_shape *shape,
+                                    cfund_conv_pass pass, cfund_conv_plan **plan);
+void cfund_conv_plan_destroy(cfund_conv_plan *plan);
+
+/* "direct", "planar", "depthwise" or "winograd". */
+const char *cfund_conv_algorithm(const cfund_conv_plan *plan);
+ptrdiff_t cfund_conv_workspace_bytes(const cfund_conv_plan *plan);
+ptrdiff_t cfund_conv_packed_bytes(const cfund_conv_plan *plan);
+
+/* Plans for the same pass, weights and options can share packed weights if this is equal. */
+int cfund_conv_packing(const cfund_conv_plan *plan);
+
+/* Rearranges the weights for cfund_conv_run. bias is NULL, or has one value a target channel. */
+cfund_status cfund_conv_pack(const cfund_conv_plan *plan, const void *w, const void *bias,
+                             void *packed, void *workspace, ptrdiff_t workspace_bytes);
+
+/* Runs a forward or a transposed pass, and applies the activation. w is what was packed. */
+cfund_status cfund_conv_run(const cfund_conv_plan *plan, const cfund_tensor *source, const void *w,
+                            const void *packed, cfund_activation activation,
+                            const cfund_tensor *target, void *workspace, ptrdiff_t workspace_bytes);
+
+/* Overwrites dw, and dbias unless it is NULL. */
+cfund_status cfund_conv_weight_gradient(const cfund_conv_plan *plan, const cfund_tensor *x,
+                                        const cfund_tensor *dy, void *dw, void *dbias,
+                                        void *workspace, ptrdiff_t workspace_bytes);
+
 /* ---- Recurrent layers ---- */
 
 /* ---- Pooling, normalisation and elementwise layers ---- */

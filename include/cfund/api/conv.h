@@ -1,0 +1,159 @@
+/* The plan of a convolution, which the planner fills and the kernels follow.
+ *
+ * Every pass walks a grid. At each grid point it multiplies the *source* cells under the taps:
+ *
+ *   pass              source   target   result
+ *   forward           x        y        the target
+ *   transposed        dy       dx       the target
+ *   weight gradient   x        dy       the sum of source times target, for each tap
+ *
+ * A task takes one block of the grid and one slice of the channels. It first *stages* its part of
+ * the source: a copy in cache, with the padding filled in, in the layout that its algorithm wants.
+ * So the arithmetic never meets a border or a user's strides. */
+#ifndef CFUND_CONV_H
+#define CFUND_CONV_H
+
+#include "cfund/runtime/context.h"
+
+/* The batch is axis 0, with a kernel of one tap. */
+enum { CONV_AXES = 4, CONV_WIDTH_AXIS = 3, WINOGRAD_POINTS = 6, WINOGRAD_MOST_OUTPUTS = 16 };
+
+/* Packing turns this many weights of each of a vector of channels at a time. */
+enum { PACK_BUFFER_ROWS = 256 };
+
+/* The first three sum in the same order, so choosing among them changes no bits. */
+typedef enum {
+    CONV_DIRECT,    /* vectors run over target channels */
+    CONV_PLANAR,    /* vectors run over pixels: for few target channels, or channels-first memory */
+    CONV_DEPTHWISE, /* vectors run over groups of one channel */
+    CONV_WINOGRAD
+} conv_algorithm;
+
+/* A transposed pass with stride s is s interleaved passes of stride 1, its *phases*. Grid point j
+ * of phase p is target cell j * period + p, and its tap i reads source cell
+ * j * step + origin + i * tap_step, with the weight first_weight + i * weight_step. */
+typedef struct {
+    ptrdiff_t source, target, kernel, dilation, pad;
+    ptrdiff_t grid, period, phases, step, tap_step, weight_step;
+    ptrdiff_t low, reach; /* taps of all phases lie from low to low + reach, at j = 0 */
+
+    /* A Winograd tile takes every spacing-th grid point and every tap_spacing-th tap. These keep
+     * its cells evenly spaced under any stride and dilation. On other axes spacing is 0. */
+    ptrdiff_t spacing, tap_spacing;
+
+    ptrdiff_t unit, block; /* grid points: a block is a whole number of units */
+
+    /* The staged copy is one run of cells, or, where taps lie far apart, one run a tap. */
+    int run_per_tap;
+    ptrdiff_t cells, cell_stride, run_stride;
+} conv_axis;
+
+typedef struct {
+    ptrdiff_t taps, origin, first_weight;
+} conv_phase;
+
+/* A Winograd tile of a block: where it starts, and its outputs on each transformed axis. */
+typedef struct {
+    ptrdiff_t source, target;
+    int outputs[2], is_safe;
+} winograd_tile;
+
+/* The taps that one transform covers. Terms are summed like further source channels. */
+typedef struct {
+    ptrdiff_t source, weight; /* offsets of its first tap */
+    int taps[2];
+} winograd_term;
+
+struct cfund_conv_plan {
+    cfund_context *context;
+    const cfund_kernels *kernels;
+    cfund_conv_shape shape;
+    cfund_conv_pass pass;
+    conv_algorithm algorithm;
+
+    int transposed; /* in a weight gradient: dy is the source, so vectors run over x's channels */
+    int is_phased;  /* some period is above 1 */
+    conv_axis axes[CONV_AXES];
+    ptrdiff_t groups, sources, targets; /* the last two are channels a group */
+    ptrdiff_t taps, phases;
+    ptrdiff_t source_stride, target_stride; /* between channels, in the weights */
+
+    struct {
+        int taps, outputs; /* along one axis; they add up to WINOGRAD_POINTS + 1 */
+        int axis[2];       /* the transformed axes; axis[0] is 0 if there is only one */
+        int points;
+        ptrdiff_t terms;
+        ptrdiff_t tiles_at_once, most_tiles; /* in a round; in a block's last round */
+        ptrdiff_t pitch; /* elements from one tile to the next, in the transformed source */
+        ptrdiff_t plane, weight_plane; /* elements from one point to the next */
+    } winograd;
+
+    /* A slice is some whole groups, or part of one. Only a weight gradient slices the sources. */
+    ptrdiff_t slice_groups, slice_sources, slice_targets;
+    ptrdiff_t blocks, slices;
+    ptrdiff_t chunks; /* a weight gradient sums each chunk of blocks apart, then the chunks */
+    int workers;
+
+    ptrdiff_t channel_stride, staged_size; /* of the staged source */
+    ptrdiff_t target_pitch;                /* between pixels (channels, if planar) of the target */
+
+    /* The weights as `count` matrices of taps * rows by cols, to pack or to sum gradients in. */
+    struct {
+        ptrdiff_t count, rows, cols, pitch, size;
+    } matrix;
+    ptrdiff_t packed_bias, chunk_size; /* where the bias starts; one chunk's sums, bias included */
+
+    /* Offsets in bytes into one worker's scratch memory. The chunks' sums follow all workers'. */
+    struct {
+        ptrdiff_t source, target, source_list, target_list, tap_list;
+        ptrdiff_t tiles, terms, planes, target_planes, sums, exact, weights, bytes;
+    } scratch;
+    ptrdiff_t workspace_bytes, packed_bytes;
+};
+
+typedef struct cfund_conv_plan conv_plan;
+
+/* The arguments of one call. */
+typedef struct {
+    const conv_plan *plan;
+    const cfund_tensor *source, *target;
+    const void *weights, *bias;
+    void *packed, *weight_gradient, *bias_gradient;
+    cfund_activation activation;
+    char *workspace;
+} conv_call;
+
+struct conv_kernels {
+    void (*pack)(conv_call *call);
+    void (*run)(conv_call *call);
+    void (*weight_gradient)(conv_call *call);
+};
+
+/* Chooses the algorithm and the blocks, given the plan's context, kernels, shape and pass. */
+void cfund_conv_choose(conv_plan *plan);
+
+static inline conv_phase phase_of(const conv_plan *plan, int axis, ptrdiff_t phase) {
+    const conv_axis *a = &plan->axes[axis];
+    if (!plan->transposed) return (conv_phase){a->kernel, a->low, 0};
+    if (a->period == 1) return (conv_phase){a->kernel, a->low, a->kernel - 1};
+    for (ptrdiff_t t = a->kernel - 1; t >= 0; t--) {
+        const ptrdiff_t cell = phase + a->pad - t * a->dilation;
+        if (cell % a->period == 0)
+            return (conv_phase){t / -a->weight_step + 1, cell / a->period, t};
+    }
+    return (conv_phase){0, a->low, 0};
+}
+
+/* Winograd tiles along `points` grid points of an axis. */
+static inline ptrdiff_t tiles_along(const conv_axis *a, ptrdiff_t points) {
+    return a->spacing ? points / a->unit * a->spacing + least(points % a->unit, a->spacing)
+                      : points;
+}
+
+/* The first tap of the Winograd term that follows the one at `tap`, or the kernel's size. */
+static inline ptrdiff_t next_term(const conv_axis *a, int term_taps, ptrdiff_t tap) {
+    const int jumps = a->spacing && (tap + 1) % a->tap_spacing == 0;
+    return least(tap + 1 + (jumps ? (term_taps - 1) * a->tap_spacing : 0), a->kernel);
+}
+
+#endif

@@ -1,0 +1,96 @@
+/* The cost model: about how many cycles one core would spend on a plan. It assumes two vector
+ * multiply-adds and two loads a cycle, and has only to rank the algorithms. */
+#ifndef CFUND_CONV_COST_H
+#define CFUND_CONV_COST_H
+
+#include "cfund/api/conv_layout.h"
+
+#define L2_BYTES (768 << 10)
+#define STREAMED_BYTES_PER_CYCLE 24.0
+
+static double larger(double a, double b) { return a > b ? a : b; }
+
+static double vectors(const conv_plan *p, ptrdiff_t count) {
+    return (double)ceil_div(count, p->kernels->lanes);
+}
+
+static double tile_cycles(const conv_plan *p, ptrdiff_t rows, ptrdiff_t vecs, double depth) {
+    const double latency = 4, sums = (double)(rows * vecs);
+    double loads = (double)(rows + vecs);
+    if (p->algorithm == CONV_PLANAR) loads += (double)vecs; /* Most straddle two cache lines. */
+    if (p->algorithm == CONV_DEPTHWISE) loads = sums + (double)vecs;
+    return depth * larger(larger(sums, loads) / 2, latency) + sums + 8;
+}
+
+static double panel_cycles(const conv_plan *p, ptrdiff_t rows, ptrdiff_t vecs, double depth) {
+    const ptrdiff_t full = least(p->kernels->tile_sums / vecs, 8);
+    return (double)(rows / full) * tile_cycles(p, full, vecs, depth) +
+           (rows % full ? tile_cycles(p, rows % full, vecs, depth) : 0) + 30;
+}
+
+static double product_cycles(const conv_plan *p, ptrdiff_t rows, ptrdiff_t cols, double depth) {
+    const ptrdiff_t vecs = ceil_div(cols, p->kernels->lanes), wide = p->kernels->panel_vecs;
+    return (double)(vecs / wide) * panel_cycles(p, rows, wide, depth) +
+           (vecs % wide ? panel_cycles(p, rows, vecs % wide, depth) : 0);
+}
+
+/* Moving one pixel between the caller's memory and a staged array. */
+static double move_cycles(const conv_plan *p, ptrdiff_t channels, int channels_last) {
+    const double share = (double)channels / p->kernels->lanes;
+    const int planar = p->algorithm == CONV_PLANAR;
+    if (channels_last != planar || channels == 1) return 1.5 * share;
+    return channels <= p->kernels->lanes / 8 ? (double)channels : 4.5 * vectors(p, channels);
+}
+
+static double winograd_cycles(const conv_plan *p) {
+    const ptrdiff_t tiles = block_tiles(p), at_once = least(p->winograd.tiles_at_once, tiles);
+    const ptrdiff_t depth = winograd_depth(p);
+    const double points = p->winograd.points, rounds = (double)tiles / (double)at_once;
+    const double source_vectors = (double)p->winograd.terms * vectors(p, p->slice_sources);
+    const double transforms =
+        source_vectors * (3 * points + 6) + vectors(p, p->slice_targets) * (2.5 * points + 6) + 25;
+    const double products = is_gradient(p)
+                                ? product_cycles(p, depth, p->slice_targets, (double)at_once)
+                                : product_cycles(p, at_once, p->slice_targets, (double)depth);
+    const double bytes = points * (double)(depth * p->slice_targets * item_bytes(p));
+    const double streaming = bytes > L2_BYTES ? bytes / STREAMED_BYTES_PER_CYCLE : 0;
+    return (double)tiles * transforms + rounds * (points * products + streaming);
+}
+
+/* The arithmetic for one block and one slice. */
+static double task_cycles(const conv_plan *p) {
+    const double groups = (double)p->slice_groups, phases = (double)p->phases;
+    if (p->algorithm == CONV_WINOGRAD) return groups * winograd_cycles(p);
+
+    const int depthwise = p->algorithm == CONV_DEPTHWISE;
+    const ptrdiff_t cols = depthwise ? p->slice_groups : p->slice_targets;
+    const ptrdiff_t taps = p->taps * p->slice_sources, points = block_points(p);
+    const double depth = (double)taps / phases, products = depthwise ? phases : groups * phases;
+    if (is_gradient(p)) return products * product_cycles(p, taps, cols, (double)points);
+    const double bytes = (double)taps * (double)(cols * item_bytes(p));
+    const double streaming = bytes > L2_BYTES ? bytes / STREAMED_BYTES_PER_CYCLE : 0;
+    return groups * streaming + products * (p->algorithm == CONV_PLANAR
+                                                ? product_cycles(p, cols, planar_span(p), depth)
+                                                : product_cycles(p, points, cols, depth));
+}
+
+/* Packing the weights, or clearing and adding up one chunk's sums for them. */
+static double weight_cycles(const conv_plan *p) {
+    const ptrdiff_t depth =
+        p->algorithm == CONV_WINOGRAD ? p->winograd.points * p->winograd.terms : p->taps;
+    const double count = (double)p->matrix.count * (double)depth * (double)p->matrix.rows;
+    return 3 * count * vectors(p, p->matrix.cols);
+}
+
+static double plan_cycles(const conv_plan *p, int source_channels_last, int target_channels_last) {
+    const ptrdiff_t sources = p->slice_groups * p->slice_sources;
+    const ptrdiff_t targets = p->slice_groups * p->slice_targets;
+    const double points = (double)block_points(p);
+    const double moves = (double)block_cells(p) * move_cycles(p, sources, source_channels_last) +
+                         points * (double)p->phases * move_cycles(p, targets, target_channels_last);
+    double blocks = 1 / points; /* Those at the far edges are smaller. */
+    for (int i = 0; i < CONV_AXES; i++) blocks *= (double)p->axes[i].grid;
+    return blocks * (double)p->slices * (task_cycles(p) + moves + 300) + weight_cycles(p);
+}
+
+#endif

@@ -1,0 +1,151 @@
+/* What follows from a plan's block and slice sizes: task counts, strides and memory. */
+#ifndef CFUND_CONV_LAYOUT_H
+#define CFUND_CONV_LAYOUT_H
+
+#include "cfund/api/conv.h"
+
+static ptrdiff_t item_bytes(const conv_plan *p) { return dtype_bytes(p->shape.dtype); }
+static ptrdiff_t panel_cols(const conv_plan *p) {
+    return p->kernels->lanes * p->kernels->panel_vecs;
+}
+static int is_gradient(const conv_plan *p) { return p->pass == CFUND_CONV_WEIGHT_GRADIENT; }
+
+/* A stride of whole cache lines that is no multiple of four lines. Rows at such a multiple would
+ * crowd into a few sets of the cache. */
+static ptrdiff_t spread(const conv_plan *p, ptrdiff_t count) {
+    const ptrdiff_t line = CFUND_ALIGNMENT / item_bytes(p), lines = ceil_div(count, line);
+    return (lines % 4 ? lines : lines + 1) * line;
+}
+
+/* The stride between pixels of this many channels. Less than half a vector is not padded. */
+static ptrdiff_t pixel_pitch(const conv_plan *p, ptrdiff_t channels) {
+    const ptrdiff_t lanes = p->kernels->lanes;
+    if (2 * channels < lanes) return channels;
+    return channels * item_bytes(p) < 256 ? round_up(channels, lanes) : spread(p, channels);
+}
+
+static ptrdiff_t block_points(const conv_plan *p) {
+    ptrdiff_t points = 1;
+    for (int i = 0; i < CONV_AXES; i++) points = capped_product(points, p->axes[i].block);
+    return points;
+}
+
+static ptrdiff_t block_tiles(const conv_plan *p) {
+    ptrdiff_t tiles = 1;
+    for (int i = 0; i < CONV_AXES; i++) tiles *= tiles_along(&p->axes[i], p->axes[i].block);
+    return tiles;
+}
+
+/* Staged cells of one channel. */
+static ptrdiff_t block_cells(const conv_plan *p) {
+    ptrdiff_t cells = 1;
+    for (const conv_axis *a = p->axes; a < p->axes + CONV_AXES; a++)
+        cells = capped_product(capped_product(cells, a->cells), a->run_per_tap ? a->kernel : 1);
+    return cells;
+}
+
+/* The planar algorithm computes every staged position from the block's first point to its last. */
+static ptrdiff_t planar_span(const conv_plan *p) {
+    ptrdiff_t span = 1;
+    for (const conv_axis *a = p->axes; a < p->axes + CONV_AXES; a++)
+        span += capped_product(a->block - 1, a->cell_stride);
+    return span;
+}
+
+static void count_tasks(conv_plan *p) {
+    p->blocks = 1;
+    for (int i = 0; i < CONV_AXES; i++) p->blocks *= ceil_div(p->axes[i].grid, p->axes[i].block);
+    p->slices = ceil_div(p->groups, p->slice_groups) * ceil_div(p->sources, p->slice_sources) *
+                ceil_div(p->targets, p->slice_targets);
+}
+
+static void lay_out_block(conv_plan *p) {
+    const int planar = p->algorithm == CONV_PLANAR;
+    const ptrdiff_t channels = p->slice_groups * p->slice_sources;
+    ptrdiff_t size = planar ? 1 : pixel_pitch(p, channels);
+    for (int i = CONV_AXES - 1; i >= 0; i--) {
+        conv_axis *a = &p->axes[i];
+        const ptrdiff_t span =
+            capped_product(round_up(a->block, a->unit) - 1, a->step) + a->reach + 1;
+        /* Picking single cells out of a channels-first row is about four times as slow. */
+        const ptrdiff_t penalty = i == CONV_WIDTH_AXIS && a->step > 1 ? 4 : 1;
+        const int is_smaller = capped_product(a->block, a->kernel) * penalty < span;
+        a->run_per_tap = a->period == 1 && !a->spacing && (is_smaller || (planar && a->step > 1));
+        a->cells = a->run_per_tap ? a->block : span;
+        a->cell_stride = size;
+        size = capped_product(size, a->cells);
+    }
+    for (int i = CONV_AXES - 1; i >= 0; i--) {
+        p->axes[i].run_stride = size;
+        if (p->axes[i].run_per_tap) size = capped_product(size, p->axes[i].kernel);
+    }
+    p->channel_stride = planar ? spread(p, size) : 1;
+    p->staged_size = planar ? capped_product(p->channel_stride, channels) : size;
+    p->target_pitch =
+        planar ? spread(p, planar_span(p)) : pixel_pitch(p, p->slice_groups * p->slice_targets);
+    count_tasks(p);
+}
+
+/* Elements in the staged target. */
+static ptrdiff_t target_size(const conv_plan *p) {
+    return capped_product(p->target_pitch, p->algorithm == CONV_PLANAR
+                                               ? p->slice_groups * p->slice_targets
+                                               : capped_product(block_points(p), p->phases));
+}
+
+/* Rows of one point's matrix of transformed weights, in a slice. */
+static ptrdiff_t winograd_depth(const conv_plan *p) { return p->winograd.terms * p->slice_sources; }
+
+static void lay_out_weights(conv_plan *p) {
+    const int depthwise = p->algorithm == CONV_DEPTHWISE;
+    p->matrix.count = depthwise ? 1 : p->groups;
+    p->matrix.rows = p->sources;
+    p->matrix.cols = depthwise ? p->groups : p->targets;
+    p->matrix.pitch = round_up(p->matrix.cols, p->algorithm == CONV_PLANAR ? 1 : p->kernels->lanes);
+    p->matrix.size = p->taps * p->matrix.rows * p->matrix.pitch;
+    if (p->algorithm == CONV_WINOGRAD) {
+        const ptrdiff_t cols = is_gradient(p) ? p->slice_targets : p->targets;
+        p->winograd.weight_plane = spread(p, winograd_depth(p) * round_up(cols, p->kernels->lanes));
+        if (!is_gradient(p)) p->matrix.size = p->winograd.points * p->winograd.weight_plane;
+    }
+    p->packed_bias = round_up(capped_product(p->matrix.count, p->matrix.size), p->kernels->lanes);
+    const ptrdiff_t biases = p->groups * most(p->targets, is_gradient(p) ? p->sources : 0);
+    p->chunk_size = spread(p, p->packed_bias + biases + p->kernels->lanes);
+    p->packed_bytes = is_gradient(p) ? 0 : capped_product(p->chunk_size, item_bytes(p));
+}
+
+static void lay_out_winograd_scratch(conv_plan *p, ptrdiff_t *bytes) {
+    const ptrdiff_t item = item_bytes(p), points = p->winograd.points;
+    const ptrdiff_t lanes = p->kernels->lanes, targets = round_up(p->slice_targets, lanes);
+    const ptrdiff_t tiles = least(p->winograd.most_tiles, block_tiles(p));
+    p->winograd.pitch = pixel_pitch(p, winograd_depth(p));
+    p->winograd.plane = spread(p, tiles * most(p->winograd.pitch, targets));
+    p->scratch.tiles = reserve(bytes, block_tiles(p), sizeof(winograd_tile));
+    p->scratch.terms = reserve(bytes, p->winograd.terms, sizeof(winograd_term));
+    p->scratch.planes = reserve(bytes, p->winograd.plane, (points + 1) * item);
+    if (is_gradient(p)) {
+        p->scratch.target_planes = reserve(bytes, p->winograd.plane, points * item);
+        p->scratch.sums = reserve(bytes, p->winograd.weight_plane, points * p->slice_groups * item);
+    }
+    p->scratch.exact = reserve(bytes, p->slice_sources + targets, WINOGRAD_MOST_OUTPUTS * item);
+}
+
+static void lay_out_workspace(conv_plan *p) {
+    const ptrdiff_t item = item_bytes(p), lanes = p->kernels->lanes, offset = sizeof(ptrdiff_t);
+    ptrdiff_t bytes = 0;
+    /* Kernels read whole vectors, so staged arrays have one to spare. */
+    p->scratch.source = reserve(&bytes, p->staged_size + lanes, item);
+    p->scratch.target = reserve(&bytes, target_size(p) + lanes, item);
+    p->scratch.source_list = reserve(&bytes, block_points(p), offset);
+    p->scratch.target_list = reserve(&bytes, block_points(p), offset);
+    p->scratch.tap_list = reserve(&bytes, p->taps * most(p->slice_sources, 3), offset);
+    p->scratch.weights = reserve(&bytes, most(p->taps, PACK_BUFFER_ROWS), lanes * item);
+    if (p->algorithm == CONV_WINOGRAD) lay_out_winograd_scratch(p, &bytes);
+    p->scratch.bytes = bytes;
+
+    p->workspace_bytes = 0;
+    reserve(&p->workspace_bytes, p->workers, bytes);
+    reserve(&p->workspace_bytes, capped_product(p->chunks, p->chunk_size), item);
+}
+
+#endif

@@ -1,0 +1,292 @@
+/* Chooses a convolution's algorithm and cuts it into tasks.
+ *
+ * Whatever changes the order of a sum (Winograd or not; a weight gradient's blocks and chunks)
+ * depends on the shape alone. The thread count and the layouts decide only the rest. */
+#include "cfund/api/conv_cost.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+static ptrdiff_t knob(const char *name, ptrdiff_t value) {
+    return getenv(name) ? atol(getenv(name)) : value;
+}
+
+/* What one task's staged arrays should take, and what they may take for the sake of wide rows. */
+#define BLOCK_BYTES (knob("K_BLOCK", 128) << 10)
+#define MOST_BLOCK_BYTES (4 << 20)
+/* What the transformed tiles in flight, and the sums of a weight gradient's slice, should take. */
+#define TILE_BYTES (knob("K_TILE", 192) << 10)
+#define SUM_BYTES (knob("K_SUM", 600) << 10)
+#define MOST_GRADIENT_TASKS 32
+
+static ptrdiff_t gcd(ptrdiff_t a, ptrdiff_t b) { return b ? gcd(b, a % b) : a; }
+static ptrdiff_t floor_div(ptrdiff_t a, ptrdiff_t b) { return a / b - (a % b < 0); }
+
+/* ---- The walk ---- */
+
+static conv_axis describe_axis(int transposed, ptrdiff_t input, ptrdiff_t output, ptrdiff_t kernel,
+                               ptrdiff_t stride, ptrdiff_t dilation, ptrdiff_t pad) {
+    const ptrdiff_t span = (kernel - 1) * dilation, shared = gcd(stride, dilation);
+    conv_axis a = {.kernel = kernel, .dilation = dilation, .pad = pad, .unit = 1};
+    a.source = transposed ? output : input;
+    a.target = transposed ? input : output;
+    a.period = transposed ? stride : 1;
+    a.phases = least(a.period, most(a.target, 1));
+    a.grid = ceil_div(a.target, a.period);
+    a.step = transposed ? 1 : stride;
+    a.tap_step = transposed ? dilation / shared : dilation;
+    a.weight_step = transposed ? -stride / shared : 1;
+    a.low = transposed ? -floor_div(span - pad, stride) : -pad;
+    a.reach = transposed ? most((a.phases - 1 + pad) / stride - a.low, 0) : span;
+    return a;
+}
+
+static conv_plan describe(conv_plan p, conv_algorithm algorithm, int transposed) {
+    const cfund_conv_shape *s = &p.shape;
+    p.algorithm = algorithm;
+    p.transposed = transposed;
+    p.axes[0] = describe_axis(transposed, s->batch, s->batch, 1, 1, 1, 0);
+    p.taps = p.phases = 1;
+    for (int i = 0; i < 3; i++) {
+        p.axes[i + 1] = describe_axis(transposed, s->input[i], s->output[i], s->kernel[i],
+                                      s->stride[i], s->dilation[i], s->pad[i]);
+        p.taps *= s->kernel[i];
+        p.phases *= p.axes[i + 1].phases;
+        p.is_phased |= p.axes[i + 1].period > 1;
+    }
+    const ptrdiff_t in = s->in_channels / s->groups, out = s->out_channels / s->groups;
+    p.groups = s->groups;
+    p.sources = transposed ? out : in;
+    p.targets = transposed ? in : out;
+    p.source_stride = transposed ? in * p.taps : p.taps;
+    p.target_stride = transposed ? p.taps : in * p.taps;
+    return p;
+}
+
+/* Transforms the last `count` axes that have taps enough. Returns whether there were that many. */
+static int use_winograd(conv_plan *p, int taps, int count) {
+    p->winograd.taps = taps;
+    p->winograd.outputs = WINOGRAD_POINTS + 1 - taps;
+    p->winograd.points = count == 2 ? WINOGRAD_POINTS * WINOGRAD_POINTS : WINOGRAD_POINTS;
+    p->winograd.terms = 1;
+    int found = 0;
+    for (int i = CONV_AXES - 1; i > 0; i--) {
+        conv_axis *a = &p->axes[i];
+        const ptrdiff_t shared = gcd(a->step, a->tap_step), tap_spacing = a->step / shared;
+        if (found < count && ceil_div(a->kernel, tap_spacing) >= taps) {
+            p->winograd.axis[1 - found++] = i;
+            a->spacing = a->tap_step / shared;
+            a->tap_spacing = tap_spacing;
+            a->unit = p->winograd.outputs * a->spacing;
+        }
+        ptrdiff_t terms = 0, last = 0;
+        for (ptrdiff_t t = 0; t < a->kernel; t = next_term(a, taps, t)) terms++, last = t;
+        p->winograd.terms *= terms;
+        if (a->spacing) a->reach = (last + (taps - 1) * a->tap_spacing) * a->tap_step;
+    }
+    return found == count && !p->is_phased;
+}
+
+/* ---- Blocks and slices ---- */
+
+/* The next smaller size that cuts `total` into nearly equal parts of whole units, or 0. */
+static ptrdiff_t next_cut(ptrdiff_t total, ptrdiff_t size, ptrdiff_t unit) {
+    const ptrdiff_t units = ceil_div(size, unit), all = ceil_div(total, unit);
+    return units > 1 ? unit * ceil_div(all, ceil_div(all, units - 1 - units / 4)) : 0;
+}
+
+/* Shrinks the block along the axis that adds the least staging. Returns 0 if none can shrink. */
+static int shrink_block(conv_plan *p) {
+    const double row_overhead = 48; /* in cells: long rows copy faster */
+    conv_axis *best = NULL;
+    double least_growth = 0;
+    for (conv_axis *a = p->axes; a < p->axes + CONV_AXES; a++) {
+        const ptrdiff_t cut = next_cut(a->grid, a->block, a->unit);
+        if (!cut) continue;
+        const double halo = (a->run_per_tap ? 0 : larger((double)(a->reach + 1 - a->step), 0)) +
+                            (a == &p->axes[CONV_WIDTH_AXIS] ? row_overhead : 0);
+        const double growth = halo / ((double)a->block * (double)a->step + halo);
+        if (!best || growth < least_growth) best = a, least_growth = growth;
+    }
+    if (best) best->block = next_cut(best->grid, best->block, best->unit);
+    lay_out_block(p);
+    return best != NULL;
+}
+
+/* Shrinks the slice: to fewer groups, or else along its longer side. */
+static int shrink_slice(conv_plan *p) {
+    const ptrdiff_t panel = panel_cols(p), lanes = p->kernels->lanes;
+    const int planar = p->algorithm == CONV_PLANAR;
+    const ptrdiff_t groups =
+        next_cut(p->groups, p->slice_groups,
+                 p->algorithm == CONV_DEPTHWISE ? panel : ceil_div(lanes, p->sources));
+    const ptrdiff_t targets = next_cut(p->targets, p->slice_targets, planar ? 6 : panel);
+    const ptrdiff_t sources = is_gradient(p) ? next_cut(p->sources, p->slice_sources, lanes) : 0;
+    if (groups)
+        p->slice_groups = groups;
+    else if (p->slice_groups > 1 || !(targets || sources))
+        return 0;
+    else if (!sources || (targets && p->slice_targets >= p->slice_sources))
+        p->slice_targets = targets;
+    else
+        p->slice_sources = sources;
+    lay_out_block(p);
+    return 1;
+}
+
+static ptrdiff_t block_bytes(const conv_plan *p) {
+    const ptrdiff_t lists = 2 * block_points(p) * (ptrdiff_t)sizeof(ptrdiff_t);
+    return (p->staged_size + target_size(p)) * item_bytes(p) + lists;
+}
+
+static ptrdiff_t slice_weight_bytes(const conv_plan *p) {
+    const ptrdiff_t depth =
+        p->algorithm == CONV_WINOGRAD ? p->winograd.points * p->winograd.terms : p->taps;
+    return capped_product(depth * item_bytes(p),
+                          p->slice_groups * p->slice_sources * p->slice_targets);
+}
+
+/* Each round of tiles reads all the weights, so the larger those are, the more tiles it takes. */
+static void choose_tiles_at_once(conv_plan *p) {
+    const ptrdiff_t row = is_gradient(p) ? winograd_depth(p) + p->slice_targets
+                                         : most(winograd_depth(p), p->slice_targets);
+    const ptrdiff_t fit = TILE_BYTES / (p->winograd.points * item_bytes(p)) / row;
+    const ptrdiff_t fewest = is_gradient(p)                     ? knob("K_GT", 32)
+                             : slice_weight_bytes(p) > L2_BYTES ? knob("K_BT", 24)
+                                                                : 12;
+    p->winograd.tiles_at_once = most(fit >= 24 ? least(fit / 24 * 24, 96) : fit / 6 * 6, fewest);
+    p->winograd.most_tiles = p->winograd.tiles_at_once * 3 / 2;
+}
+
+static void fit_to_cache(conv_plan *p) {
+    const int winograd = p->algorithm == CONV_WINOGRAD;
+    for (int i = 0; i < CONV_AXES; i++) p->axes[i].block = most(p->axes[i].grid, 1);
+    p->slice_groups = p->groups;
+    p->slice_sources = p->sources;
+    p->slice_targets = p->targets;
+    lay_out_block(p);
+
+    /* Groups share nothing, so slicing them is free while pixels stay a few cache lines long. */
+    while (p->slice_groups > 1 && p->slice_groups * p->sources > knob("K_GRP", 192) &&
+           shrink_slice(p))
+        continue;
+    while (is_gradient(p) && slice_weight_bytes(p) > SUM_BYTES && shrink_slice(p)) continue;
+    if (winograd) choose_tiles_at_once(p);
+
+    const ptrdiff_t fewest = winograd ? p->winograd.tiles_at_once : knob("K_PTS", 96);
+    while (block_bytes(p) > BLOCK_BYTES) {
+        conv_plan smaller = *p;
+        if (!shrink_block(&smaller)) break;
+        if (block_tiles(&smaller) < fewest && block_bytes(p) < MOST_BLOCK_BYTES) break;
+        *p = smaller;
+    }
+    lay_out_weights(p);
+}
+
+static int shares_evenly(ptrdiff_t tasks, ptrdiff_t ways) {
+    return tasks % ways == 0 || tasks >= 12 * ways;
+}
+
+/* Cuts whichever makes workers repeat the least reading: the weights or the grid. */
+static void share_among_workers(conv_plan *p) {
+    while (!shares_evenly(p->blocks * p->slices, p->workers)) {
+        const int slice_first = slice_weight_bytes(p) > 4 * p->staged_size * item_bytes(p);
+        if (!(slice_first && shrink_slice(p)) && !shrink_block(p) && !shrink_slice(p)) break;
+    }
+}
+
+/* A power of two, as large as keeps the chunks' own cost to a few percent. */
+static void choose_chunks(conv_plan *p, double cycles) {
+    const double overhead = weight_cycles(p) + 500;
+    p->chunks = 1;
+    while (2 * p->chunks * p->slices <= MOST_GRADIENT_TASKS &&
+           2 * (double)p->chunks * overhead < 0.025 * cycles)
+        p->chunks *= 2;
+    if (p->chunks == 1 && p->slices % 2 && cycles > 20000 && !shrink_slice(p)) p->chunks = 2;
+    while (!shares_evenly(p->blocks, p->chunks) && shrink_block(p)) continue;
+    p->chunks = least(p->chunks, most(p->blocks, 1));
+}
+
+/* ---- The choice ---- */
+
+typedef struct {
+    conv_plan plan;
+    double cycles;
+} candidate;
+
+static void consider(candidate *best, conv_plan p, int source_channels_last,
+                     int target_channels_last) {
+    fit_to_cache(&p);
+    double cycles = plan_cycles(&p, source_channels_last, target_channels_last);
+    const ptrdiff_t force = knob("K_ALG", -1);
+    if (force == (ptrdiff_t)p.algorithm || force == 100 + p.winograd.points * 10 + p.winograd.taps)
+        cycles *= 1e-3;
+    /* A dilation can make the smallest Winograd block too large. */
+    if (p.algorithm == CONV_WINOGRAD && block_bytes(&p) > MOST_BLOCK_BYTES) return;
+    if (best->cycles < 0 || cycles < best->cycles) *best = (candidate){p, cycles};
+}
+
+/* Whether dy can be a weight gradient's source. Its sum for the bias is then taken from the staged
+ * copy, so one tap must see each of its cells once. */
+static int can_exchange(const cfund_conv_shape *s) {
+    for (int i = 0; i < 3; i++) {
+        if (s->stride[i] > 1 || s->output[i] > s->input[i] || s->pad[i] % s->dilation[i] ||
+            s->pad[i] / s->dilation[i] >= s->kernel[i])
+            return 0;
+    }
+    return 1;
+}
+
+static candidate best_exact(const conv_plan *base, int source_last, int target_last) {
+    const cfund_conv_shape *s = &base->shape;
+    const int transposed = base->pass == CFUND_CONV_TRANSPOSED;
+    candidate best = {.cycles = -1};
+    consider(&best, describe(*base, CONV_DIRECT, transposed), source_last, target_last);
+    if (s->groups == s->in_channels && s->groups == s->out_channels)
+        consider(&best, describe(*base, CONV_DEPTHWISE, transposed), source_last, target_last);
+    if (!is_gradient(base))
+        consider(&best, describe(*base, CONV_PLANAR, transposed), source_last, target_last);
+    else if (s->out_channels < s->in_channels && can_exchange(s))
+        consider(&best, describe(*base, CONV_DIRECT, 1), source_last, target_last);
+    return best;
+}
+
+/* With one pixel an image, the two layouts are the same. */
+static int is_one_pixel(const conv_axis *axes, int in_target) {
+    for (int i = 1; i < CONV_AXES; i++)
+        if ((in_target ? axes[i].target : axes[i].source) != 1) return 0;
+    return 1;
+}
+
+void cfund_conv_choose(conv_plan *plan) {
+    const cfund_conv_shape *s = &plan->shape;
+    candidate best = best_exact(plan, 1, 1);
+    for (int taps = 3; taps < WINOGRAD_POINTS && !s->direct; taps++) {
+        for (int axes = 1; axes <= 2; axes++) {
+            conv_plan p = describe(*plan, CONV_WINOGRAD, plan->pass == CFUND_CONV_TRANSPOSED);
+            if (use_winograd(&p, taps, axes)) consider(&best, p, 1, 1);
+        }
+    }
+    const int source_last = s->source_channels_last || is_one_pixel(best.plan.axes, 0);
+    const int target_last = s->target_channels_last || is_one_pixel(best.plan.axes, 1);
+    if (best.plan.algorithm != CONV_WINOGRAD && !is_gradient(plan) && !(source_last && target_last))
+        best = best_exact(plan, source_last, target_last);
+
+    *plan = best.plan;
+    if (getenv("K_ALG")) best.cycles *= best.cycles < 1e5 ? 1e3 : 1;
+    plan->workers = workers_for(plan->context, best.cycles);
+    if (is_gradient(plan))
+        choose_chunks(plan, best.cycles);
+    else
+        share_among_workers(plan);
+    lay_out_weights(plan);
+    lay_out_workspace(plan);
+    if (getenv("K_SHOW"))
+        printf("  pass %d alg %d%s r%d p%d T%td block %td,%td,%td,%td slice %td,%td,%td blocks %td "
+               "slices %td chunks %td est %.4f ms\n",
+               plan->pass, plan->algorithm, plan->transposed ? "T" : "", plan->winograd.taps,
+               plan->winograd.points, plan->winograd.tiles_at_once, plan->axes[0].block,
+               plan->axes[1].block, plan->axes[2].block, plan->axes[3].block, plan->slice_groups,
+               plan->slice_sources, plan->slice_targets, plan->blocks, plan->slices, plan->chunks,
+               best.cycles / 8.6e6),
+            fflush(stdout);
+}

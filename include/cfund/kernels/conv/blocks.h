@@ -1,0 +1,215 @@
+/* One task's share of a convolution, and the copies between the caller's arrays and staged ones. */
+#ifndef CFUND_CONV_BLOCKS_H
+#define CFUND_CONV_BLOCKS_H
+
+#include "cfund/api/conv.h"
+#include "cfund/kernels/product.h"
+
+/* Pixels with channels, in the caller's memory or in scratch. */
+typedef struct {
+    real *data;
+    ptrdiff_t channel, stride[CONV_AXES];
+} conv_view;
+
+/* A block's source. Grid point j, tap t and channel c are at j * step + t * tap + c * channel,
+ * plus (origin - low) * cell for a phase. */
+typedef struct {
+    const real *data;
+    ptrdiff_t channel, cell[CONV_AXES], step[CONV_AXES], tap[CONV_AXES];
+} conv_window;
+
+typedef struct {
+    const conv_call *call;
+    const conv_plan *plan;
+    char *scratch;
+    ptrdiff_t first[CONV_AXES], points[CONV_AXES];
+    ptrdiff_t first_group, groups, first_source, sources, first_target, targets;
+} conv_task;
+
+#define CONV_SCRATCH(task, type, part) ((type *)((task)->scratch + (task)->plan->scratch.part))
+
+/* Takes the last digit off *index, and returns the start and length of that part of `total`. */
+static inline ptrdiff_t take_part(ptrdiff_t *index, ptrdiff_t total, ptrdiff_t size,
+                                  ptrdiff_t *length) {
+    ptrdiff_t first = 0;
+    if (size < total) {
+        const ptrdiff_t parts = ceil_div(total, size);
+        first = *index % parts * size;
+        *index /= parts;
+    }
+    *length = least(size, total - first);
+    return first;
+}
+
+static conv_task begin_task(const conv_call *call, ptrdiff_t slice, int worker) {
+    const conv_plan *p = call->plan;
+    conv_task t = {.call = call, .plan = p, .scratch = call->workspace + worker * p->scratch.bytes};
+    t.first_target = take_part(&slice, p->targets, p->slice_targets, &t.targets);
+    t.first_source = take_part(&slice, p->sources, p->slice_sources, &t.sources);
+    t.first_group = take_part(&slice, p->groups, p->slice_groups, &t.groups);
+    return t;
+}
+
+static void move_to_block(conv_task *t, ptrdiff_t block) {
+    for (int i = CONV_AXES - 1; i >= 0; i--) {
+        const conv_axis *a = &t->plan->axes[i];
+        t->first[i] = take_part(&block, a->grid, a->block, &t->points[i]);
+    }
+}
+
+static conv_view view_from_channel(const cfund_tensor *tensor, ptrdiff_t channel) {
+    const ptrdiff_t *s = tensor->strides;
+    return (conv_view){(real *)tensor->data + channel * s[1], s[1], {s[0], s[2], s[3], s[4]}};
+}
+
+/* Lists sum of index[i] * strides[i] over all indices, the last varying fastest. */
+static ptrdiff_t list_offsets(ptrdiff_t *list, const ptrdiff_t *counts, const ptrdiff_t *strides) {
+    ptrdiff_t length = 1;
+    list[0] = 0;
+    for (int i = CONV_AXES - 1; i >= 0; i--) {
+        const ptrdiff_t count = counts[i], stride = strides[i];
+        if (count == 0) return 0;
+        if (length == 1) {
+            for (ptrdiff_t n = 1; n < count; n++) list[n] = n * stride;
+        } else {
+            for (ptrdiff_t n = 1; n < count; n++) {
+                ptrdiff_t *restrict shifted = list + n * length;
+                for (ptrdiff_t j = 0; j < length; j++) shifted[j] = list[j] + n * stride;
+            }
+        }
+        length *= count;
+    }
+    return length;
+}
+
+static void copy_box(conv_view to, conv_view from, const ptrdiff_t *extent, ptrdiff_t channels) {
+    /* Axes that continue the rows on both sides become part of them. */
+    ptrdiff_t size[CONV_AXES] = {extent[0], extent[1], extent[2], extent[3]};
+    for (int i = 2; i >= 0; i--) {
+        if (size[3] == 1) to.stride[3] = to.stride[i], from.stride[3] = from.stride[i];
+        if (size[i] != 1 &&
+            (to.stride[i] != size[3] * to.stride[3] || from.stride[i] != size[3] * from.stride[3]))
+            break;
+        size[3] *= size[i];
+        size[i] = 1;
+    }
+    /* Channels-first memory goes a vector of channels at a time: few enough streams to prefetch. */
+    const ptrdiff_t at_once = to.channel == 1 && from.channel == 1 ? channels : LANES;
+    for (ptrdiff_t n = 0; n < size[0]; n++)
+        for (ptrdiff_t c = 0; c < channels; c += at_once)
+            for (ptrdiff_t z = 0; z < size[1]; z++)
+                for (ptrdiff_t y = 0; y < size[2]; y++)
+                    copy_matrix(to.data + n * to.stride[0] + z * to.stride[1] + y * to.stride[2] +
+                                    c * to.channel,
+                                to.stride[3], to.channel,
+                                from.data + n * from.stride[0] + z * from.stride[1] +
+                                    y * from.stride[2] + c * from.channel,
+                                from.stride[3], from.channel, size[3],
+                                least(at_once, channels - c));
+}
+
+/* Zeroes the cells of a staged array that lie outside begin to end, on this axis or a later one. */
+static void zero_border(real *at, const conv_axis *axes, const ptrdiff_t *cells,
+                        const ptrdiff_t *begin, const ptrdiff_t *end, int axis) {
+    const ptrdiff_t stride = axes[axis].cell_stride;
+    fill(at, 0, begin[axis] * stride);
+    for (ptrdiff_t i = begin[axis]; axis + 1 < CONV_AXES && i < end[axis]; i++)
+        zero_border(at + i * stride, axes, cells, begin, end, axis + 1);
+    fill(at + end[axis] * stride, 0, (cells[axis] - end[axis]) * stride);
+}
+
+/* Stages the run that starts at source cell `start`. A planar array must be zeroed beforehand. */
+static void stage_run(const conv_task *t, real *to, conv_view from, const ptrdiff_t *start) {
+    const conv_plan *p = t->plan;
+    conv_view staged = {to, p->channel_stride, {0}};
+    ptrdiff_t cells[CONV_AXES], begin[CONV_AXES], end[CONV_AXES], inside[CONV_AXES];
+    int is_empty = 0, has_border = 0;
+    for (int i = 0; i < CONV_AXES; i++) {
+        const conv_axis *a = &p->axes[i];
+        const ptrdiff_t skip = a->run_per_tap ? a->step : 1;
+        cells[i] = a->run_per_tap ? t->points[i] : a->cells;
+        if (t->points[i] < a->block && !a->run_per_tap)
+            cells[i] = (round_up(t->points[i], a->unit) - 1) * a->step + a->reach + 1;
+        begin[i] = least(ceil_div(most(-start[i], 0), skip), cells[i]);
+        end[i] = most(least(ceil_div(most(a->source - start[i], 0), skip), cells[i]), begin[i]);
+        inside[i] = end[i] - begin[i];
+        is_empty |= inside[i] == 0;
+        has_border |= inside[i] < cells[i];
+        staged.stride[i] = a->cell_stride;
+    }
+    if (has_border && p->algorithm != CONV_PLANAR) zero_border(to, p->axes, cells, begin, end, 0);
+    if (is_empty) return;
+    for (int i = 0; i < CONV_AXES; i++) {
+        const ptrdiff_t skip = p->axes[i].run_per_tap ? p->axes[i].step : 1;
+        staged.data += begin[i] * staged.stride[i];
+        from.data += (start[i] + begin[i] * skip) * from.stride[i];
+        if (inside[i] > 1) from.stride[i] *= skip;
+    }
+    copy_box(staged, from, inside, t->groups * t->sources);
+}
+
+static int reads_padding(const conv_task *t) {
+    for (int i = 0; i < CONV_AXES; i++) {
+        const conv_axis *a = &t->plan->axes[i];
+        const ptrdiff_t start = t->first[i] * a->step + a->low;
+        if (start < 0 || start + (t->points[i] - 1) * a->step + a->reach >= a->source) return 1;
+    }
+    return 0;
+}
+
+/* With may_skip, a source that needs neither padding nor another layout is read where it is. */
+static conv_window stage_source(const conv_task *t, int may_skip) {
+    const conv_plan *p = t->plan;
+    const conv_view from =
+        view_from_channel(t->call->source, t->first_group * p->sources + t->first_source);
+    const int padded = reads_padding(t);
+    const int in_place = may_skip && !padded && (from.channel == 1 || p->groups * p->sources == 1);
+    real *staged = CONV_SCRATCH(t, real, source);
+
+    conv_window w = {in_place ? from.data : staged, p->channel_stride, {0}, {0}, {0}};
+    ptrdiff_t runs = 1;
+    for (int i = 0; i < CONV_AXES; i++) {
+        const conv_axis *a = &p->axes[i];
+        const int run_per_tap = a->run_per_tap && !in_place;
+        w.cell[i] = in_place ? from.stride[i] : a->cell_stride;
+        w.step[i] = run_per_tap || a->block == 1 ? w.cell[i] : w.cell[i] * a->step;
+        w.tap[i] = run_per_tap ? a->run_stride : a->kernel == 1 ? 0 : w.cell[i] * a->tap_step;
+        if (a->spacing) w.step[i] = w.cell[i] * a->step;
+        if (in_place) w.data += (t->first[i] * a->step + a->low) * from.stride[i];
+        if (run_per_tap) runs *= a->kernel;
+    }
+    if (in_place) return w;
+
+    if (padded && p->algorithm == CONV_PLANAR) fill(staged, 0, p->staged_size);
+    for (ptrdiff_t run = 0; run < runs; run++) {
+        ptrdiff_t start[CONV_AXES], rest = run, unused;
+        for (int i = CONV_AXES - 1; i >= 0; i--) {
+            const conv_axis *a = &p->axes[i];
+            const ptrdiff_t tap = a->run_per_tap ? take_part(&rest, a->kernel, 1, &unused) : 0;
+            start[i] = t->first[i] * a->step + a->low + tap * a->tap_step;
+        }
+        stage_run(t, staged + run * p->axes[CONV_WIDTH_AXIS].run_stride, from, start);
+    }
+    return w;
+}
+
+/* The block's part of the caller's target, and its size in cells. */
+static conv_view target_box(const conv_task *t, ptrdiff_t *extent) {
+    const conv_plan *p = t->plan;
+    conv_view v = view_from_channel(t->call->target, t->first_group * p->targets + t->first_target);
+    for (int i = 0; i < CONV_AXES; i++) {
+        const conv_axis *a = &p->axes[i];
+        v.data += t->first[i] * a->period * v.stride[i];
+        extent[i] = least(t->points[i] * a->period, a->target - t->first[i] * a->period);
+    }
+    return v;
+}
+
+/* A channels-last array of that size in scratch. */
+static conv_view staged_target(const conv_task *t, const ptrdiff_t *extent) {
+    conv_view v = {CONV_SCRATCH(t, real, target), 1, {0, 0, 0, t->plan->target_pitch}};
+    for (int i = CONV_AXES - 1; i > 0; i--) v.stride[i - 1] = v.stride[i] * extent[i];
+    return v;
+}
+
+#endif

@@ -1,0 +1,195 @@
+/* The convolution's passes: what each task does, whatever the algorithm. */
+#ifndef CFUND_CONV_PASSES_H
+#define CFUND_CONV_PASSES_H
+
+#include "cfund/kernels/conv/direct.h"
+#include "cfund/kernels/conv/winograd.h"
+
+/* ---- Forward and transposed ---- */
+
+static int is_interleaved(const conv_plan *p, conv_view target) {
+    return target.channel == 1 || p->groups * p->targets == 1;
+}
+
+/* Applies the activation to a channels-last box, in runs as long as its memory allows. */
+static void activate_box(conv_view v, const ptrdiff_t *extent, ptrdiff_t run,
+                         cfund_activation activation) {
+    ptrdiff_t size[CONV_AXES] = {extent[0], extent[1], extent[2], extent[3]};
+    for (int i = CONV_AXES - 1; i >= 0 && (size[i] == 1 || v.stride[i] == run); i--) {
+        run *= size[i];
+        size[i] = 1;
+    }
+    for (ptrdiff_t n = 0; n < size[0]; n++)
+        for (ptrdiff_t z = 0; z < size[1]; z++)
+            for (ptrdiff_t y = 0; y < size[2]; y++)
+                for (ptrdiff_t x = 0; x < size[3]; x++) {
+                    real *at = v.data + n * v.stride[0] + z * v.stride[1] + y * v.stride[2] +
+                               x * v.stride[3];
+                    activate(at, at, run, activation);
+                }
+}
+
+static void run_task(void *job, ptrdiff_t index, int worker) {
+    const conv_call *call = job;
+    const conv_plan *p = call->plan;
+    conv_task t = begin_task(call, index / p->blocks, worker);
+    move_to_block(&t, index % p->blocks);
+    ptrdiff_t extent[CONV_AXES];
+    const conv_view target = target_box(&t, extent);
+    if (p->algorithm == CONV_PLANAR) {
+        planar_block(&t, target, extent);
+        return;
+    }
+
+    const int in_place = is_interleaved(p, target);
+    const conv_view out = in_place ? target : staged_target(&t, extent);
+    const ptrdiff_t channels = t.groups * t.targets;
+    if (p->algorithm == CONV_WINOGRAD)
+        winograd_block_forward(&t, out);
+    else
+        direct_block(&t, out, extent);
+    if (call->activation.kind != CFUND_IDENTITY)
+        activate_box(out, extent, in_place ? channels : p->target_pitch, call->activation);
+    if (!in_place) copy_box(target, out, extent, channels);
+}
+
+static void conv_run(conv_call *call) {
+    const conv_plan *p = call->plan;
+    cfund_pool_run(p->context->pool, p->workers, p->blocks * p->slices, run_task, call);
+}
+
+/* ---- Weight gradient ---- */
+
+static real *chunk_sums(const conv_call *call, ptrdiff_t chunk) {
+    const conv_plan *p = call->plan;
+    return (real *)(call->workspace + p->workers * p->scratch.bytes) + chunk * p->chunk_size;
+}
+
+/* The block's target as one list of evenly spaced pixels, which can be read in whole vectors. */
+static conv_view stage_target(const conv_task *t) {
+    ptrdiff_t extent[CONV_AXES];
+    const conv_view target = target_box(t, extent);
+    ptrdiff_t span = target.stride[CONV_WIDTH_AXIS];
+    int in_place = target.channel == 1 && t->targets % LANES == 0 && span != 0 &&
+                   span <= t->plan->target_pitch && is_aligned(target.data);
+    for (int i = CONV_AXES - 1; i >= 0; span *= extent[i--])
+        in_place &= extent[i] == 1 || target.stride[i] == span;
+    if (in_place) return target;
+    const conv_view staged = staged_target(t, extent);
+    copy_box(staged, target, extent, t->groups * t->targets);
+    return staged;
+}
+
+/* Adds up pixels that are listed, or else `stride` apart. */
+static void sum_pixels(real *sums, int accumulate, const real *from, const ptrdiff_t *list,
+                       ptrdiff_t stride, ptrdiff_t pixels, ptrdiff_t channels) {
+    for (ptrdiff_t c = 0; c < channels; c += LANES) {
+        const ptrdiff_t lanes = channels - c;
+        vec part[4] = {vset(0), vset(0), vset(0), vset(0)};
+        for (ptrdiff_t i = 0; i < pixels; i += 4) {
+            CFUND_UNROLL
+            for (int k = 0; k < 4; k++) {
+                if (i + k >= pixels) break;
+                const real *pixel = from + (list ? list[i + k] : (i + k) * stride);
+                part[k] = vadd(part[k], load_lanes(pixel + c, lanes));
+            }
+        }
+        const vec sum = vadd(vadd(part[0], part[1]), vadd(part[2], part[3]));
+        store_lanes(sums + c, accumulate ? vadd(sum, load_lanes(sums + c, lanes)) : sum, lanes);
+    }
+}
+
+/* The bias's gradient is the sum of dy, taken by the first of the slices that see each channel. */
+static void sum_bias(const conv_task *t, const conv_window *w, conv_view target, real *sums,
+                     int accumulate) {
+    const conv_plan *p = t->plan;
+    const ptrdiff_t pixels = t->points[0] * t->points[1] * t->points[2] * t->points[3];
+    if (!p->transposed && t->first_source == 0) {
+        sum_pixels(sums + t->first_group * p->targets + t->first_target, accumulate, target.data,
+                   NULL, target.stride[CONV_WIDTH_AXIS], pixels, t->groups * t->targets);
+    } else if (p->transposed && t->first_target == 0) {
+        const real *aligned = w->data; /* under the tap that pairs dy[j] with x[j] */
+        for (int i = 1; i < CONV_AXES; i++)
+            aligned -= p->axes[i].low / p->axes[i].tap_step * w->tap[i];
+        sum_pixels(sums + t->first_group * p->sources + t->first_source, accumulate, aligned,
+                   CONV_SCRATCH(t, ptrdiff_t, source_list), 0, pixels, t->groups * t->sources);
+    }
+}
+
+static void gradient_task(void *job, ptrdiff_t index, int worker) {
+    const conv_call *call = job;
+    const conv_plan *p = call->plan;
+    const ptrdiff_t chunk = index / p->slices;
+    const ptrdiff_t first = p->blocks * chunk / p->chunks,
+                    end = p->blocks * (chunk + 1) / p->chunks;
+    const int winograd = p->algorithm == CONV_WINOGRAD;
+    conv_task t = begin_task(call, index % p->slices, worker);
+    real *all_sums = chunk_sums(call, chunk);
+    real *sums = all_sums + t.first_source * p->taps * p->matrix.pitch + t.first_target +
+                 t.first_group * (p->algorithm == CONV_DEPTHWISE ? 1 : p->matrix.size);
+
+    for (ptrdiff_t row = 0; winograd && row < t.groups * t.sources * p->taps; row++)
+        fill(sums + row * p->matrix.pitch, 0, round_up(t.targets, LANES));
+    for (ptrdiff_t block = first; block < end; block++) {
+        move_to_block(&t, block);
+        const conv_window w = stage_source(&t, p->algorithm == CONV_DIRECT);
+        const conv_view target = stage_target(&t);
+        if (winograd)
+            winograd_gradient_block(&t, &w, target, sums, block > first);
+        else
+            direct_gradient_block(&t, &w, target, sums, block > first);
+        if (call->bias_gradient) sum_bias(&t, &w, target, all_sums + p->packed_bias, block > first);
+    }
+    if (winograd) finish_winograd_gradient(&t, sums);
+}
+
+/* Adds the other chunks' sums to the first's, in their order. */
+static void add_chunks(const conv_plan *p, real *sums, ptrdiff_t count) {
+    for (ptrdiff_t i = 0; i < count && p->chunks > 1; i += LANES) {
+        vec sum = vload(sums + i);
+        for (ptrdiff_t chunk = 1; chunk < p->chunks; chunk++)
+            sum = vadd(sum, vload(sums + chunk * p->chunk_size + i));
+        vstore(sums + i, sum);
+    }
+}
+
+/* Finishes a vector of source channels of one matrix, and moves it to the weights' layout. */
+static void gather_task(void *job, ptrdiff_t index, int worker) {
+    const conv_call *call = job;
+    const conv_plan *p = call->plan;
+    const ptrdiff_t taps = p->taps, pitch = p->matrix.pitch;
+    ptrdiff_t sources;
+    const ptrdiff_t first = take_part(&index, p->sources, 16, &sources);
+    real *sums = chunk_sums(call, 0) + index * p->matrix.size + first * taps * pitch;
+    real *dw = (real *)call->weight_gradient + index * p->sources * p->targets * taps +
+               first * p->source_stride;
+    (void)worker;
+    add_chunks(p, sums, sources * taps * pitch);
+    if (!p->transposed) {
+        copy_matrix(dw, 1, p->target_stride, sums, pitch, 1, sources * taps, p->matrix.cols);
+        return;
+    }
+    for (ptrdiff_t c = 0; c < sources; c++)
+        copy_matrix(dw + c * p->source_stride, 1, p->target_stride, sums + c * taps * pitch, pitch,
+                    1, taps, p->matrix.cols);
+}
+
+static void conv_weight_gradient(conv_call *call) {
+    const conv_plan *p = call->plan;
+    cfund_pool *pool = p->context->pool;
+    if (p->blocks == 0) fill(chunk_sums(call, 0), 0, p->chunk_size);
+    if (p->blocks > 0) cfund_pool_run(pool, p->workers, p->chunks * p->slices, gradient_task, call);
+
+    const double cycles = (double)(p->chunks + 3) * (double)p->chunk_size / LANES;
+    cfund_pool_run(pool, workers_for(p->context, cycles),
+                   p->matrix.count * ceil_div(p->sources, 16), gather_task, call);
+    if (call->bias_gradient) {
+        real *sums = chunk_sums(call, 0) + p->packed_bias;
+        add_chunks(p, sums, p->shape.out_channels);
+        copy_run(call->bias_gradient, sums, p->shape.out_channels);
+    }
+}
+
+static const struct conv_kernels CONV_KERNELS = {conv_pack, conv_run, conv_weight_gradient};
+
+#endif

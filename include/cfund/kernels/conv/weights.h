@@ -1,0 +1,168 @@
+/* Packing the weights. Each group's matrix holds:
+ *
+ *   direct, depthwise   [phase][panel][tap, source channel][target channel]
+ *   planar              [phase][target channel][tap, source channel]
+ *   Winograd            [point][panel][term, source channel][target channel]
+ *
+ * The bias follows the last matrix. */
+#ifndef CFUND_CONV_WEIGHTS_H
+#define CFUND_CONV_WEIGHTS_H
+
+#include "cfund/kernels/conv/winograd_tiles.h"
+
+/* A task packs this many source channels of one panel. */
+#define PACK_SOURCES 64
+
+/* A tap is number `index` of its phase's `count` taps, which start at tap `first` of the matrix. */
+typedef struct {
+    ptrdiff_t first, count, index;
+} tap_place;
+
+/* Along an axis, the taps of a phase are those with one remainder modulo the weight step. */
+static tap_place place_tap(const conv_plan *p, const ptrdiff_t *tap) {
+    tap_place place = {0, 1, 0};
+    ptrdiff_t inner_taps = 1;
+    for (int i = CONV_AXES - 1; i > 0; i--) {
+        const ptrdiff_t kernel = p->axes[i].kernel, step = most(-p->axes[i].weight_step, 1);
+        const ptrdiff_t remainder = tap[i] % step, count = ceil_div(kernel - remainder, step);
+        const ptrdiff_t before = remainder * (kernel / step) + least(remainder, kernel % step);
+        place.index += place.count * (p->transposed ? count - 1 - tap[i] / step : tap[i]);
+        place.first = before * inner_taps + count * place.first;
+        place.count *= count;
+        inner_taps *= kernel;
+    }
+    return place;
+}
+
+static void place_taps(const conv_plan *p, tap_place *places) {
+    ptrdiff_t t[CONV_AXES];
+    for (t[1] = 0; t[1] < p->axes[1].kernel; t[1]++)
+        for (t[2] = 0; t[2] < p->axes[2].kernel; t[2]++)
+            for (t[3] = 0; t[3] < p->axes[3].kernel; t[3]++) *places++ = place_tap(p, t);
+}
+
+/* Some source channels by one vector of target channels, turned so that each weight is a vector. */
+typedef struct {
+    const conv_plan *plan;
+    const real *turned; /* [source channel][tap][lane] */
+    ptrdiff_t first_source, sources;
+    ptrdiff_t panel, width, col; /* the panel's first column and width; the column within it */
+    real *matrix;
+} weight_strip;
+
+static void turn_weights(const conv_plan *p, real *to, const real *from, ptrdiff_t sources,
+                         ptrdiff_t lanes) {
+    if (lanes < LANES) fill(to, 0, sources * p->taps * LANES);
+    if (p->taps == 1 || p->source_stride == p->taps) {
+        copy_matrix(to, LANES, 1, from, p->taps == 1 ? p->source_stride : 1, p->target_stride,
+                    sources * p->taps, lanes);
+        return;
+    }
+    for (ptrdiff_t c = 0; c < sources; c++)
+        copy_matrix(to + c * p->taps * LANES, LANES, 1, from + c * p->source_stride, 1,
+                    p->target_stride, p->taps, lanes);
+}
+
+static void pack_direct(const weight_strip *s, const tap_place *places) {
+    const ptrdiff_t taps = s->plan->taps, sources = s->plan->sources, width = s->width;
+    for (ptrdiff_t t = 0; t < taps; t++) {
+        const tap_place at = places[t];
+        const real *from = s->turned + t * LANES;
+        real *to = s->matrix + sources * (at.first * s->plan->matrix.pitch + at.count * s->panel) +
+                   (at.index * sources + s->first_source) * width + s->col;
+        for (ptrdiff_t c = s->sources; c > 0; c--, to += width, from += taps * LANES)
+            vstore(to, vload(from));
+    }
+}
+
+CFUND_INLINE void pack_winograd(const weight_strip *s, const winograd_term *terms,
+                                const ptrdiff_t *strides, int rows, int r) {
+    const conv_plan *p = s->plan;
+    const ptrdiff_t plane = p->winograd.weight_plane;
+    const ptrdiff_t down = strides[0] * LANES, across = strides[1] * LANES;
+    real *panel = s->matrix + s->panel * p->winograd.terms * p->sources + s->col;
+    for (ptrdiff_t n = 0; n < p->winograd.terms; n++) {
+        const winograd_term term = terms[n];
+        for (ptrdiff_t c = 0; c < s->sources; c++) {
+            const real *from = s->turned + (c * p->taps + term.weight) * LANES;
+            patch w;
+            CFUND_UNROLL
+            for (int k = 0; k < patch_size(rows, r); k++) {
+                const int i = k / r, j = k % r;
+                w[6 * i + j] = i < term.taps[0] && j < term.taps[1]
+                                   ? vload(from + i * down + j * across)
+                                   : vset(0);
+            }
+            evaluate_patch(w, rows, r);
+            scale_patch(w, rows);
+            real *to = panel + (n * p->sources + s->first_source + c) * s->width;
+            CFUND_UNROLL
+            for (int k = 0; k < rows * 6; k++, to += plane) vstore(to, w[k]);
+        }
+    }
+}
+
+static void pack_planar(const weight_strip *s, const tap_place *places, ptrdiff_t lanes) {
+    const conv_plan *p = s->plan;
+    for (ptrdiff_t t = 0; t < p->taps; t++) {
+        const tap_place at = places[t];
+        const ptrdiff_t first_row = at.first * p->targets + at.count * (s->panel + s->col);
+        copy_matrix(s->matrix + (first_row + at.index) * p->sources + s->first_source, 1,
+                    at.count * p->sources, s->turned + t * LANES, p->taps * LANES, 1, s->sources,
+                    lanes);
+    }
+}
+
+static void pack_task(void *job, ptrdiff_t index, int worker) {
+    const conv_call *call = job;
+    const conv_plan *p = call->plan;
+    const conv_task t = begin_task(call, 0, worker);
+    real *turned = CONV_SCRATCH(&t, real, weights);
+    weight_strip s = {.plan = p, .turned = turned};
+    ptrdiff_t sources, cols, strides[2];
+    const ptrdiff_t first_source = take_part(&index, p->sources, PACK_SOURCES, &sources);
+    s.panel = take_part(&index, p->matrix.cols, PANEL, &cols);
+    s.width = round_up(cols, LANES);
+    s.matrix = (real *)call->packed + index * p->matrix.size;
+    const real *weights = (const real *)call->weights + index * p->sources * p->targets * p->taps;
+
+    tap_place *places = CONV_SCRATCH(&t, tap_place, tap_list);
+    winograd_term *terms = CONV_SCRATCH(&t, winograd_term, terms);
+    if (p->algorithm == CONV_WINOGRAD)
+        list_terms(p, NULL, terms, strides);
+    else
+        place_taps(p, places);
+
+    const ptrdiff_t at_once = most(least(PACK_BUFFER_ROWS / p->taps, p->taps > 1 ? 16 : 64), 1);
+    for (ptrdiff_t c = 0; c < sources; c += at_once) {
+        s.first_source = first_source + c;
+        s.sources = least(at_once, sources - c);
+        for (s.col = 0; s.col < cols; s.col += LANES) {
+            const ptrdiff_t lanes = least(LANES, cols - s.col);
+            turn_weights(p, turned,
+                         weights + s.first_source * p->source_stride +
+                             (s.panel + s.col) * p->target_stride,
+                         s.sources, lanes);
+            if (p->algorithm == CONV_WINOGRAD)
+                WITH_CONSTANT_SIZES(p, p->winograd.taps, 3, pack_winograd, &s, terms, strides);
+            else if (p->algorithm == CONV_PLANAR)
+                pack_planar(&s, places, lanes);
+            else
+                pack_direct(&s, places);
+        }
+    }
+}
+
+static void conv_pack(conv_call *call) {
+    const conv_plan *p = call->plan;
+    real *bias = (real *)call->packed + p->packed_bias;
+    fill(bias, 0, p->groups * p->targets + LANES);
+    if (call->bias) copy_run(bias, call->bias, p->groups * p->targets);
+
+    const ptrdiff_t tasks =
+        p->matrix.count * ceil_div(p->matrix.cols, PANEL) * ceil_div(p->sources, PACK_SOURCES);
+    const int workers = workers_for(p->context, 4.0 * (double)p->packed_bias / LANES);
+    cfund_pool_run(p->context->pool, (int)least(workers, p->workers), tasks, pack_task, call);
+}
+
+#endif

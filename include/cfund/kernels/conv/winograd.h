@@ -1,0 +1,251 @@
+/* Winograd's method on one block: the forward and transposed passes, and the weight gradient. */
+#ifndef CFUND_WINOGRAD_H
+#define CFUND_WINOGRAD_H
+
+#include "cfund/kernels/conv/winograd_tiles.h"
+
+/* ---- Forward and transposed ---- */
+
+/* Turns planes[point][tile][channel] into the tiles' outputs. */
+CFUND_INLINE void collect_outputs(const winograd_block *b, const winograd_tile *tiles,
+                                  ptrdiff_t count, const real *planes, const real *bias,
+                                  real *target, int rows, int m) {
+    const ptrdiff_t channels = b->task->targets, pitch = round_up(channels, LANES);
+    const ptrdiff_t plane = b->task->plan->winograd.plane;
+    const ptrdiff_t down = b->target[0], across = b->target[1];
+    for (const winograd_tile *at = tiles; at < tiles + count; at++, planes += pitch) {
+        const int height = at->outputs[0], width = at->outputs[1];
+        real *corner = target + at->target;
+        for (ptrdiff_t c = 0; c < channels; c += LANES) {
+            patch y;
+            collect_patch(y, rows, m, planes + c, plane, 0);
+            const vec offset = vload(bias + c);
+            CFUND_UNROLL
+            for (int k = 0; k < patch_size(rows, m); k++) {
+                const int i = k / m, j = k % m;
+                if (i < height && j < width)
+                    store_lanes(corner + i * down + j * across + c, vadd(y[6 * i + j], offset),
+                                channels - c);
+            }
+        }
+    }
+}
+
+/* The direct sum for a tile that is not safe. Its outputs go across the vectors, which lets it read
+ * the weights as the caller has them. */
+CFUND_NOINLINE void sum_tile_directly(const winograd_block *b, const winograd_tile *at,
+                                      const real *source, const real *weights, const real *bias,
+                                      real *target) {
+    enum { WIDE = WINOGRAD_MOST_OUTPUTS };
+    const conv_task *t = b->task;
+    const int height = at->outputs[0], width = at->outputs[1];
+    real *sums = CONV_SCRATCH(t, real, exact), *cells = sums + t->targets * WIDE;
+    for (ptrdiff_t o = 0; o < t->targets; o++) fill(sums + o * WIDE, bias[o], WIDE);
+    product job = {.rows = t->targets,
+                   .cols = round_up(height * width, LANES),
+                   .depth = t->sources,
+                   .a_row = t->plan->target_stride,
+                   .a_step = t->plan->source_stride,
+                   .b = cells,
+                   .b_step = WIDE,
+                   .c = sums,
+                   .c_row = WIDE,
+                   .accumulate = 1};
+    for (const winograd_term *term = b->terms; term < b->terms + t->plan->winograd.terms; term++) {
+        for (int tap = 0; tap < term->taps[0] * term->taps[1]; tap++) {
+            const int i = tap / term->taps[1], j = tap % term->taps[1];
+            const real *from = source + at->source + term->source + i * b->cell[0] + j * b->cell[1];
+            for (int y = 0; y < height; y++)
+                copy_matrix(cells + y * width, 1, WIDE, from + y * b->cell[0], b->cell[1], 1, width,
+                            t->sources);
+            job.a = weights + term->weight + i * b->weight[0] + j * b->weight[1];
+            multiply(&job);
+        }
+    }
+    for (int y = 0; y < height; y++)
+        copy_matrix(target + at->target + y * b->target[0], b->target[1], 1, sums + y * width, 1,
+                    WIDE, width, t->targets);
+}
+
+/* The target must be channels-last. */
+static void winograd_block_forward(const conv_task *t, conv_view target) {
+    const conv_plan *p = t->plan;
+    const winograd_block b = begin_winograd(t, stage_source(t, 0), target);
+    const ptrdiff_t plane = p->winograd.plane, depth = p->winograd.terms * p->sources;
+    const real *packed = t->call->packed;
+    real *planes = CONV_SCRATCH(t, real, planes);
+
+    for (ptrdiff_t g = 0; g < t->groups; g++) {
+        const ptrdiff_t group = t->first_group + g;
+        const real *source = b.window.data + g * p->sources;
+        const real *bias = packed + p->packed_bias + group * p->targets + t->first_target;
+        const real *weights = (const real *)t->call->weights + t->first_target * p->target_stride +
+                              group * p->sources * p->targets * p->taps;
+        real *out = target.data + g * p->targets;
+        for (ptrdiff_t first = 0, count; first < b.tile_count; first += count) {
+            winograd_tile *tiles = b.tiles + first;
+            count = tiles_in_round(p, b.tile_count - first);
+            /* Each point's product overwrites the source of the point before, which is in cache. */
+            transform_source(&b, tiles, count, source, planes + plane);
+            product job = {.rows = count,
+                           .cols = t->targets,
+                           .depth = depth,
+                           .a_row = b.pitch,
+                           .a_step = 1,
+                           .c_row = round_up(t->targets, LANES)};
+            for (int point = 0; point < p->winograd.points; point++) {
+                job.a = planes + (point + 1) * plane;
+                job.b = packed + group * p->matrix.size + point * p->winograd.weight_plane +
+                        t->first_target * depth;
+                job.c = planes + point * plane;
+                multiply(&job);
+            }
+            WITH_CONSTANT_SIZES(p, p->winograd.outputs, 2, collect_outputs, &b, tiles, count,
+                                planes, bias, out);
+            for (ptrdiff_t i = 0; i < count; i++)
+                if (!tiles[i].is_safe) sum_tile_directly(&b, &tiles[i], source, weights, bias, out);
+        }
+    }
+}
+
+/* ---- Weight gradient ---- */
+
+/* Fills planes[point][tile][channel] from the staged dy. */
+CFUND_INLINE void evaluate_targets(const winograd_block *b, const winograd_tile *tiles,
+                                   ptrdiff_t count, const real *target, real *planes, int rows,
+                                   int m) {
+    const ptrdiff_t channels = b->task->targets, pitch = round_up(channels, LANES);
+    const ptrdiff_t plane = b->task->plan->winograd.plane;
+    const ptrdiff_t down = b->target[0], across = b->target[1];
+    for (const winograd_tile *at = tiles; at < tiles + count; at++, planes += pitch) {
+        const int height = at->is_safe ? at->outputs[0] : 0, width = at->outputs[1];
+        const real *corner = target + at->target;
+        for (ptrdiff_t c = 0; c < channels; c += LANES) {
+            patch dy;
+            CFUND_UNROLL
+            for (int k = 0; k < patch_size(rows, m); k++) {
+                const int i = k / m, j = k % m;
+                dy[6 * i + j] =
+                    i < height && j < width ? vload(corner + i * down + j * across + c) : vset(0);
+            }
+            evaluate_patch(dy, rows, m);
+            real *to = planes + c;
+            CFUND_UNROLL
+            for (int k = 0; k < rows * 6; k++, to += plane) vstore(to, dy[k]);
+        }
+    }
+}
+
+/* Adds the share of a tile that is not safe to sums[c, tap][o], by the direct sum. */
+CFUND_NOINLINE void add_tile_directly(const winograd_block *b, const winograd_tile *at,
+                                      const real *source, const real *target, real *sums) {
+    const conv_task *t = b->task;
+    const conv_plan *p = t->plan;
+    const ptrdiff_t width = at->outputs[1], pixels = at->outputs[0] * width;
+    const ptrdiff_t pitch = round_up(t->targets, LANES);
+    real *dy = CONV_SCRATCH(t, real, exact);
+    ptrdiff_t steps[WINOGRAD_MOST_OUTPUTS];
+    for (ptrdiff_t k = 0; k < pixels; k++) {
+        steps[k] = k / width * b->cell[0] + k % width * b->cell[1];
+        copy_run(dy + k * pitch,
+                 target + at->target + k / width * b->target[0] + k % width * b->target[1],
+                 t->targets);
+    }
+    product job = {.kind = A_LISTED,
+                   .rows = t->sources,
+                   .cols = t->targets,
+                   .depth = pixels,
+                   .steps = steps,
+                   .a_row = 1,
+                   .b = dy,
+                   .b_step = pitch,
+                   .c_row = p->taps * p->matrix.pitch,
+                   .accumulate = 1};
+    for (const winograd_term *term = b->terms; term < b->terms + p->winograd.terms; term++) {
+        for (int tap = 0; tap < term->taps[0] * term->taps[1]; tap++) {
+            const int i = tap / term->taps[1], j = tap % term->taps[1];
+            job.a = source + at->source + term->source + i * b->cell[0] + j * b->cell[1];
+            job.c = sums + (term->weight + i * b->weight[0] + j * b->weight[1]) * p->matrix.pitch;
+            multiply(&job);
+        }
+    }
+}
+
+/* Adds one block to the transformed sums in scratch: [group][point][term, c][o]. Tiles that are
+ * not safe go to `sums`, which must have been cleared. */
+static void winograd_gradient_block(const conv_task *t, const conv_window *w, conv_view target,
+                                    real *sums, int accumulate) {
+    const conv_plan *p = t->plan;
+    const winograd_block b = begin_winograd(t, *w, target);
+    const ptrdiff_t plane = p->winograd.plane, pitch = round_up(t->targets, LANES);
+    real *planes = CONV_SCRATCH(t, real, planes), *dy_planes = CONV_SCRATCH(t, real, target_planes);
+
+    for (ptrdiff_t g = 0; g < t->groups; g++) {
+        const real *source = w->data + g * p->sources, *dy = target.data + g * p->targets;
+        for (ptrdiff_t first = 0, count; first < b.tile_count; first += count) {
+            winograd_tile *tiles = b.tiles + first;
+            count = tiles_in_round(p, b.tile_count - first);
+            transform_source(&b, tiles, count, source, planes);
+            WITH_CONSTANT_SIZES(p, p->winograd.outputs, 2, evaluate_targets, &b, tiles, count, dy,
+                                dy_planes);
+            for (ptrdiff_t i = 0; i < count; i++) {
+                if (tiles[i].is_safe) continue;
+                add_tile_directly(&b, &tiles[i], source, dy, sums + g * p->matrix.size);
+                for (int point = 0; point < p->winograd.points; point++)
+                    fill(planes + point * plane + i * b.pitch, 0, b.pitch);
+            }
+            product job = {.rows = p->winograd.terms * t->sources,
+                           .cols = pitch,
+                           .depth = count,
+                           .a_row = 1,
+                           .a_step = b.pitch,
+                           .b_step = pitch,
+                           .c_row = pitch,
+                           .accumulate = accumulate || first > 0};
+            for (int point = 0; point < p->winograd.points; point++) {
+                job.a = planes + point * plane;
+                job.b = dy_planes + point * plane;
+                job.c = CONV_SCRATCH(t, real, sums) +
+                        (g * p->winograd.points + point) * p->winograd.weight_plane;
+                multiply(&job);
+            }
+        }
+    }
+}
+
+/* Adds one group's transformed sums to sums[c, tap][o]. */
+CFUND_INLINE void collect_gradient(const conv_task *t, const real *from, real *sums, int rows,
+                                   int r) {
+    const conv_plan *p = t->plan;
+    const ptrdiff_t pitch = round_up(t->targets, LANES), tap_pitch = p->matrix.pitch;
+    winograd_term *terms = CONV_SCRATCH(t, winograd_term, terms);
+    ptrdiff_t weight[2];
+    list_terms(p, NULL, terms, weight);
+    for (const winograd_term *term = terms; term < terms + p->winograd.terms; term++) {
+        for (ptrdiff_t c = 0; c < t->sources; c++) {
+            for (ptrdiff_t o = 0; o < pitch; o += LANES, from += LANES) {
+                patch dw;
+                collect_patch(dw, rows, r, from, p->winograd.weight_plane, 1);
+                real *corner = sums + (c * p->taps + term->weight) * tap_pitch + o;
+                for (int i = 0; i < term->taps[0]; i++) {
+                    for (int j = 0; j < term->taps[1]; j++) {
+                        real *to = corner + (i * weight[0] + j * weight[1]) * tap_pitch;
+                        vstore(to, vadd(vload(to), dw[6 * i + j]));
+                    }
+                }
+            }
+        }
+    }
+}
+
+CFUND_NOINLINE void finish_winograd_gradient(const conv_task *t, real *sums) {
+    const conv_plan *p = t->plan;
+    for (ptrdiff_t g = 0; g < t->groups; g++) {
+        const real *from =
+            CONV_SCRATCH(t, real, sums) + g * p->winograd.points * p->winograd.weight_plane;
+        WITH_CONSTANT_SIZES(p, p->winograd.taps, 3, collect_gradient, t, from,
+                            sums + g * p->matrix.size);
+    }
+}
+
+#endif

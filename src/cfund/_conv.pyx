@@ -1,0 +1,210 @@
+"""Plans for the convolution's three passes."""
+
+cimport cython
+cimport numpy as cnp
+from libc.stddef cimport ptrdiff_t
+
+from cfund._cfund_core cimport (
+    CFUND_FLOAT32,
+    CFUND_FLOAT64,
+    Block,
+    allocate,
+    cfund_activation,
+    cfund_context,
+    cfund_dtype,
+    cfund_status,
+    cfund_tensor,
+    check,
+    context,
+    dtype_of,
+    new_array,
+    to_activation,
+    to_tensor,
+)
+
+cnp.import_array()
+
+
+cdef extern from "cfund.h" nogil:
+    ctypedef struct cfund_conv_shape:
+        cfund_dtype dtype
+        ptrdiff_t batch, in_channels, out_channels, groups
+        ptrdiff_t input[3]
+        ptrdiff_t output[3]
+        ptrdiff_t kernel[3]
+        ptrdiff_t stride[3]
+        ptrdiff_t dilation[3]
+        ptrdiff_t pad[3]
+        int direct, source_channels_last, target_channels_last
+
+    ctypedef enum cfund_conv_pass:
+        CFUND_CONV_FORWARD
+        CFUND_CONV_TRANSPOSED
+        CFUND_CONV_WEIGHT_GRADIENT
+
+    ctypedef struct cfund_conv_plan:
+        pass
+
+    cfund_status cfund_conv_plan_create(
+        cfund_context *context, const cfund_conv_shape *shape, cfund_conv_pass which,
+        cfund_conv_plan **plan)
+    void cfund_conv_plan_destroy(cfund_conv_plan *plan)
+    const char *cfund_conv_algorithm(const cfund_conv_plan *plan)
+    ptrdiff_t cfund_conv_workspace_bytes(const cfund_conv_plan *plan)
+    ptrdiff_t cfund_conv_packed_bytes(const cfund_conv_plan *plan)
+    int cfund_conv_packing(const cfund_conv_plan *plan)
+    cfund_status cfund_conv_pack(
+        const cfund_conv_plan *plan, const void *w, const void *bias, void *packed,
+        void *workspace, ptrdiff_t workspace_bytes)
+    cfund_status cfund_conv_run(
+        const cfund_conv_plan *plan, const cfund_tensor *source, const void *w, const void *packed,
+        cfund_activation activation, const cfund_tensor *target, void *workspace,
+        ptrdiff_t workspace_bytes)
+    cfund_status cfund_conv_weight_gradient(
+        const cfund_conv_plan *plan, const cfund_tensor *x, const cfund_tensor *dy, void *dw,
+        void *dbias, void *workspace, ptrdiff_t workspace_bytes)
+
+
+FORWARD = CFUND_CONV_FORWARD
+TRANSPOSED = CFUND_CONV_TRANSPOSED
+WEIGHT_GRADIENT = CFUND_CONV_WEIGHT_GRADIENT
+
+
+cdef int to_three_axes(ptrdiff_t *axes, tuple values, int rank, ptrdiff_t missing) except -1:
+    cdef int i
+    for i in range(3):
+        axes[i] = missing if i < 3 - rank else values[i - 3 + rank]
+    return 0
+
+
+cdef const void *contiguous(cnp.ndarray array, cfund_dtype dtype, cnp.npy_intp size) except NULL:
+    if dtype_of(array) != dtype or not cnp.PyArray_IS_C_CONTIGUOUS(array):
+        raise TypeError("the weights must be contiguous, and have the plan's dtype")
+    if cnp.PyArray_SIZE(array) != size:
+        raise ValueError(f"expected {size} weights, got {array.size}")
+    return cnp.PyArray_DATA(array)
+
+
+@cython.final
+@cython.auto_pickle(False)
+cdef class Plan:
+    """One pass of the convolution from an x of `x_shape` to a y of `y_shape`."""
+
+    cdef cfund_conv_plan *plan
+    cdef cfund_conv_shape shape
+    cdef cfund_conv_pass which
+    cdef int ndim, typenum
+    cdef cnp.npy_intp result_shape[5]
+    cdef cnp.npy_intp weight_count
+    cdef ptrdiff_t workspace_bytes
+    cdef readonly tuple packing  # Plans can share packed weights if this is equal.
+
+    def __cinit__(
+        self, int which, bint single, tuple x_shape not None, tuple y_shape not None,
+        tuple kernel not None, tuple stride not None, tuple dilation not None, tuple pad not None,
+        ptrdiff_t groups, bint direct, bint source_channels_last, bint target_channels_last,
+    ):
+        cdef int rank = len(kernel)
+        cdef cfund_conv_shape *s = &self.shape
+        if rank > 3:
+            raise ValueError(f"a kernel has at most 3 axes, got {rank}")
+        s.dtype = CFUND_FLOAT32 if single else CFUND_FLOAT64
+        s.batch, s.in_channels, s.out_channels = x_shape[0], x_shape[1], y_shape[1]
+        s.groups, s.direct = groups, direct
+        s.source_channels_last, s.target_channels_last = source_channels_last, target_channels_last
+        to_three_axes(s.input, x_shape[2:], rank, 1)
+        to_three_axes(s.output, y_shape[2:], rank, 1)
+        to_three_axes(s.kernel, kernel, rank, 1)
+        to_three_axes(s.stride, stride, rank, 1)
+        to_three_axes(s.dilation, dilation, rank, 1)
+        to_three_axes(s.pad, pad, rank, 0)
+        self.which = <cfund_conv_pass>which
+        check(cfund_conv_plan_create(context(), s, self.which, &self.plan))
+
+        self.ndim = rank + 2
+        self.typenum = cnp.NPY_FLOAT32 if single else cnp.NPY_FLOAT64
+        self.workspace_bytes = cfund_conv_workspace_bytes(self.plan)
+        self.weight_count = s.out_channels * (s.in_channels // groups)
+        self.weight_count *= s.kernel[0] * s.kernel[1] * s.kernel[2]
+        self.packing = (which, cfund_conv_packing(self.plan), cfund_conv_packed_bytes(self.plan))
+        w_shape = (s.out_channels, s.in_channels // groups, *kernel)
+        for i in range(self.ndim):
+            self.result_shape[i] = (y_shape, x_shape, w_shape)[which][i]
+
+    def __dealloc__(self):
+        cfund_conv_plan_destroy(self.plan)
+
+    @property
+    def algorithm(self):
+        """The name of the algorithm that the cost model chose."""
+        return cfund_conv_algorithm(self.plan).decode()
+
+    def pack(self, cnp.ndarray weight not None, cnp.ndarray bias, activation):
+        """Prepare weights for `run`."""
+        cdef Packed packed = Packed.__new__(Packed)
+        cdef const void *w = contiguous(weight, self.shape.dtype, self.weight_count)
+        cdef const void *b = NULL
+        if bias is not None:
+            b = contiguous(bias, self.shape.dtype, self.result_shape[1])
+        packed.weight, packed.activation = weight, to_activation(activation)
+        packed.block = allocate(cfund_conv_packed_bytes(self.plan))
+        cdef Block workspace = allocate(self.workspace_bytes)
+        cdef cfund_status status
+        with nogil:
+            status = cfund_conv_pack(
+                self.plan, w, b, packed.block.data, workspace.data, workspace.size
+            )
+        check(status)
+        packed.packing = self.packing
+        return packed
+
+    def run(self, cnp.ndarray source not None, Packed packed not None):
+        """Return the target of a forward or a transposed pass."""
+        if packed.packing is not self.packing and packed.packing != self.packing:
+            raise ValueError("the weights were packed for another kind of plan")
+        cdef const void *w = contiguous(packed.weight, self.shape.dtype, self.weight_count)
+        cdef cfund_tensor source_tensor, target_tensor
+        to_tensor(source, self.shape.dtype, &source_tensor)
+        target = new_array(
+            self.ndim, self.result_shape, self.typenum, self.shape.target_channels_last
+        )
+        to_tensor(target, self.shape.dtype, &target_tensor)
+        cdef Block workspace = allocate(self.workspace_bytes)
+        cdef cfund_status status
+        with nogil:
+            status = cfund_conv_run(
+                self.plan, &source_tensor, w, packed.block.data, packed.activation, &target_tensor,
+                workspace.data, workspace.size,
+            )
+        check(status)
+        return target
+
+    def weight_gradient(self, cnp.ndarray x not None, cnp.ndarray dy not None, bint with_bias):
+        """Return dw, and dbias or None."""
+        cdef cfund_tensor x_tensor, dy_tensor
+        to_tensor(x, self.shape.dtype, &x_tensor)
+        to_tensor(dy, self.shape.dtype, &dy_tensor)
+        cdef cnp.ndarray dw = new_array(self.ndim, self.result_shape, self.typenum, False)
+        cdef cnp.ndarray dbias = new_array(1, self.result_shape, self.typenum, False)
+        cdef void *dw_data = cnp.PyArray_DATA(dw)
+        cdef void *dbias_data = cnp.PyArray_DATA(dbias) if with_bias else NULL
+        cdef Block workspace = allocate(self.workspace_bytes)
+        cdef cfund_status status
+        with nogil:
+            status = cfund_conv_weight_gradient(
+                self.plan, &x_tensor, &dy_tensor, dw_data, dbias_data, workspace.data,
+                workspace.size,
+            )
+        check(status)
+        return dw, dbias if with_bias else None
+
+
+@cython.final
+@cython.auto_pickle(False)
+cdef class Packed:
+    """Weights, bias and activation, arranged by `Plan.pack`."""
+
+    cdef Block block
+    cdef cnp.ndarray weight
+    cdef cfund_activation activation
+    cdef tuple packing
