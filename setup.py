@@ -14,6 +14,7 @@ from setuptools.command.build_ext import build_ext
 C_SOURCES = {
     "_cfund_core": ["runtime/*.c", "runtime/isa/*.c"],
     "_conv": ["api/conv*.c"],
+    "_training": ["api/training.c"],
 }
 
 

@@ -53,6 +53,12 @@ def as_dtype(array: Array, dtype: np.dtype[Any]) -> Array:
     return array if array.dtype == dtype and array.flags.aligned else array.astype(dtype)
 
 
+def c_ordered(array: Array) -> Array:
+    """Return `array` aligned and in C order, copying only if it must."""
+    flags = array.flags
+    return array if flags.c_contiguous and flags.aligned else array.copy()
+
+
 def float_dtype(dtype: DTypeLike, name: str = "dtype") -> np.dtype[Any]:
     """Return the dtype that an option names, which must be float32 or float64."""
     if dtype is not None and np.dtype(dtype) in (FLOAT32, FLOAT64):

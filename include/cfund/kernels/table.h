@@ -2,12 +2,14 @@
  * and names the table in CFUND_TABLE. */
 #include "cfund/kernels/conv/passes.h"
 #include "cfund/kernels/activation.h"
+#include "cfund/kernels/training/entries.h"
 
 const cfund_kernels CFUND_TABLE = {
     .lanes = LANES,
     .tile_sums = TILE_SUMS,
     .panel_vecs = PANEL_VECS,
     .conv = &CONV_KERNELS,
+    .training = &training_entries,
 };
 
 #if defined(CFUND_TARGET_PUSHED)

@@ -18,7 +18,7 @@ typedef struct cfund_kernels {
 
     const struct layer_kernels *layers;
 
-    const struct optimizer_kernels *optimizer;
+    const struct training_kernels *training;
 
     const struct signal_kernels *signal;
 } cfund_kernels;

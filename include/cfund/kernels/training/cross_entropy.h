@@ -1,0 +1,85 @@
+/* Softmax, cross-entropy and its gradient, a row at a time while the row is in cache. */
+#ifndef CFUND_CROSS_ENTROPY_H
+#define CFUND_CROSS_ENTROPY_H
+
+#include "cfund/kernels/copy.h"
+#include "cfund/kernels/exponential.h"
+
+typedef struct {
+    const cfund_labelled_logits *batch;
+    ptrdiff_t task_rows;
+} cross_entropy_job;
+
+/* A NaN may be passed over here. It reaches the loss through the sum of exponentials. */
+static inline real cross_entropy_peak(const real *z, ptrdiff_t classes) {
+    real lanes[LANES];
+    if (classes > LANES) {
+        vec peaks = vload(z + classes - LANES);
+        for (ptrdiff_t c = 0; c + LANES < classes; c += LANES) peaks = vmax(peaks, vload(z + c));
+        vstore(lanes, peaks);
+        z = lanes;
+        classes = LANES;
+    }
+    real peak = z[0];
+    for (ptrdiff_t c = 1; c < classes; c++) peak = peak > z[c] ? peak : z[c];
+    return peak;
+}
+
+/* Writes factor * (softmax(z) - onehot(label)) to dz, and returns -log softmax(z)[label].
+ * The last vector of the row has `tail` elements, which `in_tail` marks. */
+CFUND_INLINE real cross_entropy_row(real *dz, const real *z, ptrdiff_t classes, ptrdiff_t label,
+                                    real factor, ptrdiff_t tail, vmask in_tail) {
+    const ptrdiff_t body = classes - tail;
+    const real peak = cross_entropy_peak(z, classes);
+    const vec last = vselect(in_tail, vexp(vsub(vload_part(z + body, tail), vset(peak))), vset(0));
+    vec sums = last;
+    for (ptrdiff_t c = 0; c < body; c += LANES) {
+        const vec e = vexp(vsub(vload(z + c), vset(peak)));
+        vstore(dz + c, e);
+        sums = vadd(sums, e);
+    }
+    const real sum = vsum(sums);
+    const vec scale = vset(factor / sum);
+    for (ptrdiff_t c = 0; c < body; c += LANES) vstore(dz + c, vmul(vload(dz + c), scale));
+    vstore_part(dz + body, vmul(last, scale), tail);
+    const real loss = BY_DTYPE(logf, log)(sum) + (peak - z[label]);
+    dz[label] -= factor;
+    return loss;
+}
+
+static void cross_entropy_task(void *argument, ptrdiff_t task, int worker) {
+    (void)worker;
+    const cross_entropy_job *job = argument;
+    const cfund_labelled_logits batch = *job->batch;
+    const real *logits = batch.logits, *weights = batch.weights;
+    real *losses = batch.losses, *gradient = batch.gradient;
+    const ptrdiff_t classes = batch.classes, tail = (classes - 1) % LANES + 1;
+    real ones[LANES];
+    vstore(ones, vset(1));
+    const vmask in_tail = vless(vset(0), vload_part(ones, tail));
+
+    const ptrdiff_t end = least((task + 1) * job->task_rows, batch.rows);
+    for (ptrdiff_t row = task * job->task_rows; row < end; row++) {
+        const ptrdiff_t label = batch.labels[row];
+        real *dz = gradient + row * classes;
+        if (label < 0 || label >= classes) {
+            fill(dz, 0, classes);
+            losses[row] = 0;
+        } else {
+            const real weight = weights ? weights[label] : 1;
+            losses[row] = weight * cross_entropy_row(dz, logits + row * classes, classes, label,
+                                                     (real)(weight * batch.scale), tail, in_tail);
+        }
+    }
+}
+
+static void cross_entropy_rows(const cfund_context *context, const cfund_labelled_logits *batch) {
+    const ptrdiff_t row_cycles = 60 + 12 * ceil_div(batch->classes, LANES), task_cycles = 4000;
+    cross_entropy_job job = {batch, ceil_div(task_cycles, row_cycles)};
+    const uint64_t control = cfund_flush_denormals();
+    cfund_pool_run(context->pool, workers_for(context, (double)batch->rows * (double)row_cycles),
+                   ceil_div(batch->rows, job.task_rows), cross_entropy_task, &job);
+    cfund_fp_set(control);
+}
+
+#endif

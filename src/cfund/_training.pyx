@@ -1,0 +1,154 @@
+"""Optimizer steps, gradient norms and cross-entropy. Every array is C-ordered."""
+
+cimport numpy as cnp
+from libc.stddef cimport ptrdiff_t
+
+from cfund._cfund_core cimport (
+    cfund_context, cfund_dtype, cfund_status, check, context, dtype_of, new_array,
+)
+
+cnp.import_array()
+
+
+cdef extern from "cfund.h" nogil:
+    ctypedef struct cfund_update:
+        ptrdiff_t count
+        const void *weights
+        const void *gradient
+        void *updated
+        int overflowed
+
+    ctypedef struct cfund_sgd:
+        double lr, weight_decay, momentum, dampening
+        int nesterov
+
+    ctypedef struct cfund_adam:
+        double lr, weight_decay, decoupled_decay, beta1, beta2, eps
+        ptrdiff_t step
+
+    ctypedef struct cfund_labelled_logits:
+        ptrdiff_t rows, classes
+        const void *logits
+        const ptrdiff_t *labels
+        const void *weights
+        double scale
+        void *losses
+        void *gradient
+
+    cfund_status cfund_sgd_step(
+        const cfund_context *, cfund_dtype, const cfund_sgd *, cfund_update *, void *b
+    )
+    cfund_status cfund_adam_step(
+        const cfund_context *, cfund_dtype, const cfund_adam *, cfund_update *, void *m, void *v,
+        void *largest_v,
+    )
+    cfund_status cfund_sum_of_squares(
+        const cfund_context *, cfund_dtype, ptrdiff_t count, const void *x, double *sum
+    )
+    cfund_status cfund_cross_entropy(
+        const cfund_context *, cfund_dtype, const cfund_labelled_logits *
+    )
+
+
+cdef void *flat(cnp.ndarray array, cfund_dtype dtype, Py_ssize_t count) except NULL:
+    """Return the memory of an array of `count` elements."""
+    if dtype_of(array) != dtype:
+        raise TypeError(f"the arrays must have one dtype, but one is {array.dtype}")
+    if not cnp.PyArray_IS_C_CONTIGUOUS(array) or cnp.PyArray_SIZE(array) != count:
+        raise ValueError(f"expected a C-ordered array of {count} elements")
+    return cnp.PyArray_DATA(array)
+
+
+cdef void *average(cnp.ndarray array, cfund_dtype dtype, Py_ssize_t count) except? NULL:
+    """Return the memory of a running average, which a step changes; NULL for None."""
+    if array is None:
+        return NULL
+    if not cnp.PyArray_ISWRITEABLE(array):
+        raise ValueError("a running average must be writable")
+    return flat(array, dtype, count)
+
+
+cdef cnp.ndarray prepare(cfund_update *update, cnp.ndarray weights, cnp.ndarray gradient):
+    """Fill in `update`, and return the array for the new weights."""
+    cdef cfund_dtype dtype = dtype_of(weights)
+    update.count = cnp.PyArray_SIZE(weights)
+    update.weights = flat(weights, dtype, update.count)
+    update.gradient = flat(gradient, dtype, update.count)
+    cdef cnp.ndarray updated = new_array(
+        weights.ndim, weights.shape, cnp.PyArray_TYPE(weights), False
+    )
+    update.updated = cnp.PyArray_DATA(updated)
+    return updated
+
+
+def sgd_step(
+    cnp.ndarray weights, cnp.ndarray gradient, cnp.ndarray b, double lr, double weight_decay,
+    double momentum, double dampening, bint nesterov,
+):
+    """Return the new weights, or None if they overflow. Updates `b`, unless that is None."""
+    cdef cfund_sgd options = cfund_sgd(lr, weight_decay, momentum, dampening, nesterov)
+    cdef cfund_update update
+    updated = prepare(&update, weights, gradient)
+    cdef cfund_dtype dtype = dtype_of(weights)
+    cdef void *b_data = average(b, dtype, update.count)
+    with nogil:
+        status = cfund_sgd_step(context(), dtype, &options, &update, b_data)
+    check(status)
+    return None if update.overflowed else updated
+
+
+def adam_step(
+    cnp.ndarray weights, cnp.ndarray gradient, cnp.ndarray m, cnp.ndarray v, cnp.ndarray largest_v,
+    double lr, double weight_decay, double decoupled_decay, double beta1, double beta2, double eps,
+    ptrdiff_t step,
+):
+    """Return the new weights, or None if they overflow. Updates `m`, `v` and any `largest_v`."""
+    cdef cfund_adam options = cfund_adam(lr, weight_decay, decoupled_decay, beta1, beta2, eps, step)
+    cdef cfund_update update
+    updated = prepare(&update, weights, gradient)
+    cdef cfund_dtype dtype = dtype_of(weights)
+    cdef void *m_data = average(m, dtype, update.count)
+    cdef void *v_data = average(v, dtype, update.count)
+    cdef void *largest = average(largest_v, dtype, update.count)
+    with nogil:
+        status = cfund_adam_step(context(), dtype, &options, &update, m_data, v_data, largest)
+    check(status)
+    return None if update.overflowed else updated
+
+
+def sum_of_squares(cnp.ndarray x):
+    """Return the sum of the squares of `x`, each taken in its dtype."""
+    cdef cfund_dtype dtype = dtype_of(x)
+    cdef ptrdiff_t count = cnp.PyArray_SIZE(x)
+    cdef const void *data = flat(x, dtype, count)
+    cdef double total = 0
+    with nogil:
+        status = cfund_sum_of_squares(context(), dtype, count, data, &total)
+    check(status)
+    return total
+
+
+def cross_entropy(
+    cnp.ndarray logits, cnp.ndarray labels not None, cnp.ndarray weights, double scale
+):
+    """Return each row's loss, and `scale` times their gradient; zeros where a label is no class."""
+    cdef cfund_dtype dtype = dtype_of(logits)
+    if not (
+        cnp.PyArray_ISCARRAY_RO(labels)
+        and cnp.PyArray_EquivTypenums(cnp.PyArray_TYPE(labels), cnp.NPY_INTP)
+    ):
+        raise TypeError("labels must be a C-ordered, aligned array of intp")
+    if logits.ndim != 2 or logits.shape[0] != cnp.PyArray_SIZE(labels):
+        raise ValueError("expected logits of shape (rows, classes), and a label for each row")
+    cdef cnp.ndarray losses = new_array(1, logits.shape, cnp.PyArray_TYPE(logits), False)
+    cdef cnp.ndarray gradient = new_array(2, logits.shape, cnp.PyArray_TYPE(logits), False)
+    cdef cfund_labelled_logits batch
+    batch.rows, batch.classes, batch.scale = logits.shape[0], logits.shape[1], scale
+    batch.logits = flat(logits, dtype, cnp.PyArray_SIZE(logits))
+    batch.labels = <const ptrdiff_t *>cnp.PyArray_DATA(labels)
+    batch.weights = NULL if weights is None else flat(weights, dtype, batch.classes)
+    batch.losses, batch.gradient = cnp.PyArray_DATA(losses), cnp.PyArray_DATA(gradient)
+    with nogil:
+        status = cfund_cross_entropy(context(), dtype, &batch)
+    check(status)
+    return losses, gradient

@@ -1,0 +1,103 @@
+#include "check.h"
+
+enum { MOST = 9001 };
+static double expected[3][MOST];
+
+static void *squares(cfund_dtype dtype, ptrdiff_t count) {
+    void *array = random_array(dtype, count);
+    for (ptrdiff_t i = 0; i < count; i++) put(dtype, array, i, pow(get(dtype, array, i), 2) + 0.1);
+    return array;
+}
+
+static cfund_update random_update(cfund_dtype dtype, ptrdiff_t count) {
+    const cfund_update update = {count, random_array(dtype, count), random_array(dtype, count),
+                                 new_array(dtype, count), -1};
+    return update;
+}
+
+static void test_sgd(cfund_context *context, cfund_dtype dtype, ptrdiff_t count) {
+    cfund_sgd options = {0.5, 0.1, 0.9, 0.2, (int)(count % 2)};
+    cfund_update update = random_update(dtype, count);
+    void *b = random_array(dtype, count);
+    for (ptrdiff_t i = 0; i < count; i++) {
+        const double w = get(dtype, update.weights, i),
+                     g = get(dtype, update.gradient, i) + 0.1 * w;
+        expected[1][i] = 0.9 * get(dtype, b, i) + 0.8 * g;
+        expected[0][i] = w - 0.5 * (options.nesterov ? g + 0.9 * expected[1][i] : expected[1][i]);
+    }
+    CHECK(cfund_sgd_step(context, dtype, &options, &update, b) == CFUND_OK && !update.overflowed);
+    CHECK(is_close(dtype, update.updated, expected[0], count));
+    CHECK(is_close(dtype, b, expected[1], count));
+    CHECK(cfund_sgd_step(context, dtype, &options, &update, NULL) == CFUND_BAD_ARGUMENT);
+    put(dtype, b, count - 1, INFINITY);
+    CHECK(cfund_sgd_step(context, dtype, &options, &update, b) == CFUND_OK && update.overflowed);
+}
+
+static void test_adam(cfund_context *context, cfund_dtype dtype, ptrdiff_t count) {
+    cfund_adam options = {0.5, 0.1, 0.2, 0.9, 0.99, 1e-3, 2};
+    cfund_update update = random_update(dtype, count);
+    void *m = random_array(dtype, count), *v = squares(dtype, count);
+    void *largest = count % 2 ? squares(dtype, count) : NULL;
+    for (ptrdiff_t i = 0; i < count; i++) {
+        const double w = get(dtype, update.weights, i),
+                     g = get(dtype, update.gradient, i) + 0.1 * w;
+        expected[1][i] = 0.9 * get(dtype, m, i) + 0.1 * g;
+        expected[2][i] = 0.99 * get(dtype, v, i) + 0.01 * g * g;
+        const double used = fmax(expected[2][i], largest ? get(dtype, largest, i) : 0);
+        expected[0][i] = w - 0.5 * (0.2 * w + expected[1][i] / 0.19 / (sqrt(used / 0.0199) + 1e-3));
+    }
+    CHECK(cfund_adam_step(context, dtype, &options, &update, m, v, largest) == CFUND_OK);
+    CHECK(!update.overflowed && is_close(dtype, update.updated, expected[0], count));
+    CHECK(is_close(dtype, m, expected[1], count) && is_close(dtype, v, expected[2], count));
+    options.step = 0;
+    CHECK(cfund_adam_step(context, dtype, &options, &update, m, v, NULL) == CFUND_BAD_ARGUMENT);
+}
+
+static void test_sum_of_squares(cfund_context *context, cfund_dtype dtype, ptrdiff_t count) {
+    void *x = random_array(dtype, count);
+    double sum, reference = 0;
+    for (ptrdiff_t i = 0; i < count; i++) reference += pow(get(dtype, x, i), 2);
+    CHECK(cfund_sum_of_squares(context, dtype, count, x, &sum) == CFUND_OK);
+    CHECK(fabs(sum - reference) <= (dtype == CFUND_FLOAT32 ? 1e-6 : 1e-13) * reference);
+    put(dtype, x, count - 1, NAN);
+    CHECK(cfund_sum_of_squares(context, dtype, count, x, &sum) == CFUND_OK && isnan(sum));
+    CHECK(cfund_sum_of_squares(context, dtype, 0, x, &sum) == CFUND_OK && sum == 0);
+    CHECK(cfund_sum_of_squares(context, dtype, -1, x, &sum) == CFUND_BAD_SHAPE);
+}
+
+static void test_cross_entropy(cfund_context *context, cfund_dtype dtype, ptrdiff_t classes) {
+    enum { ROWS = 200 };
+    ptrdiff_t labels[ROWS];
+    const cfund_labelled_logits batch = {.rows = ROWS,
+                                         .classes = classes,
+                                         .logits = random_array(dtype, ROWS * classes),
+                                         .labels = labels,
+                                         .weights = squares(dtype, classes),
+                                         .scale = 0.25,
+                                         .losses = new_array(dtype, ROWS),
+                                         .gradient = new_array(dtype, ROWS * classes)};
+    for (ptrdiff_t row = 0; row < ROWS; row++) {
+        const ptrdiff_t label = labels[row] = row % (classes + 2) - 1, first = row * classes;
+        const int counts = label >= 0 && label < classes;
+        const double w = counts ? get(dtype, batch.weights, label) : 0;
+        double sum = 0;
+        for (ptrdiff_t c = 0; c < classes; c++) sum += exp(get(dtype, batch.logits, first + c));
+        expected[0][row] = counts ? w * (log(sum) - get(dtype, batch.logits, first + label)) : 0;
+        for (ptrdiff_t c = 0; c < classes; c++)
+            expected[1][first + c] =
+                0.25 * w * (exp(get(dtype, batch.logits, first + c)) / sum - (c == label));
+    }
+    CHECK(cfund_cross_entropy(context, dtype, &batch) == CFUND_OK);
+    CHECK(is_close(dtype, batch.losses, expected[0], ROWS));
+    CHECK(is_close(dtype, batch.gradient, expected[1], ROWS * classes));
+}
+
+void run_tests(cfund_context *context, cfund_dtype dtype) {
+    for (ptrdiff_t size = 1; size <= 34; size++) {
+        const ptrdiff_t count = size == 34 ? MOST : size;
+        test_sgd(context, dtype, count);
+        test_adam(context, dtype, count);
+        test_sum_of_squares(context, dtype, count);
+        test_cross_entropy(context, dtype, size + 1);
+    }
+}
