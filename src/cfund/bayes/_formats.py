@@ -1,0 +1,61 @@
+"""Network files: their names, compression, size limit and encoding."""
+
+from __future__ import annotations
+
+import gzip
+import os
+import zlib
+from pathlib import Path
+
+from cfund._files import atomic_write
+from cfund.bayes import _bif, _xmlbif
+from cfund.bayes._errors import LineError
+from cfund.bayes._model import Model
+
+_SUFFIXES = (".bif", ".xml", ".xmlbif", ".bifxml")
+
+
+def read(path: str | os.PathLike[str], encoding: str | None, max_bytes: int) -> Model:
+    """Return the network in a file. Every fault in it is a ValueError that names the file."""
+    suffix, zipped = _kind(path, _SUFFIXES)
+    try:
+        with (gzip.open if zipped else open)(path, "rb") as file:
+            data = file.read(max_bytes + 1)
+        if len(data) > max_bytes:
+            raise ValueError(f"it is larger than the limit of {max_bytes:,} bytes; raise max_bytes")
+        if suffix == ".bif":
+            return _bif.parse(_decode(data, encoding or "utf-8"), max_bytes // 2)
+        return _xmlbif.parse(_decode(data, encoding) if encoding else data)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise ValueError(f"{os.fspath(path)}: it is not a whole gzip file: {error}") from None
+    except ValueError as error:
+        raise ValueError(f"{os.fspath(path)}: {error}") from None
+
+
+def write(model: Model, path: str | os.PathLike[str]) -> None:
+    """Replace the file at `path` with `model` as BIF."""
+    zipped = _kind(path, (".bif",))[1]
+    data = _bif.format_model(model).encode()
+    with atomic_write(path) as file:
+        file.write(gzip.compress(data, mtime=0) if zipped else data)
+
+
+def _kind(path: str | os.PathLike[str], suffixes: tuple[str, ...]) -> tuple[str, bool]:
+    name = Path(path).name.lower()
+    if (suffix := Path(name.removesuffix(".gz")).suffix) not in suffixes:
+        raise ValueError(
+            f"path must end in {', '.join(suffixes)}, and then perhaps .gz; got {os.fspath(path)!r}"
+        )
+    return suffix, name.endswith(".gz")
+
+
+def _decode(data: bytes, encoding: str) -> str:
+    try:
+        return data.decode(encoding).removeprefix("\ufeff")
+    except LookupError:
+        raise ValueError(f"encoding must name a text encoding, got {encoding!r}") from None
+    except UnicodeDecodeError as error:
+        raise LineError(
+            data.count(b"\n", 0, error.start) + 1,
+            f'it is not {error.encoding.upper()} text; pass encoding=, such as "latin-1"',
+        ) from None

@@ -1,0 +1,148 @@
+"""A sum over a product of factors, laid out as steps before any number is touched.
+
+A factor is an array with an axis for each variable of its *scope*. Factors are known by their
+*slot*: the given ones come first, and each step's result takes the next.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cfund.bayes._errors import QueryTooLargeError
+from cfund.bayes._ordering import HOPELESS, Order, Scope
+
+_SMALL_STEP = 256  # Below this many entries, a call costs more than its arithmetic.
+_SMALL_STEP_INPUTS = 6
+
+
+class Step(NamedTuple):
+    """Multiply the factors in `inputs`, and sum out whatever the `output` slot's scope lacks."""
+
+    inputs: Sequence[int]
+    output: int
+    variables: Scope  # Those of all the inputs.
+    entries: int  # The size of a table over them.
+
+
+class Plan:
+    """Variable elimination in a given order, which leaves a factor over `keep`."""
+
+    def __init__(
+        self,
+        scopes: Sequence[Scope],
+        sizes: Sequence[int],
+        order: Order,
+        keep: Scope,
+        rows: int = 1,
+    ) -> None:
+        if order.entries and order.entries[-1] >= HOPELESS:
+            raise too_large(8 * order.entries[-1])
+        self.scopes, self.sizes, self._rows = list(scopes), sizes, rows
+        self.given = len(scopes)
+        self.steps: list[Step] = []
+        self.eliminates: dict[int, Step] = {}
+        self.constants: list[int] = []  # Slots with no variables, which only scale the answer.
+        self.results: list[int] = []
+
+        last = len(order.cliques)
+        turn = dict.fromkeys(keep, last) | {v: i for i, v in enumerate(order.cliques)}
+        buckets: list[list[int]] = [[] for _ in range(last + 1)]
+
+        def file(slot: int) -> None:
+            scope = self.scopes[slot]
+            (buckets[min(map(turn.__getitem__, scope))] if scope else self.constants).append(slot)
+
+        for slot in range(self.given):
+            file(slot)
+        for bucket, (v, others), entries in zip(
+            buckets, order.cliques.items(), order.entries, strict=False
+        ):
+            # One order of axes everywhere lets NumPy merge neighbouring axes into long loops.
+            scope = tuple(sorted(others))
+            file(self._add(self._merge(bucket, entries), scope, (v, *scope), entries))
+            self.eliminates[v] = self.steps[-1]
+        if keep:
+            entries = self._entries(keep)
+            self.results.append(self._add(self._merge(buckets[last], entries), keep, keep, entries))
+
+    def add_marginals(self) -> None:
+        """Add the pass back down, with a result for each variable of `eliminates`, in order.
+
+        The *outside* of a factor is the sum of the product of everything that did not go into it.
+        """
+        outside: dict[int, int] = {}
+        forward = self.steps[:]
+        for step in reversed(forward):
+            above = [outside[step.output]] if step.output in outside else []
+            for slot in step.inputs:
+                others = [other for other in step.inputs if other != slot] + above
+                if slot >= self.given and others:
+                    variables = self._union(others)
+                    scope = tuple(v for v in variables if v in self.scopes[slot])
+                    outside[slot] = self._add(others, scope, variables, self._entries(variables))
+        for v, step in self.eliminates.items():
+            above = [outside[step.output]] if step.output in outside else []
+            self.results.append(self._add([*step.inputs, *above], (v,), *step[2:]))
+
+    @property
+    def work(self) -> int:
+        """The number of table entries that the steps visit, for one row."""
+        return sum([step.entries for step in self.steps])
+
+    def peak_bytes(self, *, logs: bool, retain: bool) -> int:
+        """Return the most memory in use at once, for one row.
+
+        With `logs` a step forms its whole product. With `retain` no factor is ever released.
+        """
+        entries = [self._entries(scope) for scope in self.scopes]
+        live = peak = sum(entries[: self.given])
+        for step in self.steps:
+            inputs = sum([entries[slot] for slot in step.inputs])
+            live += entries[step.output]
+            workspace = 2 * step.entries if logs else inputs
+            peak = max(peak, live + workspace + entries[step.output])
+            live -= 0 if retain else inputs
+        return 8 * peak
+
+    def _merge(self, slots: list[int], entries: int) -> list[int]:
+        """Multiply the smallest factors together until one step can take those that are left."""
+        most = _SMALL_STEP_INPUTS if entries * self._rows < _SMALL_STEP else 2
+        if len(slots) <= most:
+            return slots
+        heap = sorted((self._entries(self.scopes[slot]), slot) for slot in slots)
+        while len(heap) > most:
+            inputs = [heapq.heappop(heap)[1] for _ in range(most)]
+            scope = self._union(inputs)
+            size = self._entries(scope)
+            heapq.heappush(heap, (size, self._add(inputs, scope, scope, size)))
+        return [slot for _, slot in heap]
+
+    def _add(self, inputs: Sequence[int], scope: Scope, variables: Scope, entries: int) -> int:
+        self.steps.append(Step(inputs, slot := len(self.scopes), variables, entries))
+        self.scopes.append(scope)
+        return slot
+
+    def _union(self, slots: Sequence[int]) -> Scope:
+        return tuple(sorted({v for slot in slots for v in self.scopes[slot]}))
+
+    def _entries(self, scope: Scope) -> int:
+        return math.prod(map(self.sizes.__getitem__, scope))
+
+
+def too_large(needed: int, limit: int | None = None) -> QueryTooLargeError:
+    """Return the error for a query that needs `needed` bytes."""
+    allowed = "" if limit is None else f", and max_memory is {_in_units(limit)}"
+    return QueryTooLargeError(
+        f"the query is too large: an exact answer needs {_in_units(needed)} of memory or more"
+        f"{allowed}. Ask about fewer variables or observe more of them"
+    )
+
+
+def _in_units(size: int) -> str:
+    for power, unit in enumerate(("bytes", "KiB", "MiB", "GiB", "TiB", "PiB")):
+        if size < 1000 * 1024**power:
+            return f"{size / 1024**power:.3g} {unit}"
+    return f"10^{math.log10(size):.0f} bytes"

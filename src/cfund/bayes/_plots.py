@@ -1,0 +1,109 @@
+"""The pictures behind the ``plot`` methods."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from cfund._checks import Array
+from cfund._plotting import axes, literal
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_PRIOR_COLOR, _COLOR = "0.7", "tab:blue"
+_MOST_TICKS = 30
+_MOST_WRITTEN_CLASSES = 15
+
+
+def bars(
+    belief: Mapping[Any, float],
+    prior: Mapping[Any, float] | None,
+    ax: Axes | None,
+    intervals: Mapping[Any, tuple[float, float]] | None = None,
+) -> Axes:
+    """Draw a bar for each hypothesis, beside the prior's if there is one."""
+    ax = axes(ax, (6, 3.5))
+    places, width = np.arange(len(belief)), 0.8 if prior is None else 0.4
+    centres = places + (0.8 - width) / 2
+    if prior is not None:
+        ax.bar(places - 0.2, list(prior.values()), width, color=_PRIOR_COLOR, label="prior")
+    ax.bar(centres, list(belief.values()), width, color=_COLOR, label="posterior")
+    if intervals:
+        ax.vlines(centres, *np.transpose(list(intervals.values())), color="black")
+    if prior is not None:
+        ax.legend()
+    _label(ax.xaxis, list(belief))
+    ax.set_ylabel("probability")
+    return ax
+
+
+def densities(belief: Any, prior: Any, ax: Axes | None) -> Axes:
+    """Draw a SciPy distribution with its 95% interval shaded, over the prior if there is one."""
+    ax = axes(ax, (6, 3.5))
+    low, high = belief.interval(0.999)
+    grid = np.linspace(low, high, 300)
+    if prior is not None:
+        # A vague prior is shown only near the posterior, which would otherwise be a spike.
+        reach = 4 * (grid[-1] - grid[0])
+        low, high = np.clip(prior.interval(0.99), grid[0] - reach, grid[-1] + reach)
+        grid = np.union1d(grid, np.linspace(min(low, grid[0]), max(high, grid[-1]), 300))
+        ax.plot(grid, prior.pdf(grid), color=_PRIOR_COLOR, label="prior")
+    ax.plot(grid, belief.pdf(grid), color=_COLOR, label="prior" if prior is None else "posterior")
+    low, high = belief.interval(0.95)
+    inside = np.linspace(low, high, 200)
+    ax.fill_between(inside, belief.pdf(inside), color=_COLOR, alpha=0.2, label="95% interval")
+    # A density may be infinite at an edge, so the height comes from the middle of the mass.
+    ax.set(ylabel="density", ylim=(0, 1.2 * belief.pdf(belief.ppf(np.linspace(0.1, 0.9))).max()))
+    ax.legend()
+    return ax
+
+
+def matrix(counts: Array, labels: Sequence[Any], ax: Axes | None) -> Axes:
+    """Draw counts, shaded by their share of each true class so that rare classes show."""
+    side = min(3 + 0.4 * len(labels), 10)
+    ax = axes(ax, (side + 0.3, side))
+    totals = counts.sum(1, keepdims=True)
+    shares = counts / np.where(totals > 0, totals, 1)
+    ax.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    if len(labels) <= _MOST_WRITTEN_CLASSES:
+        for (row, column), count in np.ndenumerate(counts):
+            text = f"{count:,.0f}" if count >= 1000 else f"{count:.3g}"
+            color = "white" if shares[row, column] > 0.55 else "black"
+            ax.text(column, row, text, ha="center", va="center", color=color)
+    _label(ax.xaxis, labels)
+    _label(ax.yaxis, labels)
+    ax.set(xlabel="predicted", ylabel="true")
+    return ax
+
+
+def precision_curve(
+    ratio: float, band: tuple[float, float] | None, prevalence: float, ax: Axes | None
+) -> Axes:
+    """Draw the precision of a test whose positive likelihood ratio is `ratio`."""
+
+    def precision(prior: Any, ratio: float) -> Any:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return prior / (prior + np.divide(1 - prior, ratio))
+
+    ax = axes(ax, (6, 3.5))
+    grid = np.geomspace(min(1e-4, prevalence / 10 or 1), 0.9999, 300)
+    ax.plot(grid, precision(grid, ratio), color=_COLOR)
+    if band:
+        low, high = (precision(grid, end) for end in band)
+        ax.fill_between(grid, low, high, color=_COLOR, alpha=0.2, label="95% interval")
+    here = precision(prevalence, ratio)
+    ax.plot(prevalence, here, "o", color="black", label=f"{here:.3g} at {prevalence:.3g}")
+    ax.set(xscale="log", xlabel="prevalence", ylabel="precision", ylim=(0, 1.03))
+    ax.legend()
+    return ax
+
+
+def _label(axis: Any, labels: Sequence[Any]) -> None:
+    step = -(-len(labels) // _MOST_TICKS)
+    texts = [f"{x:.4g}" if isinstance(x, float) else literal(x) for x in labels[::step]]
+    crowded = axis.axis_name == "x" and len(texts) * max(map(len, texts)) > 40
+    style = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
+    axis.set_ticks(range(0, len(labels), step), texts, **style)

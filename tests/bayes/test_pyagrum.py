@@ -1,0 +1,52 @@
+"""The standard networks, against an independent reader and engine."""
+
+import gzip
+import re
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from cfund.bayes import Network
+
+pyagrum = pytest.importorskip("pyagrum")
+
+NETWORKS = (
+    "alarm andes asia cancer child hailfinder hepar2 insurance link munin1 pathfinder pigs sachs "
+    "water win95pts"
+)
+
+
+def load_peer(path, folder):
+    text = gzip.decompress(path.read_bytes()).decode()
+    if path.name.startswith("child"):  # pyAgrum cannot read states such as <5 and Asy/Patch.
+        odd = r"[<>]=?[\d.]+|\d+-\d+\w*|12\+|Asy/Patch|Transp\."
+        text = re.sub(odd, lambda match: "s" + match[0].encode().hex(), text)
+    (folder / "peer.bif").write_text(text)
+    return pyagrum.loadBN(str(folder / "peer.bif"))
+
+
+@pytest.mark.parametrize("name", NETWORKS.split())
+def test_posteriors(shared, tmp_path, name):
+    path = shared / "networks" / f"{name}.bif.gz"
+    net, peer = Network.read(path), load_peer(path, tmp_path)
+    rng = np.random.default_rng(0)
+    sample = net.sample(3, rng=rng)
+    for row in range(3):
+        target, *observed = rng.permutation(net.variables)[:5].tolist()
+        evidence = {v: str(sample[v][row]) for v in observed}
+        engine = pyagrum.LazyPropagation(peer)
+        engine.setTargets({target})
+        engine.setEvidence({v: net.states(v).index(state) for v, state in evidence.items()})
+        expected = engine.posterior(target).toarray()
+        assert_allclose(list(net.query(target, evidence).values()), expected, atol=1e-6)
+        table = {v: sample[v] for v in observed}
+        assert_allclose(net.predict_proba(table, target)[row], expected, atol=1e-6)
+
+
+def test_pyagrum_reads_what_is_written(tmp_path, asia):
+    asia.write(tmp_path / "asia.bif")
+    engine = pyagrum.LazyPropagation(pyagrum.loadBN(str(tmp_path / "asia.bif")))
+    engine.setEvidence(evidence := {"dysp": "yes"})
+    for name, belief in asia.marginals(evidence).items():
+        assert_allclose(list(belief.values()), engine.posterior(name).toarray(), atol=1e-6)
