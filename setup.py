@@ -12,7 +12,8 @@ from setuptools.command.build_ext import build_ext
 # Each module links the entry points that it wraps. They reach the kernels and the thread pool
 # through the context, which _cfund_core owns.
 C_SOURCES = {
-    "_cfund_core": ["runtime/*.c", "runtime/isa/*.c"],
+    "_cfund_core": ["runtime/*.c", "runtime/isa/*.c", "api/copy.c"],
+    "_layers": ["api/layers/*.c"],
     "_conv": ["api/conv*.c"],
     "_training": ["api/training.c"],
 }

@@ -24,6 +24,9 @@ cdef extern from "cfund.h" nogil:
     const char *cfund_supported_isa(int index)
     int cfund_get_num_threads(const cfund_context *context)
     cfund_status cfund_set_num_threads(cfund_context *context, int threads)
+    cfund_status cfund_copy(
+        const cfund_context *context, cfund_dtype dtype, const cfund_tensor *source,
+        const cfund_tensor *target)
 
 
 MAX_THREADS = CFUND_MAX_THREADS
@@ -232,6 +235,29 @@ def empty_like(cnp.ndarray array not None):
     return new_array(array.ndim, array.shape, number_type(array.descr), is_channels_last(array))
 
 
+cpdef cnp.ndarray copy(cnp.ndarray array, bint channels_last):
+    """Return an aligned copy, in C order or channels-last. Floats are copied by all threads."""
+    if array is None:
+        raise TypeError("expected an array, got None")
+    cdef int typenum = number_type(array.descr)
+    result = new_array(array.ndim, array.shape, typenum, channels_last)
+    if not (
+        typenum in (cnp.NPY_FLOAT32, cnp.NPY_FLOAT64)
+        and cnp.PyArray_ISBEHAVED_RO(array)
+        and 2 <= array.ndim <= 5
+    ):
+        cnp.PyArray_CopyInto(result, array)
+        return result
+    cdef cfund_dtype dtype = dtype_of(array)
+    cdef cfund_tensor source, target
+    to_tensor(array, dtype, &source)
+    to_tensor(result, dtype, &target)
+    with nogil:
+        status = cfund_copy(the_context, dtype, &source, &target)
+    check(status)
+    return result
+
+
 cdef Block block_under(cnp.ndarray array):
     base = array
     while isinstance(base, cnp.ndarray):
@@ -261,9 +287,7 @@ def retain(cnp.ndarray array not None):
     cdef Block block = block_under(array)
     if block is not None and block.sealed and not cnp.PyArray_ISWRITEABLE(array):
         return array
-    copy = empty_like(array)
-    cnp.PyArray_CopyInto(copy, array)
-    return seal(copy)
+    return seal(copy(array, is_channels_last(array)))
 
 
 # ---- Conversions to the C API ----

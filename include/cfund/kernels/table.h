@@ -1,8 +1,8 @@
 /* Every kernel, compiled for one instruction set and one dtype. The including file has chosen both,
  * and names the table in CFUND_TABLE. */
 #include "cfund/kernels/conv/passes.h"
-#include "cfund/kernels/activation.h"
 #include "cfund/kernels/training/entries.h"
+#include "cfund/kernels/layers/table.h"
 
 const cfund_kernels CFUND_TABLE = {
     .lanes = LANES,
@@ -10,6 +10,7 @@ const cfund_kernels CFUND_TABLE = {
     .panel_vecs = PANEL_VECS,
     .conv = &CONV_KERNELS,
     .training = &training_entries,
+    .layers = &LAYER_KERNELS,
 };
 
 #if defined(CFUND_TARGET_PUSHED)

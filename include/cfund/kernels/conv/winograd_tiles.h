@@ -6,6 +6,7 @@
 #ifndef CFUND_WINOGRAD_TILES_H
 #define CFUND_WINOGRAD_TILES_H
 
+#include "cfund/kernels/lanes.h"
 #include "cfund/kernels/conv/blocks.h"
 #include "cfund/kernels/conv/winograd_transforms.h"
 
@@ -85,17 +86,6 @@ static winograd_block begin_winograd(const conv_task *t, conv_window w, conv_vie
         b.tile_count *= along;
     }
     return b;
-}
-
-CFUND_INLINE vec load_lanes(const real *at, ptrdiff_t lanes) {
-    return lanes >= LANES ? vload(at) : vload_part(at, lanes);
-}
-
-CFUND_INLINE void store_lanes(real *at, vec x, ptrdiff_t lanes) {
-    if (lanes >= LANES)
-        vstore(at, x);
-    else
-        vstore_part(at, x, lanes);
 }
 
 static inline int is_within_ratio(double tile_energy, double part_energy, double cell_ratio) {

@@ -1,0 +1,137 @@
+/* The jobs that api/layers/ and api/copy.c plan, and kernels/layers/ runs. */
+#ifndef CFUND_LAYERS_H
+#define CFUND_LAYERS_H
+
+#include "cfund/runtime/context.h"
+
+/* A task takes about this many elements: it stays in L1, and outweighs the cost of claiming it. */
+#define LAYER_CHUNK 4096
+/* What an element costs a pass that only waits for memory. */
+#define STREAM_CYCLES 0.25
+
+/* A batch of matrices. Rows are the axis along which `to` varies fastest. */
+typedef struct {
+    const void *from;
+    void *to;
+    ptrdiff_t shape[5], from_strides[5], to_strides[5]; /* rows, columns, then the batch */
+    ptrdiff_t block[2];                                 /* the rows and columns of a task */
+} copy_job;
+
+/* Work on each element, or on each set of channels. */
+typedef struct {
+    cfund_layout layout;
+    const void *x, *other; /* `other` is the addend or, in a backward pass, dy */
+    void *out;
+    int backward;
+    cfund_activation activation;
+    int logarithm;
+    double rate;
+    uint64_t key;
+} pointwise_job;
+
+/* Pooling and its gradient both gather: each target cell reduces a box of source cells. */
+typedef enum { GATHER_MAX, GATHER_WINNER, GATHER_MEAN, GATHER_ROUTE, GATHER_SHARE } gather_mode;
+
+typedef struct {
+    ptrdiff_t first, count;
+} cell_span;
+
+typedef struct {
+    gather_mode mode;
+    int relu;
+    ptrdiff_t from[3], to[3], step[3];
+    const cell_span *spans[3]; /* for each target cell of an axis */
+    /* Of a mean, the factors of each output's weight. Of a maximum, the terms of each input's mark:
+     * a number that no other cell of a window shares, by which `winners` names it. */
+    const void *values[3];
+    const void *source;
+    void *target, *winners;
+
+    /* A task takes `band` cells along `axis` of one image of `width` channels-last channels. With
+     * channels first, it transposes `width` of the planes into such an image, on its stage. */
+    ptrdiff_t planes, width, band, bands;
+    int axis;
+    char *stages; /* or NULL, for channels-last */
+    ptrdiff_t stage_bytes, staged_target;
+} gather_job;
+
+/* With c = x - pivot, z = c scale + shift, and g = dy wherever a ReLU of z lets it through: */
+typedef enum {
+    NORM_MOMENTS,   /* sums c and c c */
+    NORM_GRADIENTS, /* sums g and g c */
+    NORM_OUTPUT,    /* writes z */
+    NORM_FIXED_DX,  /* writes g scale */
+    NORM_DX         /* writes g scale + c slope + offset */
+} norm_pass;
+
+enum { NORM_PIVOT, NORM_SCALE, NORM_SHIFT, NORM_SLOPE, NORM_OFFSET, NORM_TERMS };
+
+/* A task takes a part of the batch's positions, and a group of the channels. */
+typedef struct {
+    norm_pass pass;
+    cfund_layout layout;
+    const ptrdiff_t *lengths;
+    int relu;
+    ptrdiff_t part, parts, group, groups;
+    const void *x, *dy;
+    void *out;
+    void *terms;  /* (NORM_TERMS, channels) */
+    double *sums; /* (parts, 2, channels) */
+} batch_norm_job;
+
+/* A task takes `part` rows. */
+typedef struct {
+    const cfund_layer_norm *layer;
+    ptrdiff_t part;
+    const void *x, *dy;
+    void *out;
+    double *sums; /* (parts, 2, columns), or NULL */
+} layer_norm_job;
+
+struct layer_kernels {
+    /* The pool is reached through this, since api/ does not link with runtime/. */
+    void (*run)(cfund_pool *pool, int workers, ptrdiff_t count, cfund_task *task, void *job);
+    cfund_task *copy, *activate, *dropout, *softmax, *gather, *plane_mean, *batch_norm, *layer_norm;
+};
+
+static inline const struct layer_kernels *layer_kernels(const cfund_context *context,
+                                                        cfund_dtype dtype) {
+    return context->kernels[dtype]->layers;
+}
+
+static inline cfund_status run_layer(const cfund_context *context, cfund_dtype dtype, int workers,
+                                     ptrdiff_t count, cfund_task *task, void *job) {
+    const uint64_t control = cfund_flush_denormals();
+    layer_kernels(context, dtype)->run(context->pool, workers, count, task, job);
+    cfund_fp_set(control);
+    return CFUND_OK;
+}
+
+static inline ptrdiff_t layout_size(cfund_layout layout) {
+    return capped_product(capped_product(layout.samples, layout.channels), layout.positions);
+}
+
+static inline cfund_status check_layout(cfund_dtype dtype, cfund_layout layout) {
+    if (!is_dtype(dtype)) return CFUND_BAD_ARGUMENT;
+    if (layout.samples < 0 || layout.channels < 0 || layout.positions < 0) return CFUND_BAD_SHAPE;
+    const ptrdiff_t longest = most(most(layout.samples, layout.channels), layout.positions);
+    return most(longest, layout_size(layout)) < CFUND_SIZE_LIMIT ? CFUND_OK : CFUND_TOO_LARGE;
+}
+
+/* Sums about a pivot give the variance as a difference. Is it free of cancellation and overflow? */
+static inline int is_near_pivot(double distance, double variance) {
+    return distance * distance <= 16 * variance && variance - variance == 0;
+}
+
+static inline double get_real(cfund_dtype dtype, const void *array, ptrdiff_t index) {
+    return dtype == CFUND_FLOAT32 ? ((const float *)array)[index] : ((const double *)array)[index];
+}
+
+static inline void put_real(cfund_dtype dtype, void *array, ptrdiff_t index, double value) {
+    if (dtype == CFUND_FLOAT32)
+        ((float *)array)[index] = (float)value;
+    else
+        ((double *)array)[index] = value;
+}
+
+#endif

@@ -1,0 +1,22 @@
+/* Vectors that may be partly filled. Where n is the constant LANES, the checks compile away. */
+#ifndef CFUND_LANES_H
+#define CFUND_LANES_H
+
+CFUND_INLINE vec load_lanes(const real *at, ptrdiff_t n) {
+    return n >= LANES ? vload(at) : vload_part(at, n);
+}
+
+CFUND_INLINE void store_lanes(real *at, vec x, ptrdiff_t n) {
+    if (n >= LANES)
+        vstore(at, x);
+    else
+        vstore_part(at, x, n);
+}
+
+/* The first n lanes of x, and `rest` after them. */
+CFUND_INLINE vec keep_lanes(vec x, ptrdiff_t n, real rest) {
+    static const real index[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return n >= LANES ? x : vselect(vless(vload(index), vset((real)n)), x, vset(rest));
+}
+
+#endif

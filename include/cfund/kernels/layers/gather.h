@@ -1,0 +1,194 @@
+/* Pooling, upsampling and their gradients. Each target cell reduces a box of source cells, so a
+ * task owns its outputs and writes each once. Lanes are channels: planes in C order are transposed,
+ * a band at a time, which costs less than the trip to memory. */
+
+#define GATHER_MAX_VECS 4
+/* A sum along a row starts afresh after this many cells, to keep its rounding small. */
+#define GATHER_DEPTH 256
+
+/* Channels-last cells of `width` channels. Indices are those of the whole image, less the origin.
+ */
+typedef struct {
+    const real *source;
+    real *target, *winners;
+    ptrdiff_t width, source_origin, target_origin;
+} gather_image;
+
+/* Takes in one source cell. `value` is its mark, its weight, or the mark of the target. */
+CFUND_INLINE void gather_tap(gather_mode mode, int vecs, ptrdiff_t n, const real *source,
+                             const real *winners, vec value, vec *result, vec *winner) {
+    CFUND_UNROLL
+    for (int v = 0; v < vecs; v++) {
+        const vec x = load_lanes(source + v * LANES, n);
+        if (mode == GATHER_MEAN) {
+            result[v] = vadd(result[v], x);
+        } else if (mode == GATHER_SHARE) {
+            result[v] = vfma(x, value, result[v]);
+        } else if (mode == GATHER_ROUTE) {
+            const vmask won = vequal(load_lanes(winners + v * LANES, n), value);
+            result[v] = vselect(won, vadd(result[v], x), result[v]);
+        } else {
+            const vmask is_number = vequal(x, x);
+            if (mode == GATHER_WINNER)
+                winner[v] =
+                    vselect(vless(result[v], x), value, vselect(is_number, winner[v], value));
+            result[v] = vselect(is_number, vmax(x, result[v]), x);
+        }
+    }
+}
+
+/* Target cells `first` to `end` of row (d, h), on `vecs` vectors of n channels from c on. */
+CFUND_INLINE void gather_cells(const gather_job *job, gather_image image, gather_mode mode,
+                               int vecs, ptrdiff_t n, ptrdiff_t c, ptrdiff_t d, ptrdiff_t h,
+                               ptrdiff_t first, ptrdiff_t end) {
+    const int picks = mode == GATHER_MAX || mode == GATHER_WINNER;
+    const real *by_depth = job->values[0], *by_height = job->values[1], *by_width = job->values[2];
+    const cell_span deep = job->spans[0][d], high = job->spans[1][h], *spans = job->spans[2];
+    const ptrdiff_t width = image.width, step = job->step[2];
+    const ptrdiff_t row_pitch = job->from[2] * width, slab_pitch = job->from[1] * row_pitch;
+    const ptrdiff_t deep_step = job->step[0], high_step = job->step[1];
+    const int relu = job->relu;
+    ptrdiff_t to = ((d * job->to[1] + h) * job->to[2] + first) * width + c;
+
+    for (ptrdiff_t w = first; w < end; w++, to += width) {
+        const cell_span wide = spans[w];
+        vec result[GATHER_MAX_VECS], winner[GATHER_MAX_VECS], value = vset(0);
+        if (mode == GATHER_WINNER)
+            value = vset(
+                relu ? -1 : by_depth[deep.first] + by_height[high.first] + by_width[wide.first]);
+        if (mode == GATHER_ROUTE) value = vset(by_depth[d] + by_height[h] + by_width[w]);
+        CFUND_UNROLL
+        for (int v = 0; v < vecs; v++) {
+            result[v] = vset(picks && !relu ? -(real)INFINITY : 0);
+            winner[v] = value;
+        }
+
+        for (ptrdiff_t i = 0, z = deep.first; i < deep.count; i++, z += deep_step) {
+            for (ptrdiff_t j = 0, y = high.first; j < high.count; j++, y += high_step) {
+                ptrdiff_t x = wide.first, at = z * slab_pitch + y * row_pitch + x * width + c;
+                for (ptrdiff_t left = wide.count; left > 0;) {
+                    const int sums = mode == GATHER_MEAN || mode == GATHER_SHARE;
+                    vec part[GATHER_MAX_VECS] = {vset(0), vset(0), vset(0), vset(0)};
+                    const ptrdiff_t stop = sums ? most(left - GATHER_DEPTH, 0) : 0;
+                    do {
+                        if (mode == GATHER_WINNER)
+                            value = vset(by_depth[z] + by_height[y] + by_width[x]);
+                        if (mode == GATHER_SHARE)
+                            value = vset(by_depth[z] * by_height[y] * by_width[x]);
+                        gather_tap(mode, vecs, n, image.source + (at - image.source_origin),
+                                   mode == GATHER_ROUTE ? image.winners + at : NULL, value,
+                                   sums ? part : result, winner);
+                        x += step, at += step * width;
+                    } while (--left > stop);
+                    CFUND_UNROLL
+                    for (int v = 0; v < vecs; v++)
+                        if (sums) result[v] = vadd(result[v], part[v]);
+                }
+            }
+        }
+
+        if (mode == GATHER_MEAN) value = vset(by_depth[d] * by_height[h] * by_width[w]);
+        CFUND_UNROLL
+        for (int v = 0; v < vecs; v++) {
+            store_lanes(image.target + (to - image.target_origin) + v * LANES,
+                        mode == GATHER_MEAN ? vmul(result[v], value) : result[v], n);
+            if (mode == GATHER_WINNER) store_lanes(image.winners + to + v * LANES, winner[v], n);
+        }
+    }
+}
+
+CFUND_INLINE void gather_row(const gather_job *job, gather_image image, gather_mode mode,
+                             ptrdiff_t d, ptrdiff_t h, ptrdiff_t first, ptrdiff_t end) {
+    ptrdiff_t c = 0;
+    for (; c + 4 * LANES <= image.width; c += 4 * LANES)
+        gather_cells(job, image, mode, 4, LANES, c, d, h, first, end);
+    if (c + 2 * LANES <= image.width) {
+        gather_cells(job, image, mode, 2, LANES, c, d, h, first, end);
+        c += 2 * LANES;
+    }
+    for (; c < image.width; c += LANES)
+        gather_cells(job, image, mode, 1, least(LANES, image.width - c), c, d, h, first, end);
+}
+
+/* Target cells `first` to `end` along the job's axis, and all along the later ones. */
+static void gather_band(const gather_job *job, gather_image image, ptrdiff_t first, ptrdiff_t end) {
+    ptrdiff_t low[3] = {0, 0, 0}, high[3] = {job->to[0], job->to[1], job->to[2]};
+    low[job->axis] = first;
+    high[job->axis] = end;
+#define CASE(mode)                                                                                 \
+    case mode: gather_row(job, image, mode, d, h, low[2], high[2]); break
+    for (ptrdiff_t d = low[0]; d < high[0]; d++) {
+        for (ptrdiff_t h = low[1]; h < high[1]; h++) {
+            switch (job->mode) {
+                CASE(GATHER_MAX);
+                CASE(GATHER_WINNER);
+                CASE(GATHER_MEAN);
+                CASE(GATHER_ROUTE);
+                CASE(GATHER_SHARE);
+            }
+        }
+    }
+#undef CASE
+}
+
+/* The source cells, along the job's axis, that target cells `first` to `end` read. */
+static cell_span gather_reach(const gather_job *job, ptrdiff_t first, ptrdiff_t end) {
+    ptrdiff_t low = job->from[job->axis], high = 0;
+    for (ptrdiff_t i = first; i < end; i++) {
+        const cell_span span = job->spans[job->axis][i];
+        low = least(low, span.first);
+        if (span.count) high = most(high, span.first + (span.count - 1) * job->step[job->axis] + 1);
+    }
+    return (cell_span){low, most(high - low, 0)};
+}
+
+static void gather_band_task(void *argument, ptrdiff_t task, int worker) {
+    const gather_job *job = argument;
+    const ptrdiff_t sources = job->from[0] * job->from[1] * job->from[2];
+    const ptrdiff_t targets = job->to[0] * job->to[1] * job->to[2];
+    const ptrdiff_t plane = task / job->bands * job->width, first = task % job->bands * job->band;
+    const ptrdiff_t end = least(first + job->band, job->to[job->axis]);
+    const ptrdiff_t width = least(job->width, job->planes - plane);
+    const real *source = (const real *)job->source + plane * sources;
+    real *target = (real *)job->target + plane * targets, *winners = job->winners;
+    /* The winners stay channels-last, since only these kernels read them. */
+    if (winners) winners += plane * (job->mode == GATHER_ROUTE ? sources : targets);
+    if (!job->stages) {
+        gather_band(job, (gather_image){source, target, winners, width, 0, 0}, first, end);
+        return;
+    }
+
+    const ptrdiff_t source_slab = sources / job->from[job->axis];
+    const ptrdiff_t target_slab = targets / job->to[job->axis];
+    const cell_span reach = gather_reach(job, first, end);
+    char *stage = job->stages + worker * job->stage_bytes;
+    const gather_image image = {
+        (real *)stage, (real *)(stage + job->staged_target), winners,
+        width,         reach.first * source_slab * width,    first * target_slab * width};
+    copy_matrix((real *)stage, width, 1, source + reach.first * source_slab, 1, sources,
+                reach.count * source_slab, width);
+    gather_band(job, image, first, end);
+    copy_matrix(target + first * target_slab, 1, targets, image.target, width, 1,
+                (end - first) * target_slab, width);
+}
+
+/* The mean of whole planes in C order, or its gradient. A task takes `band` planes. */
+static void plane_mean_task(void *argument, ptrdiff_t task, int worker) {
+    const gather_job *job = argument;
+    const ptrdiff_t *shape = job->mode == GATHER_MEAN ? job->from : job->to;
+    const ptrdiff_t cells = shape[0] * shape[1] * shape[2];
+    const ptrdiff_t end = least((task + 1) * job->band, job->planes);
+    const double share = 1 / (double)cells;
+    const norm_view view = {job->source, .relu = 0};
+    real *target = job->target;
+    (void)worker;
+    for (ptrdiff_t plane = task * job->band; plane < end; plane++) {
+        if (job->mode == GATHER_MEAN) {
+            double sum = 0, squares = 0;
+            norm_run(&view, NORM_MOMENTS, plane * cells, cells, &sum, &squares);
+            target[plane] = (real)(sum * share);
+        } else {
+            fill(target + plane * cells, (real)(view.x[plane] * share), cells);
+        }
+    }
+}

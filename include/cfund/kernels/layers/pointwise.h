@@ -1,0 +1,80 @@
+/* Copies, sums, activations and dropout. */
+
+static void copy_task(void *argument, ptrdiff_t task, int worker) {
+    const copy_job *job = argument;
+    const real *from = job->from;
+    real *to = job->to;
+    ptrdiff_t counts[5];
+    (void)worker;
+    for (int axis = 0; axis < 5; axis++) {
+        const ptrdiff_t block = axis < 2 ? job->block[axis] : 1;
+        const ptrdiff_t blocks = axis < 2 ? ceil_div(job->shape[axis], block) : job->shape[axis];
+        ptrdiff_t first = 0;
+        if (blocks > 1) first = task % blocks * block, task /= blocks;
+        counts[axis] = least(block, job->shape[axis] - first);
+        from += first * job->from_strides[axis];
+        to += first * job->to_strides[axis];
+    }
+    copy_matrix(to, job->to_strides[0], job->to_strides[1], from, job->from_strides[0],
+                job->from_strides[1], counts[0], counts[1]);
+}
+
+static inline ptrdiff_t chunk_end(const pointwise_job *job, ptrdiff_t task) {
+    const cfund_layout layout = job->layout;
+    return least((task + 1) * LAYER_CHUNK, layout.samples * layout.channels * layout.positions);
+}
+
+static void activate_task(void *argument, ptrdiff_t task, int worker) {
+    const pointwise_job *job = argument;
+    const ptrdiff_t first = task * LAYER_CHUNK, count = chunk_end(job, task) - first;
+    const real *x = (const real *)job->x + first;
+    const real *other = job->other ? (const real *)job->other + first : NULL;
+    real *out = (real *)job->out + first;
+    (void)worker;
+    if (job->backward) {
+        activate_backward(out, other, x, count, job->activation);
+        return;
+    }
+    if (other) {
+        ptrdiff_t i = 0;
+        for (; i + LANES <= count; i += LANES)
+            vstore(out + i, vadd(vload(x + i), vload(other + i)));
+        for (; i < count; i++) out[i] = x[i] + other[i];
+    }
+    activate(out, other ? out : x, count, job->activation);
+}
+
+/* Hashes each element's index, which rises by `step`, with both halves of the key. The vector
+ * headers have no integers, so this loop is left to the compiler. */
+static inline void dropout_run(real *restrict y, const real *restrict x, ptrdiff_t count,
+                               uint32_t index, uint32_t step, const pointwise_job *job) {
+    const uint32_t odd = 0x9e3779b1u, salt = (uint32_t)(job->key >> 32);
+    const int32_t threshold = (int32_t)(job->rate * INT32_MAX);
+    const real gain = job->rate < 1 ? (real)(1 / (1 - job->rate)) : 0;
+    uint32_t state = index * odd + (uint32_t)job->key;
+    for (ptrdiff_t i = 0; i < count; i++, state += step * odd) {
+        uint32_t hash = (state ^ state >> 16) * 0x85ebca6bu + salt;
+        hash = (hash ^ hash >> 13) * 0xc2b2ae35u;
+        hash = (hash ^ hash >> 16) * odd;
+        y[i] = x[i] * (gain * (real)((int32_t)(hash >> 1) >= threshold));
+    }
+}
+
+/* Indices are those of C order, so in channels-last memory they jump along each row. */
+static void dropout_task(void *argument, ptrdiff_t task, int worker) {
+    const pointwise_job *job = argument;
+    const ptrdiff_t channels = job->layout.channels, positions = job->layout.positions;
+    const ptrdiff_t first = task * LAYER_CHUNK, end = chunk_end(job, task);
+    const real *x = job->x;
+    real *y = job->out;
+    (void)worker;
+    if (!job->layout.channels_last) {
+        dropout_run(y + first, x + first, end - first, (uint32_t)first, 1, job);
+        return;
+    }
+    for (ptrdiff_t row = ceil_div(first, channels); row * channels < end; row++) {
+        const ptrdiff_t position = row % positions, index = (row - position) * channels + position;
+        dropout_run(y + row * channels, x + row * channels, channels, (uint32_t)index,
+                    (uint32_t)positions, job);
+    }
+}

@@ -1,0 +1,114 @@
+/* Softmax and its logarithm, over a series of vectors. With channels last, the series is one row
+ * and its lanes are folded together; otherwise each lane is a position of its own. */
+
+typedef struct {
+    ptrdiff_t count, stride; /* the vectors */
+    ptrdiff_t lanes, last;   /* in use in each, and in the last */
+    int folded;
+} softmax_series;
+
+/* Runs a statement for each vector, which is at `at` and has `n` lanes. */
+#define FOR_SERIES(series, statement)                                                              \
+    do {                                                                                           \
+        ptrdiff_t at = 0, n = series.lanes;                                                        \
+        for (ptrdiff_t left = series.count; left > 1; left--, at += series.stride) statement;      \
+        n = series.last;                                                                           \
+        statement;                                                                                 \
+    } while (0)
+
+CFUND_INLINE vec softmax_total(vec x, softmax_series series) {
+    return series.folded ? vset(vsum(x)) : x;
+}
+
+/* log x for x from 1 to 2^64: halves x down to below 2. */
+CFUND_INLINE vec log_of_total(vec x) {
+    vec halvings = vset(0);
+    CFUND_UNROLL
+    for (int bit = 5; bit >= 0; bit--) {
+        const real power = (real)((uint64_t)1 << (1 << bit));
+        const vmask small = vless(x, vset(power));
+        x = vselect(small, x, vmul(x, vset(1 / power)));
+        halvings = vselect(small, halvings, vadd(halvings, vset((real)(1 << bit))));
+    }
+    return vfma(halvings, vset((real)0.6931471805599453), log1p_of_fraction(vsub(x, vset(1))));
+}
+
+/* Adds with Kahan's correction, since a vocabulary has very many terms. */
+CFUND_INLINE vec softmax_add(vec *total, vec *lost, vec term) {
+    const vec corrected = vadd(term, *lost), sum = vadd(*total, corrected);
+    *lost = vsub(corrected, vsub(sum, *total));
+    *total = sum;
+    return term;
+}
+
+CFUND_INLINE void softmax_forward(real *y, const real *x, softmax_series series, int logarithm) {
+    vec top = vset(-REAL_MAX), total = vset(0), lost = vset(0);
+    FOR_SERIES(series, top = vmax(top, keep_lanes(load_lanes(x + at, n), n, -REAL_MAX)));
+    if (series.folded) {
+        CFUND_UNROLL
+        for (int stage = 0; stage < 4; stage++)
+            if (LANES >> stage > 1) top = vmax(vzip_low(top, top), vzip_high(top, top));
+    }
+    FOR_SERIES(series, {
+        const vec term = keep_lanes(vexp(vsub(load_lanes(x + at, n), top)), n, 0);
+        store_lanes(y + at, softmax_add(&total, &lost, term), n);
+    });
+    total = softmax_total(total, series);
+    if (logarithm) {
+        /* A total of zero means that every input was -inf, for which the result is NaN. */
+        const vec shift = vmul(log_of_total(total), vdiv(total, total));
+        FOR_SERIES(series, store_lanes(y + at, vsub(vsub(load_lanes(x + at, n), top), shift), n));
+    } else {
+        const vec scale = vdiv(vset(1), total);
+        FOR_SERIES(series, store_lanes(y + at, vmul(load_lanes(y + at, n), scale), n));
+    }
+}
+
+/* dx = y (dy - sum dy y), or dy - exp(y) sum dy for the logarithm. */
+CFUND_INLINE void softmax_backward(real *dx, const real *dy, const real *y, softmax_series series,
+                                   int logarithm) {
+    vec total = vset(0), lost = vset(0);
+    FOR_SERIES(series, {
+        const vec g = load_lanes(dy + at, n);
+        softmax_add(&total, &lost, logarithm ? g : vmul(g, load_lanes(y + at, n)));
+    });
+    total = softmax_total(total, series);
+    FOR_SERIES(series, {
+        const vec g = load_lanes(dy + at, n);
+        const vec out = load_lanes(y + at, n);
+        store_lanes(dx + at, logarithm ? vfnma(vexp(out), total, g) : vmul(out, vsub(g, total)), n);
+    });
+}
+
+#undef FOR_SERIES
+
+CFUND_INLINE void softmax_at(const pointwise_job *job, ptrdiff_t at, softmax_series series) {
+    real *out = (real *)job->out + at;
+    const real *x = (const real *)job->x + at;
+    if (job->backward)
+        softmax_backward(out, (const real *)job->other + at, x, series, job->logarithm);
+    else
+        softmax_forward(out, x, series, job->logarithm);
+}
+
+static void softmax_task(void *argument, ptrdiff_t task, int worker) {
+    const pointwise_job *job = argument;
+    const ptrdiff_t channels = job->layout.channels, positions = job->layout.positions;
+    const ptrdiff_t first = ceil_div(task * LAYER_CHUNK, channels);
+    const ptrdiff_t end = ceil_div(chunk_end(job, task), channels);
+    (void)worker;
+    if (job->layout.channels_last || positions == 1) {
+        const ptrdiff_t count = ceil_div(channels, LANES);
+        const softmax_series row = {count, LANES, LANES, channels - (count - 1) * LANES, 1};
+        for (ptrdiff_t i = first; i < end; i++) softmax_at(job, i * channels, row);
+        return;
+    }
+    for (ptrdiff_t start = first - first % positions; start < end; start += positions) {
+        const ptrdiff_t stop = least(end - start, positions);
+        for (ptrdiff_t i = round_up(most(first - start, 0), LANES); i < stop; i += LANES) {
+            const ptrdiff_t lanes = least(LANES, positions - i);
+            softmax_at(job, start * channels + i,
+                       (softmax_series){channels, positions, lanes, lanes, 0});
+        }
+    }
+}
