@@ -1,0 +1,283 @@
+"""The base class of every layer and model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from cfund._cfund_core import retain, seal
+from cfund._checks import Array, Seed, as_array, flag
+from cfund.nn import _slots
+from cfund.nn._box import Box
+from cfund.nn._run import current_run
+from cfund.nn._trace import accepts, call, trace
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+_BOOKKEEPING = ("_arrays", "_buffers", "_cache", "_frozen")
+_PLAIN = frozenset({bool, int, float, str, type(None)})
+
+
+class LoadedKeys(NamedTuple):
+    """The keys that a lenient `load_state_dict` has passed over."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+class Module:
+    """A layer or a model: write `forward`, and get `vjp`, state dicts and streaming.
+
+    Modules in attributes, lists, tuples and dicts are its children. An array of floats in an
+    attribute is a parameter, unless the name starts with an underscore; see also
+    `register_buffer`. Such arrays are read-only copies, replaced by assignment. To tie two
+    weights, assign one to the other.
+
+    Under `vjp`, `forward` gets boxes in place of arrays. They support layers, ``+ - *``, slicing,
+    reshape, transpose, `concat` and `stack`. For any other operation, write a module with its own
+    ``vjp(x)`` that returns ``y, backward``, where ``backward(dy)`` returns ``dx, grads``.
+
+    Attributes
+    ----------
+    stepwise : bool
+        Set it on a module with its own `vjp` whose output at each time step depends on that step
+        alone. It can then stream, and takes a padded batch in one call.
+
+    Examples
+    --------
+    >>> from cfund import nn
+    >>> class Scale(nn.Module):
+    ...     def __init__(self):
+    ...         self.weight = np.array([2.0, 3.0])
+    ...
+    ...     def forward(self, x):
+    ...         return x * self.weight
+    >>> y, backward = Scale().vjp(np.array([10.0, 20.0]))
+    >>> backward(np.ones(2))
+    (array([2., 3.]), {'weight': array([10., 20.])})
+    """
+
+    stepwise: ClassVar[bool] = False
+    _own_vjp: ClassVar[bool] = False  # Whether a user's subclass defines `vjp`.
+    _needs_time_axis = False  # Whether this layer takes time on one axis and no other.
+
+    _arrays: dict[str, Array]  # Parameters and buffers, sealed.
+    _buffers: set[str]
+    _cache: dict[Any, Any]  # Whatever follows from the attributes: emptied when one changes.
+    _frozen: bool
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        # Here and not in __init__, which subclasses need not call.
+        self = super().__new__(cls)
+        vars(self).update(_arrays={}, _buffers=set(), _cache={}, _frozen=False)
+        return self
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "vjp" in vars(cls) and not cls.__module__.startswith("cfund.nn."):
+            cls._own_vjp = True
+
+    # ---- Running ----
+
+    if TYPE_CHECKING:
+        forward: Callable[..., Any]  # Each subclass chooses its own arguments.
+    else:
+
+        def forward(self, *args, **kwargs):
+            """Compute the output. Subclasses write this, and users call the module itself."""
+            raise NotImplementedError(f"{type(self).__name__} must define forward")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Run inference. Pass ``lengths=`` for a padded batch of sequences."""
+        run = current_run()
+        if run is not None:
+            return call(run, self, args, kwargs)
+        if "lengths" in kwargs and not accepts(type(self).forward, "lengths"):
+            if kwargs["lengths"] is not None:
+                return trace(self, args, kwargs).output
+            del kwargs["lengths"]
+        return self.forward(*args, **kwargs)
+
+    def vjp(
+        self, *args: Any, training: bool = True, rng: Seed = None, **kwargs: Any
+    ) -> tuple[Any, Callable[..., tuple[Any, dict[str, Array]]]]:
+        """Return the output, and the function that takes its gradient back through the module.
+
+        Parameters
+        ----------
+        *args
+            The arguments of `forward`. Arrays of floats, also in tuples and dicts, get gradients.
+        training : bool
+            False differentiates the inference pass: no dropout, and running statistics.
+        rng : int or numpy.random.Generator, optional
+            The source of dropout, in place of each layer's own.
+        **kwargs
+            ``lengths=`` for a padded batch, ``truncate=k`` to cut the gradient of recurrent layers
+            every k steps, and constants for `forward`.
+
+        Returns
+        -------
+        y : array
+            The read-only output, or a tuple or dict of them.
+        backward : callable
+            ``backward(dy)`` returns ``dx, grads``. `dx` is a tuple if there are several `args`.
+            `grads` has each parameter that is not frozen, a shared one under its first name.
+        """
+        truncate = None if accepts(type(self).forward, "truncate") else kwargs.pop("truncate", None)
+        result = trace(
+            self,
+            args,
+            kwargs,
+            record=True,
+            training=flag(training, "training"),
+            rng=rng,
+            truncate=truncate,
+            derive=True,
+        )
+        return result.output, result.backward
+
+    def _stream_fault(self) -> str | None:
+        """Say why this layer cannot take a sequence in chunks, as in "looks ahead", if it can't."""
+        return None
+
+    # ---- Children ----
+
+    def named_children(self) -> Iterator[tuple[str, Module]]:
+        """Yield the modules directly inside this one, with their names in the state dict."""
+        for name, value in vars(self).items():
+            if type(value) not in _PLAIN and name not in _BOOKKEEPING:
+                yield from _modules_in(name, value)
+
+    def named_modules(self) -> dict[str, Module]:
+        """Return this module (named "") and each one below it, a shared one by its first name."""
+        names: dict[int, tuple[str, Module]] = {}
+        for name, module in _slots.walk(self):
+            names.setdefault(id(module), (name, module))
+        return dict(names.values())
+
+    # ---- Parameters and buffers ----
+
+    def parameters(self) -> dict[str, Array]:
+        """Return the parameters that are not frozen, with the keys of `vjp`'s gradients."""
+        return {name: slot.value for name, slot in _slots.slots(self).items() if slot.trainable}
+
+    def state_dict(self) -> dict[str, Array]:
+        """Return every parameter and buffer under PyTorch's keys, as read-only arrays."""
+        return {
+            f"{prefix}.{name}" if prefix else name: array
+            for prefix, module in _slots.walk(self)
+            for name, array in module._arrays.items()
+        }
+
+    def load_state_dict(self, mapping: Mapping[str, ArrayLike], strict: bool = True) -> LoadedKeys:
+        """Copy arrays into the module: all of them or, after an error, none.
+
+        Parameters
+        ----------
+        mapping : mapping from names to arrays
+            Values are converted to the dtype of what they replace. A shared array needs only one
+            of its names.
+        strict : bool
+            False passes over missing and unknown keys. A wrong shape is always an error.
+        """
+        return LoadedKeys(*_slots.load(self, mapping, flag(strict, "strict")))
+
+    def register_buffer(self, name: str, array: ArrayLike) -> None:
+        """Add an array that is saved with the parameters but not trained."""
+        self._store(name, as_array(array, name))
+        self._buffers.add(name)
+
+    def freeze(self) -> Self:
+        """Give this module and all below it inference behaviour and no parameter gradients."""
+        for _, module in _slots.walk(self):
+            module._frozen = True
+        return self
+
+    def unfreeze(self) -> Self:
+        """Undo `freeze`, for this module and all below it."""
+        for _, module in _slots.walk(self):
+            module._frozen = False
+        return self
+
+    @property
+    def frozen(self) -> bool:
+        """Whether `freeze` has been called on this module or on one that holds it."""
+        return self._frozen
+
+    def _store(self, name: str, array: Array) -> None:
+        """Keep a sealed, C-ordered array; one that is so already keeps its identity."""
+        self._arrays[name] = retain(array) if array.flags.c_contiguous else seal(array.copy())
+        vars(self).pop(name, None)
+        self._cache.clear()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._cache.clear()
+        if hasattr(getattr(type(self), name, None), "__set__"):  # A property decides for itself.
+            super().__setattr__(name, value)
+        elif name in self._arrays and value is not None:
+            array, dtype = as_array(value, name), self._arrays[name].dtype
+            self._store(name, array.astype(dtype, casting="same_kind", copy=False))
+        elif isinstance(value, np.ndarray) and value.dtype.kind == "f" and name[0] != "_":
+            self._store(name, as_array(value, name))
+        else:
+            self._arrays.pop(name, None)
+            super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        self._cache.clear()
+        self._buffers.discard(name)
+        if self._arrays.pop(name, None) is None:
+            super().__delattr__(name)
+
+    def __getattr__(self, name: str) -> Any:
+        array = vars(self).get("_arrays", {}).get(name)
+        if array is None:
+            return super().__getattribute__(name)
+        run = current_run()
+        if run is not None and (node := run.parameters.get(id(array))) is not None:
+            return Box(run, array, node)  # So that no use of it in `forward` escapes the tape.
+        return array
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self._arrays]
+
+    # ---- Copying and printing ----
+
+    def __getstate__(self) -> dict[str, Any]:
+        arrays = {name: _slots.Pickled.of(array) for name, array in self._arrays.items()}
+        return vars(self) | {"_arrays": arrays, "_buffers": set(self._buffers), "_cache": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        arrays = {name: pickled.array for name, pickled in state["_arrays"].items()}
+        vars(self).update(state, _arrays=arrays)
+
+    def extra_repr(self) -> str:
+        """Return the options that `repr` shows between the brackets."""
+        return ""
+
+    def __repr__(self) -> str:
+        return self._describe(())
+
+    def _describe(self, above: tuple[Module, ...]) -> str:
+        above = (*above, self)
+        lines = [
+            f"({name}): {child._describe(above)}"
+            for name, child in self.named_children()
+            if child not in above
+        ]
+        if not lines:
+            return f"{type(self).__name__}({self.extra_repr()})"
+        body = "\n".join(filter(None, [self.extra_repr(), *lines])).replace("\n", "\n  ")
+        return f"{type(self).__name__}(\n  {body}\n)"
+
+
+def _modules_in(name: str, value: Any) -> Iterator[tuple[str, Module]]:
+    if isinstance(value, Module):
+        yield name, value
+    elif isinstance(value, (list, tuple, dict)):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if type(item) not in _PLAIN:
+                yield from _modules_in(f"{name}.{key}", item)

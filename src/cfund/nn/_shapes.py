@@ -1,0 +1,135 @@
+"""Layers that only rearrange an array."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.lib.array_utils import normalize_axis_index
+
+from cfund._checks import as_array, integer
+from cfund.nn._box import Box
+from cfund.nn._module import Module
+
+_ANY_AXIS = -64  # NumPy's arrays have at most 64 axes.
+
+
+def _array(x: Any) -> Any:
+    return x if isinstance(x, Box) else as_array(x, "x")
+
+
+class Identity(Module):
+    """Return the input as it is: a stand-in for a layer that has been taken out."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def forward(self, x: Any) -> Any:
+        """Return `x`."""
+        return _array(x)
+
+
+class Flatten(Module):
+    """Merge a run of axes into one, in C order.
+
+    Parameters
+    ----------
+    start_dim, end_dim : int
+        The first and last axis to merge. By default all but the batch.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> Flatten()(np.ones((2, 3, 4))).shape
+    (2, 12)
+    """
+
+    def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
+        self.start_dim = integer(start_dim, "start_dim", _ANY_AXIS)
+        self.end_dim = integer(end_dim, "end_dim", _ANY_AXIS)
+
+    def forward(self, x: Any) -> Any:
+        """Return `x` with the axes merged."""
+        x = _array(x)
+        start = normalize_axis_index(self.start_dim, x.ndim, "start_dim")
+        end = normalize_axis_index(self.end_dim, x.ndim, "end_dim") + 1
+        if start >= end:
+            raise ValueError(f"start_dim must not come after end_dim, got {self!r} for {x.shape}")
+        return x.reshape(*x.shape[:start], math.prod(x.shape[start:end]), *x.shape[end:])
+
+    def extra_repr(self) -> str:
+        """Return the axes."""
+        return f"start_dim={self.start_dim}, end_dim={self.end_dim}"
+
+
+class Unflatten(Module):
+    """Split one axis into several.
+
+    Parameters
+    ----------
+    dim : int
+        The axis to split.
+    unflattened_size : sequence of int
+        The sizes of the new axes. One may be -1.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> Unflatten(1, (3, -1))(np.ones((2, 12))).shape
+    (2, 3, 4)
+    """
+
+    def __init__(self, dim: int, unflattened_size: Sequence[int]) -> None:
+        self.dim = integer(dim, "dim", _ANY_AXIS)
+        if not isinstance(unflattened_size, (tuple, list)):
+            raise TypeError(f"unflattened_size must be a tuple of sizes, got {unflattened_size!r}")
+        sizes = tuple(integer(size, "unflattened_size", -1) for size in unflattened_size)
+        if not sizes or 0 in sizes or sizes.count(-1) > 1:
+            raise ValueError(f"unflattened_size must be positive but for one -1, got {sizes}")
+        self.unflattened_size = sizes
+
+    def forward(self, x: Any) -> Any:
+        """Return `x` with the axis split."""
+        x = _array(x)
+        axis = normalize_axis_index(self.dim, x.ndim, "dim")
+        rest = x.shape[axis] // abs(math.prod(self.unflattened_size))
+        sizes = [rest if size == -1 else size for size in self.unflattened_size]
+        if math.prod(sizes) != x.shape[axis]:
+            raise ValueError(
+                f"axis {self.dim} of x must split into {self.unflattened_size}, got shape {x.shape}"
+            )
+        return x.reshape(*x.shape[:axis], *sizes, *x.shape[axis + 1 :])
+
+    def extra_repr(self) -> str:
+        """Return the axis and the sizes."""
+        return f"{self.dim}, {self.unflattened_size}"
+
+
+class Transpose(Module):
+    """Swap two axes, without a copy.
+
+    Parameters
+    ----------
+    dim0, dim1 : int
+        By default the last two, which turns the (N, C, T) of `Conv1d` into the (N, T, C) of a
+        recurrent layer, and back.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> Transpose(1, 2)(np.ones((2, 3, 4))).shape
+    (2, 4, 3)
+    """
+
+    def __init__(self, dim0: int = -2, dim1: int = -1) -> None:
+        self.dim0 = integer(dim0, "dim0", _ANY_AXIS)
+        self.dim1 = integer(dim1, "dim1", _ANY_AXIS)
+
+    def forward(self, x: Any) -> Any:
+        """Return a view of `x` with the axes swapped."""
+        return _array(x).swapaxes(self.dim0, self.dim1)
+
+    def extra_repr(self) -> str:
+        """Return the axes."""
+        return f"{self.dim0}, {self.dim1}"

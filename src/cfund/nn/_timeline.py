@@ -1,0 +1,185 @@
+"""Following time through a model, so that neither padding nor chunking changes a result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from cfund._checks import Array
+from cfund.nn._box import Box, boxed, finished
+from cfund.nn._run import Run
+from cfund.nn._slots import walk
+from cfund.nn._steps import Shape, Steps, TimeAxisError, check_lengths
+from cfund.nn._trees import map_leaves
+
+if TYPE_CHECKING:
+    from cfund.nn._module import Module
+
+
+def follow_time(
+    run: Run, module: Module, function: Callable[[Box], Any], x: Any, lengths: Any
+) -> Any:
+    """Return ``function(x)``, the work of `module`, with the time axis of `x` marked.
+
+    Nothing in `x` says which axis that is: (N, T, C), (N, C, T) and (T, N, C) are all in use. So
+    each that fits is tried in turn, until a layer that needs time on a certain axis finds it there.
+    A wrong guess ends at the first such layer.
+    """
+    box = boxed(run, x)
+    outer = box.binding
+    if outer is not None and outer.lengths is not None:
+        if lengths is not outer.lengths:
+            lengths = check_lengths(lengths, len(outer.lengths), box.shape[outer.axis])
+            box = Box(run, box.value, box.node, outer._replace(lengths=lengths)).masked()
+        return function(box)
+
+    def attempt(steps: Steps) -> Any:
+        output = function(Box(run, box.value, box.node, steps).masked())
+        return output if lengths is None else map_leaves(_release, output)
+
+    axis = outer.axis if outer else run.carry.axis if run.carry else None
+    guesses = _guesses(box.shape, lengths, axis, run.carry is not None)
+    if axis is not None:
+        return attempt(guesses[0])
+    modules = [inner for _, inner in walk(module)]
+    needs_time = any(inner._needs_time_axis for inner in modules)
+    tape, states = len(run.tape), dict(run.states)
+    statistics = [(inner, dict(inner._arrays)) for inner in modules if inner._buffers]
+    failures: list[tuple[tuple[int, bool], Exception]] = []
+    for steps in guesses:
+        checks, layers = run.time_checks, run.layers_run
+        try:
+            output = attempt(steps)
+            if run.time_checks > checks or not needs_time:
+                if run.carry is not None:
+                    run.carry.axis = steps.axis
+                return output
+            raise TimeAxisError(f"time reaches none of the layers of {type(module).__name__}")
+        except ValueError as error:
+            wrong_axis = isinstance(error, TimeAxisError)
+            failures.append(((run.layers_run - layers, not wrong_axis), error))
+            del run.tape[tape:]
+            run.states = dict(states)
+            for inner, arrays in statistics:
+                inner._arrays.update(arrays)
+                inner._cache.clear()
+            if not wrong_axis and (run.time_checks > checks or not needs_time):
+                raise
+    raise max(failures, key=lambda failure: failure[0])[1]  # The guess that went furthest.
+
+
+def time_axes(ndim: int) -> list[int]:
+    """Return the axes where an input of `ndim` axes may have time, the likeliest first."""
+    return [axis for axis in dict.fromkeys((1, ndim - 1, 0)) if 0 <= axis < ndim]
+
+
+def _guesses(shape: Shape, lengths: Any, axis: int | None, streaming: bool) -> list[Steps]:
+    axes = [a for a in (time_axes(len(shape)) if axis is None else [axis]) if a < len(shape)]
+    if not axes or (lengths is not None and len(shape) < 2):
+        batch = "" if lengths is None else "a batch axis and "
+        raise ValueError(f"x must have {batch}a time axis, got shape {shape}")
+    if lengths is None:
+        return [Steps(a, streaming=streaming) for a in axes]
+    lengths = check_lengths(lengths)
+    guesses = [
+        Steps(a, int(a == 0), lengths, streaming)
+        for a in axes
+        if shape[int(a == 0)] == len(lengths) and shape[a] >= lengths.max(initial=0)
+    ]
+    if not guesses:
+        raise ValueError(
+            "lengths must have one entry for each sequence, at most the number of steps; got "
+            f"{len(lengths)} entries up to {lengths.max(initial=0)} for x of shape {shape}"
+        )
+    return guesses
+
+
+def _release(y: Any) -> Any:
+    """Zero the padding of an output, and hand its lengths back to the caller."""
+    if not isinstance(y, Box) or y.steps is None:
+        return y
+    box = y.masked()
+    return Box(y.run, box.value, box.node, y.steps._replace(binding=y.steps.streaming))
+
+
+def by_length(
+    x: Box, function: Callable[[Box], Box], size: int | None = None, shortest: int = 1
+) -> Box:
+    """Apply `function` to the sequences of each length apart, without their padding.
+
+    This is right for any operation that treats the records of a batch separately. The result has
+    `size` steps (by default, as many as its longest part) if the parts differ in length or `size`
+    is given. Sequences below the `shortest` length give zeros.
+    """
+    run, steps = x.run, x.steps
+    assert steps is not None
+    assert steps.lengths is not None
+    batch, axis, shape, dtype = steps.batch, steps.axis, x.shape, x.dtype
+    lengths = [n for n in np.unique(steps.lengths).tolist() if n >= shortest]
+    groups = [np.flatnonzero(steps.lengths == n) for n in lengths]
+    if not groups:  # No record has an output, but its shape must come from somewhere.
+        lengths, groups = [shape[axis]], [np.arange(0)]
+
+    def where(rows: Array, length: int | None) -> tuple[Any, ...]:
+        key: list[Any] = [slice(None)] * 2 if length is None else [slice(None)] * len(shape)
+        if length is None:
+            return (rows,)
+        key[batch or 0], key[axis] = rows, slice(length)
+        return tuple(key[: max(axis, batch or 0) + 1])
+
+    def scatter(shape: Shape, dtype: Any, keys: list[Any], parts: Any) -> Array:
+        whole = np.zeros(shape, dtype)
+        for key, part in zip(keys, parts, strict=True):
+            if part is not None:
+                whole[key] = part
+        return whole
+
+    sources = list(map(where, groups, lengths))
+    nodes = run.record([x.node], lambda *dys: [scatter(shape, dtype, sources, dys)], len(groups))
+    parts = [
+        boxed(run, function(Box(run, finished(run, x.value[key]), node)), "the output")
+        for key, node in zip(sources, nodes, strict=True)
+    ]
+    out_shape, out_steps = list(parts[0].shape), None
+    if parts[0].ndim < len(shape):  # Time is gone, which leaves the batch first.
+        targets = [where(rows, None) for rows in groups]
+        out_shape[0] = len(steps.lengths)
+    else:
+        sizes = [part.shape[axis] for part in parts]
+        targets = list(map(where, groups, sizes))
+        out_shape[batch or 0] = len(steps.lengths)
+        out_shape[axis] = shape[axis] if sizes == lengths else max(sizes)
+        if size is not None or sizes == lengths or len(set(sizes)) > 1:
+            out_shape[axis] = out_shape[axis] if size is None else size
+            out_lengths = np.zeros_like(steps.lengths)
+            for rows, n in zip(groups, sizes, strict=True):
+                out_lengths[rows] = n
+            out_steps = steps._replace(lengths=out_lengths)
+    value = scatter(tuple(out_shape), parts[0].dtype, targets, [part.value for part in parts])
+    (node,) = run.record([part.node for part in parts], lambda dy: [dy[key] for key in targets])
+    return Box(run, finished(run, value), node, out_steps)
+
+
+def without_padding(x: Box, function: Callable[[Box], Box]) -> Box:
+    """Apply `function` to all the true steps of a batch at once, as one (steps, channels) array."""
+    run, steps = x.run, x.steps
+    assert steps is not None
+    padding = steps.padding(x.shape)
+    if padding is None:
+        y = function(Box(run, x.value, x.node))
+        return Box(run, y.value, y.node, steps)
+    valid, shape = ~padding, x.shape
+
+    def gather(array: Array) -> Array:
+        rows: Array = steps.leading(array)[valid]
+        return rows
+
+    def scatter(rows: Array) -> Array:
+        array = np.zeros(shape, rows.dtype)
+        steps.leading(array)[valid] = rows
+        return array
+
+    y = function(x.derive(finished(run, gather(x.value)), scatter, None))
+    return y.derive(finished(run, scatter(y.value)), gather, steps)
