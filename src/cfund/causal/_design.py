@@ -30,8 +30,8 @@ class _Part(NamedTuple):
 class Design:
     """An intercept, the `variables`, and `products` of them, on `rows` rows.
 
-    Numbers are centred and scaled unless `raw`, which keeps the normal equations well conditioned
-    and changes no fitted value. A category's first label has no term unless `all_labels`.
+    Unless `raw`, numbers are centred, which keeps the normal equations well conditioned and
+    changes no fitted value. A category's first label has no term unless `all_labels`.
     """
 
     def __init__(
@@ -45,14 +45,14 @@ class Design:
     ) -> None:
         self.variables, self.rows = variables, rows
         parts: dict[Node, list[_Part]] = {}
-        self._scaling: dict[Node, tuple[float, float]] = {}
+        self._centres: dict[Node, float] = {}
         for name, variable in variables.items():
             if isinstance(variable, Categories):
                 codes = range(0 if all_labels else 1, len(variable.labels))
                 parts[name] = [_Part(name, code) for code in codes]
             else:
                 parts[name] = [_Part(name, None)]
-                self._scaling[name] = (0.0, 1.0) if raw else _centre_and_scale(variable)
+                self._centres[name] = 0.0 if raw else float(variable.mean())
         groups = [[parts[name] for name in group] for group in [*zip(variables), *products]]
         sizes = [prod(map(len, group)) for group in groups]
         if sum(sizes) > MOST_TERMS:
@@ -113,20 +113,22 @@ class Design:
         """Return Xᵀ diag(weights) X."""
         return np.asarray(sum((block * weights[rows]) @ block.T for rows, block in self.blocks()))
 
+    def split_gram(self, group: Array) -> Array:
+        """Return XᵀX for the rows outside `group`, and for those inside it."""
+        grams = np.zeros((2, len(self), len(self)))
+        for rows, block in self.blocks():
+            for gram, members in zip(grams, (~group[rows], group[rows]), strict=True):
+                part = block.compress(members, axis=1)
+                gram += part @ part.T
+        return grams
+
     def _fill(self, line: Array, part: _Part, rows: slice) -> Array:
         variable = self.variables[part.column]
         if isinstance(variable, Categories):
-            line[:] = variable.codes[rows] == part.code
+            line[:] = (variable.codes[rows] == part.code).view(np.uint8)  # Bytes convert faster.
         else:
-            centre, scale = self._scaling[part.column]
-            np.subtract(variable[rows], centre, out=line)
-            line *= scale
+            np.subtract(variable[rows], self._centres[part.column], out=line)
         return line
-
-
-def _centre_and_scale(values: Array) -> tuple[float, float]:
-    span = float(values.max() - values.min())
-    return float(values.mean()), 1 / span if span else 0.0
 
 
 def aliased(gram: Array) -> list[int]:

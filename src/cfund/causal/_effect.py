@@ -139,7 +139,7 @@ def effect(
     checks = Positivity(study.variables, study.treated, target, lenient)
     checks.check_categories()
     if models.fits_a_regression:
-        checks.check_terms(study.design)
+        checks.check_terms(study.design, study.grams)
     propensity = study.propensity
     checks.check_propensity(propensity.prediction, study.design)
     checks.check_gaps(propensity.prediction)
@@ -148,9 +148,10 @@ def effect(
         checks.check_weights(propensity.prediction, weighting.weights)
 
     means = []
-    for arm in (~study.treated, study.treated):
-        observed = target == "att" and arm is study.treated  # Their own mean needs no model.
-        fit = None if method == "ipw" or observed else study.fit_outcome(y, arm)
+    for is_treated in (False, True):
+        arm = study.treated == is_treated
+        observed = target == "att" and is_treated  # Their own mean needs no model.
+        fit = None if method == "ipw" or observed else study.fit_outcome(y, is_treated)
         weighted = weighting if method != "regression" or observed else None
         means.append(arm_mean(y, arm, checks.target, fit, propensity, weighted))
     control, exposed = means

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from cfund._checks import Array
 from cfund._optional import require
 from cfund.causal._design import Design, inverse
 
 _MOST_STEPS = 200
-_CONVERGED = 1e-10  # Newton's decrement: the squared distance to the optimum, in standard errors.
-_LARGEST_LOGIT = 300.0  # Beyond this, the square of a probability would underflow.
+_CONVERGED = 1e-12  # Newton's decrement per row: about the mean square of the logits' last step.
+_LARGEST_LOGIT = 300.0  # Beyond this, a probability is 0 or 1 to any precision.
 
 
 @dataclass
@@ -51,33 +52,36 @@ class Regression(Fit):
         return result
 
 
-def linear(design: Design, y: Array, used: Array) -> Regression:
-    """Fit by least squares."""
-    inverse_hessian = inverse(design.gram(used))
+def linear(design: Design, y: Array, used: Array, gram: Array) -> Regression:
+    """Fit by least squares; `gram` is XᵀX on the rows `used`."""
+    inverse_hessian = inverse(gram)
     centre = y.mean(where=used)
     prediction = centre + design.dot(inverse_hessian @ design.project((y - centre) * used))
     return Regression(prediction, design, y, used, inverse_hessian, is_logistic=False)
 
 
-def logistic(design: Design, y: Array, used: Array) -> Regression:
+def logistic(design: Design, y: Array, used: Array, gram: Array) -> Regression:
     """Fit by Newton's method, halving any step that lowers the likelihood.
 
     Where the classes separate, the coefficients grow without bound but the predictions converge.
     """
-    prediction = np.empty(design.rows)
-    coefficients, step = np.zeros(len(design)), np.zeros(len(design))
-    ones = np.count_nonzero(y[used])
-    coefficients[0] = np.log((ones + 0.5) / (np.count_nonzero(used) - ones + 0.5))
-    best = np.inf
+    # At a constant rate, the Hessian is a multiple of `gram`, so the first step is nearly free.
+    count, ones = gram[0, 0], np.count_nonzero(np.logical_and(y, used))
+    rate = (ones + 0.5) / (count + 1)
+    best = -ones * np.log(rate) - (count - ones) * np.log1p(-rate)
+    coefficients = np.zeros(len(design))
+    coefficients[0] = special.logit(rate)
+    step = inverse(gram) @ design.project((y - rate) * used) / (rate * (1 - rate))
     for _ in range(_MOST_STEPS):
-        loss, gradient, hessian = _derivatives(design, y, used, coefficients + step, prediction)
+        loss, gradient, hessian = _derivatives(design, y, used, coefficients + step)
         if loss > best * (1 + 1e-12):
             step /= 2
             continue
         best, coefficients = loss, coefficients + step
         inverse_hessian = inverse(hessian)
         step = inverse_hessian @ gradient
-        if step @ gradient < _CONVERGED:
+        if step @ gradient < _CONVERGED * count:
+            prediction = special.expit(design.dot(coefficients + step))
             return Regression(prediction, design, y, used, inverse_hessian, is_logistic=True)
     raise ValueError(
         f"a logistic model did not converge in {_MOST_STEPS} steps; look for extreme values "
@@ -86,20 +90,20 @@ def logistic(design: Design, y: Array, used: Array) -> Regression:
 
 
 def _derivatives(
-    design: Design, y: Array, used: Array, coefficients: Array, prediction: Array
+    design: Design, y: Array, used: Array, coefficients: Array
 ) -> tuple[float, Array, Array]:
-    """Return minus the log likelihood, its descent direction and Hessian; fill `prediction`."""
+    """Return the log likelihood's negative, its gradient, and its Hessian's negative."""
     loss, gradient, hessian = 0.0, np.zeros(len(design)), np.zeros((len(design), len(design)))
     for rows, block in design.blocks():
         sign = 2.0 * y[rows] - 1
-        odds = np.exp(np.clip(-sign * (coefficients @ block), -_LARGEST_LOGIT, _LARGEST_LOGIT))
-        right = 1 / (1 + odds)  # The probability of the class that the row has.
-        wrong = odds * right
-        prediction[rows] = np.where(sign > 0, right, wrong)
-        wrong *= used[rows]
-        loss += np.log1p(odds) @ used[rows]
-        gradient += block @ (sign * wrong)
-        hessian += (block * (right * wrong)) @ block.T
+        logits = np.clip(sign * (coefficients @ block), -_LARGEST_LOGIT, _LARGEST_LOGIT)
+        root = np.exp(logits / -2) * used[rows]
+        odds = root**2  # Against the class that the row has; 0 for a row that is not used.
+        right = 1 / (1 + odds)
+        loss -= np.log(right).sum()
+        gradient += block @ (sign * odds * right)
+        scaled = block * (root * right)
+        hessian += scaled @ scaled.T
     return loss, gradient, hessian
 
 

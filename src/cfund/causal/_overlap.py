@@ -41,7 +41,7 @@ def balance(design: Design, treated: Array, weights: Array) -> dict[str, Balance
         sums += [block @ arms.T, block**2 @ arms.T, block @ (arms * weights[rows]).T]
     mean, square, weighted = sums[:, 1:] / sums[:, :1]
     spread = np.sqrt(np.maximum(square - mean**2, 0).mean(1))
-    spread[spread == 0] = np.inf
+    spread[spread <= 1e-7 * np.abs(mean).max(1)] = np.inf  # A constant, but for rounding.
     before, after = ((np.diff(each)[:, 0] / spread).tolist() for each in (mean, weighted))
     return {
         design.name(i + 1): Balance(*pair) for i, pair in enumerate(zip(before, after, strict=True))
@@ -90,7 +90,7 @@ class Positivity:
             if len(column.labels) == 2 or isinstance(self.variables[name], Categories):
                 self._check_strata({name: column}, None)
 
-    def check_terms(self, design: Design) -> None:
+    def check_terms(self, design: Design, grams: Array) -> None:
         """Refuse a model whose terms an arm cannot tell apart, although the whole table can."""
         for arm in self.arms:
             if (count := np.count_nonzero(arm.rows)) <= len(design):
@@ -98,7 +98,7 @@ class Positivity:
                     f"{count} {arm.name} rows are too few for a model of {len(design)} terms; "
                     "use fewer confounders, squares or interactions, or merge categories"
                 )
-            if terms := aliased(design.gram(arm.rows)):
+            if terms := aliased(grams[int(arm.is_treated)]):
                 self._fail(
                     f"among the {arm.name} rows, {design.name(terms[0])} is constant or fixed by "
                     "the other confounders, so they cannot stand for rows where it is not",
@@ -170,9 +170,10 @@ class Positivity:
     def _check_strata(self, columns: Mapping[Node, Categories], propensity: Array | None) -> None:
         """Refuse a stratum that an arm lacks; given `propensity`, only if that is no accident."""
         stratum, count = strata(columns.values(), len(self.treated))
-        sizes = np.bincount(stratum[self.target], minlength=count)
+        by_arm = np.bincount(2 * stratum + self.treated, minlength=2 * count).reshape(-1, 2).T
+        sizes = by_arm.sum(0) if len(self.arms) == 2 else by_arm[1]
         for arm in self.arms:
-            lacking = (np.bincount(stratum[arm.rows], minlength=count) == 0) & (sizes > 0)
+            lacking = (by_arm[int(arm.is_treated)] == 0) & (sizes > 0)
             if propensity is not None and lacking.any():
                 lacking &= np.bincount(stratum, arm.chance(propensity)) >= NO_ACCIDENT
             if lacking.any():

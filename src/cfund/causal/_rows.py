@@ -15,6 +15,7 @@ Variable: TypeAlias = Array | Categories
 
 _FEW_VALUES = 10
 _SAMPLE = 256
+_LARGEST = 1e50  # Sums of fourth powers stay finite.
 
 
 def name_list(value: Any, argument: str) -> list[Any]:
@@ -111,8 +112,8 @@ class Rows:
     def numbers(self, name: Node) -> Array:
         """Return a column as finite float64."""
         values = self._select(self.table[name].numbers())
-        if count := np.count_nonzero(np.isinf(values)):
-            raise ValueError(f"column {name!r} must be finite, but is infinite in {count} rows")
+        if abs(worst := max(values.min(), values.max(), key=abs)) > _LARGEST:
+            raise ValueError(f"column {name!r} must be finite, within ±{_LARGEST:g}; got {worst:g}")
         return values
 
     def categories(self, name: Node) -> Categories:

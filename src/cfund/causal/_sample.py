@@ -17,7 +17,7 @@ from cfund.causal._design import Design, aliased
 from cfund.causal._models import CrossFitter, Fit, linear, logistic
 from cfund.causal._rows import Variable, is_binary
 
-_SEPARATED = 1e-6  # A logistic fit that is this close on every row has no optimum.
+_SEPARATED = 1e-3  # A logistic fit that is this close on every row has no optimum.
 
 
 @dataclass
@@ -87,22 +87,20 @@ class Sample:
     models: Models
 
     def __post_init__(self) -> None:
+        self.design = self.new_design()
         self.redundant: list[tuple[Node, str]] = []  # Each is a column, and a term of it.
+        if self.models.fits_a_regression:
+            grams = self.design.split_gram(self.treated)
+            extra = aliased(grams.sum(0))
+            self.redundant = [(self.design.terms[i][0].column, self.design.name(i)) for i in extra]
+            self.design.drop(extra)
+            self.grams = np.delete(np.delete(grams, extra, 1), extra, 2)  # Controls', treated's.
 
     def by_arm(self, rows: Array) -> list[int]:
         return [int(np.count_nonzero(rows & arm)) for arm in (~self.treated, self.treated)]
 
     def new_design(self, **options: bool) -> Design:
         return Design(self.variables, self.products, len(self.treated), **options)
-
-    @cached_property
-    def design(self) -> Design:
-        design = self.new_design()
-        if self.models.fits_a_regression:
-            extra = aliased(design.gram(np.ones_like(self.treated)))
-            self.redundant = [(design.terms[i][0].column, design.name(i)) for i in extra]
-            design.drop(extra)
-        return design
 
     @cached_property
     def cross_fitter(self) -> CrossFitter:
@@ -115,16 +113,16 @@ class Sample:
     def propensity(self) -> Fit:
         everyone = np.ones_like(self.treated)
         if isinstance(self.models.propensity, str):
-            return logistic(self.design, self.treated, everyone)
+            return logistic(self.design, self.treated, everyone, self.grams.sum(0))
         return self.cross_fitter.fit(self.models.propensity, self.treated, everyone)
 
-    def fit_outcome(self, y: Array, arm: Array) -> Fit:
-        model = self.models.outcome_for(y)
+    def fit_outcome(self, y: Array, treated: bool) -> Fit:
+        model, arm = self.models.outcome_for(y), self.treated == treated
         if not isinstance(model, str):
             return self.cross_fitter.fit(model, y, arm)
         if model == "linear":
-            return linear(self.design, y, arm)
-        fit = logistic(self.design, y, arm)
+            return linear(self.design, y, arm, self.grams[int(treated)])
+        fit = logistic(self.design, y, arm, self.grams[int(treated)])
         if np.ptp(y[arm]) and np.abs(y - fit.prediction).max(where=arm, initial=0) < _SEPARATED:
             raise ValueError(
                 "in one arm the confounders separate the outcome's 0s from its 1s, so a logistic "
