@@ -163,6 +163,11 @@ def test_units_and_redundant_columns_change_nothing():
     assert result.columns["twin"] == "numeric, twin is redundant and left out"
 
 
+def test_terms_from_an_iterator_survive_the_refit_after_trimming():
+    result = effect(interactions=iter([("x", "site")]), trim=0.1)
+    assert result.columns["x"] == "numeric, times 'site'"
+
+
 def test_labelled_arms():
     table = TABLE | {"t": np.where(TABLE["t"], "drug", "placebo")}
     assert effect(table, treated="drug").estimate == pytest.approx(effect().estimate)

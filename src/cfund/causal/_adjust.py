@@ -306,7 +306,7 @@ class Adjustment:
 
     def _estimate(self, value: float, variance: float, count: float) -> Estimate:
         if not self._cells.whole:
-            return Estimate(value, math.nan, (math.nan, math.nan))
+            return Estimate(value)
         if self._cells.binary:
             return proportion(value, variance, count, self.level)
         return symmetric(value, variance, self.level, count - 1)

@@ -16,7 +16,7 @@ from cfund.causal._rows import Variable
 
 MOST_TERMS = 2000
 _BLOCK_CELLS = 1 << 16  # A block and one scaled copy of it stay in L2.
-_FEWEST_ROWS = 1024
+_FEWEST_ROWS = 4096  # In a block; with fewer, the calls cost more than the arithmetic.
 _ALIASED = 1e-12  # A term adds nothing if earlier ones leave less of its sum of squares than this.
 
 

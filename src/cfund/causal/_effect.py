@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,7 @@ def effect(
     graph: Graph | str | None = None,
     categorical: Any = None,
     squares: Any = None,
-    interactions: Sequence[Sequence[Node]] = (),
+    interactions: Iterable[Sequence[Node]] = (),
     method: str = "aipw",
     target: str = "ate",
     missing: str = "raise",
@@ -118,13 +118,14 @@ def effect(
     data = Table(table)
     names = choose_confounders(data, treatment, outcome, confounders, graph)
     categorical = column_names(data, categorical, "categorical")
+    products = _products(squares, interactions)
     rows = Rows(data, [treatment, outcome, *names], missing=missing)
     labels = _arm_labels(rows, treatment, treated)
 
     def sample() -> Sample:
         variables = {name: rows.variable(name, categorical) for name in names}
         codes, found = rows.categories(treatment)
-        products = _products(variables, squares, interactions)
+        _check_products(products, variables)
         return Sample(variables, products, codes == found.index(labels[1]), models)
 
     study, trimmed = sample(), {}
@@ -215,10 +216,8 @@ def _arm_labels(rows: Rows, treatment: Node, treated: Any) -> tuple[Any, Any]:
     return labels[1 - index], labels[index]
 
 
-def _products(
-    variables: Mapping[Node, Variable], squares: Any, interactions: Any
-) -> list[tuple[Node, ...]]:
-    """Return the squares and interactions as pairs of confounders."""
+def _products(squares: Any, interactions: Any) -> list[tuple[Node, Node]]:
+    """Return the squares and interactions as distinct pairs of names."""
     products = [(name, name) for name in name_list(squares, "squares")]
     for pair in interactions or ():
         if not isinstance(pair, (tuple, list)) or len(pair) != 2:
@@ -226,6 +225,10 @@ def _products(
                 f"interactions must be pairs of names, such as [('age', 'sex')]; got {pair!r}"
             )
         products.append((pair[0], pair[1]))
+    return list({frozenset(pair): pair for pair in products}.values())
+
+
+def _check_products(products: list[tuple[Node, Node]], variables: Mapping[Node, Variable]) -> None:
     for first, second in products:
         for name in (first, second):
             if name not in variables:
@@ -235,7 +238,6 @@ def _products(
                 )
         if first == second and isinstance(variables[first], Categories):
             raise ValueError(f"{first!r} is categorical, and has no square")
-    return list({frozenset(pair): pair for pair in products}.values())
 
 
 def _clip_bounds(clip: Any) -> tuple[float, float]:

@@ -29,13 +29,12 @@ class Estimate(float):
     stderr: float
     interval: tuple[float, float]
 
-    def __new__(cls, value: float, stderr: float, interval: tuple[float, float]) -> Self:
+    def __new__(
+        cls, value: float, stderr: float = math.nan, interval: tuple[float, float] = (math.nan,) * 2
+    ) -> Self:
         self = super().__new__(cls, value)
         self.stderr, self.interval = float(stderr), (float(interval[0]), float(interval[1]))
         return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (float(self), self.stderr, self.interval)
 
     def __str__(self) -> str:
         return repr(float(self))
