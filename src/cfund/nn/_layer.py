@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -25,11 +25,12 @@ from cfund.nn._module import Module
 from cfund.nn._run import Node, Run, current_run, outside_run
 from cfund.nn._slots import converted
 from cfund.nn._steps import Steps, TimeAxisError, check_lengths
-from cfund.nn._timeline import by_length, follow_time, without_padding
+from cfund.nn._timeline import by_length, follow_time
 from cfund.nn._trace import cotangent, parameter_nodes, trace
 from cfund.nn._trees import leaves, leaves_like, map_leaves
 
 Grads: TypeAlias = dict[str, Array]
+Fusion: TypeAlias = dict[str, Any]  # Keywords for `_infer` and `_vjp`, set by `chain`.
 Backward: TypeAlias = Callable[[Array], tuple[Array | None, Grads]]
 
 
@@ -40,6 +41,7 @@ class Mode(NamedTuple):
     need_dx: bool = True  # If not, `backward` may give None for it.
     need_dw: bool = True  # If not, `backward` may give no parameter gradients.
     rng: np.random.Generator | None = None  # Draw from ``mode.rng or self.rng``.
+    lengths: Array | None = None  # For Time.STATISTICS: leave out the steps after these.
 
 
 class Time(enum.Enum):
@@ -48,7 +50,7 @@ class Time(enum.Enum):
     NONE = enum.auto()  # It works on images or volumes, and refuses both.
     ELEMENTS = enum.auto()  # Each element apart: activations, Dropout, Embedding.
     FEATURES = enum.auto()  # Each step apart, mixing the last axis: Linear.
-    STATISTICS = enum.auto()  # (N, C, T), each step apart but for statistics. Takes (M, C) too.
+    STATISTICS = enum.auto()  # (N, C, T), each step apart but for statistics: see `Mode`.
     WINDOWS = enum.auto()  # (N, C, T), mixing steps: see `Layer._output_length`.
 
 
@@ -63,7 +65,7 @@ class BuiltIn(Module):
     """
 
     dtype: np.dtype[Any] | None = None  # Set it first. None computes in the input's precision.
-    _plain: ClassVar[bool] = True  # False in a user's subclass that changes `forward` or `vjp`.
+    _plain = True
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -78,14 +80,16 @@ class BuiltIn(Module):
         return iter(()) if self._plain else super().named_children()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        old = self._arrays.get(name)
-        if old is not None:
-            if value is None:
-                raise TypeError(f"{name} must be an array of shape {old.shape}, got None")
-            is_ready = type(value) is np.ndarray and value.dtype == old.dtype
-            if not (is_ready and value.shape == old.shape):
-                value = converted(value, name, old)
+        old, shape = self._arrays.get(name), self._shape_of(name)
+        if shape is not None and (old is not None or value is not None):
+            dtype = np.dtype(self.dtype) if old is None else old.dtype
+            if not (type(value) is np.ndarray and (value.shape, value.dtype) == (shape, dtype)):
+                value = converted(value, name, shape, dtype)
         super().__setattr__(name, value)
+
+    def _shape_of(self, name: str) -> tuple[int, ...] | None:
+        """Return the shape that the attribute `name` must have, if it is one of the arrays."""
+        return self._arrays[name].shape if name in self._arrays else None
 
     def _input(self, x: Any, name: str = "x") -> Array:
         """Return an input as an aligned array in the dtype that this layer computes in."""
@@ -120,7 +124,7 @@ class Layer(BuiltIn):
 
     `Sequential` fuses layers into the convolution or `Linear` before them. An activation takes
     part by setting `_activation` and, if it can, `_backward_from_output`. BatchNorm takes part by
-    writing `_scale_and_shift`. Any other layer can absorb an activation: see `_with_activation`.
+    writing `_scale_and_shift`. Other layers can absorb a ReLU: see `_takes_relu`.
     """
 
     _time = Time.NONE
@@ -155,7 +159,7 @@ class Layer(BuiltIn):
         """
         return False
 
-    def _stream(self, run: Run, x: Box) -> Box:
+    def _stream(self, run: Run, x: Box, fusion: Fusion) -> Box:
         """Take one chunk, for a layer that overrides `_stream_fault` to allow it."""
         raise NotImplementedError
 
@@ -176,20 +180,8 @@ class Layer(BuiltIn):
         """
         return None
 
-    def _with_activation(self, activation: tuple[str, float]) -> Layer | None:
-        """Return a `_twin` that also applies `activation` to its output, if this layer can.
-
-        If `_commutes` is set, it is offered the activation before it too, as MaxPool is a ReLU.
-        """
-        return None
-
-    _commutes: ClassVar[bool] = False
-
-    def _twin(self, **changes: Any) -> Self:
-        """Return this layer with other attributes, for one call. It shares arrays and `_cache`."""
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), **changes)
-        return twin
+    _takes_relu: ClassVar[bool] = False  # `_infer` and `_vjp` take relu=True, for ReLU(layer(x)).
+    _commutes_with_relu: ClassVar[bool] = False  # It then absorbs a ReLU before it, too.
 
     # ---- The rest is not for subclasses ----
 
@@ -200,9 +192,12 @@ class Layer(BuiltIn):
             if lengths is None:
                 return self._infer(self._input(x))
             return trace(self, (as_array(x, "x"),), {"lengths": lengths}, derive=True).output
-        if lengths is None:
-            return self._trace(run, x)
-        return follow_time(run, self, lambda x: self._trace(run, x), x, lengths)
+        if lengths is not None:
+            return follow_time(run, self, lambda x: Layer.forward(self, x), x, lengths)
+        y = self._trace(run, x, {})
+        if run.observe and self._plain:
+            run.observe(self, np.shape(x), y)
+        return y
 
     __call__ = forward
 
@@ -228,31 +223,29 @@ class Layer(BuiltIn):
             return "does not work on sequences"
         return "mixes steps in a way that is not causal" if self._time is Time.WINDOWS else None
 
-    def _trace(self, run: Run, x: Any) -> Any:
+    def _trace(self, run: Run, x: Any, fusion: Fusion) -> Any:
         """Apply the layer in the course of `run`, with due regard to time."""
         box = boxed(run, x)
         steps = box.follow(lambda steps: self._check_time(steps, box.ndim)) if box.steps else None
         run.layers_run += 1
         if steps is None or self._time in (Time.ELEMENTS, Time.FEATURES):
-            y = self._apply(run, box, steps)
+            y = self._apply(run, box, steps, fusion)
             return y if y.steps or run.recording else y.value
         run.time_checks += steps.binding
         if self._time is Time.STATISTICS:
-            if steps.binding and run.training and not self._frozen:
-                return without_padding(box, lambda rows: self._apply(run, rows, None))
-            return self._apply(run, box, steps)
+            return self._apply(run, box, steps, fusion, steps.lengths if steps.binding else None)
         if steps.streaming:
-            return self._stream(run, box)
+            return self._stream(run, box, fusion)
         after = self._steps_after(steps)
         if not steps.binding or steps.padding(box.shape) is None:
-            return self._apply(run, box, after)
+            return self._apply(run, box, after, fusion)
         if self._pads_with_zeros():
-            return self._apply(run, box.masked(), after)
+            return self._apply(run, box.masked(), after, fusion)
         size = self._output_length(box.shape[-1])
         assert steps.lengths is not None
         usable = steps.lengths if after is None else steps.lengths[after.lengths != 0]
         shortest = int(usable[usable > 0].min(initial=box.shape[-1]))
-        y = by_length(box, lambda part: self._apply(run, part, None), size, shortest)
+        y = by_length(box, lambda part: self._apply(run, part, None, fusion), size, shortest)
         return Box(run, y.value, y.node, after)
 
     def _check_time(self, steps: Steps, ndim: int) -> Steps:
@@ -274,15 +267,19 @@ class Layer(BuiltIn):
         lengths = [n and self._output_length(n) for n in steps.lengths.tolist()]
         return steps._replace(lengths=np.array(lengths, np.intp))
 
-    def _apply(self, run: Run, x: Box, steps: Steps | None) -> Box:
+    def _apply(
+        self, run: Run, x: Box, steps: Steps | None, fusion: Fusion, lengths: Array | None = None
+    ) -> Box:
         """Apply the layer to the whole of `x`, and record it if any gradient depends on it."""
         array = self._input(x.value)
         names, nodes = self._sources(run)
         training = run.training and not self._frozen
-        if x.node is None and not nodes and not training:
-            return Box(run, outside_run(self._infer, array), None, steps)
-        mode = Mode(training, x.node is not None, bool(nodes), run.rng)
-        y, backward = outside_run(self._vjp, array, mode)
+        if x.node is None and not nodes and not training and lengths is None:
+            return Box(run, outside_run(self._infer, array, **fusion), None, steps)
+        mode = Mode(training, x.node is not None, bool(nodes), run.rng, lengths)
+        y, backward = outside_run(self._vjp, array, mode, **fusion)
+        if not run.recording:
+            return Box(run, y.copy(order="K"), None, steps)  # Inference gives writable arrays.
         dtype = y.dtype
 
         def pullback(dy: Array) -> list[Array | None]:
@@ -324,7 +321,10 @@ class SequenceLayer(BuiltIn):
         run = current_run()
         if run is None:
             return self._infer(x, state, lengths, **options)
-        return self._trace(run, boxed(run, x), state, lengths, options)
+        output = self._trace(run, boxed(run, x), state, lengths, options)
+        if run.observe and self._plain:
+            run.observe(self, np.shape(x), output)
+        return output
 
     __call__ = forward
 

@@ -62,6 +62,7 @@ class Module:
 
     stepwise: ClassVar[bool] = False
     _own_vjp: ClassVar[bool] = False  # Whether a user's subclass defines `vjp`.
+    _plain: ClassVar[bool] = False  # Whether it is a built-in layer, with its own `forward`.
     _needs_time_axis = False  # Whether this layer takes time on one axis and no other.
 
     _arrays: dict[str, Array]  # Parameters and buffers, sealed.

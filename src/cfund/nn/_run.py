@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from cfund._cfund_core import empty_like
-from cfund._checks import Array
+from cfund import _layers
+from cfund._checks import FLOAT32, FLOAT64, Array
 
 if TYPE_CHECKING:
     from cfund.nn._module import Module
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 Node: TypeAlias = int | None
 # From the gradient of each output (None counts as zero) to that of each input.
 Pullback: TypeAlias = Callable[..., Sequence[Array | None]]
+# Takes a module, the shape of its first argument, and its output.
+Observer: TypeAlias = Callable[["Module", tuple[int, ...], Any], object]
 
 _Result = TypeVar("_Result")
 
@@ -38,8 +40,9 @@ def outside_run(function: Callable[..., _Result], /, *args: Any, **kwargs: Any) 
 
 def add(a: Array, b: Array) -> Array:
     """Return ``a + b`` as a new array, in the layout of `a` if their shapes agree."""
-    if a.shape == b.shape and a.dtype == b.dtype:
-        return np.add(a, b, out=empty_like(a))
+    alike = a.shape == b.shape and a.dtype == b.dtype
+    if alike and a.dtype in (FLOAT32, FLOAT64) and a.flags.aligned and b.flags.aligned:
+        return _layers.add(a, b)
     return np.asarray(a + b)
 
 
@@ -62,12 +65,14 @@ class Run:
         rng: np.random.Generator | None = None,
         truncate: int | None = None,
         carry: Carry | None = None,
+        observe: Observer | None = None,
     ) -> None:
         self.recording = recording
         self.training = training
         self.rng = rng
         self.truncate = truncate
         self.carry = carry
+        self.observe = observe
         self.states: dict[tuple[Module, int], Any] = {}  # Joins `carry` if the call succeeds.
         self.parameters: dict[int, Node] = {}  # By the identity of the array.
         self.tape: list[tuple[Sequence[Node], range, Pullback]] = []

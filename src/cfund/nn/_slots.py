@@ -59,17 +59,17 @@ def slots(model: Module) -> dict[str, Slot]:
     return {slot.names[0]: slot for slot in found.values()}
 
 
-def converted(value: Any, name: str, like: Array) -> Array:
-    """Return a new C-ordered copy of `value` that can take the place of `like`."""
-    array = as_array(value, name, "biuf" if like.dtype.kind == "f" else "biu")
-    if array.shape != like.shape:
-        raise ValueError(f"{name} must have shape {like.shape}, got {array.shape}")
-    copy = empty(like.shape, like.dtype)
+def converted(value: Any, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """Return a new C-ordered copy of `value` in `dtype`; it must have `shape`."""
+    array = as_array(value, name, "biuf" if dtype.kind == "f" else "biu")
+    if array.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, got {array.shape}")
+    copy = empty(shape, dtype)
     try:
         with np.errstate(over="raise"):
             copy[...] = array
     except FloatingPointError:
-        raise ValueError(f"{name} has values too large for {like.dtype}") from None
+        raise ValueError(f"{name} has values too large for {dtype}") from None
     return copy
 
 
@@ -84,7 +84,7 @@ def load(model: Module, mapping: Mapping[str, Any], strict: bool) -> tuple[list[
         copies = []
         for name in names:
             try:
-                copies.append(converted(mapping[name], name, slot.value))
+                copies.append(converted(mapping[name], name, slot.value.shape, slot.value.dtype))
             except (TypeError, ValueError) as error:
                 faults.append(str(error))
         if not names:

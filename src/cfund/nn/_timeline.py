@@ -160,26 +160,3 @@ def by_length(
     value = scatter(tuple(out_shape), parts[0].dtype, targets, [part.value for part in parts])
     (node,) = run.record([part.node for part in parts], lambda dy: [dy[key] for key in targets])
     return Box(run, finished(run, value), node, out_steps)
-
-
-def without_padding(x: Box, function: Callable[[Box], Box]) -> Box:
-    """Apply `function` to all the true steps of a batch at once, as one (steps, channels) array."""
-    run, steps = x.run, x.steps
-    assert steps is not None
-    padding = steps.padding(x.shape)
-    if padding is None:
-        y = function(Box(run, x.value, x.node))
-        return Box(run, y.value, y.node, steps)
-    valid, shape = ~padding, x.shape
-
-    def gather(array: Array) -> Array:
-        rows: Array = steps.leading(array)[valid]
-        return rows
-
-    def scatter(rows: Array) -> Array:
-        array = np.zeros(shape, rows.dtype)
-        steps.leading(array)[valid] = rows
-        return array
-
-    y = function(x.derive(finished(run, gather(x.value)), scatter, None))
-    return y.derive(finished(run, scatter(y.value)), gather, steps)

@@ -12,7 +12,7 @@ import numpy as np
 from cfund._cfund_core import retain
 from cfund._checks import Array, Seed, as_array, as_dtype, generator, integer
 from cfund.nn._box import Box, boxed
-from cfund.nn._run import RUN, Carry, Node, Run, outside_run
+from cfund.nn._run import RUN, Carry, Node, Observer, Run, outside_run
 from cfund.nn._slots import slots
 from cfund.nn._steps import Shape, Steps
 from cfund.nn._timeline import by_length, follow_time
@@ -47,6 +47,7 @@ def trace(
     rng: Seed = None,
     truncate: int | None = None,
     carry: Carry | None = None,
+    observe: Observer | None = None,
     derive: bool = False,
 ) -> Traced:
     """Run ``model(*args, **kwargs)`` on boxes. This is the one way in for `vjp`, `fit` and streams.
@@ -63,6 +64,8 @@ def trace(
     carry
         The state left by the chunk before, which is updated if the call succeeds. No gradient
         passes into it. Start each sequence with a new ``Carry(axis)``.
+    observe
+        Called after each module, with nothing fused.
     derive
         Run `forward` even if the model has its own `vjp`.
     """
@@ -72,6 +75,7 @@ def trace(
         rng=None if rng is None else generator(rng),
         truncate=None if truncate is None else integer(truncate, "truncate"),
         carry=carry,
+        observe=observe,
     )
     parameters: dict[str, Box] = {}
     if record:
@@ -210,7 +214,18 @@ def call(
             kwargs["lengths"],
         )
     if derive or not module._own_vjp:
-        return module.forward(*args, **kwargs)
+        output = module.forward(*args, **kwargs)
+    else:
+        output = _call_in_time(run, module, args, kwargs)
+    if run.observe and not module._plain:  # Those report for themselves.
+        run.observe(module, getattr(x, "shape", ()), output)
+    return output
+
+
+def _call_in_time(run: Run, module: Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Call a module that has its own `vjp`, not knowing whether it mixes time steps."""
+    x = args[0] if args else None
+    steps = x.binding if isinstance(x, Box) else None
     if not isinstance(x, Box) or not steps or module.stepwise or "lengths" in kwargs:
         return _call_own(run, module, args, kwargs)
     if not steps.streaming:
