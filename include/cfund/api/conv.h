@@ -16,7 +16,7 @@
 #include "cfund/runtime/context.h"
 
 /* The batch is axis 0, with a kernel of one tap. */
-enum { CONV_AXES = 4, CONV_WIDTH_AXIS = 3, WINOGRAD_POINTS = 6, WINOGRAD_MOST_OUTPUTS = 16 };
+enum { CONV_AXES = 4, CONV_WIDTH_AXIS = 3, WINOGRAD_POINTS = 6, WINOGRAD_MOST_OUTPUTS = 32 };
 
 /* Packing turns this many weights of each of a vector of channels at a time. */
 enum { PACK_BUFFER_ROWS = 256 };
@@ -64,6 +64,11 @@ typedef struct {
     int taps[2];
 } winograd_term;
 
+/* Terms that adjoin in the staged source. The first `witnesses` elements vouch for its safety. */
+typedef struct {
+    ptrdiff_t source, length, witnesses;
+} winograd_run;
+
 struct cfund_conv_plan {
     cfund_context *context;
     const cfund_kernels *kernels;
@@ -84,8 +89,9 @@ struct cfund_conv_plan {
         int points;
         ptrdiff_t terms;
         ptrdiff_t tiles_at_once, most_tiles; /* in a round; in a block's last round */
-        ptrdiff_t pitch; /* elements from one tile to the next, in the transformed source */
-        ptrdiff_t plane, weight_plane; /* elements from one point to the next */
+        /* Elements between the points of a transformed tile, between tiles, and between the points
+         * of the transformed weights. */
+        ptrdiff_t plane, pitch, weight_plane;
     } winograd;
 
     /* A slice is some whole groups, or part of one. Only a weight gradient slices the sources. */
@@ -106,7 +112,7 @@ struct cfund_conv_plan {
     /* Offsets in bytes into one worker's scratch memory. The chunks' sums follow all workers'. */
     struct {
         ptrdiff_t source, target, source_list, target_list, tap_list;
-        ptrdiff_t tiles, terms, planes, target_planes, sums, exact, weights, bytes;
+        ptrdiff_t tiles, terms, runs, planes, target_planes, sums, exact, weights, bytes;
     } scratch;
     ptrdiff_t workspace_bytes, packed_bytes;
 };

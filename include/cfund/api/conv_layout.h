@@ -118,13 +118,14 @@ static void lay_out_winograd_scratch(conv_plan *p, ptrdiff_t *bytes) {
     const ptrdiff_t item = item_bytes(p), points = p->winograd.points;
     const ptrdiff_t lanes = p->kernels->lanes, targets = round_up(p->slice_targets, lanes);
     const ptrdiff_t tiles = least(p->winograd.most_tiles, block_tiles(p));
-    p->winograd.pitch = pixel_pitch(p, winograd_depth(p));
-    p->winograd.plane = spread(p, tiles * most(p->winograd.pitch, targets));
+    p->winograd.plane = pixel_pitch(p, most(winograd_depth(p), targets));
+    p->winograd.pitch = spread(p, (points + 1) * p->winograd.plane);
     p->scratch.tiles = reserve(bytes, block_tiles(p), sizeof(winograd_tile));
     p->scratch.terms = reserve(bytes, p->winograd.terms, sizeof(winograd_term));
-    p->scratch.planes = reserve(bytes, p->winograd.plane, (points + 1) * item);
+    p->scratch.runs = reserve(bytes, p->winograd.terms, sizeof(winograd_run));
+    p->scratch.planes = reserve(bytes, p->winograd.pitch, tiles * item);
     if (is_gradient(p)) {
-        p->scratch.target_planes = reserve(bytes, p->winograd.plane, points * item);
+        p->scratch.target_planes = reserve(bytes, p->winograd.pitch, tiles * item);
         p->scratch.sums = reserve(bytes, p->winograd.weight_plane, points * p->slice_groups * item);
     }
     p->scratch.exact = reserve(bytes, p->slice_sources + targets, WINOGRAD_MOST_OUTPUTS * item);

@@ -260,7 +260,7 @@ static int is_one_pixel(const conv_axis *axes, int in_target) {
 void cfund_conv_choose(conv_plan *plan) {
     const cfund_conv_shape *s = &plan->shape;
     candidate best = best_exact(plan, 1, 1);
-    for (int taps = 3; taps < WINOGRAD_POINTS && !s->direct; taps++) {
+    for (int taps = 2; taps < WINOGRAD_POINTS && !s->direct; taps++) {
         for (int axes = 1; axes <= 2; axes++) {
             conv_plan p = describe(*plan, CONV_WINOGRAD, plan->pass == CFUND_CONV_TRANSPOSED);
             if (use_winograd(&p, taps, axes)) consider(&best, p, 1, 1);

@@ -4,6 +4,18 @@
 
 #include "cfund/kernels/tile.h"
 
+/* A whole vector if there are that many lanes, or else the first few. */
+CFUND_INLINE vec load_lanes(const real *at, ptrdiff_t lanes) {
+    return lanes >= LANES ? vload(at) : vload_part(at, lanes);
+}
+
+CFUND_INLINE void store_lanes(real *at, vec x, ptrdiff_t lanes) {
+    if (lanes >= LANES)
+        vstore(at, x);
+    else
+        vstore_part(at, x, lanes);
+}
+
 static inline void fill(real *to, real value, ptrdiff_t count) {
     ptrdiff_t i = 0;
     for (; i + LANES <= count; i += LANES) vstore(to + i, vset(value));

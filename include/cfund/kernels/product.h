@@ -29,6 +29,7 @@ typedef struct {
 
     const real *b;    /* read in whole vectors, up to LANES - 1 elements past the last column */
     ptrdiff_t b_step; /* 0: B is packed (see pack_rows) */
+    ptrdiff_t unused_rows; /* that a packed B has after the first `depth` */
 
     real *c;
     ptrdiff_t c_row;
@@ -38,73 +39,84 @@ typedef struct {
     const real *bias; /* or NULL; one a column, read in whole vectors; one a row if B_LISTED */
 } product;
 
-/* Rows `first` to `end` of one panel and one block of depth. A last tile that is not full repeats
- * its last row, and does not store the repeats. */
-CFUND_INLINE void multiply_tiles(const product *p, product_kind kind, int rows, int vecs,
-                                 ptrdiff_t first, ptrdiff_t end) {
-    const ptrdiff_t last_lanes = p->cols - (vecs - 1) * LANES;
-    for (ptrdiff_t i = first; i < end; i += rows) {
-        tile sums;
-        const real *a[TILE_MAX_ROWS];
+CFUND_INLINE void store_tile(tile sums, int rows, int vecs, real *const *c, int accumulate,
+                             ptrdiff_t last_lanes) {
+    CFUND_UNROLL
+    for (int r = 0; r < rows; r++) {
         CFUND_UNROLL
-        for (int r = 0; r < rows; r++) {
-            const ptrdiff_t row = least(i + r, end - 1);
-            a[r] = p->a + (p->a_rows ? p->a_rows[row] : row * p->a_row);
-            CFUND_UNROLL
-            for (int v = 0; v < vecs; v++)
-                sums[r][v] = !p->bias           ? vset(0)
-                             : kind == B_LISTED ? vset(p->bias[row])
-                                                : vload(p->bias + v * LANES);
-        }
-
-        const real *b = p->b;
-        if (kind == STRIDED) {
-            for (ptrdiff_t k = p->depth, at = 0; k > 0; k--, at += p->a_step, b += p->b_step)
-                tile_step(sums, rows, vecs, a, at, b);
-        } else if (kind == B_LISTED) {
-            for (ptrdiff_t k = 0; k < p->depth; k++)
-                tile_step(sums, rows, vecs, a, k, b + p->steps[k]);
-        } else {
-            for (const ptrdiff_t *at = p->steps, *stop = at + p->depth; at < stop;
-                 at++, b += p->b_step) {
-                if (kind == LANEWISE)
-                    tile_step_lanewise(sums, rows, vecs, a, *at, b);
-                else
-                    tile_step(sums, rows, vecs, a, *at, b);
-            }
-        }
-
-        /* Vector stores may alias anything, so read what they need beforehand. */
-        real *const c = p->c;
-        const ptrdiff_t c_row = p->c_row, *const c_rows = p->c_rows;
-        const int accumulate = p->accumulate;
-        CFUND_UNROLL
-        for (int r = 0; r < rows; r++) {
-            if (r > 0 && i + r >= end) break;
-            real *to = c + (c_rows ? c_rows[i + r] : (i + r) * c_row);
-            CFUND_UNROLL
-            for (int v = 0; v < vecs; v++, to += LANES) {
-                const vec sum = sums[r][v];
-                if (v < vecs - 1 || last_lanes == LANES)
-                    vstore(to, accumulate ? vadd(sum, vload(to)) : sum);
-                else
-                    vstore_part(to, accumulate ? vadd(sum, vload_part(to, last_lanes)) : sum,
-                                last_lanes);
-            }
+        for (int v = 0; v < vecs; v++) {
+            real *to = c[r] + v * LANES;
+            const ptrdiff_t lanes = v < vecs - 1 ? LANES : last_lanes;
+            store_lanes(to, accumulate ? vadd(sums[r][v], load_lanes(to, lanes)) : sums[r][v],
+                        lanes);
         }
     }
 }
 
+/* One tile, from row i on, of one panel and one block of depth. */
+CFUND_INLINE void multiply_tile(const product *p, product_kind kind, int rows, int vecs,
+                                ptrdiff_t i) {
+    tile sums;
+    const real *a[TILE_MAX_ROWS], *b = p->b;
+    CFUND_OPAQUE(i);
+    CFUND_UNROLL
+    for (int r = 0; r < rows; r++) {
+        a[r] = p->a + (p->a_rows ? p->a_rows[i + r] : (i + r) * p->a_row);
+        CFUND_UNROLL
+        for (int v = 0; v < vecs; v++)
+            sums[r][v] = !p->bias           ? vset(0)
+                         : kind == B_LISTED ? vset(p->bias[i + r])
+                                            : vload(p->bias + v * LANES);
+    }
+
+    if (kind == STRIDED) {
+        for (ptrdiff_t k = p->depth, at = 0; k > 0; k--, at += p->a_step, b += p->b_step) {
+            CFUND_OPAQUE(at);
+            tile_step(sums, rows, vecs, a, at, b);
+        }
+    } else if (kind == B_LISTED) {
+        for (ptrdiff_t k = 0; k < p->depth; k++) {
+            CFUND_OPAQUE(k);
+            tile_step(sums, rows, vecs, a, k, b + p->steps[k]);
+        }
+    } else {
+        for (const ptrdiff_t *at = p->steps, *end = at + p->depth; at < end; at++, b += p->b_step) {
+            if (kind == LANEWISE)
+                tile_step_lanewise(sums, rows, vecs, a, *at, b);
+            else
+                tile_step(sums, rows, vecs, a, *at, b);
+        }
+    }
+
+    real *c[TILE_MAX_ROWS];
+    CFUND_UNROLL
+    for (int r = 0; r < rows; r++)
+        c[r] = p->c + (p->c_rows ? p->c_rows[i + r] : (i + r) * p->c_row);
+    if (p->cols < vecs * LANES)
+        store_tile(sums, rows, vecs, c, p->accumulate, p->cols - (vecs - 1) * LANES);
+    else if (p->accumulate)
+        store_tile(sums, rows, vecs, c, 1, LANES);
+    else
+        store_tile(sums, rows, vecs, c, 0, LANES);
+}
+
+/* Full tiles, and then the remainder in as few and as even ones as possible. */
 CFUND_INLINE void multiply_rows(const product *p, product_kind kind, int vecs) {
     const int full = TILE_ROWS(vecs);
-    const ptrdiff_t left = p->rows % full, done = left > 4 ? p->rows : p->rows - left;
-    multiply_tiles(p, kind, full, vecs, 0, done);
-    if (left == 4)
-        multiply_tiles(p, kind, 4, vecs, done, p->rows);
-    else if (left == 3 || left == 2)
-        multiply_tiles(p, kind, 3, vecs, done, p->rows);
-    else if (left == 1)
-        multiply_tiles(p, kind, 1, vecs, done, p->rows);
+    ptrdiff_t i = 0, left = p->rows;
+    for (; left >= full && left != full + 1; i += full, left -= full)
+        multiply_tile(p, kind, full, vecs, i);
+    for (ptrdiff_t rows; left > 0; i += rows, left -= rows) {
+        rows = left <= 4 ? left : left == 5 || left == 6 ? 3 : 4;
+        if (rows == 4)
+            multiply_tile(p, kind, 4, vecs, i);
+        else if (rows == 3)
+            multiply_tile(p, kind, 3, vecs, i);
+        else if (rows == 2)
+            multiply_tile(p, kind, 2, vecs, i);
+        else
+            multiply_tile(p, kind, 1, vecs, i);
+    }
 }
 
 CFUND_INLINE void multiply_panel(const product *p, product_kind kind) {
@@ -137,7 +149,7 @@ static inline void multiply(const product *p) {
         do {
             part.depth = least(block, p->depth - k);
             part.steps = p->steps ? p->steps + k : NULL;
-            part.b = p->b + (packed ? j * p->depth : j) + k * part.b_step;
+            part.b = p->b + (packed ? j * (p->depth + p->unused_rows) : j) + k * part.b_step;
             part.accumulate = p->accumulate || k > 0;
             part.bias = !p->bias || k > 0 ? NULL : p->kind == B_LISTED ? p->bias : p->bias + j;
             switch (p->kind) {

@@ -18,10 +18,14 @@
 #define CFUND_NOINLINE static __declspec(noinline)
 #define CFUND_ALIGNED __declspec(align(64))
 #define CFUND_UNROLL
+#define CFUND_OPAQUE(x) (void)0
 #else
 #define CFUND_INLINE static inline __attribute__((always_inline))
 #define CFUND_NOINLINE static __attribute__((noinline))
 #define CFUND_ALIGNED __attribute__((aligned(64)))
+/* Hides how an integer or a pointer came about. Otherwise the compiler may turn each address that
+ * is derived from it into a loop variable of its own, and run out of registers. */
+#define CFUND_OPAQUE(x) __asm__("" : "+r"(x))
 /* Goes before a loop whose count is a constant once inlined, so that its arrays are registers. */
 #if defined(__clang__)
 #define CFUND_UNROLL _Pragma("clang loop unroll(full)")
@@ -71,7 +75,7 @@ CFUND_INLINE int cfund_atomic_replace(cfund_atomic *at, int64_t expected, int64_
 CFUND_INLINE uint64_t cfund_fp_get(void) { return _mm_getcsr(); }
 CFUND_INLINE void cfund_fp_set(uint64_t control) { _mm_setcsr((unsigned)control); }
 CFUND_INLINE void cfund_pause(void) { _mm_pause(); }
-CFUND_INLINE void cfund_prefetch(const void *at) { _mm_prefetch((const char *)at, _MM_HINT_T1); }
+CFUND_INLINE void cfund_prefetch(const void *at) { _mm_prefetch((const char *)at, _MM_HINT_T0); }
 #elif defined(CFUND_ARM)
 #define CFUND_FP_FLUSH (1u << 24)
 CFUND_INLINE uint64_t cfund_fp_get(void) {
@@ -83,7 +87,7 @@ CFUND_INLINE void cfund_fp_set(uint64_t control) {
     __asm__ __volatile__("msr fpcr, %0" : : "r"(control) : "memory");
 }
 CFUND_INLINE void cfund_pause(void) { __asm__ __volatile__("yield"); }
-CFUND_INLINE void cfund_prefetch(const void *at) { __builtin_prefetch(at, 0, 2); }
+CFUND_INLINE void cfund_prefetch(const void *at) { __builtin_prefetch(at); }
 #else
 #define CFUND_FP_FLUSH 0u
 CFUND_INLINE uint64_t cfund_fp_get(void) { return 0; }

@@ -95,9 +95,7 @@ CFUND_INLINE void pack_winograd(const weight_strip *s, const winograd_term *term
             }
             evaluate_patch(w, rows, r);
             scale_patch(w, rows);
-            real *to = panel + (n * p->sources + s->first_source + c) * s->width;
-            CFUND_UNROLL
-            for (int k = 0; k < rows * 6; k++, to += plane) vstore(to, w[k]);
+            store_patch(panel + (n * p->sources + s->first_source + c) * s->width, plane, w, rows);
         }
     }
 }
@@ -144,7 +142,7 @@ static void pack_task(void *job, ptrdiff_t index, int worker) {
                              (s.panel + s.col) * p->target_stride,
                          s.sources, lanes);
             if (p->algorithm == CONV_WINOGRAD)
-                WITH_CONSTANT_SIZES(p, p->winograd.taps, 3, pack_winograd, &s, terms, strides);
+                WITH_CONSTANT_SIZES(p, p->winograd.taps, pack_winograd, &s, terms, strides);
             else if (p->algorithm == CONV_PLANAR)
                 pack_planar(&s, places, lanes);
             else

@@ -6,11 +6,23 @@
 
 /* ---- Forward and transposed ---- */
 
-/* Turns planes[point][tile][channel] into the tiles' outputs. */
+CFUND_INLINE void store_outputs(real *to, ptrdiff_t down, ptrdiff_t across, const vec *y, vec bias,
+                                ptrdiff_t height, ptrdiff_t width, ptrdiff_t lanes) {
+    CFUND_UNROLL
+    for (int i = 0; i < 5; i++, to += down) {
+        CFUND_OPAQUE(to);
+        CFUND_UNROLL
+        for (int j = 0; j < 5; j++)
+            if (i < height && j < width)
+                store_lanes(to + j * across, vadd(y[6 * i + j], bias), lanes);
+    }
+}
+
+/* Turns planes[tile][point][channel] into the tiles' outputs. */
 CFUND_INLINE void collect_outputs(const winograd_block *b, const winograd_tile *tiles,
                                   ptrdiff_t count, const real *planes, const real *bias,
                                   real *target, int rows, int m) {
-    const ptrdiff_t channels = b->task->targets, pitch = round_up(channels, LANES);
+    const ptrdiff_t channels = b->task->targets, pitch = b->task->plan->winograd.pitch;
     const ptrdiff_t plane = b->task->plan->winograd.plane;
     const ptrdiff_t down = b->target[0], across = b->target[1];
     for (const winograd_tile *at = tiles; at < tiles + count; at++, planes += pitch) {
@@ -19,14 +31,12 @@ CFUND_INLINE void collect_outputs(const winograd_block *b, const winograd_tile *
         for (ptrdiff_t c = 0; c < channels; c += LANES) {
             patch y;
             collect_patch(y, rows, m, planes + c, plane, 0);
-            const vec offset = vload(bias + c);
-            CFUND_UNROLL
-            for (int k = 0; k < patch_size(rows, m); k++) {
-                const int i = k / m, j = k % m;
-                if (i < height && j < width)
-                    store_lanes(corner + i * down + j * across + c, vadd(y[6 * i + j], offset),
-                                channels - c);
-            }
+            if (width == m && height == (rows > 1 ? m : 1) && c + LANES <= channels)
+                store_outputs(corner + c, down, across, y, vload(bias + c), rows > 1 ? m : 1, m,
+                              LANES);
+            else
+                store_outputs(corner + c, down, across, y, vload(bias + c),
+                              rows > 1 ? least(height, m) : 1, least(width, m), channels - c);
         }
     }
 }
@@ -88,20 +98,21 @@ static void winograd_block_forward(const conv_task *t, conv_view target) {
             /* Each point's product overwrites the source of the point before, which is in cache. */
             transform_source(&b, tiles, count, source, planes + plane);
             product job = {.rows = count,
-                           .cols = t->targets,
-                           .depth = depth,
-                           .a_row = b.pitch,
+                           .cols = round_up(t->targets, LANES),
+                           .a_row = p->winograd.pitch,
                            .a_step = 1,
-                           .c_row = round_up(t->targets, LANES)};
+                           .c_row = p->winograd.pitch};
             for (int point = 0; point < p->winograd.points; point++) {
+                job.depth = terms_at(&b, point) * p->sources;
+                job.unused_rows = depth - job.depth;
                 job.a = planes + (point + 1) * plane;
                 job.b = packed + group * p->matrix.size + point * p->winograd.weight_plane +
                         t->first_target * depth;
                 job.c = planes + point * plane;
                 multiply(&job);
             }
-            WITH_CONSTANT_SIZES(p, p->winograd.outputs, 2, collect_outputs, &b, tiles, count,
-                                planes, bias, out);
+            WITH_CONSTANT_SIZES(p, p->winograd.outputs, collect_outputs, &b, tiles, count, planes,
+                                bias, out);
             for (ptrdiff_t i = 0; i < count; i++)
                 if (!tiles[i].is_safe) sum_tile_directly(&b, &tiles[i], source, weights, bias, out);
         }
@@ -110,28 +121,27 @@ static void winograd_block_forward(const conv_task *t, conv_view target) {
 
 /* ---- Weight gradient ---- */
 
-/* Fills planes[point][tile][channel] from the staged dy. */
+/* Fills planes[tile][point][channel] from the staged dy. */
 CFUND_INLINE void evaluate_targets(const winograd_block *b, const winograd_tile *tiles,
                                    ptrdiff_t count, const real *target, real *planes, int rows,
                                    int m) {
-    const ptrdiff_t channels = b->task->targets, pitch = round_up(channels, LANES);
+    const ptrdiff_t channels = b->task->targets, pitch = b->task->plan->winograd.pitch;
     const ptrdiff_t plane = b->task->plan->winograd.plane;
     const ptrdiff_t down = b->target[0], across = b->target[1];
     for (const winograd_tile *at = tiles; at < tiles + count; at++, planes += pitch) {
         const int height = at->is_safe ? at->outputs[0] : 0, width = at->outputs[1];
-        const real *corner = target + at->target;
         for (ptrdiff_t c = 0; c < channels; c += LANES) {
+            const real *corner = target + at->target + c;
+            CFUND_OPAQUE(corner);
             patch dy;
             CFUND_UNROLL
             for (int k = 0; k < patch_size(rows, m); k++) {
                 const int i = k / m, j = k % m;
                 dy[6 * i + j] =
-                    i < height && j < width ? vload(corner + i * down + j * across + c) : vset(0);
+                    i < height && j < width ? vload(corner + i * down + j * across) : vset(0);
             }
             evaluate_patch(dy, rows, m);
-            real *to = planes + c;
-            CFUND_UNROLL
-            for (int k = 0; k < rows * 6; k++, to += plane) vstore(to, dy[k]);
+            store_patch(planes + c, plane, dy, rows);
         }
     }
 }
@@ -186,23 +196,22 @@ static void winograd_gradient_block(const conv_task *t, const conv_window *w, co
             winograd_tile *tiles = b.tiles + first;
             count = tiles_in_round(p, b.tile_count - first);
             transform_source(&b, tiles, count, source, planes);
-            WITH_CONSTANT_SIZES(p, p->winograd.outputs, 2, evaluate_targets, &b, tiles, count, dy,
+            WITH_CONSTANT_SIZES(p, p->winograd.outputs, evaluate_targets, &b, tiles, count, dy,
                                 dy_planes);
             for (ptrdiff_t i = 0; i < count; i++) {
                 if (tiles[i].is_safe) continue;
                 add_tile_directly(&b, &tiles[i], source, dy, sums + g * p->matrix.size);
-                for (int point = 0; point < p->winograd.points; point++)
-                    fill(planes + point * plane + i * b.pitch, 0, b.pitch);
+                fill(planes + i * p->winograd.pitch, 0, p->winograd.pitch);
             }
-            product job = {.rows = p->winograd.terms * t->sources,
-                           .cols = pitch,
+            product job = {.cols = pitch,
                            .depth = count,
                            .a_row = 1,
-                           .a_step = b.pitch,
-                           .b_step = pitch,
+                           .a_step = p->winograd.pitch,
+                           .b_step = p->winograd.pitch,
                            .c_row = pitch,
                            .accumulate = accumulate || first > 0};
             for (int point = 0; point < p->winograd.points; point++) {
+                job.rows = terms_at(&b, point) * t->sources;
                 job.a = planes + point * plane;
                 job.b = dy_planes + point * plane;
                 job.c = CONV_SCRATCH(t, real, sums) +
@@ -243,7 +252,7 @@ CFUND_NOINLINE void finish_winograd_gradient(const conv_task *t, real *sums) {
     for (ptrdiff_t g = 0; g < t->groups; g++) {
         const real *from =
             CONV_SCRATCH(t, real, sums) + g * p->winograd.points * p->winograd.weight_plane;
-        WITH_CONSTANT_SIZES(p, p->winograd.taps, 3, collect_gradient, t, from,
+        WITH_CONSTANT_SIZES(p, p->winograd.taps, collect_gradient, t, from,
                             sums + g * p->matrix.size);
     }
 }

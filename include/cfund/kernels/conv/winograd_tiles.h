@@ -22,7 +22,9 @@ typedef struct {
     ptrdiff_t tile_count;
     /* Strides within a tile, along its two axes: of source cells, target cells and weights. */
     ptrdiff_t cell[2], target[2], weight[2];
-    ptrdiff_t pitch; /* between tiles, in the transformed source */
+    const winograd_run *runs;
+    ptrdiff_t run_count;
+    double witness_share; /* all terms, over those that hold witnesses */
 } winograd_block;
 
 /* Lists the terms. `tap` holds the source's stride for a tap, along each axis, or is NULL. */
@@ -50,6 +52,26 @@ static void list_terms(const conv_plan *p, const ptrdiff_t *tap, winograd_term *
             }
 }
 
+/* Joins terms whose channels adjoin in memory, so that few channels still fill a vector. */
+static void list_runs(winograd_block *b, winograd_run *runs) {
+    const conv_plan *p = b->task->plan;
+    const ptrdiff_t channels = b->task->sources;
+    const int enough = (int)least(p->winograd.taps, 3); /* taps, to hold the witnesses */
+    ptrdiff_t count = 0, witnesses = 0;
+    for (const winograd_term *term = b->terms; term < b->terms + p->winograd.terms; term++) {
+        if (count == 0 || runs[count - 1].source + runs[count - 1].length != term->source)
+            runs[count++] = (winograd_run){term->source, 0, 0};
+        winograd_run *run = &runs[count - 1];
+        if (run->witnesses == run->length && term->taps[1] >= enough &&
+            (term->taps[0] >= enough || !p->winograd.axis[0]))
+            run->witnesses += channels, witnesses++;
+        run->length += channels;
+    }
+    b->runs = runs;
+    b->run_count = count;
+    b->witness_share = (double)p->winograd.terms / (double)witnesses;
+}
+
 static winograd_block begin_winograd(const conv_task *t, conv_window w, conv_view target) {
     const conv_plan *p = t->plan;
     winograd_term *terms = CONV_SCRATCH(t, winograd_term, terms);
@@ -57,9 +79,9 @@ static winograd_block begin_winograd(const conv_task *t, conv_window w, conv_vie
                         .window = w,
                         .tiles = CONV_SCRATCH(t, winograd_tile, tiles),
                         .terms = terms,
-                        .tile_count = 1,
-                        .pitch = p->winograd.pitch};
+                        .tile_count = 1};
     list_terms(p, w.tap, terms, b.weight);
+    list_runs(&b, CONV_SCRATCH(t, winograd_run, runs));
     for (int k = 0; k < 2; k++) {
         const int i = p->winograd.axis[k];
         b.cell[k] = w.step[i] * p->axes[i].spacing;
@@ -97,7 +119,7 @@ CFUND_NOINLINE int has_safe_windows(const winograd_block *b, const winograd_tile
                                     const real *source) {
     const conv_plan *p = b->task->plan;
     const int rows = p->winograd.points / 6;
-    double total = 0, windows[4][4] = {{0}};
+    double total = 0, windows[5][5] = {{0}};
     for (const winograd_term *term = b->terms; term < b->terms + p->winograd.terms; term++) {
         for (int i = 0; i < rows; i++) {
             double energy[6];
@@ -113,7 +135,7 @@ CFUND_NOINLINE int has_safe_windows(const winograd_block *b, const winograd_tile
             for (int x = 0; x < at->outputs[1]; x++) {
                 double across = 0;
                 for (int j = 0; j < term->taps[1]; j++) across += energy[x + j];
-                for (int y = (int)most(i - term->taps[0] + 1, 0); y <= i && y < 4; y++)
+                for (int y = (int)most(i - term->taps[0] + 1, 0); y <= i && y < 5; y++)
                     windows[y][x] += across;
             }
         }
@@ -125,88 +147,112 @@ CFUND_NOINLINE int has_safe_windows(const winograd_block *b, const winograd_tile
     return 1;
 }
 
-/* Transforms one vector of channels. Returns `energy` plus the squares at points 0, P and infinity,
- * which between them depend on every cell. */
+/* Transforms one vector of channels. Returns the squares at points 0, P and infinity, which between
+ * them depend on every cell.  */
 CFUND_INLINE vec transform_vector(const real *from, const ptrdiff_t *cell, real *to,
-                                  ptrdiff_t plane, vec energy, int rows, ptrdiff_t lanes) {
+                                  ptrdiff_t plane, int rows, ptrdiff_t lanes) {
     const ptrdiff_t down = cell[0], across = cell[1];
     patch x;
     CFUND_UNROLL
     for (int j = 0; j < 6; j++, from += across) {
+        CFUND_OPAQUE(from);
         CFUND_UNROLL
         for (int i = 0; i < rows; i++) x[6 * i + j] = load_lanes(from + i * down, lanes);
         if (rows > 1) transform_cells(x + j, 6);
     }
+    vec energy = vset(0);
     CFUND_UNROLL
-    for (int i = 0; i < rows; i++) {
+    for (int i = 0; i < rows; i++, to += 6 * plane) {
         vec *row = x + 6 * i;
         transform_cells(row, 1);
+        CFUND_OPAQUE(to);
         CFUND_UNROLL
-        for (int j = 0; j < 6; j++, to += plane) store_lanes(to, row[j], lanes);
+        for (int j = 0; j < 6; j++) store_lanes(to + j * plane, row[j], lanes);
         if (i < 2 || i == 5)
             energy = vadd(energy, vfma(row[0], row[0], vfma(row[1], row[1], vmul(row[5], row[5]))));
     }
     return energy;
 }
 
-/* A quick test clears most tiles. Along an axis, each window of three or more taps holds cell 2 or
- * the cell where the last window starts. If those *witnesses* are large enough, all windows are. */
-CFUND_INLINE void transform_tile(const winograd_block *b, winograd_tile *at, const real *source,
-                                 real *to, int rows) {
-    const conv_plan *p = b->task->plan;
-    const ptrdiff_t channels = b->task->sources, plane = p->winograd.plane;
-    const ptrdiff_t cell[2] = {b->cell[0], b->cell[1]};
-    const int witnesses = rows > 1 ? 4 : 2;
-    ptrdiff_t witness_at[4];
-    vec energy = vset(0), witness[4];
+/* A quick test clears most tiles. Along an axis, every window holds one of a few *witness* cells:
+ * the last of window 0, of the first window that misses that, and so on. If each witness is large
+ * enough, then so is each window. */
+CFUND_INLINE real weakest_witness(const winograd_block *b, const winograd_tile *at,
+                                  const real *source, int rows, int r) {
+    const int across = r == 2 ? 3 : r == 3 ? 2 : 1, count = rows > 1 ? across * across : across;
+    ptrdiff_t offsets[9];
+    vec squares[9];
     CFUND_UNROLL
-    for (int k = 0; k < witnesses; k++) {
-        witness_at[k] = least(at->outputs[0] - 1, 2 + k / 2) * cell[0] +
-                        least(at->outputs[1] - 1, 2 + k % 2) * cell[1];
-        witness[k] = vset(0);
+    for (int k = 0; k < count; k++) {
+        offsets[k] = least(at->outputs[0] - 1, (k / across + 1) * r - 1) * b->cell[0] +
+                     least(at->outputs[1] - 1, (k % across + 1) * r - 1) * b->cell[1];
+        squares[k] = vset(0);
     }
-
-    for (const winograd_term *term = b->terms, *end = term + p->winograd.terms; term < end;
-         term++, to += channels) {
-        const real *from = source + term->source;
-        const int testifies = term->taps[1] >= 3 && (rows == 1 || term->taps[0] >= 3);
-        for (ptrdiff_t c = 0; c < channels; c += LANES) {
-            const ptrdiff_t lanes = channels - c;
-            if (lanes >= LANES)
-                energy = transform_vector(from + c, cell, to + c, plane, energy, rows, LANES);
-            else
-                energy = transform_vector(from + c, cell, to + c, plane, energy, rows, lanes);
-            if (!testifies) continue;
+    for (const winograd_run *run = b->runs; run < b->runs + b->run_count; run++) {
+        for (ptrdiff_t c = 0; c < run->witnesses; c += LANES) {
             CFUND_UNROLL
-            for (int k = 0; k < witnesses; k++) {
-                const vec x = load_lanes(from + c + witness_at[k], lanes);
-                witness[k] = vfma(x, x, witness[k]);
+            for (int k = 0; k < count; k++) {
+                const vec x = load_lanes(source + run->source + offsets[k] + c, run->witnesses - c);
+                squares[k] = vfma(x, x, squares[k]);
             }
         }
     }
-
-    real weakest = vsum(witness[0]);
+    real weakest = vsum(squares[0]);
     CFUND_UNROLL
-    for (int k = 1; k < witnesses; k++) {
-        const real other = vsum(witness[k]);
+    for (int k = 1; k < count; k++) {
+        const real other = vsum(squares[k]);
         weakest = other < weakest ? other : weakest;
     }
-    /* Along an axis those three points hold 26 times a cell's energy, for noise. A quarter of that
-     * leaves room for the cells that they weigh least. */
-    const double gain = rows > 1 ? 26 * 26 / 16 : 26 / 4;
-    at->is_safe = is_within_ratio(vsum(energy), weakest, gain) || has_safe_windows(b, at, source);
+    return weakest;
 }
 
-/* Fills planes[point][tile][term, channel] for `count` tiles of one group, and tests each. */
+CFUND_INLINE void transform_tiles(const winograd_block *b, winograd_tile *tiles, ptrdiff_t count,
+                                  const real *source, real *planes, int rows) {
+    const conv_plan *p = b->task->plan;
+    const ptrdiff_t plane = p->winograd.plane, cell[2] = {b->cell[0], b->cell[1]};
+    for (winograd_tile *at = tiles; at < tiles + count; at++, planes += p->winograd.pitch) {
+        const real *corner = source + at->source;
+        real *to = planes;
+        vec energy = vset(0);
+        for (const winograd_run *run = b->runs, *end = run + b->run_count; run < end; run++) {
+            const real *from = corner + run->source;
+            ptrdiff_t c = 0, length = run->length;
+            for (; c + LANES <= length; c += LANES)
+                energy = vadd(energy, transform_vector(from + c, cell, to + c, plane, rows, LANES));
+            if (c < length)
+                energy =
+                    vadd(energy, transform_vector(from + c, cell, to + c, plane, rows, length - c));
+            to += length;
+        }
+        const real witness = p->winograd.taps == 2   ? weakest_witness(b, at, corner, rows, 2)
+                             : p->winograd.taps == 3 ? weakest_witness(b, at, corner, rows, 3)
+                                                     : weakest_witness(b, at, corner, rows, 4);
+        /* Along an axis, the three points hold 26 times a cell's energy, for noise. A quarter of
+         * that leaves room for the cells that they weigh least. */
+        const double gain = (rows > 1 ? 26 * 26 / 16 : 26 / 4) * b->witness_share;
+        at->is_safe =
+            is_within_ratio(vsum(energy), witness, gain) || has_safe_windows(b, at, corner);
+    }
+}
+
+/* Fills planes[tile][point][term, channel] for `count` tiles of one group, and tests each. */
 CFUND_NOINLINE void transform_source(const winograd_block *b, winograd_tile *tiles, ptrdiff_t count,
                                      const real *source, real *planes) {
-    const int two_axes = b->task->plan->winograd.points > WINOGRAD_POINTS;
-    for (winograd_tile *at = tiles; at < tiles + count; at++, planes += b->pitch) {
-        if (two_axes)
-            transform_tile(b, at, source + at->source, planes, 6);
-        else
-            transform_tile(b, at, source + at->source, planes, 1);
-    }
+    if (b->task->plan->winograd.points > WINOGRAD_POINTS)
+        transform_tiles(b, tiles, count, source, planes, 6);
+    else
+        transform_tiles(b, tiles, count, source, planes, 1);
+}
+
+/* How many terms count at a point. At infinity a term's weight is its last tap, and the last terms
+ * may be short of that. */
+static inline ptrdiff_t terms_at(const winograd_block *b, int point) {
+    const int r = b->task->plan->winograd.taps;
+    ptrdiff_t count = b->task->plan->winograd.terms;
+    while ((point / 6 == 5 && b->terms[count - 1].taps[0] < r) ||
+           (point % 6 == 5 && b->terms[count - 1].taps[1] < r))
+        count--;
+    return count;
 }
 
 /* How many of the `left` tiles go in the next round. The last takes in a small remainder. */

@@ -95,14 +95,24 @@ CFUND_INLINE void evaluate_patch(vec *x, int rows, int n) {
     for (int i = 0; i < rows; i++) evaluate_at_points(x + 6 * i, 1, n);
 }
 
+CFUND_INLINE void store_patch(real *to, ptrdiff_t plane, const vec *x, int rows) {
+    CFUND_UNROLL
+    for (int i = 0; i < rows; i++, to += 6 * plane) {
+        CFUND_OPAQUE(to);
+        CFUND_UNROLL
+        for (int j = 0; j < 6; j++) vstore(to + j * plane, x[6 * i + j]);
+    }
+}
+
 /* Loads the six or 36 points, `plane` apart, and collects them to n or n by n. */
 CFUND_INLINE void collect_patch(vec *x, int rows, int n, const real *from, ptrdiff_t plane,
                                 int scaled) {
     CFUND_UNROLL
-    for (int i = 0; i < rows; i++) {
+    for (int i = 0; i < rows; i++, from += 6 * plane) {
+        CFUND_OPAQUE(from);
         CFUND_UNROLL
-        for (int j = 0; j < 6; j++, from += plane) {
-            x[6 * i + j] = vload(from);
+        for (int j = 0; j < 6; j++) {
+            x[6 * i + j] = vload(from + j * plane);
             if (scaled)
                 x[6 * i + j] =
                     times((rows > 1 ? point_scale(i) : 1) * point_scale(j), x[6 * i + j]);
@@ -114,16 +124,16 @@ CFUND_INLINE void collect_patch(vec *x, int rows, int n, const real *from, ptrdi
         if (rows > 1) collect_from_points(x + j, 6, n);
 }
 
-/* Calls function(..., rows, n) with those two as constants, where n is from low to low + 2. */
-#define WITH_CONSTANT_SIZES(plan, n, low, function, ...)                                           \
+/* Calls function(..., rows, n) with those two as constants, where n is from 2 to 5. */
+#define WITH_CONSTANT_SIZES(plan, n, function, ...)                                                \
     do {                                                                                           \
         const int two_axes = (plan)->winograd.points > WINOGRAD_POINTS;                            \
-        if ((n) == (low))                                                                          \
-            two_axes ? function(__VA_ARGS__, 6, low) : function(__VA_ARGS__, 1, low);              \
-        else if ((n) == (low) + 1)                                                                 \
-            two_axes ? function(__VA_ARGS__, 6, low + 1) : function(__VA_ARGS__, 1, low + 1);      \
-        else                                                                                       \
-            two_axes ? function(__VA_ARGS__, 6, low + 2) : function(__VA_ARGS__, 1, low + 2);      \
+        switch (n) {                                                                               \
+        case 2: two_axes ? function(__VA_ARGS__, 6, 2) : function(__VA_ARGS__, 1, 2); break;       \
+        case 3: two_axes ? function(__VA_ARGS__, 6, 3) : function(__VA_ARGS__, 1, 3); break;       \
+        case 4: two_axes ? function(__VA_ARGS__, 6, 4) : function(__VA_ARGS__, 1, 4); break;       \
+        default: two_axes ? function(__VA_ARGS__, 6, 5) : function(__VA_ARGS__, 1, 5);             \
+        }                                                                                          \
     } while (0)
 
 #endif
