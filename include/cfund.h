@@ -114,7 +114,7 @@ cfund_status cfund_conv_plan_create(cfund_context *context, const cfund_conv_sha
                                     cfund_conv_pass pass, cfund_conv_plan **plan);
 void cfund_conv_plan_destroy(cfund_conv_plan *plan);
 
-/* "direct", "planar", "depthwise" or "winograd". */
+/* "direct", "planar", "depthwise", "shift-add" or "winograd". */
 const char *cfund_conv_algorithm(const cfund_conv_plan *plan);
 ptrdiff_t cfund_conv_workspace_bytes(const cfund_conv_plan *plan);
 ptrdiff_t cfund_conv_packed_bytes(const cfund_conv_plan *plan);

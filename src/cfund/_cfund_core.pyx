@@ -221,11 +221,13 @@ cpdef bint is_channels_last(cnp.ndarray array) except -1:
     """Tell whether axis 1 of (N, C, *spatial) varies faster than every spatial axis."""
     if array is None:
         raise TypeError("expected an array, got None")
-    if array.ndim < 3 or array.shape[1] < 2 or array.strides[1] == 0:
+    if array.ndim < 3 or array.strides[1] == 0:
         return False
     cdef int axis
     for axis in range(array.ndim - 1, 1, -1):
         if array.shape[axis] > 1:
+            if array.shape[1] == 1:  # A tie, unless the channel's stride says otherwise.
+                return array.strides[1] == array.strides[axis]
             return abs(array.strides[1]) < abs(array.strides[axis])
     return False
 

@@ -48,7 +48,7 @@ cfund_status cfund_conv_plan_create(cfund_context *context, const cfund_conv_sha
 void cfund_conv_plan_destroy(cfund_conv_plan *plan) { free(plan); }
 
 const char *cfund_conv_algorithm(const cfund_conv_plan *plan) {
-    static const char *const names[] = {"direct", "planar", "depthwise", "winograd"};
+    static const char *const names[] = {"direct", "planar", "depthwise", "shift-add", "winograd"};
     return names[plan->algorithm];
 }
 

@@ -18,14 +18,18 @@
 /* The batch is axis 0, with a kernel of one tap. */
 enum { CONV_AXES = 4, CONV_WIDTH_AXIS = 3, WINOGRAD_POINTS = 6, WINOGRAD_MOST_OUTPUTS = 32 };
 
+/* The depthwise kernel slides up to this many taps over a segment of up to this many outputs. */
+enum { SLIDE_TAPS = 4, SLIDE_OUTPUTS = 8 };
+
 /* Packing turns this many weights of each of a vector of channels at a time. */
 enum { PACK_BUFFER_ROWS = 256 };
 
-/* The first three sum in the same order, so choosing among them changes no bits. */
+/* The first two sum in the same order, so choosing between them changes no bits. */
 typedef enum {
     CONV_DIRECT,    /* vectors run over target channels */
     CONV_PLANAR,    /* vectors run over pixels: for few target channels, or channels-first memory */
     CONV_DEPTHWISE, /* vectors run over groups of one channel */
+    CONV_SHIFT_ADD, /* as planar, but sums over channels first: for very few target channels */
     CONV_WINOGRAD
 } conv_algorithm;
 
@@ -77,6 +81,7 @@ struct cfund_conv_plan {
     conv_algorithm algorithm;
 
     int transposed; /* in a weight gradient: dy is the source, so vectors run over x's channels */
+    int dense_rows; /* planar: stages a run for each tap, so that no position is wasted */
     int is_phased;  /* some period is above 1 */
     conv_axis axes[CONV_AXES];
     ptrdiff_t groups, sources, targets; /* the last two are channels a group */
@@ -105,7 +110,7 @@ struct cfund_conv_plan {
 
     /* The weights as `count` matrices of taps * rows by cols, to pack or to sum gradients in. */
     struct {
-        ptrdiff_t count, rows, cols, pitch, size;
+        ptrdiff_t count, rows, cols, panel, pitch, size;
     } matrix;
     ptrdiff_t packed_bias, chunk_size; /* where the bias starts; one chunk's sums, bias included */
 
@@ -137,6 +142,10 @@ struct conv_kernels {
 
 /* Chooses the algorithm and the blocks, given the plan's context, kernels, shape and pass. */
 void cfund_conv_choose(conv_plan *plan);
+
+static inline int is_planar(const conv_plan *plan) {
+    return plan->algorithm == CONV_PLANAR || plan->algorithm == CONV_SHIFT_ADD;
+}
 
 static inline conv_phase phase_of(const conv_plan *plan, int axis, ptrdiff_t phase) {
     const conv_axis *a = &plan->axes[axis];

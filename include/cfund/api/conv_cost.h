@@ -17,8 +17,9 @@ static double vectors(const conv_plan *p, ptrdiff_t count) {
 static double tile_cycles(const conv_plan *p, ptrdiff_t rows, ptrdiff_t vecs, double depth) {
     const double latency = 4, sums = (double)(rows * vecs);
     double loads = (double)(rows + vecs);
-    if (p->algorithm == CONV_PLANAR) loads += (double)vecs; /* Most straddle two cache lines. */
-    if (p->algorithm == CONV_DEPTHWISE) loads = sums + (double)vecs;
+    if (p->algorithm == CONV_PLANAR)
+        loads += p->taps > 1 ? 2.5 * (double)vecs : 0; /* Most straddle two cache lines. */
+
     return depth * larger(larger(sums, loads) / 2, latency) + sums + 8;
 }
 
@@ -37,7 +38,7 @@ static double product_cycles(const conv_plan *p, ptrdiff_t rows, ptrdiff_t cols,
 /* Moving one pixel between the caller's memory and a staged array. */
 static double move_cycles(const conv_plan *p, ptrdiff_t channels, int channels_last) {
     const double share = (double)channels / p->kernels->lanes;
-    const int planar = p->algorithm == CONV_PLANAR;
+    const int planar = is_planar(p);
     if (channels_last != planar || channels == 1) return 1.5 * share;
     return channels <= p->kernels->lanes / 8 ? (double)channels : 4.5 * vectors(p, channels);
 }
@@ -62,10 +63,19 @@ static double task_cycles(const conv_plan *p) {
     const double groups = (double)p->slice_groups, phases = (double)p->phases;
     if (p->algorithm == CONV_WINOGRAD) return groups * winograd_cycles(p);
 
-    const int depthwise = p->algorithm == CONV_DEPTHWISE;
-    const ptrdiff_t cols = depthwise ? p->slice_groups : p->slice_targets;
+    const ptrdiff_t cols = p->slice_targets;
     const ptrdiff_t taps = p->taps * p->slice_sources, points = block_points(p);
-    const double depth = (double)taps / phases, products = depthwise ? phases : groups * phases;
+    const double depth = (double)taps / phases, products = groups * phases;
+    if (p->algorithm == CONV_DEPTHWISE)
+        return vectors(p, p->slice_groups) * (double)points * (0.6 * (double)taps + phases);
+    if (p->algorithm == CONV_SHIFT_ADD) {
+        const ptrdiff_t width = p->axes[CONV_WIDTH_AXIS].block;
+        const double additions =
+            (double)(points / width) * vectors(p, width) * (2 * (double)p->taps + 6 * phases);
+        return groups * (double)cols *
+               (additions + phases * product_cycles(p, ceil_div(p->taps, p->phases), block_cells(p),
+                                                    (double)p->sources));
+    }
     if (is_gradient(p)) return products * product_cycles(p, taps, cols, (double)points);
     const double bytes = (double)taps * (double)(cols * item_bytes(p));
     const double streaming = bytes > L2_BYTES ? bytes / STREAMED_BYTES_PER_CYCLE : 0;
@@ -86,8 +96,12 @@ static double plan_cycles(const conv_plan *p, int source_channels_last, int targ
     const ptrdiff_t sources = p->slice_groups * p->slice_sources;
     const ptrdiff_t targets = p->slice_groups * p->slice_targets;
     const double points = (double)block_points(p);
+    /* Planes with gaps between their rows are copied out row by row. */
+    const int has_gaps = is_planar(p) && planar_span(p) != block_points(p);
     const double moves = (double)block_cells(p) * move_cycles(p, sources, source_channels_last) +
-                         points * (double)p->phases * move_cycles(p, targets, target_channels_last);
+                         points * (double)p->phases *
+                             move_cycles(p, targets, target_channels_last) *
+                             (has_gaps && !target_channels_last ? 3 : 1);
     double blocks = 1 / points; /* Those at the far edges are smaller. */
     for (int i = 0; i < CONV_AXES; i++) blocks *= (double)p->axes[i].grid;
     return blocks * (double)p->slices * (task_cycles(p) + moves + 300) + weight_cycles(p);

@@ -60,7 +60,7 @@ static void count_tasks(conv_plan *p) {
 }
 
 static void lay_out_block(conv_plan *p) {
-    const int planar = p->algorithm == CONV_PLANAR;
+    const int planar = is_planar(p);
     const ptrdiff_t channels = p->slice_groups * p->slice_sources;
     ptrdiff_t size = planar ? 1 : pixel_pitch(p, channels);
     for (int i = CONV_AXES - 1; i >= 0; i--) {
@@ -70,8 +70,12 @@ static void lay_out_block(conv_plan *p) {
         /* Picking single cells out of a channels-first row is about four times as slow. */
         const ptrdiff_t penalty = i == CONV_WIDTH_AXIS && a->step > 1 ? 4 : 1;
         const int is_smaller = capped_product(a->block, a->kernel) * penalty < span;
-        a->run_per_tap = a->period == 1 && !a->spacing && (is_smaller || (planar && a->step > 1));
+        a->run_per_tap =
+            a->period == 1 && !a->spacing &&
+            (is_smaller || (planar && a->step > 1) || (p->dense_rows && i == CONV_WIDTH_AXIS));
         a->cells = a->run_per_tap ? a->block : span;
+        if (p->algorithm == CONV_SHIFT_ADD)
+            a->run_per_tap = 0, a->cells = least(span, most(a->source, 1));
         a->cell_stride = size;
         size = capped_product(size, a->cells);
     }
@@ -81,14 +85,19 @@ static void lay_out_block(conv_plan *p) {
     }
     p->channel_stride = planar ? spread(p, size) : 1;
     p->staged_size = planar ? capped_product(p->channel_stride, channels) : size;
+    const ptrdiff_t width = p->axes[CONV_WIDTH_AXIS].block;
+    const ptrdiff_t plane =
+        p->algorithm == CONV_SHIFT_ADD
+            ? capped_product(block_points(p) / width, round_up(width, p->kernels->lanes))
+            : planar_span(p);
     p->target_pitch =
-        planar ? spread(p, planar_span(p)) : pixel_pitch(p, p->slice_groups * p->slice_targets);
+        planar ? spread(p, plane) : pixel_pitch(p, p->slice_groups * p->slice_targets);
     count_tasks(p);
 }
 
 /* Elements in the staged target. */
 static ptrdiff_t target_size(const conv_plan *p) {
-    return capped_product(p->target_pitch, p->algorithm == CONV_PLANAR
+    return capped_product(p->target_pitch, is_planar(p)
                                                ? p->slice_groups * p->slice_targets
                                                : capped_product(block_points(p), p->phases));
 }
@@ -101,7 +110,8 @@ static void lay_out_weights(conv_plan *p) {
     p->matrix.count = depthwise ? 1 : p->groups;
     p->matrix.rows = p->sources;
     p->matrix.cols = depthwise ? p->groups : p->targets;
-    p->matrix.pitch = round_up(p->matrix.cols, p->algorithm == CONV_PLANAR ? 1 : p->kernels->lanes);
+    p->matrix.pitch = round_up(p->matrix.cols, is_planar(p) ? 1 : p->kernels->lanes);
+    p->matrix.panel = depthwise ? p->kernels->lanes : panel_cols(p);
     p->matrix.size = p->taps * p->matrix.rows * p->matrix.pitch;
     if (p->algorithm == CONV_WINOGRAD) {
         const ptrdiff_t cols = is_gradient(p) ? p->slice_targets : p->targets;
@@ -134,14 +144,22 @@ static void lay_out_winograd_scratch(conv_plan *p, ptrdiff_t *bytes) {
 static void lay_out_workspace(conv_plan *p) {
     const ptrdiff_t item = item_bytes(p), lanes = p->kernels->lanes, offset = sizeof(ptrdiff_t);
     ptrdiff_t bytes = 0;
-    /* Kernels read whole vectors, so staged arrays have one to spare. */
-    p->scratch.source = reserve(&bytes, p->staged_size + lanes, item);
+    /* Kernels read whole vectors, and the depthwise one whole segments, past the staged data. */
+    const conv_axis *width = &p->axes[CONV_WIDTH_AXIS];
+    const ptrdiff_t step = width->run_per_tap || width->block == 1 ? 1 : width->step;
+    const ptrdiff_t segment = p->algorithm == CONV_DEPTHWISE
+                                  ? capped_product(SLIDE_OUTPUTS * step, width->cell_stride)
+                                  : 0;
+    p->scratch.source = reserve(&bytes, p->staged_size + segment + lanes, item);
     p->scratch.target = reserve(&bytes, target_size(p) + lanes, item);
     p->scratch.source_list = reserve(&bytes, block_points(p), offset);
     p->scratch.target_list = reserve(&bytes, block_points(p), offset);
     p->scratch.tap_list = reserve(&bytes, p->taps * most(p->slice_sources, 3), offset);
     p->scratch.weights = reserve(&bytes, most(p->taps, PACK_BUFFER_ROWS), lanes * item);
     if (p->algorithm == CONV_WINOGRAD) lay_out_winograd_scratch(p, &bytes);
+    if (p->algorithm == CONV_SHIFT_ADD)
+        p->scratch.planes =
+            reserve(&bytes, capped_product(p->taps, p->channel_stride) + 2 * lanes, item);
     p->scratch.bytes = bytes;
 
     p->workspace_bytes = 0;

@@ -115,10 +115,10 @@ static int shrink_block(conv_plan *p) {
 /* Shrinks the slice: to fewer groups, or else along its longer side. */
 static int shrink_slice(conv_plan *p) {
     const ptrdiff_t panel = panel_cols(p), lanes = p->kernels->lanes;
-    const int planar = p->algorithm == CONV_PLANAR;
+    const int planar = is_planar(p);
     const ptrdiff_t groups =
         next_cut(p->groups, p->slice_groups,
-                 p->algorithm == CONV_DEPTHWISE ? panel : ceil_div(lanes, p->sources));
+                 p->algorithm == CONV_DEPTHWISE ? lanes : ceil_div(lanes, p->sources));
     const ptrdiff_t targets = next_cut(p->targets, p->slice_targets, planar ? 6 : panel);
     const ptrdiff_t sources = is_gradient(p) ? next_cut(p->sources, p->slice_sources, lanes) : 0;
     if (groups)
@@ -135,7 +135,9 @@ static int shrink_slice(conv_plan *p) {
 
 static ptrdiff_t block_bytes(const conv_plan *p) {
     const ptrdiff_t lists = 2 * block_points(p) * (ptrdiff_t)sizeof(ptrdiff_t);
-    return (p->staged_size + target_size(p)) * item_bytes(p) + lists;
+    const ptrdiff_t planes =
+        p->algorithm == CONV_SHIFT_ADD ? capped_product(p->taps / p->phases, p->channel_stride) : 0;
+    return (p->staged_size + target_size(p) + planes) * item_bytes(p) + lists;
 }
 
 static ptrdiff_t slice_weight_bytes(const conv_plan *p) {
@@ -166,14 +168,16 @@ static void fit_to_cache(conv_plan *p) {
     lay_out_block(p);
 
     /* Groups share nothing, so slicing them is free while pixels stay a few cache lines long. */
-    while (p->slice_groups > 1 && p->slice_groups * p->sources > knob("K_GRP", 192) &&
+    while (p->slice_groups > 1 && p->slice_groups * p->sources > knob("K_GRP", 48) &&
            shrink_slice(p))
         continue;
     while (is_gradient(p) && slice_weight_bytes(p) > SUM_BYTES && shrink_slice(p)) continue;
     if (winograd) choose_tiles_at_once(p);
 
     const ptrdiff_t fewest = winograd ? p->winograd.tiles_at_once : knob("K_PTS", 96);
-    while (block_bytes(p) > BLOCK_BYTES) {
+    /* These two have few weights to keep in cache, and pay dearly for the cells around a block. */
+    const int wide = p->algorithm == CONV_DEPTHWISE || p->algorithm == CONV_SHIFT_ADD;
+    while (block_bytes(p) > (wide ? knob("K_WIDE", 448) << 10 : BLOCK_BYTES)) {
         conv_plan smaller = *p;
         if (!shrink_block(&smaller)) break;
         if (block_tiles(&smaller) < fewest && block_bytes(p) < MOST_BLOCK_BYTES) break;
@@ -220,8 +224,8 @@ static void consider(candidate *best, conv_plan p, int source_channels_last,
     const ptrdiff_t force = knob("K_ALG", -1);
     if (force == (ptrdiff_t)p.algorithm || force == 100 + p.winograd.points * 10 + p.winograd.taps)
         cycles *= 1e-3;
-    /* A dilation can make the smallest Winograd block too large. */
-    if (p.algorithm == CONV_WINOGRAD && block_bytes(&p) > MOST_BLOCK_BYTES) return;
+    /* A dilation can make even the smallest block too large, where taps are not staged apart. */
+    if (p.algorithm >= CONV_SHIFT_ADD && block_bytes(&p) > MOST_BLOCK_BYTES) return;
     if (best->cycles < 0 || cycles < best->cycles) *best = (candidate){p, cycles};
 }
 
@@ -236,18 +240,35 @@ static int can_exchange(const cfund_conv_shape *s) {
     return 1;
 }
 
-static candidate best_exact(const conv_plan *base, int source_last, int target_last) {
-    const cfund_conv_shape *s = &base->shape;
+static candidate best_direct(const conv_plan *base, int source_last, int target_last) {
     const int transposed = base->pass == CFUND_CONV_TRANSPOSED;
     candidate best = {.cycles = -1};
     consider(&best, describe(*base, CONV_DIRECT, transposed), source_last, target_last);
-    if (s->groups == s->in_channels && s->groups == s->out_channels)
-        consider(&best, describe(*base, CONV_DEPTHWISE, transposed), source_last, target_last);
-    if (!is_gradient(base))
-        consider(&best, describe(*base, CONV_PLANAR, transposed), source_last, target_last);
-    else if (s->out_channels < s->in_channels && can_exchange(s))
-        consider(&best, describe(*base, CONV_DIRECT, 1), source_last, target_last);
+    if (is_gradient(base)) return best;
+    conv_plan planar = describe(*base, CONV_PLANAR, transposed);
+    consider(&best, planar, source_last, target_last);
+    planar.dense_rows = 1;
+    if (base->shape.kernel[2] > 1) consider(&best, planar, source_last, target_last);
     return best;
+}
+
+/* The algorithms whose sums go in another order. */
+static void consider_others(candidate *best, const conv_plan *base) {
+    const cfund_conv_shape *s = &base->shape;
+    const int transposed = base->pass == CFUND_CONV_TRANSPOSED;
+    if (s->groups == s->in_channels && s->groups == s->out_channels)
+        consider(best, describe(*base, CONV_DEPTHWISE, transposed), 1, 1);
+    if (is_gradient(base) && s->out_channels < s->in_channels && can_exchange(s))
+        consider(best, describe(*base, CONV_DIRECT, 1), 1, 1);
+    if (!is_gradient(base) &&
+        (transposed || most(s->stride[0], most(s->stride[1], s->stride[2])) == 1))
+        consider(best, describe(*base, CONV_SHIFT_ADD, transposed), 1, 1);
+    for (int taps = 2; taps < WINOGRAD_POINTS && !s->direct; taps++) {
+        for (int axes = 1; axes <= 2; axes++) {
+            conv_plan p = describe(*base, CONV_WINOGRAD, transposed);
+            if (use_winograd(&p, taps, axes)) consider(best, p, 1, 1);
+        }
+    }
 }
 
 /* With one pixel an image, the two layouts are the same. */
@@ -259,17 +280,12 @@ static int is_one_pixel(const conv_axis *axes, int in_target) {
 
 void cfund_conv_choose(conv_plan *plan) {
     const cfund_conv_shape *s = &plan->shape;
-    candidate best = best_exact(plan, 1, 1);
-    for (int taps = 2; taps < WINOGRAD_POINTS && !s->direct; taps++) {
-        for (int axes = 1; axes <= 2; axes++) {
-            conv_plan p = describe(*plan, CONV_WINOGRAD, plan->pass == CFUND_CONV_TRANSPOSED);
-            if (use_winograd(&p, taps, axes)) consider(&best, p, 1, 1);
-        }
-    }
+    candidate best = best_direct(plan, 1, 1);
+    consider_others(&best, plan);
     const int source_last = s->source_channels_last || is_one_pixel(best.plan.axes, 0);
     const int target_last = s->target_channels_last || is_one_pixel(best.plan.axes, 1);
-    if (best.plan.algorithm != CONV_WINOGRAD && !is_gradient(plan) && !(source_last && target_last))
-        best = best_exact(plan, source_last, target_last);
+    if (best.plan.algorithm <= CONV_PLANAR && !is_gradient(plan) && !(source_last && target_last))
+        best = best_direct(plan, source_last, target_last);
 
     *plan = best.plan;
     if (getenv("K_ALG")) best.cycles *= best.cycles < 1e5 ? 1e3 : 1;

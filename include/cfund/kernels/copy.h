@@ -2,19 +2,10 @@
 #ifndef CFUND_COPY_H
 #define CFUND_COPY_H
 
+#include "cfund/kernels/lanes.h"
 #include "cfund/kernels/tile.h"
-
-/* A whole vector if there are that many lanes, or else the first few. */
-CFUND_INLINE vec load_lanes(const real *at, ptrdiff_t lanes) {
-    return lanes >= LANES ? vload(at) : vload_part(at, lanes);
-}
-
-CFUND_INLINE void store_lanes(real *at, vec x, ptrdiff_t lanes) {
-    if (lanes >= LANES)
-        vstore(at, x);
-    else
-        vstore_part(at, x, lanes);
-}
+#define PF1
+#define PF2
 
 static inline void fill(real *to, real value, ptrdiff_t count) {
     ptrdiff_t i = 0;
@@ -46,36 +37,34 @@ CFUND_INLINE void transpose_square(real *to, ptrdiff_t to_row, const real *from,
     vec x[LANES];
     CFUND_UNROLL
     for (int i = 0; i < LANES; i++) {
-        if (i >= rows)
-            x[i] = vset(0);
-        else
-            x[i] =
-                cols == LANES ? vload(from + i * from_row) : vload_part(from + i * from_row, cols);
+        CFUND_OPAQUE(from);
+        x[i] = i < rows ? load_lanes(from, cols) : vset(0);
+        PF1 if (i + 1 < rows) from += from_row;
     }
     CFUND_UNROLL
     for (int stage = 0; stage < 4; stage++)
         if (LANES >> stage > 1) shuffle(x, LANES);
     CFUND_UNROLL
     for (int j = 0; j < LANES; j++) {
-        if (j >= cols) break;
-        if (rows == LANES)
-            vstore(to + j * to_row, x[j]);
-        else
-            vstore_part(to + j * to_row, x[j], rows);
+        CFUND_OPAQUE(to);
+        if (j < cols) store_lanes(to, x[j], rows);
+        PF2 if (j + 1 < cols) to += to_row;
     }
 }
 
+/* A last square that would be partial overlaps the one before it instead, if there is one. */
 CFUND_NOINLINE void transpose(real *to, ptrdiff_t to_row, const real *from, ptrdiff_t from_row,
                               ptrdiff_t rows, ptrdiff_t cols) {
-    for (ptrdiff_t i = 0; i < rows; i += LANES) {
-        for (ptrdiff_t j = 0; j < cols; j += LANES) {
+    const ptrdiff_t height = least(rows, LANES), width = least(cols, LANES);
+    for (ptrdiff_t next_i = 0; next_i < rows; next_i += LANES) {
+        for (ptrdiff_t next_j = 0; next_j < cols; next_j += LANES) {
+            const ptrdiff_t i = least(next_i, rows - height), j = least(next_j, cols - width);
             real *target = to + j * to_row + i;
             const real *source = from + i * from_row + j;
-            if (i + LANES <= rows && j + LANES <= cols)
+            if (height == LANES && width == LANES)
                 transpose_square(target, to_row, source, from_row, LANES, LANES);
             else
-                transpose_square(target, to_row, source, from_row, least(LANES, rows - i),
-                                 least(LANES, cols - j));
+                transpose_square(target, to_row, source, from_row, height, width);
         }
     }
 }

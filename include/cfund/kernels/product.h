@@ -14,8 +14,7 @@
 typedef enum {
     STRIDED,  /* step k reads A at k * a_step and B at k * b_step */
     A_LISTED, /* step k reads A at steps[k] */
-    B_LISTED, /* step k reads B at steps[k] */
-    LANEWISE  /* as A_LISTED, but column j reads A at steps[k] + j */
+    B_LISTED  /* step k reads B at steps[k] */
 } product_kind;
 
 typedef struct {
@@ -80,12 +79,8 @@ CFUND_INLINE void multiply_tile(const product *p, product_kind kind, int rows, i
             tile_step(sums, rows, vecs, a, k, b + p->steps[k]);
         }
     } else {
-        for (const ptrdiff_t *at = p->steps, *end = at + p->depth; at < end; at++, b += p->b_step) {
-            if (kind == LANEWISE)
-                tile_step_lanewise(sums, rows, vecs, a, *at, b);
-            else
-                tile_step(sums, rows, vecs, a, *at, b);
-        }
+        for (const ptrdiff_t *at = p->steps, *end = at + p->depth; at < end; at++, b += p->b_step)
+            tile_step(sums, rows, vecs, a, *at, b);
     }
 
     real *c[TILE_MAX_ROWS];
@@ -133,7 +128,6 @@ CFUND_INLINE void multiply_panel(const product *p, product_kind kind) {
 CFUND_NOINLINE void multiply_strided(const product *p) { multiply_panel(p, STRIDED); }
 CFUND_NOINLINE void multiply_a_listed(const product *p) { multiply_panel(p, A_LISTED); }
 CFUND_NOINLINE void multiply_b_listed(const product *p) { multiply_panel(p, B_LISTED); }
-CFUND_NOINLINE void multiply_lanewise(const product *p) { multiply_panel(p, LANEWISE); }
 
 /* With B_LISTED, a_step must be 1. */
 static inline void multiply(const product *p) {
@@ -161,10 +155,6 @@ static inline void multiply(const product *p) {
             case B_LISTED:
                 part.a = p->a + k;
                 multiply_b_listed(&part);
-                break;
-            case LANEWISE:
-                part.a = p->a + j;
-                multiply_lanewise(&part);
                 break;
             }
         } while ((k += block) < p->depth);

@@ -38,16 +38,4 @@ CFUND_INLINE void tile_step(tile sums, int rows, int vecs, const real *const *a,
     }
 }
 
-/* sums[r][v] += (vector v of a[r] + at) * (vector v of b), for layers that mix no channels. */
-CFUND_INLINE void tile_step_lanewise(tile sums, int rows, int vecs, const real *const *a,
-                                     ptrdiff_t at, const real *b) {
-    CFUND_UNROLL
-    for (int v = 0; v < vecs; v++) {
-        const vec column = vload(b + v * LANES);
-        CFUND_UNROLL
-        for (int r = 0; r < rows; r++)
-            sums[r][v] = vfma(vload(a[r] + at + v * LANES), column, sums[r][v]);
-    }
-}
-
 #endif

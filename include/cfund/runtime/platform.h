@@ -19,6 +19,7 @@
 #define CFUND_ALIGNED __declspec(align(64))
 #define CFUND_UNROLL
 #define CFUND_OPAQUE(x) (void)0
+#define CFUND_OPAQUE_VECTOR(x) (void)0
 #else
 #define CFUND_INLINE static inline __attribute__((always_inline))
 #define CFUND_NOINLINE static __attribute__((noinline))
@@ -26,6 +27,12 @@
 /* Hides how an integer or a pointer came about. Otherwise the compiler may turn each address that
  * is derived from it into a loop variable of its own, and run out of registers. */
 #define CFUND_OPAQUE(x) __asm__("" : "+r"(x))
+/* Keeps a loaded vector in a register. On x86 the compiler may otherwise load it for every use. */
+#if defined(CFUND_X86)
+#define CFUND_OPAQUE_VECTOR(x) __asm__("" : "+v"(x))
+#else
+#define CFUND_OPAQUE_VECTOR(x) (void)0
+#endif
 /* Goes before a loop whose count is a constant once inlined, so that its arrays are registers. */
 #if defined(__clang__)
 #define CFUND_UNROLL _Pragma("clang loop unroll(full)")

@@ -2,7 +2,9 @@
 #ifndef CFUND_CONV_PASSES_H
 #define CFUND_CONV_PASSES_H
 
+#include "cfund/kernels/conv/depthwise.h"
 #include "cfund/kernels/conv/direct.h"
+#include "cfund/kernels/conv/shift_add.h"
 #include "cfund/kernels/conv/winograd.h"
 
 /* ---- Forward and transposed ---- */
@@ -36,8 +38,8 @@ static void run_task(void *job, ptrdiff_t index, int worker) {
     move_to_block(&t, index % p->blocks);
     ptrdiff_t extent[CONV_AXES];
     const conv_view target = target_box(&t, extent);
-    if (p->algorithm == CONV_PLANAR) {
-        planar_block(&t, target, extent);
+    if (is_planar(p)) {
+        (p->algorithm == CONV_PLANAR ? planar_block : shift_add_block)(&t, target, extent);
         return;
     }
 
@@ -46,6 +48,8 @@ static void run_task(void *job, ptrdiff_t index, int worker) {
     const ptrdiff_t channels = t.groups * t.targets;
     if (p->algorithm == CONV_WINOGRAD)
         winograd_block_forward(&t, out);
+    else if (p->algorithm == CONV_DEPTHWISE)
+        depthwise_block(&t, out, extent);
     else
         direct_block(&t, out, extent);
     if (call->activation.kind != CFUND_IDENTITY)
@@ -70,8 +74,9 @@ static conv_view stage_target(const conv_task *t) {
     ptrdiff_t extent[CONV_AXES];
     const conv_view target = target_box(t, extent);
     ptrdiff_t span = target.stride[CONV_WIDTH_AXIS];
-    int in_place = target.channel == 1 && t->targets % LANES == 0 && span != 0 &&
-                   span <= t->plan->target_pitch && is_aligned(target.data);
+    const ptrdiff_t width = t->plan->algorithm == CONV_DEPTHWISE ? t->groups : t->targets;
+    int in_place =
+        target.channel == 1 && width % LANES == 0 && span != 0 && is_aligned(target.data);
     for (int i = CONV_AXES - 1; i >= 0; span *= extent[i--])
         in_place &= extent[i] == 1 || target.stride[i] == span;
     if (in_place) return target;
@@ -116,6 +121,13 @@ static void sum_bias(const conv_task *t, const conv_window *w, conv_view target,
     }
 }
 
+static void clear_sums(const conv_task *t, real *sums) {
+    const conv_plan *p = t->plan;
+    const int depthwise = p->algorithm == CONV_DEPTHWISE;
+    for (ptrdiff_t row = 0; row < (depthwise ? 1 : t->groups) * t->sources * p->taps; row++)
+        fill(sums + row * p->matrix.pitch, 0, round_up(depthwise ? t->groups : t->targets, LANES));
+}
+
 static void gradient_task(void *job, ptrdiff_t index, int worker) {
     const conv_call *call = job;
     const conv_plan *p = call->plan;
@@ -128,14 +140,15 @@ static void gradient_task(void *job, ptrdiff_t index, int worker) {
     real *sums = all_sums + t.first_source * p->taps * p->matrix.pitch + t.first_target +
                  t.first_group * (p->algorithm == CONV_DEPTHWISE ? 1 : p->matrix.size);
 
-    for (ptrdiff_t row = 0; winograd && row < t.groups * t.sources * p->taps; row++)
-        fill(sums + row * p->matrix.pitch, 0, round_up(t.targets, LANES));
+    if (p->algorithm != CONV_DIRECT) clear_sums(&t, sums);
     for (ptrdiff_t block = first; block < end; block++) {
         move_to_block(&t, block);
         const conv_window w = stage_source(&t, p->algorithm == CONV_DIRECT);
         const conv_view target = stage_target(&t);
         if (winograd)
             winograd_gradient_block(&t, &w, target, sums, block > first);
+        else if (p->algorithm == CONV_DEPTHWISE)
+            depthwise_gradient_block(&t, &w, target, sums);
         else
             direct_gradient_block(&t, &w, target, sums, block > first);
         if (call->bias_gradient) sum_bias(&t, &w, target, all_sums + p->packed_bias, block > first);

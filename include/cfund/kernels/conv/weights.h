@@ -1,7 +1,8 @@
 /* Packing the weights. Each group's matrix holds:
  *
- *   direct, depthwise   [phase][panel][tap, source channel][target channel]
- *   planar              [phase][target channel][tap, source channel]
+ *   direct              [phase][panel][tap, source channel][target channel]
+ *   depthwise           [phase][vector of channels][tap][channel]
+ *   planar, shift-add                [phase][target channel][tap, source channel]
  *   Winograd            [point][panel][term, source channel][target channel]
  *
  * The bias follows the last matrix. */
@@ -119,7 +120,7 @@ static void pack_task(void *job, ptrdiff_t index, int worker) {
     weight_strip s = {.plan = p, .turned = turned};
     ptrdiff_t sources, cols, strides[2];
     const ptrdiff_t first_source = take_part(&index, p->sources, PACK_SOURCES, &sources);
-    s.panel = take_part(&index, p->matrix.cols, PANEL, &cols);
+    s.panel = take_part(&index, p->matrix.cols, p->matrix.panel, &cols);
     s.width = round_up(cols, LANES);
     s.matrix = (real *)call->packed + index * p->matrix.size;
     const real *weights = (const real *)call->weights + index * p->sources * p->targets * p->taps;
@@ -143,7 +144,7 @@ static void pack_task(void *job, ptrdiff_t index, int worker) {
                          s.sources, lanes);
             if (p->algorithm == CONV_WINOGRAD)
                 WITH_CONSTANT_SIZES(p, p->winograd.taps, pack_winograd, &s, terms, strides);
-            else if (p->algorithm == CONV_PLANAR)
+            else if (is_planar(p))
                 pack_planar(&s, places, lanes);
             else
                 pack_direct(&s, places);
@@ -157,8 +158,8 @@ static void conv_pack(conv_call *call) {
     fill(bias, 0, p->groups * p->targets + LANES);
     if (call->bias) copy_run(bias, call->bias, p->groups * p->targets);
 
-    const ptrdiff_t tasks =
-        p->matrix.count * ceil_div(p->matrix.cols, PANEL) * ceil_div(p->sources, PACK_SOURCES);
+    const ptrdiff_t tasks = p->matrix.count * ceil_div(p->matrix.cols, p->matrix.panel) *
+                            ceil_div(p->sources, PACK_SOURCES);
     const int workers = workers_for(p->context, 4.0 * (double)p->packed_bias / LANES);
     cfund_pool_run(p->context->pool, (int)least(workers, p->workers), tasks, pack_task, call);
 }
