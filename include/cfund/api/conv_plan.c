@@ -14,8 +14,8 @@ static ptrdiff_t knob(const char *name, ptrdiff_t value) {
 #define BLOCK_BYTES (knob("K_BLOCK", 128) << 10)
 #define MOST_BLOCK_BYTES (4 << 20)
 /* What the transformed tiles in flight, and the sums of a weight gradient's slice, should take. */
-#define TILE_BYTES (knob("K_TILE", 192) << 10)
-#define SUM_BYTES (knob("K_SUM", 600) << 10)
+#define TILE_BYTES (knob("K_TILE", 112) << 10)
+#define SUM_BYTES (knob("K_SUM", 1200) << 10)
 #define MOST_GRADIENT_TASKS 32
 
 static ptrdiff_t gcd(ptrdiff_t a, ptrdiff_t b) { return b ? gcd(b, a % b) : a; }
@@ -152,7 +152,7 @@ static void choose_tiles_at_once(conv_plan *p) {
     const ptrdiff_t row = is_gradient(p) ? winograd_depth(p) + p->slice_targets
                                          : most(winograd_depth(p), p->slice_targets);
     const ptrdiff_t fit = TILE_BYTES / (p->winograd.points * item_bytes(p)) / row;
-    const ptrdiff_t fewest = is_gradient(p)                     ? knob("K_GT", 32)
+    const ptrdiff_t fewest = is_gradient(p)                     ? knob("K_GT", 64)
                              : slice_weight_bytes(p) > L2_BYTES ? knob("K_BT", 24)
                                                                 : 12;
     p->winograd.tiles_at_once = most(fit >= 24 ? least(fit / 24 * 24, 96) : fit / 6 * 6, fewest);
@@ -168,16 +168,16 @@ static void fit_to_cache(conv_plan *p) {
     lay_out_block(p);
 
     /* Groups share nothing, so slicing them is free while pixels stay a few cache lines long. */
-    while (p->slice_groups > 1 && p->slice_groups * p->sources > knob("K_GRP", 48) &&
+    while (p->slice_groups > 1 && p->slice_groups * p->sources > knob("K_GRP", 32) &&
            shrink_slice(p))
         continue;
     while (is_gradient(p) && slice_weight_bytes(p) > SUM_BYTES && shrink_slice(p)) continue;
     if (winograd) choose_tiles_at_once(p);
 
     const ptrdiff_t fewest = winograd ? p->winograd.tiles_at_once : knob("K_PTS", 96);
-    /* These two have few weights to keep in cache, and pay dearly for the cells around a block. */
-    const int wide = p->algorithm == CONV_DEPTHWISE || p->algorithm == CONV_SHIFT_ADD;
-    while (block_bytes(p) > (wide ? knob("K_WIDE", 448) << 10 : BLOCK_BYTES)) {
+    /* The others do so little with each cell that restaging those around a block would show. */
+    const int wide = p->algorithm > CONV_PLANAR || p->taps == 1;
+    while (block_bytes(p) > (wide ? knob("K_WIDE", 400) << 10 : BLOCK_BYTES)) {
         conv_plan smaller = *p;
         if (!shrink_block(&smaller)) break;
         if (block_tiles(&smaller) < fewest && block_bytes(p) < MOST_BLOCK_BYTES) break;

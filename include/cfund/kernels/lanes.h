@@ -13,10 +13,17 @@ CFUND_INLINE void store_lanes(real *at, vec x, ptrdiff_t n) {
         vstore_part(at, x, n);
 }
 
+static const real LANE_NUMBERS[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+
 /* The first n lanes of x, and `rest` after them. */
 CFUND_INLINE vec keep_lanes(vec x, ptrdiff_t n, real rest) {
-    static const real index[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return n >= LANES ? x : vselect(vless(vload(index), vset((real)n)), x, vset(rest));
+    return n >= LANES ? x : vselect(vless(vload(LANE_NUMBERS), vset((real)n)), x, vset(rest));
+}
+
+/* The lanes from `begin` up to `end`: those within half that range of its middle. */
+CFUND_INLINE vmask lanes_between(ptrdiff_t begin, ptrdiff_t end) {
+    const vec distance = vabs(vsub(vload(LANE_NUMBERS), vset((real)(begin + end - 1) / 2)));
+    return vless(distance, vset((real)(end - begin) / 2));
 }
 
 #endif

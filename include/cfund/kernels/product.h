@@ -99,11 +99,13 @@ CFUND_INLINE void multiply_tile(const product *p, product_kind kind, int rows, i
 CFUND_INLINE void multiply_rows(const product *p, product_kind kind, int vecs) {
     const int full = TILE_ROWS(vecs);
     ptrdiff_t i = 0, left = p->rows;
-    for (; left >= full && left != full + 1; i += full, left -= full)
+    for (; left >= full && (left == full || left > full + 2); i += full, left -= full)
         multiply_tile(p, kind, full, vecs, i);
     for (ptrdiff_t rows; left > 0; i += rows, left -= rows) {
-        rows = left <= 4 ? left : left == 5 || left == 6 ? 3 : 4;
-        if (rows == 4)
+        rows = left <= 5 ? left : (left + 1) / 2;
+        if (rows == 5)
+            multiply_tile(p, kind, 5, vecs, i);
+        else if (rows == 4)
             multiply_tile(p, kind, 4, vecs, i);
         else if (rows == 3)
             multiply_tile(p, kind, 3, vecs, i);

@@ -75,8 +75,11 @@ static conv_view stage_target(const conv_task *t) {
     const conv_view target = target_box(t, extent);
     ptrdiff_t span = target.stride[CONV_WIDTH_AXIS];
     const ptrdiff_t width = t->plan->algorithm == CONV_DEPTHWISE ? t->groups : t->targets;
-    int in_place =
-        target.channel == 1 && width % LANES == 0 && span != 0 && is_aligned(target.data);
+    int in_place = target.channel == 1 && width % LANES == 0 && span != 0;
+    /* A product with many rows reads the target many times, so it should not straddle cache lines.
+     */
+    if (t->plan->algorithm == CONV_DIRECT && t->sources * t->plan->taps > 2 * TILE_MAX_ROWS)
+        in_place &= is_aligned(target.data) && span <= t->plan->target_pitch;
     for (int i = CONV_AXES - 1; i >= 0; span *= extent[i--])
         in_place &= extent[i] == 1 || target.stride[i] == span;
     if (in_place) return target;

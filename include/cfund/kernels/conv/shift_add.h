@@ -36,15 +36,10 @@ static dense_source stage_dense(const conv_task *t) {
 CFUND_INLINE void add_shifted(real *to, ptrdiff_t to_row, const real *from, ptrdiff_t rows,
                               ptrdiff_t count, ptrdiff_t width, ptrdiff_t shift, ptrdiff_t taps,
                               ptrdiff_t tap_step, ptrdiff_t plane) {
-    static const real LANE_NUMBERS[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    const vec lane = vload(LANE_NUMBERS);
     for (ptrdiff_t x = 0; x < count; x += LANES) {
         for (ptrdiff_t tap = 0, at = x + shift; tap < taps; tap++, at += tap_step) {
             if (at <= -LANES || at >= width) continue;
-            /* Lanes from low to high are within the row: those near the middle of that range. */
-            const real low = (real)most(-at, 0), high = (real)least(width - at, LANES) - 1;
-            const vmask inside =
-                vless(vabs(vsub(lane, vset((low + high) / 2))), vset((high - low + 1) / 2));
+            const vmask inside = lanes_between(most(-at, 0), least(width - at, LANES));
             const real *cells = from + tap * plane + at;
             real *sums = to + x;
             for (ptrdiff_t y = 0; y < rows; y++, cells += width, sums += to_row)
