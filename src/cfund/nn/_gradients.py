@@ -1,0 +1,97 @@
+"""The size of a set of gradients: clipping it, and refusing one that is not finite."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from cfund import _training
+from cfund._checks import Array, as_array, as_dtype, c_ordered, compute_dtype, real
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+_SMALLEST_EXACT_SUM = 1e-24  # Below it, float32 squares that underflowed might have mattered.
+
+
+class NonFiniteError(FloatingPointError, ValueError):
+    """A loss, a gradient or a new weight is NaN or infinite. The weights are as they were."""
+
+
+def clip_grad_norm(
+    grads: Mapping[str, ArrayLike], max_norm: float
+) -> tuple[dict[str, Array], float]:
+    """Scale gradients down together, so that their Euclidean norm is at most `max_norm`.
+
+    As in PyTorch, the factor is ``min(1, max_norm / (norm + 1e-6))``.
+
+    Returns
+    -------
+    grads : dict
+        The clipped gradients.
+    norm : float
+        Their norm before clipping.
+
+    Raises
+    ------
+    NonFiniteError
+        If a gradient holds NaN or an infinity.
+
+    Examples
+    --------
+    >>> grads, norm = clip_grad_norm({"weight": [3.0], "bias": [4.0]}, 1.0)
+    >>> norm, grads["bias"].round(3)
+    (5.0, array([0.8]))
+    """
+    limit = positive(max_norm, "max_norm")
+    arrays = as_gradients(grads)
+    check_finite(arrays)
+    norm = _norm(arrays.values())
+    factor = limit / (norm + 1e-6)
+    return {name: a * factor for name, a in arrays.items()} if factor < 1 else arrays, norm
+
+
+def positive(value: float, name: str) -> float:
+    """Return `value` as a finite float above zero."""
+    if real(value, name) <= 0:
+        raise ValueError(f"{name} must be above 0, got {value}")
+    return float(value)
+
+
+def as_gradients(grads: Mapping[str, ArrayLike]) -> dict[str, Array]:
+    """Return gradients as arrays that the kernels can read."""
+    if not isinstance(grads, Mapping):
+        raise TypeError(
+            f"grads must map names to arrays, got {type(grads).__name__}; "
+            "backward returns a pair, dx and grads"
+        )
+    arrays = {}
+    for name, gradient in grads.items():
+        array = as_array(gradient, f"grads[{name!r}]")
+        arrays[name] = c_ordered(as_dtype(array, compute_dtype(grads=array)))
+    return arrays
+
+
+def check_finite(grads: Mapping[str, Array]) -> None:
+    """Raise NonFiniteError, naming them, if any of `grads` holds NaN or an infinity."""
+    # A finite sum of squares clears an array. One that has overflowed proves nothing.
+    faulty = [
+        name
+        for name, array in grads.items()
+        if not math.isfinite(_training.sum_of_squares(array)) and not np.isfinite(array).all()
+    ]
+    if faulty:
+        raise NonFiniteError(f"the gradient of {', '.join(faulty)} is not finite")
+
+
+def _norm(arrays: Collection[Array]) -> float:
+    """Return the norm of finite arrays, also where their squares overflow or underflow."""
+    total = sum(map(_training.sum_of_squares, arrays))
+    if _SMALLEST_EXACT_SUM < total < math.inf:
+        return math.sqrt(total)
+    peak = max((float(np.abs(array).max(initial=0)) for array in arrays), default=0.0)
+    scaled = (np.asarray(np.divide(array, peak or 1, dtype=float)) for array in arrays)
+    return peak * math.sqrt(sum(map(_training.sum_of_squares, scaled)))

@@ -1,0 +1,357 @@
+"""Optimizers, with PyTorch's equations and defaults. The arithmetic is one C pass a parameter."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from cfund import _training
+from cfund._cfund_core import empty
+from cfund._checks import Array, as_array, flag, integer, real
+from cfund.nn._gradients import NonFiniteError, as_gradients, check_finite
+from cfund.nn._interrupts import uninterrupted
+from cfund.nn._module import Module
+from cfund.nn._slots import Slot, converted, slots
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+Rate: TypeAlias = float | Callable[[int], float]
+
+
+class _State:
+    """What an optimizer remembers about one parameter."""
+
+    def __init__(self, step: int, averages: list[Array]) -> None:
+        self.step = step
+        self.averages = averages
+
+
+class Optimizer:
+    """What `SGD`, `Adam` and `AdamW` share.
+
+    Attributes
+    ----------
+    model : Module
+        The model whose parameters `step` replaces.
+    lr : float or callable
+        The learning rate, or a function that gives it from `steps`. It may be assigned to.
+    steps : int
+        The number of steps taken.
+    """
+
+    def __init__(self, model: Module, lr: Rate, **options: Any) -> None:
+        if not isinstance(model, Module):
+            raise TypeError(
+                f"model must be a Module, got {type(model).__name__}; pass the model itself, and "
+                "freeze the layers that should not change"
+            )
+        self.model = model
+        self.lr = lr if callable(lr) else real(lr, "lr", 0)
+        self.steps = 0
+        self._states: dict[str, _State] = {}
+        self._option_names = tuple(options)
+        self._configure(**options)
+
+    def _configure(self, *args: Any, **options: Any) -> None:
+        """Check the options, and keep each in the attribute of its name."""
+        raise NotImplementedError
+
+    def _average_names(self) -> tuple[str, ...]:
+        """Name the running averages that each parameter needs, as PyTorch does."""
+        raise NotImplementedError
+
+    def _update(self, weights: Array, gradient: Array, state: _State, lr: float) -> Array | None:
+        """Advance the averages and return the new weights, or None if they overflow."""
+        raise NotImplementedError
+
+    def step(self, grads: Mapping[str, ArrayLike]) -> None:
+        """Replace every parameter that is not frozen, given the gradients from ``backward``.
+
+        Either all of them change or none does, even if Ctrl-C arrives meanwhile.
+
+        Raises
+        ------
+        ValueError
+            If a key is missing or unknown, or a shape is wrong.
+        NonFiniteError
+            If a gradient or a new weight is NaN or infinite.
+        """
+        trainable = {name: slot for name, slot in slots(self.model).items() if slot.trainable}
+        gradients = _matched(as_gradients(grads), trainable)
+        check_finite(gradients)
+        lr = real(self.lr(self.steps) if callable(self.lr) else self.lr, "lr", 0)
+        states = {name: self._state_for(name, slot.value) for name, slot in trainable.items()}
+        with uninterrupted():
+            updates = []
+            for name, slot in trainable.items():
+                updated = self._update(slot.value, gradients[name], states[name], lr)
+                if updated is None:
+                    raise NonFiniteError(f"the update of {name} overflows at lr={lr:g}")
+                updates.append((slot, updated))
+            for slot, updated in updates:
+                slot.replace(updated)
+            for state in states.values():
+                state.step += 1
+            self._states.update(states)
+            self.steps += 1
+
+    def _state_for(self, name: str, weights: Array) -> _State:
+        """Return the state of a parameter: a new one, if its layer was swapped for another size."""
+        state, count = self._states.get(name), len(self._average_names())
+        if state is not None and len(state.averages) == count:
+            first = state.averages[0] if count else weights
+            if first.shape == weights.shape and first.dtype == weights.dtype:
+                return state
+        state = _State(0, [empty(weights.shape, weights.dtype) for _ in range(count)])
+        for average in state.averages:
+            average.fill(0)
+        return state
+
+    def state_dict(self) -> dict[str, Array]:
+        """Return a copy of the options, step counts and running averages, as named arrays.
+
+        A schedule is left out, since it is code: `load_state_dict` keeps the optimizer's own.
+        """
+        names = ("steps", *self._option_names, *(() if callable(self.lr) else ("lr",)))
+        arrays = {name: np.array(getattr(self, name)) for name in names}
+        for name, state in self._states.items():
+            arrays[f"{name}.step"] = np.array(state.step)
+            for kind, average in zip(self._average_names(), state.averages, strict=False):
+                arrays[f"{name}.{kind}"] = average.copy()
+        return arrays
+
+    def load_state_dict(self, mapping: Mapping[str, ArrayLike]) -> None:
+        """Take over all of a `state_dict` or, after an error, none of it."""
+        vars(self).update(self._attributes_from(mapping))
+
+    def _attributes_from(self, mapping: Mapping[str, ArrayLike]) -> dict[str, Any]:
+        """Return the attributes that this optimizer would have after loading `mapping`."""
+        unused = dict(mapping)
+        loaded = copy.copy(self)
+        if missing := [name for name in ("steps", *self._option_names) if name not in unused]:
+            raise self._misfit([f"missing keys: {', '.join(missing)}"])
+        if "lr" not in unused and not callable(self.lr):
+            raise self._misfit(["it was saved with a schedule, which must be given as lr again"])
+
+        def option(name: str) -> Any:
+            return as_array(unused.pop(name), name).tolist()
+
+        loaded._configure(**{name: option(name) for name in self._option_names})
+        loaded.steps = integer(option("steps"), "steps", 0)
+        if "lr" in unused:
+            lr = real(option("lr"), "lr", 0)
+            loaded.lr = self.lr if callable(self.lr) else lr
+        loaded._states, faults = {}, []
+        for name, slot in slots(self.model).items():
+            if f"{name}.step" not in unused:  # It has been frozen all along.
+                continue
+            state = loaded._states[name] = _State(integer(option(f"{name}.step"), "step", 0), [])
+            for key in (f"{name}.{kind}" for kind in loaded._average_names()):
+                try:
+                    state.averages.append(converted(unused.pop(key), key, slot.value))
+                except KeyError:
+                    faults.append(f"missing key: {key}")
+                except (TypeError, ValueError) as error:
+                    faults.append(str(error))
+        if unused:
+            faults.append(f"unknown keys: {', '.join(unused)}")
+        if faults:
+            raise self._misfit(faults)
+        return vars(loaded)
+
+    def _misfit(self, faults: list[str]) -> ValueError:
+        heading = f"the state does not fit this {type(self).__name__}, which is unchanged:"
+        return ValueError("\n  ".join([heading, *faults]))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # joblib and Dask may hand back arrays that are read-only, or shared between processes.
+        states = {
+            name: _State(old.step, [np.array(average) for average in old.averages])
+            for name, old in state["_states"].items()
+        }
+        vars(self).update(state, _states=states)
+
+    def __repr__(self) -> str:
+        options = (f"{name}={getattr(self, name)!r}" for name in ("lr", *self._option_names))
+        return f"{type(self).__name__}({', '.join(options)})"
+
+
+def _matched(grads: dict[str, Array], trainable: dict[str, Slot]) -> dict[str, Array]:
+    """Return a gradient for each parameter, in its dtype; or list what does not fit."""
+    faults = []
+    if grads.keys() != trainable.keys():
+        if missing := [name for name in trainable if name not in grads]:
+            faults.append(f"missing keys: {', '.join(missing)}")
+        if unknown := [str(name) for name in grads if name not in trainable]:
+            faults.append(f"unknown or frozen keys: {', '.join(unknown)}")
+    for name, slot in trainable.items():
+        gradient, weights = grads.get(name, slot.value), slot.value
+        if gradient.shape != weights.shape:
+            faults.append(f"{name} must have shape {weights.shape}, got {gradient.shape}")
+        elif gradient.dtype != weights.dtype:
+            with np.errstate(over="ignore"):  # The check for finiteness comes next.
+                grads[name] = gradient.astype(weights.dtype)
+    if faults:
+        raise ValueError("\n  ".join(["grads does not fit the model's parameters:", *faults]))
+    return grads
+
+
+class SGD(Optimizer):
+    """Stochastic gradient descent.
+
+    With ``g = gradient + weight_decay * w`` and ``b = momentum * b + (1 - dampening) * g``, a
+    step is ``w -= lr * b``, or with `nesterov`, ``w -= lr * (g + momentum * b)``. The first b is g.
+
+    Parameters
+    ----------
+    model : Module
+    lr : float or callable
+        The learning rate, or a schedule: a function of the number of steps taken.
+    momentum, dampening, weight_decay : float
+    nesterov : bool
+
+    Examples
+    --------
+    >>> from cfund import nn
+    >>> layer = nn.Linear(1, 1, bias=False)
+    >>> layer.weight = [[1.0]]
+    >>> nn.SGD(layer, lr=0.25).step({"weight": [[2.0]]})
+    >>> layer.weight
+    array([[0.5]], dtype=float32)
+    """
+
+    def __init__(
+        self,
+        model: Module,
+        lr: Rate = 1e-3,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+    ) -> None:
+        super().__init__(
+            model,
+            lr,
+            momentum=momentum,
+            dampening=dampening,
+            weight_decay=weight_decay,
+            nesterov=nesterov,
+        )
+
+    def _configure(
+        self, momentum: float, dampening: float, weight_decay: float, nesterov: bool
+    ) -> None:
+        self.momentum = real(momentum, "momentum", 0, 1)
+        self.dampening = real(dampening, "dampening", 0, 1)
+        self.weight_decay = real(weight_decay, "weight_decay", 0)
+        self.nesterov = flag(nesterov, "nesterov")
+        if nesterov and (dampening or not momentum):
+            raise ValueError(
+                f"nesterov needs momentum above 0 and no dampening, got {momentum} and {dampening}"
+            )
+
+    def _average_names(self) -> tuple[str, ...]:
+        return ("momentum_buffer",) if self.momentum else ()
+
+    def _update(self, weights: Array, gradient: Array, state: _State, lr: float) -> Array | None:
+        buffer = state.averages[0] if self.momentum else None
+        dampening = self.dampening if state.step else 0.0
+        return _training.sgd_step(
+            weights,
+            gradient,
+            buffer,
+            lr,
+            self.weight_decay,
+            self.momentum,
+            dampening,
+            self.nesterov,
+        )
+
+
+class Adam(Optimizer):
+    """Adam (Kingma and Ba, 2015).
+
+    With ``g = gradient + weight_decay * w``, and m and v the running averages of g and g², each
+    corrected for its start at zero, a step is ``w -= lr * m / (sqrt(v) + eps)``.
+
+    Parameters
+    ----------
+    model : Module
+    lr : float or callable
+        The learning rate, or a schedule: a function of the number of steps taken.
+    betas : pair of float
+        The share of m and of v that each step keeps.
+    eps, weight_decay : float
+    amsgrad : bool
+        Divide by the largest v so far.
+
+    Examples
+    --------
+    >>> from cfund import nn
+    >>> layer = nn.Linear(2, 1, rng=0)
+    >>> optimizer = nn.Adam(layer, lr=0.01)
+    >>> y, backward = layer.vjp(np.ones((4, 2)))
+    >>> value, dy = nn.mse_loss(y, np.zeros((4, 1)))
+    >>> optimizer.step(backward(dy)[1])
+    >>> optimizer.steps
+    1
+    """
+
+    _decoupled = False
+
+    def __init__(
+        self,
+        model: Module,
+        lr: Rate = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+    ) -> None:
+        super().__init__(
+            model, lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad
+        )
+
+    def _configure(self, betas: Any, eps: float, weight_decay: float, amsgrad: bool) -> None:
+        if np.shape(betas) != (2,) or not all(0 <= real(beta, "betas") < 1 for beta in betas):
+            raise ValueError(f"betas must be two numbers in [0, 1), got {betas!r}")
+        self.betas = float(betas[0]), float(betas[1])
+        self.eps = real(eps, "eps", 0)
+        self.weight_decay = real(weight_decay, "weight_decay", 0)
+        self.amsgrad = flag(amsgrad, "amsgrad")
+
+    def _average_names(self) -> tuple[str, ...]:
+        return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + self.amsgrad]
+
+    def _update(self, weights: Array, gradient: Array, state: _State, lr: float) -> Array | None:
+        m, v = state.averages[:2]
+        largest_v = state.averages[2] if self.amsgrad else None
+        decays = (0.0, self.weight_decay) if self._decoupled else (self.weight_decay, 0.0)
+        return _training.adam_step(
+            weights, gradient, m, v, largest_v, lr, *decays, *self.betas, self.eps, state.step + 1
+        )
+
+
+class AdamW(Adam):
+    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019).
+
+    Each step multiplies w by ``1 - lr * weight_decay``, and the decay stays out of the running
+    averages. The parameters are those of `Adam`.
+    """
+
+    _decoupled = True
+
+    def __init__(
+        self,
+        model: Module,
+        lr: Rate = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+    ) -> None:
+        super().__init__(model, lr, betas, eps, weight_decay, amsgrad)

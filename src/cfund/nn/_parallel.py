@@ -1,0 +1,234 @@
+"""Data-parallel training: what `fit` asks of its ranks, for one process and over MPI.
+
+Each rank runs the model on its share of every batch. The outputs are then gathered, so that each
+rank takes the loss of the whole batch: that is exact for any loss, whereas averaging the ranks'
+own losses is wrong as soon as a loss has class weights or is no plain mean.
+"""
+
+from __future__ import annotations
+
+import atexit
+import math
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+import numpy as np
+
+from cfund._checks import Array
+from cfund._optional import require
+from cfund._runtime import get_num_threads, set_num_threads
+from cfund.nn._batches import Batch
+from cfund.nn._module import Module
+
+if TYPE_CHECKING:
+    from cfund.nn._passes import Scored
+
+_Value = TypeVar("_Value")
+_Error = TypeVar("_Error", bound=Exception)
+
+_THREAD_VARIABLES = ("CFUND_NUM_THREADS", "OMP_NUM_THREADS")
+_DETECTED_THREADS = get_num_threads()
+_VALUES_COMPARED = 512  # of each array, to see that the ranks hold the same data
+_FLUSH_SECONDS = 0.2  # The launcher drops output that it has not read when the job aborts.
+
+
+class Alone:
+    """One process, which has nobody to agree with."""
+
+    rank = 0
+    size = 1
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        pass
+
+    def share_of(self, rows: Array) -> Array:
+        """Return the rows of a batch that this rank runs the model on."""
+        return rows
+
+    def join(self, mine: Scored | None) -> tuple[Array, Array, tuple[slice, ...]]:
+        """Return the output and the target of all ranks, and the index of this rank's output."""
+        assert mine is not None
+        return mine.output, mine.target, ()
+
+    def total(self, value: float, grads: dict[str, Array] | None) -> tuple[float, dict[str, Array]]:
+        """Return the loss (NaN if any rank's is not finite) and the sum of the ranks' gradients."""
+        return value, grads or {}
+
+    def start_pass(self, first: Batch | None, *settings: object) -> None:
+        """Check that every rank has the same first batch and `settings`."""
+
+    def end_pass(self) -> None:
+        """Check that every rank has run out of batches, and take rank 0's running statistics."""
+
+    def from_first(self, make: Callable[[], _Value]) -> _Value:
+        """Return what `make` gives on rank 0, which alone calls it."""
+        return make()
+
+    def any(self, condition: bool) -> bool:
+        """Tell whether `condition` holds on any rank."""
+        return condition
+
+    def take_first_state(self, statistics_only: bool = False) -> None:
+        """Give every rank the parameters and buffers of rank 0."""
+
+    def together(self, error: _Error) -> _Error:
+        """Mark an error as one that every rank is raising, so that none is left waiting."""
+        return error
+
+
+class Ranks(Alone):
+    """The ranks of an MPI communicator. Every method is collective, but for `share_of`."""
+
+    def __init__(self, comm: Any, model: Module) -> None:
+        self.mpi = require("mpi4py.MPI", "mpi")
+        self.comm, self.model = comm, model
+        self.rank, self.size = comm.Get_rank(), comm.Get_size()
+        self._common_error: Exception | None = None
+        self._buffer = np.empty(0)
+        self._threads = get_num_threads()
+
+    def __enter__(self) -> Self:
+        if not any(map(os.environ.get, _THREAD_VARIABLES)):
+            set_num_threads(min(self._threads, self._fair_threads()))
+        return self
+
+    def _fair_threads(self) -> int:
+        """Divide the cores among the ranks on this host that may run on the same ones."""
+        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
+        host = self.comm.Split_type(self.mpi.COMM_TYPE_SHARED)
+        sharers = sum(not cores.isdisjoint(other) for other in host.allgather(cores))
+        host.Free()
+        return max(1, _DETECTED_THREADS // sharers)
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        set_num_threads(self._threads)
+        if error is not None and error is not self._common_error:
+            print(f"Rank {self.rank} has failed in fit, which ends the job:", file=sys.stderr)
+            sys.excepthook(type(error), error, error.__traceback__)
+            _abort(self.comm)
+
+    def together(self, error: _Error) -> _Error:
+        self._common_error = error
+        return error
+
+    def share_of(self, rows: Array) -> Array:
+        busy = min(self.size, len(rows))
+        if len(rows) < 2 * self.size and _statistics(self.model):
+            busy = max(1, len(rows) // 2)  # Batch statistics need two rows on each busy rank.
+        start, stop = (math.ceil(len(rows) * rank / busy) for rank in (self.rank, self.rank + 1))
+        return rows[start:stop]
+
+    def _gather(self, stage: str, value: _Value) -> list[_Value]:
+        """Return the `value` of every rank, all of which must have come to the same `stage`."""
+        stages, values = zip(*self.comm.allgather((stage, value)), strict=True)
+        if len(set(stages)) > 1:
+            where = ", ".join(f"rank {rank} is at {name}" for rank, name in enumerate(stages))
+            raise self.together(ValueError(f"every rank must have the same batches, but {where}"))
+        return list(values)
+
+    def join(self, mine: Scored | None) -> tuple[Array, Array, tuple[slice, ...]]:
+        parts = [part for part in self._gather("a step", mine) if part is not None]
+        axis, target_axis = parts[0].axes
+        sizes = [part.output.shape[axis] for part in parts]  # Ranks with no rows come last.
+        own = slice(sum(sizes[: self.rank]), sum(sizes[: self.rank + 1]))
+        return (
+            np.concatenate([part.output for part in parts], axis),
+            np.concatenate([part.target for part in parts], target_axis),
+            (*[slice(None)] * axis, own),
+        )
+
+    def total(self, value: float, grads: dict[str, Array] | None) -> tuple[float, dict[str, Array]]:
+        # One message: every gradient, and then a cell that is NaN if a loss was not finite.
+        like = self.model.parameters() if grads is None else grads
+        size, dtype = sum(a.size for a in like.values()) + 1, np.result_type(*like.values())
+        if (self._buffer.size, self._buffer.dtype) != (size, dtype):
+            self._buffer = np.empty(size, dtype)
+        totals, start = {}, 0
+        for name, array in like.items():
+            totals[name] = self._buffer[start : start + array.size].reshape(array.shape)
+            totals[name][...] = 0 if grads is None else array
+            start += array.size
+        self._buffer[-1] = 0 if math.isfinite(value) else math.nan
+        self.comm.Allreduce(self.mpi.IN_PLACE, self._buffer)
+        return value + float(self._buffer[-1]), totals
+
+    def start_pass(self, first: Batch | None, *settings: object) -> None:
+        arrays = [a for a in (*first.inputs, *first[1:]) if a is not None] if first else []
+        outline = (*settings, list(self.model.parameters()), [a.shape for a in arrays])
+        samples = [a.flat[:: a.size // _VALUES_COMPARED + 1] for a in arrays]
+        views = self._gather("the start of an epoch", (outline, samples))
+        for rank, (outline, samples) in enumerate(views):
+            if outline != views[0][0]:
+                fault = f"rank {rank} has {outline} where rank 0 has {views[0][0]}"
+            elif not all(map(_alike, samples, views[0][1])):
+                fault = f"the values or their order on rank {rank} differ from those on rank 0"
+            else:
+                continue
+            raise self.together(
+                ValueError(
+                    "every rank must pass the same options and the whole of the same data, which "
+                    f"fit divides; but {fault}"
+                )
+            )
+
+    def end_pass(self) -> None:
+        self._gather("the end of an epoch", None)
+        self.take_first_state(statistics_only=True)
+
+    def from_first(self, make: Callable[[], _Value]) -> _Value:
+        value: _Value = self.comm.bcast(make() if self.rank == 0 else None)
+        return value
+
+    def any(self, condition: bool) -> bool:
+        return any(self._gather("the choice whether to stop", condition))
+
+    def take_first_state(self, statistics_only: bool = False) -> None:
+        state = _statistics if statistics_only else Module.state_dict
+        self.model.load_state_dict(self.from_first(lambda: state(self.model)), strict=False)
+
+
+def _statistics(model: Module) -> dict[str, Array]:
+    """Return the buffers of `model`, under their keys in its state dict."""
+    return {
+        f"{prefix}.{name}" if prefix else name: module._arrays[name]
+        for prefix, module in model.named_modules().items()
+        for name in module._buffers
+    }
+
+
+def ranks_of(comm: Any, model: Module) -> Alone:
+    """Return the ranks that a ``comm=`` argument stands for."""
+    if comm is not None and not hasattr(comm, "Allreduce"):
+        raise TypeError(f"comm must be an mpi4py communicator such as MPI.COMM_WORLD, got {comm!r}")
+    return Alone() if comm is None or comm.Get_size() == 1 else Ranks(comm, model)
+
+
+def _alike(a: Array, b: Array) -> bool:
+    """Compare to within the rounding by which two machines may prepare the same data."""
+    return bool(np.allclose(a, b, rtol=1e-4, atol=1e-6, equal_nan=True))
+
+
+def _abort(comm: Any) -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    time.sleep(_FLUSH_SECONDS)
+    comm.Abort(1)
+
+
+@atexit.register
+def _abort_after_uncaught_error() -> None:
+    """End the job if this rank dies outside `fit`, as when its data fails to load.
+
+    It would otherwise wait in MPI_Finalize for ranks that are waiting for it.
+    """
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi is None or not hasattr(sys, "last_value") or hasattr(sys, "ps1"):
+        return
+    if mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.Get_size() > 1:
+        _abort(mpi.COMM_WORLD)

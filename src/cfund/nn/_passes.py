@@ -1,0 +1,216 @@
+"""One pass of a model over the data: through batches, windows of time and ranks to a loss."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cfund._checks import Array, as_array
+from cfund.nn._batches import Batch
+from cfund.nn._layer import SequenceLayer
+from cfund.nn._losses import Loss
+from cfund.nn._metrics import Metric
+from cfund.nn._module import Module
+from cfund.nn._parallel import Alone
+from cfund.nn._run import Carry
+from cfund.nn._steps import Steps
+from cfund.nn._stream import find_time_axis
+from cfund.nn._trace import Traced, trace
+
+
+def check_model(model: Module) -> None:
+    """Refuse a model that would not take axis 0 for the samples."""
+    if not isinstance(model, Module):
+        raise TypeError(f"model must be a Module, got {type(model).__name__}")
+    for name, layer in model.named_modules().items():
+        if isinstance(layer, SequenceLayer) and not layer.batch_first:
+            raise ValueError(
+                f"samples lie on axis 0, where {layer!r}{name and f' (layer {name})'} takes time; "
+                "build it with batch_first=True"
+            )
+
+
+def run(model: Module, inputs: tuple[Array, ...], lengths: Array | None, **options: Any) -> Traced:
+    """Run `model` on one batch. Of several outputs, such as ``y, state``, keep the first."""
+    kwargs = {} if lengths is None else {"lengths": lengths}
+    output, backward, steps = trace(model, inputs, kwargs, need_dx=False, **options)
+    output = as_array(output[0] if isinstance(output, tuple) else output, "the model's output")
+    if output.shape[:1] != inputs[0].shape[:1] or (steps and steps.batch):
+        raise ValueError(
+            f"the model must keep the samples on axis 0, but it turns shape {inputs[0].shape} "
+            f"into {output.shape}"
+        )
+    return Traced(output, backward, steps)
+
+
+class Scored(NamedTuple):
+    """The part of a model's output that counts, beside its target."""
+
+    output: Array
+    target: Array
+    axes: tuple[int, int]  # Along these, the parts of several ranks are joined.
+
+
+class Piece(NamedTuple):
+    """One rank's share of one step. None stands for that of a rank with no rows."""
+
+    scored: Scored
+    gradients: Callable[[Array], dict[str, Array]]  # From the gradient of `scored.output`.
+
+
+class Means:
+    """The loss and the metrics over the steps of a pass, each weighted by its size."""
+
+    def __init__(self, loss: Loss, metrics: Mapping[str, Metric]) -> None:
+        self.loss, self.metrics = loss, metrics
+        self.sums = dict.fromkeys(["loss", *metrics], 0.0)
+        self.sizes = dict.fromkeys(self.sums, 0)
+
+    def add(self, output: Array, target: Array) -> tuple[float, Array]:
+        """Score one step, and return its loss and the gradient of that."""
+        result = self.loss(output, target)
+        if not (isinstance(result, tuple) and len(result) == 2 and np.ndim(result[0]) == 0):
+            raise TypeError("loss must return a pair: one number, and its gradient")
+        value, gradient = float(result[0]), as_array(result[1], "the gradient of the loss")
+        if gradient.shape != output.shape:
+            raise ValueError(
+                f"loss must return a gradient of shape {output.shape}, got {gradient.shape}"
+            )
+        scores = {name: float(metric(output, target)) for name, metric in self.metrics.items()}
+        # A metric is NaN where it is undefined, as for a batch whose labels are all ignored.
+        defined = {name: score for name, score in scores.items() if not math.isnan(score)}
+        for name, score in {"loss": value, **defined}.items():
+            self.sums[name] += score * output.size
+            self.sizes[name] += output.size
+        return value, gradient
+
+    def result(self, prefix: str = "") -> dict[str, float]:
+        """Return each mean."""
+        return {
+            prefix + name: total / self.sizes[name] if self.sizes[name] else math.nan
+            for name, total in self.sums.items()
+        }
+
+
+class Walker:
+    """Takes a model through a batch: in one step, or in one for each window of `truncate`."""
+
+    def __init__(self, model: Module, truncate: int | None, ranks: Alone) -> None:
+        self.model = model
+        self.truncate = truncate
+        self.ranks = ranks
+        self.axis: int | None = None  # The inputs' time axis, for windows.
+
+    def pieces(self, batch: Batch, **options: Any) -> Iterator[Piece | None]:
+        """Yield this rank's piece of each step. `options` are those of `trace`."""
+        mine = batch._replace(rows=self.ranks.share_of(batch.rows))
+        if self.truncate is not None:
+            yield from self._windows(batch, mine, self.truncate, options)
+        elif len(mine.rows):
+            traced = run(self.model, mine.read(), mine.row_lengths(), **options)
+            assert mine.target is not None
+            yield _piece(traced, mine.target[mine.rows])
+        else:
+            yield None
+
+    def _windows(
+        self, batch: Batch, mine: Batch, size: int, options: dict[str, Any]
+    ) -> Iterator[Piece | None]:
+        if self.axis is None:
+            self.axis = _time_axis(self.model, batch, size)
+        total, lengths = batch.inputs[0].shape[self.axis], batch.row_lengths()
+        end = total if lengths is None else int(lengths.max())
+        if end > total:
+            raise ValueError(f"lengths must be at most the number of steps ({total}), got {end}")
+        if not len(mine.rows):
+            yield from [None] * len(range(0, end, size))
+            return
+        assert mine.target is not None
+        lengths, carry, done = mine.row_lengths(), Carry(self.axis), 0
+        for start in range(0, end, size):
+            stop = min(start + size, total)
+            inputs = mine.read(_window(self.axis, start, stop))
+            within = None if lengths is None else np.clip(lengths - start, 0, stop - start)
+            traced = run(self.model, inputs, within, carry=carry, **options)
+            if traced.steps is None:  # One target a sequence, met in the window where it ends.
+                ends = np.full(len(mine.rows), total) if lengths is None else np.maximum(lengths, 1)
+                ending = (start < ends) & (ends <= stop)
+                yield _some_rows(traced, ending, mine.target[mine.rows[ending]])
+                continue
+            axis = _target_axis(traced.output, mine.target, traced.steps)
+            begin, done = done, done + traced.output.shape[traced.steps.axis]
+            steps = mine.target.shape[axis]
+            if done > steps or (stop == total and done < steps):
+                raise ValueError(
+                    f"y has {steps} steps on axis {axis}, but the model gives {done} for the "
+                    f"first {stop} of x"
+                )
+            yield _piece(traced, mine.target[_window(axis, begin, done)][mine.rows])
+            del traced  # Its saved activations need not outlast the step.
+
+
+def _window(axis: int, start: int, stop: int) -> tuple[slice, ...]:
+    return (*[slice(None)] * axis, slice(start, stop))
+
+
+def _time_axis(model: Module, batch: Batch, size: int) -> int:
+    """Return the time axis of the input, or refuse a model that cannot take it in windows."""
+    x, *others = batch.inputs
+    if others:
+        raise ValueError(f"truncate takes one array as x, got {len(batch.inputs)}")
+    axis = find_time_axis(model, x, size)
+    if axis == 0:
+        raise ValueError(f"truncate needs x with samples on axis 0 and a time axis, got {x.shape}")
+    return axis
+
+
+def _target_axis(output: Array, target: Array, steps: Steps) -> int:
+    """Return the time axis of targets: the output's, or 1 for labels, which lack a class axis."""
+    if target.ndim < 2:
+        raise ValueError(
+            f"the model gives an output for each step, of shape {output.shape}, but y has one "
+            'target a sequence; a recurrent layer with output="last" gives one output'
+        )
+    return steps.axis if target.ndim == output.ndim else 1
+
+
+def _piece(traced: Traced, target: Array) -> Piece:
+    """Pair an output with its target. Padded sequences are joined end to end, as a batch of one.
+
+    So any loss or metric ignores the padding, with no need to know about it.
+    """
+    output, backward, steps = traced
+    if steps is None or steps.lengths is None:
+        return Piece(Scored(output, target, (0, 0)), lambda dy: backward(dy)[1])
+    axis, target_axis = steps.axis, _target_axis(output, target, steps)
+    if target.shape[target_axis] != output.shape[axis]:
+        raise ValueError(
+            f"y must have the output's {output.shape[axis]} steps on axis {target_axis}, got shape "
+            f"{target.shape} for an output of shape {output.shape}"
+        )
+    valid = np.arange(output.shape[axis]) < steps.lengths[:, None]
+
+    def joined(array: Array, axis: int) -> Array:
+        return array.swapaxes(1, axis)[valid][None].swapaxes(1, axis)
+
+    def gradients(dy: Array) -> dict[str, Array]:
+        padded = np.zeros_like(output)
+        padded.swapaxes(1, axis)[valid] = dy.swapaxes(1, axis)[0]
+        return backward(padded)[1]
+
+    scored = Scored(joined(output, axis), joined(target, target_axis), (axis, target_axis))
+    return Piece(scored, gradients)
+
+
+def _some_rows(traced: Traced, chosen: Array, target: Array) -> Piece:
+    """Pair the `chosen` rows of an output with their targets."""
+
+    def gradients(dy: Array) -> dict[str, Array]:
+        padded = np.zeros_like(traced.output)
+        padded[chosen] = dy
+        return traced.backward(padded)[1]
+
+    return Piece(Scored(traced.output[chosen], target, (0, 0)), gradients)
