@@ -1,8 +1,24 @@
 """Neural networks on NumPy arrays: layers, models, losses and training."""
 
+from cfund.nn._activations import (
+    ELU,
+    GELU,
+    Hardsigmoid,
+    Hardswish,
+    LeakyReLU,
+    LogSoftmax,
+    ReLU,
+    ReLU6,
+    Sigmoid,
+    SiLU,
+    Softmax,
+    Softplus,
+    Tanh,
+)
 from cfund.nn._box import concat, stack
 from cfund.nn._checkpoints import load, save
 from cfund.nn._conv import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
+from cfund.nn._dropout import Dropout, Dropout1d, Dropout2d, Dropout3d
 from cfund.nn._fit import fit
 from cfund.nn._gradcheck import gradcheck
 from cfund.nn._gradients import NonFiniteError, clip_grad_norm
@@ -16,17 +32,50 @@ from cfund.nn._losses import (
 )
 from cfund.nn._metrics import accuracy, binary_accuracy, mean_absolute_error
 from cfund.nn._module import Module
+from cfund.nn._normalization import BatchNorm1d, BatchNorm2d, BatchNorm3d, LayerNorm
 from cfund.nn._optimizers import SGD, Adam, AdamW, Optimizer
+from cfund.nn._pooling import (
+    AdaptiveAvgPool1d,
+    AdaptiveAvgPool2d,
+    AdaptiveAvgPool3d,
+    AdaptiveMaxPool1d,
+    AdaptiveMaxPool2d,
+    AdaptiveMaxPool3d,
+    AvgPool1d,
+    AvgPool2d,
+    AvgPool3d,
+    GlobalAvgPool1d,
+    GlobalAvgPool2d,
+    GlobalAvgPool3d,
+    MaxPool1d,
+    MaxPool2d,
+    MaxPool3d,
+)
 from cfund.nn._predict import evaluate, predict
+from cfund.nn._resampling import Upsample
 from cfund.nn._schedules import CosineSchedule, LinearSchedule, StepSchedule
 from cfund.nn._sequential import Sequential, chain
 from cfund.nn._shapes import Flatten, Identity, Transpose, Unflatten
 from cfund.nn._stream import Stream
 
 __all__ = [
+    "ELU",
+    "GELU",
     "SGD",
     "Adam",
     "AdamW",
+    "AdaptiveAvgPool1d",
+    "AdaptiveAvgPool2d",
+    "AdaptiveAvgPool3d",
+    "AdaptiveMaxPool1d",
+    "AdaptiveMaxPool2d",
+    "AdaptiveMaxPool3d",
+    "AvgPool1d",
+    "AvgPool2d",
+    "AvgPool3d",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
     "Conv1d",
     "Conv2d",
     "Conv3d",
@@ -34,20 +83,43 @@ __all__ = [
     "ConvTranspose2d",
     "ConvTranspose3d",
     "CosineSchedule",
+    "Dropout",
+    "Dropout1d",
+    "Dropout2d",
+    "Dropout3d",
     "Embedding",
     "Flatten",
+    "GlobalAvgPool1d",
+    "GlobalAvgPool2d",
+    "GlobalAvgPool3d",
+    "Hardsigmoid",
+    "Hardswish",
     "History",
     "Identity",
+    "LayerNorm",
+    "LeakyReLU",
     "Linear",
     "LinearSchedule",
+    "LogSoftmax",
+    "MaxPool1d",
+    "MaxPool2d",
+    "MaxPool3d",
     "Module",
     "NonFiniteError",
     "Optimizer",
+    "ReLU",
+    "ReLU6",
     "Sequential",
+    "SiLU",
+    "Sigmoid",
+    "Softmax",
+    "Softplus",
     "StepSchedule",
     "Stream",
+    "Tanh",
     "Transpose",
     "Unflatten",
+    "Upsample",
     "accuracy",
     "binary_accuracy",
     "binary_cross_entropy",
