@@ -48,6 +48,8 @@ def test_every_library_gives_the_same_columns(frame):
         np.array([1000, 1001, 1127], ">i4"),
         np.array([-(2**63), 2**63 - 1]),
         np.array([True, True]),
+        np.array([1.0, 0.0, 1.0], np.float32),
+        np.r_[np.zeros(5001), 0.5, np.ones(5000)],
         np.r_[np.zeros(5000, int), 1, np.full(5000, 2)],
         np.array(["a"] * 5001 + ["rare"] + ["z"] * 5000),
         np.array(["b", "a"], "T"),

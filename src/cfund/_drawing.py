@@ -92,12 +92,12 @@ def _through(bends: list[Any], ax: Axes) -> Any:
     path = require("matplotlib.path", "plot").Path
 
     def connect(start: Any, end: Any) -> Any:
-        controls = ax.transData.transform(bends)
-        joints = [*(controls[:-1] + controls[1:]) / 2, end]
-        if len(bends) == 1:  # A lone curve reaches only halfway to its control point.
-            controls = 2 * controls - np.add(start, end) / 2
-        vertices = [start, *(p for pair in zip(controls, joints, strict=True) for p in pair)]
-        return path(vertices, [path.MOVETO] + [path.CURVE3] * (len(vertices) - 1))
+        points = [start, *ax.transData.transform(bends), end]
+        vertices = [start]
+        for (x0, y0), (x1, y1) in pairwise(points):  # Upright at each bend, to clear its labels.
+            vertices += [(x0, (y0 + y1) / 2), (x1, (y0 + y1) / 2), (x1, y1)]
+        vertices[1], vertices[-2] = np.mean(vertices[:3:2], 0), np.mean(vertices[-3::2], 0)
+        return path(vertices, [path.MOVETO] + [path.CURVE4] * (len(vertices) - 1))
 
     style = require("matplotlib.patches", "plot").ConnectionStyle.Arc3()
     style.connect = connect

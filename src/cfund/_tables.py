@@ -20,6 +20,7 @@ from cfund._checks import Array, as_array
 
 MISSING = -1
 _DENSE_RANGE = 1 << 16  # Integers that span less than this are coded by look-up, without a sort.
+_FEW = 8  # Up to this many labels, comparing the column with each beats a search or a look-up.
 _SAMPLE = 512  # Cells read to guess the labels of a long column.
 
 
@@ -192,7 +193,7 @@ def _in_order(codes: Array, found: Sequence[Any], declared: Sequence[Any] = ()) 
         order = sorted(order, key=lambda index: rank[found[index]] if rank else found[index])
     renumber = np.full(len(found) + 1, MISSING, _code_dtype(len(order)))
     renumber[order] = np.arange(len(order))
-    return Categories(renumber[codes], tuple(found[index] for index in order))
+    return Categories(renumber.take(codes), tuple(found[index] for index in order))
 
 
 def _code_series(series: nw.Series[Any]) -> Categories:
@@ -227,18 +228,32 @@ def _code_integers(values: Array) -> Categories:
     present = np.zeros(span + 1, bool)
     present[[0, span]] = True
     present[offsets[:: len(offsets) // _SAMPLE + 1]] = True
-    if not present.all():
+    codes = offsets if present.all() else _code_few(offsets, np.flatnonzero(present).tolist())
+    if codes is None:
         present[offsets] = True
+        codes = (present.cumsum() - 1).astype(offsets.dtype).take(offsets)
     kind = bool if values.dtype == bool else int
     labels = tuple(kind(int(low) + offset) for offset in np.flatnonzero(present).tolist())
-    if len(labels) <= span:
-        offsets = (present.cumsum() - 1).astype(offsets.dtype)[offsets]
-    return Categories(offsets, labels)
+    return Categories(codes, labels)
+
+
+def _code_few(values: Array, labels: list[Any]) -> Array | None:
+    """Return each cell's index among `labels`, unless they are many or some cell is not one."""
+    if len(labels) > _FEW:
+        return None
+    codes, matched = np.zeros(len(values), np.int8), 0
+    for code, label in enumerate(labels):
+        equal = values == label
+        matched += int(np.count_nonzero(equal))
+        codes += equal.view(np.int8) * code
+    return codes if matched == len(values) else None
 
 
 def _code_sortable(values: Array) -> Categories:
     """Search for each cell among a sample's labels, and sort only the cells that it lacks."""
     labels = np.unique(values[:: len(values) // _SAMPLE + 1])
+    if values.dtype.kind in "fiu" and (few := _code_few(values, list(labels))) is not None:
+        return Categories(few, tuple(labels.tolist()))
     codes = np.searchsorted(labels[:-1], values)
     unseen = labels[codes] != values
     if unseen.any():

@@ -32,6 +32,10 @@ def test_bayes_rule():
         prior["ill"] = 1
 
 
+def test_a_likelihood_may_rule_hypotheses_out():
+    assert Belief.uniform([4, 6, 8]).update(lambda sides: sides >= 5) == {4: 0, 6: 0.5, 8: 0.5}
+
+
 def test_two_thousand_observations():
     belief = Belief.uniform([0.6, 0.4])
     for positive in np.arange(2000) < 1001:

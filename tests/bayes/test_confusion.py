@@ -138,7 +138,8 @@ def test_a_perfect_sample_still_has_uncertainty():
     [
         ([0, 1], [1, 1], {}, "pass positive="),
         (["a", "b"], ["a", "b"], {"positive": "A"}, "one of 'a', 'b', got 'A'"),
-        ([0, 1], ["0", "1"], {"positive": 1}, "one kind of label"),
+        ([0, 1], ["0", "0"], {"positive": 1}, "one kind of label"),
+        (["a", "b"], ["A", "B"], {"positive": "a"}, "no label in common"),
         ([0, 1], [0.2, 0.9], {"positive": 1}, "must hold class labels"),
         ([0, None], [0, 1], {"positive": 1}, "true is missing in 1 of 2"),
         ([0, 1], [0], {"positive": 1}, "predicted has 1 rows"),

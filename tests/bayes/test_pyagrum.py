@@ -44,6 +44,20 @@ def test_posteriors(shared, tmp_path, name):
         assert_allclose(net.predict_proba(table, target)[row], expected, atol=1e-6)
 
 
+# On the two largest, pyAgrum's whole junction tree takes gigabytes.
+@pytest.mark.parametrize("name", sorted(set(NETWORKS.split()) - {"link", "munin1"}))
+def test_all_marginals_and_the_evidence(shared, tmp_path, name):
+    path = shared / "networks" / f"{name}.bif.gz"
+    net, peer = Network.read(path), load_peer(path, tmp_path)
+    sample = net.sample(1, rng=1)
+    evidence = {v: str(sample[v][0]) for v in net.variables[::-3]}
+    engine = pyagrum.LazyPropagation(peer)
+    engine.setEvidence({v: net.states(v).index(state) for v, state in evidence.items()})
+    for v, belief in net.marginals(evidence).items():
+        assert_allclose(list(belief.values()), engine.posterior(v).toarray(), atol=1e-6)
+    assert_allclose(net.probability(evidence), engine.evidenceProbability(), rtol=1e-5)
+
+
 def test_pyagrum_reads_what_is_written(tmp_path, asia):
     asia.write(tmp_path / "asia.bif")
     engine = pyagrum.LazyPropagation(pyagrum.loadBN(str(tmp_path / "asia.bif")))

@@ -144,6 +144,19 @@ def test_queries_past_the_memory_limit_are_refused_with_their_size():
         net.query("8,8")
 
 
+def test_rows_that_are_easy_one_by_one_are_not_refused_together():
+    net, rng = grid(24, 24), np.random.default_rng(0)
+    table = {
+        name: np.where(rng.random(40) < 0.3, None, column)[[*range(40), 0]]
+        for name, column in net.sample(40, rng=rng).items()
+        if name != "12,12"
+    }
+    found = net.predict_proba(table, "12,12")
+    for row in (0, 7, 40):
+        evidence = {name: cells[row] for name, cells in table.items() if cells[row] is not None}
+        assert_allclose(found[row], list(net.query("12,12", evidence).values()))
+
+
 def test_marginals_fall_back_to_pruned_queries_when_the_whole_is_too_wide():
     roots = [Variable(f"r{i}", range(8), np.full(8, 1 / 8)) for i in range(14)]
     same = np.stack([np.eye(8), 1 - np.eye(8)], -1)

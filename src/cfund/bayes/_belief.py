@@ -193,7 +193,12 @@ def masses(mapping: Mapping[Any, float], name: str) -> Array:
         raise TypeError(f"{name} must be a mapping to numbers, got {type(mapping).__name__}")
     if not mapping:
         raise ValueError(f"{name} must have at least one entry")
-    return np.array([real(value, f"{name}[{key!r}]", 0) for key, value in mapping.items()])
+    return np.array([_mass(value, f"{name}[{key!r}]") for key, value in mapping.items()])
+
+
+def _mass(value: float, name: str) -> float:
+    # A likelihood is often a test, such as ``lambda sides: sides >= roll``.
+    return float(value) if isinstance(value, (bool, np.bool_)) else real(value, name, 0)
 
 
 def _log_value(value: float, key: Any) -> float:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 
@@ -61,6 +61,23 @@ class ConfusionMatrix:
         matrix = cls(tp=recall, fp=false_alarm, fn=1 - recall, tn=1 - false_alarm)
         matrix._counted = False
         return matrix.at_prevalence(prevalence)
+
+    @overload
+    @staticmethod
+    def from_labels(
+        true: Any, predicted: Any, *, labels: Sequence[Any] | None = None, weights: Any = None
+    ) -> ConfusionMatrix | MulticlassMatrix: ...
+
+    @overload
+    @staticmethod
+    def from_labels(
+        true: Any,
+        predicted: Any,
+        *,
+        positive: Any,
+        labels: Sequence[Any] | None = None,
+        weights: Any = None,
+    ) -> ConfusionMatrix: ...
 
     @staticmethod
     def from_labels(
@@ -406,6 +423,11 @@ def _classes(true: tuple[Any, ...], predicted: tuple[Any, ...]) -> tuple[Any, ..
                 f"{name} must hold class labels, got {listing(scores, 3)}; threshold_for_cost and "
                 "threshold_for_recall take scores"
             )
+    if min(len(true), len(predicted)) > 1 and set(true).isdisjoint(predicted):
+        raise ValueError(
+            f"true and predicted have no label in common: {listing(true, 5)} and "
+            f"{listing(predicted, 5)}"
+        )
     if set(predicted) <= set(true):
         return true
     try:

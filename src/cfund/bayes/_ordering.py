@@ -8,29 +8,38 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 Scope: TypeAlias = tuple[int, ...]
-Graph: TypeAlias = dict[int, set[int]]
-Rule: TypeAlias = Callable[[Graph, Sequence[int], int], int]
+Edges: TypeAlias = dict[int, set[int]]
 
-HOPELESS = 1 << 40  # A search stops at a table with this many entries.
+_HOPELESS = 1 << 36  # A search stops at a table with this many entries.
 _SEARCH_COST = 6000  # Table entries that take as long as a careful rule spends on one variable.
 
 
 class Order(NamedTuple):
-    """Variables to sum out. It stops short if a clique reaches `HOPELESS`."""
+    """Variables to sum out. It stops short if it is `hopeless`."""
 
     cliques: dict[int, set[int]]  # Each variable, in turn, with its neighbours at that time.
     entries: list[int]  # The size of each clique's table.
+
+    @property
+    def work(self) -> int:
+        """The entries of all the cliques."""
+        return sum(self.entries)
+
+    @property
+    def hopeless(self) -> bool:
+        """Whether the search gave up, at a clique far too large to hold."""
+        return bool(self.entries) and self.entries[-1] >= _HOPELESS
 
 
 def choose_order(
     scopes: Iterable[Scope], sizes: Sequence[int], keep: Collection[int], rows: float = 1
 ) -> Order:
     """Order the variables of `scopes`, other than `keep`, for a sum that runs `rows` times."""
-    graph: Graph = {}
+    graph: Edges = {}
     for scope in scopes:
         for v in scope:
             if v in graph:
@@ -39,62 +48,100 @@ def choose_order(
                 graph[v] = set(scope)
     for v, neighbours in graph.items():
         neighbours.discard(v)
-    best = _greedy(graph, sizes, keep, None)
-    for attempt, rule in enumerate((_fill, _weighted_fill)):
-        if sum(best.entries) * rows < _SEARCH_COST * len(graph) * 10**attempt:
+    best = _greedy(_Graph(graph, sizes), keep)
+    for attempt, weights in enumerate((dict.fromkeys(graph, 1), {v: sizes[v] for v in graph})):
+        if best.work * rows < _SEARCH_COST * len(graph) * 10**attempt:
             break
-        best = min(best, _greedy(graph, sizes, keep, rule), key=lambda order: sum(order.entries))
+        if attempt and len(set(weights.values())) == 1:
+            break  # Equal weights would repeat the last search.
+        best = min(best, _greedy(_FillGraph(graph, sizes, weights), keep), key=lambda o: o.work)
     return best
 
 
-def _fill(graph: Graph, sizes: Sequence[int], v: int) -> int:
-    """Return twice the number of edges that summing out `v` adds."""
-    neighbours = graph[v]
-    degree = len(neighbours)
-    return degree * (degree - 1) - sum([len(neighbours & graph[u]) for u in neighbours])
+class _Graph:
+    """Joins the variables that share a factor, and favours the smallest result."""
 
+    def __init__(self, edges: Edges, sizes: Sequence[int]) -> None:
+        self.edges = {v: neighbours.copy() for v, neighbours in edges.items()}
+        self.size = sizes.__getitem__
+        self.result = {v: math.prod(map(self.size, edges[v])) for v in edges}  # Of summing v out.
 
-def _weighted_fill(graph: Graph, sizes: Sequence[int], v: int) -> int:
-    """Like `_fill`, with each edge weighted by the numbers of states at its ends."""
-    neighbours, size = graph[v], sizes.__getitem__
-    total = sum(map(size, neighbours))
-    return sum(
-        [size(u) * (total - size(u) - sum(map(size, neighbours & graph[u]))) for u in neighbours]
-    )
+    def score(self, v: int) -> tuple[int, ...]:
+        return self.result[v], v
 
-
-def _greedy(start: Graph, sizes: Sequence[int], keep: Collection[int], rule: Rule | None) -> Order:
-    """Sum out the variable that `rule` scores lowest, or else the one with the smallest result."""
-    graph = {v: neighbours.copy() for v, neighbours in start.items()}
-    size = sizes.__getitem__
-    weight = {v: math.prod(map(size, neighbours)) for v, neighbours in graph.items()}
-    score = {
-        v: (rule(graph, sizes, v) if rule else 0, weight[v], v) for v in graph if v not in keep
-    }
-    heap = sorted(score.values())
-    order = Order({}, [])
-    while score:
-        best = heapq.heappop(heap)
-        if score.get(v := best[2]) is not best:
-            continue  # Superseded by a later score.
-        del score[v]
-        neighbours = order.cliques[v] = graph.pop(v)
-        order.entries.append(weight[v] * sizes[v])
-        if order.entries[-1] >= HOPELESS:
-            break
-        changed = neighbours.copy() if rule else neighbours
+    def eliminate(self, v: int) -> set[int]:
+        """Remove `v` and join its neighbours. Return the variables whose score may have changed."""
+        neighbours = self.edges.pop(v)
         for u in neighbours:
-            own = graph[u]
+            own = self.edges[u]
             own.remove(v)
-            weight[u] //= sizes[v]
+            self.result[u] //= self.size(v)
             if len(added := neighbours - own) > 1:
                 added.remove(u)
-                weight[u] *= math.prod(map(size, added))
-                if rule:  # A new edge also lowers the fill of whatever touches both its ends.
-                    changed.update(*[own & graph[w] for w in added if w < u])
+                self.result[u] *= math.prod(map(self.size, added))
                 own |= added
-        for u in changed:
-            if u in score:
-                score[u] = entry = (rule(graph, sizes, u) if rule else 0, weight[u], u)
-                heapq.heappush(heap, entry)
+        return neighbours
+
+
+class _FillGraph(_Graph):
+    """Favours the least *fill*: the edges to add, each weighing the product of its two ends.
+
+    The fills are adjusted edge by edge, since recounting them is cubic in a dense graph.
+    """
+
+    def __init__(self, edges: Edges, sizes: Sequence[int], weights: dict[int, int]) -> None:
+        super().__init__(edges, sizes)
+        self.weight = weight = weights.__getitem__
+        self.around = {v: sum(map(weight, edges[v])) for v in edges}
+        self.fill = {
+            v: sum([weight(u) * (self._apart(v, u) - weight(u)) for u in edges[v]]) // 2
+            for v in edges
+        }
+
+    def score(self, v: int) -> tuple[int, ...]:
+        return self.fill[v], self.result[v], v
+
+    def eliminate(self, v: int) -> set[int]:
+        edges, weight, neighbours = self.edges, self.weight, self.edges[v]
+        changed = neighbours.copy()
+        for a in neighbours:
+            for b in neighbours - edges[a] - {a}:
+                changed |= (common := edges[a] & edges[b])
+                closed, shared = weight(a) * weight(b), sum(map(weight, common))
+                for c in common:
+                    self.fill[c] -= closed
+                for u, new in ((a, b), (b, a)):
+                    self.fill[u] += weight(new) * (self.around[u] - shared)
+                    self.around[u] += weight(new)
+                    self.result[u] *= self.size(new)
+                    edges[u].add(new)
+        for u in neighbours:
+            self.fill[u] -= weight(v) * (self._apart(u, v) - weight(v))
+            self.around[u] -= weight(v)
+        super().eliminate(v)
+        return changed
+
+    def _apart(self, v: int, u: int) -> int:
+        """Return the weight of the neighbours of `v` that are not neighbours of `u`."""
+        return self.around[v] - sum(map(self.weight, self.edges[v] & self.edges[u]))
+
+
+def _greedy(graph: _Graph, keep: Collection[int]) -> Order:
+    """Sum out the variable with the lowest score, until only `keep` is left."""
+    scores = {v: graph.score(v) for v in graph.edges if v not in keep}
+    heap = sorted(scores.values())
+    order = Order({}, [])
+    while scores:
+        best = heapq.heappop(heap)
+        if scores.get(v := best[-1]) is not best:
+            continue  # Superseded by a later score.
+        del scores[v]
+        order.cliques[v] = graph.edges[v]
+        order.entries.append(entries := graph.result[v] * graph.size(v))
+        if entries >= _HOPELESS:
+            break
+        for u in graph.eliminate(v):
+            if u in scores:
+                scores[u] = score = graph.score(u)
+                heapq.heappush(heap, score)
     return order

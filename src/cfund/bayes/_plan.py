@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cfund.bayes._errors import QueryTooLargeError
-from cfund.bayes._ordering import HOPELESS, Order, Scope
+from cfund.bayes._ordering import Order, Scope
 
 _SMALL_STEP = 256  # Below this many entries, a call costs more than its arithmetic.
 _SMALL_STEP_INPUTS = 6
@@ -38,7 +38,7 @@ class Plan:
         keep: Scope,
         rows: int = 1,
     ) -> None:
-        if order.entries and order.entries[-1] >= HOPELESS:
+        if order.hopeless:
             raise too_large(8 * order.entries[-1])
         self.scopes, self.sizes, self._rows = list(scopes), sizes, rows
         self.given = len(scopes)

@@ -34,7 +34,8 @@ def bars(
     if intervals:
         ax.vlines(centres, *np.transpose(list(intervals.values())), color="black")
     if prior is not None:
-        ax.legend()
+        ax.margins(y=0.15)
+        ax.legend(ncols=2, loc="upper center", frameon=False)
     _label(ax.xaxis, list(belief))
     ax.set_ylabel("probability")
     return ax

@@ -3,7 +3,8 @@
 A variable that every row observes picks a slice of each table that it is in, and so leaves the
 graph. One with missing cells stays, with a factor that marks the states each row allows. If that
 makes the graph too dense, a few such variables are *enumerated* instead: a row that lacks one
-becomes a case for each of its states, and the cases are added up.
+becomes a case for each of its states, and the cases are added up. If even that costs more than
+planning each row, the rows are grouped by the cells that they lack.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ _BLOCK_BYTES = 1 << 26
 _BLOCK_ROWS = (64, 8192)  # Enough for long inner loops, and few enough for the cache.
 _STEP_ENTRIES = 1 << 16  # What a step should visit to hide Python's overhead.
 _VARIABLE_COST = 12  # Work for each row and variable, in table entries, however small its clique.
+_PLANNING_COST = 30_000  # The same, for planning a row on its own.
 _MAX_CASES = 1024  # For each row, on average.
 
 
@@ -54,6 +56,11 @@ def log_posteriors(
     variables = _informative(model, variables, sliced, target)
     gaps = {v: columns[v] < 0 for v in variables if v in partial and v not in leaves}
     order, enumerated, cases = _choose_enumerated(model, variables, sliced, target, gaps, rows)
+    if gaps and (order.hopeless or order.work * cases.mean() > _PLANNING_COST * len(variables)):
+        typical = sliced | {v for v, gap in gaps.items() if not gap[rows // 2]}
+        alone = choose_order(_scopes(model, variables, typical), model.sizes, (target,)).work
+        if order.hopeless or order.work * cases.mean() > 2 * alone:
+            return _by_pattern(model, target, columns, limit)
     sliced.update(enumerated)
 
     sources = [_family_source(model, v, sliced, v in leaves) for v in variables]
@@ -73,6 +80,19 @@ def log_posteriors(
             np.logaddexp(span, np.logaddexp.reduceat(logs, starts, axis=1), out=span)
         else:
             span[:] = logs
+    return result
+
+
+def _by_pattern(model: Model, target: int, columns: dict[int, Array], limit: int) -> Array:
+    """Return `log_posteriors`, with a plan for each set of rows that lack the same cells."""
+    groups: dict[bytes, list[int]] = {}
+    patterns = np.packbits([codes < 0 for codes in columns.values()], axis=0).T
+    for row, pattern in enumerate(patterns):
+        groups.setdefault(pattern.tobytes(), []).append(row)
+    result = np.empty((model.sizes[target], len(patterns)))
+    for rows in map(np.array, groups.values()):
+        group = {v: codes[rows] for v, codes in columns.items()}
+        result[:, rows] = log_posteriors(model, target, group, len(rows), limit)
     return result
 
 
@@ -119,7 +139,7 @@ def _choose_enumerated(
         order = choose_order(scopes, sizes, (target,), cases.sum())
         cliques = [(v, *others) for v, others in order.cliques.items()]
         entries, before = list(order.entries), len(enumerated)
-        while growth:
+        while growth and not order.hopeless:
             work = sum(entries) + _VARIABLE_COST * len(variables)
             holding: Counter[int] = Counter()
             for clique, size in zip(cliques, entries, strict=True):
