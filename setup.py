@@ -16,6 +16,7 @@ C_SOURCES = {
     "_layers": ["api/layers/*.c"],
     "_conv": ["api/conv*.c"],
     "_training": ["api/training.c"],
+    "_signal": ["api/signal.c"],
 }
 
 

@@ -3,6 +3,7 @@
 #include "cfund/kernels/conv/passes.h"
 #include "cfund/kernels/training/entries.h"
 #include "cfund/kernels/layers/table.h"
+#include "cfund/kernels/signal/table.h"
 
 const cfund_kernels CFUND_TABLE = {
     .lanes = LANES,
@@ -11,6 +12,7 @@ const cfund_kernels CFUND_TABLE = {
     .conv = &CONV_KERNELS,
     .training = &training_entries,
     .layers = &LAYER_KERNELS,
+    .signal = &signal_table,
 };
 
 #if defined(CFUND_TARGET_PUSHED)

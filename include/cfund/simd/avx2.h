@@ -69,6 +69,8 @@ CFUND_INLINE real vsum(vec x) {
 #endif
 }
 
+CFUND_INLINE vec vswap_pairs(vec x) { return OP(permute)(x, BY_DTYPE(0xb1, 0x5)); }
+
 CFUND_INLINE vec vzip_low(vec a, vec b) {
     return OP(permute2f128)(OP(unpacklo)(a, b), OP(unpackhi)(a, b), 0x20);
 }

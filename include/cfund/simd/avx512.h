@@ -50,6 +50,8 @@ CFUND_INLINE int vany(vmask mask) { return mask != 0; }
 
 CFUND_INLINE real vsum(vec x) { return OP(reduce_add)(x); }
 
+CFUND_INLINE vec vswap_pairs(vec x) { return OP(permute)(x, BY_DTYPE(0xb1, 0x55)); }
+
 /* Interleaves a and b from lane i on. */
 CFUND_INLINE vec zip_from(int i, vec a, vec b) {
 #if CFUND_BITS == 32

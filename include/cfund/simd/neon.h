@@ -64,6 +64,7 @@ CFUND_INLINE int vany(vmask mask) {
 }
 
 CFUND_INLINE real vsum(vec x) { return OP(vaddvq)(x); }
+CFUND_INLINE vec vswap_pairs(vec x) { return BY_DTYPE(vrev64q_f32(x), vextq_f64(x, x, 1)); }
 CFUND_INLINE vec vzip_low(vec a, vec b) { return OP(vzip1q)(a, b); }
 CFUND_INLINE vec vzip_high(vec a, vec b) { return OP(vzip2q)(a, b); }
 

@@ -42,6 +42,9 @@ CFUND_INLINE int vany(vmask mask) { return mask; }
 
 CFUND_INLINE real vsum(vec x) { return x; }
 
+/* x1 x0 x3 x2 ..., where there are two lanes or more. */
+CFUND_INLINE vec vswap_pairs(vec x) { return x; }
+
 /* The first and the second half of a0 b0 a1 b1 ... */
 CFUND_INLINE vec vzip_low(vec a, vec b) { return (void)b, a; }
 CFUND_INLINE vec vzip_high(vec a, vec b) { return (void)a, b; }

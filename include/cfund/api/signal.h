@@ -1,0 +1,54 @@
+/* The plan of a direct filter, which api/signal.c makes and kernels/signal/ carries out.
+ *
+ * The output is cut into blocks, one a task, and a large kernel into pieces. For each piece a task
+ * stages the input that its block sees, boundary included, and covers the block with tiles. */
+#ifndef CFUND_API_SIGNAL_H
+#define CFUND_API_SIGNAL_H
+
+#include "cfund/runtime/context.h"
+
+typedef enum {
+    FILTER_LINE,  /* successive vectors of one row */
+    FILTER_PLANE, /* a few rows by a few vectors */
+    FILTER_DOT    /* one output, with the lanes along the taps */
+} filter_tile;
+
+/* The most taps that share a loaded vector. */
+#define FILTER_MAX_RUN 7
+
+typedef struct {
+    cfund_filter_axis given;
+    ptrdiff_t y_stride;
+    ptrdiff_t tile, block, piece; /* outputs in a tile and in a block; taps in a piece */
+    ptrdiff_t pitch;              /* the stride of the staged input */
+} filter_axis;
+
+typedef struct {
+    cfund_boundary boundary;
+    filter_tile tile;
+    int in_place; /* whether tiles inside the input read it there */
+    /* A short last axis without taps, such as colour, is folded into the axis before it. */
+    ptrdiff_t channels, channel_stride;
+    ptrdiff_t blocks, pieces;
+    double cycles;
+    /* A worker's part of the workspace starts with the staged input. In bytes: */
+    ptrdiff_t taps_offset, runs_offset, worker_bytes;
+    int rank; /* at least 2 */
+    filter_axis axes[CFUND_FILTER_MAX_RANK + 1];
+} filter_plan;
+
+struct signal_kernels {
+    int sums, plane_vecs, longest_run; /* vectors in a tile, and across a plane tile */
+    void (*filter)(cfund_pool *pool, int workers, const filter_plan *plan, const void *x,
+                   const void *kernel, void *y, void *workspace);
+    void (*spectra)(const cfund_context *context, const cfund_spectra *spectra, void *x,
+                    const void *kernel);
+    void (*run_tasks)(cfund_pool *pool, int workers, ptrdiff_t count, cfund_task *run, void *job);
+};
+
+/* How much input so many outputs see along an axis, in whole tiles. */
+static inline ptrdiff_t filter_reach(const filter_axis *axis, ptrdiff_t outputs, ptrdiff_t taps) {
+    return (axis->tile == 1 ? outputs : (outputs + axis->tile - 1) & -axis->tile) + taps - 1;
+}
+
+#endif

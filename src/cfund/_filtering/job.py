@@ -1,0 +1,91 @@
+"""One correlation, in the form that both methods take, and the direct method."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from cfund import _signal
+from cfund._cfund_core import empty
+from cfund._checks import Array
+
+
+class Job(NamedTuple):
+    """``y[i] = Σ_t x[first + i + t] · kernel[t]``, for each index ``i`` in `shape`.
+
+    The first `batch` axes have no taps: along them the kernel holds one filter for each output.
+    """
+
+    x: Array
+    kernel: Array
+    first: tuple[int, ...]
+    shape: tuple[int, ...]
+    boundary: str = "zeros"
+    batch: int = 0
+
+    @property
+    def taps(self) -> int:
+        """How many products make one output."""
+        return math.prod(self.kernel.shape[self.batch :])
+
+    def on(self, x: Array, kernel: Array) -> Job:
+        """Return the same job for other values."""
+        return Job(x, kernel, *self[2:])
+
+    def part(self, box: tuple[slice, ...]) -> Job:
+        """Return the job whose result is ``y[box]``."""
+        first = tuple(at + side.start for at, side in zip(self.first, box, strict=True))
+        shape = tuple(side.stop - side.start for side in box)
+        return Job(self.x, self.kernel[box[: self.batch]], first, shape, *self[4:])
+
+    def direct_cycles(self) -> float:
+        """Estimate what `direct` would take on one core."""
+        job = self._in_reals(self.kernel.real)
+        cycles = _signal.direct_cycles(*job[:4], self.batch)
+        return 2 * cycles + 8 * math.prod(self.shape) if self.kernel.dtype.kind == "c" else cycles
+
+    def direct(self) -> Array:
+        """Sum the products in the C core. The two arrays must have one precision."""
+        if self.kernel.dtype.kind == "c":
+            return combine(*(self.on(self.x, part).direct() for part in parts(self.kernel)))
+        y = _signal.direct(*self._in_reals(self.kernel))
+        return y.view(self.x.dtype)[..., 0] if self.x.dtype.kind == "c" else y
+
+    def _in_reals(self, kernel: Array) -> Job:
+        """Under a real kernel, complex numbers are two channels."""
+        if self.x.dtype.kind != "c":
+            return self.on(self.x, kernel)
+        first, shape = (*self.first, 0), (*self.shape, 2)
+        return Job(as_reals(self.x), kernel[..., None], first, shape, *self[4:])
+
+
+def parts(array: Array) -> tuple[Array, Array]:
+    """Return the real and the imaginary part."""
+    return array.real, array.imag
+
+
+def as_reals(array: Array) -> Array:
+    """View complex numbers as pairs along a new last axis."""
+    return array[..., None].view(array.real.dtype) if array.dtype.kind == "c" else array
+
+
+def combine(p: Array, q: Array) -> Array:
+    """Return ``p + iq`` without multiplying, which would turn an infinity into NaN."""
+    y = empty(p.shape, np.result_type(p.dtype, np.complex64))
+    if p.dtype.kind == "c":
+        np.subtract(p.real, q.imag, out=y.real)
+        np.add(p.imag, q.real, out=y.imag)
+    else:
+        y.real, y.imag = p, q
+    return y
+
+
+def converted(array: Array, dtype: np.typing.DTypeLike) -> Array:
+    """Return `array` aligned and in `dtype`; a copy goes to pages that are already mapped."""
+    if array.dtype == dtype and array.flags.aligned:
+        return array
+    copy = empty(array.shape, dtype)
+    np.copyto(copy, array, casting="unsafe")
+    return copy

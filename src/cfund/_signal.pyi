@@ -1,0 +1,28 @@
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from cfund._checks import Array
+
+_Task = TypeVar("_Task")
+
+BOUNDARIES: tuple[str, ...]
+NARROW: int
+
+def direct(
+    x: Array,
+    kernel: Array,
+    first: tuple[int, ...],
+    shape: tuple[int, ...],
+    boundary: str,
+    batch: int,
+) -> Array: ...
+def direct_cycles(
+    x: Array, kernel: Array, first: tuple[int, ...], shape: tuple[int, ...], batch: int
+) -> float: ...
+def shortcut(
+    a: object, kernel: object, mode: object, method: object, boundary: object, flip: bool
+) -> Array | None: ...
+def filter_spectra(x: Array, kernel: Array) -> None: ...
+def run_tasks(
+    function: Callable[[_Task], object], tasks: Iterable[_Task], cycles: float
+) -> None: ...

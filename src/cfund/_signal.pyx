@@ -1,0 +1,282 @@
+"""Direct filtering, and the parts of FFT filtering that NumPy lacks."""
+
+cimport numpy as cnp
+from libc.math cimport isfinite
+from libc.stddef cimport ptrdiff_t
+from libc.stdint cimport uintptr_t
+
+from cfund._cfund_core cimport (
+    CFUND_FLOAT32,
+    CFUND_FLOAT64,
+    CFUND_OK,
+    Block,
+    allocate,
+    cfund_context,
+    cfund_dtype,
+    cfund_status,
+    check,
+    context,
+    dtype_of,
+    new_array,
+)
+
+cnp.import_array()
+
+
+cdef extern from "cfund.h" nogil:
+    enum:
+        CFUND_ALIGNMENT
+        CFUND_FILTER_MAX_RANK
+
+    ctypedef enum cfund_boundary:
+        CFUND_BOUNDARY_ZEROS
+
+    ctypedef struct cfund_filter_axis:
+        ptrdiff_t size, taps, outputs, first, x_stride, kernel_stride, kernel_step
+
+    ctypedef struct cfund_filter:
+        cfund_dtype dtype
+        cfund_boundary boundary
+        int rank
+        cfund_filter_axis axes[CFUND_FILTER_MAX_RANK]
+
+    ctypedef struct cfund_spectra:
+        cfund_dtype dtype
+        ptrdiff_t batch, kernels, rows, taps, bins
+
+    cfund_status cfund_filter_needs(
+        const cfund_context *context, const cfund_filter *filter, ptrdiff_t *workspace_bytes,
+        double *cycles,
+    )
+    cfund_status cfund_filter_apply(
+        const cfund_context *context, const cfund_filter *filter, const void *x,
+        const void *kernel, void *y, void *workspace, ptrdiff_t workspace_bytes,
+    )
+    cfund_status cfund_filter_spectra(
+        const cfund_context *context, const cfund_spectra *spectra, void *x, const void *kernel
+    )
+    cfund_status cfund_filter_tasks(
+        const cfund_context *context, double cycles, ptrdiff_t count,
+        void (*run)(void *, ptrdiff_t, int) noexcept nogil, void *job,
+    )
+
+
+# In the order of cfund_boundary.
+BOUNDARIES = ("zeros", "reflect", "symmetric", "edge", "wrap")
+# With fewer outputs than this along the last axis, another should take the vector lanes.
+NARROW = 12
+
+cdef enum:
+    # A job this small is over before the GIL could change hands, and its workspace fits the stack.
+    SMALL_PRODUCTS = 100_000
+    SMALL_WORKSPACE = 16384
+    # No FFT beats these cycles a call and an output, so that shorter filters need no cost model.
+    FFT_LEAST_CYCLES = 100_000
+    FFT_LEAST_CYCLES_AN_OUTPUT = 7
+
+
+# ---- The direct method ----
+
+cdef inline ptrdiff_t stride_of(cnp.ndarray array, int axis, cfund_dtype dtype) noexcept:
+    if array.shape[axis] == 1:  # NumPy allows any stride on an axis of length 1.
+        return 0
+    return array.strides[axis] >> (2 if dtype == CFUND_FLOAT32 else 3)
+
+
+cdef int describe(
+    cfund_filter *filter, cnp.ndarray x, cnp.ndarray kernel, tuple first, tuple shape, int batch
+) except -1:
+    filter.dtype, filter.rank, filter.boundary = dtype_of(x), x.ndim, CFUND_BOUNDARY_ZEROS
+    if dtype_of(kernel) != filter.dtype:
+        raise TypeError(f"x is {x.dtype}, but the kernel is {kernel.dtype}")
+    if not kernel.ndim == len(first) == len(shape) == x.ndim <= CFUND_FILTER_MAX_RANK:
+        raise ValueError("x, kernel, first and shape must have one rank")
+    cdef int i
+    for i in range(x.ndim):
+        filter.axes[i] = cfund_filter_axis(
+            x.shape[i], kernel.shape[i], shape[i], first[i], stride_of(x, i, filter.dtype),
+            stride_of(kernel, i, filter.dtype), 0,
+        )
+        if i < batch and kernel.shape[i] != 1:
+            if kernel.shape[i] != filter.axes[i].outputs:
+                raise ValueError(f"axis {i} must have one kernel, or one for each output")
+            filter.axes[i].taps, filter.axes[i].kernel_step = 1, filter.axes[i].kernel_stride
+    return 0
+
+
+cdef cnp.ndarray apply(const cfund_filter *filter, cnp.ndarray x, const char *kernel, bint small):
+    cdef cnp.npy_intp shape[CFUND_FILTER_MAX_RANK]
+    cdef char stack[SMALL_WORKSPACE + CFUND_ALIGNMENT]
+    cdef char *aligned = stack
+    cdef const char *data = cnp.PyArray_BYTES(x)
+    cdef cnp.ndarray y
+    cdef int i
+    for i in range(filter.rank):
+        shape[i] = filter.axes[i].outputs
+    if small:
+        y = cnp.PyArray_EMPTY(filter.rank, shape, cnp.PyArray_TYPE(x), 0)
+        aligned += -<uintptr_t>aligned % CFUND_ALIGNMENT
+        if CFUND_OK == cfund_filter_apply(
+            context(), filter, data, kernel, cnp.PyArray_DATA(y), aligned, SMALL_WORKSPACE
+        ):
+            return y
+
+    cdef ptrdiff_t size
+    cdef double cycles
+    cdef cfund_status status
+    check(cfund_filter_needs(context(), filter, &size, &cycles))
+    y = new_array(filter.rank, shape, cnp.PyArray_TYPE(x), False)
+    cdef Block workspace = allocate(size)
+    cdef void *outputs = cnp.PyArray_DATA(y)
+    with nogil:
+        status = cfund_filter_apply(context(), filter, data, kernel, outputs, workspace.data, size)
+    check(status)
+    return y
+
+
+cdef double cycles_for(const cfund_filter *filter) except -1:
+    cdef ptrdiff_t size
+    cdef double cycles
+    check(cfund_filter_needs(context(), filter, &size, &cycles))
+    return cycles
+
+
+def direct(
+    cnp.ndarray x not None, cnp.ndarray kernel not None, tuple first not None,
+    tuple shape not None, boundary, int batch,
+):
+    """Return y of `shape`, where y[i] is the sum over t of x[first + i + t] * kernel[t].
+
+    The first `batch` axes have no taps: along them there is one kernel, or one for each output.
+    """
+    cdef cfund_filter filter
+    describe(&filter, x, kernel, first, shape, batch)
+    filter.boundary = <cfund_boundary><int>BOUNDARIES.index(boundary)
+    return apply(&filter, x, cnp.PyArray_BYTES(kernel), False)
+
+
+def direct_cycles(
+    cnp.ndarray x not None, cnp.ndarray kernel not None, tuple first not None,
+    tuple shape not None, int batch,
+):
+    """Estimate the cycles that `direct` would take on one core."""
+    cdef cfund_filter filter
+    describe(&filter, x, kernel, first, shape, batch)
+    return cycles_for(&filter)
+
+
+cdef inline bint is_plain(array) noexcept:
+    return (
+        type(array) is cnp.ndarray
+        and cnp.PyArray_ISCARRAY_RO(<cnp.ndarray>array)
+        and cnp.PyArray_TYPE(<cnp.ndarray>array) in (cnp.NPY_FLOAT32, cnp.NPY_FLOAT64)
+    )
+
+
+cdef bint is_finite(cnp.ndarray array, cfund_dtype dtype) noexcept:
+    cdef const void *data = cnp.PyArray_DATA(array)
+    cdef Py_ssize_t i
+    for i in range(cnp.PyArray_SIZE(array)):
+        if not isfinite((<float *>data)[i] if dtype == CFUND_FLOAT32 else (<double *>data)[i]):
+            return False
+    return True
+
+
+def shortcut(a, kernel, mode, method, boundary, bint flip):
+    """Convolve (with `flip`) or correlate, if nothing needs converting or weighing; else None.
+
+    The general path costs tens of microseconds of Python, many times a short filter's own work.
+    """
+    if not (is_plain(a) and is_plain(kernel)):
+        return None
+    if not (type(mode) is str and type(method) is str and type(boundary) is str):
+        return None
+    cdef cnp.ndarray x = <cnp.ndarray>a, taps = <cnp.ndarray>kernel
+    if cnp.PyArray_TYPE(x) != cnp.PyArray_TYPE(taps) or not 1 <= x.ndim == taps.ndim:
+        return None
+    cdef bint same = <str>mode == "same", full = not same and <str>mode == "full"
+    cdef bint automatic = <str>method == "auto"
+    if not ((same or full or <str>mode == "valid") and (automatic or <str>method == "direct")):
+        return None
+
+    cdef cfund_filter filter
+    cdef cfund_filter_axis *axes = filter.axes
+    filter.dtype = CFUND_FLOAT32 if cnp.PyArray_TYPE(x) == cnp.NPY_FLOAT32 else CFUND_FLOAT64
+    filter.rank, filter.boundary = x.ndim, CFUND_BOUNDARY_ZEROS
+    if <str>boundary != "zeros":
+        if boundary not in BOUNDARIES:
+            return None
+        filter.boundary = <cfund_boundary><int>BOUNDARIES.index(boundary)
+    cdef const char *first_tap = cnp.PyArray_BYTES(taps)
+    cdef double outputs = 1, products = 1
+    cdef ptrdiff_t n, k = 0
+    cdef int i
+    for i in range(x.ndim):
+        n, k = x.shape[i], taps.shape[i]
+        if not 1 <= k <= n:
+            return None
+        axes[i] = cfund_filter_axis(
+            n, k, n if same else n + k - 1 if full else n - k + 1,
+            -(k >> 1) if same else 1 - k if full else 0,
+            stride_of(x, i, filter.dtype), stride_of(taps, i, filter.dtype), 0,
+        )
+        if flip:
+            first_tap += (k - 1) * taps.strides[i]
+            axes[i].kernel_stride = -axes[i].kernel_stride
+        outputs *= axes[i].outputs
+        products *= <double>axes[i].outputs * k
+
+    cdef bint small = products <= SMALL_PRODUCTS and outputs <= SMALL_WORKSPACE // 4
+    if not small:
+        if x.ndim > 1 and k > 1 and axes[x.ndim - 1].outputs < NARROW:
+            return None
+        if automatic and (
+            cycles_for(&filter) > FFT_LEAST_CYCLES + FFT_LEAST_CYCLES_AN_OUTPUT * outputs
+        ):
+            return None
+    return apply(&filter, x, first_tap, small) if is_finite(taps, filter.dtype) else None
+
+
+# ---- For the FFT method ----
+
+def filter_spectra(cnp.ndarray x not None, cnp.ndarray kernel not None):
+    """In place, x[b, i, f] = the sum over t of x[b, i + t, f] * conj(kernel[b, t, f])."""
+    cdef int number = cnp.PyArray_TYPE(x)
+    if number not in (cnp.NPY_COMPLEX64, cnp.NPY_COMPLEX128) or cnp.PyArray_TYPE(kernel) != number:
+        raise TypeError(f"expected spectra of one complex dtype, got {x.dtype} and {kernel.dtype}")
+    if not (cnp.PyArray_ISCARRAY(x) and cnp.PyArray_ISCARRAY_RO(kernel)):
+        raise ValueError("spectra must be contiguous and aligned, and x writable")
+    if x.ndim != 3 or kernel.ndim != 3 or x.shape[2] != kernel.shape[2]:
+        raise ValueError("spectra must have three axes, the last of one length")
+    cdef cfund_spectra spectra = cfund_spectra(
+        CFUND_FLOAT32 if number == cnp.NPY_COMPLEX64 else CFUND_FLOAT64,
+        x.shape[0], kernel.shape[0], x.shape[1] - kernel.shape[1] + 1, kernel.shape[1], x.shape[2],
+    )
+    cdef void *data = cnp.PyArray_DATA(x)
+    cdef const void *taps = cnp.PyArray_DATA(kernel)
+    cdef cfund_status status
+    with nogil:
+        status = cfund_filter_spectra(context(), &spectra, data, taps)
+    check(status)
+
+
+cdef void run_task(void *job, ptrdiff_t index, int worker) noexcept with gil:
+    function, tasks, errors = <tuple>job
+    try:
+        if not errors:
+            function(tasks[index])
+    except BaseException as error:
+        errors.append(error)
+
+
+def run_tasks(function, tasks, double cycles):
+    """Call `function` on each of `tasks`, on the pool; it should mostly run without the GIL."""
+    cdef list errors = []
+    cdef tuple job = (function, tuple(tasks), errors)
+    cdef ptrdiff_t count = len(job[1])
+    cdef cfund_status status
+    with nogil:
+        status = cfund_filter_tasks(context(), cycles, count, run_task, <void *>job)
+    check(status)
+    if errors:
+        raise errors.pop()
