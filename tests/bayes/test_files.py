@@ -158,6 +158,7 @@ def test_size_limits(read):
         read(gzip.compress(b" " * (1 << 20)) * 1000, "n.bif.gz")
     with pytest.raises(ValueError, match="limit of 100 bytes"):
         read(BIF, max_bytes=100)
+    assert_same(read(BIF, max_bytes=1 << 60), DEMO)
     names = [f"v{i}" for i in range(31)]
     text = "".join(f"variable {name} {{ type discrete[2] {{a, b}}; }}\n" for name in names)
     text += f"probability ({' '.join(names)}) {{ default 1 0; }}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gzip
 import os
 import zlib
+from itertools import islice
 from pathlib import Path
 
 from cfund._files import atomic_write
@@ -13,6 +14,7 @@ from cfund.bayes._errors import LineError
 from cfund.bayes._model import Model
 
 _SUFFIXES = (".bif", ".xml", ".xmlbif", ".bifxml")
+_BLOCK = 1 << 20
 
 
 def read(path: str | os.PathLike[str], encoding: str | None, max_bytes: int) -> Model:
@@ -20,7 +22,9 @@ def read(path: str | os.PathLike[str], encoding: str | None, max_bytes: int) -> 
     suffix, zipped = _kind(path, _SUFFIXES)
     try:
         with (gzip.open if zipped else open)(path, "rb") as file:
-            data = file.read(max_bytes + 1)
+            # One read would reserve all of a generous limit, however small the file.
+            blocks = iter(lambda: file.read(_BLOCK), b"")
+            data = b"".join(islice(blocks, max_bytes // _BLOCK + 1))
         if len(data) > max_bytes:
             raise ValueError(f"it is larger than the limit of {max_bytes:,} bytes; raise max_bytes")
         if suffix == ".bif":

@@ -21,7 +21,7 @@ def position(label: Any, labels: Sequence[Any], name: str) -> int:
 
     Network files hold only text, so a number or a boolean also finds the one label that spells it.
     """
-    if np.ndim(label) == 0 or isinstance(label, tuple):
+    if isinstance(label, (str, tuple)) or np.ndim(label) == 0:
         try:
             return labels.index(label)
         except (ValueError, TypeError):  # pandas' NA refuses to be compared.
