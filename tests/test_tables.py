@@ -81,6 +81,8 @@ def test_other_kinds_of_cell():
     assert decoded(Column(pa.chunked_array([cells]).dictionary_encode(), "x")) == cells
     assert decoded(Column(["a", np.nan, 1, pd.NA, pd.NaT], "x")) == ["a", None, 1, None, None]
     assert Column([Decimal("1.5"), 2], "x").numbers().tolist() == [1.5, 2]
+    for dtype in (pl.Decimal(9), pl.Int128):
+        assert decoded(Column(pl.Series([1, None, 0]).cast(dtype), "x")) == [1, None, 0]
     assert not Column(pd.Series([1, 2], dtype="category"), "x").is_numeric
 
 
@@ -93,5 +95,9 @@ def test_bad_tables_are_refused():
         Table({"a": "text"})
     with pytest.raises(ValueError, match=r"-1\.0 in row 1"):
         Table({"w": [1, -1]}).weights("w")
+    with pytest.raises(TypeError, match="to_dict"):
+        Table(pd.DataFrame(CELLS).to_dict())
+    with pytest.raises(ValueError, match="too large"):
+        Column([10**400], "x").numbers()
     with pytest.raises(TypeError, match="one label in each cell"):
         Column([[1], [2]], "x").categories()

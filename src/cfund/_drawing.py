@@ -41,7 +41,8 @@ def draw_dag(
     """
     patches = require("matplotlib.patches", "plot")
     colors, notes = colors or {}, notes or {}
-    lines = {n: textwrap.wrap(str(n), 20) + notes.get(n, "").splitlines() for n in nodes}
+    wrap = textwrap.TextWrapper(20, break_long_words=False).wrap
+    lines = {n: wrap(str(n)) + notes.get(n, "").splitlines() for n in nodes}
     widths = {n: 0.4 + _CHARACTER_INCHES * max(map(len, lines[n]), default=0) for n in nodes}
     spacing = 0.55 + _LINE_INCHES * max(map(len, lines.values()), default=1)
 

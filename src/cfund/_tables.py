@@ -50,6 +50,8 @@ class Column:
             # np.asarray would turn ["a", nan] into the text "nan", and [1, "a"] into "1".
             self._values = np.fromiter(values, object, len(values))
             return
+        if isinstance(values, Mapping):
+            raise TypeError(f'{name} must be a list, got a mapping; pandas has to_dict("list")')
         if not isinstance(values, np.ndarray):
             values = nw.from_native(values, series_only=True, pass_through=True)
         if isinstance(values, nw.Series):
@@ -84,7 +86,10 @@ class Column:
         for label in labels:
             if not isinstance(label, (numbers.Real, Decimal)):
                 raise TypeError(f"{self.name} must hold numbers, got {label!r}")
-        return np.array([*labels, np.nan], np.float64).take(codes)
+        try:
+            return np.array([*labels, np.nan], np.float64).take(codes)
+        except OverflowError:
+            raise ValueError(f"{self.name} holds a number too large for float64") from None
 
     def missing(self) -> Array:
         """Return a mask of the missing cells."""
@@ -108,6 +113,8 @@ class Column:
         if not len(values):
             return Categories(np.zeros(0, np.int8), ())
         if isinstance(values, nw.Series):
+            if values.dtype in (nw.Decimal, nw.Int128, nw.UInt128):  # NumPy has no such types.
+                return _code_objects(values.to_list())
             plain = values.dtype.is_integer() or values.dtype == nw.Boolean
             if not (values.dtype.is_float() or (plain and not values.null_count())):
                 return _code_series(values)
