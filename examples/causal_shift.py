@@ -37,7 +37,7 @@ def main():
 
     causes = [cause for cause, effect in DIAGRAM.edges if effect == "wear"]
     correlates = [name for name in training if name != "wear"]
-    print(f"{'R² of a model on':44}  same plant  new plant")
+    print(f"{'R^2 of a model on':44}  same plant  new plant")
     for title, columns in (("the causes", causes), ("all correlates", correlates)):
         score = fit(training, columns)
         label = f"{title} ({', '.join(columns)})"

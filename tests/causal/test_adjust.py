@@ -101,13 +101,32 @@ def test_missing_cells_are_dropped_only_on_request():
     assert result.strata["early"]["new"] == 1
 
 
-def test_a_labelled_outcome_needs_its_positive_label():
-    table = ROWS | {"cured": np.where(ROWS["cured"], "yes", "no")}
-    assert adjust(table, positive="yes").adjusted["new"] == pytest.approx(0.7)
-    with pytest.raises(TypeError, match=r"'no', 'yes'.*positive="):
-        adjust(table)
+@pytest.mark.parametrize(("no", "yes"), [("no", "yes"), ("N", "Y "), ("FALSE", "TRUE"), ("0", "1")])
+def test_an_outcome_of_no_and_yes_counts_the_yeses(no, yes):
+    table = ROWS | {"cured": np.where(ROWS["cured"], yes, no)}
+    assert adjust(table).adjusted["new"] == pytest.approx(0.7)
+    assert f"Rate of cured={yes!r}" in repr(adjust(table))
+    assert adjust(table, positive=no).adjusted["new"] == pytest.approx(0.3)
     with pytest.raises(ValueError, match="positive must be a value of 'cured'"):
-        adjust(table, positive="Yes")
+        adjust(table, positive="cured")
+
+
+def test_any_other_text_outcome_gets_the_rate_of_every_label():
+    labels = np.where(ROWS["cured"], "well", np.resize(["ill", "dead"], len(ROWS["cured"])))
+    result, numeric = adjust(ROWS | {"cured": labels}), adjust()
+    assert list(result.adjusted["new"]) == ["dead", "ill", "well"]
+    assert sum(result.adjusted["new"].values()) == pytest.approx(1)
+    assert result.adjusted["new"]["well"] == pytest.approx(0.7)
+    assert result.crude["new"]["well"].interval == numeric.crude["new"].interval
+    assert result.strata["early"]["new"]["well"] == numeric.strata["early"]["new"]
+    assert result.difference(*result.crude)["well"] == numeric.difference(*numeric.crude)
+    assert (result.shares, result.reversal) == (numeric.shares, numeric.reversal)
+    assert repr(result).count("Rate of cured=") == 3
+
+
+def test_numbers_read_as_text_are_no_outcome():
+    with pytest.raises(TypeError, match=r"'cured' holds labels.*convert it to numbers"):
+        adjust(ROWS | {"cured": np.arange(len(ROWS["cured"])).astype(str)})
 
 
 def test_the_graph_decides_whether_to_adjust():

@@ -169,11 +169,66 @@ def test_terms_from_an_iterator_survive_the_refit_after_trimming():
 
 
 def test_labelled_arms():
-    table = TABLE | {"t": np.where(TABLE["t"], "drug", "placebo")}
+    table = TABLE | {"t": np.where(TABLE["t"], "drug", "surgery")}
     assert effect(table, treated="drug").estimate == pytest.approx(effect().estimate)
-    assert effect(table, treated="placebo").estimate == pytest.approx(-effect().estimate)
-    with pytest.raises(ValueError, match=r"treated= must say.*'drug' or 'placebo'"):
+    assert effect(table, treated="surgery").estimate == pytest.approx(-effect().estimate)
+    with pytest.raises(ValueError, match=r"treated= must say.*'drug' or 'surgery'"):
         effect(table)
+
+
+@pytest.mark.parametrize(
+    ("control", "treated"), [("No", "Yes"), ("0", "1"), ("placebo", "drug"), ("Control", "B")]
+)
+def test_arms_whose_labels_say_which_is_treated(control, treated):
+    result = effect(TABLE | {"t": np.where(TABLE["t"], treated, control)})
+    assert (result.estimate, list(result.means)) == (effect().estimate, [control, treated])
+
+
+def test_a_text_outcome_is_reported_with_the_label_counted():
+    high = TABLE["y"] > 1
+    expected = effect(TABLE | {"y": high}).estimate
+    result = effect(TABLE | {"y": np.where(high, "yes", "no")})
+    assert result.estimate == expected
+    assert "on the rate of y='yes'" in repr(result)
+    table = TABLE | {"y": np.where(high, "high", "low")}
+    assert effect(table, positive="high").estimate == expected
+    with pytest.raises(TypeError, match=r"'high', 'low'.*positive="):
+        effect(table)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("value", [1.0, 0.1])
+def test_rounding_is_no_effect_on_a_constant_outcome(method, value):
+    result = effect(TABLE | {"y": np.full(600, value)}, method=method)
+    assert (result.estimate, result.interval, result.crude) == (0, (0, 0), 0)
+
+
+def test_a_confounder_whose_square_vanishes_is_not_taken_for_a_constant():
+    with pytest.raises(ValueError, match="'x' reaches only"):
+        effect(TABLE | {"x": TABLE["x"] * 1e-200})
+
+
+def test_codes_are_never_ignored_or_averaged():
+    with pytest.raises(ValueError, match="categorical names 'site', which confounders lacks"):
+        effect(confounders=["x"], categorical=["site"])
+    table = TABLE | {"y": np.digitize(TABLE["y"], [0, 2])}
+    with pytest.raises(ValueError, match="the codes in 'y' have no mean"):
+        effect(table, categorical="y")
+    expected = effect(TABLE | {"y": table["y"] == 2}).estimate
+    assert effect(table, categorical="y", positive=2).estimate == expected
+
+
+def test_a_name_with_spaces_must_be_quoted_in_the_graph():
+    table = TABLE | {"heart rate": TABLE["site"]}
+    text = "x -> t -> y; x -> {0}; {0} -> y"
+    assert effect(table, None, graph=text.format('"heart rate"')).confounders == ("heart rate",)
+    with pytest.raises(ValueError, match='double quotes: "heart rate"'):
+        effect(table, None, graph=text.format("heart rate"))
+
+
+def test_a_graph_with_the_arrow_reversed_says_so():
+    with pytest.raises(causal.NoAdjustmentSetError, match="no causal path from t to y"):
+        effect(confounders=None, graph="y -> t")
 
 
 def test_missing_cells_are_dropped_only_on_request():
@@ -195,9 +250,9 @@ def test_a_graph_chooses_among_the_columns_or_checks_the_choice():
     assert result.confounders == ("site", "x")
     assert result.estimate == pytest.approx(effect().estimate)
     assert "chosen by the graph" in repr(result)
-    with pytest.raises(ValueError, match="blocks the causal path t → m → y"):
+    with pytest.raises(ValueError, match="blocks the causal path t -> m -> y"):
         effect(table, ["x", "site", "m"], graph=graph)
-    with pytest.raises(ValueError, match="t ← site → y stays open"):
+    with pytest.raises(ValueError, match="t <- site -> y stays open"):
         effect(table, ["x"], graph=graph)
     assert "No adjustment is needed" in repr(effect(table, None, graph="x -> t -> y"))
     with pytest.raises(causal.NoAdjustmentSetError, match=r"no column for 'u'.*yet it is identi"):

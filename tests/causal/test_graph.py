@@ -72,7 +72,7 @@ def test_d_separation_agrees_with_networkx_and_paths_are_open():
         graph = Graph(dag)
         assert graph.d_separated(a, b, given) is nx.is_d_separator(dag, a, b, set(given))
         if text := graph.open_path(a, b, given):
-            path = re.split(" [←→] ", text)
+            path = re.split(" <- | -> ", text)
             assert (path[0], path[-1], len(set(path))) == (a, b, len(path))
             for (before, node), (_, after) in pairwise(pairwise(path)):
                 collider = dag.has_edge(before, node) and dag.has_edge(after, node)
@@ -83,11 +83,11 @@ def test_d_separation_agrees_with_networkx_and_paths_are_open():
 @pytest.mark.parametrize(
     ("text", "given", "reason"),
     [
-        ("X -> M -> Y", ["M"], "adjusting for M blocks the causal path X → M → Y"),
-        ("X -> Y; X -> C <- Y", ["C"], "adjusting for C opens the path X → C ← Y"),
-        ("X -> Y; X <-> C <-> Y; C -> D", ["D"], "adjusting for D opens the path X ↔ C ↔ Y"),
-        ("X -> M -> Y; M -> D", ["D"], "D is caused by a mediator, along X → M → D"),
-        ("X -> Y -> D", ["D"], "D is caused by the outcome, along X → Y → D"),
+        ("X -> M -> Y", ["M"], "adjusting for M blocks the causal path X -> M -> Y"),
+        ("X -> Y; X -> C <- Y", ["C"], "adjusting for C opens the path X -> C <- Y"),
+        ("X -> Y; X <-> C <-> Y; C -> D", ["D"], "adjusting for D opens the path X <-> C <-> Y"),
+        ("X -> M -> Y; M -> D", ["D"], "D is caused by a mediator, along X -> M -> D"),
+        ("X -> Y -> D", ["D"], "D is caused by the outcome, along X -> Y -> D"),
         ("X -> Y; U -> Y; U [latent]", ["U"], "U is marked latent, so it cannot be adjusted for"),
     ],
 )
@@ -95,17 +95,20 @@ def test_harmful_adjustments_get_their_reason(text, given, reason):
     graph = Graph(text)
     verdict = graph.is_adjustment_set("X", "Y", given)
     assert not verdict
-    assert verdict.reason == reason
-    assert graph.is_adjustment_set("X", "Y", [])
+    assert verdict == False  # noqa: E712
+    assert verdict != True  # noqa: E712
+    assert (verdict.reason, str(verdict)) == (reason, f"False: {reason}")
+    assert graph.is_adjustment_set("X", "Y", []) is True
+    assert graph.d_separated("X", "Y") is False
     assert list(graph.adjustment_sets("X", "Y")) == [set()]
 
 
 def test_an_open_back_door_is_named():
-    assert Graph("X <- A <-> Y <- X").is_adjustment_set("X", "Y", []).path == "X ← A ↔ Y"
+    assert Graph("X <- A <-> Y <- X").is_adjustment_set("X", "Y", []).path == "X <- A <-> Y"
 
 
 def test_a_cycle_is_named():
-    with pytest.raises(ValueError, match="cycle: X → A → B → X"):
+    with pytest.raises(ValueError, match="cycle: X -> A -> B -> X"):
         Graph("X -> A -> B -> X")
 
 

@@ -118,7 +118,7 @@ def test_the_napkin_has_no_adjustment_set_yet_is_identified():
     graph = Graph(NAPKIN)
     assert list(graph.adjustment_sets("X", "Y")) == []
     assert str(graph.identify("X", "Y")) == (
-        "P(Y | do(X)) = [Σ_{W} P(W) P(X, Y | W, Z)] / [Σ_{W} P(W) P(X | W, Z)], at any Z"
+        "P(Y | do(X)) = [sum_{W} P(W) P(X, Y | W, Z)] / [sum_{W} P(W) P(X | W, Z)], at any Z"
     )
 
 

@@ -10,7 +10,7 @@ CHAIN = Graph("A -> B -> C")
 def test_each_separable_pair_gets_a_minimal_set():
     graph = Graph("A -> C <- B; C -> D -> E; C <-> E; U -> {B F}; U [latent]")
     claims = list(graph.independencies())
-    assert {"A ⊥ B", "A ⊥ D | C", "C ⊥ F | B"} <= set(map(repr, claims))
+    assert {"A _||_ B", "A _||_ D | C", "C _||_ F | B"} <= set(map(repr, claims))
     assert not any({a, b} in ({"A", "E"}, {"B", "F"}) or "U" in (a, b) for a, b, _ in claims)
     for a, b, given in claims:
         assert graph.d_separated(a, b, given)

@@ -50,3 +50,14 @@ def test_graph_and_its_tests():
     assert (len(ax.texts), len(ax.patches)) == (4, 2)
     report = graph.test(TABLE)
     assert dots(drawn(report.plot())) == [[test.adjusted_p_value for test in report]]
+
+
+def test_long_names_leave_room_for_the_figures():
+    name = "a confounder whose name is the whole of the question that the survey asked of everyone"
+    table = TABLE | {name: TABLE[Z]}
+    for ax in (
+        causal.adjust(table, T, Y, [name]).plot(),
+        causal.effect(table, T, Y, [name], treated=T).plot_balance(),
+        causal.Graph(f'"{name}" "{Y}"').test(table).plot(),
+    ):
+        assert drawn(ax).bbox.width / ax.figure.dpi > 3.5

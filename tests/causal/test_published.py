@@ -69,3 +69,8 @@ def test_berkeley(read):
     result = causal.adjust(table, "Gender", "Admit", "Dept", weights="Freq", positive="Admitted")
     assert result.adjusted == pytest.approx({"Male": 0.387319, "Female": 0.429955}, abs=5e-7)
     assert result.reversed_pairs == [("Female", "Male")]
+    both = causal.adjust(table, "Gender", "Admit", ["Dept"], weights="Freq")
+    assert both.adjusted["Male"] == pytest.approx(
+        {"Admitted": 0.387319, "Rejected": 0.612681}, 1e-5
+    )
+    assert both.reversal

@@ -1,7 +1,8 @@
 """Effects with the confounding removed, or the reason why that cannot be done."""
 
-from cfund.causal._adjust import Adjustment, adjust
-from cfund.causal._backdoor import Verdict
+from cfund.causal._adjust import adjust
+from cfund.causal._adjust_result import Adjustment, LabelAdjustment
+from cfund.causal._backdoor import Objection
 from cfund.causal._effect import effect
 from cfund.causal._effect_result import Effect
 from cfund.causal._errors import NoAdjustmentSetError, NotIdentifiableError, PositivityError
@@ -19,10 +20,11 @@ __all__ = [
     "Independence",
     "IndependenceTest",
     "IndependenceTests",
+    "LabelAdjustment",
     "NoAdjustmentSetError",
     "NotIdentifiableError",
+    "Objection",
     "PositivityError",
-    "Verdict",
     "adjust",
     "effect",
 ]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import networkx as nx
 
@@ -16,32 +17,30 @@ from cfund.causal._paths import ancestors, descendants, minimal_separators, open
 
 
 @dataclass(frozen=True, eq=False)
-class Verdict:
-    """Whether a set may be adjusted for. It is true or false, and says why.
+class Objection:
+    """Why a set may not be adjusted for. It is false, and equals False.
 
     Attributes
     ----------
-    valid : bool
     reason : str
     path : str or None
-        The offending path, such as ``"X → C ← Y"``.
+        The offending path, such as ``"X -> C <- Y"``.
     """
 
-    valid: bool
     reason: str
     path: str | None = None
 
-    def __bool__(self) -> bool:
-        return self.valid
+    def __bool__(self) -> Literal[False]:
+        return False
 
     def __eq__(self, other: object) -> bool:
-        return other == self.valid
+        return other == bool(self)
 
     def __hash__(self) -> int:
-        return hash(self.valid)
+        return hash(False)
 
     def __repr__(self) -> str:
-        return f"{self.valid}: {self.reason}"
+        return f"False: {self.reason}"
 
 
 class BackDoor:
@@ -56,12 +55,12 @@ class BackDoor:
         self.noncausal = dag.copy()
         self.noncausal.remove_edges_from((x, y) for x in treatments for y in self.causal)
 
-    def check(self, given: Sequence[Node]) -> Verdict:
-        """Return whether `given` is valid, with the offending path if it is not."""
+    def check(self, given: Sequence[Node]) -> Literal[True] | Objection:
+        """Return True if `given` is valid, and otherwise the offending path."""
         for node in given:
             if node in self.causal:
                 path = spell(self.dag, self._causal_path(node))
-                return Verdict(False, f"adjusting for {node} blocks the causal path {path}", path)
+                return Objection(f"adjusting for {node} blocks the causal path {path}", path)
         if trail := open_path(self.noncausal, self.treatments, self.outcomes, set(given)):
             path = spell(self.dag, trail)
             colliders = [
@@ -71,15 +70,15 @@ class BackDoor:
             ]
             below = descendants(self.noncausal, colliders)
             if openers := ", ".join(str(node) for node in given if node in below):
-                return Verdict(False, f"adjusting for {openers} opens the path {path}", path)
-            return Verdict(False, f"the back-door path {path} stays open", path)
+                return Objection(f"adjusting for {openers} opens the path {path}", path)
+            return Objection(f"the back-door path {path} stays open", path)
         for node in given:
             if node in self.forbidden:
                 onward = nx.multi_source_dijkstra(self.downstream, self.causal, node)[1]
                 path = spell(self.dag, self._from_treatment(onward[0]) + onward[1:])
                 role = "the outcome" if onward[0] in self.outcomes else "a mediator"
-                return Verdict(False, f"{node} is caused by {role}, along {path}", path)
-        return Verdict(True, "every non-causal path is blocked, and no causal one")
+                return Objection(f"{node} is caused by {role}, along {path}", path)
+        return True
 
     def minimal_sets(
         self, among: Collection[Node], required: Collection[Node] = ()

@@ -29,7 +29,8 @@ _KINDS = ("dag", "digraph", "graph", "pdag", "mag", "pag")
 _DEEPEST = 100
 _BARE_NAME = r"[\w.]+"
 _TOKEN = re.compile(
-    rf"""(?P<skip>[\s;,\ufeff]+|(?:\#|//)[^\r\n]*)
+    rf"""(?P<gap>[\s;,\ufeff]+)
+    |(?P<comment>(?:\#|//)[^\r\n]*)
     |"(?P<quoted>(?:[^"\\\r\n]|\\.)*)"
     |(?P<arrow>[<@]?-+[>@]|[<@]-+|--+|[→←↔])
     |(?P<name>(?:(?<==)|(?<==\ ))[\w.+-]+|{_BARE_NAME})  # A value may be a signed number.
@@ -75,6 +76,7 @@ class _Token(NamedTuple):
     kind: str  # "name", "arrow", "end", or the symbol itself.
     text: str
     offset: int
+    after_comma: bool = False
 
 
 class _Parser:
@@ -85,15 +87,17 @@ class _Parser:
         self.diagram = Diagram()
 
     def scan(self) -> Iterator[_Token]:
+        comma = False
         for match in _TOKEN.finditer(self.text):
             kind, offset = str(match.lastgroup), match.start()
             text = match[kind]
             if kind == "stray":
                 self.fail(offset, f"unexpected {text!r}; put a name with it in double quotes")
             elif kind == "quoted":
-                yield _Token("name", re.sub(r'\\(["\\])', r"\1", text), offset)
-            elif kind != "skip":
-                yield _Token(text if kind == "symbol" else kind, text, offset)
+                yield _Token("name", re.sub(r'\\(["\\])', r"\1", text), offset, comma)
+            elif kind not in ("gap", "comment"):
+                yield _Token(text if kind == "symbol" else kind, text, offset, comma)
+            comma = kind == "gap" and "," in text
 
     def fail(self, offset: int, problem: str) -> NoReturn:
         number = len((self.text[:offset] + " ").splitlines())
@@ -127,19 +131,25 @@ class _Parser:
     def statements(self, depth: int) -> list[Node]:
         """Read up to a closing brace or the end, and return the nodes mentioned."""
         mentioned: list[Node] = []
+        previous = None
         while self.peek().kind not in ("}", "end"):
             if self.peek(1).kind == "=":  # Layout, such as bb="0,0,1,1".
                 self.attribute()
                 continue
-            operands = [self.operand(depth)]
+            first, operands = self.peek(), [self.operand(depth)]
             while self.peek().kind == "arrow":
                 arrow = self.take("arrow")
                 operands.append(self.operand(depth))
                 self.connect(arrow, product(operands[-2], operands[-1]))
             start = self.peek().offset
             marks = self.marks()
-            if marks and len(operands) > 1:
-                self.fail(start, f"[{min(marks)}] follows an arrow; mark the node on its own")
+            if marks and (len(operands) > 1 or self.peek().kind == "arrow"):
+                self.fail(start, f"[{min(marks)}] is beside an arrow; mark the node on its own")
+            # In "A, B -> C" the grammar gives A no arrow, which is not what its writer meant.
+            shape = "arrows" if len(operands) > 1 else "marked" if marks else "bare"
+            if first.after_comma and {previous, shape} == {"arrows", "bare"}:
+                self.fail(first.offset, "a comma does not group; write {A B} -> C or A -> {B C}")
+            previous = shape
             for node in operands[0]:
                 self.diagram.marks[node] |= marks
             mentioned += [node for operand in operands for node in operand]
@@ -178,6 +188,8 @@ class _Parser:
                 mark = SPELLINGS.get(key.text.lower())
                 if mark is None and value is None:  # A misspelt "latent" must not pass unseen.
                     self.fail(key.offset, f"unknown mark {key.text!r}; use {', '.join(MARKS)}")
+                if key.text == "dir" and value != "forward":  # Graphviz would redraw the arrow.
+                    self.fail(key.offset, f"instead of dir={value}, write ->, <- or <->")
                 if mark is not None and str(value).lower() not in ("0", "false", "no"):
                     marks.add(mark)
             self.take("]")

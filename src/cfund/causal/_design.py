@@ -56,7 +56,7 @@ class Design:
         groups = [[parts[name] for name in group] for group in [*zip(variables), *products]]
         sizes = [prod(map(len, group)) for group in groups]
         if sum(sizes) > MOST_TERMS:
-            largest = " × ".join(repr(part[0].column) for part in groups[np.argmax(sizes)])
+            largest = " * ".join(repr(part[0].column) for part in groups[np.argmax(sizes)])
             raise ValueError(
                 f"the model would have {sum(sizes):,} terms, and at most {MOST_TERMS:,} fit; "
                 f"{largest} gives {max(sizes):,}. Merge categories, or convert text to numbers"
@@ -67,12 +67,12 @@ class Design:
         return len(self.terms)
 
     def name(self, index: int) -> str:
-        """Return a term's name, such as ``age²`` or ``age × sex='f'``."""
+        """Return a term's name, such as ``age^2`` or ``age * sex='f'``."""
         names = []
         for column, code in self.terms[index]:
             variable: Any = self.variables[column]
             names.append(str(column) if code is None else f"{column}={variable.labels[code]!r}")
-        return f"{names[0]}²" if names[1:] == names[:1] else " × ".join(names)
+        return f"{names[0]}^2" if names[1:] == names[:1] else " * ".join(names)
 
     def drop(self, indices: Sequence[int]) -> None:
         """Go on without some terms."""

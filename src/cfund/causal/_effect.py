@@ -16,8 +16,20 @@ from cfund.causal._estimators import arm_mean, weigh
 from cfund.causal._graph import Graph, choose_confounders
 from cfund.causal._overlap import Positivity, balance
 from cfund.causal._report import Estimate, fraction, symmetric
-from cfund.causal._rows import Rows, Variable, column_names, is_binary, name_list
+from cfund.causal._rows import (
+    Rows,
+    Variable,
+    column_names,
+    is_among,
+    is_binary,
+    name_list,
+    pair_list,
+    plain,
+    the_yes,
+)
 from cfund.causal._sample import Models, Sample
+
+_CONTROLS = ("control", "placebo", "untreated", "unexposed")
 
 
 def effect(
@@ -57,7 +69,7 @@ def effect(
         Chooses the confounders among the nodes that have a column or, if they are given, checks
         them.
     categorical : names, optional
-        Columns whose numbers are codes. Text, boolean and categorical columns need no mention.
+        Confounders whose numbers are codes. Text, boolean and categorical columns need no mention.
     squares : names, optional
         Numeric confounders whose squares both models also get.
     interactions : pairs of names
@@ -70,9 +82,10 @@ def effect(
     missing : {"raise", "drop"}
         What to do about rows with a missing cell.
     treated : optional
-        The treated arm's value, unless the column is boolean or 0 and 1.
+        The treated arm's value. It is needed unless the values are 0 and 1, false and true or no
+        and yes, or one of them is control, placebo, untreated or unexposed.
     positive : optional
-        The label to count, where the outcome holds labels.
+        The label to count, where the outcome holds labels other than no and yes.
     propensity_model : "logistic" or classifier
     outcome_model : "auto", "linear", "logistic" or estimator
         Each arm gets its own; ``"auto"`` is logistic for an outcome of 0 and 1. scikit-learn
@@ -118,6 +131,12 @@ def effect(
     data = Table(table)
     names = choose_confounders(data, treatment, outcome, confounders, graph)
     categorical = column_names(data, categorical, "categorical")
+    unused = [name for name in categorical if name not in (treatment, outcome, *names)]
+    if unused and confounders is not None:
+        raise ValueError(
+            f"categorical names {listing(unused)}, which confounders lacks; "
+            "to adjust for a column of codes, name it in both"
+        )
     products = _products(squares, interactions)
     rows = Rows(data, [treatment, outcome, *names], missing=missing)
     labels = _arm_labels(rows, treatment, treated)
@@ -135,9 +154,11 @@ def effect(
         rows.narrow(keep)
         study = sample()
     y = rows.outcome(outcome, positive)
+    if outcome in categorical and not is_binary(y):
+        raise ValueError(f"the codes in {outcome!r} have no mean; name one to count with positive=")
 
     lenient = extrapolate or (bounds is not None and method != "regression")
-    checks = Positivity(study.variables, study.treated, target, lenient)
+    checks = Positivity(study.variables, study.treated, target, lenient, trim is not None)
     checks.check_categories()
     if models.fits_a_regression:
         checks.check_terms(study.design, study.grams)
@@ -176,6 +197,7 @@ def effect(
         target=target,
         treatment=treatment,
         outcome=outcome,
+        positive=rows.counted_label(outcome, positive),
         outcome_scale=None if is_binary(y) else float(y.std(ddof=1)),
         confounders=tuple(names),
         from_graph=confounders is None,
@@ -201,9 +223,10 @@ def _arm_labels(rows: Rows, treatment: Node, treated: Any) -> tuple[Any, Any]:
             f"the treatment {treatment!r} must have two values, but has {len(labels):,} "
             f"({listing(labels)}); for more levels use causal.adjust, or compare two at a time"
         )
-    if treated is None and set(labels) == {0, 1}:
-        treated = 1
-    if treated not in labels:
+    if treated is None:
+        others = [label for label in labels if plain(label) not in _CONTROLS]
+        treated = others[0] if len(others) == 1 else the_yes(labels)
+    if not is_among(treated, labels):
         raise ValueError(
             f"treated= must say which value of {treatment!r} is the treatment: "
             f"{labels[0]!r} or {labels[1]!r}; got {treated!r}"
@@ -219,12 +242,7 @@ def _arm_labels(rows: Rows, treatment: Node, treated: Any) -> tuple[Any, Any]:
 def _products(squares: Any, interactions: Any) -> list[tuple[Node, Node]]:
     """Return the squares and interactions as distinct pairs of names."""
     products = [(name, name) for name in name_list(squares, "squares")]
-    for pair in interactions or ():
-        if not isinstance(pair, (tuple, list)) or len(pair) != 2:
-            raise TypeError(
-                f"interactions must be pairs of names, such as [('age', 'sex')]; got {pair!r}"
-            )
-        products.append((pair[0], pair[1]))
+    products += pair_list(interactions, "interactions")
     return list({frozenset(pair): pair for pair in products}.values())
 
 
@@ -264,7 +282,7 @@ def _within(study: Sample, trim: float, target: str) -> Array:
 
 def _crude(y: Array, treated: Array, level: float) -> Estimate:
     """Return the difference in means, with Welch's interval."""
-    arms = [y[~treated], y[treated]]
+    arms = [y[~treated] - y[0], y[treated] - y[0]]  # A constant outcome then gives exactly 0.
     parts = np.array([arm.var(ddof=1) / len(arm) for arm in arms])
     shares = parts / parts.sum() if parts.any() else np.ones(2)
     dof = 1 / sum(share**2 / (len(arm) - 1) for share, arm in zip(shares, arms, strict=True))

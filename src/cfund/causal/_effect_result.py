@@ -13,7 +13,16 @@ from cfund._checks import Array
 from cfund._plotting import axes, literal
 from cfund.causal._dagitty import Node
 from cfund.causal._overlap import ENOUGH_ROWS, Balance
-from cfund.causal._report import MOST_LINES, Estimate, aligned, draw_intervals, dropped_note, show
+from cfund.causal._report import (
+    MOST_LINES,
+    Estimate,
+    aligned,
+    draw_intervals,
+    dropped_note,
+    labelled_rows,
+    show,
+    subject,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -43,6 +52,8 @@ class Effect:
         The difference in means with no adjustment.
     means : dict of Estimate
         The target population's mean outcome under each arm.
+    positive : object
+        The outcome's label that was counted; None if it holds numbers.
     outcome_scale : float or None
         The outcome's standard deviation; None if it is 0 or 1.
     confounders : tuple
@@ -74,6 +85,7 @@ class Effect:
     target: str
     treatment: Node
     outcome: Node
+    positive: Any
     outcome_scale: float | None
     confounders: tuple[Node, ...]
     from_graph: bool
@@ -128,7 +140,7 @@ class Effect:
         models = "; ".join(f"{role} model {model}" for role, model in self.models.items())
         lines = [
             f"{_TARGETS[self.target]} of {self.treatment} ({treated!r} against {control!r}) on "
-            f"{self.outcome}, by {_METHODS[self.method]}",
+            f"the {subject(self.outcome, self.positive)}, by {_METHODS[self.method]}",
             *aligned(
                 [
                     ["  estimate", f"{self._estimate!r} ({self.level * 100:g}% interval)"],
@@ -163,12 +175,11 @@ class Effect:
 
     def plot(self, ax: Axes | None = None) -> Axes:
         """Plot the crude difference and the effect, with their intervals."""
-        ax = axes(ax, (6, 2.2))
+        ax = labelled_rows(ax, ["crude", _METHODS[self.method]], 5.5, 0.4)
         ax.axvline(0, color="0.7", linewidth=0.8)
         draw_intervals(ax, [self.crude], [0], color="0.5")
         draw_intervals(ax, [self._estimate], [1])
-        ax.set_yticks([0, 1], ["crude", _METHODS[self.method]])
-        ax.set(ylim=(1.6, -0.6), xlabel=literal(f"Difference in mean {self.outcome}"))
+        ax.set_xlabel(literal(f"Difference in the {subject(self.outcome, self.positive)}"))
         ax.set_title(literal(f"{_TARGETS[self.target]} of {self.treatment}"))
         return ax
 
@@ -189,15 +200,14 @@ class Effect:
     def plot_balance(self, ax: Axes | None = None) -> Axes:
         """Plot the least balanced terms' standardised differences, before and after weighting."""
         terms = sorted(self.balance, key=lambda t: -max(map(abs, self.balance[t])))[:MOST_LINES]
-        ax = axes(ax, (6, 1.4 + 0.25 * len(terms)))
+        ax = labelled_rows(ax, terms, 5, 0.25)
         ax.axvspan(-_IMBALANCE, _IMBALANCE, color="0.92")
         ax.axvline(0, color="0.7", linewidth=0.8)
         heights = range(len(terms))
         before, after = ([self.balance[term][i] for term in terms] for i in (0, 1))
         ax.plot(before, heights, "o", color="0.4", markerfacecolor="none", label="before weighting")
         ax.plot(after, heights, "o", label="after")
-        ax.set_yticks(heights, map(literal, terms))
-        ax.set(ylim=(len(terms), -1), xlabel="Treated less control, in standard deviations")
+        ax.set_xlabel("Treated less control, in standard deviations")
         ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
         return ax
 

@@ -141,7 +141,7 @@ class Estimand:
         a, b
             Values of the treatment; tuples, if there are several treatments.
         positive : optional
-            The label to count, where the outcome holds labels.
+            The label to count, where the outcome holds labels other than no and yes.
         level : float
             The interval's coverage.
         resamples : int

@@ -70,6 +70,9 @@ def arm_mean(
 ) -> Mean:
     """Return μ for the arm whose rows `arm` marks."""
     value, influence = 0.0, np.zeros(len(y))
+    first = y[arm.argmax()]
+    if not np.any((y != first) & arm):  # Exactly, or rounding could pass for a certain effect.
+        return Mean(float(first), influence, influence)
     through_weights: Array | float = 0.0
     if outcome is not None:
         sensitivity = target / np.count_nonzero(target)

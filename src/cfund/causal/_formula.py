@@ -124,9 +124,9 @@ def spell(formula: Formula, order: Sequence[Node], outer: Collection[Node]) -> s
         if isinstance(factor, Ratio):
             below = marginalise(factor.body, [factor.head])
             return f"[{product(factor.body, names)}] / [{product(below, names)}]"
-        bound = {node: names[node] + "′" if node in names else str(node) for node in factor.over}
+        bound = {node: names[node] + "'" if node in names else str(node) for node in factor.over}
         names = {**names, **bound}
-        return f"Σ_{{{listed(factor.over, names)}}} {product(factor.body, names)}"
+        return f"sum_{{{listed(factor.over, names)}}} {product(factor.body, names)}"
 
     def listed(nodes: Collection[Node], names: Mapping[Node, str]) -> str:
         return ", ".join(names[node] for node in order if node in nodes)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Collection, Iterable, Iterator
 from itertools import combinations
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import networkx as nx
 
@@ -14,7 +14,7 @@ from cfund._checks import one_of
 from cfund._drawing import draw_dag
 from cfund._tables import Table, listing
 from cfund.causal import _dagitty
-from cfund.causal._backdoor import BackDoor, Verdict
+from cfund.causal._backdoor import BackDoor, Objection
 from cfund.causal._dagitty import Diagram, Edge, Node
 from cfund.causal._errors import NoAdjustmentSetError, NotIdentifiableError
 from cfund.causal._estimand import Estimand
@@ -22,7 +22,7 @@ from cfund.causal._formula import Formula, Probability, marginalise, mentioned
 from cfund.causal._identify import identify
 from cfund.causal._independence import Independence, IndependenceTests, run_tests
 from cfund.causal._paths import HiddenCause, minimal_separators, open_path, spell
-from cfund.causal._rows import column_names, name_list
+from cfund.causal._rows import column_names, name_list, pair_list
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -53,9 +53,9 @@ class Graph:
     >>> list(graph.adjustment_sets("X", "Y"))
     [frozenset({'Z'})]
     >>> graph.is_adjustment_set("X", "Y", ["Z", "M"])
-    False: adjusting for M blocks the causal path X → M → Y
+    False: adjusting for M blocks the causal path X -> M -> Y
     >>> graph.identify("X", "Y")
-    P(Y | do(X)) = Σ_{Z} P(Y | Z, X) P(Z)
+    P(Y | do(X)) = sum_{Z} P(Y | Z, X) P(Z)
     """
 
     def __init__(
@@ -73,10 +73,10 @@ class Graph:
         if not nx.is_directed_acyclic_graph(self._dag):
             cycle = [str(start) for start, _ in nx.find_cycle(self._dag)]
             raise ValueError(
-                f"the graph has a cycle: {' → '.join([*cycle, cycle[0]])}. For feedback, give a "
+                f"the graph has a cycle: {' -> '.join([*cycle, cycle[0]])}. For feedback, give a "
                 "variable one node for each time; for a hidden common cause, write A <-> B"
             )
-        for pair in [*diagram.bidirected, *bidirected]:
+        for pair in [*diagram.bidirected, *pair_list(bidirected, "bidirected")]:
             ends = self._nodes(pair, "bidirected")
             if len(ends) != 2:
                 raise ValueError(f"a two-headed arrow must join two different nodes, got {pair!r}")
@@ -87,8 +87,10 @@ class Graph:
         """Read a file of DAGitty text."""
         try:
             return cls(Path(path).read_text(encoding=encoding))
-        except UnicodeError as error:
+        except (UnicodeError, LookupError) as error:
             raise ValueError(f"{path} is not {encoding} ({error}); pass its encoding=") from None
+        except TypeError as error:
+            raise TypeError(f"path must name a file, and encoding a codec: {error}") from None
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
 
@@ -136,7 +138,7 @@ class Graph:
         Examples
         --------
         >>> Graph("A -> C <-> B").open_path("A", "B", given="C")
-        'A → C ↔ B'
+        'A -> C <-> B'
         """
         first, second, fixed = self._disjoint(a=a, b=b, given=given)
         if not (first and second):
@@ -146,16 +148,17 @@ class Graph:
 
     def is_adjustment_set(
         self, treatment: Any = None, outcome: Any = None, confounders: Any = None
-    ) -> Verdict:
-        """Return whether adjusting for `confounders` gives the total effect, and why.
+    ) -> Literal[True] | Objection:
+        """Return True if adjusting for `confounders` gives the total effect, or else why not.
 
+        An `Objection` is false and equals False; being no bool, it fails ``is False``.
         `confounders` defaults to the nodes marked ``[adjusted]``.
         """
         given = self.marked("adjusted") if confounders is None else confounders
         treatments, outcomes, given = self._question(treatment, outcome, confounders=given)
         for node in given:
             if "latent" in self._marks[node]:
-                return Verdict(False, f"{node} is marked latent, so it cannot be adjusted for")
+                return Objection(f"{node} is marked latent, so it cannot be adjusted for")
         return BackDoor(self._dag, treatments, outcomes).check(given)
 
     def adjustment_sets(
@@ -197,7 +200,7 @@ class Graph:
         Examples
         --------
         >>> Graph("X -> M -> Y; X <-> Y").identify("X", "Y")
-        P(Y | do(X)) = Σ_{M} P(M | X) Σ_{X′} P(X′) P(Y | X′, M)
+        P(Y | do(X)) = sum_{M} P(M | X) sum_{X'} P(X') P(Y | X', M)
         """
         treatments, outcomes = self._question(treatment, outcome)
         ends = [*treatments, *outcomes]
@@ -228,7 +231,7 @@ class Graph:
         Examples
         --------
         >>> list(Graph("A -> B -> C").independencies())
-        [A ⊥ C | B]
+        [A _||_ C | B]
         """
         self._refuse_selection()
         measured = self._measured(among)
@@ -262,6 +265,7 @@ class Graph:
             The chance of rejecting anything, if the graph is right.
         """
         data = Table(table)
+        _refuse_split_names(self, data)
         measured = [node for node in self._marks if node in data]
         if len(measured) < 2:
             raise ValueError(
@@ -338,6 +342,19 @@ def _as_diagram(source: Any) -> Diagram:
     return diagram
 
 
+def _refuse_split_names(graph: Graph, table: Table) -> None:
+    """Refuse a graph that lacks a column's name but has its words: its paths there are broken."""
+    nodes = set(graph.nodes)
+    for name in table.names:
+        words = str(name).split()
+        split = len(words) > 1 and name not in nodes and nodes.issuperset(words)
+        if split and not all(word in table for word in words):
+            raise ValueError(
+                f"table has the column {name!r}, but the graph has the separate nodes "
+                f'{listing(words)}; in the graph, put the name in double quotes: "{name}"'
+            )
+
+
 def choose_confounders(
     table: Table, treatment: Node, outcome: Node, confounders: Any, graph: Any
 ) -> list[Node]:
@@ -357,6 +374,7 @@ def choose_confounders(
         return names
 
     graph = graph if isinstance(graph, Graph) else Graph(graph)
+    _refuse_split_names(graph, table)
     if confounders is not None:
         if verdict := graph.is_adjustment_set(treatment, outcome, names):
             return names
@@ -370,6 +388,11 @@ def choose_confounders(
         estimand = graph.identify(treatment, outcome, among=measured)
     except NotIdentifiableError as error:
         raise NotIdentifiableError(f"{error}{note}") from None
+    if estimand.kind == "no effect":
+        raise NoAdjustmentSetError(
+            f"the graph has no causal path from {treatment} to {outcome}, so by the graph the "
+            f"effect is 0, and no adjustment set removes their association{note}"
+        )
     raise NoAdjustmentSetError(
         f"there is no adjustment set for the effect of {treatment} on {outcome}{note}, yet it is "
         f"identified: {estimand}. On discrete columns, use graph.identify(...).evaluate(table)"

@@ -13,7 +13,7 @@ from cfund._checks import Array
 from cfund._tables import Categories, listing
 from cfund.causal._dagitty import Node
 from cfund.causal._formula import Factor, Formula, Probability, Ratio, Sum
-from cfund.causal._rows import describe
+from cfund.causal._rows import describe, is_among
 
 MOST_CELLS = 20_000_000
 MOST_VARIABLES = 63  # One NumPy axis for each.
@@ -59,7 +59,7 @@ class Grid:
         index: list[Any] = [slice(None)] * len(self.axis)
         for node, level in setting.items():
             labels = self.columns[node].labels
-            if level not in labels:
+            if not is_among(level, labels):
                 raise ValueError(f"no row has {node}={level!r}; its values are {listing(labels)}")
             if cells.value.shape[self.axis[node]] > 1:
                 index[self.axis[node]] = slice(labels.index(level), labels.index(level) + 1)

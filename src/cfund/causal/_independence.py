@@ -10,11 +10,10 @@ import numpy as np
 from scipy import special
 
 from cfund._checks import Array
-from cfund._plotting import axes, literal
 from cfund._tables import Categories, Table
 from cfund.causal._dagitty import Node
 from cfund.causal._design import MOST_TERMS, Design, aliased, inverse
-from cfund.causal._report import MOST_LINES, aligned, fraction
+from cfund.causal._report import MOST_LINES, aligned, fraction, labelled_rows
 from cfund.causal._rows import Rows, Variable, as_discrete, column_names, strata
 
 if TYPE_CHECKING:
@@ -35,7 +34,7 @@ class Independence(NamedTuple):
 
     def __repr__(self) -> str:
         given = f" | {', '.join(map(str, self.given))}" if self.given else ""
-        return f"{self.a} ⊥ {self.b}{given}"
+        return f"{self.a} _||_ {self.b}{given}"
 
 
 class IndependenceTest(NamedTuple):
@@ -80,7 +79,7 @@ class IndependenceTests:
         if not self.tests:
             return "The graph implies no independence among these columns, so none can be tested."
         title = f"The table contradicts {len(self.rejected)} of {len(self)} implied independencies"
-        rows: list[list[Any]] = [["claim", "test", "χ²", "dof", "p", "Holm's p", ""]]
+        rows: list[list[Any]] = [["claim", "test", "chi^2", "dof", "p", "Holm's p", ""]]
         for claim, method, statistic, dof, p_value, adjusted in self.tests[:MOST_LINES]:
             verdict = "rejected" if adjusted < self.alpha else "" if dof else "untestable"
             figures = [f"{statistic:.1f}", dof, f"{p_value:.2g}", f"{adjusted:.2g}"]
@@ -95,11 +94,10 @@ class IndependenceTests:
     def plot(self, ax: Axes | None = None) -> Axes:
         """Plot the smallest adjusted p-values, those below 1e-10 at that edge."""
         shown = self.tests[:MOST_LINES]
-        ax = axes(ax, (6, 1.2 + 0.25 * len(shown)))
+        ax = labelled_rows(ax, [test.claim for test in shown], 4.5, 0.25)
         ax.axvline(self.alpha, color="tab:red", linewidth=0.8)
         ax.plot([max(test.adjusted_p_value, 1e-10) for test in shown], range(len(shown)), "o")
-        ax.set_yticks(range(len(shown)), [literal(test.claim) for test in shown])
-        ax.set(xscale="log", ylim=(len(shown), -1), xlabel="Holm's p (rejected left of the line)")
+        ax.set(xscale="log", xlabel="Holm's p (rejected left of the line)")
         return ax
 
 

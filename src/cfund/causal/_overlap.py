@@ -16,7 +16,7 @@ from cfund._tables import Categories
 from cfund.causal._dagitty import Node
 from cfund.causal._design import Design, aliased
 from cfund.causal._errors import PositivityError
-from cfund.causal._rows import Variable, as_discrete, describe, strata, values_at
+from cfund.causal._rows import Variable, as_discrete, describe, percent, strata, values_at
 
 EXTREME = 0.01  # A chance of being in an arm is extreme below this,
 EXTREME_OF_SHARE = 0.05  # and below this part of the arm's share, since an arm may just be rare.
@@ -68,8 +68,14 @@ class Positivity:
     """
 
     def __init__(
-        self, variables: Mapping[Node, Variable], treated: Array, target: str, lenient: bool
+        self,
+        variables: Mapping[Node, Variable],
+        treated: Array,
+        target: str,
+        lenient: bool,
+        trimmed: bool,
     ) -> None:
+        self.or_trim = "" if trimmed else " or with trim=0.05"
         self.variables, self.treated, self.lenient = variables, treated, lenient
         self.waived: list[str] = []
         self.arms = [_Arm("control", ~treated, False)]
@@ -179,7 +185,7 @@ class Positivity:
             if lacking.any():
                 worst = np.argmax(sizes * lacking)
                 values: dict[Node, Any] = values_at(columns, int(np.argmax(stratum == worst)))
-                more = f", nor have {lacking.sum() - 1:,} more strata" * bool(lacking.sum() > 1)
+                more = f" ({lacking.sum():,} strata have none)" * bool(lacking.sum() > 1)
                 self._fail(
                     f"the stratum {describe(values)}, which is {self._part(sizes[worst])}, has no "
                     f"{arm.name} rows{more}",
@@ -188,16 +194,16 @@ class Positivity:
                 )
 
     def _part(self, count: int) -> str:
-        return f"{count:,} of the {self.size:,} {self.whom} ({count / self.size:.1%})"
+        return f"{count:,} of the {self.size:,} {self.whom} ({percent(count / self.size)})"
 
     def _fail(self, cause: str, arm: _Arm, can_extrapolate: bool = False) -> None:
         if can_extrapolate and self.lenient:
             self.waived.append(cause)
             return
         ways = ["ask for the effect on the treated, with target='att'"] * arm.is_treated
-        ways.append("narrow the population, by leaving those rows out or with trim=0.05")
+        ways.append(f"narrow the population, by leaving those rows out{self.or_trim}")
         if can_extrapolate:
             ways.append("trust the models where there are no data, with extrapolate=True")
         else:
-            ways.append("merge categories, convert text to numbers or drop terms")
+            ways.append("merge categories, convert text or dates to numbers or drop terms")
         raise PositivityError(f"overlap fails: {cause}. You can {'; or '.join(ways)}")

@@ -55,11 +55,11 @@ def open_path(
 
 
 def spell(dag: nx.DiGraph, path: Sequence[Node]) -> str:
-    """Return `path` as text, such as ``X ← Z ↔ Y``."""
+    """Return `path` as text, such as ``X <- Z <-> Y``."""
     text = str(path[0])
     for a, b in pairwise(path):
         if not isinstance(b, HiddenCause):
-            arrow = "↔" if isinstance(a, HiddenCause) else "→" if dag.has_edge(a, b) else "←"
+            arrow = "<->" if isinstance(a, HiddenCause) else "->" if dag.has_edge(a, b) else "<-"
             text += f" {arrow} {b}"
     return text
 

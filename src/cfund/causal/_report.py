@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any, Self
 from scipy import special
 
 from cfund._checks import real
+from cfund._plotting import axes, literal
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 MOST_LINES = 20  # Of a table in a repr or a plot.
+_CHARACTER_INCHES = 0.08
 
 
 class Estimate(float):
@@ -62,13 +64,13 @@ def fraction(value: Any, name: str) -> float:
 def symmetric(value: float, variance: float, level: float, dof: float = math.inf) -> Estimate:
     """Return `value` with Student's interval, which at infinite `dof` is the normal one."""
     stderr = math.sqrt(variance)
-    half = special.stdtrit(dof, (1 + level) / 2) * stderr
+    half = -special.stdtrit(dof, (1 - level) / 2) * stderr
     return Estimate(value, stderr, (value - half, value + half))
 
 
 def proportion(value: float, variance: float, count: float, level: float) -> Estimate:
     """Return `value` with Wilson's interval for `count` trials, which stays within [0, 1]."""
-    pull = special.ndtri((1 + level) / 2) ** 2 / count
+    pull = special.ndtri((1 - level) / 2) ** 2 / count
     centre = (value + pull / 2) / (1 + pull)
     half = math.sqrt(pull * max(value * (1 - value), 0) + pull**2 / 4) / (1 + pull)
     return Estimate(value, math.sqrt(variance), (max(centre - half, 0), min(centre + half, 1)))
@@ -81,12 +83,30 @@ def aligned(rows: Sequence[Sequence[object]]) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 
+def subject(outcome: object, positive: Any) -> str:
+    """Return what is measured: an outcome's mean, or the rate of its label `positive`."""
+    return f"mean of {outcome}" if positive is None else f"rate of {outcome}={positive!r}"
+
+
 def dropped_note(dropped: Mapping[Any, float], treatment: object) -> str:
     """Return the rows left out at each level of the treatment, as text."""
     return ", ".join(
         f"{count:,.10g} with {treatment}" + (" missing" if label is None else f"={label!r}")
         for label, count in dropped.items()
     )
+
+
+def labelled_rows(ax: Axes | None, labels: Sequence[object], width: float, each: float) -> Axes:
+    """Return axes with a row for each label, from the top.
+
+    A new figure has `width` inches beside the labels, however long, and `each` inches a row.
+    """
+    texts = [literal(label) for label in labels]
+    room = _CHARACTER_INCHES * max(map(len, texts), default=0)
+    ax = axes(ax, (width + room, 1.4 + each * len(texts)))
+    ax.set_yticks(range(len(texts)), texts)
+    ax.set_ylim(max(len(texts), 1) - 0.4, -0.6)
+    return ax
 
 
 def draw_intervals(ax: Axes, estimates: Sequence[Estimate], places: Any, **style: Any) -> None:

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from cfund._checks import Array, one_of
-from cfund._tables import Categories, Column, Table, listing
+from cfund._tables import Categories, Column, Table, is_missing, listing
 from cfund.causal._dagitty import Node
 
 Variable: TypeAlias = Array | Categories
 
 _FEW_VALUES = 10
 _SAMPLE = 256
-_LARGEST = 1e50  # Sums of fourth powers stay finite.
+_LARGEST = 1e50  # Between this and its inverse, fourth powers neither overflow nor vanish.
+_NO_YES = ((0, 1), ("0", "1"), ("no", "yes"), ("n", "y"), ("false", "true"))
 
 
 def name_list(value: Any, argument: str) -> list[Any]:
@@ -31,10 +32,24 @@ def name_list(value: Any, argument: str) -> list[Any]:
     return sorted(names, key=str) if isinstance(value, (set, frozenset)) else names
 
 
+def pair_list(value: Any, argument: str) -> list[tuple[Any, Any]]:
+    """Return pairs of names, or None, as a list."""
+    problem = f"{argument} must be pairs of names, such as [('age', 'sex')]; got "
+    try:
+        pairs = [] if value is None else list(value)
+    except TypeError:
+        raise TypeError(f"{problem}{value!r}") from None
+    for pair in pairs:
+        is_pair = isinstance(pair, (tuple, list, set, frozenset)) and len(pair) == 2
+        if not is_pair or not all(isinstance(name, Hashable) for name in pair):
+            raise TypeError(f"{problem}{pair!r}")
+    return [(first, second) for first, second in pairs]
+
+
 def column_names(table: Table, value: Any, argument: str) -> list[Any]:
     """Return `name_list`, each of which must be a column of `table`."""
     names = name_list(value, argument)
-    if unknown := [name for name in names if name not in table]:
+    if unknown := [name for name in names if not is_among(name, table.names)]:
         raise ValueError(
             f"{argument} names {listing(unknown)}, but table has no such column; "
             f"it has {listing(table.names)}"
@@ -45,6 +60,25 @@ def column_names(table: Table, value: Any, argument: str) -> list[Any]:
 def describe(values: Mapping[Any, Any]) -> str:
     """Return a combination of values as text, such as ``sex='f', smoker=1``."""
     return ", ".join(f"{name}={value!r}" for name, value in values.items())
+
+
+def percent(share: float) -> str:
+    """Return a share as a percentage that is never rounded to nothing."""
+    return f"{share:.1%}" if share >= 0.0005 else "<0.1%"
+
+
+def plain(label: Any) -> Any:
+    """Return text without its capitals and padding, and any other label as it is."""
+    return label.strip().lower() if isinstance(label, str) else label
+
+
+def the_yes(labels: Sequence[Any]) -> Any:
+    """Return the label that means yes, if `labels` are one yes and one no; otherwise None."""
+    words = [plain(label) for label in labels]
+    for no, yes in _NO_YES:
+        if len(words) == 2 and set(words) == {no, yes}:
+            return labels[words.index(yes)]
+    return None
 
 
 def key_of(values: Sequence[Any]) -> Any:
@@ -69,6 +103,8 @@ class Rows:
         one_of(missing, "missing", ("raise", "drop"))
         self.table = table
         self.all_weights = table.weights(weights)
+        if self.all_weights is not None and (most := self.all_weights.max(initial=0)) > _LARGEST:
+            raise ValueError(f"weights must be at most {_LARGEST:g}, got {most:g}")
         counted = np.ones(len(table), bool) if self.all_weights is None else self.all_weights > 0
         self._coded = {n: table[n].categories() for n in names if not table[n].is_numeric}
         self.incomplete = np.zeros(len(table), bool)
@@ -113,7 +149,11 @@ class Rows:
         """Return a column as finite float64."""
         values = self._select(self.table[name].numbers())
         if abs(worst := max(values.min(), values.max(), key=abs)) > _LARGEST:
-            raise ValueError(f"column {name!r} must be finite, within ±{_LARGEST:g}; got {worst:g}")
+            raise ValueError(
+                f"column {name!r} must be finite, within +/-{_LARGEST:g}; got {worst:g}"
+            )
+        if 0 < abs(worst) < 1 / _LARGEST:
+            raise ValueError(f"column {name!r} reaches only {worst:g}; give it in smaller units")
         return values
 
     def categories(self, name: Node) -> Categories:
@@ -129,11 +169,20 @@ class Rows:
         coded = name in categorical or name in self._coded
         return self.categories(name) if coded else self.numbers(name)
 
+    def text_labels(self, name: Node) -> tuple[str, ...]:
+        """Return the labels of a column of text, and none for any other column."""
+        labels = self.categories(name).labels if name in self._coded else ()
+        return labels if all(isinstance(label, str) for label in labels) else ()
+
+    def counted_label(self, name: Node, positive: Any) -> Any:
+        """Return the label of an outcome to count: `positive`, or the yes of yes and no."""
+        return the_yes(self.text_labels(name)) if positive is None else positive
+
     def outcome(self, name: Node, positive: Any) -> Array:
-        """Return an outcome as numbers, or as 1 where it equals `positive` and 0 elsewhere."""
-        if positive is not None:
+        """Return an outcome as numbers, or as 1 at its `counted_label` and 0 elsewhere."""
+        if (positive := self.counted_label(name, positive)) is not None:
             codes, labels = self._all_categories(name)
-            if positive not in labels:
+            if not is_among(positive, labels):
                 raise ValueError(
                     f"positive must be a value of {name!r} ({listing(labels)}), got {positive!r}"
                 )
@@ -142,7 +191,7 @@ class Rows:
             return self.numbers(name)
         except TypeError:
             raise TypeError(
-                f"the outcome {name!r} holds labels ({listing(self.categories(name).labels)}); "
+                f"the outcome {name!r} holds labels ({listing(self.categories(name).labels, 6)}); "
                 "convert it to numbers, or name the label to count with positive="
             ) from None
 
@@ -161,6 +210,11 @@ class Rows:
 
     def _select(self, values: Array) -> Array:
         return values if self.kept.all() else values[self.kept]
+
+
+def is_among(value: Any, labels: Sequence[Any]) -> bool:
+    """Return whether `value` is one of `labels`, which an array or a missing value never is."""
+    return isinstance(value, Hashable) and not is_missing(value) and value in labels
 
 
 def is_binary(values: Array) -> bool:
