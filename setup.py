@@ -15,6 +15,7 @@ C_SOURCES = {
     "_cfund_core": ["runtime/*.c", "runtime/isa/*.c", "api/copy.c"],
     "_layers": ["api/layers/*.c"],
     "_conv": ["api/conv*.c"],
+    "_recurrent": ["api/recurrent.c"],
     "_training": ["api/training.c"],
     "_signal": ["api/signal.c"],
 }

@@ -118,6 +118,11 @@ static int acquire(cfund_pool *pool, int workers) {
     return 1;
 }
 
+void cfund_pool_spin(unsigned spins) {
+    if (spins % (32 * SPINS_PER_CHECK) == 0) thread_yield();
+    cfund_pause();
+}
+
 void cfund_pool_run(cfund_pool *pool, int workers, ptrdiff_t count, cfund_task *run, void *job) {
     workers = (int)least(least(workers, count), CFUND_MAX_THREADS);
     if (workers < 2 || !acquire(pool, workers)) {
@@ -139,10 +144,7 @@ void cfund_pool_run(cfund_pool *pool, int workers, ptrdiff_t count, cfund_task *
 
     /* Only workers that have joined are waited for, so a sleeping or starved one delays nobody. */
     cfund_atomic_add(&pool->inside, -OPEN);
-    for (unsigned spins = 1; cfund_atomic_load(&pool->inside) != 0; spins++) {
-        if (spins % (32 * SPINS_PER_CHECK) == 0) thread_yield();
-        cfund_pause();
-    }
+    for (unsigned spins = 1; cfund_atomic_load(&pool->inside) != 0; spins++) cfund_pool_spin(spins);
     cfund_atomic_store(&pool->owner, 0);
 }
 

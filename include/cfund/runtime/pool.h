@@ -19,4 +19,7 @@ void cfund_pool_destroy(cfund_pool *pool);
  * The caller may end up running every task, so a task must never wait for one yet to start. */
 void cfund_pool_run(cfund_pool *pool, int workers, ptrdiff_t count, cfund_task *run, void *job);
 
+/* One turn of a loop that waits for a running task. `spins` counts the turns, from 1. */
+void cfund_pool_spin(unsigned spins);
+
 #endif

@@ -21,6 +21,7 @@ from cfund.nn._conv import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspos
 from cfund.nn._dropout import Dropout, Dropout1d, Dropout2d, Dropout3d
 from cfund.nn._fit import fit
 from cfund.nn._gradcheck import gradcheck
+from cfund.nn._gradient_flow import GradientFlow, gradient_flow
 from cfund.nn._gradients import NonFiniteError, clip_grad_norm
 from cfund.nn._history import History
 from cfund.nn._linear import Embedding, Linear
@@ -52,8 +53,10 @@ from cfund.nn._pooling import (
     MaxPool3d,
 )
 from cfund.nn._predict import evaluate, predict
+from cfund.nn._recurrent import GRU, LSTM, RNN
 from cfund.nn._resampling import Upsample
 from cfund.nn._schedules import CosineSchedule, LinearSchedule, StepSchedule
+from cfund.nn._sequence_models import SequenceLogProb, generate, sequence_log_prob
 from cfund.nn._sequential import Sequential, chain
 from cfund.nn._shapes import Flatten, Identity, Transpose, Unflatten
 from cfund.nn._stream import Stream
@@ -61,6 +64,9 @@ from cfund.nn._stream import Stream
 __all__ = [
     "ELU",
     "GELU",
+    "GRU",
+    "LSTM",
+    "RNN",
     "SGD",
     "Adam",
     "AdamW",
@@ -92,6 +98,7 @@ __all__ = [
     "GlobalAvgPool1d",
     "GlobalAvgPool2d",
     "GlobalAvgPool3d",
+    "GradientFlow",
     "Hardsigmoid",
     "Hardswish",
     "History",
@@ -109,6 +116,7 @@ __all__ = [
     "Optimizer",
     "ReLU",
     "ReLU6",
+    "SequenceLogProb",
     "Sequential",
     "SiLU",
     "Sigmoid",
@@ -130,11 +138,14 @@ __all__ = [
     "cross_entropy",
     "evaluate",
     "fit",
+    "generate",
     "gradcheck",
+    "gradient_flow",
     "load",
     "mean_absolute_error",
     "mse_loss",
     "predict",
     "save",
+    "sequence_log_prob",
     "stack",
 ]

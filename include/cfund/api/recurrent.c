@@ -1,0 +1,259 @@
+/* Recurrent layers: checks, and the plan that api/recurrent.h describes. */
+#include "cfund/api/recurrent.h"
+
+/* Weights up to this size stay in a core's second-level cache beside a step's other data. */
+#define CACHED_BYTES (768 * 1024)
+/* A team's member needs this much work in a step to pay for meeting the others after it. */
+#define MEMBER_CYCLES 500
+#define MAX_SHARES 16
+
+/* The widest panel that the register tile takes, unless one of 3 vectors cuts more evenly. */
+static ptrdiff_t panel_for(const cfund_kernels *kernels, ptrdiff_t columns) {
+    const ptrdiff_t vecs = ceil_div(columns, kernels->lanes);
+    const int threes = kernels->panel_vecs == 4 && (vecs == 5 || (vecs <= 12 && vecs % 3 == 0));
+    return (threes ? 3 : kernels->panel_vecs) * kernels->lanes;
+}
+
+/* An odd number of cache lines, so that the rows of a tile fall in different sets. */
+static ptrdiff_t row_stride(const rnn_plan *plan, ptrdiff_t count) {
+    const ptrdiff_t line = CFUND_ALIGNMENT / dtype_bytes(plan->layer.dtype);
+    return (ceil_div(count, line) | 1) * line;
+}
+
+static void add_stage(rnn_plan *plan, rnn_update update, int first_gate, int gates) {
+    const cfund_kernels *kernels = plan->context->kernels[plan->layer.dtype];
+    const ptrdiff_t columns = gates * plan->layer.hidden;
+    const ptrdiff_t panel = gates == 3 ? 3 * kernels->lanes : panel_for(kernels, columns);
+    plan->stages[plan->stage_count++] =
+        (rnn_stage){update, first_gate, gates, plan->columns, columns, panel};
+    plan->columns += round_up(columns, kernels->lanes);
+}
+
+static cfund_status plan_layer(const cfund_context *context, const cfund_rnn *layer,
+                               rnn_plan *plan) {
+    if (!context || !layer || !is_dtype(layer->dtype) ||
+        (unsigned)layer->cell >= CFUND_CELL_COUNT || layer->directions < 1 || layer->directions > 2)
+        return CFUND_BAD_ARGUMENT;
+    if (layer->inputs < 1 || layer->hidden < 1) return CFUND_BAD_SHAPE;
+    if (most(layer->inputs, layer->hidden) >= CFUND_SIZE_LIMIT) return CFUND_TOO_LARGE;
+
+    const cfund_kernels *kernels = context->kernels[layer->dtype];
+    plan->context = context;
+    plan->layer = *layer;
+    plan->stage_count = 0;
+    plan->columns = 0;
+    int recorded = 0; /* values on the tape for each unit; see kernels/recurrent/cells.h */
+    switch (layer->cell) {
+    case CFUND_LSTM: add_stage(plan, UPDATE_LSTM, 0, 4), recorded = 5; break;
+    case CFUND_GRU: add_stage(plan, UPDATE_GRU, 0, 3), recorded = 4; break;
+    case CFUND_GRU_RESET_BEFORE:
+        add_stage(plan, UPDATE_GRU_GATES, 0, 2);
+        add_stage(plan, UPDATE_GRU_CANDIDATE, 2, 1), recorded = 3;
+        break;
+    default: add_stage(plan, (rnn_update)layer->cell, 0, 1);
+    }
+    plan->record = round_up(recorded * layer->hidden, kernels->lanes);
+    plan->input_panel = panel_for(kernels, layer->inputs);
+    plan->hidden_panel = panel_for(kernels, layer->hidden);
+    plan->packed_size = capped_product(plan->columns, layer->inputs + layer->hidden + 2);
+    plan->x_row = row_stride(plan, layer->inputs + 1);
+    plan->h_row = row_stride(plan, layer->hidden + 1);
+    plan->sum_row = row_stride(plan, plan->columns);
+    return capped_product(plan->packed_size, 16) < CFUND_SIZE_LIMIT ? CFUND_OK : CFUND_TOO_LARGE;
+}
+
+/* Roughly what one core takes to multiply rows by `depth` rows of weights. With few rows, it is
+ * the time to read the weights. */
+static double product_cycles(const rnn_plan *plan, ptrdiff_t rows, ptrdiff_t depth) {
+    const int lanes = plan->context->kernels[plan->layer.dtype]->lanes;
+    return (double)most(rows, 2) * (double)depth * (double)plan->columns / (2 * lanes);
+}
+
+/* Groups are as small as makes good use of the weights that each step reads, which leaves the most
+ * tasks. This must not depend on the threads: it settles the order of the gradients' sums. */
+static void plan_groups(rnn_plan *plan) {
+    const ptrdiff_t size = plan->batch.size, hidden = plan->layer.hidden;
+    const ptrdiff_t bytes = plan->columns * hidden * dtype_bytes(plan->layer.dtype);
+    const ptrdiff_t fewest = bytes <= 40 * 1024 ? 1 : bytes <= CACHED_BYTES ? 4 : 16;
+    /* Each task also clears and hands in a whole set of weight gradients. */
+    const ptrdiff_t affordable = least(plan->total_rows / 64, MAX_SHARES);
+    const int halves = plan->layer.directions == 1 && size >= 2 * fewest;
+    const ptrdiff_t wanted = most(size / most(fewest, 16), halves ? 2 : 1);
+    const ptrdiff_t shares = least(wanted, affordable);
+    plan->shares = shares < 2 ? 1 : shares / 2 * 2;
+    plan->groups = ceil_div(size, plan->shares * RNN_MAX_GROUP);
+    plan->group_size = size ? ceil_div(size, plan->shares * plan->groups) : 0;
+    plan->streams_weights = bytes > CACHED_BYTES;
+}
+
+static cfund_status plan_batch(const cfund_context *context, const cfund_rnn *layer,
+                               const cfund_rnn_batch *batch, rnn_plan *plan) {
+    const cfund_status status = batch ? plan_layer(context, layer, plan) : CFUND_BAD_ARGUMENT;
+    if (status != CFUND_OK) return status;
+    if (batch->steps < 0 || batch->size < 0) return CFUND_BAD_SHAPE;
+    const ptrdiff_t padded_rows = capped_product(most(batch->steps, 1), most(batch->size, 1));
+    if (capped_product(padded_rows, 16 * (plan->record + plan->x_row + plan->h_row)) >=
+        CFUND_SIZE_LIMIT)
+        return CFUND_TOO_LARGE;
+    plan->batch = *batch;
+    plan->total_rows = batch->lengths ? 0 : batch->steps * batch->size;
+    for (ptrdiff_t i = 0; batch->lengths && i < batch->size; i++) {
+        if (batch->lengths[i] < 0 || batch->lengths[i] > batch->steps) return CFUND_BAD_SHAPE;
+        plan->total_rows += batch->lengths[i];
+    }
+    plan_groups(plan);
+    return CFUND_OK;
+}
+
+/* With fewer tasks than threads, a team shares out the units of each step instead. */
+static void plan_threads(const rnn_plan *plan, rnn_pass *pass) {
+    const ptrdiff_t tasks = plan->layer.directions * plan->shares;
+    const ptrdiff_t depth = plan->layer.inputs + plan->layer.hidden;
+    const double cycles = plan->layer.directions * product_cycles(plan, plan->total_rows, depth);
+    const int useful = workers_for(plan->context, cycles);
+    const double members = product_cycles(plan, plan->group_size, depth) / MEMBER_CYCLES;
+    const int team = members < useful ? (int)members : useful;
+    pass->team = team > tasks ? team : 1;
+    pass->workers = team > tasks ? 1 : useful;
+}
+
+static void plan_chunks(const rnn_plan *plan, rnn_pass *pass, ptrdiff_t rows) {
+    const ptrdiff_t steps = least(rows / most(plan->group_size, 1), plan->batch.steps);
+    pass->chunk_rows = most(steps, 1) * plan->group_size;
+}
+
+static void plan_forward(const rnn_plan *plan, rnn_pass *pass) {
+    const ptrdiff_t item = dtype_bytes(plan->layer.dtype), size = plan->group_size;
+    /* A group that fills the tile by itself keeps its sums in the nearest cache, step by step. */
+    const int fills_tile = size >= 8 && plan->packed_size * item <= CACHED_BYTES;
+    plan_chunks(plan, pass, fills_tile ? size : 48);
+    ptrdiff_t bytes = 0;
+    pass->x = reserve(&bytes, pass->chunk_rows * plan->x_row, item);
+    pass->input_sums = reserve(&bytes, pass->chunk_rows * plan->sum_row, item);
+    pass->hidden_sums =
+        reserve(&bytes, plan->layer.cell == CFUND_GRU ? size * plan->sum_row : 0, item);
+    pass->h = reserve(&bytes, 2 * size * plan->h_row, item);
+    pass->c = reserve(&bytes, size * plan->h_row, item);
+    pass->task_bytes = bytes;
+    pass->bytes = capped_product(bytes, plan->layer.directions * plan->shares);
+}
+
+static void plan_backward(const rnn_plan *plan, rnn_pass *pass) {
+    const cfund_rnn *layer = &plan->layer;
+    const ptrdiff_t item = dtype_bytes(layer->dtype);
+    plan_chunks(plan, pass, 96);
+    const ptrdiff_t rows = pass->chunk_rows;
+    ptrdiff_t bytes = 0;
+    pass->x = reserve(&bytes, rows * plan->x_row, item);
+    pass->input_sums = pass->hidden_sums = reserve(&bytes, rows * plan->sum_row, item);
+    if (layer->cell == CFUND_GRU) pass->hidden_sums = reserve(&bytes, rows * plan->sum_row, item);
+    pass->h = reserve(&bytes, plan->group_size * plan->h_row, item);
+    pass->c = reserve(&bytes, plan->group_size * plan->h_row, item);
+    for (int i = 0; i < plan->stage_count; i++)
+        pass->operands[i] = reserve(&bytes, rows * plan->h_row, item);
+    pass->dx = reserve(&bytes, rows * plan->x_row, item);
+    pass->weight_sums = reserve(&bytes, plan->packed_size, item);
+    pass->task_bytes = bytes;
+
+    bytes = capped_product(bytes, layer->directions * plan->shares);
+    pass->zeros = reserve(&bytes, most(plan->x_row, plan->sum_row), item);
+    pass->transposed_size = capped_product(plan->columns, plan->x_row + plan->h_row);
+    pass->transposed = reserve(&bytes, layer->directions * pass->transposed_size, item);
+    const ptrdiff_t reverse_rows = (layer->directions - 1) * plan->batch.steps * plan->batch.size;
+    pass->reverse_dx = reserve(&bytes, reverse_rows * layer->inputs, item);
+    pass->bytes = bytes;
+}
+
+cfund_status cfund_rnn_measure(const cfund_context *context, const cfund_rnn *layer,
+                               const cfund_rnn_batch *batch, cfund_rnn_sizes *sizes) {
+    const cfund_rnn_batch empty = {0, 0, NULL};
+    rnn_plan plan;
+    rnn_pass forward, backward;
+    if (!sizes) return CFUND_BAD_ARGUMENT;
+    const cfund_status status = plan_batch(context, layer, batch ? batch : &empty, &plan);
+    if (status != CFUND_OK) return status;
+    plan_forward(&plan, &forward);
+    plan_backward(&plan, &backward);
+    const ptrdiff_t each = layer->directions * dtype_bytes(layer->dtype);
+    *sizes = (cfund_rnn_sizes){each * plan.packed_size, each * plan.total_rows * plan.record,
+                               forward.bytes, backward.bytes};
+    return most(forward.bytes, backward.bytes) < CFUND_SIZE_LIMIT ? CFUND_OK : CFUND_TOO_LARGE;
+}
+
+static int has_matrices(const cfund_rnn *layer, const cfund_rnn_weights *weights) {
+    for (int i = 0; i < layer->directions; i++)
+        if (!weights || !weights[i].input || !weights[i].hidden) return 0;
+    return 1;
+}
+
+cfund_status cfund_rnn_pack(const cfund_context *context, const cfund_rnn *layer,
+                            const cfund_rnn_weights *weights, void *packed) {
+    rnn_plan plan;
+    const cfund_status status = plan_layer(context, layer, &plan);
+    if (status != CFUND_OK) return status;
+    if (!has_matrices(layer, weights) || !packed || !is_aligned(packed)) return CFUND_BAD_ARGUMENT;
+    context->kernels[layer->dtype]->recurrent->pack(&plan, weights, packed);
+    return CFUND_OK;
+}
+
+static int has_adjacent_features(const cfund_rnn *layer, const cfund_sequences *states) {
+    return !states->data || states->strides[2] == 1 || layer->directions * layer->hidden == 1;
+}
+
+static int are_usable(const cfund_rnn *layer, const cfund_rnn_arrays *arrays) {
+    const int has_cells = arrays->cells.data || arrays->first_c || arrays->last_c;
+    return has_adjacent_features(layer, &arrays->y) &&
+           has_adjacent_features(layer, &arrays->cells) &&
+           (layer->cell == CFUND_LSTM || !has_cells);
+}
+
+static cfund_status run_pass(rnn_job *job, void (*kernel)(rnn_job *), void *workspace,
+                             ptrdiff_t workspace_bytes) {
+    const rnn_plan *plan = &job->plan;
+    if (!job->values || !are_usable(&plan->layer, job->values) || !is_aligned(job->tape) ||
+        (plan->total_rows > 0 && !job->values->x.data))
+        return CFUND_BAD_ARGUMENT;
+    if (job->pass.bytes >= CFUND_SIZE_LIMIT) return CFUND_TOO_LARGE;
+    if (workspace_bytes < job->pass.bytes || !is_aligned(workspace) ||
+        (job->pass.bytes > 0 && !workspace))
+        return CFUND_SMALL_WORKSPACE;
+    job->workspace = workspace;
+    plan_threads(plan, &job->pass);
+    const uint64_t saved = cfund_flush_denormals();
+    kernel(job);
+    cfund_fp_set(saved);
+    return CFUND_OK;
+}
+
+cfund_status cfund_rnn_forward(const cfund_context *context, const cfund_rnn *layer,
+                               const cfund_rnn_batch *batch, const void *packed,
+                               const cfund_rnn_arrays *values, void *tape, void *workspace,
+                               ptrdiff_t workspace_bytes) {
+    rnn_job job = {.values = values, .tape = tape, .packed = packed};
+    const cfund_status status = plan_batch(context, layer, batch, &job.plan);
+    if (status != CFUND_OK) return status;
+    if (!packed || !is_aligned(packed)) return CFUND_BAD_ARGUMENT;
+    plan_forward(&job.plan, &job.pass);
+    return run_pass(&job, context->kernels[layer->dtype]->recurrent->forward, workspace,
+                    workspace_bytes);
+}
+
+cfund_status cfund_rnn_backward(const cfund_context *context, const cfund_rnn *layer,
+                                const cfund_rnn_batch *batch, const cfund_rnn_weights *weights,
+                                const cfund_rnn_arrays *values, const void *tape,
+                                const cfund_rnn_gradients *gradients, void *workspace,
+                                ptrdiff_t workspace_bytes) {
+    rnn_job job = {
+        .values = values, .tape = (void *)tape, .weights = weights, .gradients = gradients};
+    const cfund_status status = plan_batch(context, layer, batch, &job.plan);
+    if (status != CFUND_OK) return status;
+    if (!values || !has_matrices(layer, weights) || !gradients || gradients->truncate < 0 ||
+        (gradients->arrays.x.data && gradients->arrays.x.strides[2] != 1 && layer->inputs > 1) ||
+        !are_usable(layer, &gradients->arrays) || !has_adjacent_features(layer, &gradients->flow) ||
+        (gradients->weights && !has_matrices(layer, gradients->weights)) ||
+        (job.plan.total_rows > 0 && (!values->y.data || (job.plan.record > 0 && !tape))))
+        return CFUND_BAD_ARGUMENT;
+    plan_backward(&job.plan, &job.pass);
+    return run_pass(&job, context->kernels[layer->dtype]->recurrent->backward, workspace,
+                    workspace_bytes);
+}

@@ -1,0 +1,91 @@
+/* The plan of a recurrent layer's work, which api/recurrent.c makes and the kernels follow.
+ *
+ * A step multiplies each sequence's state by the hidden weights, adds the projection of its input,
+ * and updates the state from these sums. A row is one sequence at one step. Its sums come in
+ * blocks of one vector of units, the block's gates side by side. The last block is only as wide as
+ * its units, so a product wastes less than one vector whatever the hidden size.
+ *
+ * Sequences run in groups. Each task takes some groups of one direction through all their steps
+ * and keeps its own sums of the weight gradients, so tasks never wait for each other. A group goes
+ * chunk by chunk: products that do not depend on the state cover a chunk of steps at once. */
+#ifndef CFUND_RECURRENT_H
+#define CFUND_RECURRENT_H
+
+#include "cfund/runtime/context.h"
+
+#define RNN_MAX_GROUP 32
+#define RNN_MAX_STAGES 2
+
+/* What follows a product with the hidden weights. The first four are those of cfund_cell. */
+typedef enum {
+    UPDATE_TANH,
+    UPDATE_RELU,
+    UPDATE_SIGMOID,
+    UPDATE_LSTM,
+    UPDATE_GRU,
+    UPDATE_GRU_GATES,
+    UPDATE_GRU_CANDIDATE
+} rnn_update;
+
+/* One product and its update. A GRU that resets before the product needs two for each step. */
+typedef struct {
+    rnn_update update;
+    int first_gate, gates;
+    ptrdiff_t column, columns; /* where its sums start in a row, and gates * hidden */
+    ptrdiff_t panel;           /* columns in a panel of its packed weights */
+} rnn_stage;
+
+typedef struct {
+    const cfund_context *context;
+    cfund_rnn layer;
+    cfund_rnn_batch batch;
+
+    int stage_count;
+    rnn_stage stages[RNN_MAX_STAGES];
+    ptrdiff_t columns;                   /* of all stages, each in whole vectors */
+    ptrdiff_t input_panel, hidden_panel; /* panel widths of the backward products */
+    ptrdiff_t packed_size;               /* of one direction: input weights, then hidden ones */
+
+    ptrdiff_t shares;     /* tasks for each direction; all this follows from the shapes alone */
+    ptrdiff_t groups;     /* for each task */
+    ptrdiff_t group_size; /* the most sequences in a group */
+    ptrdiff_t total_rows; /* the sum of the lengths */
+    ptrdiff_t record;     /* elements of tape for each row */
+    ptrdiff_t x_row, h_row, sum_row; /* row strides in the workspace */
+    int streams_weights;             /* they do not stay in a core's cache from step to step */
+} rnn_plan;
+
+/* The workspace of one pass, as offsets in bytes. Tasks have `task_bytes` each, from offset 0. */
+typedef struct {
+    ptrdiff_t chunk_rows;
+    int workers, team; /* tasks run side by side on `workers`, or else in turn, each on a team */
+
+    ptrdiff_t x, input_sums, hidden_sums; /* for the rows of a chunk */
+    ptrdiff_t h, c;                       /* the group's state, or its gradient */
+    ptrdiff_t operands[RNN_MAX_STAGES];   /* backward: what each stage multiplied, for a chunk */
+    ptrdiff_t dx, weight_sums;            /* backward; the sums are laid out as packed weights */
+    ptrdiff_t task_bytes;
+
+    ptrdiff_t zeros, transposed, reverse_dx; /* backward; shared by the tasks */
+    ptrdiff_t transposed_size;               /* elements for each direction */
+    ptrdiff_t bytes;
+} rnn_pass;
+
+typedef struct {
+    rnn_plan plan;
+    rnn_pass pass;
+    char *workspace;
+    const cfund_rnn_arrays *values;
+    void *tape;
+    const void *packed;                   /* forward */
+    const cfund_rnn_weights *weights;     /* backward */
+    const cfund_rnn_gradients *gradients; /* backward */
+} rnn_job;
+
+struct recurrent_kernels {
+    void (*pack)(const rnn_plan *plan, const cfund_rnn_weights *weights, void *packed);
+    void (*forward)(rnn_job *job);
+    void (*backward)(rnn_job *job);
+};
+
+#endif

@@ -1,0 +1,323 @@
+/* Backpropagation through time. Each step turns the state's gradient into that of its sums, and
+ * those into the gradient of the state before. After a chunk of steps, while the gradients of the
+ * sums are in cache, one product each gives the gradients of x and of the weights. */
+#ifndef CFUND_RECURRENT_BACKWARD_H
+#define CFUND_RECURRENT_BACKWARD_H
+
+#include "cfund/kernels/recurrent/forward.h"
+
+/* Rows of dx that one member computes at a time. */
+#define DX_ROWS 24
+
+static inline const real *zero_row(const rnn_job *job) {
+    return (const real *)(job->workspace + job->pass.zeros);
+}
+
+CFUND_INLINE void differentiate_rows(rnn_update update, const rnn_step *step) {
+    const rnn_group *group = step->group;
+    const rnn_plan *plan = &group->job->plan;
+    const cfund_sequences *y = &group->job->values->y, *dy = &group->job->gradients->arrays.y;
+    const ptrdiff_t sum_row = plan->sum_row, h_row = plan->h_row, record = plan->record;
+    const unit_range units = step->units;
+    cell_row row = step->first_row;
+    for (ptrdiff_t r = 0, rows = step->rows; r < rows; r++) {
+        if (update < UPDATE_LSTM) row.y = state_at(group, y, r, step->step);
+        if (update != UPDATE_GRU_GATES && dy->data) {
+            row.dy = state_at(group, dy, r, step->step);
+            prefetch_run(row.dy + units.first, -step_bytes(group, dy), units.end - units.first);
+        }
+        ptrdiff_t unit = units.first;
+        for (; unit + LANES <= units.end; unit += LANES) cell_backward(update, &row, unit, LANES);
+        if (unit < units.end) cell_backward(update, &row, unit, units.end - unit);
+        row.sums += sum_row, row.hidden_sums += sum_row;
+        row.h += h_row, row.c += h_row, row.previous_h += h_row, row.reset_operand += h_row;
+        if (update >= UPDATE_LSTM) row.tape += record;
+    }
+}
+
+CFUND_NOINLINE void differentiate_states(rnn_update update, const rnn_step *step) {
+    switch (update) {
+    case UPDATE_TANH: differentiate_rows(UPDATE_TANH, step); break;
+    case UPDATE_RELU: differentiate_rows(UPDATE_RELU, step); break;
+    case UPDATE_SIGMOID: differentiate_rows(UPDATE_SIGMOID, step); break;
+    case UPDATE_LSTM: differentiate_rows(UPDATE_LSTM, step); break;
+    case UPDATE_GRU: differentiate_rows(UPDATE_GRU, step); break;
+    case UPDATE_GRU_GATES: differentiate_rows(UPDATE_GRU_GATES, step); break;
+    case UPDATE_GRU_CANDIDATE: differentiate_rows(UPDATE_GRU_CANDIDATE, step); break;
+    }
+}
+
+/* Takes in the gradient of the step's cells, and reports the flow, where those are asked for. */
+static void exchange_extras(const rnn_step *step) {
+    const rnn_group *group = step->group;
+    const cfund_rnn_gradients *gradients = group->job->gradients;
+    const ptrdiff_t first = step->units.first, count = step->units.end - first;
+    for (ptrdiff_t r = 0; r < step->rows; r++) {
+        const ptrdiff_t at = r * group->job->plan.h_row + first;
+        const real *dcells = state_at(group, &gradients->arrays.cells, r, step->step);
+        const real *dy = state_at(group, &gradients->arrays.y, r, step->step);
+        real *flow = state_at(group, &gradients->flow, r, step->step);
+        if (dcells) add_run(step->first_row.c + at, dcells + first, count);
+        if (flow) copy_run(flow + first, step->first_row.h + at, count);
+        if (flow && dy) add_run(flow + first, dy + first, count);
+    }
+}
+
+/* Drops the state's gradient where the step before lies in another window. */
+static void truncate_gradient(const rnn_step *step, ptrdiff_t window) {
+    const rnn_group *group = step->group;
+    for (ptrdiff_t r = 0; r < step->rows; r++) {
+        if ((time_of(group, r, step->step) + group->direction) % window != 0) continue;
+        const ptrdiff_t at = r * group->job->plan.h_row + step->units.first;
+        fill(step->first_row.h + at, 0, step->units.end - step->units.first);
+        fill(step->first_row.c + at, 0, step->units.end - step->units.first);
+    }
+}
+
+static void backward_step(const rnn_step *step, cfund_member member) {
+    const rnn_job *job = step->group->job;
+    const rnn_plan *plan = &job->plan;
+    const cell_row *row = &step->first_row;
+    if (job->gradients->arrays.cells.data || job->gradients->flow.data) exchange_extras(step);
+    for (int i = plan->stage_count - 1; i >= 0; i--) {
+        const rnn_stage *stage = &plan->stages[i];
+        differentiate_states(stage->update, step);
+        meet(member);
+        /* A GRU's h has a direct path as well, whose gradient is already there. */
+        const int adds = stage->update == UPDATE_GRU || stage->update == UPDATE_GRU_GATES;
+        panel_product p = {
+            .rows = step->rows,
+            .depth = stage->columns,
+            .a = stage->update == UPDATE_GRU ? row->hidden_sums : row->sums + stage->column,
+            .a_row = plan->sum_row,
+            .a_step = 1,
+            .addend = adds ? row->h : zero_row(job),
+            .addend_row = adds ? plan->h_row : 0,
+            .c = i == 0 ? row->h : row->c,
+            .c_row = plan->h_row,
+        };
+        const panel_range range = {
+            transposed_weights(job, step->group->direction) + transposed_hidden(plan, stage),
+            stage->columns, plan->hidden_panel, step->units.first, step->units.end};
+        if (row->tape && i == 0 && step->step > 0 && member.size == 1)
+            prefetch_during(&p, &range, row->tape - step->rows * plan->record,
+                            step->rows * plan->record);
+        multiply_by_panels(p, &range, step->step & 1, plan->streams_weights);
+    }
+    if (job->gradients->truncate && step->step > 0)
+        truncate_gradient(step, job->gradients->truncate);
+}
+
+/* What the weights multiplied: x and the state before, each with a 1 after it for the bias. */
+static void gather_operands(const rnn_group *group, cfund_member member) {
+    const rnn_job *job = group->job;
+    const rnn_plan *plan = &job->plan;
+    const cfund_sequences *y = &job->values->y;
+    const ptrdiff_t steps = group->end_step - group->first_step, hidden = plan->layer.hidden;
+    for (ptrdiff_t i = 0, first = 0, rows; i < steps; i++, first += rows) {
+        const ptrdiff_t step = group->first_step + i;
+        rows = rows_at(group, step);
+        if (member.size > 1 && i * member.size / steps != member.rank) continue;
+        real *x = group_part(group, job->pass.x) + first * plan->x_row;
+        real *h = group_part(group, job->pass.operands[0]) + first * plan->h_row;
+        if (job->gradients->weights) gather_inputs(group, x, step, -steps);
+        for (ptrdiff_t r = 0; r < rows; r++, x += plan->x_row, h += plan->h_row) {
+            if (step == 0) {
+                load_state(group, h, job->values->first_h, r);
+            } else {
+                const real *from = state_at(group, y, r, step - 1);
+                copy_run(h, from, hidden);
+                prefetch_run(from, (uintptr_t)-steps * step_bytes(group, y), hidden);
+            }
+            x[plan->layer.inputs] = h[hidden] = 1;
+        }
+    }
+    meet(member);
+}
+
+/* sums += (operands)^T (gradients of a stage's sums), for `features` rows of the panels. */
+static void add_weight_gradient(const rnn_group *group, const rnn_stage *stage, unit_range units,
+                                real *sums, ptrdiff_t height, const real *operands,
+                                ptrdiff_t operand_row, ptrdiff_t features, const real *gradients) {
+    const ptrdiff_t end = units.end * stage->gates;
+    panel_product p = {
+        .rows = features,
+        .depth = group->chunk_rows,
+        .a = operands,
+        .a_row = 1,
+        .a_step = operand_row,
+        .b_step = group->job->plan.sum_row,
+    };
+    for (ptrdiff_t j = units.first * stage->gates; j < end; j += stage->panel) {
+        const ptrdiff_t width = least(stage->panel, round_up(end - j, LANES));
+        p.b = gradients + stage->column + j;
+        p.addend = p.c = sums + j * height;
+        p.addend_row = p.c_row = width;
+        /* Each tile fetches the sums of the next. */
+        p.ahead = (uintptr_t)p.c + TILE_SUMS * sizeof(vec);
+        p.ahead_step = TILE_SUMS * sizeof(vec) / (uintptr_t)p.depth;
+        multiply_by_panel(&p, width);
+    }
+}
+
+static void add_weight_gradients(const rnn_group *group, cfund_member member) {
+    const rnn_plan *plan = &group->job->plan;
+    const rnn_pass *pass = &group->job->pass;
+    const ptrdiff_t inputs = plan->layer.inputs, hidden = plan->layer.hidden;
+    const unit_range units = units_of(plan, member, panel_grain(plan));
+    real *const sums = group_part(group, pass->weight_sums);
+    for (int i = 0; i < plan->stage_count; i++) {
+        const rnn_stage *stage = &plan->stages[i];
+        add_weight_gradient(group, stage, units, sums + packed_input(plan, stage), inputs + 1,
+                            group_part(group, pass->x), plan->x_row, inputs + 1,
+                            group_part(group, pass->input_sums));
+        add_weight_gradient(group, stage, units, sums + packed_hidden(plan, stage), hidden + 1,
+                            group_part(group, pass->operands[i]), plan->h_row,
+                            hidden + has_hidden_bias(plan), group_part(group, pass->hidden_sums));
+    }
+}
+
+/* The reverse direction runs at the same time as the other, so it writes its dx to the side. */
+static inline cfund_sequences dx_view(const rnn_job *job, int direction) {
+    const ptrdiff_t inputs = job->plan.layer.inputs;
+    if (direction == 0 || !job->gradients->arrays.x.data) return job->gradients->arrays.x;
+    return (cfund_sequences){job->workspace + job->pass.reverse_dx,
+                             {job->plan.batch.size * inputs, inputs, 1}};
+}
+
+static void write_input_gradients(const rnn_group *group, cfund_member member) {
+    const rnn_job *job = group->job;
+    const rnn_plan *plan = &job->plan;
+    const ptrdiff_t pieces = ceil_div(group->chunk_rows, DX_ROWS), inputs = plan->layer.inputs;
+    const ptrdiff_t first = pieces * member.rank / member.size * DX_ROWS;
+    const ptrdiff_t end =
+        least(group->chunk_rows, pieces * (member.rank + 1) / member.size * DX_ROWS);
+    real *const dx = group_part(group, job->pass.dx);
+    /* A last row on its own sums in another order, and must do so in a team of any size. */
+    const ptrdiff_t lone = end > first && end % DX_ROWS == 1;
+    for (ptrdiff_t from = first, to = end - lone; from < end; from = to, to = end) {
+        for (int i = 0; to > from && i < plan->stage_count; i++) {
+            const rnn_stage *stage = &plan->stages[i];
+            const panel_product p = {
+                .rows = to - from,
+                .depth = stage->columns,
+                .a = group_part(group, job->pass.input_sums) + from * plan->sum_row + stage->column,
+                .a_row = plan->sum_row,
+                .a_step = 1,
+                .addend = i == 0 ? zero_row(job) : dx + from * plan->x_row,
+                .addend_row = i == 0 ? 0 : plan->x_row,
+                .c = dx + from * plan->x_row,
+                .c_row = plan->x_row,
+            };
+            const panel_range range = {transposed_weights(job, group->direction) +
+                                           transposed_input(plan, stage),
+                                       stage->columns, plan->input_panel, 0, inputs};
+            multiply_by_panels(p, &range, 0, 0);
+        }
+    }
+    const cfund_sequences view = dx_view(job, group->direction);
+    const uintptr_t next_chunk =
+        (uintptr_t)(group->first_step - group->end_step) * step_bytes(group, &view);
+    for (ptrdiff_t step = group->first_step, row = 0; row < end; step++) {
+        for (ptrdiff_t r = 0, rows = rows_at(group, step); r < rows; r++, row++) {
+            if (row < first || row >= end) continue;
+            real *to = sequence_at(&view, time_of(group, r, step), group->index[r]);
+            copy_run(to, dx + row * plan->x_row, inputs);
+            prefetch_run(to, next_chunk, inputs);
+        }
+    }
+}
+
+static void backward_chunk(void *argument, cfund_member member) {
+    const rnn_group *group = argument;
+    const rnn_job *job = group->job;
+    const rnn_plan *plan = &job->plan;
+    const rnn_pass *pass = &job->pass;
+    gather_operands(group, member);
+
+    const int last = plan->stage_count - 1;
+    rnn_step step = {group, 0, 0, units_of(plan, member, plan->hidden_panel), {0}};
+    cell_row *row = &step.first_row;
+    row->h = group_part(group, pass->h);
+    row->c = group_part(group, pass->c);
+    row->dy = zero_row(job);
+    ptrdiff_t first = group->chunk_rows;
+    for (step.step = group->end_step - 1; step.step >= group->first_step; step.step--) {
+        first -= step.rows = rows_at(group, step.step);
+        row->sums = group_part(group, pass->input_sums) + first * plan->sum_row;
+        row->hidden_sums = group_part(group, pass->hidden_sums) + first * plan->sum_row +
+                           plan->stages[last].column;
+        row->previous_h = group_part(group, pass->operands[0]) + first * plan->h_row;
+        row->reset_operand = group_part(group, pass->operands[last]) + first * plan->h_row;
+        row->tape = plan->record ? group->tape + first * plan->record : NULL;
+        backward_step(&step, member);
+    }
+    if (job->gradients->weights) add_weight_gradients(group, member);
+    if (job->gradients->arrays.x.data) write_input_gradients(group, member);
+}
+
+static void backward_group(rnn_group *group) {
+    const rnn_job *job = group->job;
+    const rnn_plan *plan = &job->plan;
+    const cfund_rnn_arrays *gradients = &job->gradients->arrays;
+    real *const dh = group_part(group, job->pass.h), *const dc = group_part(group, job->pass.c);
+    for (ptrdiff_t r = 0; r < group->size; r++) {
+        load_state(group, dh + r * plan->h_row, gradients->last_h, r);
+        load_state(group, dc + r * plan->h_row, gradients->last_c, r);
+        if (group->tape) group->tape += group->length[r] * plan->record;
+    }
+    for (group->first_step = group->length[0]; group->first_step > 0;) {
+        group->end_step = group->first_step;
+        group->chunk_rows = 0;
+        for (ptrdiff_t rows; group->first_step > 0 &&
+                             group->chunk_rows + (rows = rows_at(group, group->first_step - 1)) <=
+                                 job->pass.chunk_rows;
+             group->first_step--)
+            group->chunk_rows += rows;
+        if (group->tape) group->tape -= group->chunk_rows * plan->record;
+        cfund_team_run(plan->context->pool, job->pass.team, backward_chunk, group);
+    }
+    for (ptrdiff_t r = 0; r < group->size; r++) {
+        store_state(group, gradients->first_h, dh + r * plan->h_row, r);
+        store_state(group, gradients->first_c, dc + r * plan->h_row, r);
+    }
+    if (group->direction == 0) clear_padding(group, &gradients->x, 0, plan->layer.inputs);
+    clear_state_padding(group, &job->gradients->flow);
+}
+
+static void backward_task(void *argument, ptrdiff_t task, int worker) {
+    const rnn_job *job = argument;
+    (void)worker;
+    if (job->gradients->weights)
+        fill(task_part(job, task, job->pass.weight_sums), 0, job->plan.packed_size);
+    for_each_group(job, task, backward_group);
+}
+
+static void add_reverse_dx(void *argument, ptrdiff_t time, int worker) {
+    const rnn_job *job = argument;
+    const cfund_sequences dx = dx_view(job, 0), reverse = dx_view(job, 1);
+    const ptrdiff_t inputs = job->plan.layer.inputs;
+    (void)worker;
+    for (ptrdiff_t index = 0; index < job->plan.batch.size; index++) {
+        if (time >= sequence_length(&job->plan.batch, index)) continue;
+        add_run(sequence_at(&dx, time, index), sequence_at(&reverse, time, index), inputs);
+    }
+}
+
+static void rnn_backward(rnn_job *job) {
+    const rnn_plan *plan = &job->plan;
+    cfund_pool *pool = plan->context->pool;
+    fill((real *)(job->workspace + job->pass.zeros), 0, most(plan->x_row, plan->sum_row));
+    visit_runs(plan, cut_run, job);
+    cfund_pool_run(pool, job->pass.workers, plan->layer.directions * plan->shares, backward_task,
+                   job);
+    if (job->gradients->weights) visit_runs(plan, collect_run, job);
+    if (plan->layer.directions == 2 && job->gradients->arrays.x.data && plan->total_rows > 0)
+        cfund_pool_run(
+            pool, workers_for(plan->context, (double)plan->total_rows * (double)plan->x_row / 4),
+            plan->batch.steps, add_reverse_dx, job);
+}
+
+static const struct recurrent_kernels RECURRENT_KERNELS = {rnn_pack, rnn_forward, rnn_backward};
+
+#endif

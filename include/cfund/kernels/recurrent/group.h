@@ -1,0 +1,162 @@
+/* A group of sequences on its way through time, and what both passes do with one. */
+#ifndef CFUND_RECURRENT_GROUP_H
+#define CFUND_RECURRENT_GROUP_H
+
+#include "cfund/kernels/recurrent/panel.h"
+#include "cfund/kernels/recurrent/weights.h"
+#include "cfund/runtime/team.h"
+
+/* The longest sequence comes first, so those that are still running at any step are the first few.
+ * Steps count from the end of each sequence in the reverse direction. */
+typedef struct {
+    const rnn_job *job;
+    ptrdiff_t task;
+    int direction;
+    ptrdiff_t size, index[RNN_MAX_GROUP], length[RNN_MAX_GROUP];
+    ptrdiff_t first_step, end_step, chunk_rows; /* the chunk at hand */
+    real *tape;                                 /* its first row's record, or NULL */
+} rnn_group;
+
+static inline ptrdiff_t sequence_length(const cfund_rnn_batch *batch, ptrdiff_t index) {
+    return batch->lengths ? batch->lengths[index] : batch->steps;
+}
+
+static inline ptrdiff_t rows_at(const rnn_group *group, ptrdiff_t step) {
+    ptrdiff_t rows = group->size;
+    while (rows > 0 && group->length[rows - 1] <= step) rows--;
+    return rows;
+}
+
+static inline ptrdiff_t time_of(const rnn_group *group, ptrdiff_t row, ptrdiff_t step) {
+    return group->direction ? group->length[row] - 1 - step : step;
+}
+
+static inline real *sequence_at(const cfund_sequences *view, ptrdiff_t time, ptrdiff_t index) {
+    return (real *)view->data + time * view->strides[0] + index * view->strides[1];
+}
+
+/* This direction's part of y, or of an array like it; NULL if there is none. */
+static inline real *state_at(const rnn_group *group, const cfund_sequences *view, ptrdiff_t row,
+                             ptrdiff_t step) {
+    if (!view->data) return NULL;
+    return sequence_at(view, time_of(group, row, step), group->index[row]) +
+           group->direction * group->job->plan.layer.hidden;
+}
+
+/* Bytes from a row of `view` to the same sequence's next step. */
+static inline uintptr_t step_bytes(const rnn_group *group, const cfund_sequences *view) {
+    return (uintptr_t)(group->direction ? -view->strides[0] : view->strides[0]) * sizeof(real);
+}
+
+static inline real *group_part(const rnn_group *group, ptrdiff_t offset) {
+    return task_part(group->job, group->task, offset);
+}
+
+/* A row's place in a first or last state. */
+static inline ptrdiff_t end_state_offset(const rnn_group *group, ptrdiff_t row) {
+    const rnn_plan *plan = &group->job->plan;
+    return (group->direction * plan->batch.size + group->index[row]) * plan->layer.hidden;
+}
+
+/* Fills a whole row of workspace, so that no lane of a state starts with stale bits. */
+static void load_state(const rnn_group *group, real *to, const real *from, ptrdiff_t row) {
+    const ptrdiff_t hidden = group->job->plan.layer.hidden;
+    fill(to, 0, round_up(hidden, LANES));
+    if (from) copy_run(to, from + end_state_offset(group, row), hidden);
+}
+
+static void store_state(const rnn_group *group, real *to, const real *from, ptrdiff_t row) {
+    if (to) copy_run(to + end_state_offset(group, row), from, group->job->plan.layer.hidden);
+}
+
+static void clear_padding(const rnn_group *group, const cfund_sequences *view, ptrdiff_t first,
+                          ptrdiff_t features) {
+    for (ptrdiff_t row = 0; view->data && row < group->size; row++)
+        for (ptrdiff_t time = group->length[row]; time < group->job->plan.batch.steps; time++)
+            fill(sequence_at(view, time, group->index[row]) + first, 0, features);
+}
+
+static void clear_state_padding(const rnn_group *group, const cfund_sequences *view) {
+    const ptrdiff_t hidden = group->job->plan.layer.hidden;
+    clear_padding(group, view, group->direction * hidden, hidden);
+}
+
+CFUND_INLINE void prefetch_run(const real *at, uintptr_t offset, ptrdiff_t count) {
+    for (size_t i = 0; i < (size_t)count * sizeof(real); i += CFUND_ALIGNMENT)
+        cfund_prefetch((const void *)((uintptr_t)at + offset + i));
+}
+
+/* Copies one step's inputs to consecutive rows, and prefetches those `ahead` steps on. */
+static void gather_inputs(const rnn_group *group, real *to, ptrdiff_t step, ptrdiff_t ahead) {
+    const rnn_plan *plan = &group->job->plan;
+    const cfund_sequences *x = &group->job->values->x;
+    for (ptrdiff_t row = 0, rows = rows_at(group, step); row < rows; row++, to += plan->x_row) {
+        const real *from = sequence_at(x, time_of(group, row, step), group->index[row]);
+        if (x->strides[2] == 1)
+            copy_run(to, from, plan->layer.inputs);
+        else
+            for (ptrdiff_t i = 0; i < plan->layer.inputs; i++) to[i] = from[i * x->strides[2]];
+        prefetch_run(from, (uintptr_t)ahead * step_bytes(group, x), plan->layer.inputs);
+    }
+}
+
+/* A member's part of the hidden units. */
+typedef struct {
+    ptrdiff_t first, end;
+} unit_range;
+
+/* Parts end at multiples of `grain` units, or with the last unit. */
+static inline unit_range units_of(const rnn_plan *plan, cfund_member member, ptrdiff_t grain) {
+    const ptrdiff_t hidden = plan->layer.hidden;
+    if (member.size == 1) return (unit_range){0, hidden};
+    const ptrdiff_t grains = ceil_div(hidden, grain);
+    return (unit_range){least(hidden, grains * member.rank / member.size * grain),
+                        least(hidden, grains * (member.rank + 1) / member.size * grain)};
+}
+
+/* The fewest units whose sums fill whole panels in every stage. */
+static inline ptrdiff_t panel_grain(const rnn_plan *plan) {
+    const rnn_stage *first = plan->stages, *last = first + plan->stage_count - 1;
+    ptrdiff_t grain = LANES;
+    while (grain * first->gates % first->panel || grain * last->gates % last->panel) grain += LANES;
+    return grain;
+}
+
+static inline void meet(cfund_member member) {
+    if (member.size > 1) cfund_team_meet(member);
+}
+
+/* Takes each group of a task through `run`, with its tape at the group's first record. */
+static void for_each_group(const rnn_job *job, ptrdiff_t task, void (*run)(rnn_group *)) {
+    const rnn_plan *plan = &job->plan;
+    const ptrdiff_t groups = plan->shares * plan->groups, size = plan->batch.size;
+    rnn_group group;
+    group.job = job;
+    group.task = task;
+    group.direction = task >= plan->shares;
+    if (size == 0) return;
+
+    const ptrdiff_t first = (task - group.direction * plan->shares) * plan->groups;
+    const ptrdiff_t each = size / groups, larger = size % groups;
+    ptrdiff_t index = first * each + least(first, larger);
+    ptrdiff_t rows_before = group.direction * plan->total_rows;
+    for (ptrdiff_t i = 0; i < index; i++) rows_before += sequence_length(&plan->batch, i);
+
+    for (ptrdiff_t number = first; number < first + plan->groups; number++) {
+        group.tape = job->tape ? (real *)job->tape + rows_before * plan->record : NULL;
+        for (group.size = 0; group.size < each + (number < larger); group.size++, index++) {
+            const ptrdiff_t length = sequence_length(&plan->batch, index);
+            ptrdiff_t place = group.size;
+            for (; place > 0 && group.length[place - 1] < length; place--) {
+                group.length[place] = group.length[place - 1];
+                group.index[place] = group.index[place - 1];
+            }
+            group.length[place] = length;
+            group.index[place] = index;
+            rows_before += length;
+        }
+        if (group.size > 0) run(&group);
+    }
+}
+
+#endif

@@ -1,0 +1,192 @@
+/* Moving weights and their gradients between PyTorch's layout and the panels of the products. */
+#ifndef CFUND_RECURRENT_WEIGHTS_H
+#define CFUND_RECURRENT_WEIGHTS_H
+
+#include "cfund/api/recurrent.h"
+#include "cfund/kernels/copy.h"
+
+/* Packed weights are the input matrix and then the hidden one, each transposed, with its bias as a
+ * last row. These give where a stage's panels start. */
+static inline ptrdiff_t packed_input(const rnn_plan *plan, const rnn_stage *stage) {
+    return stage->column * (plan->layer.inputs + 1);
+}
+
+static inline ptrdiff_t packed_hidden(const rnn_plan *plan, const rnn_stage *stage) {
+    return plan->columns * (plan->layer.inputs + 1) + stage->column * (plan->layer.hidden + 1);
+}
+
+/* The backward products take the matrices as they are, cut into panels of features, with their
+ * rows in the order of the sums. */
+static inline ptrdiff_t transposed_input(const rnn_plan *plan, const rnn_stage *stage) {
+    return stage->column * plan->x_row;
+}
+
+static inline ptrdiff_t transposed_hidden(const rnn_plan *plan, const rnn_stage *stage) {
+    return plan->columns * plan->x_row + stage->column * plan->h_row;
+}
+
+/* Columns of a stage's sums that are also consecutive rows of PyTorch's matrices. */
+typedef struct {
+    const rnn_stage *stage;
+    int direction;
+    ptrdiff_t column, row, count;
+    ptrdiff_t panel_column, width; /* of the panel that holds them */
+} gate_run;
+
+typedef struct {
+    const rnn_plan *plan;
+    void (*visit)(const void *job, const gate_run *run);
+    const void *job;
+} run_visitor;
+
+/* One task for each block of units in each direction. No run crosses the edge of a vector. */
+static void visit_block(void *argument, ptrdiff_t task, int worker) {
+    const run_visitor *visitor = argument;
+    const rnn_plan *plan = visitor->plan;
+    const ptrdiff_t hidden = plan->layer.hidden, blocks = ceil_div(hidden, LANES);
+    const ptrdiff_t unit = task % blocks * LANES, units = least(LANES, hidden - unit);
+    gate_run run = {.direction = (int)(task / blocks)};
+    (void)worker;
+    for (run.stage = plan->stages; run.stage < plan->stages + plan->stage_count; run.stage++) {
+        const rnn_stage *stage = run.stage;
+        for (ptrdiff_t at = 0; at < stage->gates * units; at += run.count) {
+            run.column = unit * stage->gates + at;
+            run.row = (stage->first_gate + at / units) * hidden + unit + at % units;
+            run.count = least(units - at % units, LANES - at % LANES);
+            run.panel_column = run.column / stage->panel * stage->panel;
+            run.width = least(stage->panel, round_up(stage->columns - run.panel_column, LANES));
+            visitor->visit(visitor->job, &run);
+        }
+    }
+}
+
+static void visit_runs(const rnn_plan *plan, void (*visit)(const void *, const gate_run *),
+                       const void *job) {
+    const int directions = plan->layer.directions;
+    run_visitor visitor = {plan, visit, job};
+    cfund_pool_run(plan->context->pool,
+                   workers_for(plan->context, (double)(directions * plan->packed_size) / 4),
+                   directions * ceil_div(plan->layer.hidden, LANES), visit_block, &visitor);
+}
+
+/* Where a run starts in packed panels of `depth` rows and a bias. */
+static inline ptrdiff_t run_offset(const gate_run *run, ptrdiff_t depth) {
+    return run->panel_column * (depth + 1) + run->column - run->panel_column;
+}
+
+/* ---- For the forward pass ---- */
+
+typedef struct {
+    const rnn_plan *plan;
+    const cfund_rnn_weights *weights;
+    real *packed;
+} packing_job;
+
+/* Returns the place of the run's bias, which starts as zeros. */
+static real *pack_matrix_run(real *panels, const gate_run *run, const real *matrix,
+                             ptrdiff_t depth) {
+    real *to = panels + run_offset(run, depth);
+    if (run->column + run->count == run->stage->columns)
+        for (ptrdiff_t k = 0; k <= depth; k++)
+            fill(to + k * run->width + run->count, 0, -run->stage->columns & (LANES - 1));
+    transpose(to, run->width, matrix + run->row * depth, depth, run->count, depth);
+    fill(to + depth * run->width, 0, run->count);
+    return to + depth * run->width;
+}
+
+static inline void add_run(real *to, const real *from, ptrdiff_t count) {
+    ptrdiff_t i = 0;
+    for (; i + LANES <= count; i += LANES) vstore(to + i, vadd(vload(to + i), vload(from + i)));
+    if (i == count) return;
+    const ptrdiff_t n = count - i;
+    vstore_part(to + i, vadd(vload_part(to + i, n), vload_part(from + i, n)), n);
+}
+
+/* Only a GRU's reset gate needs the two biases apart; otherwise the input's takes both. */
+static inline int has_hidden_bias(const rnn_plan *plan) { return plan->layer.cell == CFUND_GRU; }
+
+static void pack_run(const void *argument, const gate_run *run) {
+    const packing_job *job = argument;
+    const rnn_plan *plan = job->plan;
+    const cfund_rnn_weights *weights = &job->weights[run->direction];
+    real *packed = job->packed + run->direction * plan->packed_size;
+    real *input_bias = pack_matrix_run(packed + packed_input(plan, run->stage), run, weights->input,
+                                       plan->layer.inputs);
+    real *hidden_bias = pack_matrix_run(packed + packed_hidden(plan, run->stage), run,
+                                        weights->hidden, plan->layer.hidden);
+    if (weights->input_bias)
+        add_run(input_bias, (const real *)weights->input_bias + run->row, run->count);
+    if (weights->hidden_bias)
+        add_run(has_hidden_bias(plan) ? hidden_bias : input_bias,
+                (const real *)weights->hidden_bias + run->row, run->count);
+}
+
+static void rnn_pack(const rnn_plan *plan, const cfund_rnn_weights *weights, void *packed) {
+    const packing_job job = {plan, weights, packed};
+    visit_runs(plan, pack_run, &job);
+}
+
+/* ---- For the backward pass ---- */
+
+static inline real *task_part(const rnn_job *job, ptrdiff_t task, ptrdiff_t offset) {
+    return (real *)(job->workspace + task * job->pass.task_bytes + offset);
+}
+
+static inline real *transposed_weights(const rnn_job *job, int direction) {
+    return (real *)(job->workspace + job->pass.transposed) + direction * job->pass.transposed_size;
+}
+
+static void cut_matrix_run(real *panels, ptrdiff_t panel, const gate_run *run, const real *matrix,
+                           ptrdiff_t features) {
+    for (ptrdiff_t j = 0; j < features; j += panel) {
+        const ptrdiff_t used = least(panel, features - j), width = round_up(used, LANES);
+        real *to = panels + j * run->stage->columns + run->column * width;
+        for (ptrdiff_t i = 0; i < run->count; i++, to += width) {
+            if (used < width) vstore(to + width - LANES, vset(0));
+            copy_run(to, matrix + (run->row + i) * features + j, used);
+        }
+    }
+}
+
+static void cut_run(const void *argument, const gate_run *run) {
+    const rnn_job *job = argument;
+    const rnn_plan *plan = &job->plan;
+    const cfund_rnn_weights *weights = &job->weights[run->direction];
+    real *to = transposed_weights(job, run->direction);
+    if (job->gradients->arrays.x.data)
+        cut_matrix_run(to + transposed_input(plan, run->stage), plan->input_panel, run,
+                       weights->input, plan->layer.inputs);
+    cut_matrix_run(to + transposed_hidden(plan, run->stage), plan->hidden_panel, run,
+                   weights->hidden, plan->layer.hidden);
+}
+
+/* Adds up the tasks' sums for one matrix, in their order. Returns the gradient of its bias. */
+static const real *collect_matrix_run(const rnn_job *job, const gate_run *run, ptrdiff_t panels,
+                                      real *matrix, ptrdiff_t depth) {
+    const ptrdiff_t shares = job->plan.shares, first = run->direction * shares;
+    const ptrdiff_t at = panels + run_offset(run, depth);
+    real *total = task_part(job, first, job->pass.weight_sums) + at;
+    for (ptrdiff_t task = first + 1; task < first + shares; task++) {
+        const real *part = task_part(job, task, job->pass.weight_sums) + at;
+        for (ptrdiff_t k = 0; k <= depth; k++)
+            add_run(total + k * run->width, part + k * run->width, run->count);
+    }
+    transpose(matrix + run->row * depth, depth, total, run->width, depth, run->count);
+    return total + depth * run->width;
+}
+
+static void collect_run(const void *argument, const gate_run *run) {
+    const rnn_job *job = argument;
+    const rnn_plan *plan = &job->plan;
+    const cfund_rnn_weights *to = &job->gradients->weights[run->direction];
+    const real *input_bias =
+        collect_matrix_run(job, run, packed_input(plan, run->stage), to->input, plan->layer.inputs);
+    const real *hidden_bias = collect_matrix_run(job, run, packed_hidden(plan, run->stage),
+                                                 to->hidden, plan->layer.hidden);
+    if (to->input_bias) copy_run((real *)to->input_bias + run->row, input_bias, run->count);
+    if (to->hidden_bias)
+        copy_run((real *)to->hidden_bias + run->row,
+                 has_hidden_bias(plan) ? hidden_bias : input_bias, run->count);
+}
+
+#endif
