@@ -7,6 +7,15 @@
 /* Softplus is linear once beta x passes this, as PyTorch's is. */
 #define SOFTPLUS_THRESHOLD 20
 
+/* The highest power comes first. Even and odd powers go apart, which halves the latency. */
+CFUND_INLINE vec polynomial_at(vec x, const real *terms, int count) {
+    const vec square = vmul(x, x);
+    vec sums[2] = {vset(terms[0]), vset(terms[1])};
+    CFUND_UNROLL
+    for (int i = 2; i < count; i++) sums[i % 2] = vfma(sums[i % 2], square, vset(terms[i]));
+    return vfma(sums[count % 2], x, sums[1 - count % 2]);
+}
+
 /* The normal distribution function, given bell = exp(-x^2 / 2). Its tail is bell t P(2t - 1) for
  * t = 1 / (1 + |x| / 4), with P interpolated at Chebyshev points. */
 CFUND_INLINE vec normal_cdf(vec x, vec bell) {
@@ -25,14 +34,24 @@ CFUND_INLINE vec normal_cdf(vec x, vec bell) {
 #endif
     };
     const vec t = vdiv(vset(4), vadd(vset(4), vabs(x))), u = vfma(t, vset(2), vset(-1));
-    vec tail = vset(terms[0]);
-    CFUND_UNROLL
-    for (size_t i = 1; i < sizeof terms / sizeof *terms; i++) tail = vfma(tail, u, vset(terms[i]));
-    tail = vmul(tail, vmul(t, bell));
+    const vec tail = vmul(polynomial_at(u, terms, sizeof terms / sizeof *terms), vmul(t, bell));
     return vselect(vless(x, vset(0)), tail, vsub(vset(1), tail));
 }
 
 CFUND_INLINE vec normal_bell(vec x) { return vexp(vmul(vmul(x, x), vset((real)-0.5))); }
+
+/* The same for GELU's forward pass. In float32, sigmoid(x P(x^2)) with a minimax P is
+ * within 1.2e-7, at half the cost. */
+CFUND_INLINE vec quick_normal_cdf(vec x) {
+#if CFUND_BITS == 32
+    static const real terms[] = {3.23636786e-9f,  -2.51791059e-7f, 7.72050144e-6f, -1.09087279e-4f,
+                                 -7.02186969e-5f, 0.0726728137f,   1.59576753f};
+    const vec square = vmin(vset(30), vmul(x, x));
+    return vsigmoid(vmul(x, polynomial_at(square, terms, sizeof terms / sizeof *terms)));
+#else
+    return normal_cdf(x, normal_bell(x));
+#endif
+}
 
 /* log(1 + x) for x from 0 to 1, by the series of 2 atanh(x / (2 + x)). */
 CFUND_INLINE vec log1p_of_fraction(vec x) {
@@ -66,7 +85,7 @@ CFUND_INLINE vec vactivate(vec x, cfund_activation_kind kind, real parameter) {
     case CFUND_SILU: return vmul(x, vsigmoid(x));
     case CFUND_GELU:
         if (parameter != 0) return vmul(x, vsigmoid(vmul(x, gelu_gain(x, 1))));
-        return vmul(x, normal_cdf(x, normal_bell(x)));
+        return vmul(x, quick_normal_cdf(x));
     case CFUND_HARDSWISH: return vmul(x, hard_sigmoid(x));
     case CFUND_HARDSIGMOID: return hard_sigmoid(x);
     case CFUND_SOFTPLUS: {

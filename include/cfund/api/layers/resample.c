@@ -9,7 +9,7 @@ typedef struct {
     ptrdiff_t start, end;
 } window;
 
-static window window_of(const cfund_resampling *layer, int axis, ptrdiff_t i) {
+CFUND_INLINE window window_of(const cfund_resampling *layer, int axis, ptrdiff_t i) {
     const ptrdiff_t n = layer->input[axis], m = layer->output[axis];
     if (layer->windows == CFUND_SLIDING) {
         const ptrdiff_t start = i * layer->stride[axis] - layer->padding[axis];
@@ -147,13 +147,13 @@ static resample_plan make_plan(const cfund_context *context, cfund_dtype dtype,
                                             (double)job->planes * (double)(sources + targets));
     plan.whole_planes = !layer->channels_last && !layer->maximum && layer->divisor == 0 &&
                         layer->windows == CFUND_ADAPTIVE && cells_from(layer->output, 0) == 1;
-    const int staged = !layer->channels_last && !plan.whole_planes;
+    const int staged = !layer->channels_last && !plan.whole_planes && job->planes > 1;
 
     while (job->axis < 2 && job->from[job->axis] == 1 && job->to[job->axis] == 1) job->axis++;
     const ptrdiff_t length = job->to[job->axis];
     job->width = staged ? least(job->planes, 2 * context->kernels[dtype]->lanes) : layer->channels;
     const ptrdiff_t slab = most(job->width, 1) * ceil_div(most(sources, targets), length);
-    job->band = least(ceil_div(2 * LAYER_CHUNK, slab), length);
+    job->band = least(ceil_div((staged ? 8 : 2) * LAYER_CHUNK, slab), length);
     if (staged) {
         /* Bands that are long against a window transpose few cells twice. */
         const footprint reads = trace_axis(layer, job->axis, backward, NULL);
@@ -210,8 +210,10 @@ static cfund_status gather(const cfund_context *context, cfund_dtype dtype,
     for (int axis = 0; axis < 3; axis++) {
         cell_span *spans = (cell_span *)(workspace + plan.spans[axis]);
         trace_axis(layer, axis, backward, spans);
-        (layer->maximum ? fill_marks : fill_weights)(dtype, layer, axis,
-                                                     workspace + plan.values[axis]);
+        if (!layer->maximum)
+            fill_weights(dtype, layer, axis, workspace + plan.values[axis]);
+        else if (winners)
+            fill_marks(dtype, layer, axis, workspace + plan.values[axis]);
         job->spans[axis] = spans;
         job->values[axis] = workspace + plan.values[axis];
     }

@@ -14,22 +14,35 @@ typedef struct {
     ptrdiff_t width, source_origin, target_origin;
 } gather_image;
 
+/* The channels in registers: `vecs` vectors from channel `first` on, with `last` lanes in the last.
+ * The mode and `vecs` must be constants once inlined. */
+typedef struct {
+    gather_mode mode;
+    int vecs;
+    ptrdiff_t first, last;
+} gather_lanes;
+
+CFUND_INLINE ptrdiff_t gather_lane_count(gather_lanes lanes, int v) {
+    return v < lanes.vecs - 1 ? LANES : lanes.last;
+}
+
 /* Takes in one source cell. `value` is its mark, its weight, or the mark of the target. */
-CFUND_INLINE void gather_tap(gather_mode mode, int vecs, ptrdiff_t n, const real *source,
-                             const real *winners, vec value, vec *result, vec *winner) {
+CFUND_INLINE void gather_tap(gather_image image, gather_lanes lanes, ptrdiff_t at, vec value,
+                             vec *result, vec *winner) {
     CFUND_UNROLL
-    for (int v = 0; v < vecs; v++) {
-        const vec x = load_lanes(source + v * LANES, n);
-        if (mode == GATHER_MEAN) {
+    for (int v = 0; v < lanes.vecs; v++, at += LANES) {
+        const ptrdiff_t n = gather_lane_count(lanes, v);
+        const vec x = load_lanes(image.source + (at - image.source_origin), n);
+        if (lanes.mode == GATHER_MEAN) {
             result[v] = vadd(result[v], x);
-        } else if (mode == GATHER_SHARE) {
+        } else if (lanes.mode == GATHER_SHARE) {
             result[v] = vfma(x, value, result[v]);
-        } else if (mode == GATHER_ROUTE) {
-            const vmask won = vequal(load_lanes(winners + v * LANES, n), value);
+        } else if (lanes.mode == GATHER_ROUTE) {
+            const vmask won = vequal(load_lanes(image.winners + at, n), value);
             result[v] = vselect(won, vadd(result[v], x), result[v]);
         } else {
             const vmask is_number = vequal(x, x);
-            if (mode == GATHER_WINNER)
+            if (lanes.mode == GATHER_WINNER)
                 winner[v] =
                     vselect(vless(result[v], x), value, vselect(is_number, winner[v], value));
             result[v] = vselect(is_number, vmax(x, result[v]), x);
@@ -37,81 +50,94 @@ CFUND_INLINE void gather_tap(gather_mode mode, int vecs, ptrdiff_t n, const real
     }
 }
 
-/* Target cells `first` to `end` of row (d, h), on `vecs` vectors of n channels from c on. */
-CFUND_INLINE void gather_cells(const gather_job *job, gather_image image, gather_mode mode,
-                               int vecs, ptrdiff_t n, ptrdiff_t c, ptrdiff_t d, ptrdiff_t h,
-                               ptrdiff_t first, ptrdiff_t end) {
+/* The mark or the weight of a cell. */
+CFUND_INLINE vec gather_value(const gather_job *job, gather_mode mode, ptrdiff_t d, ptrdiff_t h,
+                              ptrdiff_t w) {
+    const real *deep = job->values[0], *high = job->values[1], *wide = job->values[2];
+    const int is_mark = mode == GATHER_WINNER || mode == GATHER_ROUTE;
+    return vset(is_mark ? deep[d] + high[h] + wide[w] : deep[d] * high[h] * wide[w]);
+}
+
+/* Target cell (d, h, w), from its box of source cells. */
+CFUND_INLINE void gather_cell(const gather_job *job, gather_image image, gather_lanes lanes,
+                              ptrdiff_t d, ptrdiff_t h, ptrdiff_t w, cell_span deep, cell_span high,
+                              cell_span wide) {
+    const gather_mode mode = lanes.mode;
+    const int sums = mode == GATHER_MEAN || mode == GATHER_SHARE;
     const int picks = mode == GATHER_MAX || mode == GATHER_WINNER;
-    const real *by_depth = job->values[0], *by_height = job->values[1], *by_width = job->values[2];
-    const cell_span deep = job->spans[0][d], high = job->spans[1][h], *spans = job->spans[2];
-    const ptrdiff_t width = image.width, step = job->step[2];
-    const ptrdiff_t row_pitch = job->from[2] * width, slab_pitch = job->from[1] * row_pitch;
-    const ptrdiff_t deep_step = job->step[0], high_step = job->step[1];
-    const int relu = job->relu;
-    ptrdiff_t to = ((d * job->to[1] + h) * job->to[2] + first) * width + c;
+    vec result[GATHER_MAX_VECS], winner[GATHER_MAX_VECS], value = vset(-1);
+    if (mode == GATHER_ROUTE) value = gather_value(job, mode, d, h, w);
+    /* A ReLU is a zero that comes first, and that no cell's mark names. */
+    if (mode == GATHER_WINNER && !job->relu)
+        value = gather_value(job, mode, deep.first, high.first, wide.first);
+    CFUND_UNROLL
+    for (int v = 0; v < lanes.vecs; v++) {
+        result[v] = vset(picks && !job->relu ? -(real)INFINITY : 0);
+        winner[v] = value;
+    }
 
-    for (ptrdiff_t w = first; w < end; w++, to += width) {
-        const cell_span wide = spans[w];
-        vec result[GATHER_MAX_VECS], winner[GATHER_MAX_VECS], value = vset(0);
-        if (mode == GATHER_WINNER)
-            value = vset(
-                relu ? -1 : by_depth[deep.first] + by_height[high.first] + by_width[wide.first]);
-        if (mode == GATHER_ROUTE) value = vset(by_depth[d] + by_height[h] + by_width[w]);
-        CFUND_UNROLL
-        for (int v = 0; v < vecs; v++) {
-            result[v] = vset(picks && !relu ? -(real)INFINITY : 0);
-            winner[v] = value;
-        }
-
-        for (ptrdiff_t i = 0, z = deep.first; i < deep.count; i++, z += deep_step) {
-            for (ptrdiff_t j = 0, y = high.first; j < high.count; j++, y += high_step) {
-                ptrdiff_t x = wide.first, at = z * slab_pitch + y * row_pitch + x * width + c;
-                for (ptrdiff_t left = wide.count; left > 0;) {
-                    const int sums = mode == GATHER_MEAN || mode == GATHER_SHARE;
-                    vec part[GATHER_MAX_VECS] = {vset(0), vset(0), vset(0), vset(0)};
-                    const ptrdiff_t stop = sums ? most(left - GATHER_DEPTH, 0) : 0;
-                    do {
-                        if (mode == GATHER_WINNER)
-                            value = vset(by_depth[z] + by_height[y] + by_width[x]);
-                        if (mode == GATHER_SHARE)
-                            value = vset(by_depth[z] * by_height[y] * by_width[x]);
-                        gather_tap(mode, vecs, n, image.source + (at - image.source_origin),
-                                   mode == GATHER_ROUTE ? image.winners + at : NULL, value,
-                                   sums ? part : result, winner);
-                        x += step, at += step * width;
-                    } while (--left > stop);
-                    CFUND_UNROLL
-                    for (int v = 0; v < vecs; v++)
-                        if (sums) result[v] = vadd(result[v], part[v]);
-                }
+    for (ptrdiff_t i = 0, z = deep.first; i < deep.count; i++, z += job->step[0]) {
+        for (ptrdiff_t j = 0, y = high.first; j < high.count; j++, y += job->step[1]) {
+            const ptrdiff_t row = (z * job->from[1] + y) * job->from[2];
+            for (ptrdiff_t left = wide.count, x = wide.first; left > 0;) {
+                vec part[GATHER_MAX_VECS] = {vset(0), vset(0), vset(0), vset(0)};
+                const ptrdiff_t stop = sums ? most(left - GATHER_DEPTH, 0) : 0;
+                do {
+                    if (mode == GATHER_WINNER || mode == GATHER_SHARE)
+                        value = gather_value(job, mode, z, y, x);
+                    gather_tap(image, lanes, (row + x) * image.width + lanes.first, value,
+                               sums ? part : result, winner);
+                    x += job->step[2];
+                } while (--left > stop);
+                CFUND_UNROLL
+                for (int v = 0; v < lanes.vecs; v++)
+                    if (sums) result[v] = vadd(result[v], part[v]);
             }
         }
-
-        if (mode == GATHER_MEAN) value = vset(by_depth[d] * by_height[h] * by_width[w]);
-        CFUND_UNROLL
-        for (int v = 0; v < vecs; v++) {
-            store_lanes(image.target + (to - image.target_origin) + v * LANES,
-                        mode == GATHER_MEAN ? vmul(result[v], value) : result[v], n);
-            if (mode == GATHER_WINNER) store_lanes(image.winners + to + v * LANES, winner[v], n);
-        }
     }
+
+    if (mode == GATHER_MEAN) value = gather_value(job, mode, d, h, w);
+    ptrdiff_t to = ((d * job->to[1] + h) * job->to[2] + w) * image.width + lanes.first;
+    CFUND_UNROLL
+    for (int v = 0; v < lanes.vecs; v++, to += LANES) {
+        const ptrdiff_t n = gather_lane_count(lanes, v);
+        store_lanes(image.target + (to - image.target_origin),
+                    mode == GATHER_MEAN ? vmul(result[v], value) : result[v], n);
+        if (mode == GATHER_WINNER) store_lanes(image.winners + to, winner[v], n);
+    }
+}
+
+/* Target cells `first` to `end` of row (d, h). In upsampling, and behind windows that do not
+ * overlap, boxes have one cell: those take a copy of the code whose loops are compiled away. */
+CFUND_INLINE void gather_cells(const gather_job *job, gather_image image, gather_lanes lanes,
+                               ptrdiff_t d, ptrdiff_t h, ptrdiff_t first, ptrdiff_t end) {
+    const cell_span deep = job->spans[0][d], high = job->spans[1][h], *wide = job->spans[2];
+    const int picks = lanes.mode == GATHER_MAX || lanes.mode == GATHER_WINNER;
+    ptrdiff_t w = first;
+    if (!picks && deep.count == 1 && high.count == 1)
+        for (; w < end && wide[w].count == 1; w++)
+            gather_cell(job, image, lanes, d, h, w, (cell_span){deep.first, 1},
+                        (cell_span){high.first, 1}, (cell_span){wide[w].first, 1});
+    for (; w < end; w++) gather_cell(job, image, lanes, d, h, w, deep, high, wide[w]);
 }
 
 CFUND_INLINE void gather_row(const gather_job *job, gather_image image, gather_mode mode,
                              ptrdiff_t d, ptrdiff_t h, ptrdiff_t first, ptrdiff_t end) {
     ptrdiff_t c = 0;
     for (; c + 4 * LANES <= image.width; c += 4 * LANES)
-        gather_cells(job, image, mode, 4, LANES, c, d, h, first, end);
-    if (c + 2 * LANES <= image.width) {
-        gather_cells(job, image, mode, 2, LANES, c, d, h, first, end);
-        c += 2 * LANES;
-    }
-    for (; c < image.width; c += LANES)
-        gather_cells(job, image, mode, 1, least(LANES, image.width - c), c, d, h, first, end);
+        gather_cells(job, image, (gather_lanes){mode, 4, c, LANES}, d, h, first, end);
+    for (; c + LANES < image.width; c += 2 * LANES)
+        gather_cells(job, image, (gather_lanes){mode, 2, c, image.width - c - LANES}, d, h, first,
+                     end);
+    if (c < image.width)
+        gather_cells(job, image, (gather_lanes){mode, 1, c, image.width - c}, d, h, first, end);
 }
 
 /* Target cells `first` to `end` along the job's axis, and all along the later ones. */
-static void gather_band(const gather_job *job, gather_image image, ptrdiff_t first, ptrdiff_t end) {
+static void gather_band(const gather_job *shared, gather_image image, ptrdiff_t first,
+                        ptrdiff_t end) {
+    const gather_job own = *shared,
+                     *job = &own; /* No store can alias it, so it stays in registers. */
     ptrdiff_t low[3] = {0, 0, 0}, high[3] = {job->to[0], job->to[1], job->to[2]};
     low[job->axis] = first;
     high[job->axis] = end;

@@ -122,7 +122,7 @@ static void batch_norm_clear(const batch_norm_job *job, ptrdiff_t sample, cell_s
 }
 
 static void batch_norm_task(void *argument, ptrdiff_t task, int worker) {
-    const batch_norm_job copy = *(const batch_norm_job *)argument, *job = &copy;
+    const batch_norm_job *job = argument;
     const ptrdiff_t channels = job->layout.channels, positions = job->layout.positions;
     const ptrdiff_t part = task / job->groups, c = task % job->groups * job->group;
     const ptrdiff_t end = least((part + 1) * job->part, job->layout.samples * positions);

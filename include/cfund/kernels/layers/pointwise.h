@@ -44,37 +44,41 @@ static void activate_task(void *argument, ptrdiff_t task, int worker) {
     activate(out, other ? out : x, count, job->activation);
 }
 
-/* Hashes each element's index, which rises by `step`, with both halves of the key. The vector
- * headers have no integers, so this loop is left to the compiler. */
-static inline void dropout_run(real *restrict y, const real *restrict x, ptrdiff_t count,
-                               uint32_t index, uint32_t step, const pointwise_job *job) {
-    const uint32_t odd = 0x9e3779b1u, salt = (uint32_t)(job->key >> 32);
-    const int32_t threshold = (int32_t)(job->rate * INT32_MAX);
-    const real gain = job->rate < 1 ? (real)(1 / (1 - job->rate)) : 0;
-    uint32_t state = index * odd + (uint32_t)job->key;
-    for (ptrdiff_t i = 0; i < count; i++, state += step * odd) {
-        uint32_t hash = (state ^ state >> 16) * 0x85ebca6bu + salt;
-        hash = (hash ^ hash >> 13) * 0xc2b2ae35u;
-        hash = (hash ^ hash >> 16) * odd;
-        y[i] = x[i] * (gain * (real)((int32_t)(hash >> 1) >= threshold));
+/* Multiplies by the gain or by zero, as a hash of each element's index and both halves of the key
+ * decides. The vector headers have no integers, so the hashing is left to the compiler. */
+CFUND_INLINE void dropout_run(real *y, const real *x, ptrdiff_t count, uint32_t index,
+                              uint32_t step, uint64_t key, real threshold, real gain) {
+    const uint32_t odd = 0x9e3779b1u;
+    for (ptrdiff_t i = 0; i < count; i += LANES, index += LANES * step) {
+        real draws[LANES];
+        for (uint32_t lane = 0; lane < LANES; lane++) {
+            uint32_t hash = (index + lane * step) * odd + (uint32_t)key;
+            hash = (hash ^ hash >> 16) * 0x85ebca6bu + (uint32_t)(key >> 32);
+            hash = (hash ^ hash >> 13) * 0xc2b2ae35u;
+            draws[lane] = (real)(int32_t)((hash ^ hash >> 16) * odd >> 8);
+        }
+        const vec mask = vselect(vless(vload(draws), vset(threshold)), vset(0), vset(gain));
+        store_lanes(y + i, vmul(load_lanes(x + i, count - i), mask), count - i);
     }
 }
 
 /* Indices are those of C order, so in channels-last memory they jump along each row. */
 static void dropout_task(void *argument, ptrdiff_t task, int worker) {
-    const pointwise_job *job = argument;
-    const ptrdiff_t channels = job->layout.channels, positions = job->layout.positions;
-    const ptrdiff_t first = task * LAYER_CHUNK, end = chunk_end(job, task);
-    const real *x = job->x;
-    real *y = job->out;
+    const pointwise_job job = *(const pointwise_job *)argument;
+    const ptrdiff_t channels = job.layout.channels, positions = job.layout.positions;
+    const ptrdiff_t first = task * LAYER_CHUNK, end = chunk_end(&job, task);
+    const real threshold = (real)ceil(job.rate * 0x1p24); /* Draws have 24 bits. */
+    const real gain = job.rate < 1 ? (real)(1 / (1 - job.rate)) : 0, *x = job.x;
+    real *y = job.out;
     (void)worker;
-    if (!job->layout.channels_last) {
-        dropout_run(y + first, x + first, end - first, (uint32_t)first, 1, job);
+    if (!job.layout.channels_last) {
+        dropout_run(y + first, x + first, end - first, (uint32_t)first, 1, job.key, threshold,
+                    gain);
         return;
     }
-    for (ptrdiff_t row = ceil_div(first, channels); row * channels < end; row++) {
-        const ptrdiff_t position = row % positions, index = (row - position) * channels + position;
-        dropout_run(y + row * channels, x + row * channels, channels, (uint32_t)index,
-                    (uint32_t)positions, job);
-    }
+    ptrdiff_t row = ceil_div(first, channels), position = row % positions;
+    for (; row * channels < end; row++, position = position + 1 < positions ? position + 1 : 0)
+        dropout_run(y + row * channels, x + row * channels, channels,
+                    (uint32_t)((row - position) * channels + position), (uint32_t)positions,
+                    job.key, threshold, gain);
 }

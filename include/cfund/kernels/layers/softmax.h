@@ -1,5 +1,7 @@
-/* Softmax and its logarithm, over a series of vectors. With channels last, the series is one row
- * and its lanes are folded together; otherwise each lane is a position of its own. */
+/* Softmax and its logarithm, over a series of vectors. A long channels-last row is one series,
+ * whose lanes are folded together; otherwise each lane is a position of its own. */
+
+#define SOFTMAX_STAGE 2048
 
 typedef struct {
     ptrdiff_t count, stride; /* the vectors */
@@ -34,11 +36,10 @@ CFUND_INLINE vec log_of_total(vec x) {
 }
 
 /* Adds with Kahan's correction, since a vocabulary has very many terms. */
-CFUND_INLINE vec softmax_add(vec *total, vec *lost, vec term) {
+CFUND_INLINE void softmax_add(vec *total, vec *lost, vec term) {
     const vec corrected = vadd(term, *lost), sum = vadd(*total, corrected);
     *lost = vsub(corrected, vsub(sum, *total));
     *total = sum;
-    return term;
 }
 
 CFUND_INLINE void softmax_forward(real *y, const real *x, softmax_series series, int logarithm) {
@@ -51,7 +52,8 @@ CFUND_INLINE void softmax_forward(real *y, const real *x, softmax_series series,
     }
     FOR_SERIES(series, {
         const vec term = keep_lanes(vexp(vsub(load_lanes(x + at, n), top)), n, 0);
-        store_lanes(y + at, softmax_add(&total, &lost, term), n);
+        softmax_add(&total, &lost, term);
+        if (!logarithm) store_lanes(y + at, term, n);
     });
     total = softmax_total(total, series);
     if (logarithm) {
@@ -82,33 +84,64 @@ CFUND_INLINE void softmax_backward(real *dx, const real *dy, const real *y, soft
 
 #undef FOR_SERIES
 
-CFUND_INLINE void softmax_at(const pointwise_job *job, ptrdiff_t at, softmax_series series) {
-    real *out = (real *)job->out + at;
-    const real *x = (const real *)job->x + at;
+CFUND_INLINE void softmax_pass(const pointwise_job *job, real *out, const real *x, const real *dy,
+                               softmax_series series) {
     if (job->backward)
-        softmax_backward(out, (const real *)job->other + at, x, series, job->logarithm);
+        softmax_backward(out, dy, x, series, job->logarithm);
     else
         softmax_forward(out, x, series, job->logarithm);
 }
 
+CFUND_INLINE void softmax_at(const pointwise_job *job, ptrdiff_t at, softmax_series series) {
+    const real *dy = job->backward ? (const real *)job->other + at : NULL;
+    softmax_pass(job, (real *)job->out + at, (const real *)job->x + at, dy, series);
+}
+
+/* A few channels at `count` positions, copied so that each channel is a short row in L1. */
+static void softmax_staged(const pointwise_job *job, ptrdiff_t at, ptrdiff_t count,
+                           ptrdiff_t position_stride, ptrdiff_t channel_stride) {
+    CFUND_ALIGNED real x[SOFTMAX_STAGE], dy[SOFTMAX_STAGE];
+    const ptrdiff_t channels = job->layout.channels, pitch = round_up(count, LANES);
+    copy_matrix(x, 1, pitch, (const real *)job->x + at, position_stride, channel_stride, count,
+                channels);
+    if (job->backward)
+        copy_matrix(dy, 1, pitch, (const real *)job->other + at, position_stride, channel_stride,
+                    count, channels);
+    for (ptrdiff_t i = 0; i < count; i += LANES)
+        softmax_pass(job, x + i, x + i, dy + i,
+                     (softmax_series){channels, pitch, count - i, count - i, 0});
+    copy_matrix((real *)job->out + at, position_stride, channel_stride, x, 1, pitch, count,
+                channels);
+}
+
 static void softmax_task(void *argument, ptrdiff_t task, int worker) {
-    const pointwise_job *job = argument;
-    const ptrdiff_t channels = job->layout.channels, positions = job->layout.positions;
+    const pointwise_job own = *(const pointwise_job *)argument, *job = &own;
+    const ptrdiff_t channels = job->layout.channels;
     const ptrdiff_t first = ceil_div(task * LAYER_CHUNK, channels);
     const ptrdiff_t end = ceil_div(chunk_end(job, task), channels);
+    const int in_rows = job->layout.channels_last || job->layout.positions == 1;
+    const int staged = channels <= 4 * LANES;
     (void)worker;
-    if (job->layout.channels_last || positions == 1) {
+    if (in_rows && !staged) {
         const ptrdiff_t count = ceil_div(channels, LANES);
         const softmax_series row = {count, LANES, LANES, channels - (count - 1) * LANES, 1};
         for (ptrdiff_t i = first; i < end; i++) softmax_at(job, i * channels, row);
         return;
     }
+
+    /* A task takes the blocks that start among its positions. Rows of all samples run on as one. */
+    const ptrdiff_t positions = job->layout.positions * (in_rows ? job->layout.samples : 1);
+    const ptrdiff_t block = staged ? SOFTMAX_STAGE / channels / LANES * LANES : LANES;
     for (ptrdiff_t start = first - first % positions; start < end; start += positions) {
         const ptrdiff_t stop = least(end - start, positions);
-        for (ptrdiff_t i = round_up(most(first - start, 0), LANES); i < stop; i += LANES) {
-            const ptrdiff_t lanes = least(LANES, positions - i);
-            softmax_at(job, start * channels + i,
-                       (softmax_series){channels, positions, lanes, lanes, 0});
+        for (ptrdiff_t i = round_up(most(first - start, 0), block); i < stop; i += block) {
+            const ptrdiff_t count = least(block, positions - i), at = start * channels + i;
+            if (in_rows)
+                softmax_staged(job, i * channels, count, channels, 1);
+            else if (staged)
+                softmax_staged(job, at, count, 1, positions);
+            else
+                softmax_at(job, at, (softmax_series){channels, positions, count, count, 0});
         }
     }
 }
