@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from cfund._cfund_core import empty, is_channels_last
+from cfund._cfund_core import empty
 from cfund._checks import Array, Seed, integer, per_axis
 from cfund._convolution import ConvOptions, Padding, PerAxis, conv_options
 from cfund.nn._box import Box, finished
@@ -23,8 +23,6 @@ def _option(name: str) -> Any:
 
 
 class _Convolution(FilterLayer):
-    _rank: ClassVar[int]
-
     # Read-only, since the weight's shape and its packed copies depend on them.
     stride = _option("stride")
     dilation = _option("dilation")
@@ -128,11 +126,17 @@ class _Conv(_Convolution):
         super().__init__(in_channels, out_channels, kernel_size, bias, options, dtype, rng)
 
 
-class _History(NamedTuple):
-    """What a causal convolution keeps between chunks."""
+# What a causal convolution keeps between chunks: the input from the start of its next window on,
+# and how many steps are still to come before that window, if the stride outruns the kernel.
+_History = tuple[Array, int]
 
-    steps: Array  # The input from the start of the next window on.
-    skip: int  # The steps still to come before that window, if the stride outruns the kernel.
+
+class _Windows(NamedTuple):
+    """How a causal convolution reads a chunk that has its history before it."""
+
+    options: ConvOptions
+    span: int
+    stride: int
 
 
 class Conv1d(_Conv):
@@ -175,61 +179,78 @@ class Conv1d(_Conv):
             return "looks ahead, to fill its padding"
         return None
 
-    def _stream(self, run: Run, x: Box, fusion: Fusion) -> Box:
-        """Put the kept steps before the chunk, and convolve that without padding."""
-        chunk, steps = self._input(x.value), x.steps
-        assert steps is not None
-        if chunk.ndim not in (2, 3) or chunk.shape[-2] != self._inputs:
-            raise ValueError(
-                f"x must have shape (N, {self._inputs}, L) for {self!r}, got {chunk.shape}"
-            )
-        key, history = run.recall(self)
-        options, span, stride = self._unpadded()
-        length = chunk.shape[-1]
-        if history is None and length:
-            ((before, _),) = self._options.pads((1,), self._kernel)
-            edge = chunk[..., :1] if self._options.padding_mode == "replicate" else 0
-            history = _History(np.full((*chunk.shape[:-1], before), edge, chunk.dtype), 0)
-        past, skip = history or (chunk, 0)
-        if past.shape[:-1] != chunk.shape[:-1]:
-            raise ValueError(
-                f"each chunk must have the batch of the first, but {self!r} got shape "
-                f"{chunk.shape} after {(*past.shape[:-1], ...)}; reset the stream for a new batch"
-            )
-        kept, dropped = past.shape[-1], min(skip, length)
-        shape = (*chunk.shape[:-1], kept + length - dropped)
-        joined = empty(shape, chunk.dtype, is_channels_last(chunk))
-        joined[..., :kept] = past
-        joined[..., kept:] = chunk[..., dropped:]
-        count = max((shape[-1] - span) // stride + 1, 0)
-        start = count * stride
-        skip += max(start - shape[-1], 0) - dropped
-        run.states[key] = history and _History(joined[..., start:].copy(order="K"), skip)
-
-        if steps.lengths is not None:
-            counts = (steps.lengths + (kept - dropped - span)) // stride + 1
-            steps = steps._replace(lengths=np.maximum(counts, 0))
-        if not count:
-            return Box(run, empty((*shape[:-2], self._outputs, 0), chunk.dtype), None, steps)
-
-        def pullback(dy: Array) -> Array:
-            dx = dy[..., kept:]
-            return np.pad(dx, [(0, 0)] * (dx.ndim - 1) + [(dropped, 0)]) if dropped else dx
-
-        source = x.derive(finished(run, joined), pullback, None)
-        return self._apply(run, source, steps, {**fusion, "options": options})
-
-    def _unpadded(self) -> tuple[ConvOptions, int, int]:
-        """Return the options for a chunk that has its history, the kernel's span and the stride."""
-        found: tuple[ConvOptions, int, int] | None = self._cache.get("unpadded")
+    def _windows(self) -> _Windows:
+        found: _Windows | None = self._cache.get("windows")
         if found is None:
             # Direct, as is the padded layer, so that no output's bits depend on later steps.
             options = self._options._replace(
                 padding=((0, 0),), padding_mode="zeros", method="direct"
             )
-            found = options, options.spans(self._kernel)[0], options.stride[0]
-            self._cache["unpadded"] = found
+            found = _Windows(options, options.spans(self._kernel)[0], options.stride[0])
+            self._cache["windows"] = found
         return found
+
+    def _join(
+        self, chunk: Array, history: _History | None, windows: _Windows
+    ) -> tuple[Array, _History | None]:
+        """Return the steps from the next window's start to the chunk's end, and the new history."""
+        if history is None:
+            if chunk.ndim not in (2, 3) or chunk.shape[-2] != self._inputs:
+                raise ValueError(
+                    f"x must have shape (N, {self._inputs}, L) for {self!r}, got {chunk.shape}"
+                )
+            if not chunk.shape[-1]:
+                return chunk.copy(), None
+            ((before, _),) = self._options.pads((1,), self._kernel)
+            edge = chunk[..., :1] if self._options.padding_mode == "replicate" else 0
+            history = np.full_like(chunk, edge, shape=(*chunk.shape[:-1], before)), 0
+        past, skip = history
+        try:
+            joined = np.concatenate((past, chunk[..., skip:] if skip else chunk), -1)
+        except ValueError:
+            raise ValueError(
+                f"each chunk must have the batch and channels of the first, {past.shape[:-1]}, but "
+                f"{self!r} got shape {chunk.shape}; reset the stream for a new batch"
+            ) from None
+        _, span, stride = windows
+        length = joined.shape[-1]
+        start = 0 if length < span else (length - span) // stride * stride + stride
+        past = joined[..., start:]
+        if start > 8 * span:  # A view would keep the whole of a long chunk.
+            past = past.copy(order="K")
+        if skip or start > length:
+            skip = max(skip - chunk.shape[-1], start - length, 0)
+        return joined, (past, skip)
+
+    def _no_steps(self, joined: Array) -> Array:
+        return empty((*joined.shape[:-2], self._outputs, 0), joined.dtype)
+
+    def _advance(self, x: Array, state: Any, fusion: Fusion) -> tuple[Array, Any]:
+        windows = self._windows()
+        joined, state = self._join(self._input(x), state, windows)
+        if joined.shape[-1] < windows.span:
+            return self._no_steps(joined), state
+        return self._infer(joined, options=windows.options, **fusion), state
+
+    def _stream(self, run: Run, x: Box, fusion: Fusion) -> Box:
+        windows, steps = self._windows(), x.steps
+        assert steps is not None
+        key, history = run.recall(self)
+        joined, run.states[key] = self._join(self._input(x.value), history, windows)
+        shift = joined.shape[-1] - x.shape[-1]  # Steps put before the chunk, or skipped if below 0.
+        if steps.lengths is not None:
+            counts = (steps.lengths + (shift - windows.span)) // windows.stride + 1
+            steps = steps._replace(lengths=np.maximum(counts, 0))
+        if joined.shape[-1] < windows.span:
+            return Box(run, self._no_steps(joined), None, steps)
+
+        def pullback(dy: Array) -> Array:
+            if shift >= 0:
+                return dy[..., shift:]
+            return np.pad(dy, [(0, 0)] * (dy.ndim - 1) + [(-shift, 0)])
+
+        source = x.derive(finished(run, joined), pullback, None)
+        return self._apply(run, source, steps, {**fusion, "options": windows.options})
 
 
 class Conv2d(_Conv):

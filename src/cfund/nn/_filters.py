@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -21,6 +21,7 @@ ScaleAndShift = tuple[Array, Array]
 class FilterLayer(Layer):
     """A layer that can take the BatchNorm and the activation after it into its own pass."""
 
+    _rank: ClassVar[int]  # The number of spatial axes.
     weight: Array
     bias: Array | None
 
@@ -49,12 +50,13 @@ class FilterLayer(Layer):
     def _filter(
         self,
         activation: Layer | None = None,
-        fold: ScaleAndShift | None = None,
+        norm: Layer | None = None,
         options: ConvOptions | None = None,
     ) -> Filter:
-        """Return the filter for ``activation(scale * layer(x) + shift)``, with other `options`."""
+        """Return the filter for ``activation(norm(layer(x)))``, perhaps with other `options`."""
         kernel = None if activation is None else activation._activation()
-        key = (kernel, fold is None, options)
+        fold = None if norm is None else norm._scale_and_shift(self._rank)
+        key = (kernel, norm is None, options)
         cache = self._cache
         entry: tuple[Filter, ScaleAndShift | None] | None = cache.get(key)
         if entry is None or entry[1] is not fold:
@@ -80,22 +82,22 @@ class FilterLayer(Layer):
         self,
         x: Array,
         activation: Layer | None = None,
-        fold: ScaleAndShift | None = None,
+        norm: Layer | None = None,
         channels_last: bool | None = None,
         options: ConvOptions | None = None,
     ) -> Array:
-        return self._filter(activation, fold, options).forward(x, channels_last)
+        return self._filter(activation, norm, options).forward(x, channels_last)
 
     def _vjp(
         self,
         x: Array,
         mode: Mode,
         activation: Layer | None = None,
-        fold: ScaleAndShift | None = None,
+        norm: Layer | None = None,
         channels_last: bool | None = None,
         options: ConvOptions | None = None,
     ) -> tuple[Array, Backward]:
-        product = self._filter(activation, fold, options)
+        product = self._filter(activation, norm, options)
         if mode.need_dw:  # Otherwise `backward` reads only its shape and layout.
             x = retain(x)
         y = seal(product.forward(x, channels_last))

@@ -30,7 +30,7 @@ from cfund.nn._trace import cotangent, parameter_nodes, trace
 from cfund.nn._trees import leaves, leaves_like, map_leaves
 
 Grads: TypeAlias = dict[str, Array]
-Fusion: TypeAlias = dict[str, Any]  # Keywords for `_infer` and `_vjp`, set by `chain`.
+Fusion: TypeAlias = dict[str, Any]  # Keywords for `_infer` and `_vjp`, set in _fusion.py.
 Backward: TypeAlias = Callable[[Array], tuple[Array | None, Grads]]
 
 
@@ -106,6 +106,10 @@ class BuiltIn(Module):
             )
         return as_dtype(array, compute_dtype(x=array) if wanted is None else wanted)
 
+    def _advance(self, x: Array, state: Any, fusion: Fusion) -> tuple[Array, Any]:
+        """Infer on the next chunk of a stream, from `state` (None at first); return the new one."""
+        raise NotImplementedError
+
     def _sources(self, run: Run) -> tuple[list[str], list[Node]]:
         """Return the names and nodes of the parameters whose gradients `run` needs."""
         if not run.recording or self._frozen or not self._arrays:
@@ -160,8 +164,11 @@ class Layer(BuiltIn):
         return False
 
     def _stream(self, run: Run, x: Box, fusion: Fusion) -> Box:
-        """Take one chunk, for a layer that overrides `_stream_fault` to allow it."""
+        """Do `_advance` on a box, for a layer that overrides that and `_stream_fault`."""
         raise NotImplementedError
+
+    def _advance(self, x: Array, state: Any, fusion: Fusion) -> tuple[Array, Any]:
+        return self._infer(self._input(x), **fusion), None
 
     # ---- For fusing ----
 
@@ -347,6 +354,9 @@ class SequenceLayer(BuiltIn):
         source = None if rng is None else generator(rng)
         mode = Mode(flag(training, "training") and trains, True, trains, source)
         return self._vjp(x, state, lengths, truncate, mode, **options)
+
+    def _advance(self, x: Array, state: Any, fusion: Fusion) -> tuple[Array, Any]:
+        return self._infer(x, state, None)
 
     def _trace(self, run: Run, x: Box, state: Any, lengths: Any, options: dict[str, Any]) -> Any:
         axis = int(self.batch_first and x.ndim == 3)

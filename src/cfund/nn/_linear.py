@@ -35,6 +35,7 @@ class Linear(FilterLayer):
     (5, 7, 2)
     """
 
+    _rank = 0
     _time = Time.FEATURES
 
     def __init__(

@@ -20,6 +20,10 @@ if TYPE_CHECKING:
 _BOOKKEEPING = ("_arrays", "_buffers", "_cache", "_frozen")
 _PLAIN = frozenset({bool, int, float, str, type(None)})
 
+# Holds a new object whenever any module changes in more than the values of its arrays. Plans that
+# span several layers are kept until then, since a layer does not know which models hold it.
+revision = [object()]
+
 
 class LoadedKeys(NamedTuple):
     """The keys that a lenient `load_state_dict` has passed over."""
@@ -215,7 +219,6 @@ class Module:
         self._cache.clear()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        self._cache.clear()
         if hasattr(getattr(type(self), name, None), "__set__"):  # A property decides for itself.
             super().__setattr__(name, value)
         elif name in self._arrays and value is not None:
@@ -226,12 +229,17 @@ class Module:
         else:
             self._arrays.pop(name, None)
             super().__setattr__(name, value)
+            self._changed()
 
     def __delattr__(self, name: str) -> None:
-        self._cache.clear()
         self._buffers.discard(name)
         if self._arrays.pop(name, None) is None:
             super().__delattr__(name)
+        self._changed()
+
+    def _changed(self) -> None:
+        self._cache.clear()
+        revision[0] = object()
 
     def __getattr__(self, name: str) -> Any:
         array = vars(self).get("_arrays", {}).get(name)

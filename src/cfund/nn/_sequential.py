@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-from cfund.nn._box import Box
-from cfund.nn._filters import FilterLayer
-from cfund.nn._layer import Fusion, Layer, SequenceLayer
-from cfund.nn._module import Module
-from cfund.nn._run import Run, current_run
-from cfund.nn._shapes import Flatten
-
-_RELU = ("relu", 0.0)
+from cfund.nn._fusion import Stage, plan, run_stages
+from cfund.nn._module import Module, revision
+from cfund.nn._run import current_run
 
 
 def chain(x: Any, *layers: Module) -> Any:
@@ -26,69 +21,9 @@ def chain(x: Any, *layers: Module) -> Any:
     (1, 144)
     """
     run = current_run()
-    fusing = run is None or run.observe is None
-    # The layers that may fuse, with None for the others and past the end.
-    plain = [layer if layer._plain and isinstance(layer, Layer) else None for layer in layers]
-    plain += [None] * 3
-    i, count = 0, len(layers)
-    while i < count:
-        layer = plain[i]
-        if layer is None or not fusing:
-            x = layers[i](x)
-            if isinstance(layers[i], SequenceLayer) and isinstance(x, tuple):
-                x = x[0]
-            i += 1
-            continue
-        if not isinstance(x, Box) and (run is None or isinstance(layer, FilterLayer)):
-            x = layer._input(x)
-        fusion: Fusion = {}
-        if isinstance(layer, FilterLayer):
-            i += 1 + _fuse_into_filter(run, layer, x, plain[i + 1 : i + 4], fusion)
-            if layer._options.stride and i < count and type(layers[i]) is not Flatten:
-                fusion["channels_last"] = True
-        elif _absorbs_relu(layer, plain[i + 1]):
-            fusion["relu"], i = True, i + 2
-        elif _commutes(layer, after := plain[i + 1]) and after is not None:
-            fusion["relu"], i, layer = True, i + 2, after
-        else:
-            i += 1
-        x = layer._infer(x, **fusion) if run is None else layer._trace(run, x, fusion)
-    return x
-
-
-def _absorbs_relu(layer: Layer, after: Layer | None) -> bool:
-    return layer._takes_relu and after is not None and after._activation() == _RELU
-
-
-def _commutes(layer: Layer, after: Layer | None) -> bool:
-    return after is not None and after._commutes_with_relu and layer._activation() == _RELU
-
-
-def _fuse_into_filter(
-    run: Run | None, layer: FilterLayer, x: Any, after: Sequence[Layer | None], fusion: Fusion
-) -> int:
-    """Add to `fusion` the BatchNorm and activation that `layer` can take over, and count them."""
-    recording = run is not None and run.recording
-    used, rank = 0, len(layer._options.stride)
-    norm = after[0]
-    # Folded weights would give the gradients of neither layer's own parameters.
-    if norm is not None and norm._arrays and (not recording or (layer._frozen and norm._frozen)):
-        fold = norm._scale_and_shift(rank)
-        fits = x.ndim == rank + 2 and norm.dtype == layer.dtype
-        if fold is not None and fits and len(fold[0]) == layer._outputs:
-            fusion["fold"], used = fold, 1
-    activation = after[used]
-    if activation is None or activation._activation() is None:
-        return used
-    has_node = isinstance(x, Box) and x.node is not None
-    needs_gradient = recording and (not layer._frozen or has_node)
-    # A ReLU before MaxPool is then left to that, which needs no pass for its gradient.
-    if needs_gradient and (
-        not activation._backward_from_output() or _commutes(activation, after[used + 1])
-    ):
-        return used
-    fusion["activation"] = activation
-    return used + 1
+    if run is not None and run.observe:
+        return run_stages(run, [Stage(layers)], x)
+    return run_stages(run, plan(layers, run is not None and run.recording), x)
 
 
 class Sequential(Module):
@@ -126,20 +61,23 @@ class Sequential(Module):
             raise ValueError(f"a layer's name must be new and have no dot, got {name!r}")
         self[name] = layer
 
-    def _layers(self) -> tuple[Module, ...]:
-        """Return the layers, with those of nested `Sequential`s in their place."""
-        flat: list[Module] = []
-        for layer in vars(self).values():
-            if type(layer) is Sequential:
-                flat += layer._layers()
-            elif isinstance(layer, Module):
-                flat.append(layer)
-        return tuple(flat)
+    def _flat(self) -> list[Module]:
+        """Return the layers, with those of each nested `Sequential` in its place."""
+        nested = [layer._flat() if type(layer) is Sequential else [layer] for layer in self]
+        return [layer for layers in nested for layer in layers]
+
+    def _stages(self, recording: bool) -> list[Stage]:
+        entry: tuple[object, list[Stage]] | None = self._cache.get(recording)
+        if entry is None or entry[0] is not revision[0]:
+            entry = self._cache[recording] = revision[0], plan(self._flat(), recording)
+        return entry[1]
 
     def forward(self, x: Any) -> Any:
         """Return the output of the last layer."""
         run = current_run()
-        return chain(x, *(self if run is not None and run.observe else self._layers()))
+        if run is not None and run.observe:
+            return chain(x, *self)
+        return run_stages(run, self._stages(run is not None and run.recording), x)
 
     def append(self, layer: Module) -> Self:
         """Add a layer at the end."""

@@ -19,7 +19,13 @@ def _array(x: Any) -> Any:
     return x if isinstance(x, Box) else as_array(x, "x")
 
 
-class Identity(Module):
+class _Rearrangement(Module):
+    def _advance(self, x: Any, state: None, fusion: object) -> tuple[Any, None]:
+        """Take the next chunk of a stream, as `BuiltIn._advance` does."""
+        return self.forward(x), None
+
+
+class Identity(_Rearrangement):
     """Return the input as it is: a stand-in for a layer that has been taken out."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -106,7 +112,7 @@ class Unflatten(Module):
         return f"{self.dim}, {self.unflattened_size}"
 
 
-class Transpose(Module):
+class Transpose(_Rearrangement):
     """Swap two axes, without a copy.
 
     Parameters
