@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from cfund import _layers
 from cfund._cfund_core import empty, seal
 from cfund._checks import Array, Seed, as_array, float_dtype, generator, integer
 from cfund._convolution import conv_options
@@ -164,9 +165,7 @@ class Embedding(Layer):
         def backward(dy: Array) -> tuple[None, Grads]:
             if not mode.need_dw:
                 return None, {}
-            dweight = np.zeros((count, size), dy.dtype)
-            cells = x.reshape(-1, 1) * size + np.arange(size)
-            np.add.at(dweight.reshape(-1), cells.reshape(-1), dy.reshape(-1))
+            dweight = _layers.sum_by_token(dy.reshape(-1, size), x.ravel(), count)
             if padding is not None:
                 dweight[padding] = 0
             return None, {"weight": dweight}

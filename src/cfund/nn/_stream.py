@@ -55,10 +55,13 @@ class _Shortcut(NamedTuple):
 def _shortcut(model: Module, ndim: int) -> _Shortcut | None:
     shortcut = _Shortcut(revision[0], ndim, [])
     stages = model._stages(False) if type(model) is Sequential else plan([model], False)
+    has_time = True
     for layers, worker, fusion, _ in stages:
         layer = worker or layers[0]
-        if not (layer._plain or type(layer) in (Identity, Transpose)):
+        is_known = layer._plain or type(layer) in (Identity, Transpose)
+        if not is_known or (layer._needs_time_axis and not has_time):
             return None
+        has_time &= not (isinstance(layer, SequenceLayer) and layer.output == "last")
         uses = sum(other is layer for other, _, _ in shortcut.stages)
         shortcut.stages.append((layer, (layer, uses), fusion))
     return shortcut
@@ -86,6 +89,9 @@ class Stream:
     >>> stream([[1.0, 2.0]]), stream([[3.0]])
     (array([[1., 3.]], dtype=float32), array([[6.]], dtype=float32))
     """
+
+    _shortcut: _Shortcut | None
+    _revision: object  # What it was when the model was last checked.
 
     def __init__(self, model: Module) -> None:
         check_streamable(model)
@@ -116,8 +122,7 @@ class Stream:
     def reset(self) -> None:
         """Forget the state, to start another sequence."""
         self._carry = Carry()
-        self._shortcut: _Shortcut | None = None
-        self._revision: object = None  # Of the model, when a shortcut was last looked for.
+        self._shortcut = self._revision = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_shortcut": None, "_revision": None}

@@ -1,0 +1,171 @@
+"""A record gives the same result alone as padded in a batch, whatever the padding holds."""
+
+import copy
+
+import numpy as np
+import pytest
+
+from cfund import nn
+from tests.nn.model_support import F64, Custom, assert_gradients, assert_same, normal, randomize
+
+LENGTHS = [9, 14, 6, 9, 11]
+
+
+def conv(*args, **options):
+    return nn.Conv1d(3, 3, *args, **options, **F64)
+
+
+def gru(**options):
+    return nn.GRU(3, 3, batch_first=True, **options, **F64)
+
+
+class Reverse(nn.Module):
+    """Mixes steps, behind its own vjp."""
+
+    def forward(self, x):
+        return np.flip(x, -1)
+
+    def vjp(self, x):
+        return self(x), lambda dy: (self(dy), {})
+
+
+def gated(self, x):
+    y = self.a(x)
+    both = nn.concat([y[:, [2, 0]] * x[:, :2], 1 + y[:, 2:]], axis=1)
+    return self.b(nn.stack([both, x], 0).transpose(1, 2, 3, 0)[..., 1:, 0].reshape(len(x), 3, -1))
+
+
+# Layers on (N, 3, T) that end with time on the last axis, or with none.
+MODELS = {
+    "strided": lambda: [conv(3, 2, 1), nn.Tanh(), conv(2, 2), nn.Sigmoid(), conv(3, padding=1)],
+    "same": lambda: [conv(4, 3, "same"), conv(2, 1, "same")],
+    "reflect": lambda: [conv(3, 1, 2, padding_mode="reflect"), conv(3, padding="causal")],
+    "circular": lambda: [nn.Sigmoid(), conv(3, 2, 1, padding_mode="circular")],
+    "transposed": lambda: [nn.Sigmoid(), nn.ConvTranspose1d(3, 2, 4, 2, 1, **F64)],
+    "max": lambda: [conv(1), nn.MaxPool1d(3, 2, 1, ceil_mode=True), nn.ReLU()],
+    "average": lambda: [nn.AvgPool1d(3, 2, 1, count_include_pad=False), nn.Upsample(None, 2)],
+    "global": lambda: [conv(3), nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(3, 2, **F64)],
+    "frozen norm": lambda: [conv(3), nn.BatchNorm1d(3, dtype=np.float64).freeze(), conv(3, 1, 1)],
+    "custom": lambda: [Custom(gated, a=conv(3, padding=1), b=conv(3, 2, 1))],
+    "last step": lambda: [conv(3, 2), Custom(lambda _, x: x[..., -1] + x[:, :, 0])],
+    "own vjp": lambda: [conv(3), Reverse(), conv(3, padding=1)],
+    "bidirectional": lambda: [
+        *(conv(3, 2, 1), nn.ReLU(), nn.MaxPool1d(2), nn.Transpose()),
+        *(gru(bidirectional=True), nn.Linear(6, 2, **F64), nn.Transpose()),
+    ],
+    "final state": lambda: [nn.Transpose(), gru(bidirectional=True, output="last")],
+    "time first": lambda: [nn.Transpose(0, 2), nn.Transpose(), nn.LSTM(3, 2, output="last", **F64)],
+}
+
+
+def padded(lengths, steps=15, fill=np.nan):
+    x = normal(len(lengths), 3, steps)
+    for record, length in zip(x, lengths, strict=True):
+        record[:, length:] = fill
+    return x
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_one_record_alone_and_padded_in_a_batch(name):
+    model, x = randomize(nn.Sequential(*MODELS[name]())), padded(LENGTHS)
+    y, backward = model.vjp(x, lengths=LENGTHS)
+    assert_same(model(x, lengths=LENGTHS), y)
+    dy = normal(*y.shape)
+    dx, grads = backward(dy)
+    totals = dict.fromkeys(grads, 0)
+    for i, length in enumerate(LENGTHS):
+        alone, backward = model.vjp(x[i : i + 1, :, :length])
+        end = alone.shape[-1]
+        dx_alone, grads_alone = backward(dy[i : i + 1, ..., :end])
+        assert_same(y[i, ..., :end], alone[0])
+        assert_same(dx[i, :, :length], dx_alone[0])
+        assert not y[i, ..., end:].any()
+        assert not dx[i, :, length:].any()
+        totals = {key: total + grads_alone[key] for key, total in totals.items()}
+    for key, total in totals.items():
+        assert_same(grads[key], total)
+
+
+@pytest.mark.parametrize("lengths", [[3, 1, 2], [2, 2, 2], [3, 3, 3]])
+def test_time_is_found_when_every_axis_has_one_size(lengths):
+    x = normal(3, 3, 3)
+    first = nn.Sequential(nn.Sigmoid(), conv(3, padding=1))
+    turned = nn.Sequential(nn.Transpose(), first, nn.Transpose())
+    time_major = nn.Sequential(nn.Linear(3, 3, **F64), nn.GRU(3, 3, bidirectional=True, **F64))
+    for i, n in enumerate(lengths):
+        assert_same(first(x, lengths=lengths)[i, :, :n], first(x[i, :, :n]))
+        assert_same(turned(x, lengths=lengths)[i, :n], turned(x[i, :n]))
+        assert_same(time_major(x, lengths=lengths)[:n, i], time_major(x[:n, i]))
+
+
+@pytest.mark.parametrize("layer", [conv(3), conv(3, padding_mode="replicate"), nn.MaxPool1d(3)])
+@pytest.mark.parametrize("lengths", [[0, 2, 7], [0, 1, 2]])
+def test_records_too_short_for_the_kernel_have_no_output(layer, lengths):
+    y, backward = layer.vjp(padded(lengths, 7), lengths=lengths)
+    dx, _ = backward(np.ones(y.shape))
+    assert not y[:2].any()
+    assert not dx[:2].any()
+    assert y[2].any() == dx[2].any() == (lengths[2] == 7)
+
+
+def test_statistics_ignore_the_padding():
+    model = nn.Sequential(conv(3), nn.BatchNorm1d(3, momentum=1, dtype=np.float64), nn.ReLU())
+    other = copy.deepcopy(model)
+    x = padded(LENGTHS)
+    y = model.vjp(x, lengths=LENGTHS)[0]
+    steps = nn.concat([model[0](x[i, :, :n]) for i, n in enumerate(LENGTHS)], axis=1)
+    assert_same(model[1].running_mean, steps.mean(1))
+    assert_same(model[1].running_var, steps.var(1, ddof=1))
+    assert_same(other.vjp(padded(LENGTHS, fill=1e9), lengths=LENGTHS)[0], y)
+    assert_gradients(model, padded(LENGTHS, fill=0), lengths=LENGTHS)
+
+
+def test_a_wrong_guess_of_the_time_axis_leaves_no_statistics():
+    first = nn.BatchNorm1d(3, dtype=np.float64)
+    model = Custom(lambda self, x: self.b(x + self.a(np.eye(3))), a=first, b=conv(1))
+    model.vjp(normal(2, 3, 3), lengths=[1, 2])
+    assert first.num_batches_tracked == 1
+
+
+def test_padding_may_hold_invalid_tokens():
+    model = nn.Sequential(nn.Embedding(5, 3, **F64), gru(output="last"))
+    assert_same(model([[1, 2, -1], [4, 99, 99]], lengths=[2, 1])[:1], model([[1, 2]]))
+
+
+def test_a_forward_that_takes_lengths_is_in_charge_of_them():
+    class Reader(nn.Module):
+        def __init__(self):
+            self.gru = gru()
+
+        def forward(self, x, lengths=None):
+            y, _ = self.gru(x.transpose(0, 2, 1), lengths=lengths)
+            return y[np.arange(len(y)), np.asarray(lengths) - 1]
+
+    reader, x = Reader(), padded(LENGTHS, fill=0)
+    expected = reader.gru(x.transpose(0, 2, 1), lengths=LENGTHS)[1][0]
+    assert_same(reader(x, lengths=LENGTHS), expected)
+    assert_gradients(reader, x, lengths=LENGTHS)
+    model = nn.Sequential(conv(2, 2), reader)
+    assert_same(model(x, lengths=LENGTHS)[:1], reader(model[0](x[:1, :, :9]), lengths=[4]))
+
+
+@pytest.mark.parametrize(
+    ("layers", "message"),
+    [
+        ([conv(1), nn.Flatten()], "reshape the time axis"),
+        ([conv(1), Custom(lambda _, x: x[..., ::-1])], "slice time from its end"),
+        ([conv(1), Custom(lambda _, x: nn.concat([x, x], 2))], "join along the time axis"),
+        ([conv(1), nn.Linear(15, 2)], r"Linear\(15, 2\) mixes the last axis"),
+        ([conv(1), nn.GRU(15, 2, batch_first=True)], "nn.Transpose"),
+        ([nn.Unflatten(1, (1, 3)), nn.Conv2d(1, 1, 1)], "Conv2d"),
+    ],
+)
+def test_what_would_depend_on_the_padding_is_refused(layers, message):
+    with pytest.raises(ValueError, match=message):
+        nn.Sequential(*layers)(padded(LENGTHS), lengths=LENGTHS)
+
+
+@pytest.mark.parametrize("lengths", [[1, 2], [1, 2, 16], [1, 2, -1], [1.0, 2, 3], [[1, 2, 3]], 3])
+def test_bad_lengths_are_refused(lengths):
+    with pytest.raises((TypeError, ValueError), match="lengths must"):
+        nn.Sequential(conv(1))(normal(3, 3, 15), lengths=lengths)

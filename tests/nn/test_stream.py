@@ -1,0 +1,135 @@
+"""Chunks of any size give the result of the whole sequence."""
+
+import copy
+
+import numpy as np
+import pytest
+
+from cfund import nn
+from cfund.nn._run import Carry
+from cfund.nn._trace import trace
+from tests.nn.model_support import F64, Custom, assert_same, normal, randomize
+
+
+def causal(*args, **options):
+    return nn.Conv1d(3, 3, *args, padding="causal", **options, **F64)
+
+
+def gated(self, x):
+    y = self.conv(x)
+    y = x + self.conv(np.tanh(y[:, :1]) * y / 2)
+    return self.lstm(y.transpose(0, 2, 1))[0].transpose(0, 2, 1)
+
+
+class Clip(nn.Module):
+    def forward(self, x):
+        return np.clip(x, -1, 1)
+
+    def vjp(self, x):
+        return self(x), lambda dy: (dy * (abs(x) < 1), {})
+
+
+class StepwiseClip(Clip):
+    stepwise = True
+
+
+# Layers from (N, 3, T) to (N, C, T).
+MODELS = {
+    "dilated": lambda: [causal(3), nn.ReLU(), causal(2, dilation=4), nn.Dropout(), causal(1)],
+    "strided": lambda: [causal(3, 2), nn.BatchNorm1d(3, dtype=np.float64), causal(2, 5)],
+    "replicate": lambda: [causal(4, padding_mode="replicate"), StepwiseClip()],
+    "explicit padding": lambda: [nn.Conv1d(3, 2, 3, padding=[(2, 0)], **F64)],
+    "recurrent": lambda: [
+        *(causal(3, 2), nn.Transpose(), nn.GRU(3, 4, 2, batch_first=True, **F64)),
+        *(nn.Linear(4, 2, **F64), nn.Transpose()),
+    ],
+    "custom": lambda: [Custom(gated, conv=causal(3), lstm=nn.LSTM(3, 2, batch_first=True, **F64))],
+}
+
+
+def streamed(stream, x, sizes, axis):
+    outputs = []
+    for chunk in np.split(x, np.cumsum(sizes), axis):
+        buffer = chunk.copy()
+        outputs.append(stream(buffer))
+        buffer[...] = -1
+    return np.concatenate(outputs, axis)
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("sizes", [[1] * 30, [0, 3, 0, 1, 7, 2, 11], [3] * 10])
+def test_chunks_give_the_whole_sequence(name, sizes):
+    model, x = randomize(nn.Sequential(*MODELS[name]())), normal(3, 3, 31)
+    stream = nn.Stream(model)
+    assert_same(streamed(stream, x, sizes, 2), model(x))
+    stream.reset()
+    assert_same(streamed(stream, x[:1], sizes, 2), model(x[:1]))
+
+
+def test_every_place_of_the_time_axis():
+    rnn, x = nn.LSTM(3, 2, **F64), normal(9, 3, 3)
+    words = nn.Sequential(nn.Embedding(9, 3, **F64), nn.RNN(3, 2, batch_first=True, **F64))
+    tokens = np.arange(18).reshape(2, 9) % 7
+    assert_same(streamed(nn.Stream(rnn), x, [3, 1], 0), rnn(x)[0])
+    assert_same(streamed(nn.Stream(rnn), x[:, 0], [3, 1], 0), rnn(x[:, 0])[0])
+    assert_same(streamed(nn.Stream(causal(3)), x[:, 0].T, [3, 1], 1), causal(3)(x[:, 0].T))
+    assert_same(streamed(nn.Stream(words), tokens, [2, 1], 1), words(tokens))
+    assert_same(streamed(nn.Stream(words), tokens[0], [2, 1], 0), words(tokens[0]))
+
+
+def test_a_failed_chunk_and_a_copy_leave_the_state_as_it_was():
+    model, x = nn.Sequential(*MODELS["recurrent"]()), normal(2, 3, 12)
+    stream = nn.Stream(model)
+    stream(x[..., :4])
+    with pytest.raises(ValueError, match="batch and channels of the first"):
+        stream(x[:1, :, 4:])
+    for each in (copy.deepcopy(stream), stream):
+        assert_same(each(x[..., 4:]), model(x)[..., 2:])
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.Conv1d(3, 3, 3),
+        nn.Conv1d(3, 3, 3, padding="same"),
+        causal(3, padding_mode="reflect"),
+        nn.ConvTranspose1d(3, 3, 2),
+        nn.Conv2d(3, 3, 1),
+        nn.MaxPool1d(2),
+        nn.GRU(3, 3, bidirectional=True),
+    ],
+    ids=repr,
+)
+def test_a_layer_that_cannot_stream_is_named(layer):
+    with pytest.raises(ValueError, match=rf"'inner\.1', {type(layer).__name__}\("):
+        nn.Stream(Custom(None, inner=[nn.ReLU(), layer]))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.Flatten(),
+        nn.Linear(4, 4),
+        Clip(),
+        Custom(lambda _, x: x[..., 1:] - x[..., :-1]),
+        Custom(lambda _, x: x + np.arange(4.0)),
+        Custom(lambda _, x: x - x.mean(-1, keepdims=True)),
+        Custom(lambda _, x: np.cumsum(x, -1)),
+    ],
+)
+def test_other_ways_of_mixing_steps_are_refused(layer):
+    with pytest.raises((TypeError, ValueError), match=r"time|stream"):
+        nn.Stream(nn.Sequential(causal(2), layer))(normal(2, 3, 4))
+
+
+def test_a_window_gets_the_gradients_of_its_own_steps():
+    model, x, carry = nn.Sequential(causal(4, 2), nn.Tanh()), normal(2, 3, 12), Carry(2)
+    trace(model, (x[..., :5],), {}, carry=carry)
+    window = trace(model, (x[..., 5:],), {"lengths": [7, 2]}, record=True, carry=carry)
+    y, backward = model.vjp(x, lengths=[12, 7])
+    assert_same(window.output, y[..., 3:])
+    assert window.steps.lengths.tolist() == [3, 1]
+    dy = normal(*y.shape) * (np.arange(6) >= 3)
+    (dx, grads), (expected_dx, expected) = window.backward(dy[..., 3:]), backward(dy)
+    assert_same(dx, expected_dx[..., 5:])
+    assert_same(grads["0.weight"], expected["0.weight"])
