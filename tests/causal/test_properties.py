@@ -48,7 +48,7 @@ ODD_COLUMNS = [
     *(TABLE["t"].astype(code) for code in ("?", "i1", "u8", ">i4", "f2", "g", "c8", "S1", "U1")),
     *(TABLE["t"].astype(code) for code in ("M8[D]", "m8[s]", "O", "V8")),
     *(pd.Series(TABLE["m"]).astype(code) for code in ("category", "Int8", "boolean", "string")),
-    *(pl.Series(TABLE["z"]).cast(kind) for kind in (pl.Boolean, pl.String, pl.Date, pl.Float32)),
+    *(pl.Series(TABLE["z"]).cast(kind) for kind in (pl.Boolean, pl.String, pl.Date, pl.Decimal(9))),
     *(np.ones((SIZE, 1)), np.ones(SIZE - 1), np.ma.masked_equal(TABLE["t"], 0), 1, None, "text"),
 ]
 
