@@ -333,6 +333,8 @@ cdef class Resampling:
         with nogil:
             status = cfund_resample(
                 context(), source.dtype, &layer, source.data, out, marks, workspace.data, size)
+        if status and winners is not None:  # The size query has checked all else.
+            raise ValueError("a maximum in float32 has gradients for windows of up to 2**24 cells")
         check(status)
         return y, winners
 

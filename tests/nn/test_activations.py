@@ -108,6 +108,21 @@ def test_softmax_with_lengths_keeps_off_the_time_axis():
         nn.Sequential(nn.MaxPool1d(2), nn.Softmax(2))(x, lengths=[6, 3])
 
 
+@pytest.mark.parametrize("activation", [None, nn.SiLU(), nn.Softplus(2, 1), nn.Softmax(1)])
+def test_add_is_a_sum_and_then_the_activation(activation):
+    class Residual(nn.Module):
+        def __init__(self):
+            self.inner, self.outer = nn.Tanh(), activation
+
+        def forward(self, x):
+            return nn.add(x, self.inner(x), self.outer)
+
+    x, dy, outer = normal((2, 5, 40)), normal((2, 5, 40), seed=1), activation or nn.Identity()
+    assert np.array_equal(Residual()(x), outer(x + nn.Tanh()(x)))
+    assert np.array_equal(nn.add(x, x[0], activation), outer(x + x[0]))
+    check_slope(Residual(), x, dy, Residual().vjp(x)[1](dy)[0])
+
+
 @pytest.mark.parametrize("make", [nn.GELU, lambda: nn.Softmax(1), lambda: nn.LogSoftmax(-1)])
 def test_same_bits_at_any_thread_count(make):
     check_same_bits(make, normal((5, 21, 31, 33), np.float32))
@@ -117,6 +132,7 @@ def test_same_bits_at_any_thread_count(make):
     ("call", "error", "message"),
     [
         (lambda: nn.ReLU()([1, 2]), TypeError, "must hold floats"),
+        (lambda: nn.add([1.0], [2.0], "relu"), TypeError, "must be a layer"),
         (lambda: nn.GELU("fast"), ValueError, "approximate"),
         (lambda: nn.LeakyReLU(np.nan), ValueError, "negative_slope"),
         (lambda: nn.Softplus(0), ValueError, "beta"),

@@ -200,6 +200,7 @@ def test_a_padded_record_gives_what_it_gives_alone(layer):
         (lambda: nn.MaxPool2d(3)(np.ones((1, 1, 2, 9))), "too small"),
         (lambda: nn.MaxPool2d(2)(np.ones((4, 4))), r"\(N, C, H, W\)"),
         (lambda: nn.AdaptiveAvgPool1d(1)(np.ones((1, 1, 0))), "spatial sizes"),
+        (lambda: nn.MaxPool1d(2**24 + 1).vjp(np.zeros((1, 2**24 + 1), "f4")), "windows of up to"),
         (lambda: nn.Upsample(), "one of size and scale_factor"),
         (lambda: nn.Upsample(scale_factor=-2), "scale_factor"),
         (lambda: nn.Upsample(scale_factor=2, mode="bilinear"), "mode"),

@@ -55,6 +55,7 @@ from cfund.nn._pooling import (
 from cfund.nn._predict import evaluate, predict
 from cfund.nn._recurrent import GRU, LSTM, RNN
 from cfund.nn._resampling import Upsample
+from cfund.nn._residual import add
 from cfund.nn._schedules import CosineSchedule, LinearSchedule, StepSchedule
 from cfund.nn._sequence_models import SequenceLogProb, generate, sequence_log_prob
 from cfund.nn._sequential import Sequential, chain
@@ -129,6 +130,7 @@ __all__ = [
     "Unflatten",
     "Upsample",
     "accuracy",
+    "add",
     "binary_accuracy",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
