@@ -37,7 +37,7 @@ class BasicBlock(nn.Module):
     def forward(self, x):
         # chain calls the layers in turn, and folds each BatchNorm and ReLU into its convolution.
         y = nn.chain(x, self.conv1, self.bn1, self.relu, self.conv2, self.bn2)
-        return self.relu(y + self.downsample(x))
+        return nn.add(y, self.downsample(x), self.relu)
 
 
 def resnet18(classes=1000):

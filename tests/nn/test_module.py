@@ -244,3 +244,32 @@ def test_threads_can_infer_and_differentiate_one_model_at_once():
     with ThreadPoolExecutor(4) as pool:
         for index, result in enumerate(pool.map(work, range(200))):
             assert_same(result, expected if index % 2 else dx)
+
+
+def test_gradients_share_no_memory():
+    model, dy = Custom(lambda self, x: x + self.a + self.b, a=np.ones(2), b=np.ones(2)), np.ones(2)
+    grads = model.vjp(np.ones(2))[1](dy)[1]
+    grads["a"] *= 0
+    assert grads["b"].all()
+    assert dy.all()
+
+
+def test_a_counter_loads_from_whole_floats():
+    layer = nn.BatchNorm1d(2)
+    layer.load_state_dict({"num_batches_tracked": [3.0]}, strict=False)
+    assert layer.num_batches_tracked == 3
+    with pytest.raises(ValueError, match="whole numbers"):
+        layer.load_state_dict({"num_batches_tracked": 0.5}, strict=False)
+
+
+def test_forward_may_come_from_a_mixin_but_call_cannot_be_replaced():
+    class Doubling:
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    class Doubled(Doubling, nn.ReLU):
+        pass
+
+    assert nn.Sequential(Doubled()).vjp([1.0])[1]([1.0])[0] == 2
+    with pytest.raises(TypeError, match="must define forward"):
+        type("Called", (nn.Module,), {"__call__": lambda self, x: x})

@@ -133,3 +133,23 @@ def test_a_window_gets_the_gradients_of_its_own_steps():
     (dx, grads), (expected_dx, expected) = window.backward(dy[..., 3:]), backward(dy)
     assert_same(dx, expected_dx[..., 5:])
     assert_same(grads["0.weight"], expected["0.weight"])
+
+
+@pytest.mark.parametrize("sizes", [[1, 1, 3], [3, 1, 1]])
+def test_one_step_survives_a_reshape_that_adds_an_axis_of_one(sizes):
+    x, rnn = normal(1, 7), nn.GRU(1, 1, batch_first=True, **F64)
+    for model in (
+        nn.Sequential(nn.Unflatten(1, (-1, 1)), rnn, nn.Flatten()),
+        nn.Sequential(nn.Unflatten(1, (-1, 1)), nn.Linear(1, 1, **F64), rnn, nn.Flatten()),
+        nn.Sequential(nn.Unflatten(1, (1, -1)), nn.Conv1d(1, 1, 1, **F64), nn.Transpose(), rnn),
+    ):
+        assert_same(streamed(nn.Stream(model), x, sizes, 1), model(x))
+
+
+def test_outputs_belong_to_the_caller_and_changes_to_the_model_count():
+    model = nn.Sequential(nn.LSTM(3, 2, **F64))
+    x, stream = normal(5, 1, 3), nn.Stream(model)
+    for step in range(3):
+        stream(x[step : step + 1])[...] = np.nan
+    model.append(nn.Tanh())
+    assert_same(streamed(stream, x[3:], [1], 0), model(x)[3:])

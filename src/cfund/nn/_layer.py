@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
@@ -59,7 +59,7 @@ class BuiltIn(Module):
 
     Assigning an array of floats makes a parameter, and `register_buffer` a buffer. Both are read
     from ``self._arrays`` (faster than the attribute) and replaced by assignment, which checks the
-    shape. Keep what follows from them, such as packed weights, in ``self._cache``: it is emptied
+    shape. Keep what follows from them, such as packed weights, in ``self._cache``: it is replaced
     when any attribute or array changes, and is not pickled. A layer that draws random numbers
     keeps a generator in ``self.rng``, where checkpoints find it.
     """
@@ -69,15 +69,11 @@ class BuiltIn(Module):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        if not cls.__module__.startswith("cfund.nn.") and vars(cls).keys() & {"forward", "vjp"}:
+        if cls._own_vjp or cls._user_defines("forward"):
             cls._plain = False
-            cls.__call__ = vars(cls).get("__call__", Module.__call__)  # type: ignore[method-assign]
+            cls.__call__ = Module.__call__  # type: ignore[method-assign]
             if not cls._own_vjp:
                 cls.vjp = Module.vjp  # type: ignore[method-assign]
-
-    def named_children(self) -> Iterator[tuple[str, Module]]:
-        """Yield the modules inside this one: none, unless a subclass adds them."""
-        return iter(()) if self._plain else super().named_children()
 
     def __setattr__(self, name: str, value: Any) -> None:
         old, shape = self._arrays.get(name), self._shape_of(name)
@@ -258,12 +254,14 @@ class Layer(BuiltIn):
     def _check_time(self, steps: Steps, ndim: int) -> Steps:
         if self._time is Time.NONE:
             raise steps.refusal(f"use {self!r}, which does not work on sequences,")
+        if self._time is Time.FEATURES and steps.axis == ndim - 1 and steps.alike:
+            steps = steps._replace(axis=steps.alike[0], alike=())
         if self._time is Time.FEATURES and ndim - 1 in (steps.axis, steps.batch):
             raise TimeAxisError(
                 f"{self!r} mixes the last axis, which holds time; nn.Transpose swaps two axes"
             )
         if self._needs_time_axis:
-            steps.require(self, 2 if self._time is Time.STATISTICS else max(ndim - 1, 1), 0)
+            return steps.require(self, 2 if self._time is Time.STATISTICS else max(ndim - 1, 1), 0)
         return steps
 
     def _steps_after(self, steps: Steps) -> Steps | None:
@@ -362,7 +360,7 @@ class SequenceLayer(BuiltIn):
         axis = int(self.batch_first and x.ndim == 3)
         steps = x.binding
         if steps is not None:
-            steps.require(self, axis, 1 - axis)
+            steps = steps.require(self, axis, 1 - axis)
             run.time_checks += 1
             lengths = steps.lengths if lengths is None else lengths
         run.layers_run += 1

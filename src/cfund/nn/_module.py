@@ -82,8 +82,13 @@ class Module:
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        if "vjp" in vars(cls) and not cls.__module__.startswith("cfund.nn."):
-            cls._own_vjp = True
+        if cls._user_defines("__call__"):  # `vjp` would pass it by.
+            raise TypeError(f"{cls.__name__} must define forward, not __call__")
+        cls._own_vjp = cls._user_defines("vjp")
+
+    @classmethod
+    def _user_defines(cls, method: str) -> bool:
+        return not getattr(getattr(cls, method), "__module__", "").startswith("cfund.nn.")
 
     # ---- Running ----
 
@@ -216,7 +221,11 @@ class Module:
         """Keep a sealed, C-ordered array; one that is so already keeps its identity."""
         self._arrays[name] = retain(array) if array.flags.c_contiguous else seal(array.copy())
         vars(self).pop(name, None)
-        self._cache.clear()
+        self._forget()
+
+    def _forget(self) -> None:
+        # A new dict, so that a thread still packing the old weights puts them in the old one.
+        vars(self)["_cache"] = {}
 
     def __setattr__(self, name: str, value: Any) -> None:
         if hasattr(getattr(type(self), name, None), "__set__"):  # A property decides for itself.
@@ -238,7 +247,7 @@ class Module:
         self._changed()
 
     def _changed(self) -> None:
-        self._cache.clear()
+        self._forget()
         revision[0] = object()
 
     def __getattr__(self, name: str) -> Any:
@@ -247,7 +256,8 @@ class Module:
             return super().__getattribute__(name)
         run = current_run()
         if run is not None and (node := run.parameters.get(id(array))) is not None:
-            return Box(run, array, node)  # So that no use of it in `forward` escapes the tape.
+            # A box, so that no use escapes the tape. Its gradient is copied, as it may be `dy`.
+            return Box(run, array, node).derive(array, np.array, None)
         return array
 
     def __dir__(self) -> list[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -30,16 +30,25 @@ class Slot:
         self.value = seal(fresh)
         for module, attribute in self.places:
             module._arrays[attribute] = self.value
-            module._cache.clear()
+            module._forget()
 
 
-def walk(module: Module, name: str = "", above: tuple[Module, ...] = ()) -> Iterator[Any]:
-    """Yield (name, module) for `module` and all below it; a shared one comes once for each name."""
-    yield name, module
-    above = (*above, module)
-    for key, child in module.named_children():
-        if child not in above:  # A reference back to an owner is no child.
-            yield from walk(child, f"{name}.{key}" if name else key, above)
+def walk(model: Module) -> list[tuple[str, Module]]:
+    """Return (name, module) for `model` and all below it; a shared one comes once for each name."""
+    found: list[tuple[str, Module]] = []
+    _visit(model, "", (), found)
+    return found
+
+
+def _visit(
+    module: Module, name: str, above: tuple[int, ...], found: list[tuple[str, Module]]
+) -> None:
+    found.append((name, module))
+    if not module._plain:
+        above = (*above, id(module))
+        for key, child in module.named_children():
+            if id(child) not in above:  # A reference back to an owner is no child.
+                _visit(child, f"{name}.{key}" if name else key, above, found)
 
 
 def slots(model: Module) -> dict[str, Slot]:
@@ -61,15 +70,19 @@ def slots(model: Module) -> dict[str, Slot]:
 
 def converted(value: Any, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """Return a new C-ordered copy of `value` in `dtype`; it must have `shape`."""
-    array = as_array(value, name, "biuf" if dtype.kind == "f" else "biu")
+    array = as_array(value, name)
+    if array.shape == (1,) and not shape:  # As np.ascontiguousarray leaves a scalar.
+        array = array[0]
     if array.shape != shape:
         raise ValueError(f"{name} must have shape {shape}, got {array.shape}")
     copy = empty(shape, dtype)
     try:
-        with np.errstate(over="raise"):
+        with np.errstate(over="raise", invalid="ignore"):
             copy[...] = array
     except FloatingPointError:
         raise ValueError(f"{name} has values too large for {dtype}") from None
+    if dtype.kind != "f" and not np.array_equal(copy, array):
+        raise ValueError(f"{name} must hold whole numbers that fit {dtype}")
     return copy
 
 

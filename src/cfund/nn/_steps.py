@@ -32,6 +32,7 @@ class Steps(NamedTuple):
     # Steps that are not binding change no result. They only tell `fit` where the output is padded,
     # for a module that hands `lengths` to its layers by itself.
     binding: bool = True
+    alike: tuple[int, ...] = ()  # Where a reshape may have put a single step, other than `axis`.
 
     def padding(self, shape: Shape) -> Array | None:
         """Return a (batch, time) array that is true on padding, or None if there is none."""
@@ -53,13 +54,14 @@ class Steps(NamedTuple):
         self.leading(copy)[padding] = 0
         return copy
 
-    def require(self, layer: object, axis: int, batch: int) -> None:
-        """Check that time and the batch lie on the axes where `layer` takes them."""
-        if self.axis != axis or self.batch not in (None, batch):
+    def require(self, layer: object, axis: int, batch: int) -> Steps:
+        """Return the steps, which must have time and the batch where `layer` takes them."""
+        if axis not in (self.axis, *self.alike) or self.batch not in (None, batch):
             raise TimeAxisError(
                 f"{layer!r} takes time on axis {axis}, but its input has time on axis {self.axis}; "
                 "nn.Transpose swaps two axes"
             )
+        return self._replace(axis=axis, alike=()) if self.alike else self
 
     def refusal(self, action: str) -> ValueError:
         """Return the error for an operation that cannot respect these steps."""
@@ -73,7 +75,8 @@ class Steps(NamedTuple):
         batch = None if self.batch is None else places[self.batch]
         if axis is None or (batch is None) != (self.batch is None):
             raise self.refusal(f"{action} the {'time' if axis is None else 'batch'} axis")
-        return self._replace(axis=axis, batch=batch)
+        alike = tuple(place for i in self.alike if (place := places[i]) is not None)
+        return self._replace(axis=axis, batch=batch, alike=alike)
 
     def reshaped(self, old: Shape, new: Shape) -> Steps:
         """Follow a reshape, which must leave time and the batch as axes of their own."""
@@ -85,7 +88,9 @@ class Steps(NamedTuple):
             fits = [j for j, other in enumerate(outline) if other == mark and j not in places]
             # Axes of size 1 look alike: the last one stays last, and others keep their order.
             places.append(None if not fits else fits[-1] if 0 < i == len(old) - 1 else fits[0])
-        return self.moved(places, "reshape")
+        steps = self.moved(places, "reshape")
+        twins = [j for j, mark in enumerate(outline) if mark == outline[steps.axis]]
+        return steps._replace(alike=tuple(j for j in twins if j not in places))
 
     def indexed(self, key: tuple[Any, ...]) -> Steps | None:
         """Follow an index with one item for each axis (and None for new ones)."""

@@ -64,7 +64,7 @@ def follow_time(
             run.states = dict(states)
             for inner, arrays in statistics:
                 inner._arrays.update(arrays)
-                inner._cache.clear()
+                inner._forget()
             if not wrong_axis and (run.time_checks > checks or not needs_time):
                 raise
     raise max(failures, key=lambda failure: failure[0])[1]  # The guess that went furthest.

@@ -77,12 +77,13 @@ def trace(
         carry=carry,
         observe=observe,
     )
-    parameters: dict[str, Box] = {}
+    parameters: dict[str, _End] = {}
     if record:
-        for name, slot in slots(model).items():
+        found = slots(model)
+        for node, (name, slot) in zip(run.new_nodes(len(found)), found.items(), strict=True):
             if slot.trainable:
-                parameters[name] = Box(run, slot.value, run.new_nodes()[0])
-                run.parameters[id(slot.value)] = parameters[name].node
+                parameters[name] = _End(node, slot.value.shape, slot.value.dtype)
+                run.parameters[id(slot.value)] = node
             else:
                 run.parameters.setdefault(id(slot.value), None)
     inputs = tuple(_box_input(run, arg, record and need_dx) for arg in args)
@@ -135,7 +136,7 @@ def _box_output(run: Run, y: Any) -> Any:
 
 
 class _End(NamedTuple):
-    """What `backward` needs of an input or output, without keeping its array alive."""
+    """What `backward` needs of an input, output or parameter, without keeping its array alive."""
 
     node: Node
     shape: Shape
@@ -143,7 +144,7 @@ class _End(NamedTuple):
 
 
 def _backward(
-    run: Run, inputs: tuple[Any, ...], parameters: dict[str, Box], output: Any
+    run: Run, inputs: tuple[Any, ...], parameters: dict[str, _End], output: Any
 ) -> Callable[..., tuple[Any, dict[str, Array]]]:
     def outline(tree: Any) -> tuple[Any, list[_End | None]]:
         ends = [
@@ -153,7 +154,6 @@ def _backward(
 
     input_tree, input_ends = outline(inputs[0] if len(inputs) == 1 else inputs)
     output_tree, output_ends = outline(output)
-    parameter_ends = dict(zip(parameters, outline(parameters)[1], strict=True))
 
     def backward(dy: Any = None, *more: Any) -> tuple[Any, dict[str, Array]]:
         # Several outputs take their gradients as one tuple, or one by one with the last left out.
@@ -169,17 +169,12 @@ def _backward(
         ]
         gradients = run.replay([end and end.node for end in output_ends], seeds)
 
-        def gradient(end: _End | None) -> Array | None:
-            if end is None or end.node is None:
-                return None
-            found = gradients.get(end.node)
+        def gradient(end: _End) -> Array:
+            found = None if end.node is None else gradients.get(end.node)
             return np.zeros(end.shape, end.dtype) if found is None else found
 
-        dx = iter(map(gradient, input_ends))
-        grads: dict[str, Any] = {
-            name: np.asarray(gradient(end), end and end.dtype)
-            for name, end in parameter_ends.items()
-        }
+        dx = iter([None if not end or end.node is None else gradient(end) for end in input_ends])
+        grads = {name: np.asarray(gradient(end), end.dtype) for name, end in parameters.items()}
         return map_leaves(lambda _: next(dx), input_tree), grads
 
     return backward
