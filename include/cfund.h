@@ -98,6 +98,8 @@ typedef struct {
     int direct;
     /* The layouts that the source and the target will have. They affect only the speed. */
     int source_channels_last, target_channels_last;
+    /* The weights will serve many calls, and cfund_conv_pack will prepare them once. */
+    int prepacked;
 } cfund_conv_shape;
 
 typedef enum {
@@ -122,13 +124,14 @@ ptrdiff_t cfund_conv_packed_bytes(const cfund_conv_plan *plan);
 /* Plans for the same pass, weights and options can share packed weights if this is equal. */
 int cfund_conv_packing(const cfund_conv_plan *plan);
 
-/* Rearranges the weights for cfund_conv_run. bias is NULL, or has one value a target channel. */
+/* Prepares weights for a `prepacked` plan. bias is NULL, or has one value a target channel. */
 cfund_status cfund_conv_pack(const cfund_conv_plan *plan, const void *w, const void *bias,
                              void *packed, void *workspace, ptrdiff_t workspace_bytes);
 
-/* Runs a forward or a transposed pass, and applies the activation. w is what was packed. */
+/* Runs a forward or a transposed pass, and applies the activation. A `prepacked` plan needs
+ * `packed`, made from the same w and bias; others ignore it. */
 cfund_status cfund_conv_run(const cfund_conv_plan *plan, const cfund_tensor *source, const void *w,
-                            const void *packed, cfund_activation activation,
+                            const void *bias, const void *packed, cfund_activation activation,
                             const cfund_tensor *target, void *workspace, ptrdiff_t workspace_bytes);
 
 /* Overwrites dw, and dbias unless it is NULL. */

@@ -35,7 +35,7 @@ cdef extern from "cfund.h" nogil:
         ptrdiff_t stride[3]
         ptrdiff_t dilation[3]
         ptrdiff_t pad[3]
-        int direct, source_channels_last, target_channels_last
+        int direct, source_channels_last, target_channels_last, prepacked
 
     ctypedef enum cfund_conv_pass:
         CFUND_CONV_FORWARD
@@ -57,9 +57,9 @@ cdef extern from "cfund.h" nogil:
         const cfund_conv_plan *plan, const void *w, const void *bias, void *packed,
         void *workspace, ptrdiff_t workspace_bytes)
     cfund_status cfund_conv_run(
-        const cfund_conv_plan *plan, const cfund_tensor *source, const void *w, const void *packed,
-        cfund_activation activation, const cfund_tensor *target, void *workspace,
-        ptrdiff_t workspace_bytes)
+        const cfund_conv_plan *plan, const cfund_tensor *source, const void *w, const void *bias,
+        const void *packed, cfund_activation activation, const cfund_tensor *target,
+        void *workspace, ptrdiff_t workspace_bytes)
     cfund_status cfund_conv_weight_gradient(
         const cfund_conv_plan *plan, const cfund_tensor *x, const cfund_tensor *dy, void *dw,
         void *dbias, void *workspace, ptrdiff_t workspace_bytes)
@@ -97,12 +97,13 @@ cdef class Plan:
     cdef cnp.npy_intp result_shape[5]
     cdef cnp.npy_intp weight_count
     cdef ptrdiff_t workspace_bytes
-    cdef readonly tuple packing  # Plans can share packed weights if this is equal.
+    cdef readonly tuple packing  # Plans can share prepared weights if this is equal.
 
     def __cinit__(
         self, int which, bint single, tuple x_shape not None, tuple y_shape not None,
         tuple kernel not None, tuple stride not None, tuple dilation not None, tuple pad not None,
         ptrdiff_t groups, bint direct, bint source_channels_last, bint target_channels_last,
+        bint prepacked,
     ):
         cdef int rank = len(kernel)
         cdef cfund_conv_shape *s = &self.shape
@@ -110,7 +111,7 @@ cdef class Plan:
             raise ValueError(f"a kernel has at most 3 axes, got {rank}")
         s.dtype = CFUND_FLOAT32 if single else CFUND_FLOAT64
         s.batch, s.in_channels, s.out_channels = x_shape[0], x_shape[1], y_shape[1]
-        s.groups, s.direct = groups, direct
+        s.groups, s.direct, s.prepacked = groups, direct, prepacked
         s.source_channels_last, s.target_channels_last = source_channels_last, target_channels_last
         to_three_axes(s.input, x_shape[2:], rank, 1)
         to_three_axes(s.output, y_shape[2:], rank, 1)
@@ -126,8 +127,11 @@ cdef class Plan:
         self.workspace_bytes = cfund_conv_workspace_bytes(self.plan)
         self.weight_count = s.out_channels * (s.in_channels // groups)
         self.weight_count *= s.kernel[0] * s.kernel[1] * s.kernel[2]
-        self.packing = (which, cfund_conv_packing(self.plan), cfund_conv_packed_bytes(self.plan))
         w_shape = (s.out_channels, s.in_channels // groups, *kernel)
+        self.packing = (
+            which, cfund_conv_packing(self.plan), single, prepacked, w_shape, groups, stride,
+            dilation,
+        )
         for i in range(self.ndim):
             self.result_shape[i] = (y_shape, x_shape, w_shape)[which][i]
 
@@ -139,30 +143,34 @@ cdef class Plan:
         """The name of the algorithm that the cost model chose."""
         return cfund_conv_algorithm(self.plan).decode()
 
-    def pack(self, cnp.ndarray weight not None, cnp.ndarray bias, activation):
-        """Prepare weights for `run`."""
-        cdef Packed packed = Packed.__new__(Packed)
-        cdef const void *w = contiguous(weight, self.shape.dtype, self.weight_count)
-        cdef const void *b = NULL
+    def prepare(self, cnp.ndarray weight not None, cnp.ndarray bias, activation):
+        """Return weights for `run`, packed now if the plan is prepacked."""
+        cdef Weights weights = Weights.__new__(Weights)
+        weights.arrays = (weight, bias)
+        weights.w = contiguous(weight, self.shape.dtype, self.weight_count)
         if bias is not None:
-            b = contiguous(bias, self.shape.dtype, self.result_shape[1])
-        packed.weight, packed.activation = weight, to_activation(activation)
-        packed.block = allocate(cfund_conv_packed_bytes(self.plan))
+            weights.bias = contiguous(bias, self.shape.dtype, self.result_shape[1])
+        weights.activation = to_activation(activation)
+        if self.shape.prepacked:
+            self.pack(weights)
+        weights.packing = self.packing
+        return weights
+
+    cdef pack(self, Weights weights):
+        weights.block = allocate(cfund_conv_packed_bytes(self.plan))
+        weights.packed = weights.block.data
         cdef Block workspace = allocate(self.workspace_bytes)
         cdef cfund_status status
         with nogil:
             status = cfund_conv_pack(
-                self.plan, w, b, packed.block.data, workspace.data, workspace.size
+                self.plan, weights.w, weights.bias, weights.packed, workspace.data, workspace.size
             )
         check(status)
-        packed.packing = self.packing
-        return packed
 
-    def run(self, cnp.ndarray source not None, Packed packed not None):
+    def run(self, cnp.ndarray source not None, Weights weights not None):
         """Return the target of a forward or a transposed pass."""
-        if packed.packing is not self.packing and packed.packing != self.packing:
-            raise ValueError("the weights were packed for another kind of plan")
-        cdef const void *w = contiguous(packed.weight, self.shape.dtype, self.weight_count)
+        if weights.packing is not self.packing and weights.packing != self.packing:
+            raise ValueError("the weights were prepared for another kind of plan")
         cdef cfund_tensor source_tensor, target_tensor
         to_tensor(source, self.shape.dtype, &source_tensor)
         target = new_array(
@@ -173,8 +181,8 @@ cdef class Plan:
         cdef cfund_status status
         with nogil:
             status = cfund_conv_run(
-                self.plan, &source_tensor, w, packed.block.data, packed.activation, &target_tensor,
-                workspace.data, workspace.size,
+                self.plan, &source_tensor, weights.w, weights.bias, weights.packed,
+                weights.activation, &target_tensor, workspace.data, workspace.size,
             )
         check(status)
         return target
@@ -201,10 +209,12 @@ cdef class Plan:
 
 @cython.final
 @cython.auto_pickle(False)
-cdef class Packed:
-    """Weights, bias and activation, arranged by `Plan.pack`."""
+cdef class Weights:
+    """Weights, bias and activation, as `Plan.prepare` leaves them."""
 
+    cdef tuple arrays, packing
     cdef Block block
-    cdef cnp.ndarray weight
+    cdef const void *w
+    cdef const void *bias
+    cdef void *packed
     cdef cfund_activation activation
-    cdef tuple packing

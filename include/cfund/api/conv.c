@@ -88,18 +88,19 @@ static cfund_status launch(void (*kernel)(conv_call *), conv_call *call, void *w
 }
 
 static int takes_weights(const conv_plan *plan, const void *w, const void *packed) {
-    return plan && plan->pass != CFUND_CONV_WEIGHT_GRADIENT && w && packed && is_aligned(packed);
+    return plan && plan->pass != CFUND_CONV_WEIGHT_GRADIENT && w &&
+           (!plan->shape.prepacked || (packed && is_aligned(packed)));
 }
 
 cfund_status cfund_conv_pack(const cfund_conv_plan *plan, const void *w, const void *bias,
                              void *packed, void *workspace, ptrdiff_t workspace_bytes) {
-    if (!takes_weights(plan, w, packed)) return CFUND_BAD_ARGUMENT;
+    if (!takes_weights(plan, w, packed) || !plan->shape.prepacked) return CFUND_BAD_ARGUMENT;
     conv_call call = {.plan = plan, .weights = w, .bias = bias, .packed = packed};
     return launch(plan->kernels->conv->pack, &call, workspace, workspace_bytes);
 }
 
 cfund_status cfund_conv_run(const cfund_conv_plan *plan, const cfund_tensor *source, const void *w,
-                            const void *packed, cfund_activation activation,
+                            const void *bias, const void *packed, cfund_activation activation,
                             const cfund_tensor *target, void *workspace,
                             ptrdiff_t workspace_bytes) {
     if (!takes_weights(plan, w, packed) || (unsigned)activation.kind >= CFUND_ACTIVATION_COUNT)
@@ -111,6 +112,7 @@ cfund_status cfund_conv_run(const cfund_conv_plan *plan, const cfund_tensor *sou
                       .source = source,
                       .target = target,
                       .weights = w,
+                      .bias = bias,
                       .packed = (void *)packed,
                       .activation = activation};
     return launch(plan->kernels->conv->run, &call, workspace, workspace_bytes);

@@ -18,11 +18,8 @@
 /* The batch is axis 0, with a kernel of one tap. */
 enum { CONV_AXES = 4, CONV_WIDTH_AXIS = 3, WINOGRAD_POINTS = 6, WINOGRAD_MOST_OUTPUTS = 32 };
 
-/* The depthwise kernel slides up to this many taps over a segment of up to this many outputs. */
-enum { SLIDE_TAPS = 4, SLIDE_OUTPUTS = 8 };
-
-/* Packing turns this many weights of each of a vector of channels at a time. */
-enum { PACK_BUFFER_ROWS = 256 };
+/* So few channels are read straight from their planes, since they would not fill a transpose. */
+enum { FEW_CHANNELS = 4 };
 
 /* The first two sum in the same order, so choosing between them changes no bits. */
 typedef enum {
@@ -73,6 +70,12 @@ typedef struct {
     ptrdiff_t source, length, witnesses;
 } winograd_run;
 
+/* Taps of a depthwise kernel's row that lie one output step apart. Of the cells at that spacing
+ * from `source`, those from `begin` up to `end` exist. */
+typedef struct {
+    ptrdiff_t source, first_tap, taps, begin, end;
+} slide_term;
+
 struct cfund_conv_plan {
     cfund_context *context;
     const cfund_kernels *kernels;
@@ -82,7 +85,10 @@ struct cfund_conv_plan {
 
     int transposed; /* in a weight gradient: dy is the source, so vectors run over x's channels */
     int dense_rows; /* planar: stages a run for each tap, so that no position is wasted */
-    int is_phased;  /* some period is above 1 */
+    int planar_source;  /* the staged source holds one plane a channel */
+    int packs_by_slice; /* weights too large for the cache are packed a slice at a time, by its task
+                         */
+    int is_phased;      /* some period is above 1 */
     conv_axis axes[CONV_AXES];
     ptrdiff_t groups, sources, targets; /* the last two are channels a group */
     ptrdiff_t taps, phases;
@@ -114,10 +120,10 @@ struct cfund_conv_plan {
     } matrix;
     ptrdiff_t packed_bias, chunk_size; /* where the bias starts; one chunk's sums, bias included */
 
-    /* Offsets in bytes into one worker's scratch memory. The chunks' sums follow all workers'. */
+    /* Offsets in bytes into one worker's scratch memory. */
     struct {
         ptrdiff_t source, target, source_list, target_list, tap_list;
-        ptrdiff_t tiles, terms, runs, planes, target_planes, sums, exact, weights, bytes;
+        ptrdiff_t tiles, terms, runs, planes, target_planes, sums, exact, weights, packed, bytes;
     } scratch;
     ptrdiff_t workspace_bytes, packed_bytes;
 };
@@ -145,6 +151,11 @@ void cfund_conv_choose(conv_plan *plan);
 
 static inline int is_planar(const conv_plan *plan) {
     return plan->algorithm == CONV_PLANAR || plan->algorithm == CONV_SHIFT_ADD;
+}
+
+/* Packing transposes the weights of this many source channels at a time. */
+static inline ptrdiff_t sources_to_turn(const conv_plan *plan) {
+    return least(plan->sources, plan->taps == 1 ? 64 : plan->taps <= 64 ? 16 : 1);
 }
 
 static inline conv_phase phase_of(const conv_plan *plan, int axis, ptrdiff_t phase) {

@@ -39,8 +39,8 @@ static double product_cycles(const conv_plan *p, ptrdiff_t rows, ptrdiff_t cols,
 static double move_cycles(const conv_plan *p, ptrdiff_t channels, int channels_last) {
     const double share = (double)channels / p->kernels->lanes;
     const int planar = is_planar(p);
-    if (channels_last != planar || channels == 1) return 1.5 * share;
-    return channels <= p->kernels->lanes / 8 ? (double)channels : 4.5 * vectors(p, channels);
+    if (channels_last != planar || channels <= (planar ? 1 : FEW_CHANNELS)) return 1.5 * share;
+    return channels <= p->kernels->lanes / 8 ? (double)channels : 6 * vectors(p, channels);
 }
 
 static double winograd_cycles(const conv_plan *p) {
@@ -96,12 +96,16 @@ static double plan_cycles(const conv_plan *p, int source_channels_last, int targ
     const ptrdiff_t sources = p->slice_groups * p->slice_sources;
     const ptrdiff_t targets = p->slice_groups * p->slice_targets;
     const double points = (double)block_points(p);
+    /* Planes of every other cell are filled one element at a time. */
+    const int is_picked =
+        is_planar(p) && p->axes[CONV_WIDTH_AXIS].step > 1 && !source_channels_last;
     /* Planes with gaps between their rows are copied out row by row. */
     const int has_gaps = is_planar(p) && planar_span(p) != block_points(p);
-    const double moves = (double)block_cells(p) * move_cycles(p, sources, source_channels_last) +
-                         points * (double)p->phases *
-                             move_cycles(p, targets, target_channels_last) *
-                             (has_gaps && !target_channels_last ? 3 : 1);
+    const double moves =
+        (double)block_cells(p) *
+            (is_picked ? (double)sources : move_cycles(p, sources, source_channels_last)) +
+        points * (double)p->phases * move_cycles(p, targets, target_channels_last) *
+            (has_gaps && !target_channels_last ? 3 : 1);
     double blocks = 1 / points; /* Those at the far edges are smaller. */
     for (int i = 0; i < CONV_AXES; i++) blocks *= (double)p->axes[i].grid;
     return blocks * (double)p->slices * (task_cycles(p) + moves + 300) + weight_cycles(p);

@@ -62,7 +62,7 @@ static void count_tasks(conv_plan *p) {
 static void lay_out_block(conv_plan *p) {
     const int planar = is_planar(p);
     const ptrdiff_t channels = p->slice_groups * p->slice_sources;
-    ptrdiff_t size = planar ? 1 : pixel_pitch(p, channels);
+    ptrdiff_t size = p->planar_source ? 1 : pixel_pitch(p, channels);
     for (int i = CONV_AXES - 1; i >= 0; i--) {
         conv_axis *a = &p->axes[i];
         const ptrdiff_t span =
@@ -74,7 +74,8 @@ static void lay_out_block(conv_plan *p) {
             a->period == 1 && !a->spacing &&
             (is_smaller || (planar && a->step > 1) || (p->dense_rows && i == CONV_WIDTH_AXIS));
         a->cells = a->run_per_tap ? a->block : span;
-        if (p->algorithm == CONV_SHIFT_ADD)
+        if (p->algorithm == CONV_SHIFT_ADD ||
+            p->algorithm == CONV_DEPTHWISE) /* They skip the padding. */
             a->run_per_tap = 0, a->cells = least(span, most(a->source, 1));
         a->cell_stride = size;
         size = capped_product(size, a->cells);
@@ -83,8 +84,8 @@ static void lay_out_block(conv_plan *p) {
         p->axes[i].run_stride = size;
         if (p->axes[i].run_per_tap) size = capped_product(size, p->axes[i].kernel);
     }
-    p->channel_stride = planar ? spread(p, size) : 1;
-    p->staged_size = planar ? capped_product(p->channel_stride, channels) : size;
+    p->channel_stride = p->planar_source ? spread(p, size) : 1;
+    p->staged_size = p->planar_source ? capped_product(p->channel_stride, channels) : size;
     const ptrdiff_t width = p->axes[CONV_WIDTH_AXIS].block;
     const ptrdiff_t plane =
         p->algorithm == CONV_SHIFT_ADD
@@ -109,19 +110,20 @@ static void lay_out_weights(conv_plan *p) {
     const int depthwise = p->algorithm == CONV_DEPTHWISE;
     p->matrix.count = depthwise ? 1 : p->groups;
     p->matrix.rows = p->sources;
-    p->matrix.cols = depthwise ? p->groups : p->targets;
+    p->matrix.cols = depthwise ? p->groups : p->packs_by_slice ? p->slice_targets : p->targets;
     p->matrix.pitch = round_up(p->matrix.cols, is_planar(p) ? 1 : p->kernels->lanes);
     p->matrix.panel = depthwise ? p->kernels->lanes : panel_cols(p);
     p->matrix.size = p->taps * p->matrix.rows * p->matrix.pitch;
     if (p->algorithm == CONV_WINOGRAD) {
-        const ptrdiff_t cols = is_gradient(p) ? p->slice_targets : p->targets;
+        const ptrdiff_t cols = is_gradient(p) ? p->slice_targets : p->matrix.cols;
         p->winograd.weight_plane = spread(p, winograd_depth(p) * round_up(cols, p->kernels->lanes));
         if (!is_gradient(p)) p->matrix.size = p->winograd.points * p->winograd.weight_plane;
     }
     p->packed_bias = round_up(capped_product(p->matrix.count, p->matrix.size), p->kernels->lanes);
     const ptrdiff_t biases = p->groups * most(p->targets, is_gradient(p) ? p->sources : 0);
     p->chunk_size = spread(p, p->packed_bias + biases + p->kernels->lanes);
-    p->packed_bytes = is_gradient(p) ? 0 : capped_product(p->chunk_size, item_bytes(p));
+    p->packed_bytes =
+        p->shape.prepacked && !is_gradient(p) ? capped_product(p->chunk_size, item_bytes(p)) : 0;
 }
 
 static void lay_out_winograd_scratch(conv_plan *p, ptrdiff_t *bytes) {
@@ -144,18 +146,16 @@ static void lay_out_winograd_scratch(conv_plan *p, ptrdiff_t *bytes) {
 static void lay_out_workspace(conv_plan *p) {
     const ptrdiff_t item = item_bytes(p), lanes = p->kernels->lanes, offset = sizeof(ptrdiff_t);
     ptrdiff_t bytes = 0;
-    /* Kernels read whole vectors, and the depthwise one whole segments, past the staged data. */
-    const conv_axis *width = &p->axes[CONV_WIDTH_AXIS];
-    const ptrdiff_t step = width->run_per_tap || width->block == 1 ? 1 : width->step;
-    const ptrdiff_t segment = p->algorithm == CONV_DEPTHWISE
-                                  ? capped_product(SLIDE_OUTPUTS * step, width->cell_stride)
-                                  : 0;
-    p->scratch.source = reserve(&bytes, p->staged_size + segment + lanes, item);
+    /* Kernels read whole vectors, so staged arrays have one to spare. */
+    p->scratch.source = reserve(&bytes, p->staged_size + lanes, item);
     p->scratch.target = reserve(&bytes, target_size(p) + lanes, item);
     p->scratch.source_list = reserve(&bytes, block_points(p), offset);
     p->scratch.target_list = reserve(&bytes, block_points(p), offset);
     p->scratch.tap_list = reserve(&bytes, p->taps * most(p->slice_sources, 3), offset);
-    p->scratch.weights = reserve(&bytes, most(p->taps, PACK_BUFFER_ROWS), lanes * item);
+    p->scratch.weights = reserve(&bytes, 2 * sources_to_turn(p) * p->taps, lanes * item);
+    if (p->packs_by_slice) p->scratch.packed = reserve(&bytes, p->chunk_size, item);
+    if (p->algorithm == CONV_DEPTHWISE)
+        p->scratch.terms = reserve(&bytes, p->taps, sizeof(slide_term));
     if (p->algorithm == CONV_WINOGRAD) lay_out_winograd_scratch(p, &bytes);
     if (p->algorithm == CONV_SHIFT_ADD)
         p->scratch.planes =
@@ -164,7 +164,8 @@ static void lay_out_workspace(conv_plan *p) {
 
     p->workspace_bytes = 0;
     reserve(&p->workspace_bytes, p->workers, bytes);
-    reserve(&p->workspace_bytes, capped_product(p->chunks, p->chunk_size), item);
+    const ptrdiff_t shared = is_gradient(p) ? p->chunks : !p->shape.prepacked && !p->packs_by_slice;
+    reserve(&p->workspace_bytes, capped_product(shared, p->chunk_size), item);
 }
 
 #endif

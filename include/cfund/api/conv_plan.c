@@ -44,6 +44,7 @@ static conv_plan describe(conv_plan p, conv_algorithm algorithm, int transposed)
     const cfund_conv_shape *s = &p.shape;
     p.algorithm = algorithm;
     p.transposed = transposed;
+    p.planar_source = is_planar(&p);
     p.axes[0] = describe_axis(transposed, s->batch, s->batch, 1, 1, 1, 0);
     p.taps = p.phases = 1;
     for (int i = 0; i < 3; i++) {
@@ -97,13 +98,16 @@ static ptrdiff_t next_cut(ptrdiff_t total, ptrdiff_t size, ptrdiff_t unit) {
 /* Shrinks the block along the axis that adds the least staging. Returns 0 if none can shrink. */
 static int shrink_block(conv_plan *p) {
     const double row_overhead = 48; /* in cells: long rows copy faster */
+    const double source_share =
+        2 * (double)p->slice_sources / (double)(p->slice_sources + p->slice_targets);
     conv_axis *best = NULL;
     double least_growth = 0;
     for (conv_axis *a = p->axes; a < p->axes + CONV_AXES; a++) {
         const ptrdiff_t cut = next_cut(a->grid, a->block, a->unit);
         if (!cut) continue;
-        const double halo = (a->run_per_tap ? 0 : larger((double)(a->reach + 1 - a->step), 0)) +
-                            (a == &p->axes[CONV_WIDTH_AXIS] ? row_overhead : 0);
+        const double halo =
+            (a->run_per_tap ? 0 : source_share * larger((double)(a->reach + 1 - a->step), 0)) +
+            (a == &p->axes[CONV_WIDTH_AXIS] ? row_overhead : 0);
         const double growth = halo / ((double)a->block * (double)a->step + halo);
         if (!best || growth < least_growth) best = a, least_growth = growth;
     }
@@ -159,7 +163,7 @@ static void choose_tiles_at_once(conv_plan *p) {
     p->winograd.most_tiles = p->winograd.tiles_at_once * 3 / 2;
 }
 
-static void fit_to_cache(conv_plan *p) {
+static void fit_to_cache(conv_plan *p, int channels_last) {
     const int winograd = p->algorithm == CONV_WINOGRAD;
     for (int i = 0; i < CONV_AXES; i++) p->axes[i].block = most(p->axes[i].grid, 1);
     p->slice_groups = p->groups;
@@ -168,15 +172,17 @@ static void fit_to_cache(conv_plan *p) {
     lay_out_block(p);
 
     /* Groups share nothing, so slicing them is free while pixels stay a few cache lines long. */
-    while (p->slice_groups > 1 && p->slice_groups * p->sources > knob("K_GRP", 32) &&
-           shrink_slice(p))
+    const int in_place = p->algorithm == CONV_DEPTHWISE && channels_last;
+    const ptrdiff_t channels = !in_place ? 32 : is_gradient(p) ? 64 : knob("K_GRP", 256);
+    while (p->slice_groups > 1 && p->slice_groups * p->sources > channels && shrink_slice(p))
         continue;
     while (is_gradient(p) && slice_weight_bytes(p) > SUM_BYTES && shrink_slice(p)) continue;
     if (winograd) choose_tiles_at_once(p);
 
     const ptrdiff_t fewest = winograd ? p->winograd.tiles_at_once : knob("K_PTS", 96);
     /* The others do so little with each cell that restaging those around a block would show. */
-    const int wide = p->algorithm > CONV_PLANAR || p->taps == 1;
+    const int wide = p->algorithm > CONV_PLANAR || p->taps == 1 ||
+                     (!channels_last && p->algorithm == CONV_DIRECT);
     while (block_bytes(p) > (wide ? knob("K_WIDE", 400) << 10 : BLOCK_BYTES)) {
         conv_plan smaller = *p;
         if (!shrink_block(&smaller)) break;
@@ -192,6 +198,16 @@ static int shares_evenly(ptrdiff_t tasks, ptrdiff_t ways) {
 
 /* Cuts whichever makes workers repeat the least reading: the weights or the grid. */
 static void share_among_workers(conv_plan *p) {
+    p->packs_by_slice = !p->shape.prepacked && p->groups == 1 && !is_planar(p) &&
+                        p->targets >= 2 * p->workers * panel_cols(p) &&
+                        slice_weight_bytes(p) > (knob("K_PBS", 4) << 20);
+    if (p->packs_by_slice) {
+        while ((slice_weight_bytes(p) > (knob("K_PB", 2500) << 10) ||
+                !shares_evenly(p->slices, p->workers)) &&
+               shrink_slice(p))
+            continue;
+        return;
+    }
     while (!shares_evenly(p->blocks * p->slices, p->workers)) {
         const int slice_first = slice_weight_bytes(p) > 4 * p->staged_size * item_bytes(p);
         if (!(slice_first && shrink_slice(p)) && !shrink_block(p) && !shrink_slice(p)) break;
@@ -219,7 +235,7 @@ typedef struct {
 
 static void consider(candidate *best, conv_plan p, int source_channels_last,
                      int target_channels_last) {
-    fit_to_cache(&p);
+    fit_to_cache(&p, source_channels_last && target_channels_last);
     double cycles = plan_cycles(&p, source_channels_last, target_channels_last);
     const ptrdiff_t force = knob("K_ALG", -1);
     if (force == (ptrdiff_t)p.algorithm || force == 100 + p.winograd.points * 10 + p.winograd.taps)
@@ -271,6 +287,16 @@ static void consider_others(candidate *best, const conv_plan *base) {
     }
 }
 
+/* Suits the staging to a channels-first source. The blocks stay, so no sum changes its order. */
+static void adapt_staging(conv_plan *p, int source_last) {
+    if (source_last) return;
+    if (p->algorithm == CONV_DIRECT && p->slice_groups * p->slice_sources <= FEW_CHANNELS)
+        p->planar_source = 1;
+    /* Fewer planes at a time, so that the transposed copies stay in cache. */
+    if (p->algorithm == CONV_DEPTHWISE) p->slice_groups = least(p->slice_groups, knob("K_DC", 32));
+    lay_out_block(p);
+}
+
 /* With one pixel an image, the two layouts are the same. */
 static int is_one_pixel(const conv_axis *axes, int in_target) {
     for (int i = 1; i < CONV_AXES; i++)
@@ -282,10 +308,16 @@ void cfund_conv_choose(conv_plan *plan) {
     const cfund_conv_shape *s = &plan->shape;
     candidate best = best_direct(plan, 1, 1);
     consider_others(&best, plan);
-    const int source_last = s->source_channels_last || is_one_pixel(best.plan.axes, 0);
+    /* A weight gradient that exchanges x and dy has dy as its source. */
+    const int exchanged = is_gradient(plan) && best.plan.transposed;
+    const int source_last = (exchanged ? s->target_channels_last : s->source_channels_last) ||
+                            is_one_pixel(best.plan.axes, 0);
     const int target_last = s->target_channels_last || is_one_pixel(best.plan.axes, 1);
     if (best.plan.algorithm <= CONV_PLANAR && !is_gradient(plan) && !(source_last && target_last))
         best = best_direct(plan, source_last, target_last);
+    if (best.plan.algorithm == CONV_DEPTHWISE && !is_gradient(plan) &&
+        !(source_last && target_last))
+        fit_to_cache(&best.plan, 0);
 
     *plan = best.plan;
     if (getenv("K_ALG")) best.cycles *= best.cycles < 1e5 ? 1e3 : 1;
@@ -294,6 +326,7 @@ void cfund_conv_choose(conv_plan *plan) {
         choose_chunks(plan, best.cycles);
     else
         share_among_workers(plan);
+    adapt_staging(plan, source_last);
     lay_out_weights(plan);
     lay_out_workspace(plan);
     if (getenv("K_SHOW"))

@@ -1,12 +1,13 @@
 """Weights bound to options: what the convolution functions and layers both run on."""
 
 import functools
+from typing import cast
 
 import numpy as np
 
 from cfund._cfund_core import get_num_threads, is_channels_last
 from cfund._checks import Array, as_dtype
-from cfund._conv import FORWARD, TRANSPOSED, WEIGHT_GRADIENT, Packed, Plan
+from cfund._conv import FORWARD, TRANSPOSED, WEIGHT_GRADIENT, Plan, Weights
 from cfund._convolution import borders
 from cfund._convolution.options import ConvOptions, Pads, Shape, conv_options
 
@@ -20,6 +21,7 @@ def plan_for(
     options: ConvOptions,
     source_channels_last: bool,
     target_channels_last: bool,
+    prepacked: bool,
     threads: int,
 ) -> Plan:
     """Check the shapes, and plan one pass. A plan holds the thread count, so that is in the key."""
@@ -41,6 +43,7 @@ def plan_for(
         direct,
         source_channels_last,
         target_channels_last,
+        prepacked,
     )
 
 
@@ -51,7 +54,7 @@ class Filter:
     it is the product of a linear layer.
     """
 
-    __slots__ = ("_last", "_packed", "activation", "bias", "options", "weight")
+    __slots__ = ("_is_used", "_last", "_packed", "activation", "bias", "options", "weight")
 
     def __init__(
         self,
@@ -64,8 +67,9 @@ class Filter:
         self.bias = None if bias is None else np.ascontiguousarray(bias)
         self.options = options
         self.activation = activation
-        self._packed: dict[tuple[int, ...], Packed] = {}
-        self._last: tuple[object, Plan, Packed] | None = None
+        self._packed: dict[object, Weights] = {}
+        self._is_used = False
+        self._last: tuple[object, Plan, Weights] | None = None
 
     def forward(self, x: Array, channels_last: bool | None = None) -> Array:
         """Return the activation of the convolution; by default in the layout of `x`."""
@@ -81,11 +85,17 @@ class Filter:
         options = self.options
         if options.padding_mode != "zeros":
             x, options, _ = self._pad(x, FORWARD)
-        plan = self._plan(FORWARD, x.shape, options, source_last, target_last)
-        packed = self._pack(plan, self.bias, self.activation)
-        if options is self.options:
-            self._last = (call, plan, packed)
-        return plan.run(x, packed)
+        # In training, weights serve one call. So a packed copy is kept only from the second on.
+        keep, self._is_used = self._is_used, True
+        plan = self._plan(FORWARD, x.shape, options, source_last, target_last, keep)
+        weights = self._packed.get(plan.packing)
+        if weights is None:
+            weights = plan.prepare(self.weight, self.bias, self.activation)
+        if keep:
+            self._packed[plan.packing] = weights
+            if options is self.options:
+                self._last = (call, plan, weights)
+        return plan.run(x, weights)
 
     def backward(
         self, dy: Array, x: Array, need_dx: bool = True, need_dw: bool = True
@@ -103,16 +113,16 @@ class Filter:
         if options.padding_mode != "zeros":
             padded, options, pads = self._pad(x, TRANSPOSED)
         dx = dw = dbias = None
-        if need_dw:
-            plan = self._plan(WEIGHT_GRADIENT, padded.shape, options, True, True)
-            if options.transposed:
-                dw, dbias = plan.weight_gradient(dy, x, False)[0], _channel_sums(dy)
-            else:
-                dw, dbias = plan.weight_gradient(padded, dy, True)
+        x_last, dy_last = is_channels_last(x), is_channels_last(dy)
+        if need_dw and options.transposed:
+            plan = self._plan(WEIGHT_GRADIENT, x.shape, options, dy_last, x_last)
+            dw, dbias = plan.weight_gradient(dy, x, False)[0], _channel_sums(dy)
+        elif need_dw:
+            plan = self._plan(WEIGHT_GRADIENT, padded.shape, options, x_last, dy_last)
+            dw, dbias = plan.weight_gradient(padded, dy, True)
         if need_dx:
-            layouts = is_channels_last(dy), is_channels_last(x)
-            plan = self._plan(TRANSPOSED, padded.shape, options, *layouts)
-            dx = plan.run(dy, self._pack(plan, None, None))
+            plan = self._plan(TRANSPOSED, padded.shape, options, dy_last, x_last)
+            dx = plan.run(dy, plan.prepare(self.weight, None, None))
             if pads is not None:
                 dx = borders.fold(dx, x.shape[2:], pads, self.options.padding_mode)
             if unbatched:
@@ -143,18 +153,26 @@ class Filter:
         return borders.pad(x, pads, options.padding_mode), unpadded, pads
 
     def _plan(
-        self, which: int, x_shape: Shape, options: ConvOptions, source_last: bool, target_last: bool
+        self,
+        which: int,
+        x_shape: Shape,
+        options: ConvOptions,
+        source_last: bool,
+        target_last: bool,
+        prepacked: bool = False,
     ) -> Plan:
         w, threads = self.weight, get_num_threads()
         return plan_for(
-            which, w.itemsize, x_shape, w.shape, options, source_last, target_last, threads
+            which,
+            w.itemsize,
+            x_shape,
+            w.shape,
+            options,
+            source_last,
+            target_last,
+            prepacked,
+            threads,
         )
-
-    def _pack(self, plan: Plan, bias: Array | None, activation: tuple[str, float] | None) -> Packed:
-        packed = self._packed.get(plan.packing)
-        if packed is None:
-            packed = self._packed[plan.packing] = plan.pack(self.weight, bias, activation)
-        return packed
 
 
 _output_shape = functools.lru_cache(maxsize=256)(ConvOptions.output_shape)
@@ -164,8 +182,5 @@ def _channel_sums(dy: Array) -> Array:
     """Sum over all axes but 1, as the weight gradient of a pointwise layer whose input is ones."""
     rank = dy.ndim - 2
     ones = np.broadcast_to(dy.dtype.type(1), (len(dy), 1, *dy.shape[2:]))
-    w_shape, options = (dy.shape[1], 1, *(1,) * rank), conv_options(rank)
-    plan = plan_for(
-        WEIGHT_GRADIENT, dy.itemsize, ones.shape, w_shape, options, True, True, get_num_threads()
-    )
-    return plan.weight_gradient(ones, dy, False)[0].reshape(-1)
+    pointwise = Filter(np.empty((dy.shape[1], 1, *(1,) * rank), dy.dtype), None, conv_options(rank))
+    return cast(Array, pointwise.backward(dy, ones, need_dx=False)[1]).reshape(-1)

@@ -24,6 +24,8 @@ typedef struct {
     char *scratch;
     ptrdiff_t first[CONV_AXES], points[CONV_AXES];
     ptrdiff_t first_group, groups, first_source, sources, first_target, targets;
+    real *packed;
+    ptrdiff_t packed_target; /* the column of the packed weights that first_target is */
 } conv_task;
 
 #define CONV_SCRATCH(task, type, part) ((type *)((task)->scratch + (task)->plan->scratch.part))
@@ -47,6 +49,8 @@ static conv_task begin_task(const conv_call *call, ptrdiff_t slice, int worker) 
     t.first_target = take_part(&slice, p->targets, p->slice_targets, &t.targets);
     t.first_source = take_part(&slice, p->sources, p->slice_sources, &t.sources);
     t.first_group = take_part(&slice, p->groups, p->slice_groups, &t.groups);
+    t.packed = call->packed;
+    t.packed_target = t.first_target;
     return t;
 }
 
@@ -137,7 +141,7 @@ static void stage_run(const conv_task *t, real *to, conv_view from, const ptrdif
         has_border |= inside[i] < cells[i];
         staged.stride[i] = a->cell_stride;
     }
-    if (has_border && p->algorithm != CONV_PLANAR) zero_border(to, p->axes, cells, begin, end, 0);
+    if (has_border && !p->planar_source) zero_border(to, p->axes, cells, begin, end, 0);
     if (is_empty) return;
     for (int i = 0; i < CONV_AXES; i++) {
         const ptrdiff_t skip = p->axes[i].run_per_tap ? p->axes[i].step : 1;
@@ -163,10 +167,12 @@ static conv_window stage_source(const conv_task *t, int may_skip) {
     const conv_view from =
         view_from_channel(t->call->source, t->first_group * p->sources + t->first_source);
     const int padded = reads_padding(t);
-    const int in_place = may_skip && !padded && (from.channel == 1 || p->groups * p->sources == 1);
+    const int in_place =
+        may_skip && !padded && (from.channel == 1 || t->groups * t->sources <= FEW_CHANNELS);
     real *staged = CONV_SCRATCH(t, real, source);
 
-    conv_window w = {in_place ? from.data : staged, p->channel_stride, {0}, {0}, {0}};
+    conv_window w = {
+        in_place ? from.data : staged, in_place ? from.channel : p->channel_stride, {0}, {0}, {0}};
     ptrdiff_t runs = 1;
     for (int i = 0; i < CONV_AXES; i++) {
         const conv_axis *a = &p->axes[i];
@@ -180,7 +186,7 @@ static conv_window stage_source(const conv_task *t, int may_skip) {
     }
     if (in_place) return w;
 
-    if (padded && p->algorithm == CONV_PLANAR) fill(staged, 0, p->staged_size);
+    if (padded && p->planar_source) fill(staged, 0, p->staged_size);
     for (ptrdiff_t run = 0; run < runs; run++) {
         ptrdiff_t start[CONV_AXES], rest = run, unused;
         for (int i = CONV_AXES - 1; i >= 0; i--) {
@@ -191,6 +197,36 @@ static conv_window stage_source(const conv_task *t, int may_skip) {
         stage_run(t, staged + run * p->axes[CONV_WIDTH_AXIS].run_stride, from, start);
     }
     return w;
+}
+
+/* The source cells that a block reads and that exist, for algorithms that skip the padding. */
+typedef struct {
+    conv_view view;
+    ptrdiff_t cells[CONV_AXES], count;
+    ptrdiff_t start[CONV_AXES]; /* the block's first cell: negative, if in the padding */
+} unpadded_source;
+
+static unpadded_source stage_unpadded(const conv_task *t) {
+    const conv_plan *p = t->plan;
+    const ptrdiff_t channels = t->groups * t->sources;
+    conv_view from = view_from_channel(t->call->source, t->first_group * p->sources);
+    unpadded_source s = {.view = {CONV_SCRATCH(t, real, source), p->channel_stride, {0}},
+                         .count = 1};
+    for (int i = CONV_AXES - 1; i >= 0; i--) {
+        const conv_axis *a = &p->axes[i];
+        const ptrdiff_t start = t->first[i] * a->step + a->low, begin = most(start, 0);
+        const ptrdiff_t end = least(start + (t->points[i] - 1) * a->step + a->reach + 1, a->source);
+        s.cells[i] = most(end - begin, 0);
+        s.start[i] = start - begin;
+        s.view.stride[i] = s.count * p->axes[CONV_WIDTH_AXIS].cell_stride;
+        s.count *= s.cells[i];
+        if (s.count > 0) from.data += begin * from.stride[i];
+    }
+    if (!is_planar(p) && from.channel == 1 && channels % LANES == 0)
+        s.view = from;
+    else if (s.count > 0)
+        copy_box(s.view, from, s.cells, channels);
+    return s;
 }
 
 /* The block's part of the caller's target, and its size in cells. */

@@ -17,7 +17,7 @@ static void direct_block(const conv_task *t, conv_view target, const ptrdiff_t *
     const conv_plan *p = t->plan;
 
     const conv_window w = stage_source(t, 1);
-    const real *packed = t->call->packed;
+    const real *packed = t->packed;
     ptrdiff_t *source_rows = CONV_SCRATCH(t, ptrdiff_t, source_list);
     ptrdiff_t *target_rows = CONV_SCRATCH(t, ptrdiff_t, target_list);
 
@@ -35,10 +35,10 @@ static void direct_block(const conv_task *t, conv_view target, const ptrdiff_t *
                        .c_rows = target_rows};
         for (ptrdiff_t g = 0; g < t->groups; g++) {
             const ptrdiff_t group = t->first_group + g;
-            job.a = phase_source(&w, &b) + g * p->sources;
-            job.b = weights + group * p->matrix.size + t->first_target * depth;
+            job.a = phase_source(&w, &b) + g * p->sources * w.channel;
+            job.b = weights + group * p->matrix.size + t->packed_target * depth;
             job.c = b.target.data + g * p->targets;
-            job.bias = packed + p->packed_bias + group * p->targets + t->first_target;
+            job.bias = packed + p->packed_bias + group * p->targets + t->packed_target;
             multiply(&job);
         }
     }
@@ -55,7 +55,7 @@ static void activate_planes(const conv_task *t, conv_view planes, ptrdiff_t coun
 static void planar_block(const conv_task *t, conv_view target, const ptrdiff_t *extent) {
     const conv_plan *p = t->plan;
     const conv_window w = stage_source(t, 0);
-    const real *packed = t->call->packed;
+    const real *packed = t->packed;
 
     for (ptrdiff_t index = 0; index < p->phases; index++) {
         const block_phase b = begin_phase(t, target, extent, index);
@@ -73,8 +73,11 @@ static void planar_block(const conv_task *t, conv_view target, const ptrdiff_t *
         if (pixels == 0) continue;
         if ((in_place &= span == pixels)) out = b.target;
 
+        /* While the source fits L1, a few planes at a time are written from end to end. */
+        const ptrdiff_t strip = p->staged_size * (ptrdiff_t)sizeof(real) <= (40 << 10)
+                                    ? TILE_ROWS(PANEL_VECS)
+                                    : t->targets;
         product job = {.kind = B_LISTED,
-                       .rows = t->targets,
                        .cols = span,
                        .depth = depth,
                        .steps = CONV_SCRATCH(t, ptrdiff_t, tap_list),
@@ -82,11 +85,15 @@ static void planar_block(const conv_task *t, conv_view target, const ptrdiff_t *
                        .c_row = out.channel};
         for (ptrdiff_t g = 0; g < t->groups; g++) {
             const ptrdiff_t group = t->first_group + g;
-            job.a = weights + group * p->matrix.size + t->first_target * depth;
+            job.a = weights + group * p->matrix.size + t->packed_target * depth;
             job.b = phase_source(&w, &b) + g * p->sources * w.channel;
             job.c = out.data + g * p->targets * out.channel;
-            job.bias = packed + p->packed_bias + group * p->targets + t->first_target;
-            multiply(&job);
+            job.bias = packed + p->packed_bias + group * p->targets + t->packed_target;
+            for (ptrdiff_t left = t->targets; left > 0; left -= job.rows) {
+                job.rows = left < 2 * strip ? left : strip;
+                multiply(&job);
+                job.a += job.rows * depth, job.c += job.rows * out.channel, job.bias += job.rows;
+            }
         }
         activate_planes(t, out, span);
         if (!in_place) copy_box(b.target, out, b.points, t->groups * t->targets);
@@ -119,7 +126,7 @@ static void direct_gradient_block(const conv_task *t, const conv_window *w, conv
                    .c_row = p->matrix.pitch,
                    .accumulate = accumulate};
     for (ptrdiff_t g = 0; g < t->groups; g++) {
-        job.a = source + g * p->sources;
+        job.a = source + g * p->sources * w->channel;
         job.b = target.data + g * p->targets;
         job.c = sums + g * p->matrix.size;
         multiply(&job);

@@ -7,11 +7,12 @@
 #include "cfund/kernels/conv/shift_add.h"
 #include "cfund/kernels/conv/winograd.h"
 
-/* ---- Forward and transposed ---- */
-
-static int is_interleaved(const conv_plan *p, conv_view target) {
-    return target.channel == 1 || p->groups * p->targets == 1;
+/* What follows the workers' scratch: the packed weights, or the chunks' sums. */
+static real *shared_workspace(const conv_call *call) {
+    return (real *)(call->workspace + call->plan->workers * call->plan->scratch.bytes);
 }
+
+/* ---- Forward and transposed ---- */
 
 /* Applies the activation to a channels-last box, in runs as long as its memory allows. */
 static void activate_box(conv_view v, const ptrdiff_t *extent, ptrdiff_t run,
@@ -31,42 +32,57 @@ static void activate_box(conv_view v, const ptrdiff_t *extent, ptrdiff_t run,
                 }
 }
 
-static void run_task(void *job, ptrdiff_t index, int worker) {
-    const conv_call *call = job;
-    const conv_plan *p = call->plan;
-    conv_task t = begin_task(call, index / p->blocks, worker);
-    move_to_block(&t, index % p->blocks);
+static void run_block(conv_task *t, ptrdiff_t block) {
+    const conv_plan *p = t->plan;
     ptrdiff_t extent[CONV_AXES];
-    const conv_view target = target_box(&t, extent);
+    move_to_block(t, block);
+    const conv_view target = target_box(t, extent);
     if (is_planar(p)) {
-        (p->algorithm == CONV_PLANAR ? planar_block : shift_add_block)(&t, target, extent);
+        (p->algorithm == CONV_PLANAR ? planar_block : shift_add_block)(t, target, extent);
         return;
     }
 
-    const int in_place = is_interleaved(p, target);
-    const conv_view out = in_place ? target : staged_target(&t, extent);
-    const ptrdiff_t channels = t.groups * t.targets;
+    const int in_place = target.channel == 1 || p->groups * p->targets == 1;
+    const conv_view out = in_place ? target : staged_target(t, extent);
+    const ptrdiff_t channels = t->groups * t->targets;
     if (p->algorithm == CONV_WINOGRAD)
-        winograd_block_forward(&t, out);
-    else if (p->algorithm == CONV_DEPTHWISE)
-        depthwise_block(&t, out, extent);
+        winograd_block_forward(t, out);
     else
-        direct_block(&t, out, extent);
-    if (call->activation.kind != CFUND_IDENTITY)
-        activate_box(out, extent, in_place ? channels : p->target_pitch, call->activation);
+        (p->algorithm == CONV_DEPTHWISE ? depthwise_block : direct_block)(t, out, extent);
+    if (t->call->activation.kind != CFUND_IDENTITY)
+        activate_box(out, extent, in_place ? channels : p->target_pitch, t->call->activation);
     if (!in_place) copy_box(target, out, extent, channels);
+}
+
+static void block_task(void *job, ptrdiff_t index, int worker) {
+    const conv_call *call = job;
+    conv_task t = begin_task(call, index / call->plan->blocks, worker);
+    run_block(&t, index % call->plan->blocks);
+}
+
+static void slice_task(void *job, ptrdiff_t slice, int worker) {
+    conv_task t = begin_task(job, slice, worker);
+    pack_slice(&t);
+    for (ptrdiff_t block = 0; block < t.plan->blocks; block++) run_block(&t, block);
 }
 
 static void conv_run(conv_call *call) {
     const conv_plan *p = call->plan;
-    cfund_pool_run(p->context->pool, p->workers, p->blocks * p->slices, run_task, call);
+    if (p->packs_by_slice) {
+        cfund_pool_run(p->context->pool, p->workers, p->slices, slice_task, call);
+        return;
+    }
+    if (!p->shape.prepacked) {
+        call->packed = shared_workspace(call);
+        conv_pack(call);
+    }
+    cfund_pool_run(p->context->pool, p->workers, p->blocks * p->slices, block_task, call);
 }
 
 /* ---- Weight gradient ---- */
 
 static real *chunk_sums(const conv_call *call, ptrdiff_t chunk) {
-    const conv_plan *p = call->plan;
-    return (real *)(call->workspace + p->workers * p->scratch.bytes) + chunk * p->chunk_size;
+    return shared_workspace(call) + chunk * call->plan->chunk_size;
 }
 
 /* The block's target as one list of evenly spaced pixels, which can be read in whole vectors. */
@@ -119,16 +135,12 @@ static void sum_bias(const conv_task *t, const conv_window *w, conv_view target,
         const real *aligned = w->data; /* under the tap that pairs dy[j] with x[j] */
         for (int i = 1; i < CONV_AXES; i++)
             aligned -= p->axes[i].low / p->axes[i].tap_step * w->tap[i];
-        sum_pixels(sums + t->first_group * p->sources + t->first_source, accumulate, aligned,
-                   CONV_SCRATCH(t, ptrdiff_t, source_list), 0, pixels, t->groups * t->sources);
+        const ptrdiff_t channels = t->groups * t->sources, at_once = w->channel == 1 ? channels : 1;
+        for (ptrdiff_t c = 0; c < channels; c += at_once)
+            sum_pixels(sums + t->first_group * p->sources + t->first_source + c, accumulate,
+                       aligned + c * w->channel, CONV_SCRATCH(t, ptrdiff_t, source_list), 0, pixels,
+                       at_once);
     }
-}
-
-static void clear_sums(const conv_task *t, real *sums) {
-    const conv_plan *p = t->plan;
-    const int depthwise = p->algorithm == CONV_DEPTHWISE;
-    for (ptrdiff_t row = 0; row < (depthwise ? 1 : t->groups) * t->sources * p->taps; row++)
-        fill(sums + row * p->matrix.pitch, 0, round_up(depthwise ? t->groups : t->targets, LANES));
 }
 
 static void gradient_task(void *job, ptrdiff_t index, int worker) {
@@ -143,15 +155,20 @@ static void gradient_task(void *job, ptrdiff_t index, int worker) {
     real *sums = all_sums + t.first_source * p->taps * p->matrix.pitch + t.first_target +
                  t.first_group * (p->algorithm == CONV_DEPTHWISE ? 1 : p->matrix.size);
 
-    if (p->algorithm != CONV_DIRECT) clear_sums(&t, sums);
+    for (ptrdiff_t row = 0; winograd && row < t.groups * t.sources * p->taps; row++)
+        fill(sums + row * p->matrix.pitch, 0, round_up(t.targets, LANES));
     for (ptrdiff_t block = first; block < end; block++) {
         move_to_block(&t, block);
-        const conv_window w = stage_source(&t, p->algorithm == CONV_DIRECT);
         const conv_view target = stage_target(&t);
+        if (p->algorithm == CONV_DEPTHWISE) {
+            depthwise_gradient_block(&t, target, sums, all_sums + p->packed_bias + t.first_group,
+                                     block > first);
+            continue;
+        }
+        const conv_window w = stage_source(&t, !winograd);
         if (winograd)
             winograd_gradient_block(&t, &w, target, sums, block > first);
-        else if (p->algorithm == CONV_DEPTHWISE)
-            depthwise_gradient_block(&t, &w, target, sums);
+
         else
             direct_gradient_block(&t, &w, target, sums, block > first);
         if (call->bias_gradient) sum_bias(&t, &w, target, all_sums + p->packed_bias, block > first);

@@ -8,30 +8,6 @@
 
 #include "cfund/kernels/conv/direct.h"
 
-/* The source cells that a block reads and that exist, staged as dense planes. */
-typedef struct {
-    ptrdiff_t cells[CONV_AXES], stride[CONV_AXES], count;
-    ptrdiff_t start[CONV_AXES]; /* the block's first cell: negative, if in the padding */
-} dense_source;
-
-static dense_source stage_dense(const conv_task *t) {
-    const conv_plan *p = t->plan;
-    conv_view from = view_from_channel(t->call->source, t->first_group * p->sources);
-    conv_view to = {CONV_SCRATCH(t, real, source), p->channel_stride, {0}};
-    dense_source s = {.count = 1};
-    for (int i = CONV_AXES - 1; i >= 0; i--) {
-        const conv_axis *a = &p->axes[i];
-        const ptrdiff_t start = t->first[i] + a->low, begin = most(start, 0);
-        s.cells[i] = most(least(start + t->points[i] + a->reach, a->source) - begin, 0);
-        s.start[i] = start - begin;
-        s.stride[i] = to.stride[i] = s.count;
-        s.count *= s.cells[i];
-        if (s.count > 0) from.data += begin * from.stride[i];
-    }
-    if (s.count > 0) copy_box(to, from, s.cells, t->groups * t->sources);
-    return s;
-}
-
 /* to[y][x] += from[tap][y][x + shift + tap * tap_step], wherever that lies within `width`. */
 CFUND_INLINE void add_shifted(real *to, ptrdiff_t to_row, const real *from, ptrdiff_t rows,
                               ptrdiff_t count, ptrdiff_t width, ptrdiff_t shift, ptrdiff_t taps,
@@ -49,7 +25,7 @@ CFUND_INLINE void add_shifted(real *to, ptrdiff_t to_row, const real *from, ptrd
 }
 
 /* Adds the planes of one phase's taps to one channel of `out`. */
-static void add_planes(const conv_task *t, const dense_source *s, const block_phase *b,
+static void add_planes(const conv_task *t, const unpadded_source *s, const block_phase *b,
                        const real *planes, conv_view out) {
     const conv_axis *a = t->plan->axes;
     const ptrdiff_t plane = t->plan->channel_stride;
@@ -61,8 +37,8 @@ static void add_planes(const conv_task *t, const dense_source *s, const block_ph
             for (ptrdiff_t z = most(-dz, 0); z < least(b->points[1], s->cells[1] - dz); z++)
                 add_shifted(out.data + n * out.stride[0] + z * out.stride[1] + y * out.stride[2],
                             out.stride[2],
-                            planes + n * s->stride[0] + (z + dz) * s->stride[1] +
-                                (y + dy) * s->stride[2],
+                            planes + n * s->view.stride[0] + (z + dz) * s->view.stride[1] +
+                                (y + dy) * s->view.stride[2],
                             rows, b->points[3], s->cells[3], s->start[3] + b->shift[3], b->taps[3],
                             a[3].tap_step, plane);
     }
@@ -70,8 +46,8 @@ static void add_planes(const conv_task *t, const dense_source *s, const block_ph
 
 static void shift_add_block(const conv_task *t, conv_view target, const ptrdiff_t *extent) {
     const conv_plan *p = t->plan;
-    const dense_source s = stage_dense(t);
-    const real *packed = t->call->packed;
+    const unpadded_source s = stage_unpadded(t);
+    const real *packed = t->packed;
     real *planes = CONV_SCRATCH(t, real, planes) + LANES; /* Shifted loads start before them. */
 
     for (ptrdiff_t index = 0; index < p->phases; index++) {
@@ -95,7 +71,7 @@ static void shift_add_block(const conv_task *t, conv_view target, const ptrdiff_
         conv_view channel = out;
         for (ptrdiff_t g = 0; g < t->groups; g++) {
             const ptrdiff_t group = t->first_group + g;
-            job.b = CONV_SCRATCH(t, real, source) + g * p->sources * p->channel_stride;
+            job.b = s.view.data + g * p->sources * p->channel_stride;
             for (ptrdiff_t o = t->first_target; o < t->first_target + t->targets;
                  o++, channel.data += out.channel) {
                 job.a = packed + group * p->matrix.size + b.first_row * p->targets +

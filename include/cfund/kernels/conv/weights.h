@@ -51,17 +51,21 @@ typedef struct {
     real *matrix;
 } weight_strip;
 
-static void turn_weights(const conv_plan *p, real *to, const real *from, ptrdiff_t sources,
-                         ptrdiff_t lanes) {
-    if (lanes < LANES) fill(to, 0, sources * p->taps * LANES);
-    if (p->taps == 1 || p->source_stride == p->taps) {
-        copy_matrix(to, LANES, 1, from, p->taps == 1 ? p->source_stride : 1, p->target_stride,
-                    sources * p->taps, lanes);
+/* The weights hold the taps of one channel together, so if the target channel is the inner one it
+ * takes two transposes, through `spare`, to get a vector of those. */
+static void turn_weights(const conv_plan *p, real *to, real *spare, const real *from,
+                         ptrdiff_t sources, ptrdiff_t lanes) {
+    const ptrdiff_t taps = p->taps;
+    if (lanes < LANES) fill(to, 0, sources * taps * LANES);
+    if (taps == 1 || p->source_stride == taps || sources == 1) {
+        copy_matrix(to, LANES, 1, from, taps == 1 ? p->source_stride : 1, p->target_stride,
+                    sources * taps, lanes);
         return;
     }
-    for (ptrdiff_t c = 0; c < sources; c++)
-        copy_matrix(to + c * p->taps * LANES, LANES, 1, from + c * p->source_stride, 1,
-                    p->target_stride, p->taps, lanes);
+    copy_matrix(spare, sources, 1, from, 1, p->source_stride, lanes * taps, sources);
+    for (ptrdiff_t t = 0; t < taps; t++)
+        copy_matrix(to + t * LANES, taps * LANES, 1, spare + t * sources, 1, taps * sources,
+                    sources, lanes);
 }
 
 static void pack_direct(const weight_strip *s, const tap_place *places) {
@@ -112,35 +116,33 @@ static void pack_planar(const weight_strip *s, const tap_place *places, ptrdiff_
     }
 }
 
-static void pack_task(void *job, ptrdiff_t index, int worker) {
-    const conv_call *call = job;
-    const conv_plan *p = call->plan;
-    const conv_task t = begin_task(call, 0, worker);
-    real *turned = CONV_SCRATCH(&t, real, weights);
-    weight_strip s = {.plan = p, .turned = turned};
-    ptrdiff_t sources, cols, strides[2];
-    const ptrdiff_t first_source = take_part(&index, p->sources, PACK_SOURCES, &sources);
-    s.panel = take_part(&index, p->matrix.cols, p->matrix.panel, &cols);
-    s.width = round_up(cols, LANES);
-    s.matrix = (real *)call->packed + index * p->matrix.size;
-    const real *weights = (const real *)call->weights + index * p->sources * p->targets * p->taps;
-
-    tap_place *places = CONV_SCRATCH(&t, tap_place, tap_list);
-    winograd_term *terms = CONV_SCRATCH(&t, winograd_term, terms);
+/* Packs some source channels of one panel. `weights` is where the matrix's first column starts. */
+static void pack_panel(const conv_task *t, const real *weights, real *matrix, ptrdiff_t panel,
+                       ptrdiff_t cols, ptrdiff_t first_source, ptrdiff_t sources) {
+    const conv_plan *p = t->plan;
+    real *turned = CONV_SCRATCH(t, real, weights);
+    tap_place *places = CONV_SCRATCH(t, tap_place, tap_list);
+    winograd_term *terms = CONV_SCRATCH(t, winograd_term, terms);
+    ptrdiff_t strides[2];
     if (p->algorithm == CONV_WINOGRAD)
         list_terms(p, NULL, terms, strides);
     else
         place_taps(p, places);
 
-    const ptrdiff_t at_once = most(least(PACK_BUFFER_ROWS / p->taps, p->taps > 1 ? 16 : 64), 1);
+    const ptrdiff_t at_once = sources_to_turn(p);
+    weight_strip s = {.plan = p,
+                      .turned = turned,
+                      .panel = panel,
+                      .width = round_up(cols, LANES),
+                      .matrix = matrix};
     for (ptrdiff_t c = 0; c < sources; c += at_once) {
         s.first_source = first_source + c;
         s.sources = least(at_once, sources - c);
         for (s.col = 0; s.col < cols; s.col += LANES) {
             const ptrdiff_t lanes = least(LANES, cols - s.col);
-            turn_weights(p, turned,
+            turn_weights(p, turned, turned + at_once * p->taps * LANES,
                          weights + s.first_source * p->source_stride +
-                             (s.panel + s.col) * p->target_stride,
+                             (panel + s.col) * p->target_stride,
                          s.sources, lanes);
             if (p->algorithm == CONV_WINOGRAD)
                 WITH_CONSTANT_SIZES(p, p->winograd.taps, pack_winograd, &s, terms, strides);
@@ -152,16 +154,41 @@ static void pack_task(void *job, ptrdiff_t index, int worker) {
     }
 }
 
+static void pack_bias(const conv_call *call, real *packed, ptrdiff_t first, ptrdiff_t count) {
+    real *to = packed + call->plan->packed_bias;
+    fill(to, 0, count + LANES);
+    if (call->bias) copy_run(to, (const real *)call->bias + first, count);
+}
+
+static void pack_task(void *job, ptrdiff_t index, int worker) {
+    const conv_call *call = job;
+    const conv_plan *p = call->plan;
+    const conv_task t = begin_task(call, 0, worker);
+    ptrdiff_t sources, cols;
+    const ptrdiff_t first_source = take_part(&index, p->sources, PACK_SOURCES, &sources);
+    const ptrdiff_t panel = take_part(&index, p->matrix.cols, p->matrix.panel, &cols);
+    pack_panel(&t, (const real *)call->weights + index * p->sources * p->targets * p->taps,
+               t.packed + index * p->matrix.size, panel, cols, first_source, sources);
+}
+
 static void conv_pack(conv_call *call) {
     const conv_plan *p = call->plan;
-    real *bias = (real *)call->packed + p->packed_bias;
-    fill(bias, 0, p->groups * p->targets + LANES);
-    if (call->bias) copy_run(bias, call->bias, p->groups * p->targets);
-
     const ptrdiff_t tasks = p->matrix.count * ceil_div(p->matrix.cols, p->matrix.panel) *
                             ceil_div(p->sources, PACK_SOURCES);
     const int workers = workers_for(p->context, 4.0 * (double)p->packed_bias / LANES);
+    pack_bias(call, call->packed, 0, p->groups * p->targets);
     cfund_pool_run(p->context->pool, (int)least(workers, p->workers), tasks, pack_task, call);
+}
+
+/* Packs the task's own slice into its scratch memory. */
+static void pack_slice(conv_task *t) {
+    const conv_plan *p = t->plan;
+    const real *weights = (const real *)t->call->weights + t->first_target * p->target_stride;
+    t->packed = CONV_SCRATCH(t, real, packed);
+    t->packed_target = 0;
+    pack_bias(t->call, t->packed, t->first_target, t->targets);
+    for (ptrdiff_t panel = 0; panel < t->targets; panel += PANEL)
+        pack_panel(t, weights, t->packed, panel, least(PANEL, t->targets - panel), 0, p->sources);
 }
 
 #endif

@@ -82,13 +82,13 @@ static void winograd_block_forward(const conv_task *t, conv_view target) {
     const conv_plan *p = t->plan;
     const winograd_block b = begin_winograd(t, stage_source(t, 0), target);
     const ptrdiff_t plane = p->winograd.plane, depth = p->winograd.terms * p->sources;
-    const real *packed = t->call->packed;
+    const real *packed = t->packed;
     real *planes = CONV_SCRATCH(t, real, planes);
 
     for (ptrdiff_t g = 0; g < t->groups; g++) {
         const ptrdiff_t group = t->first_group + g;
         const real *source = b.window.data + g * p->sources;
-        const real *bias = packed + p->packed_bias + group * p->targets + t->first_target;
+        const real *bias = packed + p->packed_bias + group * p->targets + t->packed_target;
         const real *weights = (const real *)t->call->weights + t->first_target * p->target_stride +
                               group * p->sources * p->targets * p->taps;
         real *out = target.data + g * p->targets;
@@ -107,7 +107,7 @@ static void winograd_block_forward(const conv_task *t, conv_view target) {
                 job.unused_rows = depth - job.depth;
                 job.a = planes + (point + 1) * plane;
                 job.b = packed + group * p->matrix.size + point * p->winograd.weight_plane +
-                        t->first_target * depth;
+                        t->packed_target * depth;
                 job.c = planes + point * plane;
                 multiply(&job);
             }
