@@ -36,7 +36,7 @@ static inline int is_dtype(cfund_dtype dtype) {
 
 /* How many workers pay for a job that would take one core about this many cycles. */
 static inline int workers_for(const cfund_context *context, double cycles) {
-    const double cycles_per_worker = 8000, threads = (double)cfund_atomic_load(&context->threads);
+    const double cycles_per_worker = 15000, threads = (double)cfund_atomic_load(&context->threads);
     const double useful = cycles / cycles_per_worker;
     return (int)(useful < 1 ? 1 : useful < threads ? useful : threads);
 }
