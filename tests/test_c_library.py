@@ -22,8 +22,8 @@ STRICT = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror", f"-I{INCLUDE}"
 pytestmark = pytest.mark.skipif(not shutil.which(COMPILER[0]), reason="no C compiler")
 
 
-def run(*command):
-    result = subprocess.run(command, capture_output=True, text=True, timeout=900)
+def run(*command, folder=None):
+    result = subprocess.run(command, capture_output=True, text=True, timeout=900, cwd=folder)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
@@ -45,6 +45,6 @@ def library(tmp_path_factory):
 def test_program(source, library, tmp_path):
     program = tmp_path / "test.exe"
     run(*COMPILER, *STRICT, source, *library, "-o", program, "-lm", "-pthread")
-    output = run(*RUNNER, program)
+    output = run(*RUNNER, program, folder=tmp_path)
     print(output)
     assert "scalar passed" in output

@@ -5,7 +5,8 @@
 #include "check.h"
 
 typedef struct {
-    ptrdiff_t batch, in, out, groups, height, width, kernel_height, kernel_width, stride, dilation, pad;
+    ptrdiff_t batch, in, out, groups, height, width, kernel_height, kernel_width, stride, dilation,
+        pad;
 } layer;
 
 static const layer LAYERS[] = {
@@ -22,9 +23,10 @@ static const layer LAYERS[] = {
 static cfund_tensor tensor(void *data, ptrdiff_t batch, ptrdiff_t channels, const ptrdiff_t *size,
                            int channels_last) {
     const ptrdiff_t pixels = size[1] * size[2], pixel = channels_last ? channels : 1;
-    return (cfund_tensor){data,
-                          {batch, channels, 1, size[1], size[2]},
-                          {channels * pixels, channels_last ? 1 : pixels, 0, size[2] * pixel, pixel}};
+    return (cfund_tensor){
+        data,
+        {batch, channels, 1, size[1], size[2]},
+        {channels * pixels, channels_last ? 1 : pixels, 0, size[2] * pixel, pixel}};
 }
 
 static ptrdiff_t at(const cfund_tensor *t, ptrdiff_t n, ptrdiff_t c, ptrdiff_t y, ptrdiff_t x) {
@@ -45,23 +47,39 @@ static void run_pass(cfund_context *context, const cfund_conv_shape *shape, cfun
     if (pass == CFUND_CONV_WEIGHT_GRADIENT) {
         CHECK(cfund_conv_weight_gradient(plan, source, target, w, bias, space, bytes) == CFUND_OK);
     } else {
-        CHECK(cfund_conv_pack(plan, w, bias, packed, space, bytes) == (shape->prepacked ? CFUND_OK : CFUND_BAD_ARGUMENT));
-        CHECK(cfund_conv_run(plan, source, w, bias, packed, identity, target, space, bytes - 1) == CFUND_SMALL_WORKSPACE);
-        CHECK(cfund_conv_run(plan, source, w, bias, packed, identity, target, space, bytes) == CFUND_OK);
+        CHECK(cfund_conv_pack(plan, w, bias, packed, space, bytes) ==
+              (shape->prepacked ? CFUND_OK : CFUND_BAD_ARGUMENT));
+        CHECK(cfund_conv_run(plan, source, w, bias, packed, identity, target, space, bytes - 1) ==
+              CFUND_SMALL_WORKSPACE);
+        CHECK(cfund_conv_run(plan, source, w, bias, packed, identity, target, space, bytes) ==
+              CFUND_OK);
     }
     cfund_conv_plan_destroy(plan);
 }
 
 static void check_layer(cfund_context *context, cfund_dtype dtype, layer l, int last) {
     const ptrdiff_t pad_y = l.kernel_height > 1 ? l.pad : 0;
-    const ptrdiff_t height = (l.height + 2 * pad_y - (l.kernel_height - 1) * l.dilation - 1) / l.stride + 1;
-    const ptrdiff_t width = (l.width + 2 * l.pad - (l.kernel_width - 1) * l.dilation - 1) / l.stride + 1;
-    const cfund_conv_shape s = {.dtype = dtype, .batch = l.batch, .in_channels = l.in, .out_channels = l.out, .groups = l.groups,
-        .input = {1, l.height, l.width}, .output = {1, height, width}, .kernel = {1, l.kernel_height, l.kernel_width},
-        .stride = {1, l.stride, l.stride}, .dilation = {1, l.dilation, l.dilation}, .pad = {0, pad_y, l.pad},
-        .source_channels_last = last, .target_channels_last = last, .prepacked = last};
+    const ptrdiff_t height =
+        (l.height + 2 * pad_y - (l.kernel_height - 1) * l.dilation - 1) / l.stride + 1;
+    const ptrdiff_t width =
+        (l.width + 2 * l.pad - (l.kernel_width - 1) * l.dilation - 1) / l.stride + 1;
+    const cfund_conv_shape s = {.dtype = dtype,
+                                .batch = l.batch,
+                                .in_channels = l.in,
+                                .out_channels = l.out,
+                                .groups = l.groups,
+                                .input = {1, l.height, l.width},
+                                .output = {1, height, width},
+                                .kernel = {1, l.kernel_height, l.kernel_width},
+                                .stride = {1, l.stride, l.stride},
+                                .dilation = {1, l.dilation, l.dilation},
+                                .pad = {0, pad_y, l.pad},
+                                .source_channels_last = last,
+                                .target_channels_last = last,
+                                .prepacked = last};
     const ptrdiff_t ins = l.in / l.groups, taps = l.kernel_height * l.kernel_width;
-    const ptrdiff_t x_size = l.batch * l.in * l.height * l.width, y_size = l.batch * l.out * height * width;
+    const ptrdiff_t x_size = l.batch * l.in * l.height * l.width,
+                    y_size = l.batch * l.out * height * width;
     const ptrdiff_t w_size = l.out * ins * taps;
     const cfund_tensor x = tensor(random_array(dtype, x_size), l.batch, l.in, s.input, last);
     const cfund_tensor dx = tensor(new_array(dtype, x_size), l.batch, l.in, s.input, last);
@@ -105,13 +123,22 @@ static void check_layer(cfund_context *context, cfund_dtype dtype, layer l, int 
 }
 
 static void check_refusals(cfund_context *context, cfund_dtype dtype) {
-    cfund_conv_shape s = {.dtype = dtype, .batch = 1, .in_channels = 4, .out_channels = 4, .groups = 3,
-        .input = {1, 1, 8}, .output = {1, 1, 8}, .kernel = {1, 1, 1}, .stride = {1, 1, 1}, .dilation = {1, 1, 1}};
+    cfund_conv_shape s = {.dtype = dtype,
+                          .batch = 1,
+                          .in_channels = 4,
+                          .out_channels = 4,
+                          .groups = 3,
+                          .input = {1, 1, 8},
+                          .output = {1, 1, 8},
+                          .kernel = {1, 1, 1},
+                          .stride = {1, 1, 1},
+                          .dilation = {1, 1, 1}};
     cfund_conv_plan *plan;
     CHECK(cfund_conv_plan_create(context, &s, CFUND_CONV_FORWARD, &plan) == CFUND_BAD_SHAPE);
     s.groups = 1;
     s.batch = s.input[1] = s.output[1] = (ptrdiff_t)1 << 30;
-    CHECK(cfund_conv_plan_create(context, &s, CFUND_CONV_FORWARD, &plan) == CFUND_TOO_LARGE && !plan);
+    CHECK(cfund_conv_plan_create(context, &s, CFUND_CONV_FORWARD, &plan) == CFUND_TOO_LARGE &&
+          !plan);
 }
 
 void run_tests(cfund_context *context, cfund_dtype dtype) {

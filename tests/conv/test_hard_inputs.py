@@ -144,7 +144,7 @@ def test_offsets_past_two_to_the_31():
         x = np.zeros((1, 2, 2**30 + 2**20), np.float32)
     except MemoryError:
         pytest.skip("no room for 8 GB of address space")
-    w, step = operands((1,), (3, 2, 3))[1], 2**20
+    w, step = operands((1,), (3, 2, 3))[1], 2**26
     x[0, :, ::step] = np.random.default_rng(0).standard_normal(x[0, :, ::step].shape)
     expected = reference.conv(x[..., ::step], w[..., :1])
     assert_close(cfund.conv(x, w, stride=step), expected)

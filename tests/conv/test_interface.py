@@ -12,7 +12,13 @@ X, W, BIAS = operands((2, 4, 9, 8), (6, 4, 3, 3))
 
 @pytest.mark.parametrize(
     ("x", "w", "expected"),
-    [("f4", "f4", "f4"), ("f4", "f8", "f8"), ("f2", "f4", "f4"), ("u1", "f4", "f8"), ("?", "i8", "f8")],
+    [
+        ("f4", "f4", "f4"),
+        ("f4", "f8", "f8"),
+        ("f2", "f4", "f4"),
+        ("u1", "f4", "f8"),
+        ("?", "i8", "f8"),
+    ],
 )
 def test_promotion(x, w, expected):
     y = cfund.conv(np.ones((1, 2, 3), x), np.ones((1, 2, 3), w))
@@ -80,7 +86,11 @@ def test_parity_with_pytorch(rank, mode):
     torch = pytest.importorskip("torch")
     options = {"stride": 2, "padding": 2, "dilation": 2, "groups": 2}
     if mode == "transposed":
-        kind, forward, backward = "ConvTranspose", cfund.conv_transpose, cfund.conv_transpose_backward
+        kind, forward, backward = (
+            "ConvTranspose",
+            cfund.conv_transpose,
+            cfund.conv_transpose_backward,
+        )
         options["output_padding"] = 1
     else:
         kind, forward, backward = "Conv", cfund.conv, cfund.conv_backward

@@ -159,7 +159,9 @@ def test_gradients_match_finite_differences():
     options = {"stride": (2, 1), "padding": 2, "dilation": (1, 2), "padding_mode": "reflect"}
     arrays = operands((2, 2, 5, 4), (3, 2, 3, 2), np.float64)
     dy = np.cos(cfund.conv(*arrays, **options))
-    for array, gradient in zip(arrays, cfund.conv_backward(dy, *arrays[:2], **options), strict=True):
+    for array, gradient in zip(
+        arrays, cfund.conv_backward(dy, *arrays[:2], **options), strict=True
+    ):
         for index in np.ndindex(array.shape):
             before = cfund.conv(*arrays, **options)
             array[index] += 1e-6
