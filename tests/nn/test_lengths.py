@@ -127,6 +127,19 @@ def test_a_wrong_guess_of_the_time_axis_leaves_no_statistics():
     assert first.num_batches_tracked == 1
 
 
+def test_a_second_input_that_joins_the_first_is_padded_alike():
+    def forward(self, x, gate):
+        return self.b(nn.concat([self.a(x) * gate, gate], axis=1)[:, 2:5])
+
+    model, results = Custom(forward, a=conv(1), b=conv(1)), []
+    for fill in (0, np.nan):
+        y, backward = model.vjp(*[padded(LENGTHS, fill=fill)] * 2, lengths=LENGTHS)
+        dx, grads = backward(y)
+        results.append([y, *dx, *grads.values()])
+    for pair in zip(*results, strict=True):
+        assert_same(*pair)
+
+
 def test_padding_may_hold_invalid_tokens():
     model = nn.Sequential(nn.Embedding(5, 3, **F64), gru(output="last"))
     assert_same(model([[1, 2, -1], [4, 99, 99]], lengths=[2, 1])[:1], model([[1, 2]]))

@@ -8,7 +8,7 @@ import pytest
 from cfund import nn
 from cfund._convolution import Filter
 from cfund.nn._trace import trace
-from tests.nn.model_support import F64, Custom, assert_gradients, assert_same, normal, randomize
+from tests.nn.model_support import F64, Custom, assert_same, normal, randomize
 
 ACTIVATIONS = [nn.ReLU(), nn.LeakyReLU(-0.3), nn.Sigmoid(), nn.GELU(), nn.SiLU(), nn.Identity()]
 
@@ -104,11 +104,3 @@ def test_children_by_name_position_and_slice():
         nn.Sequential(nn.ReLU)
     with pytest.raises(ValueError, match="'forward'"):
         nn.Sequential(forward=first)
-
-
-@pytest.mark.parametrize("activation", [None, *ACTIVATIONS], ids=repr)
-@pytest.mark.parametrize("rows", [slice(None), 0])
-def test_add_is_a_sum_and_then_its_activation(activation, rows):
-    model, x = Custom(lambda _, x: nn.add(x, x.swapaxes(1, 2)[rows], activation)), normal(2, 3, 3)
-    assert_same(model(x), (activation or nn.Identity())(x + x.swapaxes(1, 2)[rows]))
-    assert_gradients(model, x)

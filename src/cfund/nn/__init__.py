@@ -58,7 +58,7 @@ from cfund.nn._resampling import Upsample
 from cfund.nn._residual import add
 from cfund.nn._schedules import CosineSchedule, LinearSchedule, StepSchedule
 from cfund.nn._sequence_models import SequenceLogProb, generate, sequence_log_prob
-from cfund.nn._sequential import Sequential, add, chain
+from cfund.nn._sequential import Sequential, chain
 from cfund.nn._shapes import Flatten, Identity, Transpose, Unflatten
 from cfund.nn._stream import Stream
 

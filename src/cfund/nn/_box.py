@@ -21,7 +21,7 @@ class Unsupported(TypeError, AttributeError):
 class Box:
     """An array on its way through a model, with its place on the tape and its time axis."""
 
-    __slots__ = ("node", "run", "steps", "value")
+    __slots__ = ("is_masked", "node", "run", "steps", "value")
 
     def __init__(
         self, run: Run, value: Array, node: Node = None, steps: Steps | None = None
@@ -30,6 +30,7 @@ class Box:
         self.value = value
         self.node = node
         self.steps = steps
+        self.is_masked = False
 
     @property
     def shape(self) -> Shape:
@@ -82,11 +83,11 @@ class Box:
     def masked(self) -> Box:
         """Return this box with zeros on its padding, through which no gradient passes."""
         steps = self.binding
-        padding = None if steps is None else steps.padding(self.shape)
-        if steps is None or padding is None:
+        if steps is None or self.is_masked or not steps.is_padded(self.shape):
             return self
-        value = finished(self.run, steps.zeroed(self.value, padding))
-        return self.derive(value, lambda dy: steps.zeroed(dy, padding), steps)
+        box = self.derive(finished(self.run, steps.zeroed(self.value)), steps.zeroed, steps)
+        box.is_masked = True
+        return box
 
     # ---- Moving elements ----
 
@@ -196,7 +197,7 @@ class Box:
             needs_gradient = any(isinstance(x, Box) and x.node is not None for x in inputs)
             if not needs_gradient and ufunc.signature is None and ufunc.nout == 1:
                 value = np.asarray(ufunc(*map(_operand, inputs)))
-                return Box(self.run, value, None, _broadcast_steps(inputs, value.ndim))
+                return Box(self.run, value, None, _broadcast_steps(inputs, value.ndim)).masked()
         self._refuse(f"np.{ufunc.__name__}")
 
     def __truediv__(self, other: Any) -> Box:
@@ -319,6 +320,23 @@ def _broadcast_steps(operands: Sequence[Any], ndim: int) -> Steps | None:
     return steps
 
 
+def _masked_alike(run: Run, parts: Sequence[Any]) -> Sequence[Any]:
+    """Mask each part that has no steps, but has the batch and time axes of one with lengths."""
+    model = next((x for x in parts if isinstance(x, Box) and x.binding), None)
+    if model is None or model.steps is None or model.steps.batch is None or model.steps.streaming:
+        return parts
+    steps, axes = model.steps, (model.steps.batch, model.steps.axis)
+
+    def masked(x: Any) -> Any:
+        if np.ndim(x) != model.ndim or (box := boxed(run, x)).binding:
+            return x
+        if any(box.shape[axis] != model.shape[axis] for axis in axes):
+            return x
+        return Box(run, box.value, box.node, steps).masked()
+
+    return [masked(x) for x in parts]
+
+
 def _sum_to(shape: Shape, gradient: Array) -> Array:
     """Undo broadcasting."""
     if gradient.shape == shape:
@@ -330,6 +348,7 @@ def _sum_to(shape: Shape, gradient: Array) -> Array:
 
 def _arithmetic(ufunc: np.ufunc, left: Any, right: Any) -> Box:
     run = (left if isinstance(left, Box) else right).run
+    left, right = _masked_alike(run, (left, right))
     nodes = [boxed(run, x).node if isinstance(x, Box) else None for x in (left, right)]
     a, b = _operand(left), _operand(right)
     both_arrays = isinstance(a, np.ndarray) and isinstance(b, np.ndarray)
@@ -372,7 +391,7 @@ def concat(arrays: Sequence[Any], axis: int = 0) -> Any:
     run = next((x.run for x in arrays if isinstance(x, Box)), None)
     if run is None:
         return np.concatenate([as_array(x, "arrays") for x in arrays], axis)
-    boxes = [boxed(run, x, "arrays") for x in arrays]
+    boxes = _masked_alike(run, [boxed(run, x, "arrays") for x in arrays])
     value = np.concatenate([box.value for box in boxes], axis)
     axis = normalize_axis_index(axis, value.ndim)
     places = [None if i == axis else i for i in range(value.ndim)]

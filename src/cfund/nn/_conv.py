@@ -79,6 +79,11 @@ class _Convolution(FilterLayer):
     def _output_length(self, length: int) -> int:
         return max(self._options.output_size((length,), self._kernel)[0], 0)
 
+    def _passes_end(self) -> bool:
+        options = self._options
+        pads_after = options.padding == "same" or options.pads((1,), self._kernel)[0][1] > 0
+        return options.transposed or pads_after
+
     def _pads_with_zeros(self) -> bool:
         options = self._options
         # With a stride, the cells that "same" puts before a sequence depend on its length.

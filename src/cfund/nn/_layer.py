@@ -152,12 +152,16 @@ class Layer(BuiltIn):
         """Return the output's number of steps: 0 if `length` is too short, None if it is fixed."""
         raise NotImplementedError
 
+    def _passes_end(self) -> bool:
+        """Tell whether a window can reach past the last step of a sequence."""
+        return True
+
     def _pads_with_zeros(self) -> bool:
         """Tell whether zeros after a sequence leave its outputs as they were.
 
         If so, a padded batch takes one call. If not, each length takes its own.
         """
-        return False
+        return not self._passes_end()
 
     def _stream(self, run: Run, x: Box, fusion: Fusion) -> Box:
         """Do `_advance` on a box, for a layer that overrides that and `_stream_fault`."""
@@ -240,10 +244,10 @@ class Layer(BuiltIn):
         if steps.streaming:
             return self._stream(run, box, fusion)
         after = self._steps_after(steps)
-        if not steps.binding or steps.padding(box.shape) is None:
+        if not steps.binding or not steps.is_padded(box.shape):
             return self._apply(run, box, after, fusion)
         if self._pads_with_zeros():
-            return self._apply(run, box.masked(), after, fusion)
+            return self._apply(run, box.masked() if self._passes_end() else box, after, fusion)
         size = self._output_length(box.shape[-1])
         assert steps.lengths is not None
         usable = steps.lengths if after is None else steps.lengths[after.lengths != 0]
@@ -267,9 +271,13 @@ class Layer(BuiltIn):
     def _steps_after(self, steps: Steps) -> Steps | None:
         if steps.lengths is None:
             return steps
-        if self._output_length(1) is None:
+        known: dict[int, int | None] = self._cache.setdefault("output lengths", {0: 0})
+        lengths = steps.lengths.tolist()
+        for length in {1, *lengths} - known.keys():
+            known[length] = self._output_length(length)
+        if known[1] is None:
             return None
-        lengths = [n and self._output_length(n) for n in steps.lengths.tolist()]
+        lengths = [known[length] for length in lengths]
         return steps._replace(lengths=np.array(lengths, np.intp))
 
     def _apply(

@@ -70,8 +70,8 @@ class _SlidingPool(Resampler):
     def _output_length(self, length: int) -> int:
         return self._sizes((length,))[0]
 
-    def _pads_with_zeros(self) -> bool:
-        return not (self.ceil_mode or any(self.padding))  # Then no window passes the end.
+    def _passes_end(self) -> bool:
+        return self.ceil_mode or any(self.padding)
 
     def extra_repr(self) -> str:
         """Return the window, and the options that are not at their defaults."""

@@ -5,11 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-from cfund import _layers
-from cfund._checks import as_array
-from cfund.nn._box import Box
 from cfund.nn._fusion import Stage, plan, run_stages
-from cfund.nn._layer import Layer
 from cfund.nn._module import Module, revision
 from cfund.nn._run import current_run
 
@@ -28,24 +24,6 @@ def chain(x: Any, *layers: Module) -> Any:
     if run is not None and run.observe:
         return run_stages(run, [Stage(layers)], x)
     return run_stages(run, plan(layers, run is not None and run.recording), x)
-
-
-def add(a: Any, b: Any, activation: Module | None = None) -> Any:
-    """Return ``activation(a + b)``, the end of a residual block, in one pass at inference.
-
-    Examples
-    --------
-    >>> import numpy as np
-    >>> from cfund import nn
-    >>> add(np.array([1.0, -3.0]), np.ones(2), nn.ReLU())
-    array([2., 0.])
-    """
-    a, b = (x if isinstance(x, Box) else as_array(x, name) for x, name in ((a, "a"), (b, "b")))
-    if isinstance(activation, Layer) and activation._plain and current_run() is None:
-        kernel = activation._activation()
-        if kernel is not None and (a.shape, a.dtype) == (b.shape, b.dtype):
-            return _layers.add(activation._input(a, "a"), activation._input(b, "b"), kernel)
-    return a + b if activation is None else activation(a + b)
 
 
 class Sequential(Module):

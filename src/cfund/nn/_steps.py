@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cfund._cfund_core import empty_like
-from cfund._checks import Array, as_array
+from cfund._cfund_core import copy, is_channels_last
+from cfund._checks import FLOAT32, FLOAT64, Array, as_array
 
 Shape = tuple[int, ...]
+
+_LARGE_RECORD = 512  # From this many elements, a loop over records beats a boolean index.
 
 
 class TimeAxisError(ValueError):
@@ -34,12 +36,10 @@ class Steps(NamedTuple):
     binding: bool = True
     alike: tuple[int, ...] = ()  # Where a reshape may have put a single step, other than `axis`.
 
-    def padding(self, shape: Shape) -> Array | None:
-        """Return a (batch, time) array that is true on padding, or None if there is none."""
-        if self.lengths is None:
-            return None
-        padding: Array = np.arange(shape[self.axis]) >= self.lengths[:, None]
-        return padding if padding.any() else None
+    def is_padded(self, shape: Shape) -> bool:
+        """Tell whether some sequence ends before the array does."""
+        size = shape[self.axis]
+        return self.lengths is not None and bool(self.lengths.min(initial=size) < size)
 
     def leading(self, array: Array) -> Array:
         """Return a view of `array` as (batch, time, ...)."""
@@ -47,12 +47,20 @@ class Steps(NamedTuple):
         others = [axis for axis in range(array.ndim) if axis not in (self.batch, self.axis)]
         return array.transpose(self.batch, self.axis, *others)
 
-    def zeroed(self, array: Array, padding: Array) -> Array:
+    def zeroed(self, array: Array) -> Array:
         """Return a copy of `array` with zeros in place of whatever its padding holds."""
-        copy = empty_like(array)
-        copy[...] = array
-        self.leading(copy)[padding] = 0
-        return copy
+        assert self.lengths is not None
+        if array.dtype in (FLOAT32, FLOAT64) and array.flags.aligned:
+            result = copy(array, is_channels_last(array))
+        else:
+            result = array.copy()
+        records = self.leading(result)
+        if result.size < _LARGE_RECORD * len(records):
+            records[np.arange(records.shape[1]) >= self.lengths[:, None]] = 0
+        else:
+            for record, length in zip(records, self.lengths.tolist(), strict=True):
+                record[length:] = 0
+        return result
 
     def require(self, layer: object, axis: int, batch: int) -> Steps:
         """Return the steps, which must have time and the batch where `layer` takes them."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from cfund._cfund_core import empty, is_channels_last
 from cfund._checks import Array
 from cfund.nn._box import Box, boxed, finished
 from cfund.nn._run import Run
@@ -116,21 +117,25 @@ def by_length(
     run, steps = x.run, x.steps
     assert steps is not None
     assert steps.lengths is not None
-    batch, axis, shape, dtype = steps.batch, steps.axis, x.shape, x.dtype
-    lengths = [n for n in np.unique(steps.lengths).tolist() if n >= shortest]
-    groups = [np.flatnonzero(steps.lengths == n) for n in lengths]
-    if not groups:  # No record has an output, but its shape must come from somewhere.
-        lengths, groups = [shape[axis]], [np.arange(0)]
+    batch, axis, shape, dtype = steps.batch or 0, steps.axis, x.shape, x.dtype
+    channels_last = is_channels_last(x.value)
+    rows_of: dict[int, list[int]] = {}
+    for row, length in enumerate(steps.lengths.tolist()):
+        if length >= shortest:
+            rows_of.setdefault(length, []).append(row)
+    rows_of = rows_of or {shape[axis]: []}  # An output of zeros needs its shape all the same.
+    lengths = list(rows_of)
+    # A slice takes a lone record without a copy.
+    groups = [slice(r[0], r[0] + 1) if len(r) == 1 else np.array(r, int) for r in rows_of.values()]
 
-    def where(rows: Array, length: int | None) -> tuple[Any, ...]:
-        key: list[Any] = [slice(None)] * 2 if length is None else [slice(None)] * len(shape)
-        if length is None:
-            return (rows,)
-        key[batch or 0], key[axis] = rows, slice(length)
-        return tuple(key[: max(axis, batch or 0) + 1])
+    def where(rows: Any, length: int) -> tuple[Any, ...]:
+        key: list[Any] = [slice(None)] * (max(axis, batch) + 1)
+        key[batch], key[axis] = rows, slice(length)
+        return tuple(key)
 
     def scatter(shape: Shape, dtype: Any, keys: list[Any], parts: Any) -> Array:
-        whole = np.zeros(shape, dtype)
+        whole = empty(shape, dtype, channels_last)
+        whole[...] = 0
         for key, part in zip(keys, parts, strict=True):
             if part is not None:
                 whole[key] = part
@@ -139,17 +144,17 @@ def by_length(
     sources = list(map(where, groups, lengths))
     nodes = run.record([x.node], lambda *dys: [scatter(shape, dtype, sources, dys)], len(groups))
     parts = [
-        boxed(run, function(Box(run, finished(run, x.value[key]), node)), "the output")
+        boxed(run, function(Box(run, x.value[key], node)), "the output")
         for key, node in zip(sources, nodes, strict=True)
     ]
     out_shape, out_steps = list(parts[0].shape), None
     if parts[0].ndim < len(shape):  # Time is gone, which leaves the batch first.
-        targets = [where(rows, None) for rows in groups]
+        targets = [(rows,) for rows in groups]
         out_shape[0] = len(steps.lengths)
     else:
         sizes = [part.shape[axis] for part in parts]
         targets = list(map(where, groups, sizes))
-        out_shape[batch or 0] = len(steps.lengths)
+        out_shape[batch] = len(steps.lengths)
         out_shape[axis] = shape[axis] if sizes == lengths else max(sizes)
         if size is not None or sizes == lengths or len(set(sizes)) > 1:
             out_shape[axis] = out_shape[axis] if size is None else size
