@@ -61,6 +61,7 @@ from cfund.nn._sequence_models import SequenceLogProb, generate, sequence_log_pr
 from cfund.nn._sequential import Sequential, chain
 from cfund.nn._shapes import Flatten, Identity, Transpose, Unflatten
 from cfund.nn._stream import Stream
+from cfund.nn._summary import summary
 
 __all__ = [
     "ELU",
@@ -150,4 +151,5 @@ __all__ = [
     "save",
     "sequence_log_prob",
     "stack",
+    "summary",
 ]

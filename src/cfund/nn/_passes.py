@@ -10,7 +10,8 @@ import numpy as np
 
 from cfund._checks import Array, as_array
 from cfund.nn._batches import Batch
-from cfund.nn._layer import SequenceLayer
+from cfund.nn._conv import _Convolution
+from cfund.nn._layer import Layer, SequenceLayer, Time
 from cfund.nn._losses import Loss
 from cfund.nn._metrics import Metric
 from cfund.nn._module import Module
@@ -31,6 +32,30 @@ def check_model(model: Module) -> None:
                 f"samples lie on axis 0, where {layer!r}{name and f' (layer {name})'} takes time; "
                 "build it with batch_first=True"
             )
+
+
+def check_batch_axis(model: Module, batch: Batch) -> None:
+    """Refuse inputs that a layer would take for one sample, with axis 0 as time or channels."""
+
+    def observe(layer: Module, shape: tuple[int, ...], output: object) -> None:
+        if len(shape) == _unbatched_ndim(layer):
+            raise ValueError(
+                f"{layer!r} would take its input, of shape {shape}, for one sample; x needs one "
+                "more axis, for its channels or features"
+            )
+
+    if any(map(_unbatched_ndim, model.named_modules().values())):
+        try:
+            first = batch._replace(rows=batch.rows[:1])
+            run(model, first.read(), first.row_lengths(), observe=observe)
+        except ValueError:  # Try the whole batch, whose shapes the caller will recognise.
+            run(model, batch.read(), batch.row_lengths(), observe=observe)
+
+
+def _unbatched_ndim(layer: Module) -> int | None:
+    if isinstance(layer, _Convolution):
+        return layer._rank + 1
+    return 2 if isinstance(layer, SequenceLayer) else None
 
 
 def run(model: Module, inputs: tuple[Array, ...], lengths: Array | None, **options: Any) -> Traced:
@@ -103,13 +128,18 @@ class Walker:
         self.truncate = truncate
         self.ranks = ranks
         self.axis: int | None = None  # The inputs' time axis, for windows.
+        self.checked_ndim = 0
 
     def pieces(self, batch: Batch, **options: Any) -> Iterator[Piece | None]:
         """Yield this rank's piece of each step. `options` are those of `trace`."""
         mine = batch._replace(rows=self.ranks.share_of(batch.rows))
         if self.truncate is not None:
             yield from self._windows(batch, mine, self.truncate, options)
-        elif len(mine.rows):
+            return
+        if batch.inputs[0].ndim != self.checked_ndim:
+            check_batch_axis(self.model, batch)
+            self.checked_ndim = batch.inputs[0].ndim
+        if len(mine.rows):
             traced = run(self.model, mine.read(), mine.row_lengths(), **options)
             assert mine.target is not None
             yield _piece(traced, mine.target[mine.rows])
@@ -143,10 +173,12 @@ class Walker:
             axis = _target_axis(traced.output, mine.target, traced.steps)
             begin, done = done, done + traced.output.shape[traced.steps.axis]
             steps = mine.target.shape[axis]
-            if done > steps or (stop == total and done < steps):
+            known = start == 0 and _keeps_length(self.model, total)  # Then no step is wasted.
+            given, seen = (total, total) if known else (done, stop)
+            if given > steps or (seen == total and given < steps):
                 raise ValueError(
-                    f"y has {steps} steps on axis {axis}, but the model gives {done} for the "
-                    f"first {stop} of x"
+                    f"y has {steps} steps on axis {axis}, but the model gives {given} for "
+                    f"{seen} steps of x"
                 )
             yield _piece(traced, mine.target[_window(axis, begin, done)][mine.rows])
             del traced  # Its saved activations need not outlast the step.
@@ -165,6 +197,13 @@ def _time_axis(model: Module, batch: Batch, size: int) -> int:
     if axis == 0:
         raise ValueError(f"truncate needs x with samples on axis 0 and a time axis, got {x.shape}")
     return axis
+
+
+def _keeps_length(model: Module, length: int) -> bool:
+    layers = [layer for layer in model.named_modules().values() if isinstance(layer, Layer)]
+    return all(
+        each._output_length(length) == length for each in layers if each._time is Time.WINDOWS
+    )
 
 
 def _target_axis(output: Array, target: Array, steps: Steps) -> int:

@@ -13,7 +13,7 @@ from cfund.nn._losses import Loss
 from cfund.nn._metrics import Metrics, by_name
 from cfund.nn._module import Module
 from cfund.nn._parallel import Alone
-from cfund.nn._passes import check_model, run
+from cfund.nn._passes import check_batch_axis, check_model, run
 from cfund.nn._progress import Bar
 from cfund.nn._trainer import Scorer
 
@@ -60,7 +60,9 @@ def predict(
     """
     check_model(model)
 
-    def infer(batch: Batch) -> Array:
+    def infer(batch: Batch, is_first: bool) -> Array:
+        if is_first:
+            check_batch_axis(model, batch)
         output: Array = run(model, batch.read(), batch.row_lengths()).output
         bar.advance()
         return output
@@ -69,21 +71,21 @@ def predict(
         if lengths is not None or out is not None:
             raise TypeError("lengths and out need x as an array, got an iterable of batches")
         with Bar(progress, None) as bar:
-            outputs = [infer(whole(item, None, None)) for item in x]
+            outputs = [infer(whole(item, None, None), i == 0) for i, item in enumerate(x)]
         if not outputs:
             raise ValueError("x has yielded no batch")
         return np.concatenate(outputs)
 
     data = Arrays(whole(x, None, lengths), batch_size)
     with Bar(progress, data.count) as bar:
-        for batch in data.batches() if data.count else [data.data]:
-            output = infer(batch)
+        for i, batch in enumerate(data.batches() if data.count else [data.data]):
+            output = infer(batch, i == 0)
             shape = (len(data.data.rows), *output.shape[1:])
             if out is None:
                 out = np.empty(shape, output.dtype)
             elif not isinstance(out, np.ndarray) or out.shape != shape:
                 raise ValueError(f"out must be an array of shape {shape}, got {np.shape(out)}")
-            start = batch.rows[0] if len(output) else 0
+            start = i * data.batch_size
             np.copyto(out[start : start + len(output)], output)
     assert out is not None
     return out
