@@ -10,7 +10,7 @@ import os
 from pathlib import Path
 
 DEFAULT_SUITES = ["conv", "rnn", "signal"]
-SUITES = [*DEFAULT_SUITES, "models", "layers", "bayes", "causal"]
+SUITES = [*DEFAULT_SUITES, "training", "models", "layers", "bayes", "causal"]
 
 
 def main() -> None:

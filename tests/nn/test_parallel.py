@@ -16,8 +16,11 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-def launch(ranks, case, folder):
-    command = [MPIEXEC, "-n", str(ranks), sys.executable, "-m", "tests.nn.mpi_cases", case, folder]
+CASES = ("-m", "tests.nn.mpi_cases")
+
+
+def launch(ranks, *arguments):
+    command = [MPIEXEC, "-n", str(ranks), sys.executable, *arguments]
     environment = {k: v for k, v in os.environ.items() if not k.endswith("_NUM_THREADS")}
     environment["MPIEXEC_TIMEOUT"] = "300"  # The launcher then ends a job that hangs.
     root = Path(__file__).parents[2]
@@ -26,14 +29,20 @@ def launch(ranks, case, folder):
 
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_ranks_train_as_one(ranks, tmp_path):
-    result = launch(ranks, "successes", tmp_path)
+    result = launch(ranks, *CASES, "successes", tmp_path)
     assert result.returncode == 0, result.stderr
     assert len(list(tmp_path.glob("finished*"))) == ranks
 
 
 @pytest.mark.parametrize("case", ["raises_in_fit", "raises_before_fit", "dies"])
 def test_a_rank_that_fails_ends_the_job(case, tmp_path):
-    result = launch(2, case, tmp_path)
+    result = launch(2, *CASES, case, tmp_path)
     assert result.returncode != 0
     assert "TIMED OUT" not in result.stdout + result.stderr
     assert case == "dies" or "the disk is on fire" in result.stderr
+
+
+def test_the_example():
+    result = launch(2, "examples/train_mpi.py")
+    assert result.returncode == 0, result.stderr
+    assert float(result.stdout.split()[-1].rstrip("%")) >= 97

@@ -152,7 +152,8 @@ class Optimizer:
             state = loaded._states[name] = _State(integer(option(f"{name}.step"), "step", 0), [])
             for key in (f"{name}.{kind}" for kind in loaded._average_names()):
                 try:
-                    state.averages.append(converted(unused.pop(key), key, slot.value))
+                    average = converted(unused.pop(key), key, slot.value.shape, slot.value.dtype)
+                    state.averages.append(average)
                 except KeyError:
                     faults.append(f"missing key: {key}")
                 except (TypeError, ValueError) as error:

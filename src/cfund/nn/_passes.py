@@ -201,9 +201,8 @@ def _time_axis(model: Module, batch: Batch, size: int) -> int:
 
 def _keeps_length(model: Module, length: int) -> bool:
     layers = [layer for layer in model.named_modules().values() if isinstance(layer, Layer)]
-    return all(
-        each._output_length(length) == length for each in layers if each._time is Time.WINDOWS
-    )
+    windowed = [layer for layer in layers if layer._time is Time.WINDOWS]
+    return all(layer._output_length(length) == length for layer in windowed)
 
 
 def _target_axis(output: Array, target: Array, steps: Steps) -> int:
