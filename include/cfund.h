@@ -379,6 +379,25 @@ typedef struct {
 cfund_status cfund_cross_entropy(const cfund_context *context, cfund_dtype dtype,
                                  const cfund_labelled_logits *batch);
 
+/* For an output z, its target y, its weight w and its positive weight p: */
+typedef enum {
+    CFUND_SQUARED_ERROR, /* w (z - y)^2 */
+    CFUND_LOGISTIC       /* -w (p y log sigmoid(z) + (1 - y) log sigmoid(-z)) */
+} cfund_pairwise_kind;
+
+typedef struct {
+    cfund_pairwise_kind kind;
+    ptrdiff_t count; /* of each array */
+    const void *outputs, *targets;
+    const void *weights, *positive_weights; /* NULL for ones */
+    double scale;                           /* multiplies the gradient */
+    void *losses;                           /* NULL if their sum is enough */
+    void *gradient;
+} cfund_pairs;
+
+cfund_status cfund_pairwise_loss(const cfund_context *context, cfund_dtype dtype,
+                                 const cfund_pairs *pairs, double *sum);
+
 /* ---- Signal filtering ---- */
 
 #define CFUND_FILTER_MAX_RANK 64

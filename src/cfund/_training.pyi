@@ -28,3 +28,12 @@ def sum_of_squares(x: Array) -> float: ...
 def cross_entropy(
     logits: Array, labels: Array, weights: Array | None, scale: float
 ) -> tuple[Array, Array]: ...
+def pairwise_loss(
+    logistic: bool,
+    outputs: Array,
+    targets: Array,
+    weights: Array | None,
+    positive_weights: Array | None,
+    scale: float,
+    each: bool,
+) -> tuple[float | Array, Array]: ...

@@ -1,4 +1,4 @@
-"""Optimizer steps, gradient norms and cross-entropy. Every array is C-ordered."""
+"""Optimizer steps, gradient norms and losses. Every array is C-ordered."""
 
 cimport numpy as cnp
 from libc.stddef cimport ptrdiff_t
@@ -35,6 +35,24 @@ cdef extern from "cfund.h" nogil:
         void *losses
         void *gradient
 
+    ctypedef enum cfund_pairwise_kind:
+        CFUND_SQUARED_ERROR
+        CFUND_LOGISTIC
+
+    ctypedef struct cfund_pairs:
+        cfund_pairwise_kind kind
+        ptrdiff_t count
+        const void *outputs
+        const void *targets
+        const void *weights
+        const void *positive_weights
+        double scale
+        void *losses
+        void *gradient
+
+    cfund_status cfund_pairwise_loss(
+        const cfund_context *, cfund_dtype, const cfund_pairs *, double *sum
+    )
     cfund_status cfund_sgd_step(
         const cfund_context *, cfund_dtype, const cfund_sgd *, cfund_update *, void *b
     )
@@ -59,13 +77,19 @@ cdef void *flat(cnp.ndarray array, cfund_dtype dtype, Py_ssize_t count) except N
     return cnp.PyArray_DATA(array)
 
 
+cdef void *optional(cnp.ndarray array, cfund_dtype dtype, Py_ssize_t count) except? NULL:
+    return NULL if array is None else flat(array, dtype, count)
+
+
+cdef cnp.ndarray new_like(cnp.ndarray array):
+    return new_array(array.ndim, array.shape, cnp.PyArray_TYPE(array), False)
+
+
 cdef void *average(cnp.ndarray array, cfund_dtype dtype, Py_ssize_t count) except? NULL:
     """Return the memory of a running average, which a step changes; NULL for None."""
-    if array is None:
-        return NULL
-    if not cnp.PyArray_ISWRITEABLE(array):
+    if array is not None and not cnp.PyArray_ISWRITEABLE(array):
         raise ValueError("a running average must be writable")
-    return flat(array, dtype, count)
+    return optional(array, dtype, count)
 
 
 cdef cnp.ndarray prepare(cfund_update *update, cnp.ndarray weights, cnp.ndarray gradient):
@@ -74,9 +98,7 @@ cdef cnp.ndarray prepare(cfund_update *update, cnp.ndarray weights, cnp.ndarray 
     update.count = cnp.PyArray_SIZE(weights)
     update.weights = flat(weights, dtype, update.count)
     update.gradient = flat(gradient, dtype, update.count)
-    cdef cnp.ndarray updated = new_array(
-        weights.ndim, weights.shape, cnp.PyArray_TYPE(weights), False
-    )
+    cdef cnp.ndarray updated = new_like(weights)
     update.updated = cnp.PyArray_DATA(updated)
     return updated
 
@@ -141,14 +163,37 @@ def cross_entropy(
     if logits.ndim != 2 or logits.shape[0] != cnp.PyArray_SIZE(labels):
         raise ValueError("expected logits of shape (rows, classes), and a label for each row")
     cdef cnp.ndarray losses = new_array(1, logits.shape, cnp.PyArray_TYPE(logits), False)
-    cdef cnp.ndarray gradient = new_array(2, logits.shape, cnp.PyArray_TYPE(logits), False)
+    cdef cnp.ndarray gradient = new_like(logits)
     cdef cfund_labelled_logits batch
     batch.rows, batch.classes, batch.scale = logits.shape[0], logits.shape[1], scale
     batch.logits = flat(logits, dtype, cnp.PyArray_SIZE(logits))
     batch.labels = <const ptrdiff_t *>cnp.PyArray_DATA(labels)
-    batch.weights = NULL if weights is None else flat(weights, dtype, batch.classes)
+    batch.weights = optional(weights, dtype, batch.classes)
     batch.losses, batch.gradient = cnp.PyArray_DATA(losses), cnp.PyArray_DATA(gradient)
     with nogil:
         status = cfund_cross_entropy(context(), dtype, &batch)
     check(status)
     return losses, gradient
+
+
+def pairwise_loss(
+    bint logistic, cnp.ndarray outputs, cnp.ndarray targets, cnp.ndarray weights,
+    cnp.ndarray positive_weights, double scale, bint each,
+):
+    """Return the sum of the losses (or `each` of them), and `scale` times their gradient."""
+    cdef cfund_dtype dtype = dtype_of(outputs)
+    cdef cfund_pairs pairs
+    pairs.kind = CFUND_LOGISTIC if logistic else CFUND_SQUARED_ERROR
+    pairs.count, pairs.scale = cnp.PyArray_SIZE(outputs), scale
+    pairs.outputs = flat(outputs, dtype, pairs.count)
+    pairs.targets = flat(targets, dtype, pairs.count)
+    pairs.weights = optional(weights, dtype, pairs.count)
+    pairs.positive_weights = optional(positive_weights, dtype, pairs.count)
+    losses, gradient = new_like(outputs) if each else None, new_like(outputs)
+    pairs.losses = optional(losses, dtype, pairs.count)
+    pairs.gradient = cnp.PyArray_DATA(gradient)
+    cdef double total = 0
+    with nogil:
+        status = cfund_pairwise_loss(context(), dtype, &pairs, &total)
+    check(status)
+    return losses if each else total, gradient

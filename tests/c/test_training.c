@@ -92,6 +92,33 @@ static void test_cross_entropy(cfund_context *context, cfund_dtype dtype, ptrdif
     CHECK(is_close(dtype, batch.gradient, expected[1], ROWS * classes));
 }
 
+static void test_pairwise_loss(cfund_context *context, cfund_dtype dtype, ptrdiff_t count,
+                               cfund_pairwise_kind kind) {
+    const cfund_pairs pairs = {.kind = kind,
+                               .count = count,
+                               .outputs = random_array(dtype, count),
+                               .targets = squares(dtype, count),
+                               .weights = count % 2 ? squares(dtype, count) : NULL,
+                               .positive_weights = count % 3 ? squares(dtype, count) : NULL,
+                               .scale = 0.25,
+                               .losses = new_array(dtype, count),
+                               .gradient = new_array(dtype, count)};
+    double sum, reference = 0;
+    for (ptrdiff_t i = 0; i < count; i++) {
+        const double z = get(dtype, pairs.outputs, i), y = get(dtype, pairs.targets, i);
+        const double w = pairs.weights ? get(dtype, pairs.weights, i) : 1, s = 1 / (1 + exp(-z));
+        const double p = pairs.positive_weights ? get(dtype, pairs.positive_weights, i) : 1;
+        const int logistic = kind == CFUND_LOGISTIC;
+        expected[0][i] = w * (logistic ? -p * y * log(s) - (1 - y) * log(1 - s) : pow(z - y, 2));
+        expected[1][i] = 0.25 * w * (logistic ? (1 - y) * s - p * y * (1 - s) : 2 * (z - y));
+        reference += expected[0][i];
+    }
+    CHECK(cfund_pairwise_loss(context, dtype, &pairs, &sum) == CFUND_OK);
+    CHECK(fabs(sum - reference) <= (dtype == CFUND_FLOAT32 ? 1e-6 : 1e-13) * reference);
+    CHECK(is_close(dtype, pairs.losses, expected[0], count));
+    CHECK(is_close(dtype, pairs.gradient, expected[1], count));
+}
+
 void run_tests(cfund_context *context, cfund_dtype dtype) {
     for (ptrdiff_t size = 1; size <= 34; size++) {
         const ptrdiff_t count = size == 34 ? MOST : size;
@@ -99,5 +126,7 @@ void run_tests(cfund_context *context, cfund_dtype dtype) {
         test_adam(context, dtype, count);
         test_sum_of_squares(context, dtype, count);
         test_cross_entropy(context, dtype, size + 1);
+        test_pairwise_loss(context, dtype, count, CFUND_SQUARED_ERROR);
+        test_pairwise_loss(context, dtype, count, CFUND_LOGISTIC);
     }
 }

@@ -182,6 +182,7 @@ def test_the_extension_refuses_arrays_that_do_not_fit(bad):
         lambda: _training.sgd_step(good, good, bad, 1, 0, 0.5, 0, False),
         lambda: _training.adam_step(bad, good, good, good, None, 1, 0, 0, 0.9, 0.9, 1, 1),
         lambda: _training.adam_step(good, good, good, bad, None, 1, 0, 0, 0.9, 0.9, 1, 1),
+        lambda: _training.pairwise_loss(True, good, bad, None, None, 1, False),
         lambda: _training.cross_entropy(bad, labels, None, 1),
         lambda: _training.cross_entropy(good[None], bad, None, 1),
     ):

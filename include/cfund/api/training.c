@@ -54,3 +54,13 @@ cfund_status cfund_cross_entropy(const cfund_context *context, cfund_dtype dtype
     if (status == CFUND_OK) context->kernels[dtype]->training->cross_entropy(context, batch);
     return status;
 }
+
+cfund_status cfund_pairwise_loss(const cfund_context *context, cfund_dtype dtype,
+                                 const cfund_pairs *pairs, double *sum) {
+    if (!pairs || (pairs->kind != CFUND_SQUARED_ERROR && pairs->kind != CFUND_LOGISTIC))
+        return CFUND_BAD_ARGUMENT;
+    const cfund_status status = check_array(
+        context, dtype, pairs->count, pairs->outputs && pairs->targets && pairs->gradient && sum);
+    if (status == CFUND_OK) *sum = context->kernels[dtype]->training->pairwise_loss(context, pairs);
+    return status;
+}

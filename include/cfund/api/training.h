@@ -11,6 +11,7 @@ struct training_kernels {
                  void *m, void *v, void *largest_v);
     double (*sum_of_squares)(const cfund_context *context, ptrdiff_t count, const void *x);
     void (*cross_entropy)(const cfund_context *context, const cfund_labelled_logits *batch);
+    double (*pairwise_loss)(const cfund_context *context, const cfund_pairs *pairs);
 };
 
 #endif

@@ -17,7 +17,7 @@ import numpy as np
 from cfund._checks import Array, flag
 from cfund.nn._formats import Path, read_arrays, write_arrays
 from cfund.nn._history import History
-from cfund.nn._interrupts import uninterrupted
+from cfund.nn._interrupts import Uninterrupted
 from cfund.nn._module import LoadedKeys, Module
 from cfund.nn._optimizers import Optimizer
 
@@ -167,7 +167,7 @@ def restore(
             attributes = optimizer._attributes_from(_group(arrays, _OPTIMIZER))
         if optimizer is not None or rng is not None:
             states = _random_states(header["random"], model, rng)
-        with uninterrupted():
+        with Uninterrupted():
             keys = model.load_state_dict(weights, strict)
             if optimizer is not None:
                 vars(optimizer).update(attributes)

@@ -13,7 +13,7 @@ from cfund.nn._batches import Data, is_array, labelled
 from cfund.nn._checkpoints import Progress, generators, progress_in, restore, snapshot
 from cfund.nn._formats import Path, file_format, read_arrays, write_arrays
 from cfund.nn._history import VALIDATION, History
-from cfund.nn._interrupts import uninterrupted
+from cfund.nn._interrupts import Uninterrupted
 from cfund.nn._losses import Loss
 from cfund.nn._metrics import Metrics, by_name
 from cfund.nn._module import Module
@@ -163,7 +163,7 @@ def fit(
                     break
 
         if stopping and best:
-            with uninterrupted():
+            with Uninterrupted():
                 model.load_state_dict(best)
             history.best_epoch = stopping.best_epoch(history)
         ranks.take_first_state()

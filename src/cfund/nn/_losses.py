@@ -122,7 +122,6 @@ def _against_distributions(
     return losses, (np.exp(log_p) * q.sum(axis=1, keepdims=True) - q) * scale
 
 
-@np.errstate(all="ignore")
 def mse_loss(
     input: ArrayLike,
     target: ArrayLike,
@@ -158,10 +157,9 @@ def mse_loss(
     (2.0, array([ 0., -2.]))
     """
     terms = _Terms(input, target, lengths, time_axis, reduction)
-    error = terms.output - terms.target
     weights = terms.weights(weight, "weight")
-    total = None if weights is None else float(weights.sum(dtype=float))
-    return terms.reduce(error * error, error + error, weights, total)
+    scale = terms.scale(terms.output.size if weights is None else float(weights.sum(dtype=float)))
+    return terms.by_kernel(False, weights, None, scale)
 
 
 @np.errstate(all="ignore")
@@ -204,10 +202,13 @@ def binary_cross_entropy(
     _check_unit_range(y, "target")
     losses = (y - 1) * np.maximum(np.log1p(-p), _LOG_FLOOR) - y * np.maximum(np.log(p), _LOG_FLOOR)
     slopes = (p - y) / np.maximum(p * (1 - p), 1e-12)
-    return terms.reduce(losses, slopes, terms.weights(weight, "weight"))
+    if (weights := terms.weights(weight, "weight")) is not None:
+        losses, slopes = losses * weights, slopes * weights
+    scale = terms.scale(p.size)
+    value = losses if reduction == "none" else float(losses.sum(dtype=float))
+    return terms.result(value, slopes * scale, scale)
 
 
-@np.errstate(all="ignore")
 def binary_cross_entropy_with_logits(
     input: ArrayLike,
     target: ArrayLike,
@@ -243,16 +244,9 @@ def binary_cross_entropy_with_logits(
     (0.6931, array([-0.5]))
     """
     terms = _Terms(input, target, lengths, time_axis, reduction)
-    z, y = terms.output, terms.target
-    _check_unit_range(y, "target")
-    boost = terms.weights(pos_weight, "pos_weight")
-    positive, negative = y if boost is None else y * boost, 1 - y
-    # -log σ(±z) = log(1 + exp(-|z|)) + max(∓z, 0), and neither term can overflow.
-    tail = np.log1p(np.exp(-np.abs(z)))
-    if_positive, if_negative = tail - np.minimum(z, 0), tail + np.maximum(z, 0)
-    losses = positive * if_positive + negative * if_negative
-    slopes = negative * np.exp(-if_positive) - positive * np.exp(-if_negative)
-    return terms.reduce(losses, slopes, terms.weights(weight, "weight"))
+    _check_unit_range(terms.target, "target")
+    weights, boosts = terms.weights(weight, "weight"), terms.weights(pos_weight, "pos_weight")
+    return terms.by_kernel(True, weights, boosts, terms.scale(terms.output.size))
 
 
 class _Terms:
@@ -275,7 +269,7 @@ class _Terms:
 
     def _select(self, array: Array) -> Array:
         chosen = np.atleast_1d(array) if self.counted is None else array[self.counted]
-        return chosen.astype(self.dtype, copy=False)
+        return chosen.astype(self.dtype, order="C", copy=not chosen.flags.aligned)
 
     def weights(self, value: ArrayLike | None, name: str) -> Array | None:
         """Return a weight for each element that counts."""
@@ -289,20 +283,26 @@ class _Terms:
                 f"{name} must fit the trailing axes of input, {self.shape}, got {array.shape}"
             ) from None
 
-    def reduce(
-        self, losses: Array, slopes: Array, weights: Array | None, total: float | None = None
+    def scale(self, total: float) -> float:
+        """Return what multiplies the sum of the losses, if a mean divides by `total`."""
+        return 1 / total if self.reduction == "mean" and total else 1.0
+
+    def by_kernel(
+        self, logistic: bool, weights: Array | None, positive_weights: Array | None, scale: float
     ) -> tuple[Any, Array]:
-        """Return the value and the gradient. A mean divides by `total`, or else by the count."""
-        total = losses.size if total is None else total
-        scale = 1 / total if self.reduction == "mean" and total else 1.0
-        if weights is not None:
-            losses *= weights
-            slopes *= weights
-        slopes *= scale
-        gradient = _scatter(slopes, self.counted).reshape(self.shape)
-        if self.reduction == "none":
-            return _scatter(losses, self.counted).reshape(self.shape), gradient
-        return float(losses.sum(dtype=float)) * scale, gradient
+        """Return the squared or the logistic loss, and its gradient."""
+        arrays = self.output, self.target, weights, positive_weights
+        value, gradient = _training.pairwise_loss(
+            logistic, *arrays, scale, self.reduction == "none"
+        )
+        return self.result(value, gradient, scale)
+
+    def result(self, value: float | Array, gradient: Array, scale: float) -> tuple[Any, Array]:
+        """Return the loss, from the sum or each of its terms, and the gradient in full shape."""
+        gradient = _scatter(gradient, self.counted).reshape(self.shape)
+        if isinstance(value, float):
+            return value * scale, gradient
+        return _scatter(value, self.counted).reshape(self.shape), gradient
 
 
 def check_same_shape(output: Array, target: Array) -> None:
@@ -388,8 +388,9 @@ def _class_weights(weight: ArrayLike, classes: int, dtype: np.dtype[Any]) -> Arr
 
 def _check_unit_range(array: Array, name: str, advice: str = "") -> None:
     """Refuse values outside [0, 1]. NaN passes, to come out as a NaN loss."""
-    if (outside := (array < 0) | (array > 1)).any():
-        raise ValueError(f"{name} must lie from 0 to 1, got {array[outside][0]}{advice}")
+    low, high = array.min(initial=0), array.max(initial=0)
+    if low < 0 or high > 1:
+        raise ValueError(f"{name} must lie from 0 to 1, got {low if low < 0 else high}{advice}")
 
 
 def _within(lengths: ArrayLike, shape: tuple[int, ...], time_axis: int) -> Array:

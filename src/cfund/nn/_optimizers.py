@@ -12,7 +12,7 @@ from cfund import _training
 from cfund._cfund_core import empty
 from cfund._checks import Array, as_array, flag, integer, real
 from cfund.nn._gradients import NonFiniteError, as_gradients, check_finite
-from cfund.nn._interrupts import uninterrupted
+from cfund.nn._interrupts import Uninterrupted
 from cfund.nn._module import Module
 from cfund.nn._slots import Slot, converted, slots
 
@@ -85,7 +85,7 @@ class Optimizer:
         check_finite(gradients)
         lr = real(self.lr(self.steps) if callable(self.lr) else self.lr, "lr", 0)
         states = {name: self._state_for(name, slot.value) for name, slot in trainable.items()}
-        with uninterrupted():
+        with Uninterrupted():
             updates = []
             for name, slot in trainable.items():
                 updated = self._update(slot.value, gradients[name], states[name], lr)

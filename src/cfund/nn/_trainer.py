@@ -18,7 +18,7 @@ from cfund.nn._gradients import (
     clip_grad_norm,
     positive,
 )
-from cfund.nn._interrupts import uninterrupted
+from cfund.nn._interrupts import Uninterrupted
 from cfund.nn._losses import Loss
 from cfund.nn._metrics import Metric
 from cfund.nn._module import Module
@@ -124,7 +124,7 @@ class Trainer:
                 grads = clip_grad_norm(grads, self.clip_norm)[0]
             elif not isinstance(self.optimizer, Optimizer):  # Ours check for themselves.
                 check_finite(as_gradients(grads))
-            with uninterrupted():
+            with Uninterrupted():
                 self.optimizer.step(grads)
                 self.steps += 1
                 self._statistics = [(m, name, m._arrays[name]) for m, name, _ in self._statistics]
@@ -142,6 +142,6 @@ class Trainer:
 
     def _undo_statistics(self) -> None:
         """Take back what the forward pass of an unfinished step did to the running statistics."""
-        with uninterrupted():
+        with Uninterrupted():
             for module, name, array in self._statistics:
                 setattr(module, name, array)

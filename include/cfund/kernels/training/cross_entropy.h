@@ -4,6 +4,7 @@
 
 #include "cfund/kernels/copy.h"
 #include "cfund/kernels/exponential.h"
+#include "cfund/kernels/training/streams.h"
 
 typedef struct {
     const cfund_labelled_logits *batch;
@@ -54,9 +55,7 @@ static void cross_entropy_task(void *argument, ptrdiff_t task, int worker) {
     const real *logits = batch.logits, *weights = batch.weights;
     real *losses = batch.losses, *gradient = batch.gradient;
     const ptrdiff_t classes = batch.classes, tail = (classes - 1) % LANES + 1;
-    real ones[LANES];
-    vstore(ones, vset(1));
-    const vmask in_tail = vless(vset(0), vload_part(ones, tail));
+    const vmask in_tail = stream_lanes(tail);
 
     const ptrdiff_t end = least((task + 1) * job->task_rows, batch.rows);
     for (ptrdiff_t row = task * job->task_rows; row < end; row++) {

@@ -3,7 +3,7 @@
 #ifndef CFUND_OPTIMIZERS_H
 #define CFUND_OPTIMIZERS_H
 
-#define UPDATE_TASK_SIZE 4096
+#include "cfund/kernels/training/streams.h"
 
 typedef struct {
     const real *weights, *gradient;
@@ -14,69 +14,43 @@ typedef struct {
     int nesterov;
 } update_terms;
 
-typedef struct {
-    update_terms terms;
-    ptrdiff_t count;
-    cfund_atomic overflowed;
-} update_job;
-
-CFUND_INLINE vec update_load(const real *at, ptrdiff_t n) {
-    return n == LANES ? vload(at) : vload_part(at, n);
-}
-
-CFUND_INLINE vec update_store(real *at, vec x, ptrdiff_t n) {
-    if (n == LANES)
-        vstore(at, x);
-    else
-        vstore_part(at, x, n);
-    return x;
-}
-
 CFUND_INLINE vec update_average(real *at, real keep, real take, vec news, ptrdiff_t n) {
-    return update_store(at, vfma(vset(keep), update_load(at, n), vmul(vset(take), news)), n);
+    return stream_store(at, vfma(vset(keep), stream_load(at, n), vmul(vset(take), news)), n);
 }
 
 /* Updates n elements from i on. Returns NaN where a finite weight has overflowed, and else zero. */
 CFUND_INLINE vec update_vector(const update_terms *t, ptrdiff_t i, ptrdiff_t n) {
-    const vec w = update_load(t->weights + i, n);
-    vec g = update_load(t->gradient + i, n);
+    const vec w = stream_load(t->weights + i, n);
+    vec g = stream_load(t->gradient + i, n);
     if (t->weight_decay != 0) g = vfma(vset(t->weight_decay), w, g);
     vec direction = t->m ? update_average(t->m + i, t->m_keep, t->m_take, g, n) : g;
     if (t->v) {
         vec v = update_average(t->v + i, t->v_keep, t->v_take, vmul(g, g), n);
         if (t->largest_v)
-            v = update_store(t->largest_v + i, vmax(update_load(t->largest_v + i, n), v), n);
+            v = stream_store(t->largest_v + i, vmax(stream_load(t->largest_v + i, n), v), n);
         direction = vdiv(direction, vfma(vsqrt(v), vset(t->root_scale), vset(t->eps)));
     } else if (t->nesterov) {
         direction = vfma(vset(t->m_keep), direction, g);
     }
     const vec updated = vfnma(vset(t->rate), direction, vmul(w, vset(t->w_keep)));
-    update_store(t->updated + i, updated, n);
+    stream_store(t->updated + i, updated, n);
     return vselect(vless(vabs(w), vset(REAL_MAX)), vmul(updated, vset(0)), vset(0));
 }
 
-static void update_task(void *argument, ptrdiff_t task, int worker) {
-    (void)worker;
-    update_job *job = argument;
-    const update_terms terms = job->terms; /* A copy, which vector stores cannot alias. */
-    const ptrdiff_t end = least((task + 1) * UPDATE_TASK_SIZE, job->count);
-    ptrdiff_t i = task * UPDATE_TASK_SIZE;
+static real update_block(const void *arrays, ptrdiff_t i, ptrdiff_t end) {
+    const update_terms terms = *(const update_terms *)arrays; /* A copy, which no store aliases. */
     vec alarm = vset(0);
     for (; i + LANES <= end; i += LANES) alarm = vadd(alarm, update_vector(&terms, i, LANES));
     if (i < end) alarm = vadd(alarm, update_vector(&terms, i, end - i));
-    if (vsum(alarm) != 0) cfund_atomic_store(&job->overflowed, 1);
+    return vsum(alarm);
 }
 
 static void update_run(const cfund_context *context, update_terms terms, cfund_update *update) {
-    update_job job = {.terms = terms, .count = update->count};
-    job.terms.weights = update->weights;
-    job.terms.gradient = update->gradient;
-    job.terms.updated = update->updated;
-    const uint64_t control = cfund_flush_denormals();
-    cfund_pool_run(context->pool, workers_for(context, 8.0 * (double)job.count / LANES),
-                   ceil_div(job.count, UPDATE_TASK_SIZE), update_task, &job);
-    cfund_fp_set(control);
-    update->overflowed = cfund_atomic_load(&job.overflowed) != 0;
+    terms.weights = update->weights;
+    terms.gradient = update->gradient;
+    terms.updated = update->updated;
+    const double cycles = terms.v ? 10 : 4;
+    update->overflowed = stream_sum(context, update->count, cycles, update_block, &terms) != 0;
 }
 
 static void sgd_step(const cfund_context *context, const cfund_sgd *options, cfund_update *update,
@@ -113,53 +87,23 @@ static void adam_step(const cfund_context *context, const cfund_adam *options, c
     update_run(context, terms, update);
 }
 
-/* ---- Sum of squares ---- */
-
-#define SQUARES_MAX_TASKS 64
-#define SQUARES_BLOCK (64 * LANES) /* summed in `real`; the blocks are summed in double */
-
-typedef struct {
-    const real *x;
-    ptrdiff_t count, task_size;
-    double sums[SQUARES_MAX_TASKS];
-} squares_job;
-
-static real squares_of_block(const real *x, ptrdiff_t count) {
+static real squares_block(const void *array, ptrdiff_t i, ptrdiff_t end) {
+    const real *x = array;
     vec even = vset(0), odd = vset(0);
-    ptrdiff_t i = 0;
-    for (; i + 2 * LANES <= count; i += 2 * LANES) {
+    for (; i + 2 * LANES <= end; i += 2 * LANES) {
         const vec a = vload(x + i), b = vload(x + i + LANES);
         even = vfma(a, a, even);
         odd = vfma(b, b, odd);
     }
-    for (; i < count; i += LANES) {
-        const vec a = vload_part(x + i, least(LANES, count - i));
+    for (; i < end; i += LANES) {
+        const vec a = vload_part(x + i, least(LANES, end - i));
         even = vfma(a, a, even);
     }
     return vsum(vadd(even, odd));
 }
 
-static void squares_task(void *argument, ptrdiff_t task, int worker) {
-    (void)worker;
-    squares_job *job = argument;
-    const ptrdiff_t end = least((task + 1) * job->task_size, job->count);
-    double sum = 0;
-    for (ptrdiff_t i = task * job->task_size; i < end; i += SQUARES_BLOCK)
-        sum += squares_of_block(job->x + i, least(SQUARES_BLOCK, end - i));
-    job->sums[task] = sum;
-}
-
 static double squares_total(const cfund_context *context, ptrdiff_t count, const void *x) {
-    squares_job job = {.x = x, .count = count};
-    job.task_size = round_up(count / SQUARES_MAX_TASKS + 1, UPDATE_TASK_SIZE);
-    const ptrdiff_t tasks = ceil_div(count, job.task_size);
-    const uint64_t control = cfund_flush_denormals();
-    cfund_pool_run(context->pool, workers_for(context, 2.0 * (double)count / LANES), tasks,
-                   squares_task, &job);
-    cfund_fp_set(control);
-    double sum = 0;
-    for (ptrdiff_t task = 0; task < tasks; task++) sum += job.sums[task];
-    return sum;
+    return stream_sum(context, count, 2, squares_block, x);
 }
 
 #endif

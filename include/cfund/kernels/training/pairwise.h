@@ -1,0 +1,54 @@
+/* Losses that compare each output with its own target. cfund.h has the equations. */
+#ifndef CFUND_PAIRWISE_H
+#define CFUND_PAIRWISE_H
+
+#include "cfund/kernels/activation.h"
+#include "cfund/kernels/training/streams.h"
+
+/* Writes the gradient of n elements from i on, and returns their losses. */
+CFUND_INLINE vec pairwise_vector(const cfund_pairs *pairs, ptrdiff_t i, ptrdiff_t n) {
+    const real *weights = pairs->weights, *positive_weights = pairs->positive_weights;
+    const vec z = stream_load((const real *)pairs->outputs + i, n), zero = vset(0), one = vset(1);
+    const vec y = stream_load((const real *)pairs->targets + i, n);
+    vec loss, slope;
+    if (pairs->kind == CFUND_SQUARED_ERROR) {
+        const vec error = vsub(z, y);
+        loss = vmul(error, error);
+        slope = vadd(error, error);
+    } else {
+        /* With e = exp(-|z|), nothing overflows: -log sigmoid(+-z) = log(1 + e) + max(-+z, 0),
+         * and sigmoid(+-|z|) are 1 / (1 + e) and e / (1 + e). */
+        const vec e = vexp(vsub(zero, vabs(z))), excess = log1p_of_fraction(e);
+        const vec high = vdiv(one, vadd(one, e)), low = vmul(e, high), no = vsub(one, y);
+        const vec yes = positive_weights ? vmul(y, stream_load(positive_weights + i, n)) : y;
+        const vmask below = vless(z, zero);
+        loss = vfma(vadd(yes, no), excess, vmul(vselect(below, yes, no), vabs(z)));
+        slope = vfnma(yes, vselect(below, high, low), vmul(no, vselect(below, low, high)));
+    }
+    if (weights) {
+        const vec weight = stream_load(weights + i, n);
+        loss = vmul(loss, weight);
+        slope = vmul(slope, weight);
+    }
+    stream_store((real *)pairs->gradient + i, vmul(slope, vset((real)pairs->scale)), n);
+    if (pairs->losses) stream_store((real *)pairs->losses + i, loss, n);
+    return loss;
+}
+
+static real pairwise_block(const void *arrays, ptrdiff_t i, ptrdiff_t end) {
+    const cfund_pairs pairs = *(const cfund_pairs *)arrays; /* A copy, which no store aliases. */
+    vec sum = vset(0);
+    for (; i + LANES <= end; i += LANES) sum = vadd(sum, pairwise_vector(&pairs, i, LANES));
+    if (i < end) {
+        const vec last = pairwise_vector(&pairs, i, end - i);
+        sum = vadd(sum, vselect(stream_lanes(end - i), last, vset(0)));
+    }
+    return vsum(sum);
+}
+
+static double pairwise_loss(const cfund_context *context, const cfund_pairs *pairs) {
+    const double cycles = pairs->kind == CFUND_SQUARED_ERROR ? 4 : 24;
+    return stream_sum(context, pairs->count, cycles, pairwise_block, pairs);
+}
+
+#endif
