@@ -25,7 +25,9 @@ import numpy as np
 from benchmarks.harness import Table, check, race
 
 EPOCHS, BATCH_SIZE, LR = 5, 64, 2e-3
-LAYOUTS = ["channels_last", "contiguous_format"]
+TORCH_SETTINGS = ["contiguous", "channels-last", "channels-last, compiled"]
+# glibc would hand PyTorch's large blocks back to the system at each step, which costs it a third.
+KEEP_MEMORY = dict.fromkeys(["MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"], str(2**30))
 MPI_BATCH_SIZES = [64, 256]
 
 
@@ -70,19 +72,23 @@ def cfund_trainer(x, y, batch_size=BATCH_SIZE, comm=None):
     return lambda: nn.fit(model, x, y, loss=nn.cross_entropy, progress=False, **options), model
 
 
-def torch_trainer(x, y, layout):
+def torch_trainer(x, y, setting):
     import torch
 
     torch.manual_seed(0)
     torch.set_flush_denormal(True)
-    model = network(torch.nn).to(memory_format=getattr(torch, layout))
+    model = network(torch.nn)
+    model[1].inplace = model[4].inplace = True
+    if "channels-last" in setting:
+        model.to(memory_format=torch.channels_last)
+    forward = torch.compile(model, dynamic=False) if "compiled" in setting else model
     optimizer = torch.optim.Adam(model.parameters(), LR, fused=True)
     x, y = torch.from_numpy(x), torch.from_numpy(y)
 
     def epoch():
         for rows in torch.randperm(len(x)).split(BATCH_SIZE):
             optimizer.zero_grad()
-            torch.nn.functional.cross_entropy(model(x[rows]), y[rows]).backward()
+            torch.nn.functional.cross_entropy(forward(x[rows]), y[rows]).backward()
             optimizer.step()
 
     return epoch, lambda images: model(torch.from_numpy(images)).detach().numpy()
@@ -140,7 +146,7 @@ def in_process(folder, contender, launcher=(), **variables):
 
 def whole_runs(folder, title):
     runs = {"cfund": in_process(folder, "cfund")}
-    runs |= {f"PyTorch {layout}": in_process(folder, layout) for layout in LAYOUTS}
+    runs |= {f"PyTorch, {each}": in_process(folder, each, **KEEP_MEMORY) for each in TORCH_SETTINGS}
     print(f"\n### {title}: {EPOCHS} epochs\n")
     print("| | Held-out accuracy | All epochs, s | Peak memory, MB | Of which training, MB |")
     print("|---|--:|--:|--:|--:|")

@@ -21,6 +21,7 @@ from cfund._checks import Array
 from cfund._optional import require
 from cfund._runtime import get_num_threads, set_num_threads
 from cfund.nn._batches import Batch
+from cfund.nn._layer import Grads
 from cfund.nn._module import Module
 
 if TYPE_CHECKING:
@@ -56,7 +57,7 @@ class Alone:
         assert mine is not None
         return mine.output, mine.target, ()
 
-    def total(self, value: float, grads: dict[str, Array] | None) -> tuple[float, dict[str, Array]]:
+    def total(self, value: float, grads: Grads | None) -> tuple[float, Grads]:
         """Return the loss (NaN if any rank's is not finite) and the sum of the ranks' gradients."""
         return value, grads or {}
 
@@ -91,6 +92,8 @@ class Ranks(Alone):
         self.rank, self.size = comm.Get_rank(), comm.Get_size()
         self._common_error: Exception | None = None
         self._buffer = np.empty(0)
+        self._parts: dict[str, Array] = {}
+        self._layout: list[Any] = []
         self._threads = get_num_threads()
 
     def __enter__(self) -> Self:
@@ -143,20 +146,24 @@ class Ranks(Alone):
             (*[slice(None)] * axis, own),
         )
 
-    def total(self, value: float, grads: dict[str, Array] | None) -> tuple[float, dict[str, Array]]:
+    def total(self, value: float, grads: Grads | None) -> tuple[float, Grads]:
         # One message: every gradient, and then a cell that is NaN if a loss was not finite.
-        like = self.model.parameters() if grads is None else grads
-        size, dtype = sum(a.size for a in like.values()) + 1, np.result_type(*like.values())
-        if (self._buffer.size, self._buffer.dtype) != (size, dtype):
-            self._buffer = np.empty(size, dtype)
-        totals, start = {}, 0
-        for name, array in like.items():
-            totals[name] = self._buffer[start : start + array.size].reshape(array.shape)
-            totals[name][...] = 0 if grads is None else array
-            start += array.size
+        for name, part in self._parts_like(grads or self.model.parameters()).items():
+            part[...] = grads[name] if grads else 0
         self._buffer[-1] = 0 if math.isfinite(value) else math.nan
         self.comm.Allreduce(self.mpi.IN_PLACE, self._buffer)
-        return value + float(self._buffer[-1]), totals
+        return value + float(self._buffer[-1]), self._parts
+
+    def _parts_like(self, arrays: dict[str, Array]) -> dict[str, Array]:
+        """Return a part of the message for each array. It is laid out again only after a change."""
+        layout = [(name, array.shape, array.dtype) for name, array in arrays.items()]
+        if layout != self._layout:
+            ends = np.cumsum([array.size for array in arrays.values()])
+            self._buffer = np.empty(ends[-1] + 1, np.result_type(*arrays.values()))
+            pairs = zip(layout, np.split(self._buffer, ends), strict=False)
+            self._parts = {name: part.reshape(shape) for (name, shape, _), part in pairs}
+            self._layout = layout
+        return self._parts
 
     def start_pass(self, first: Batch | None, *settings: object) -> None:
         arrays = [a for a in (*first.inputs, *first[1:]) if a is not None] if first else []
