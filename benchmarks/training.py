@@ -25,7 +25,7 @@ import numpy as np
 from benchmarks.harness import Table, check, race
 
 EPOCHS, BATCH_SIZE, LR = 5, 64, 2e-3
-TORCH_SETTINGS = ["contiguous", "channels-last", "channels-last, compiled"]
+TORCH_SETTINGS = ["contiguous", "channels-last"]  # torch.compile slows this model down.
 # glibc would hand PyTorch's large blocks back to the system at each step, which costs it a third.
 KEEP_MEMORY = dict.fromkeys(["MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"], str(2**30))
 MPI_BATCH_SIZES = [64, 256]
@@ -79,16 +79,15 @@ def torch_trainer(x, y, setting):
     torch.set_flush_denormal(True)
     model = network(torch.nn)
     model[1].inplace = model[4].inplace = True
-    if "channels-last" in setting:
+    if setting == "channels-last":
         model.to(memory_format=torch.channels_last)
-    forward = torch.compile(model, dynamic=False) if "compiled" in setting else model
     optimizer = torch.optim.Adam(model.parameters(), LR, fused=True)
     x, y = torch.from_numpy(x), torch.from_numpy(y)
 
     def epoch():
         for rows in torch.randperm(len(x)).split(BATCH_SIZE):
             optimizer.zero_grad()
-            torch.nn.functional.cross_entropy(forward(x[rows]), y[rows]).backward()
+            torch.nn.functional.cross_entropy(model(x[rows]), y[rows]).backward()
             optimizer.step()
 
     return epoch, lambda images: model(torch.from_numpy(images)).detach().numpy()
