@@ -448,9 +448,14 @@ typedef struct {
 cfund_status cfund_filter_spectra(const cfund_context *context, const cfund_spectra *spectra,
                                   void *x, const void *kernel);
 
+/* The least and the greatest of one or more values, or two NaNs if any value is not finite. They
+ * tell whether a transform is safe, and bound its error. */
+cfund_status cfund_filter_range(const cfund_context *context, cfund_dtype dtype, const void *x,
+                                ptrdiff_t count, double range[2]);
+
 /* Lends the pool for the caller's transforms: calls run(job, task, worker) for each task below
- * count, on the threads that a job of so many cycles pays for. Calls made by a task use one. */
-cfund_status cfund_filter_tasks(const cfund_context *context, double cycles, ptrdiff_t count,
+ * count. `worker` is below `workers`, and can index scratch memory. */
+cfund_status cfund_filter_tasks(const cfund_context *context, int workers, ptrdiff_t count,
                                 void (*run)(void *job, ptrdiff_t task, int worker), void *job);
 
 #ifdef __cplusplus

@@ -283,7 +283,8 @@ def test_the_extension_checks_its_arguments():
         lambda: _signal.filter_spectra(spectra, np.ones((2, 5, 4), "c16")),
         lambda: _signal.filter_spectra(spectra, np.ones((3, 1, 4), "c16")),
         lambda: _signal.filter_spectra(spectra[:, ::2], spectra),
-        lambda: _signal.run_tasks(int, ["1", "one", "2"], 1e6),
+        lambda: _signal.run_tasks(lambda task, _: int(task), ["1", "one", "2"], 2),
+        lambda: _signal.direct(x, x, (0, 0), (5, 4), "zeros", 0, x.copy()),
     ):
         with pytest.raises((TypeError, ValueError)):
             call()

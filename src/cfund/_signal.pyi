@@ -15,6 +15,7 @@ def direct(
     shape: tuple[int, ...],
     boundary: str,
     batch: int,
+    out: Array | None = ...,
 ) -> Array: ...
 def direct_cycles(
     x: Array, kernel: Array, first: tuple[int, ...], shape: tuple[int, ...], batch: int
@@ -22,7 +23,8 @@ def direct_cycles(
 def shortcut(
     a: object, kernel: object, mode: object, method: object, boundary: object, flip: bool
 ) -> Array | None: ...
+def value_range(array: Array) -> tuple[float, float]: ...
 def filter_spectra(x: Array, kernel: Array) -> None: ...
 def run_tasks(
-    function: Callable[[_Task], object], tasks: Iterable[_Task], cycles: float
+    function: Callable[[_Task, int], object], tasks: Iterable[_Task], workers: int
 ) -> None: ...

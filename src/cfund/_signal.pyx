@@ -55,8 +55,12 @@ cdef extern from "cfund.h" nogil:
     cfund_status cfund_filter_spectra(
         const cfund_context *context, const cfund_spectra *spectra, void *x, const void *kernel
     )
+    cfund_status cfund_filter_range(
+        const cfund_context *context, cfund_dtype dtype, const void *x, ptrdiff_t count,
+        double *range,
+    )
     cfund_status cfund_filter_tasks(
-        const cfund_context *context, double cycles, ptrdiff_t count,
+        const cfund_context *context, int workers, ptrdiff_t count,
         void (*run)(void *, ptrdiff_t, int) noexcept nogil, void *job,
     )
 
@@ -71,8 +75,8 @@ cdef enum:
     SMALL_PRODUCTS = 100_000
     SMALL_WORKSPACE = 16384
     # No FFT beats these cycles a call and an output, so that shorter filters need no cost model.
-    FFT_LEAST_CYCLES = 100_000
-    FFT_LEAST_CYCLES_AN_OUTPUT = 7
+    FFT_LEAST_CYCLES = 700_000
+    FFT_LEAST_CYCLES_AN_OUTPUT = 10
 
 
 # ---- The direct method ----
@@ -104,34 +108,42 @@ cdef int describe(
     return 0
 
 
-cdef cnp.ndarray apply(const cfund_filter *filter, cnp.ndarray x, const char *kernel, bint small):
+cdef cnp.ndarray new_output(const cfund_filter *filter, bint small):
     cdef cnp.npy_intp shape[CFUND_FILTER_MAX_RANK]
-    cdef char stack[SMALL_WORKSPACE + CFUND_ALIGNMENT]
-    cdef char *aligned = stack
-    cdef const char *data = cnp.PyArray_BYTES(x)
-    cdef cnp.ndarray y
+    cdef int number = cnp.NPY_FLOAT32 if filter.dtype == CFUND_FLOAT32 else cnp.NPY_FLOAT64
     cdef int i
     for i in range(filter.rank):
         shape[i] = filter.axes[i].outputs
     if small:
-        y = cnp.PyArray_EMPTY(filter.rank, shape, cnp.PyArray_TYPE(x), 0)
-        aligned += -<uintptr_t>aligned % CFUND_ALIGNMENT
-        if CFUND_OK == cfund_filter_apply(
-            context(), filter, data, kernel, cnp.PyArray_DATA(y), aligned, SMALL_WORKSPACE
-        ):
-            return y
+        return cnp.PyArray_EMPTY(filter.rank, shape, number, 0)
+    return new_array(filter.rank, shape, number, False)
+
+
+cdef bint fits(const cfund_filter *filter, cnp.ndarray y) except -1:
+    if dtype_of(y) != filter.dtype or y.ndim != filter.rank or not cnp.PyArray_ISCARRAY(y):
+        return False
+    return all([y.shape[i] == filter.axes[i].outputs for i in range(y.ndim)])
+
+
+cdef int apply(
+    const cfund_filter *filter, const char *x, const char *kernel, char *y, bint small
+) except -1:
+    cdef char stack[SMALL_WORKSPACE + CFUND_ALIGNMENT]
+    cdef char *aligned = stack
+    aligned += -<uintptr_t>aligned % CFUND_ALIGNMENT
+    if small and CFUND_OK == cfund_filter_apply(
+        context(), filter, x, kernel, y, aligned, SMALL_WORKSPACE
+    ):
+        return 0
 
     cdef ptrdiff_t size
     cdef double cycles
     cdef cfund_status status
     check(cfund_filter_needs(context(), filter, &size, &cycles))
-    y = new_array(filter.rank, shape, cnp.PyArray_TYPE(x), False)
     cdef Block workspace = allocate(size)
-    cdef void *outputs = cnp.PyArray_DATA(y)
     with nogil:
-        status = cfund_filter_apply(context(), filter, data, kernel, outputs, workspace.data, size)
-    check(status)
-    return y
+        status = cfund_filter_apply(context(), filter, x, kernel, y, workspace.data, size)
+    return check(status)
 
 
 cdef double cycles_for(const cfund_filter *filter) except -1:
@@ -143,7 +155,7 @@ cdef double cycles_for(const cfund_filter *filter) except -1:
 
 def direct(
     cnp.ndarray x not None, cnp.ndarray kernel not None, tuple first not None,
-    tuple shape not None, boundary, int batch,
+    tuple shape not None, boundary, int batch, cnp.ndarray out=None,
 ):
     """Return y of `shape`, where y[i] is the sum over t of x[first + i + t] * kernel[t].
 
@@ -152,7 +164,12 @@ def direct(
     cdef cfund_filter filter
     describe(&filter, x, kernel, first, shape, batch)
     filter.boundary = <cfund_boundary><int>BOUNDARIES.index(boundary)
-    return apply(&filter, x, cnp.PyArray_BYTES(kernel), False)
+    if out is None:
+        out = new_output(&filter, False)
+    elif not fits(&filter, out):
+        raise ValueError(f"out must be a dense, writable array of {x.dtype} with shape {shape}")
+    apply(&filter, x.data, kernel.data, out.data, False)
+    return out
 
 
 def direct_cycles(
@@ -207,7 +224,7 @@ def shortcut(a, kernel, mode, method, boundary, bint flip):
         if boundary not in BOUNDARIES:
             return None
         filter.boundary = <cfund_boundary><int>BOUNDARIES.index(boundary)
-    cdef const char *first_tap = cnp.PyArray_BYTES(taps)
+    cdef const char *first_tap = taps.data
     cdef double outputs = 1, products = 1
     cdef ptrdiff_t n, k = 0
     cdef int i
@@ -234,10 +251,28 @@ def shortcut(a, kernel, mode, method, boundary, bint flip):
             cycles_for(&filter) > FFT_LEAST_CYCLES + FFT_LEAST_CYCLES_AN_OUTPUT * outputs
         ):
             return None
-    return apply(&filter, x, first_tap, small) if is_finite(taps, filter.dtype) else None
+    if not is_finite(taps, filter.dtype):
+        return None
+    cdef cnp.ndarray y = new_output(&filter, small)
+    apply(&filter, x.data, first_tap, y.data, small)
+    return y
 
 
 # ---- For the FFT method ----
+
+def value_range(cnp.ndarray array not None):
+    """Return the least and the greatest value, or two NaNs if any is not finite."""
+    cdef cnp.ndarray dense = cnp.PyArray_Ravel(array, cnp.NPY_KEEPORDER)
+    cdef cfund_dtype dtype = dtype_of(dense)
+    cdef const char *data = dense.data
+    cdef ptrdiff_t count = dense.shape[0]
+    cdef double bounds[2]
+    cdef cfund_status status
+    with nogil:
+        status = cfund_filter_range(context(), dtype, data, count, bounds)
+    check(status)
+    return bounds[0], bounds[1]
+
 
 def filter_spectra(cnp.ndarray x not None, cnp.ndarray kernel not None):
     """In place, x[b, i, f] = the sum over t of x[b, i + t, f] * conj(kernel[b, t, f])."""
@@ -264,19 +299,19 @@ cdef void run_task(void *job, ptrdiff_t index, int worker) noexcept with gil:
     function, tasks, errors = <tuple>job
     try:
         if not errors:
-            function(tasks[index])
+            function(tasks[index], worker)
     except BaseException as error:
         errors.append(error)
 
 
-def run_tasks(function, tasks, double cycles):
-    """Call `function` on each of `tasks`, on the pool; it should mostly run without the GIL."""
+def run_tasks(function, tasks, int workers):
+    """Call ``function(task, worker)`` on the pool. It should mostly run without the GIL."""
     cdef list errors = []
     cdef tuple job = (function, tuple(tasks), errors)
     cdef ptrdiff_t count = len(job[1])
     cdef cfund_status status
     with nogil:
-        status = cfund_filter_tasks(context(), cycles, count, run_task, <void *>job)
+        status = cfund_filter_tasks(context(), workers, count, run_task, <void *>job)
     check(status)
     if errors:
         raise errors.pop()

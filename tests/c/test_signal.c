@@ -121,6 +121,23 @@ static void test_spectra(cfund_context *context, const cfund_spectra shape) {
     CHECK(is_close(dtype, x, expected, shape.batch * item));
 }
 
+static void test_range(cfund_context *context, cfund_dtype dtype, ptrdiff_t count) {
+    void *x = random_array(dtype, count);
+    double range[2];
+    for (int trial = 0; trial < 8; trial++) {
+        const ptrdiff_t at = trial ? draw(0, count - 1) : count - 1;
+        put(dtype, x, at, trial % 2 ? NAN : -INFINITY);
+        CHECK(cfund_filter_range(context, dtype, x, count, range) == CFUND_OK);
+        CHECK(isnan(range[0]) && isnan(range[1]));
+        for (int end = 0; end < 2; end++) {
+            put(dtype, x, at, end ? 2 : -2);
+            CHECK(cfund_filter_range(context, dtype, x, count, range) == CFUND_OK);
+            CHECK(range[end] == (end ? 2 : -2));
+        }
+        put(dtype, x, at, 0);
+    }
+}
+
 static void mark(void *job, ptrdiff_t task, int worker) { (void)worker, ((int *)job)[task]++; }
 
 void run_tests(cfund_context *context, cfund_dtype dtype) {
@@ -128,11 +145,12 @@ void run_tests(cfund_context *context, cfund_dtype dtype) {
     test_random_filters(context, dtype);
     test_large_filters(context, dtype);
     test_refusals(context, dtype);
+    for (ptrdiff_t count = 1; count < 200000; count *= 7) test_range(context, dtype, count);
     test_spectra(context, (cfund_spectra){dtype, 1, 1, 1, 1, 1});
     test_spectra(context, (cfund_spectra){dtype, 2, 1, 21, 3, 531});
     test_spectra(context, (cfund_spectra){dtype, 3, 3, 16, 11, 13});
 
     int runs[3] = {0};
-    CHECK(cfund_filter_tasks(context, 1e6, 3, mark, runs) == CFUND_OK);
+    CHECK(cfund_filter_tasks(context, 2, 3, mark, runs) == CFUND_OK);
     CHECK(runs[0] == 1 && runs[1] == 1 && runs[2] == 1);
 }

@@ -259,10 +259,17 @@ cfund_status cfund_filter_spectra(const cfund_context *context, const cfund_spec
     return CFUND_OK;
 }
 
-cfund_status cfund_filter_tasks(const cfund_context *context, double cycles, ptrdiff_t count,
+cfund_status cfund_filter_range(const cfund_context *context, cfund_dtype dtype, const void *x,
+                                ptrdiff_t count, double range[2]) {
+    if (!context || !is_dtype(dtype) || !x || !range) return CFUND_BAD_ARGUMENT;
+    if (!is_within(count, 1)) return CFUND_BAD_SHAPE;
+    context->kernels[dtype]->signal->range(context, x, count, range);
+    return CFUND_OK;
+}
+
+cfund_status cfund_filter_tasks(const cfund_context *context, int workers, ptrdiff_t count,
                                 cfund_task *run, void *job) {
-    if (!context || !run || !is_within(count, 0)) return CFUND_BAD_ARGUMENT;
-    context->kernels[CFUND_FLOAT32]->signal->run_tasks(context->pool, workers_for(context, cycles),
-                                                       count, run, job);
+    if (!context || !run || workers < 1 || !is_within(count, 0)) return CFUND_BAD_ARGUMENT;
+    context->kernels[CFUND_FLOAT32]->signal->run_tasks(context->pool, workers, count, run, job);
     return CFUND_OK;
 }

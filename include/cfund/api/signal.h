@@ -43,6 +43,7 @@ struct signal_kernels {
                    const void *kernel, void *y, void *workspace);
     void (*spectra)(const cfund_context *context, const cfund_spectra *spectra, void *x,
                     const void *kernel);
+    void (*range)(const cfund_context *context, const void *x, ptrdiff_t count, double range[2]);
     void (*run_tasks)(cfund_pool *pool, int workers, ptrdiff_t count, cfund_task *run, void *job);
 };
 

@@ -15,9 +15,11 @@ from typing import NamedTuple
 from cfund import _cfund_core
 
 WORKERS = 2
-CALL_CYCLES = 250_000  # Python's share of a call, and of a task
-TASK_CYCLES = 130_000
-TASK_BYTES = 1 << 19  # of samples; with their spectra they fill a core's own cache
+CALL_CYCLES = 350_000  # Python's share of a call
+TASK_CYCLES = 500_000  # and of a task, with its waits for the GIL
+TASK_BYTES = 1 << 21  # of samples; smaller blocks gain less from the cache than those waits cost
+SHARED_BYTES = 1 << 19  # Fewer samples than this stay on one thread.
+OVERLAPS = 8  # A task is at least this many times as long as what it shares with the next.
 MOST_PARTITIONS = 128  # They are summed in turn, so rounding errors grow with their number.
 
 _LENGTHS = sorted({factor << shift for factor in (8, 9, 10, 12, 15) for shift in range(48)})
@@ -31,6 +33,17 @@ class Axis(NamedTuple):
     taps: int
     outputs: int
     first: int
+
+
+class Problem(NamedTuple):
+    """All that a plan depends on."""
+
+    axes: tuple[Axis, ...]
+    zeros: bool  # whether they lie beyond the data
+    batch: int
+    kernels: int  # one, or one for each item of the batch
+    itemsize: int  # of a real
+    reals: int  # in a sample
 
 
 class Cut(NamedTuple):
@@ -75,79 +88,69 @@ def _first_axis_cuts(axis: Axis, zeros: bool, alone: bool) -> Iterator[Cut]:
         yield Cut(2 << shift, 1 << shift, -(-axis.taps >> shift))
 
 
-def _transform_cycles(length: int, lines: int, itemsize: int) -> float:
-    """For one sample. NumPy's FFT is vectorised across lines, and slows as they leave the cache."""
-    if length == 1:
-        return 0
-    lanes = 16 // itemsize
-    alone = lines % lanes / lines * (lanes - 1) * 0.55
-    spill = max(math.log2(length * 16 / 2**17), 0) * 0.07
-    return (1 + (0.35 if itemsize == 4 else 0.55) * math.log2(length)) * (1 + alone + spill)
+def _transform_cycles(length: int, itemsize: int) -> float:
+    """For one sample of one line among many. Copying outweighs the logarithm in short lines."""
+    return (length > 1) * (4 + 0.5 * max(math.log2(length) - 9, 0)) * (1 if itemsize == 4 else 1.5)
 
 
-def _schedule(
-    axes: tuple[Axis, ...],
-    cuts: tuple[Cut, ...],
-    batch: int,
-    kernels: int,
-    itemsize: int,
-    reals: int,
-) -> Plan:
+def _other_axis_cut(axis: Axis, zeros: bool, longest: int) -> Cut:
+    def cycles(cut: Cut) -> float:
+        return -(-axis.outputs // cut.step) * cut.length * (4 + _transform_cycles(cut.length, 4))
+
+    return min(_whole_kernel_cuts(axis, zeros, max(6 * axis.taps, longest)), key=cycles)
+
+
+def _blocks_cycles(problem: Problem, cuts: tuple[Cut, ...], count: int) -> float:
+    """For copying `count` blocks and transforming them one way."""
+    samples, each = count * math.prod(cut.length for cut in cuts), problem.itemsize / 5
+    lanes = 16 // problem.itemsize
+    for cut in cuts:
+        # NumPy's FFT is vectorised across lines; those left over go one by one.
+        lines = samples // cut.length
+        slowdown = 1 + 0.55 * (lanes - 1) * (lines % lanes) / lines
+        each += _transform_cycles(cut.length, problem.itemsize) * slowdown
+    return samples * problem.reals * each
+
+
+def _schedule(problem: Problem, cuts: tuple[Cut, ...]) -> Plan:
     """Group the blocks into tasks, and estimate the time."""
-    rows, *others = (-(-axis.outputs // cut.step) for axis, cut in zip(axes, cuts, strict=True))
-    columns, partitions = math.prod(others), cuts[0].partitions
-    samples = math.prod(cut.length for cut in cuts)
-    block = samples * reals
-    # Each task transforms partitions - 1 rows that the next one transforms again.
-    fit = max(TASK_BYTES // (block * itemsize), 6 * (partitions - 1), 4 if len(cuts) == 1 else 1)
-    if batch * columns * rows * block * itemsize > TASK_BYTES // 4 and columns == 1:
-        fit = min(fit, max(-(-batch * rows // WORKERS), 2 * (partitions - 1)))
-    groups = -(-rows // fit)
-    if groups > 1 and batch * columns * groups % WORKERS:
+    counts = [-(-axis.outputs // cut.step) for axis, cut in zip(problem.axes, cuts, strict=True)]
+    rows, columns, overlap = counts[0], math.prod(counts[1:]), cuts[0].partitions - 1
+    block_bytes = math.prod(cut.length for cut in cuts) * problem.reals * problem.itemsize
+
+    # A task transforms `overlap` rows that the next one transforms again.
+    fit = max(TASK_BYTES // block_bytes, OVERLAPS * overlap, 4 if len(cuts) == 1 else 1)
+    items = min(max(fit // (rows + overlap), 1), problem.batch)
+    if problem.batch * rows * block_bytes > SHARED_BYTES:
+        parts = -(-problem.batch // (items * WORKERS)) * WORKERS
+        items = -(-problem.batch // parts)
+    groups, others = -(-rows // fit), -(-problem.batch // items) * columns
+    if groups * others % WORKERS and rows * block_bytes > SHARED_BYTES:
         groups += 1
     task_rows = -(-rows // groups)
-    items = min(max(fit // (rows + partitions - 1), 1), batch)
-    tasks = -(-batch // items) * -(-rows // task_rows) * columns
+    tasks = others * -(-rows // task_rows)
 
-    def transforms(count: int) -> float:
-        lines = count * samples
-        each = sum(_transform_cycles(cut.length, lines // cut.length, itemsize) for cut in cuts)
-        return count * block * (each + itemsize / 5)
+    def shared(cycles: float, count: int) -> float:
+        return cycles * 0.7 if count * block_bytes > SHARED_BYTES else cycles
 
-    def shared(cycles: float) -> float:
-        return (
-            max(cycles / WORKERS + TASK_CYCLES, min(cycles, 4 * TASK_CYCLES))
-            if cycles > 4 * TASK_CYCLES
-            else cycles
-        )
-
-    products = items * task_rows * block * (partitions * 1.3 + 4) * itemsize / _VECTOR_BYTES
-    task = transforms(items * (task_rows + partitions - 1)) + transforms(items * task_rows)
-    task += products + TASK_CYCLES
-    work = shared(task) if tasks == 1 else task * -(-tasks // WORKERS) + TASK_CYCLES
-    return Plan(
-        CALL_CYCLES + shared(transforms(kernels * partitions)) + work, cuts, items, task_rows
-    )
+    forward, inverse = items * (task_rows + overlap), items * task_rows
+    task = _blocks_cycles(problem, cuts, forward) + _blocks_cycles(problem, cuts, inverse)
+    task += inverse * block_bytes / _VECTOR_BYTES * (1.2 * overlap + 6)
+    work = shared(task, inverse) if tasks == 1 else (task + TASK_CYCLES) * -(-tasks // WORKERS)
+    kernel_blocks = problem.kernels * cuts[0].partitions
+    kernel = shared(_blocks_cycles(problem, cuts, kernel_blocks), kernel_blocks)
+    checks = problem.batch * math.prod(axis.size for axis in problem.axes) * problem.itemsize / 16
+    return Plan(CALL_CYCLES + checks + kernel + work, cuts, items, task_rows)
 
 
 @functools.lru_cache(maxsize=256)
-def plan(
-    axes: tuple[Axis, ...], zeros: bool, batch: int, kernels: int, itemsize: int, reals: int
-) -> Plan:
-    """Find the cheapest cuts, for samples that are so many `reals` of `itemsize` bytes."""
-
-    def best_cut(axis: Axis) -> Cut:
-        longest = max(
-            6 * axis.taps, int(2 ** (14 / (len(axes) - 1))) // 8 * 8 if len(axes) > 2 else 2048
-        )
-        return min(
-            _whole_kernel_cuts(axis, zeros, longest),
-            key=lambda cut: -(-axis.outputs // cut.step) * cut.length * math.log2(64 * cut.length),
-        )
-
-    others = tuple(map(best_cut, axes[1:]))
+def plan(problem: Problem) -> Plan:
+    """Find the cheapest cuts."""
+    first, *rest = problem.axes
+    longest = 2048 if len(rest) == 1 else int(2 ** (14 / max(len(rest), 1)))
+    others = [_other_axis_cut(axis, problem.zeros, longest) for axis in rest]
     return min(
-        _schedule(axes, (cut, *others), batch, kernels, itemsize, reals)
-        for cut in _first_axis_cuts(axes[0], zeros, not others)
+        _schedule(problem, (cut, *others))
+        for cut in _first_axis_cuts(first, problem.zeros, not rest)
         if cut.partitions <= MOST_PARTITIONS
     )

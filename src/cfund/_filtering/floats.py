@@ -10,6 +10,7 @@ import math
 
 import numpy as np
 
+from cfund import _signal
 from cfund._checks import FLOAT64, Array
 from cfund._filtering import methods, overlap_save
 from cfund._filtering.job import Job, as_reals, combine, parts
@@ -28,21 +29,21 @@ _PROBES = np.arange(128) * (5**0.5 - 1) / 2 % 1
 def correlate(job: Job, method: str) -> Array:
     """Run a job whose arrays have one precision."""
     method = methods.choose(job, method)
-    if not np.isfinite(job.kernel).all():  # Direct sums would multiply it by the zeros outside.
+    # Direct sums would multiply such a tap by the zeros outside the data.
+    if math.isnan(_extremes(job.kernel)[1]):
         return _with_non_finite(job, method)
     return job.direct() if method == "direct" else _by_fft(job)
 
 
 def _extremes(array: Array) -> tuple[float, float]:
-    """Return the least value and the largest magnitude, which is not finite if any value is not."""
-    reals = as_reals(array)
-    low, high = float(reals.min()), float(reals.max())
+    """Return the least value and the largest magnitude, which is NaN if any value is not finite."""
+    low, high = _signal.value_range(as_reals(array))
     return low if array.dtype.kind == "f" else -math.inf, max(high, -low)
 
 
 def _by_fft(job: Job) -> Array:
     (x_low, x_peak), (kernel_low, kernel_peak) = _extremes(job.x), _extremes(job.kernel)
-    if not math.isfinite(x_peak):
+    if math.isnan(x_peak):
         return _with_non_finite(job, "fft")
     non_negative = min(x_low, kernel_low) >= 0
 
@@ -59,7 +60,7 @@ def _by_fft(job: Job) -> Array:
         y = _scaled_fft(job.on(np.where(fills, 0, job.x), job.kernel), limit, kernel_peak)
         huge = _scaled_fft(job.on(np.where(fills, job.x, 0), job.kernel), x_peak, kernel_peak)
         np.add(y, huge, out=y, where=methods.counts(job, fills, job.kernel != 0) > 0)
-    if non_negative and y.min() < 0:
+    if non_negative and _extremes(y)[0] < 0:
         np.maximum(y, 0, out=y)
     return y
 
@@ -124,7 +125,7 @@ def _with_non_finite(job: Job, method: str) -> Array:
 
 def _recompute_below(job: Job, y: Array, threshold: float) -> None:
     """Replace the outputs of non-negative input that are below `threshold` by direct sums."""
-    if y.min() >= threshold:
+    if _extremes(y)[0] >= threshold:
         return
     doubtful = y < threshold
     if np.count_nonzero(doubtful) * job.taps > _FFT_PRODUCTS * y.size + 4 * _BOX_PRODUCTS:

@@ -46,11 +46,13 @@ class Job(NamedTuple):
         cycles = _signal.direct_cycles(*job[:4], self.batch)
         return 2 * cycles + 8 * math.prod(self.shape) if self.kernel.dtype.kind == "c" else cycles
 
-    def direct(self) -> Array:
-        """Sum the products in the C core. The two arrays must have one precision."""
+    def direct(self, out: Array | None = None) -> Array:
+        """Sum the products in the C core. The arrays must have one precision; `out` is dense."""
         if self.kernel.dtype.kind == "c":
-            return combine(*(self.on(self.x, part).direct() for part in parts(self.kernel)))
-        y = _signal.direct(*self._in_reals(self.kernel))
+            return combine(
+                *(self.on(self.x, part).direct() for part in parts(self.kernel)), out=out
+            )
+        y = _signal.direct(*self._in_reals(self.kernel), None if out is None else as_reals(out))
         return y.view(self.x.dtype)[..., 0] if self.x.dtype.kind == "c" else y
 
     def _in_reals(self, kernel: Array) -> Job:
@@ -71,9 +73,9 @@ def as_reals(array: Array) -> Array:
     return array[..., None].view(array.real.dtype) if array.dtype.kind == "c" else array
 
 
-def combine(p: Array, q: Array) -> Array:
+def combine(p: Array, q: Array, *, out: Array | None = None) -> Array:
     """Return ``p + iq`` without multiplying, which would turn an infinity into NaN."""
-    y = empty(p.shape, np.result_type(p.dtype, np.complex64))
+    y = empty(p.shape, np.result_type(p.dtype, np.complex64)) if out is None else out
     if p.dtype.kind == "c":
         np.subtract(p.real, q.imag, out=y.real)
         np.add(p.imag, q.real, out=y.imag)

@@ -20,7 +20,7 @@ def choose(job: Job, method: str) -> str:
     if method != "auto":
         return method
     direct = job.direct_cycles() / blocks.WORKERS
-    quick = direct < blocks.CALL_CYCLES + blocks.TASK_CYCLES  # too quick to be worth planning
+    quick = direct < blocks.CALL_CYCLES  # too quick to be worth planning
     return "direct" if quick or direct < overlap_save.plan(job).cycles else "fft"
 
 

@@ -1,5 +1,6 @@
 /* The signal family's entry in the table of kernels. */
 #include "cfund/kernels/signal/filter.h"
+#include "cfund/kernels/signal/range.h"
 #include "cfund/kernels/signal/spectra.h"
 
 static const struct signal_kernels signal_table = {
@@ -8,5 +9,6 @@ static const struct signal_kernels signal_table = {
     .longest_run = FILTER_RUN,
     .filter = filter_run,
     .spectra = spectra_run,
+    .range = range_run,
     .run_tasks = cfund_pool_run,
 };

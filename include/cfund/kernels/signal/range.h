@@ -1,0 +1,65 @@
+/* The least and the greatest of many values, in one pass. */
+#ifndef CFUND_SIGNAL_RANGE_H
+#define CFUND_SIGNAL_RANGE_H
+
+#include "cfund/api/signal.h"
+
+#define RANGE_TASKS 16
+#define RANGE_CHAINS 4
+
+typedef struct {
+    const real *x;
+    ptrdiff_t count, share;
+    real low[RANGE_TASKS], high[RANGE_TASKS];
+} range_job;
+
+/* Unlike fmin and fmax, keeps a NaN. */
+CFUND_INLINE void range_widen(real *low, real *high, real value) {
+    if (value < *low || value != value) *low = value;
+    if (value > *high || value != value) *high = value;
+}
+
+static void range_task(void *argument, ptrdiff_t task, int worker) {
+    range_job *job = argument;
+    ptrdiff_t i = task * job->share;
+    const ptrdiff_t end = least(i + job->share, job->count);
+    vec lows[RANGE_CHAINS], highs[RANGE_CHAINS], zeros[RANGE_CHAINS]; /* 0 * x finds NaN and Inf */
+    (void)worker;
+    for (int c = 0; c < RANGE_CHAINS; c++) lows[c] = highs[c] = vset(job->x[i]), zeros[c] = vset(0);
+    while (i + RANGE_CHAINS * LANES <= end) {
+        CFUND_UNROLL
+        for (int c = 0; c < RANGE_CHAINS; c++, i += LANES) {
+            vec x = vload(job->x + i);
+            CFUND_KEEP_IN_REGISTER(x);
+            lows[c] = vmin(lows[c], x);
+            highs[c] = vmax(highs[c], x);
+            zeros[c] = vfma(x, vset(0), zeros[c]);
+        }
+    }
+    real low = job->x[end - 1], high = low, zero = 0, lanes[2 * LANES];
+    for (int c = 0; c < RANGE_CHAINS; c++) {
+        vstore(lanes, lows[c]);
+        vstore(lanes + LANES, highs[c]);
+        for (int lane = 0; lane < 2 * LANES; lane++) range_widen(&low, &high, lanes[lane]);
+        zero += vsum(zeros[c]);
+    }
+    for (; i < end; i++) range_widen(&low, &high, job->x[i]), zero += 0 * job->x[i];
+    job->low[task] = low + zero;
+    job->high[task] = high + zero;
+}
+
+static void range_run(const cfund_context *context, const void *x, ptrdiff_t count,
+                      double range[2]) {
+    range_job job = {x, count, most(ceil_div(count, RANGE_TASKS), 1024 * LANES), {0}, {0}};
+    const ptrdiff_t tasks = ceil_div(count, job.share);
+    cfund_pool_run(context->pool, workers_for(context, (double)count / LANES), tasks, range_task,
+                   &job);
+    real low = job.low[0], high = job.high[0];
+    for (ptrdiff_t task = 1; task < tasks; task++) {
+        range_widen(&low, &high, job.low[task]);
+        range_widen(&low, &high, job.high[task]);
+    }
+    range[0] = low, range[1] = high;
+}
+
+#endif
