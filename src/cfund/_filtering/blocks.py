@@ -15,8 +15,8 @@ from typing import NamedTuple
 from cfund import _cfund_core
 
 WORKERS = 2
-CALL_CYCLES = 350_000  # Python's share of a call
-TASK_CYCLES = 500_000  # and of a task, with its waits for the GIL
+CALL_CYCLES = 280_000  # Python's share of a call
+TASK_CYCLES = 250_000  # and of a task, with its waits for the GIL
 TASK_BYTES = 1 << 21  # of samples; smaller blocks gain less from the cache than those waits cost
 SHARED_BYTES = 1 << 19  # Fewer samples than this stay on one thread.
 OVERLAPS = 8  # A task is at least this many times as long as what it shares with the next.
