@@ -1,14 +1,7 @@
 """Whatever it is given, a public call returns something printable or raises cfund's own error."""
 
 import contextlib
-import datetime
-import traceback
-import warnings
-from decimal import Decimal
-from itertools import islice
-from pathlib import Path
 
-import networkx as nx
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -17,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.dummy import DummyClassifier, DummyRegressor
 
-import cfund
 from cfund import causal
+from tests import odd_inputs
+from tests.odd_inputs import ODD_CELLS, ODD_COLUMNS, SIZE, answers_or_explains
 
-SIZE = 60
 RNG = np.random.default_rng(0)
 TABLE = {name: RNG.integers(2, size=SIZE) for name in ("t", "y", "z", "m")}
 TABLE |= {"x": RNG.normal(size=SIZE), "n": RNG.integers(1, 9, size=SIZE)}
@@ -28,28 +21,9 @@ GRAPH = causal.Graph("z -> t -> m -> y; z -> y; x -> y")
 FRONT_DOOR = causal.Graph("t -> m -> y; t <-> y").identify("t", "y")
 
 ODD_VALUES = [
-    *(None, True, 0, 1, -1, 2**70, 0.0, 0.3, 0.5, 1e-300, 1 - 1e-16, np.nan, np.inf, 1j, pd.NA),
-    *("", "t", "y", "x", "n", "nowhere", b"t", "drop", "att", "ipw", "regression", "linear"),
-    *([], ["z"], ["z", "z"], ["x", "m"], [["z"]], [("x", "z")], [(["x"], "z")], [None], ("t",)),
-    *((0.1, 0.9), {"z"}, {}, {"t": 1}, {"t": [1]}, {"t": np.ones(2)}, object(), len, int),
-    *(np.array(1), np.array(["z"]), np.ones(2), np.ones(SIZE), np.ones((SIZE, 2)), TABLE["x"]),
-    *(pd.Series(["z"]), pl.Series(["z"]), GRAPH, "t -> y", "y -> t", nx.Graph(), nx.DiGraph()),
-    *(DummyClassifier(), DummyRegressor(), Path("nowhere")),
-]
-ODD_CELLS = [
-    *([0], [1.5], [None], [np.nan, 0, 1], [np.inf, 0], [1e49, 0], [1e300, 1], [1e-300, 0]),
-    *([True, False], [True, None, False], ["a", "b"], ["no", "yes"], ["a", 1], ["", "a", None]),
-    *([1j, 2j], [[0], [1]], [{}, {}], [(0, 1), (1, 0)], [2**63, 0], [b"a", b"b"]),
-    *([Decimal(1), Decimal("0.5")], [datetime.date(2020, 1, 1), datetime.date(2021, 1, 1)]),
-    *([0] * (SIZE - 1) + [1], [0] * (SIZE - 2) + [1, 1], list(range(SIZE)), [-1, 1], [0.25, 0.5]),
-]
-ODD_COLUMNS = [
-    *((cells * SIZE)[:SIZE] for cells in ODD_CELLS),
-    *(TABLE["t"].astype(code) for code in ("?", "i1", "u8", ">i4", "f2", "g", "c8", "S1", "U1")),
-    *(TABLE["t"].astype(code) for code in ("M8[D]", "m8[s]", "O", "V8")),
-    *(pd.Series(TABLE["m"]).astype(code) for code in ("category", "Int8", "boolean", "string")),
-    *(pl.Series(TABLE["z"]).cast(kind) for kind in (pl.Boolean, pl.String, pl.Date, pl.Decimal(9))),
-    *(np.ones((SIZE, 1)), np.ones(SIZE - 1), np.ma.masked_equal(TABLE["t"], 0), 1, None, "text"),
+    *odd_inputs.ODD_VALUES,
+    *("t", "y", "x", "n", "att", "ipw", "regression", "linear", ["x", "m"], [("x", "z")]),
+    *(TABLE["x"], GRAPH, "t -> y", "y -> t", DummyClassifier(), DummyRegressor()),
 ]
 
 QUESTION = {"table": TABLE, "treatment": "t", "outcome": "y", "confounders": ["z"]}
@@ -81,24 +55,6 @@ CALLS = {  # Each function, some good arguments, and the names of its other ones
     ),
 }
 TABLE_CALLS = [name for name, (_, arguments, _) in CALLS.items() if "table" in arguments]
-
-
-def answers_or_explains(function, **arguments):
-    """Also require ASCII, which any pipe or console can print."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        try:
-            result = function(**arguments)
-            text = repr(list(islice(result, 10)) if hasattr(result, "__next__") else result)
-        except OSError:
-            return
-        except (ValueError, TypeError) as error:
-            origin = traceback.extract_tb(error.__traceback__)[-1]
-            ours = Path(origin.filename).is_relative_to(Path(cfund.__file__).parent)
-            if not (ours and origin.line.startswith("raise")):
-                raise
-            text = str(error)
-    assert text.isascii() or not repr(arguments).isascii() or function == causal.Graph.read
 
 
 @pytest.mark.parametrize("name", CALLS)
