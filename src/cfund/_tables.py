@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import numbers
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from decimal import Decimal
-from itertools import islice
+from itertools import count, islice
 from typing import Any, NamedTuple
 
 import narwhals as nw
@@ -19,6 +20,9 @@ import numpy as np
 from cfund._checks import Array, as_array
 
 MISSING = -1
+_SEQUENCES = (list, tuple, range)
+# Types that NumPy lacks, or whose cells may be anything.
+_OBJECT_TYPES = (nw.Object, nw.Decimal, nw.Int128, nw.UInt128, nw.List, nw.Array, nw.Struct)
 _DENSE_RANGE = 1 << 16  # Integers that span less than this are coded by look-up, without a sort.
 _FEW = 8  # Up to this many labels, comparing the column with each beats a search or a look-up.
 _SAMPLE = 512  # Cells read to guess the labels of a long column.
@@ -45,21 +49,19 @@ class Column:
 
     def __init__(self, values: Any, name: str) -> None:
         self.name = name
-        self._values: Array | nw.Series[Any]
-        if isinstance(values, (list, tuple, range)):
-            # np.asarray would turn ["a", nan] into the text "nan", and [1, "a"] into "1".
-            self._values = np.fromiter(values, object, len(values))
-            return
         if isinstance(values, Mapping):
             raise TypeError(f'{name} must be a list, got a mapping; pandas has to_dict("list")')
-        if not isinstance(values, np.ndarray):
+        if not isinstance(values, (np.ndarray, *_SEQUENCES)):
             values = nw.from_native(values, series_only=True, pass_through=True)
+        self.is_pandas = isinstance(values, nw.Series) and values.implementation.is_pandas_like()
         if isinstance(values, nw.Series):
-            self._values = values.to_numpy() if values.dtype == nw.Object else values
-            return
-        self._values = as_array(values, name, kinds="biufmMOSUT")
-        if self._values.ndim != 1:
-            raise ValueError(f"{name} must be one-dimensional, got shape {self._values.shape}")
+            values = values.to_list() if values.dtype in _OBJECT_TYPES else values
+        elif not isinstance(values, _SEQUENCES):  # NumPy would turn ["a", nan] into text.
+            values = as_array(values, name, kinds="biufmMOSUT")
+            if values.ndim != 1:
+                raise ValueError(f"{name} must be one-dimensional, got shape {values.shape}")
+            values = values.tolist() if values.dtype.kind in "OT" else values
+        self._values: Array | nw.Series[Any] | Sequence[Any] = values
 
     def __len__(self) -> int:
         return len(self._values)
@@ -69,10 +71,20 @@ class Column:
         """Whether the cells are numbers, rather than text, booleans, dates or categories."""
         if isinstance(self._values, nw.Series):
             return self._values.dtype.is_numeric()
-        if self._values.dtype != object:
+        if isinstance(self._values, np.ndarray):
             return self._values.dtype.kind in "iuf"
-        kinds = self._cell_types()
+        examples = dict(zip(map(type, self._values), self._values, strict=True))
+        kinds = {kind for kind, cell in examples.items() if not is_missing(cell)}
         return bool not in kinds and all(issubclass(k, (numbers.Real, Decimal)) for k in kinds)
+
+    @property
+    def declared(self) -> tuple[Any, ...]:
+        """The categories that the column's type lists, in order, whether or not they occur."""
+        if not isinstance(values := self._values, nw.Series):
+            return ()
+        if self.is_pandas:
+            return tuple(getattr(values.to_native().dtype, "categories", ()))
+        return tuple(values.dtype.categories) if isinstance(values.dtype, nw.Enum) else ()
 
     def numbers(self) -> Array:
         """Return numbers or booleans as float64, with NaN where missing. It may be a view."""
@@ -80,8 +92,10 @@ class Column:
         if isinstance(values, nw.Series):
             if values.dtype.is_numeric() or values.dtype == nw.Boolean:
                 return np.asarray(values.cast(nw.Float64).to_numpy(), np.float64)
-        elif values.dtype.kind in "biuf":
+        elif isinstance(values, np.ndarray) and values.dtype.kind in "biuf":
             return values.astype(np.float64, copy=False)
+        elif not isinstance(values, np.ndarray) and set(map(type, values)) <= {float, bool}:
+            return np.array(values, np.float64)  # Scores all differ, so coding them would be slow.
         codes, labels = self.categories()
         for label in labels:
             if not isinstance(label, (numbers.Real, Decimal)):
@@ -113,25 +127,16 @@ class Column:
         if not len(values):
             return Categories(np.zeros(0, np.int8), ())
         if isinstance(values, nw.Series):
-            if values.dtype in (nw.Decimal, nw.Int128, nw.UInt128):  # NumPy has no such types.
-                return _code_objects(values.to_list())
             plain = values.dtype.is_integer() or values.dtype == nw.Boolean
             if not (values.dtype.is_float() or (plain and not values.null_count())):
-                return _code_series(values)
+                return _code_series(values, self.declared)
             values = values.to_numpy()
-        if values.dtype.kind in "biu":
-            return _code_integers(values)
-        if values.dtype.kind not in "OT":
-            return _code_sortable(values)
+        if isinstance(values, np.ndarray):
+            return _code_integers(values) if values.dtype.kind in "biu" else _code_sortable(values)
         try:
-            return _code_objects(values.tolist())
+            return _code_objects(values)
         except TypeError as error:
             raise TypeError(f"{self.name} must hold one label in each cell: {error}") from None
-
-    def _cell_types(self) -> set[type]:
-        """Return the types in a column of objects, leaving out those of missing cells."""
-        examples = dict(zip(map(type, self._values), self._values, strict=True))
-        return {kind for kind, cell in examples.items() if not is_missing(cell)}
 
 
 class Table:
@@ -147,7 +152,7 @@ class Table:
             if len(lengths) > 1:
                 sizes = ", ".join(f"{key!r} has {length}" for length, key in lengths.items())
                 raise ValueError(f"the columns of {name} must have one length: {sizes}")
-            self._rows = next(iter(lengths), 0)
+            self._known, self._rows = set(self.names), next(iter(lengths), 0)
             return
         self._frame = nw.from_native(table, pass_through=True)
         if not isinstance(self._frame, nw.DataFrame):
@@ -156,13 +161,16 @@ class Table:
                 f"columns, got {type(table).__name__}"
             )
         self.names = tuple(self._frame.columns)
-        self._rows = len(self._frame)
+        self._known, self._rows = set(self.names), len(self._frame)
 
     def __len__(self) -> int:
         return self._rows
 
     def __contains__(self, key: Hashable) -> bool:
-        return key in self._columns or key in self.names
+        try:
+            return key in self._known
+        except TypeError:  # A list, say.
+            return False
 
     def __getitem__(self, key: Hashable) -> Column:
         if key not in self:
@@ -187,8 +195,8 @@ def is_missing(cell: Any) -> bool:
     return cell is None or type(cell).__name__ == "NAType" or bool(cell != cell)
 
 
-def _code_dtype(count: int) -> np.dtype[Any]:
-    return np.min_scalar_type(-max(count, 1))
+def _code_dtype(labels: int) -> np.dtype[Any]:
+    return np.min_scalar_type(-max(labels, 1))
 
 
 def _in_order(codes: Array, found: Sequence[Any], declared: Sequence[Any] = ()) -> Categories:
@@ -203,13 +211,11 @@ def _in_order(codes: Array, found: Sequence[Any], declared: Sequence[Any] = ()) 
     return Categories(renumber.take(codes), tuple(found[index] for index in order))
 
 
-def _code_series(series: nw.Series[Any]) -> Categories:
+def _code_series(series: nw.Series[Any], declared: Sequence[Any]) -> Categories:
     """Code text, categories and nullable columns with their own library's hash table."""
-    declared = series.dtype.categories if isinstance(series.dtype, nw.Enum) else ()
     if series.implementation.is_pandas_like():
-        native = series.to_native()
-        codes, uniques = native.factorize()
-        return _in_order(codes, uniques.tolist(), list(getattr(native.dtype, "categories", ())))
+        codes, uniques = series.to_native().factorize()
+        return _in_order(codes, uniques.tolist(), declared)
     if series.implementation.is_pyarrow() and series.dtype == nw.Categorical:
         native = series.to_native()
         series = nw.from_native(native.cast(native.type.value_type), series_only=True)
@@ -220,9 +226,13 @@ def _code_series(series: nw.Series[Any]) -> Categories:
     return _in_order(coded.fill_null(MISSING).to_numpy(), found, declared)
 
 
-def _code_objects(cells: list[Any]) -> Categories:
-    index = {cell: code for code, cell in enumerate(dict.fromkeys(cells))}
-    return _in_order(np.fromiter(map(index.__getitem__, cells), np.intp, len(cells)), list(index))
+def _code_objects(cells: Sequence[Any]) -> Categories:
+    index: defaultdict[Any, int] = defaultdict(count().__next__)
+    try:  # Python fills bytes much faster than NumPy fills an array.
+        codes = np.frombuffer(bytearray(map(index.__getitem__, cells)), np.uint8)
+    except ValueError:  # More than 256 labels.
+        codes = np.fromiter(map(index.__getitem__, cells), np.intp, len(cells))
+    return _in_order(codes, list(index))
 
 
 def _code_integers(values: Array) -> Categories:
