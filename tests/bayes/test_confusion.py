@@ -192,3 +192,21 @@ def test_thresholds_at_the_edges():
         threshold_for_recall([False], [1], 0.5)
     with pytest.raises(ValueError, match="scores must be finite"):
         threshold_for_recall([True], [np.nan], 0.5)
+
+
+def test_two_spellings_of_one_label_are_refused():
+    with pytest.raises(ValueError, match="true has 'ill' where predicted has 'Ill '"):
+        ConfusionMatrix.from_labels(["ill", "well"], ["Ill ", "well"], positive="ill")
+    with pytest.raises(ValueError, match="positive must be one of 'ill'"):
+        ConfusionMatrix.from_labels(["ill"], ["ill"], positive="Ill")
+    assert ConfusionMatrix.from_labels(["a", "A", "b"], ["a", "a", "b"]).labels == ("A", "a", "b")
+    assert ConfusionMatrix.from_labels(["a"], ["A"], labels=["a", "A"], positive="a").fn == 1
+
+
+def test_multiclass_intervals_match_their_attributes():
+    matrix = ConfusionMatrix.from_labels([1, 2, 3, 3], [1, 2, 2, 2])
+    assert matrix.interval("accuracy") == pytest.approx(stats.beta(2.5, 2.5).interval(0.95))
+    intervals = matrix.interval("precision")
+    assert intervals[2] == matrix[2].interval("precision")
+    assert np.isnan(intervals[3]).all()
+    assert matrix.f1 == {1: 1, 2: 0.5, 3: 0}

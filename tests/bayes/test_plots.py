@@ -51,3 +51,11 @@ def test_an_intervention_cuts_its_arrows(ax, asia):
 def test_names_stay_text(ax):
     Network([Variable(NOT_MATHEMATICS, [0], [1])]).plot(ax)
     assert ax.texts[0].get_text() == r"\$\nonsense{ 5\$"
+
+
+def test_a_grid_of_hypotheses_is_an_outline_with_few_labels(ax):
+    belief = Belief.uniform(np.linspace(0, 1, 101)).update(lambda p: p)
+    prior, posterior = belief.plot(ax).patches
+    np.testing.assert_allclose(prior.get_data().values, 1 / 101)
+    np.testing.assert_allclose(posterior.get_data().values, list(belief.values()))
+    assert [label.get_text() for label in ax.get_xticklabels()][::5] == ["0", "0.5", "1"]

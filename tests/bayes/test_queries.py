@@ -196,3 +196,13 @@ def test_rows_keyed_by_states_and_isolation_from_the_callers_arrays():
     prior[:] = net.table("a")[:] = 0.5
     assert net.table("c")[..., 0].tolist() == [[0.4, 1], [0.2, 0]]
     assert net.query("a")["x"] == pytest.approx(0.25)
+
+
+def test_a_sample_too_large_for_memory_is_refused(asia):
+    with pytest.raises(QueryTooLargeError, match=r"GiB.*fewer rows"):
+        asia.sample(10**9)
+
+
+def test_a_misspelt_name_gets_a_suggestion(asia):
+    with pytest.raises(ValueError, match="did you mean 'xray'"):
+        asia.query("X-Ray")

@@ -68,10 +68,16 @@ def test_a_missing_cell_is_summed_out(frame):
 
 
 def test_columns_that_are_not_evidence():
-    table = {"A": [1], "C": [0], "id": [7]}
-    with pytest.raises(ValueError, match="not variables: 'id'"):
-        CHAIN.predict_proba(table, "C")
-    assert_allclose(CHAIN.predict_proba(table, "C", ignore=["id"]), [[0.2, 0.8]])
+    table = {"A": [1], "C": [0], "id": [7], "tags": [["x"]], 3: [None]}
+    assert_allclose(CHAIN.predict_proba(table, "C"), [[0.2, 0.8]])
+    for name, cells in {"b ": [7], "second": [1]}.items():
+        with pytest.raises(ValueError, match=f"'{name}' is not a variable.* meant for 'B'"):
+            CHAIN.predict_proba(table | {name: cells}, "C")
+        assert_allclose(
+            CHAIN.predict_proba(table | {name: cells}, "C", ignore=[name]), [[0.2, 0.8]]
+        )
+    with pytest.raises(ValueError, match="no column of table is a variable"):
+        CHAIN.predict_proba({"id": [7]}, "C")
     assert_allclose(CHAIN.predict_proba({"B": [None] * 2}, "C"), [[0.305, 0.695]] * 2)
     assert CHAIN.predict_proba({"A": []}, "C").shape == (0, 2)
     with pytest.raises(ValueError, match="'A' has no label 2; its labels are 0, 1"):

@@ -14,6 +14,7 @@ from cfund._checks import Array, real
 from cfund._tables import listing
 from cfund.bayes import _plots
 from cfund.bayes._errors import ImpossibleEvidenceError
+from cfund.bayes._labels import as_mapping
 from cfund.bayes._logspace import exp, log
 
 if TYPE_CHECKING:
@@ -48,13 +49,13 @@ class Belief(Mapping[Any, float]):
     __slots__ = ("_log_evidence", "_log_likelihood", "_logs", "_prior", "_probabilities")
 
     def __init__(self, probabilities: Mapping[Any, float]) -> None:
-        values = masses(probabilities, "probabilities")
-        if abs((total := math.fsum(values)) - 1) > SUM_TOLERANCE:
+        given = masses(probabilities, "probabilities")
+        if abs((total := sum(given.values())) - 1) > SUM_TOLERANCE:
             raise ValueError(
                 f"probabilities must sum to 1, got {total:.6g}; Belief.from_weights rescales them"
             )
-        values /= total
-        self._set(probabilities, values, log(values), 0.0)
+        values = _array(given) / total
+        self._set(given, values, log(values), 0.0)
 
     def _set(self, keys: Iterable[Any], values: Array, logs: Array, log_evidence: float) -> Belief:
         self._probabilities: dict[Any, float] = dict(zip(keys, values.tolist(), strict=True))
@@ -66,12 +67,18 @@ class Belief(Mapping[Any, float]):
     @classmethod
     def from_weights(cls, weights: Mapping[Any, float]) -> Belief:
         """Return the belief that is proportional to `weights`, such as counts or odds."""
-        return belief_from_weights(weights, masses(weights, "weights"))
+        given = masses(weights, "weights")
+        return belief_from_weights(given, _array(given))
 
     @classmethod
     def uniform(cls, hypotheses: Iterable[Hashable]) -> Belief:
         """Return the belief that all `hypotheses` are equally likely."""
-        return cls.from_weights(dict.fromkeys(hypotheses, 1.0))
+        try:
+            keys = hypotheses.tolist() if isinstance(hypotheses, np.ndarray) else hypotheses
+            weights = dict.fromkeys(keys, 1.0)
+        except TypeError as error:
+            raise TypeError(f"hypotheses must be a list of labels: {error}") from None
+        return cls.from_weights(weights)
 
     def update(
         self, likelihood: Likelihood | None = None, *, log_likelihood: Likelihood | None = None
@@ -89,7 +96,7 @@ class Belief(Mapping[Any, float]):
             If no hypothesis that is still possible allows the observation.
         """
         if likelihood is not None and log_likelihood is None:
-            logs = log(masses(self._for_each(likelihood, "likelihood"), "likelihood"))
+            logs = log(_array(masses(self._for_each(likelihood, "likelihood"), "likelihood")))
         elif log_likelihood is not None and likelihood is None:
             given = self._for_each(log_likelihood, "log_likelihood").items()
             logs = np.array([_log_value(value, key) for key, value in given])
@@ -110,8 +117,7 @@ class Belief(Mapping[Any, float]):
     def _for_each(self, given: Likelihood, name: str) -> dict[Any, float]:
         if callable(given):
             return {key: given(key) for key in self}
-        if not isinstance(given, Mapping):
-            raise TypeError(f"{name} must be a mapping or a function, got {type(given).__name__}")
+        given = as_mapping(given, name, "hypotheses to numbers, or be a function")
         if given.keys() != self._probabilities.keys():
             raise ValueError(
                 f"{name} must have one value for each of {listing(self)}; got {listing(given)}"
@@ -154,6 +160,8 @@ class Belief(Mapping[Any, float]):
         return _plots.bars(self, self.prior, ax)
 
     def __getitem__(self, hypothesis: Any) -> float:
+        if hypothesis not in self._probabilities:
+            raise KeyError(f"{hypothesis!r} is not one of {listing(self)}")
         return self._probabilities[hypothesis]
 
     def __iter__(self) -> Iterator[Any]:
@@ -187,13 +195,15 @@ def belief_from_weights(keys: Iterable[Any], weights: Array, log_evidence: float
     return Belief.__new__(Belief)._set(keys, weights / total, logs, log_evidence)
 
 
-def masses(mapping: Mapping[Any, float], name: str) -> Array:
-    """Return the values of `mapping`, which must be finite numbers of at least 0."""
-    if not isinstance(mapping, Mapping):
-        raise TypeError(f"{name} must be a mapping to numbers, got {type(mapping).__name__}")
-    if not mapping:
+def masses(mapping: Mapping[Any, float], name: str) -> dict[Any, float]:
+    """Return `mapping`, whose values must be finite numbers of at least 0."""
+    if not (mapping := as_mapping(mapping, name, "labels to numbers")):
         raise ValueError(f"{name} must have at least one entry")
-    return np.array([_mass(value, f"{name}[{key!r}]") for key, value in mapping.items()])
+    return {key: _mass(value, f"{name}[{key!r}]") for key, value in mapping.items()}
+
+
+def _array(mapping: dict[Any, float]) -> Array:
+    return np.fromiter(mapping.values(), np.float64, len(mapping))
 
 
 def _mass(value: float, name: str) -> float:

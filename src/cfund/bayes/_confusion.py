@@ -12,6 +12,7 @@ import numpy as np
 from cfund._checks import Array, one_of, real
 from cfund._tables import Column, listing
 from cfund.bayes import _plots
+from cfund.bayes._classes import classes_of, positive_index, require_one_spelling, row_weights
 from cfund.bayes._labels import complete, recode, tally
 from cfund.bayes._metrics import (
     ALIASES,
@@ -47,7 +48,7 @@ class ConfusionMatrix:
     """
 
     def __init__(self, *, tp: float, fp: float, fn: float, tn: float) -> None:
-        cells = (real(tp, "tp", 0), real(fp, "fp", 0), real(fn, "fn", 0), real(tn, "tn", 0))
+        cells = (_cell(tp, "tp"), _cell(fp, "fp"), _cell(fn, "fn"), _cell(tn, "tn"))
         if not any(cells):
             raise ValueError("a confusion matrix needs at least one case, but all four cells are 0")
         self._cells = self._measured = cells  # `at_prevalence` changes only the first.
@@ -110,7 +111,9 @@ class ConfusionMatrix:
         columns = Column(true, "true"), Column(predicted, "predicted")
         weights = row_weights(*columns, weights)
         actual, guessed = map(complete, columns)
-        found = _classes(actual.labels, guessed.labels)
+        found = classes_of(actual.labels, guessed.labels)
+        if labels is None:
+            require_one_spelling(actual.labels, guessed.labels)
         classes = found if labels is None else distinct(labels, "labels")
         codes = [
             column.codes if column.labels == classes else recode(column, classes, "labels")
@@ -315,7 +318,7 @@ class MulticlassMatrix(Mapping[Any, ConfusionMatrix]):
     """
 
     def __init__(self, labels: Sequence[Any], counts: Array, counted: bool) -> None:
-        self.labels, self.counts = tuple(labels), counts
+        self.labels, self.counts, self._counted = tuple(labels), counts, counted
         counts.flags.writeable = False
         tp = counts.diagonal()
         errors = counts - np.diag(tp)
@@ -346,6 +349,11 @@ class MulticlassMatrix(Mapping[Any, ConfusionMatrix]):
         """Each class's specificity."""
         return self.per_class("specificity")
 
+    @property
+    def f1(self) -> dict[Any, float]:
+        """Each class's F1."""
+        return self.per_class("f1")
+
     def per_class(self, metric: str) -> dict[Any, float]:
         """Return any metric of `ConfusionMatrix` for each class."""
         one_of(metric, "metric", [*METRICS, *ALIASES])
@@ -362,9 +370,23 @@ class MulticlassMatrix(Mapping[Any, ConfusionMatrix]):
         cases = self.counts.sum(1)
         return float(np.average(values[cases > 0], weights=cases[cases > 0]))
 
-    def interval(self, metric: str, level: float = 0.95) -> dict[Any, tuple[float, float]]:
-        """Return each class's credible interval for a metric, against the rest."""
-        return {label: matrix.interval(metric, level) for label, matrix in self.items()}
+    def interval(
+        self, metric: str, level: float = 0.95
+    ) -> tuple[float, float] | dict[Any, tuple[float, float]]:
+        """Return the credible interval of `accuracy`, or each class's for any other metric.
+
+        It is (NaN, NaN) for a class whose metric is undefined.
+        """
+        values = self.per_class(metric)
+        if metric == "accuracy":
+            right = self.counts.trace()
+            wrong = max(self.counts.sum() - right, 0)
+            return from_cells(right, 0, wrong, 0, counted=self._counted).interval("recall", level)
+        undefined = (math.nan, math.nan)
+        return {
+            label: undefined if math.isnan(value) else self[label].interval(metric, level)
+            for label, value in values.items()
+        }
 
     def plot(self, ax: Axes | None = None) -> Axes:
         """Draw the counts."""
@@ -380,8 +402,17 @@ class MulticlassMatrix(Mapping[Any, ConfusionMatrix]):
         return len(self.labels)
 
     def __repr__(self) -> str:
-        counts = np.array2string(self.counts, precision=4, suppress_small=True)
+        shown = (
+            self.counts.astype(np.int64)
+            if self._counted and self.counts.max() < 2**53
+            else self.counts
+        )
+        counts = np.array2string(shown, precision=4, suppress_small=True)
         return f"MulticlassMatrix of {listing(self.labels)}; rows are true classes\n{counts}"
+
+
+def _cell(value: float, name: str) -> float:
+    return real(value, name, 0, 1e300)  # So that sums of cells are finite.
 
 
 def from_cells(*cells: float, counted: bool) -> ConfusionMatrix:
@@ -389,51 +420,3 @@ def from_cells(*cells: float, counted: bool) -> ConfusionMatrix:
     matrix = ConfusionMatrix(tp=cells[0], fp=cells[1], fn=cells[2], tn=cells[3])
     matrix._counted &= counted
     return matrix
-
-
-def row_weights(true: Column, other: Column, weights: Any) -> Array | None:
-    """Check that the columns and `weights` have the same rows, and return the weights."""
-    if not len(true):
-        raise ValueError("true must have at least one row")
-    column = None if weights is None else Column(weights, "weights")
-    for given in (other, column):
-        if given is not None and len(given) != len(true):
-            raise ValueError(f"{given.name} has {len(given)} rows, but true has {len(true)}")
-    return None if column is None else column.weights()
-
-
-def positive_index(positive: Any, classes: Sequence[Any]) -> int:
-    """Return the index of the positive class, or -1 if only the negative one occurs."""
-    if positive is None:
-        if not all(isinstance(label, bool) for label in classes):
-            raise ValueError(f"pass positive= to say which of {listing(classes)} is to be detected")
-        positive = True
-    if positive in classes:
-        return classes.index(positive)
-    if len(classes) > 1 or isinstance(positive, str) != isinstance(classes[0], str):
-        raise ValueError(f"positive must be one of {listing(classes)}, got {positive!r}")
-    return -1
-
-
-def _classes(true: tuple[Any, ...], predicted: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Return the labels of both columns, having checked that they are labels of the same kind."""
-    for name, labels in (("true", true), ("predicted", predicted)):
-        if scores := [x for x in labels if isinstance(x, float) and not x.is_integer()]:
-            raise ValueError(
-                f"{name} must hold class labels, got {listing(scores, 3)}; threshold_for_cost and "
-                "threshold_for_recall take scores"
-            )
-    if min(len(true), len(predicted)) > 1 and set(true).isdisjoint(predicted):
-        raise ValueError(
-            f"true and predicted have no label in common: {listing(true, 5)} and "
-            f"{listing(predicted, 5)}"
-        )
-    if set(predicted) <= set(true):
-        return true
-    try:
-        return tuple(sorted({*true, *predicted}))
-    except TypeError:
-        raise ValueError(
-            f"true and predicted must hold one kind of label, got {listing(true, 5)} and "
-            f"{listing(predicted, 5)}"
-        ) from None

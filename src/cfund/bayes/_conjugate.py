@@ -15,17 +15,20 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+from narwhals.dependencies import is_pandas_series
 
 from cfund._checks import Array, as_array, integer, real
 from cfund._tables import Column, listing
 from cfund.bayes import _plots
 from cfund.bayes._belief import Belief, masses
-from cfund.bayes._labels import complete, recode, tally
+from cfund.bayes._labels import complete, position, recode, tally
 from cfund.bayes._logspace import exp
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from numpy.typing import ArrayLike
+
+_LARGEST = 1e60  # Squared ratios of such numbers, and their products, still fit a float.
 
 
 def _scipy() -> Any:
@@ -179,7 +182,7 @@ class Normal(_Scalar):
     noise: float = field(kw_only=True)
 
     def __post_init__(self) -> None:
-        self._assign(mean=real(self.mean, "mean"))
+        self._assign(mean=real(self.mean, "mean", -_LARGEST, _LARGEST))
         self._require_positive("std", "noise")
 
     def update(self, values: ArrayLike) -> Normal:
@@ -218,7 +221,7 @@ class NormalGamma(_Scalar):
     rate: float
 
     def __post_init__(self) -> None:
-        self._assign(mean=real(self.mean, "mean"))
+        self._assign(mean=real(self.mean, "mean", -_LARGEST, _LARGEST))
         self._require_positive("count", "shape", "rate")
 
     def update(self, values: ArrayLike) -> NormalGamma:
@@ -261,17 +264,21 @@ class Dirichlet(_Conjugate):
     alpha: Mapping[Any, float]
 
     def __post_init__(self) -> None:
-        if len(masses(self.alpha, "alpha")) < 2:
+        if len(alpha := masses(self.alpha, "alpha")) < 2:
             raise ValueError(f"alpha must have at least two labels, got {self.alpha!r}")
-        self._assign(alpha={key: _positive(a, f"alpha[{key!r}]") for key, a in self.alpha.items()})
+        self._assign(alpha={key: _positive(a, f"alpha[{key!r}]") for key, a in alpha.items()})
 
     def update(self, observed: Any) -> Dirichlet:
         """Return the posterior after a column of labels, or a mapping from labels to counts."""
         labels, before = list(self.alpha), self._values()
+        # As a column of labels, pandas' `value_counts` would be misread when those are integers.
+        if is_pandas_series(observed) and observed.name == "count":
+            observed = observed.to_dict()
         if isinstance(observed, Mapping):
             if unknown := [label for label in observed if label not in self.alpha]:
                 raise ValueError(f"observed has {listing(unknown)}, not among {listing(labels)}")
-            counts = masses({label: observed.get(label, 0) for label in labels}, "observed")
+            every = masses({label: observed.get(label, 0) for label in labels}, "observed")
+            counts = _finite(list(every.values()), "observed")
         else:
             codes = recode(complete(Column(observed, "observed")), labels, "the prior")
             counts = tally([codes], [len(labels)], None, "observed")
@@ -292,8 +299,8 @@ class Dirichlet(_Conjugate):
 
     def marginal(self, label: Any) -> Beta:
         """Return the belief about the share of one label."""
-        if label not in self.alpha:
-            raise ValueError(f"label must be one of {listing(self.alpha)}, got {label!r}")
+        labels = list(self.alpha)
+        label = labels[position(label, labels, "the prior")]
         return Beta(self.alpha[label], math.fsum(a for k, a in self.alpha.items() if k != label))
 
     def interval(self, level: float = 0.95) -> dict[Any, tuple[float, float]]:
@@ -315,7 +322,7 @@ class Dirichlet(_Conjugate):
 def _positive(value: float, name: str) -> float:
     if (number := real(value, name)) <= 0:
         raise ValueError(f"{name} must be above 0, got {value}")
-    return number
+    return real(number, name, 1 / _LARGEST, _LARGEST)
 
 
 def _finite(values: ArrayLike, name: str) -> Array:
@@ -324,6 +331,8 @@ def _finite(values: ArrayLike, name: str) -> Array:
         raise ValueError(f"{name} must be a number or a list of them, got shape {array.shape}")
     if count := np.count_nonzero(~np.isfinite(array)):
         raise ValueError(f"{name} must be finite, but {count} of {len(array)} are NaN or infinite")
+    if (largest := np.abs(array).max(initial=0)) > _LARGEST:
+        raise ValueError(f"{name} must be at most {_LARGEST:g} in size, got {largest:g}")
     return array
 
 

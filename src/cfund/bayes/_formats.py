@@ -28,8 +28,10 @@ def read(path: str | os.PathLike[str], encoding: str | None, max_bytes: int) -> 
         if len(data) > max_bytes:
             raise ValueError(f"it is larger than the limit of {max_bytes:,} bytes; raise max_bytes")
         if suffix == ".bif":
-            return _bif.parse(_decode(data, encoding or "utf-8"), max_bytes // 2)
-        return _xmlbif.parse(_decode(data, encoding) if encoding else data)
+            return _bif.parse(
+                _decode(data, "utf-8" if encoding is None else encoding), max_bytes // 2
+            )
+        return _xmlbif.parse(data if encoding is None else _decode(data, encoding))
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise ValueError(f"{os.fspath(path)}: it is not a whole gzip file: {error}") from None
     except ValueError as error:
@@ -45,6 +47,8 @@ def write(model: Model, path: str | os.PathLike[str]) -> None:
 
 
 def _kind(path: str | os.PathLike[str], suffixes: tuple[str, ...]) -> tuple[str, bool]:
+    if not isinstance(path, (str, os.PathLike)):
+        raise TypeError(f"path must be a file's path, got {type(path).__name__}")
     name = Path(path).name.lower()
     if (suffix := Path(name.removesuffix(".gz")).suffix) not in suffixes:
         raise ValueError(
@@ -56,10 +60,10 @@ def _kind(path: str | os.PathLike[str], suffixes: tuple[str, ...]) -> tuple[str,
 def _decode(data: bytes, encoding: str) -> str:
     try:
         return data.decode(encoding).removeprefix("\ufeff")
-    except LookupError:
+    except (LookupError, TypeError):
         raise ValueError(f"encoding must name a text encoding, got {encoding!r}") from None
     except UnicodeDecodeError as error:
         raise LineError(
             data.count(b"\n", 0, error.start) + 1,
-            f'it is not {error.encoding.upper()} text; pass encoding=, such as "latin-1"',
+            f'it is not {error.encoding.upper()} text; pass encoding=, say "latin-1" or "utf-16"',
         ) from None

@@ -13,7 +13,8 @@ from cfund._checks import one_of
 from cfund._tables import Table
 from cfund.bayes._belief import Belief, belief_from_weights
 from cfund.bayes._errors import ImpossibleEvidenceError
-from cfund.bayes._labels import position, table_column, tally
+from cfund.bayes._labels import as_mapping, position, table_column, tally
+from cfund.bayes._model import distinct
 
 
 def conditional(
@@ -51,8 +52,7 @@ def conditional(
     Belief({'ill': 0.666667, 'well': 0.333333})
     """
     one_of(missing, "missing", ("raise", "drop"))
-    if not isinstance(given := {} if given is None else given, Mapping):
-        raise TypeError(f"given must map columns to labels, got {given!r}")
+    given = {} if given is None else as_mapping(given, "given", "columns to labels")
     rows = Table(table)
     names = column if isinstance(column, (list, tuple)) else [column]
     if not names:
@@ -96,6 +96,4 @@ def joint(
     missing: Literal["raise", "drop"] = "raise",
 ) -> Belief:
     """Return the share of each tuple of labels. The options are those of `conditional`."""
-    if isinstance(columns, str):
-        raise TypeError(f"columns must be a list of names, got {columns!r}")
-    return conditional(table, list(columns), weights=weights, missing=missing)
+    return conditional(table, distinct(columns, "columns"), weights=weights, missing=missing)

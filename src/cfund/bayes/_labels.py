@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import difflib
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from narwhals.dependencies import is_pandas_series
 
 from cfund._checks import Array
 from cfund._tables import MISSING, Categories, Column, listing
@@ -21,7 +23,7 @@ def position(label: Any, labels: Sequence[Any], name: str) -> int:
 
     Network files hold only text, so a number or a boolean also finds the one label that spells it.
     """
-    if isinstance(label, (str, tuple)) or np.ndim(label) == 0:
+    if isinstance(label, Hashable) or getattr(label, "ndim", None) == 0:
         try:
             return labels.index(label)
         except (ValueError, TypeError):  # pandas' NA refuses to be compared.
@@ -32,6 +34,24 @@ def position(label: Any, labels: Sequence[Any], name: str) -> int:
         if len(found) == 1:
             return found[0]
     raise ValueError(f"{name} has no label {label!r}; its labels are {listing(labels, 30)}")
+
+
+def lookalike(name: Any, names: Iterable[str]) -> str | None:
+    """Return the one of `names` that `name` seems to be a misspelling of."""
+    folded = {known.casefold(): known for known in names}
+    close = difflib.get_close_matches(str(name).strip().casefold(), folded, 1, cutoff=0.8)
+    return folded[close[0]] if close else None
+
+
+def as_mapping(given: Any, name: str, wanted: str) -> Mapping[Any, Any]:
+    """Return a mapping, or a pandas Series as one, such as a frame's row or its `value_counts`."""
+    if isinstance(given, Mapping):
+        return given
+    if not is_pandas_series(given):
+        raise TypeError(f"{name} must map {wanted}, got {type(given).__name__}")
+    if not given.index.is_unique:
+        raise ValueError(f"{name} must map {wanted}, but its index has repeats")
+    return dict(given.items())
 
 
 def recode(categories: Categories, labels: Sequence[Any], name: str) -> Array:

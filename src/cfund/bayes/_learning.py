@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from cfund._checks import Array, one_of
 from cfund._tables import Table
@@ -12,14 +14,18 @@ from cfund.bayes._model import Variable, check_parents, check_states
 
 
 def parent_lists(structure: Any) -> dict[str, tuple[str, ...]]:
-    """Return every variable's parents, from such a mapping or from (parent, child) pairs."""
+    """Return every variable's parents, from such a mapping, (parent, child) pairs or a DiGraph."""
+    structure = getattr(structure, "pred", structure)
     if not isinstance(structure, Mapping):
-        if isinstance(structure, str) or not isinstance(structure, Iterable):
+        if isinstance(structure, str) or not np.iterable(structure):
             raise TypeError(f"parents must be a mapping or a list of edges, got {structure!r}")
         edges, structure = structure, {}
         for edge in edges:
-            if not isinstance(edge, (tuple, list)) or len(edge) != 2:
-                raise TypeError(f"parents must hold (parent, child) pairs, got {edge!r}")
+            if (
+                not isinstance(edge, (tuple, list))
+                or [isinstance(n, str) for n in edge] != [True] * 2
+            ):
+                raise TypeError(f"parents must hold (parent, child) pairs of names, got {edge!r}")
             structure.setdefault(edge[0], [])
             structure.setdefault(edge[1], []).append(edge[0])
     parents = {name: check_parents(given, name) for name, given in structure.items()}
@@ -42,7 +48,9 @@ def count_families(
     codes: dict[str, Array] = {}
     for name in parents:
         categories = table_column(rows[name], missing)
-        labels[name] = check_states(states.get(name, categories.labels), name)
+        labels[name] = check_states(
+            states.get(name, rows[name].declared or categories.labels), name
+        )
         codes[name] = recode(categories, labels[name], f"variable {name!r}")
     counted = []
     for name, given in parents.items():

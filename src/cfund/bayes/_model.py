@@ -16,7 +16,7 @@ from cfund._checks import Array, as_array
 from cfund._tables import is_missing, listing
 from cfund.bayes._belief import SUM_TOLERANCE
 from cfund.bayes._errors import DefinitionError
-from cfund.bayes._labels import position
+from cfund.bayes._labels import as_mapping, lookalike, position
 
 MAX_PARENTS = 32
 _ROUNDING = 1e-14  # Rows this close to 1 keep their bits, so that files read back the same.
@@ -68,18 +68,18 @@ class Model:
     def find(self, name: Any) -> int:
         """Return the index of the variable called `name`."""
         if not isinstance(name, str) or name not in self.index:
-            raise ValueError(f"the network has no variable {name!r}; it has {listing(self.names)}")
+            meant = lookalike(name, self.names)
+            hint = f"did you mean {meant!r}?" if meant else f"it has {listing(self.names)}"
+            raise ValueError(f"the network has no variable {name!r}; {hint}")
         return self.index[name]
 
     def assignment(self, labels: Mapping[str, Any] | None, name: str) -> dict[int, int]:
         """Return {variable: state} as indices, from names and labels."""
         if labels is None:
             return {}
-        if not isinstance(labels, Mapping):
-            raise TypeError(f"{name} must map variables to states, got {labels!r}")
         return {
             (v := self.find(key)): position(label, self.states[v], f"variable {key!r}")
-            for key, label in labels.items()
+            for key, label in as_mapping(labels, name, "variables to states").items()
         }
 
     def ancestors(self, variables: Iterable[int], cut: Collection[int] = ()) -> list[int]:
@@ -153,10 +153,14 @@ class Model:
 
 def distinct(items: Iterable[Any], name: str, variable: str = "") -> tuple[Any, ...]:
     """Return `items`, which must have an order and no repeats."""
-    if isinstance(items, (str, bytes, set, frozenset)) or not isinstance(items, Iterable):
+    if isinstance(items, (str, bytes, set, frozenset)) or not np.iterable(items):
         raise TypeError(f"{name} must be a list, got {items!r}")
     found = tuple(items.tolist() if isinstance(items, np.ndarray) else items)
-    if len(set(found)) < len(found):
+    try:
+        repeats = len(found) - len(set(found))
+    except TypeError as error:
+        raise TypeError(f"{name} must be a list of single labels: {error}") from None
+    if repeats:
         repeated = Counter(found).most_common(1)[0][0]
         raise DefinitionError(f"{name} must differ, but {repeated!r} is repeated", variable)
     return found

@@ -15,9 +15,10 @@ from cfund._tables import Table, listing
 from cfund.bayes import _formats, _learning
 from cfund.bayes._belief import Belief, belief_from_logs
 from cfund.bayes._errors import ImpossibleEvidenceError
-from cfund.bayes._labels import recode
+from cfund.bayes._labels import as_mapping
 from cfund.bayes._logspace import exp
 from cfund.bayes._model import Model, Variable, distinct
+from cfund.bayes._observations import observed_columns
 from cfund.bayes._plan import too_large
 from cfund.bayes._queries import Situation
 from cfund.bayes._rows import log_posteriors
@@ -63,7 +64,7 @@ class Network:
     _counts: list[Array] | None = None  # What each table was estimated from, if it was.
 
     def __init__(self, variables: Iterable[Variable]) -> None:
-        variables = list(variables)
+        variables = list(distinct(variables, "variables"))
         if not variables or not all(isinstance(variable, Variable) for variable in variables):
             raise TypeError(
                 f"variables must be one or more Variable, got [{listing(variables, 3)}]"
@@ -110,10 +111,11 @@ class Network:
         ----------
         table : frame or dict of columns
             A column for each variable.
-        parents : mapping, or iterable of (parent, child)
+        parents : mapping, iterable of (parent, child), or networkx.DiGraph
             The structure.
         states : mapping, optional
-            The states of some variables, in order. The others take the labels in their column.
+            The states of some variables, in order. The others take the categories of their
+            column's type, or else the labels in it.
         pseudocount : float
             Added to every count, so that what was not seen stays possible. 0 gives the maximum
             likelihood.
@@ -123,7 +125,8 @@ class Network:
             With "drop", each table is counted on the rows that have its variable and parents.
         """
         pseudocount = real(pseudocount, "pseudocount", 0)
-        structure, states = _learning.parent_lists(parents), states or {}
+        structure = _learning.parent_lists(parents)
+        states = {} if states is None else as_mapping(states, "states", "variables to lists")
         if unknown := [name for name in states if name not in structure]:
             raise ValueError(f"states names {listing(unknown)}, which parents does not")
         counted = _learning.count_families(table, structure, states, weights, missing)
@@ -246,9 +249,13 @@ class Network:
         self, n: int, evidence: States | None = None, do: States | None = None, *, rng: Seed = None
     ) -> dict[str, Array]:
         """Return `n` exact, independent draws from the posterior, as a dict of columns."""
-        model = self._model
-        drawn = self._situation(evidence, do).sample(integer(n, "n", 0), generator(rng))
-        return {name: _array(model.states[v]).take(drawn[v]) for v, name in enumerate(model.names)}
+        n, situation = integer(n, "n", 0), self._situation(evidence, do)
+        labels = [_array(states) for states in self._model.states]
+        workspace = 24 * max(self._model.sizes)  # Three floats for each state of one variable.
+        if (needed := n * (workspace + sum(x.itemsize + 1 for x in labels))) > situation.limit:
+            raise too_large(needed, situation.limit, "Draw fewer rows at a time")
+        drawn = situation.sample(n, generator(rng))
+        return {name: labels[v].take(drawn[v]) for v, name in enumerate(self.variables)}
 
     def predict_proba(
         self,
@@ -268,8 +275,8 @@ class Network:
         target : str
             The variable to predict.
         ignore : collection of names
-            Columns to leave out. Any other column must be a variable, so that a misspelt name
-            cannot lose its evidence.
+            Columns to leave out. Those that are not variables are left out anyway, unless their
+            name or their labels suggest a variable that has no column, which raises.
         impossible : {"raise", "nan"}
             What to do with a row that has probability 0.
 
@@ -281,21 +288,10 @@ class Network:
         one_of(impossible, "impossible", ("raise", "nan"))
         model, rows = self._model, Table(table)
         v = model.find(target)
-        skipped = {target, *([ignore] if isinstance(ignore, str) else ignore)}
-        names = [name for name in rows.names if name not in skipped]
-        if unknown := [name for name in names if name not in model.index]:
-            raise ValueError(
-                f"table has columns that are not variables: {listing(unknown)}. Rename them to any "
-                f"of {listing(model.names)}, or list them in ignore="
-            )
+        ignored = list(ignore) if np.iterable(ignore) and not isinstance(ignore, str) else [ignore]
         if not len(rows):
             return np.empty((0, model.sizes[v]))
-        columns = {
-            model.index[name]: recode(
-                rows[name].categories(), self.states(name), f"variable {name!r}"
-            )
-            for name in names
-        }
+        columns = observed_columns(model, rows, target, set(distinct(ignored, "ignore")))
         logs = log_posteriors(model, v, columns, len(rows), integer(self.max_memory, "max_memory"))
         peak = logs.max(0)
         if len(ruled_out := np.flatnonzero(peak == -np.inf)) and impossible == "raise":
@@ -317,8 +313,10 @@ class Network:
         if evidence is not None or do is not None:
             for name, belief in self.marginals(evidence, do).items():
                 notes[name] = "\n".join(f"{state}: {p:.3g}" for state, p in belief.items() if p)
-        colors = dict.fromkeys(evidence or (), "lightblue") | dict.fromkeys(do or (), "moccasin")
-        edges = [edge for edge in self.edges if edge[1] not in (do or ())]
+        situation, names = self._situation(evidence, do), self.variables
+        forced = {names[v]: "moccasin" for v in situation.forced}
+        colors = {names[v]: "lightblue" for v in situation.observed} | forced
+        edges = [edge for edge in self.edges if edge[1] not in forced]
         return draw_dag(self.variables, edges, colors=colors, notes=notes, ax=ax)
 
     def _situation(self, evidence: States | None, do: States | None) -> Situation:

@@ -132,12 +132,16 @@ class Plan:
         return math.prod(map(self.sizes.__getitem__, scope))
 
 
-def too_large(needed: int, limit: int | None = None) -> QueryTooLargeError:
+def too_large(
+    needed: int,
+    limit: int | None = None,
+    advice: str = "Ask about fewer variables or observe more of them",
+) -> QueryTooLargeError:
     """Return the error for a query that needs `needed` bytes."""
     allowed = "" if limit is None else f", and max_memory is {_in_units(limit)}"
     return QueryTooLargeError(
         f"the query is too large: an exact answer needs {_in_units(needed)} of memory or more"
-        f"{allowed}. Ask about fewer variables or observe more of them"
+        f"{allowed}. {advice}"
     )
 
 

@@ -28,9 +28,23 @@ def bars(
     ax = axes(ax, (6, 3.5))
     places, width = np.arange(len(belief)), 0.8 if prior is None else 0.4
     centres = places + (0.8 - width) / 2
-    if prior is not None:
-        ax.bar(places - 0.2, list(prior.values()), width, color=_PRIOR_COLOR, label="prior")
-    ax.bar(centres, list(belief.values()), width, color=_COLOR, label="posterior")
+    if crowded := len(belief) > _MOST_TICKS:  # Bars thinner than a few pixels would shimmer.
+        centres = places.astype(float)
+    for name, shown, color in (("prior", prior, _PRIOR_COLOR), ("posterior", belief, _COLOR)):
+        if shown is None:
+            continue
+        heights = list(shown.values())
+        if crowded:
+            ax.stairs(
+                heights,
+                np.arange(len(belief) + 1) - 0.5,
+                fill=True,
+                alpha=0.7,
+                color=color,
+                label=name,
+            )
+        else:
+            ax.bar(centres - width * (name == "prior"), heights, width, color=color, label=name)
     if intervals:
         ax.vlines(centres, *np.transpose(list(intervals.values())), color="black")
     if prior is not None:
@@ -102,9 +116,15 @@ def precision_curve(
     return ax
 
 
+def _text(label: Any) -> str:
+    if isinstance(label, tuple):
+        return ", ".join(map(_text, label))
+    return f"{label:.4g}" if isinstance(label, float) else literal(label)
+
+
 def _label(axis: Any, labels: Sequence[Any]) -> None:
-    step = -(-len(labels) // _MOST_TICKS)
-    texts = [f"{x:.4g}" if isinstance(x, float) else literal(x) for x in labels[::step]]
+    step = 1 if len(labels) <= _MOST_TICKS else len(labels) // 10
+    texts = [_text(label) for label in labels[::step]]
     crowded = axis.axis_name == "x" and len(texts) * max(map(len, texts)) > 40
     style = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
     axis.set_ticks(range(0, len(labels), step), texts, **style)

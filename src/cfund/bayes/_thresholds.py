@@ -9,7 +9,8 @@ import numpy as np
 
 from cfund._checks import Array, real
 from cfund._tables import Column
-from cfund.bayes._confusion import ConfusionMatrix, from_cells, positive_index, row_weights
+from cfund.bayes._classes import positive_index, row_weights
+from cfund.bayes._confusion import ConfusionMatrix, from_cells
 from cfund.bayes._labels import complete
 
 _ROUNDING = 1e-12  # Sums of weights that differ by less than this share count as equal.
