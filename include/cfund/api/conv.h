@@ -88,7 +88,8 @@ struct cfund_conv_plan {
     int planar_source;  /* the staged source holds one plane a channel */
     int packs_by_slice; /* weights too large for the cache are packed a slice at a time, by its task
                          */
-    int is_phased;      /* some period is above 1 */
+    int streams_weights; /* a slice of them does not stay in L2 */
+    int is_phased;       /* some period is above 1 */
     conv_axis axes[CONV_AXES];
     ptrdiff_t groups, sources, targets; /* the last two are channels a group */
     ptrdiff_t taps, phases;
@@ -98,7 +99,7 @@ struct cfund_conv_plan {
         int taps, outputs; /* along one axis; they add up to WINOGRAD_POINTS + 1 */
         int axis[2];       /* the transformed axes; axis[0] is 0 if there is only one */
         int points;
-        ptrdiff_t terms;
+        ptrdiff_t terms;                     /* of the phase with the most */
         ptrdiff_t tiles_at_once, most_tiles; /* in a round; in a block's last round */
         /* Elements between the points of a transformed tile, between tiles, and between the points
          * of the transformed weights. */
@@ -176,10 +177,10 @@ static inline ptrdiff_t tiles_along(const conv_axis *a, ptrdiff_t points) {
                       : points;
 }
 
-/* The first tap of the Winograd term that follows the one at `tap`, or the kernel's size. */
+/* The first tap of the Winograd term that follows the one at `tap`. */
 static inline ptrdiff_t next_term(const conv_axis *a, int term_taps, ptrdiff_t tap) {
     const int jumps = a->spacing && (tap + 1) % a->tap_spacing == 0;
-    return least(tap + 1 + (jumps ? (term_taps - 1) * a->tap_spacing : 0), a->kernel);
+    return tap + 1 + (jumps ? (term_taps - 1) * a->tap_spacing : 0);
 }
 
 #endif

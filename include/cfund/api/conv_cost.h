@@ -55,13 +55,17 @@ static double winograd_cycles(const conv_plan *p) {
                                 : product_cycles(p, at_once, p->slice_targets, (double)depth);
     const double bytes = points * (double)(depth * p->slice_targets * item_bytes(p));
     const double streaming = bytes > L2_BYTES ? bytes / STREAMED_BYTES_PER_CYCLE : 0;
-    return (double)tiles * transforms + rounds * (points * products + streaming);
+    /* A term that is short of taps skips the points at infinity, one in six along an axis. */
+    const double slots = (double)(p->phases * p->winograd.terms) * p->winograd.taps *
+                         (p->winograd.axis[0] ? p->winograd.taps : 1);
+    const double used = (double)p->taps < slots ? 0.88 : 1;
+    return (double)tiles * transforms + rounds * (points * products + streaming) * used;
 }
 
 /* The arithmetic for one block and one slice. */
 static double task_cycles(const conv_plan *p) {
     const double groups = (double)p->slice_groups, phases = (double)p->phases;
-    if (p->algorithm == CONV_WINOGRAD) return groups * winograd_cycles(p);
+    if (p->algorithm == CONV_WINOGRAD) return groups * phases * winograd_cycles(p);
 
     const ptrdiff_t cols = p->slice_targets;
     const ptrdiff_t taps = p->taps * p->slice_sources, points = block_points(p);
@@ -86,9 +90,9 @@ static double task_cycles(const conv_plan *p) {
 
 /* Packing the weights, or clearing and adding up one chunk's sums for them. */
 static double weight_cycles(const conv_plan *p) {
-    const ptrdiff_t depth =
-        p->algorithm == CONV_WINOGRAD ? p->winograd.points * p->winograd.terms : p->taps;
-    const double count = (double)p->matrix.count * (double)depth * (double)p->matrix.rows;
+
+    const double count =
+        (double)p->matrix.count * (double)weights_per_pair(p) * (double)p->matrix.rows;
     return 3 * count * vectors(p, p->matrix.cols);
 }
 

@@ -106,6 +106,12 @@ static ptrdiff_t target_size(const conv_plan *p) {
 /* Rows of one point's matrix of transformed weights, in a slice. */
 static ptrdiff_t winograd_depth(const conv_plan *p) { return p->winograd.terms * p->slice_sources; }
 
+/* Packed weights between one source channel and one target channel. */
+static ptrdiff_t weights_per_pair(const conv_plan *p) {
+    return p->algorithm == CONV_WINOGRAD ? p->phases * p->winograd.points * p->winograd.terms
+                                         : p->taps;
+}
+
 static void lay_out_weights(conv_plan *p) {
     const int depthwise = p->algorithm == CONV_DEPTHWISE;
     p->matrix.count = depthwise ? 1 : p->groups;
@@ -117,7 +123,8 @@ static void lay_out_weights(conv_plan *p) {
     if (p->algorithm == CONV_WINOGRAD) {
         const ptrdiff_t cols = is_gradient(p) ? p->slice_targets : p->matrix.cols;
         p->winograd.weight_plane = spread(p, winograd_depth(p) * round_up(cols, p->kernels->lanes));
-        if (!is_gradient(p)) p->matrix.size = p->winograd.points * p->winograd.weight_plane;
+        if (!is_gradient(p))
+            p->matrix.size = p->phases * p->winograd.points * p->winograd.weight_plane;
     }
     p->packed_bias = round_up(capped_product(p->matrix.count, p->matrix.size), p->kernels->lanes);
     const ptrdiff_t biases = p->groups * most(p->targets, is_gradient(p) ? p->sources : 0);

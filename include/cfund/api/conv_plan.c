@@ -73,18 +73,23 @@ static int use_winograd(conv_plan *p, int taps, int count) {
     for (int i = CONV_AXES - 1; i > 0; i--) {
         conv_axis *a = &p->axes[i];
         const ptrdiff_t shared = gcd(a->step, a->tap_step), tap_spacing = a->step / shared;
-        if (found < count && ceil_div(a->kernel, tap_spacing) >= taps) {
+        const ptrdiff_t kernel = ceil_div(a->kernel, a->period); /* of a phase */
+        /* Every phase must exist, and have taps. */
+        if (a->period > least(a->kernel, a->phases) || (a->period > 1 && a->dilation > 1)) return 0;
+        if (found < count && ceil_div(kernel, tap_spacing) >= taps) {
             p->winograd.axis[1 - found++] = i;
             a->spacing = a->tap_step / shared;
             a->tap_spacing = tap_spacing;
             a->unit = p->winograd.outputs * a->spacing;
         }
         ptrdiff_t terms = 0, last = 0;
-        for (ptrdiff_t t = 0; t < a->kernel; t = next_term(a, taps, t)) terms++, last = t;
+        for (ptrdiff_t t = 0; t < kernel; t = next_term(a, taps, t)) terms++, last = t;
         p->winograd.terms *= terms;
-        if (a->spacing) a->reach = (last + (taps - 1) * a->tap_spacing) * a->tap_step;
+        /* The last term reaches as far as a full one, and a phase may start a cell late. */
+        if (a->spacing)
+            a->reach = (last + (taps - 1) * a->tap_spacing) * a->tap_step + (a->period > 1);
     }
-    return found == count && !p->is_phased;
+    return found == count;
 }
 
 /* ---- Blocks and slices ---- */
@@ -145,9 +150,7 @@ static ptrdiff_t block_bytes(const conv_plan *p) {
 }
 
 static ptrdiff_t slice_weight_bytes(const conv_plan *p) {
-    const ptrdiff_t depth =
-        p->algorithm == CONV_WINOGRAD ? p->winograd.points * p->winograd.terms : p->taps;
-    return capped_product(depth * item_bytes(p),
+    return capped_product(weights_per_pair(p) * item_bytes(p),
                           p->slice_groups * p->slice_sources * p->slice_targets);
 }
 
@@ -327,6 +330,7 @@ void cfund_conv_choose(conv_plan *plan) {
     else
         share_among_workers(plan);
     adapt_staging(plan, source_last);
+    plan->streams_weights = slice_weight_bytes(plan) > knob("K_STREAM", 700) << 10;
     lay_out_weights(plan);
     lay_out_workspace(plan);
     if (getenv("K_SHOW"))

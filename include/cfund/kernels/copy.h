@@ -4,8 +4,6 @@
 
 #include "cfund/kernels/lanes.h"
 #include "cfund/kernels/tile.h"
-#define PF1
-#define PF2
 
 static inline void fill(real *to, real value, ptrdiff_t count) {
     ptrdiff_t i = 0;
@@ -39,7 +37,7 @@ CFUND_INLINE void transpose_square(real *to, ptrdiff_t to_row, const real *from,
     for (int i = 0; i < LANES; i++) {
         CFUND_OPAQUE(from);
         x[i] = i < rows ? load_lanes(from, cols) : vset(0);
-        PF1 if (i + 1 < rows) from += from_row;
+        if (i + 1 < rows) from += from_row;
     }
     CFUND_UNROLL
     for (int stage = 0; stage < 4; stage++)
@@ -48,7 +46,7 @@ CFUND_INLINE void transpose_square(real *to, ptrdiff_t to_row, const real *from,
     for (int j = 0; j < LANES; j++) {
         CFUND_OPAQUE(to);
         if (j < cols) store_lanes(to, x[j], rows);
-        PF2 if (j + 1 < cols) to += to_row;
+        if (j + 1 < cols) to += to_row;
     }
 }
 

@@ -29,6 +29,8 @@ typedef struct {
     const real *b;    /* read in whole vectors, up to LANES - 1 elements past the last column */
     ptrdiff_t b_step; /* 0: B is packed (see pack_rows) */
     ptrdiff_t unused_rows; /* that a packed B has after the first `depth` */
+    /* For a packed B that is not in cache: what will be read after it. Otherwise NULL. */
+    const real *next_b;
 
     real *c;
     ptrdiff_t c_row;
@@ -68,7 +70,18 @@ CFUND_INLINE void multiply_tile(const product *p, product_kind kind, int rows, i
                                             : vload(p->bias + v * LANES);
     }
 
-    if (kind == STRIDED) {
+    if (kind != B_LISTED && vecs == PANEL_VECS && p->next_b) {
+        /* Each tile fetches its share of the next panel, so that memory is busy all the while. */
+        const ptrdiff_t share = PANEL * rows / p->rows + 1;
+        const real *ahead = p->next_b + PANEL * i / p->rows * p->depth;
+        for (ptrdiff_t k = 0, at = 0; k < p->depth;
+             k++, at += p->a_step, b += PANEL, ahead += share) {
+            CFUND_OPAQUE(at);
+            cfund_prefetch_far(ahead);
+            cfund_prefetch_far(ahead + 64 / sizeof(real));
+            tile_step(sums, rows, vecs, a, kind == STRIDED ? at : p->steps[k], b);
+        }
+    } else if (kind == STRIDED) {
         for (ptrdiff_t k = p->depth, at = 0; k > 0; k--, at += p->a_step, b += p->b_step) {
             CFUND_OPAQUE(at);
             tile_step(sums, rows, vecs, a, at, b);
@@ -146,6 +159,11 @@ static inline void multiply(const product *p) {
             part.depth = least(block, p->depth - k);
             part.steps = p->steps ? p->steps + k : NULL;
             part.b = p->b + (packed ? j * (p->depth + p->unused_rows) : j) + k * part.b_step;
+            if (p->next_b)
+                part.next_b = k + block < p->depth ? part.b + block * part.b_step
+                              : j + PANEL < p->cols
+                                  ? p->b + (j + PANEL) * (p->depth + p->unused_rows)
+                                  : p->next_b;
             part.accumulate = p->accumulate || k > 0;
             part.bias = !p->bias || k > 0 ? NULL : p->kind == B_LISTED ? p->bias : p->bias + j;
             switch (p->kind) {

@@ -83,13 +83,16 @@ CFUND_INLINE int cfund_atomic_replace(cfund_atomic *at, int64_t expected, int64_
 #endif
 
 /* The thread's floating-point control word, the bits in it that flush denormals, a hint for spin
- * loops, and a hint that an address (which need not be valid) will soon be read. */
+ * loops, and hints to bring an address (which need not be valid) to L1 or, if far, to L2. */
 #if defined(CFUND_X86)
 #define CFUND_FP_FLUSH 0x8040u
 CFUND_INLINE uint64_t cfund_fp_get(void) { return _mm_getcsr(); }
 CFUND_INLINE void cfund_fp_set(uint64_t control) { _mm_setcsr((unsigned)control); }
 CFUND_INLINE void cfund_pause(void) { _mm_pause(); }
 CFUND_INLINE void cfund_prefetch(const void *at) { _mm_prefetch((const char *)at, _MM_HINT_T0); }
+CFUND_INLINE void cfund_prefetch_far(const void *at) {
+    _mm_prefetch((const char *)at, _MM_HINT_T1);
+}
 #elif defined(CFUND_ARM)
 #define CFUND_FP_FLUSH (1u << 24)
 CFUND_INLINE uint64_t cfund_fp_get(void) {
@@ -102,12 +105,14 @@ CFUND_INLINE void cfund_fp_set(uint64_t control) {
 }
 CFUND_INLINE void cfund_pause(void) { __asm__ __volatile__("yield"); }
 CFUND_INLINE void cfund_prefetch(const void *at) { __builtin_prefetch(at); }
+CFUND_INLINE void cfund_prefetch_far(const void *at) { __builtin_prefetch(at, 0, 2); }
 #else
 #define CFUND_FP_FLUSH 0u
 CFUND_INLINE uint64_t cfund_fp_get(void) { return 0; }
 CFUND_INLINE void cfund_fp_set(uint64_t control) { (void)control; }
 CFUND_INLINE void cfund_pause(void) {}
 CFUND_INLINE void cfund_prefetch(const void *at) { (void)at; }
+CFUND_INLINE void cfund_prefetch_far(const void *at) { (void)at; }
 #endif
 
 /* Denormals can slow a kernel a hundredfold. Returns the word to give back to cfund_fp_set. */

@@ -38,6 +38,7 @@ static void direct_block(const conv_task *t, conv_view target, const ptrdiff_t *
             job.a = phase_source(&w, &b) + g * p->sources * w.channel;
             job.b = weights + group * p->matrix.size + t->packed_target * depth;
             job.c = b.target.data + g * p->targets;
+            if (p->streams_weights) job.next_b = job.b;
             job.bias = packed + p->packed_bias + group * p->targets + t->packed_target;
             multiply(&job);
         }

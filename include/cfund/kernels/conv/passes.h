@@ -5,6 +5,7 @@
 #include "cfund/kernels/conv/depthwise.h"
 #include "cfund/kernels/conv/direct.h"
 #include "cfund/kernels/conv/shift_add.h"
+#include "cfund/kernels/conv/weights.h"
 #include "cfund/kernels/conv/winograd.h"
 
 /* What follows the workers' scratch: the packed weights, or the chunks' sums. */
@@ -46,7 +47,7 @@ static void run_block(conv_task *t, ptrdiff_t block) {
     const conv_view out = in_place ? target : staged_target(t, extent);
     const ptrdiff_t channels = t->groups * t->targets;
     if (p->algorithm == CONV_WINOGRAD)
-        winograd_block_forward(t, out);
+        winograd_forward_block(t, out, extent);
     else
         (p->algorithm == CONV_DEPTHWISE ? depthwise_block : direct_block)(t, out, extent);
     if (t->call->activation.kind != CFUND_IDENTITY)

@@ -3,7 +3,7 @@
  *   direct              [phase][panel][tap, source channel][target channel]
  *   depthwise           [phase][vector of channels][tap][channel]
  *   planar, shift-add                [phase][target channel][tap, source channel]
- *   Winograd            [point][panel][term, source channel][target channel]
+ *   Winograd            [phase][point][panel][term, source channel][target channel]
  *
  * The bias follows the last matrix. */
 #ifndef CFUND_CONV_WEIGHTS_H
@@ -13,27 +13,6 @@
 
 /* A task packs this many source channels of one panel. */
 #define PACK_SOURCES 64
-
-/* A tap is number `index` of its phase's `count` taps, which start at tap `first` of the matrix. */
-typedef struct {
-    ptrdiff_t first, count, index;
-} tap_place;
-
-/* Along an axis, the taps of a phase are those with one remainder modulo the weight step. */
-static tap_place place_tap(const conv_plan *p, const ptrdiff_t *tap) {
-    tap_place place = {0, 1, 0};
-    ptrdiff_t inner_taps = 1;
-    for (int i = CONV_AXES - 1; i > 0; i--) {
-        const ptrdiff_t kernel = p->axes[i].kernel, step = most(-p->axes[i].weight_step, 1);
-        const ptrdiff_t remainder = tap[i] % step, count = ceil_div(kernel - remainder, step);
-        const ptrdiff_t before = remainder * (kernel / step) + least(remainder, kernel % step);
-        place.index += place.count * (p->transposed ? count - 1 - tap[i] / step : tap[i]);
-        place.first = before * inner_taps + count * place.first;
-        place.count *= count;
-        inner_taps *= kernel;
-    }
-    return place;
-}
 
 static void place_taps(const conv_plan *p, tap_place *places) {
     ptrdiff_t t[CONV_AXES];
@@ -80,14 +59,14 @@ static void pack_direct(const weight_strip *s, const tap_place *places) {
     }
 }
 
-CFUND_INLINE void pack_winograd(const weight_strip *s, const winograd_term *terms,
-                                const ptrdiff_t *strides, int rows, int r) {
+CFUND_INLINE void pack_terms(const weight_strip *s, real *planes, const term_list *list, int rows,
+                             int r) {
     const conv_plan *p = s->plan;
     const ptrdiff_t plane = p->winograd.weight_plane;
-    const ptrdiff_t down = strides[0] * LANES, across = strides[1] * LANES;
-    real *panel = s->matrix + s->panel * p->winograd.terms * p->sources + s->col;
-    for (ptrdiff_t n = 0; n < p->winograd.terms; n++) {
-        const winograd_term term = terms[n];
+    const ptrdiff_t down = list->weight[0] * LANES, across = list->weight[1] * LANES;
+    real *panel = planes + s->panel * p->winograd.terms * p->sources + s->col;
+    for (ptrdiff_t n = 0; n < list->count; n++) {
+        const winograd_term term = list->terms[n];
         for (ptrdiff_t c = 0; c < s->sources; c++) {
             const real *from = s->turned + (c * p->taps + term.weight) * LANES;
             patch w;
@@ -102,6 +81,16 @@ CFUND_INLINE void pack_winograd(const weight_strip *s, const winograd_term *term
             scale_patch(w, rows);
             store_patch(panel + (n * p->sources + s->first_source + c) * s->width, plane, w, rows);
         }
+    }
+}
+
+static void pack_winograd(const conv_task *t, const weight_strip *s) {
+    const conv_plan *p = t->plan;
+    for (ptrdiff_t index = 0; index < p->phases; index++) {
+        const block_phase phase = phase_taps(p, index);
+        const term_list list = list_terms(t, &phase, NULL);
+        WITH_CONSTANT_SIZES(p, p->winograd.taps, pack_terms, s, s->matrix + first_plane(p, &phase),
+                            &list);
     }
 }
 
@@ -122,12 +111,7 @@ static void pack_panel(const conv_task *t, const real *weights, real *matrix, pt
     const conv_plan *p = t->plan;
     real *turned = CONV_SCRATCH(t, real, weights);
     tap_place *places = CONV_SCRATCH(t, tap_place, tap_list);
-    winograd_term *terms = CONV_SCRATCH(t, winograd_term, terms);
-    ptrdiff_t strides[2];
-    if (p->algorithm == CONV_WINOGRAD)
-        list_terms(p, NULL, terms, strides);
-    else
-        place_taps(p, places);
+    if (p->algorithm != CONV_WINOGRAD) place_taps(p, places);
 
     const ptrdiff_t at_once = sources_to_turn(p);
     weight_strip s = {.plan = p,
@@ -145,7 +129,7 @@ static void pack_panel(const conv_task *t, const real *weights, real *matrix, pt
                              (panel + s.col) * p->target_stride,
                          s.sources, lanes);
             if (p->algorithm == CONV_WINOGRAD)
-                WITH_CONSTANT_SIZES(p, p->winograd.taps, pack_winograd, &s, terms, strides);
+                pack_winograd(t, &s);
             else if (is_planar(p))
                 pack_planar(&s, places, lanes);
             else

@@ -61,14 +61,14 @@ CFUND_NOINLINE void sum_tile_directly(const winograd_block *b, const winograd_ti
                    .c = sums,
                    .c_row = WIDE,
                    .accumulate = 1};
-    for (const winograd_term *term = b->terms; term < b->terms + t->plan->winograd.terms; term++) {
+    for (const winograd_term *term = b->list.terms; term < b->list.terms + b->list.count; term++) {
         for (int tap = 0; tap < term->taps[0] * term->taps[1]; tap++) {
             const int i = tap / term->taps[1], j = tap % term->taps[1];
             const real *from = source + at->source + term->source + i * b->cell[0] + j * b->cell[1];
             for (int y = 0; y < height; y++)
                 copy_matrix(cells + y * width, 1, WIDE, from + y * b->cell[0], b->cell[1], 1, width,
                             t->sources);
-            job.a = weights + term->weight + i * b->weight[0] + j * b->weight[1];
+            job.a = weights + term->weight + i * b->list.weight[0] + j * b->list.weight[1];
             multiply(&job);
         }
     }
@@ -77,21 +77,20 @@ CFUND_NOINLINE void sum_tile_directly(const winograd_block *b, const winograd_ti
                     WIDE, width, t->targets);
 }
 
-/* The target must be channels-last. */
-static void winograd_block_forward(const conv_task *t, conv_view target) {
+static void winograd_phase(const conv_task *t, const conv_window *w, const block_phase *phase) {
     const conv_plan *p = t->plan;
-    const winograd_block b = begin_winograd(t, stage_source(t, 0), target);
+    const winograd_block b = begin_winograd(t, w, phase);
     const ptrdiff_t plane = p->winograd.plane, depth = p->winograd.terms * p->sources;
-    const real *packed = t->packed;
+    const real *packed = t->packed, *phase_weights = packed + first_plane(p, phase);
     real *planes = CONV_SCRATCH(t, real, planes);
 
     for (ptrdiff_t g = 0; g < t->groups; g++) {
         const ptrdiff_t group = t->first_group + g;
-        const real *source = b.window.data + g * p->sources;
+        const real *source = phase_source(w, phase) + g * p->sources;
         const real *bias = packed + p->packed_bias + group * p->targets + t->packed_target;
         const real *weights = (const real *)t->call->weights + t->first_target * p->target_stride +
                               group * p->sources * p->targets * p->taps;
-        real *out = target.data + g * p->targets;
+        real *out = phase->target.data + g * p->targets;
         for (ptrdiff_t first = 0, count; first < b.tile_count; first += count) {
             winograd_tile *tiles = b.tiles + first;
             count = tiles_in_round(p, b.tile_count - first);
@@ -106,9 +105,10 @@ static void winograd_block_forward(const conv_task *t, conv_view target) {
                 job.depth = terms_at(&b, point) * p->sources;
                 job.unused_rows = depth - job.depth;
                 job.a = planes + (point + 1) * plane;
-                job.b = packed + group * p->matrix.size + point * p->winograd.weight_plane +
+                job.b = phase_weights + group * p->matrix.size + point * p->winograd.weight_plane +
                         t->packed_target * depth;
                 job.c = planes + point * plane;
+                if (p->streams_weights) job.next_b = job.b + p->winograd.weight_plane;
                 multiply(&job);
             }
             WITH_CONSTANT_SIZES(p, p->winograd.outputs, collect_outputs, &b, tiles, count, planes,
@@ -116,6 +116,15 @@ static void winograd_block_forward(const conv_task *t, conv_view target) {
             for (ptrdiff_t i = 0; i < count; i++)
                 if (!tiles[i].is_safe) sum_tile_directly(&b, &tiles[i], source, weights, bias, out);
         }
+    }
+}
+
+/* The target must be channels-last. */
+static void winograd_forward_block(const conv_task *t, conv_view target, const ptrdiff_t *extent) {
+    const conv_window w = stage_source(t, 0);
+    for (ptrdiff_t index = 0; index < t->plan->phases; index++) {
+        const block_phase phase = begin_phase(t, target, extent, index);
+        winograd_phase(t, &w, &phase);
     }
 }
 
@@ -171,11 +180,12 @@ CFUND_NOINLINE void add_tile_directly(const winograd_block *b, const winograd_ti
                    .b_step = pitch,
                    .c_row = p->taps * p->matrix.pitch,
                    .accumulate = 1};
-    for (const winograd_term *term = b->terms; term < b->terms + p->winograd.terms; term++) {
+    for (const winograd_term *term = b->list.terms; term < b->list.terms + b->list.count; term++) {
         for (int tap = 0; tap < term->taps[0] * term->taps[1]; tap++) {
             const int i = tap / term->taps[1], j = tap % term->taps[1];
             job.a = source + at->source + term->source + i * b->cell[0] + j * b->cell[1];
-            job.c = sums + (term->weight + i * b->weight[0] + j * b->weight[1]) * p->matrix.pitch;
+            job.c = sums + (term->weight + i * b->list.weight[0] + j * b->list.weight[1]) *
+                               p->matrix.pitch;
             multiply(&job);
         }
     }
@@ -186,7 +196,8 @@ CFUND_NOINLINE void add_tile_directly(const winograd_block *b, const winograd_ti
 static void winograd_gradient_block(const conv_task *t, const conv_window *w, conv_view target,
                                     real *sums, int accumulate) {
     const conv_plan *p = t->plan;
-    const winograd_block b = begin_winograd(t, *w, target);
+    const block_phase phase = begin_phase(t, target, t->points, 0);
+    const winograd_block b = begin_winograd(t, w, &phase);
     const ptrdiff_t plane = p->winograd.plane, pitch = round_up(t->targets, LANES);
     real *planes = CONV_SCRATCH(t, real, planes), *dy_planes = CONV_SCRATCH(t, real, target_planes);
 
@@ -227,10 +238,9 @@ CFUND_INLINE void collect_gradient(const conv_task *t, const real *from, real *s
                                    int r) {
     const conv_plan *p = t->plan;
     const ptrdiff_t pitch = round_up(t->targets, LANES), tap_pitch = p->matrix.pitch;
-    winograd_term *terms = CONV_SCRATCH(t, winograd_term, terms);
-    ptrdiff_t weight[2];
-    list_terms(p, NULL, terms, weight);
-    for (const winograd_term *term = terms; term < terms + p->winograd.terms; term++) {
+    const block_phase phase = phase_taps(p, 0);
+    const term_list list = list_terms(t, &phase, NULL);
+    for (const winograd_term *term = list.terms; term < list.terms + list.count; term++) {
         for (ptrdiff_t c = 0; c < t->sources; c++) {
             for (ptrdiff_t o = 0; o < pitch; o += LANES, from += LANES) {
                 patch dw;
@@ -238,7 +248,7 @@ CFUND_INLINE void collect_gradient(const conv_task *t, const real *from, real *s
                 real *corner = sums + (c * p->taps + term->weight) * tap_pitch + o;
                 for (int i = 0; i < term->taps[0]; i++) {
                     for (int j = 0; j < term->taps[1]; j++) {
-                        real *to = corner + (i * weight[0] + j * weight[1]) * tap_pitch;
+                        real *to = corner + (i * list.weight[0] + j * list.weight[1]) * tap_pitch;
                         vstore(to, vadd(vload(to), dw[6 * i + j]));
                     }
                 }

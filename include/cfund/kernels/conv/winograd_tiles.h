@@ -7,7 +7,7 @@
 #define CFUND_WINOGRAD_TILES_H
 
 #include "cfund/kernels/lanes.h"
-#include "cfund/kernels/conv/blocks.h"
+#include "cfund/kernels/conv/phases.h"
 #include "cfund/kernels/conv/winograd_transforms.h"
 
 /* The most that a tile's mean square may exceed a window's. The error, relative to the window,
@@ -15,41 +15,55 @@
 #define SAFE_ENERGY_RATIO 1024
 
 typedef struct {
+    winograd_term *terms;
+    ptrdiff_t count;
+    ptrdiff_t weight[2]; /* between a term's taps along the two axes, in the caller's weights */
+} term_list;
+
+/* One phase of a block. */
+typedef struct {
     const conv_task *task;
-    conv_window window;
-    winograd_tile *tiles;
-    const winograd_term *terms;
-    ptrdiff_t tile_count;
-    /* Strides within a tile, along its two axes: of source cells, target cells and weights. */
-    ptrdiff_t cell[2], target[2], weight[2];
+    term_list list;
     const winograd_run *runs;
-    ptrdiff_t run_count;
-    double witness_share; /* all terms, over those that hold witnesses */
+    winograd_tile *tiles;
+    ptrdiff_t run_count, tile_count;
+    ptrdiff_t cell[2], target[2]; /* strides within a tile, along its two axes */
+    double witness_share;         /* all terms, over those that hold witnesses */
 } winograd_block;
 
-/* Lists the terms. `tap` holds the source's stride for a tap, along each axis, or is NULL. */
-static void list_terms(const conv_plan *p, const ptrdiff_t *tap, winograd_term *terms,
-                       ptrdiff_t *weight_strides) {
+/* `tap` holds the source's stride for a tap along each axis, or is NULL. */
+static term_list list_terms(const conv_task *task, const block_phase *phase, const ptrdiff_t *tap) {
+    const conv_plan *p = task->plan;
     const conv_axis *a = p->axes;
     const int r = p->winograd.taps;
-    const ptrdiff_t sign = p->transposed ? -1 : 1, first = p->transposed ? p->taps - 1 : 0;
-    const ptrdiff_t weight[CONV_AXES] = {0, sign * a[2].kernel * a[3].kernel, sign * a[3].kernel,
-                                         sign};
-    for (int k = 0; k < 2; k++)
-        weight_strides[k] = weight[p->winograd.axis[k]] * a[p->winograd.axis[k]].tap_spacing;
-
+    const ptrdiff_t *taps = phase->taps,
+                    kernel[CONV_AXES] = {0, a[2].kernel * a[3].kernel, a[3].kernel, 1};
+    term_list list = {CONV_SCRATCH(task, winograd_term, terms), 0, {0}};
     ptrdiff_t t[CONV_AXES] = {0};
-    for (t[1] = 0; t[1] < a[1].kernel; t[1] = next_term(&a[1], r, t[1]))
-        for (t[2] = 0; t[2] < a[2].kernel; t[2] = next_term(&a[2], r, t[2]))
-            for (t[3] = 0; t[3] < a[3].kernel; t[3] = next_term(&a[3], r, t[3]), terms++) {
-                terms->source = tap ? t[1] * tap[1] + t[2] * tap[2] + t[3] * tap[3] : 0;
-                terms->weight = first + t[1] * weight[1] + t[2] * weight[2] + t[3] * weight[3];
-                for (int k = 0; k < 2; k++) {
-                    const int i = p->winograd.axis[k];
-                    terms->taps[k] =
-                        i ? (int)least(r, ceil_div(a[i].kernel - t[i], a[i].tap_spacing)) : 1;
+    for (t[1] = 0; t[1] < taps[1]; t[1] = next_term(&a[1], r, t[1]))
+        for (t[2] = 0; t[2] < taps[2]; t[2] = next_term(&a[2], r, t[2]))
+            for (t[3] = 0; t[3] < taps[3]; t[3] = next_term(&a[3], r, t[3])) {
+                winograd_term term = {0, 0, {1, 1}};
+                for (int i = 1; i < CONV_AXES; i++) {
+                    term.source += tap ? t[i] * tap[i] : 0;
+                    term.weight += (phase->first_weight[i] + t[i] * a[i].weight_step) * kernel[i];
+                    if (!a[i].spacing) continue;
+                    const int k = i == p->winograd.axis[1];
+                    term.taps[k] = (int)least(r, ceil_div(taps[i] - t[i], a[i].tap_spacing));
+                    list.weight[k] = a[i].tap_spacing * a[i].weight_step * kernel[i];
                 }
+                list.terms[list.count++] = term;
             }
+    return list;
+}
+
+/* Where a phase's transformed weights start. They lie in the order of the taps' remainders, which
+ * does not depend on the padding. */
+static ptrdiff_t first_plane(const conv_plan *p, const block_phase *phase) {
+    ptrdiff_t index = 0;
+    for (int i = 1; i < CONV_AXES; i++)
+        index = index * p->axes[i].period + phase->first_weight[i] % p->axes[i].period;
+    return index * p->winograd.points * p->winograd.weight_plane;
 }
 
 /* Joins terms whose channels adjoin in memory, so that few channels still fill a vector. */
@@ -58,7 +72,7 @@ static void list_runs(winograd_block *b, winograd_run *runs) {
     const ptrdiff_t channels = b->task->sources;
     const int enough = (int)least(p->winograd.taps, 3); /* taps, to hold the witnesses */
     ptrdiff_t count = 0, witnesses = 0;
-    for (const winograd_term *term = b->terms; term < b->terms + p->winograd.terms; term++) {
+    for (const winograd_term *term = b->list.terms; term < b->list.terms + b->list.count; term++) {
         if (count == 0 || runs[count - 1].source + runs[count - 1].length != term->source)
             runs[count++] = (winograd_run){term->source, 0, 0};
         winograd_run *run = &runs[count - 1];
@@ -69,38 +83,37 @@ static void list_runs(winograd_block *b, winograd_run *runs) {
     }
     b->runs = runs;
     b->run_count = count;
-    b->witness_share = (double)p->winograd.terms / (double)witnesses;
+    b->witness_share = (double)b->list.count / (double)most(witnesses, 1);
 }
 
-static winograd_block begin_winograd(const conv_task *t, conv_window w, conv_view target) {
+static winograd_block begin_winograd(const conv_task *t, const conv_window *w,
+                                     const block_phase *phase) {
     const conv_plan *p = t->plan;
-    winograd_term *terms = CONV_SCRATCH(t, winograd_term, terms);
+    const ptrdiff_t *target = phase->target.stride;
     winograd_block b = {.task = t,
-                        .window = w,
+                        .list = list_terms(t, phase, w->tap),
                         .tiles = CONV_SCRATCH(t, winograd_tile, tiles),
-                        .terms = terms,
                         .tile_count = 1};
-    list_terms(p, w.tap, terms, b.weight);
     list_runs(&b, CONV_SCRATCH(t, winograd_run, runs));
     for (int k = 0; k < 2; k++) {
         const int i = p->winograd.axis[k];
-        b.cell[k] = w.step[i] * p->axes[i].spacing;
-        b.target[k] = target.stride[i] * p->axes[i].spacing;
+        b.cell[k] = w->step[i] * p->axes[i].spacing;
+        b.target[k] = target[i] * p->axes[i].spacing;
     }
 
     /* Each axis repeats the tiles of the axes after it. */
     b.tiles[0] = (winograd_tile){0, 0, {1, 1}, 0};
     for (int i = CONV_AXES - 1; i >= 0; i--) {
         const conv_axis *a = &p->axes[i];
-        const ptrdiff_t along = tiles_along(a, t->points[i]);
+        const ptrdiff_t along = tiles_along(a, phase->points[i]);
         for (ptrdiff_t n = along - 1; n >= 0; n--) {
             const ptrdiff_t point = a->spacing ? n / a->spacing * a->unit + n % a->spacing : n;
-            const ptrdiff_t left = a->spacing ? ceil_div(t->points[i] - point, a->spacing) : 0;
+            const ptrdiff_t left = a->spacing ? ceil_div(phase->points[i] - point, a->spacing) : 0;
             for (ptrdiff_t j = 0; j < b.tile_count; j++) {
                 winograd_tile *to = &b.tiles[n * b.tile_count + j];
                 *to = b.tiles[j];
-                to->source += point * w.step[i];
-                to->target += point * target.stride[i];
+                to->source += point * w->step[i];
+                to->target += point * target[i];
                 if (left)
                     to->outputs[i == p->winograd.axis[1]] = (int)least(left, p->winograd.outputs);
             }
@@ -119,8 +132,9 @@ CFUND_NOINLINE int has_safe_windows(const winograd_block *b, const winograd_tile
                                     const real *source) {
     const conv_plan *p = b->task->plan;
     const int rows = p->winograd.points / 6;
-    double total = 0, windows[5][5] = {{0}};
-    for (const winograd_term *term = b->terms; term < b->terms + p->winograd.terms; term++) {
+    double total = 0, taps = 0, windows[5][5] = {{0}};
+    for (const winograd_term *term = b->list.terms; term < b->list.terms + b->list.count; term++) {
+        taps += term->taps[0] * term->taps[1];
         for (int i = 0; i < rows; i++) {
             double energy[6];
             for (int j = 0; j < 6; j++) {
@@ -140,7 +154,7 @@ CFUND_NOINLINE int has_safe_windows(const winograd_block *b, const winograd_tile
             }
         }
     }
-    const double cell_ratio = (double)(p->winograd.points * p->winograd.terms) / (double)p->taps;
+    const double cell_ratio = (double)(p->winograd.points * b->list.count) / taps;
     for (int y = 0; y < at->outputs[0]; y++)
         for (int x = 0; x < at->outputs[1]; x++)
             if (!is_within_ratio(total, windows[y][x], cell_ratio)) return 0;
@@ -248,10 +262,11 @@ CFUND_NOINLINE void transform_source(const winograd_block *b, winograd_tile *til
  * may be short of that. */
 static inline ptrdiff_t terms_at(const winograd_block *b, int point) {
     const int r = b->task->plan->winograd.taps;
-    ptrdiff_t count = b->task->plan->winograd.terms;
-    while ((point / 6 == 5 && b->terms[count - 1].taps[0] < r) ||
-           (point % 6 == 5 && b->terms[count - 1].taps[1] < r))
-        count--;
+    ptrdiff_t count = b->list.count;
+    for (; count > 0; count--) {
+        const int *taps = b->list.terms[count - 1].taps;
+        if ((point / 6 < 5 || taps[0] == r) && (point % 6 < 5 || taps[1] == r)) break;
+    }
     return count;
 }
 
