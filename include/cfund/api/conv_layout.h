@@ -158,7 +158,7 @@ static void lay_out_workspace(conv_plan *p) {
     p->scratch.target = reserve(&bytes, target_size(p) + lanes, item);
     p->scratch.source_list = reserve(&bytes, block_points(p), offset);
     p->scratch.target_list = reserve(&bytes, block_points(p), offset);
-    p->scratch.tap_list = reserve(&bytes, p->taps * most(p->slice_sources, 3), offset);
+    p->scratch.tap_list = reserve(&bytes, p->taps * (2 * p->slice_sources + 1), offset);
     p->scratch.weights = reserve(&bytes, 2 * sources_to_turn(p) * p->taps, lanes * item);
     if (p->packs_by_slice) p->scratch.packed = reserve(&bytes, p->chunk_size, item);
     if (p->algorithm == CONV_DEPTHWISE)

@@ -330,7 +330,7 @@ void cfund_conv_choose(conv_plan *plan) {
     else
         share_among_workers(plan);
     adapt_staging(plan, source_last);
-    plan->streams_weights = slice_weight_bytes(plan) > knob("K_STREAM", 700) << 10;
+    plan->streams_weights = slice_weight_bytes(plan) > knob("K_STREAM", 128) << 10;
     lay_out_weights(plan);
     lay_out_workspace(plan);
     if (getenv("K_SHOW"))

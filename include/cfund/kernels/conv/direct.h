@@ -109,14 +109,17 @@ static void direct_gradient_block(const conv_task *t, const conv_window *w, conv
     ptrdiff_t *rows = CONV_SCRATCH(t, ptrdiff_t, tap_list);
     ptrdiff_t *pixels = CONV_SCRATCH(t, ptrdiff_t, source_list);
 
-    /* Rows follow the weights' order, which a transposed walk takes backwards. */
-    const real *source = w->data;
-    ptrdiff_t counts[CONV_AXES] = {t->sources}, strides[CONV_AXES] = {w->channel};
-    for (int i = 1; i < CONV_AXES; i++) {
-        counts[i] = p->axes[i].kernel;
-        strides[i] = p->transposed ? -w->tap[i] : w->tap[i];
-        if (p->transposed) source += (counts[i] - 1) * w->tap[i];
-    }
+    /* Rows go tap by tap, so that a tile's rows share a cache line of the source. A transposed walk
+     * takes the weights' taps backwards. */
+    const ptrdiff_t counts[CONV_AXES] = {p->axes[1].kernel, p->axes[2].kernel, p->axes[3].kernel,
+                                         t->sources};
+    const ptrdiff_t strides[CONV_AXES] = {w->tap[1], w->tap[2], w->tap[3], w->channel};
+    const ptrdiff_t pitch = p->matrix.pitch, tap = p->transposed ? -pitch : pitch;
+    const ptrdiff_t sum_strides[CONV_AXES] = {counts[1] * counts[2] * tap, counts[2] * tap, tap,
+                                              p->taps * pitch};
+    ptrdiff_t *sum_rows = rows + p->taps * t->sources;
+    list_offsets(sum_rows, counts, sum_strides);
+    if (p->transposed) sums += (p->taps - 1) * pitch;
     product job = {.kind = A_LISTED,
                    .rows = list_offsets(rows, counts, strides),
                    .cols = t->targets,
@@ -124,10 +127,10 @@ static void direct_gradient_block(const conv_task *t, const conv_window *w, conv
                    .steps = pixels,
                    .a_rows = rows,
                    .b_step = target.stride[CONV_WIDTH_AXIS],
-                   .c_row = p->matrix.pitch,
+                   .c_rows = sum_rows,
                    .accumulate = accumulate};
     for (ptrdiff_t g = 0; g < t->groups; g++) {
-        job.a = source + g * p->sources * w->channel;
+        job.a = w->data + g * p->sources * w->channel;
         job.b = target.data + g * p->targets;
         job.c = sums + g * p->matrix.size;
         multiply(&job);
