@@ -12,6 +12,15 @@ from tests.nn.training_support import F64, assert_same_state, fit
 torch = pytest.importorskip("torch")
 
 
+@pytest.fixture(autouse=True)
+def one_torch_thread():
+    """On tiny models and a busy machine, OpenMP's waiting makes PyTorch many times slower."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 def cnn(nn, **dtype):
     return nn.Sequential(
         nn.Conv2d(2, 6, 3, padding=1, **dtype),

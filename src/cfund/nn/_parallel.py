@@ -31,7 +31,7 @@ _Value = TypeVar("_Value")
 _Error = TypeVar("_Error", bound=Exception)
 
 _THREAD_VARIABLES = ("CFUND_NUM_THREADS", "OMP_NUM_THREADS")
-_DETECTED_THREADS = get_num_threads()
+_THREADS_AT_IMPORT = get_num_threads()
 _VALUES_COMPARED = 512  # of each array, to see that the ranks hold the same data
 _FLUSH_SECONDS = 0.2  # The launcher drops output that it has not read when the job aborts.
 
@@ -97,17 +97,19 @@ class Ranks(Alone):
         self._threads = get_num_threads()
 
     def __enter__(self) -> Self:
-        if not any(map(os.environ.get, _THREAD_VARIABLES)):
-            set_num_threads(min(self._threads, self._fair_threads()))
+        set_num_threads(min(self._threads, self._fair_threads()))
         return self
 
     def _fair_threads(self) -> int:
         """Divide the cores among the ranks on this host that may run on the same ones."""
-        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
+        has_affinity = hasattr(os, "sched_getaffinity")
+        cores = os.sched_getaffinity(0) if has_affinity else set(range(os.cpu_count() or 1))
         host = self.comm.Split_type(self.mpi.COMM_TYPE_SHARED)
         sharers = sum(not cores.isdisjoint(other) for other in host.allgather(cores))
         host.Free()
-        return max(1, _DETECTED_THREADS // sharers)
+        # The default thread count also knows the container's quota, which the ranks share too.
+        is_default = not any(map(os.environ.get, _THREAD_VARIABLES))
+        return max(1, (_THREADS_AT_IMPORT if is_default else len(cores)) // sharers)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         set_num_threads(self._threads)

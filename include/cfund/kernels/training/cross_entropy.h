@@ -4,7 +4,7 @@
 
 #include "cfund/kernels/copy.h"
 #include "cfund/kernels/exponential.h"
-#include "cfund/kernels/training/streams.h"
+#include "cfund/kernels/lanes.h"
 
 typedef struct {
     const cfund_labelled_logits *batch;
@@ -26,13 +26,12 @@ static inline real cross_entropy_peak(const real *z, ptrdiff_t classes) {
     return peak;
 }
 
-/* Writes factor * (softmax(z) - onehot(label)) to dz, and returns -log softmax(z)[label].
- * The last vector of the row has `tail` elements, which `in_tail` marks. */
+/* Writes factor * (softmax(z) - onehot(label)) to dz, and returns -log softmax(z)[label]. */
 CFUND_INLINE real cross_entropy_row(real *dz, const real *z, ptrdiff_t classes, ptrdiff_t label,
-                                    real factor, ptrdiff_t tail, vmask in_tail) {
-    const ptrdiff_t body = classes - tail;
+                                    real factor) {
+    const ptrdiff_t body = (classes - 1) / LANES * LANES, tail = classes - body;
     const real peak = cross_entropy_peak(z, classes);
-    const vec last = vselect(in_tail, vexp(vsub(vload_part(z + body, tail), vset(peak))), vset(0));
+    const vec last = keep_lanes(vexp(vsub(vload_part(z + body, tail), vset(peak))), tail, 0);
     vec sums = last;
     for (ptrdiff_t c = 0; c < body; c += LANES) {
         const vec e = vexp(vsub(vload(z + c), vset(peak)));
@@ -54,9 +53,7 @@ static void cross_entropy_task(void *argument, ptrdiff_t task, int worker) {
     const cfund_labelled_logits batch = *job->batch;
     const real *logits = batch.logits, *weights = batch.weights;
     real *losses = batch.losses, *gradient = batch.gradient;
-    const ptrdiff_t classes = batch.classes, tail = (classes - 1) % LANES + 1;
-    const vmask in_tail = stream_lanes(tail);
-
+    const ptrdiff_t classes = batch.classes;
     const ptrdiff_t end = least((task + 1) * job->task_rows, batch.rows);
     for (ptrdiff_t row = task * job->task_rows; row < end; row++) {
         const ptrdiff_t label = batch.labels[row];
@@ -67,7 +64,7 @@ static void cross_entropy_task(void *argument, ptrdiff_t task, int worker) {
         } else {
             const real weight = weights ? weights[label] : 1;
             losses[row] = weight * cross_entropy_row(dz, logits + row * classes, classes, label,
-                                                     (real)(weight * batch.scale), tail, in_tail);
+                                                     (real)(weight * batch.scale));
         }
     }
 }

@@ -15,25 +15,29 @@ typedef struct {
 } update_terms;
 
 CFUND_INLINE vec update_average(real *at, real keep, real take, vec news, ptrdiff_t n) {
-    return stream_store(at, vfma(vset(keep), stream_load(at, n), vmul(vset(take), news)), n);
+    const vec average = vfma(vset(keep), load_lanes(at, n), vmul(vset(take), news));
+    store_lanes(at, average, n);
+    return average;
 }
 
 /* Updates n elements from i on. Returns NaN where a finite weight has overflowed, and else zero. */
 CFUND_INLINE vec update_vector(const update_terms *t, ptrdiff_t i, ptrdiff_t n) {
-    const vec w = stream_load(t->weights + i, n);
-    vec g = stream_load(t->gradient + i, n);
+    const vec w = load_lanes(t->weights + i, n);
+    vec g = load_lanes(t->gradient + i, n);
     if (t->weight_decay != 0) g = vfma(vset(t->weight_decay), w, g);
     vec direction = t->m ? update_average(t->m + i, t->m_keep, t->m_take, g, n) : g;
     if (t->v) {
         vec v = update_average(t->v + i, t->v_keep, t->v_take, vmul(g, g), n);
-        if (t->largest_v)
-            v = stream_store(t->largest_v + i, vmax(stream_load(t->largest_v + i, n), v), n);
+        if (t->largest_v) {
+            v = vmax(load_lanes(t->largest_v + i, n), v);
+            store_lanes(t->largest_v + i, v, n);
+        }
         direction = vdiv(direction, vfma(vsqrt(v), vset(t->root_scale), vset(t->eps)));
     } else if (t->nesterov) {
         direction = vfma(vset(t->m_keep), direction, g);
     }
     const vec updated = vfnma(vset(t->rate), direction, vmul(w, vset(t->w_keep)));
-    stream_store(t->updated + i, updated, n);
+    store_lanes(t->updated + i, updated, n);
     return vselect(vless(vabs(w), vset(REAL_MAX)), vmul(updated, vset(0)), vset(0));
 }
 

@@ -8,8 +8,8 @@
 /* Writes the gradient of n elements from i on, and returns their losses. */
 CFUND_INLINE vec pairwise_vector(const cfund_pairs *pairs, ptrdiff_t i, ptrdiff_t n) {
     const real *weights = pairs->weights, *positive_weights = pairs->positive_weights;
-    const vec z = stream_load((const real *)pairs->outputs + i, n), zero = vset(0), one = vset(1);
-    const vec y = stream_load((const real *)pairs->targets + i, n);
+    const vec z = load_lanes((const real *)pairs->outputs + i, n), zero = vset(0), one = vset(1);
+    const vec y = load_lanes((const real *)pairs->targets + i, n);
     vec loss, slope;
     if (pairs->kind == CFUND_SQUARED_ERROR) {
         const vec error = vsub(z, y);
@@ -20,18 +20,18 @@ CFUND_INLINE vec pairwise_vector(const cfund_pairs *pairs, ptrdiff_t i, ptrdiff_
          * and sigmoid(+-|z|) are 1 / (1 + e) and e / (1 + e). */
         const vec e = vexp(vsub(zero, vabs(z))), excess = log1p_of_fraction(e);
         const vec high = vdiv(one, vadd(one, e)), low = vmul(e, high), no = vsub(one, y);
-        const vec yes = positive_weights ? vmul(y, stream_load(positive_weights + i, n)) : y;
+        const vec yes = positive_weights ? vmul(y, load_lanes(positive_weights + i, n)) : y;
         const vmask below = vless(z, zero);
         loss = vfma(vadd(yes, no), excess, vmul(vselect(below, yes, no), vabs(z)));
         slope = vfnma(yes, vselect(below, high, low), vmul(no, vselect(below, low, high)));
     }
     if (weights) {
-        const vec weight = stream_load(weights + i, n);
+        const vec weight = load_lanes(weights + i, n);
         loss = vmul(loss, weight);
         slope = vmul(slope, weight);
     }
-    stream_store((real *)pairs->gradient + i, vmul(slope, vset((real)pairs->scale)), n);
-    if (pairs->losses) stream_store((real *)pairs->losses + i, loss, n);
+    store_lanes((real *)pairs->gradient + i, vmul(slope, vset((real)pairs->scale)), n);
+    if (pairs->losses) store_lanes((real *)pairs->losses + i, loss, n);
     return loss;
 }
 
@@ -39,10 +39,7 @@ static real pairwise_block(const void *arrays, ptrdiff_t i, ptrdiff_t end) {
     const cfund_pairs pairs = *(const cfund_pairs *)arrays; /* A copy, which no store aliases. */
     vec sum = vset(0);
     for (; i + LANES <= end; i += LANES) sum = vadd(sum, pairwise_vector(&pairs, i, LANES));
-    if (i < end) {
-        const vec last = pairwise_vector(&pairs, i, end - i);
-        sum = vadd(sum, vselect(stream_lanes(end - i), last, vset(0)));
-    }
+    if (i < end) sum = vadd(sum, keep_lanes(pairwise_vector(&pairs, i, end - i), end - i, 0));
     return vsum(sum);
 }
 

@@ -1,29 +1,12 @@
-/* What the kernels that pass once over flat arrays share. */
+/* One pass over flat arrays, on the thread pool, that ends in a sum. */
 #ifndef CFUND_STREAMS_H
 #define CFUND_STREAMS_H
+
+#include "cfund/kernels/lanes.h"
 
 #define STREAM_TASK_SIZE 4096
 #define STREAM_MAX_SUMS 64
 #define STREAM_BLOCK (64 * LANES) /* summed in `real`; the blocks are summed in double */
-
-CFUND_INLINE vec stream_load(const real *at, ptrdiff_t n) {
-    return n == LANES ? vload(at) : vload_part(at, n);
-}
-
-CFUND_INLINE vec stream_store(real *at, vec x, ptrdiff_t n) {
-    if (n == LANES)
-        vstore(at, x);
-    else
-        vstore_part(at, x, n);
-    return x;
-}
-
-/* True in the first n lanes. */
-CFUND_INLINE vmask stream_lanes(ptrdiff_t n) {
-    real ones[LANES];
-    vstore(ones, vset(1));
-    return vless(vset(0), vload_part(ones, n));
-}
 
 typedef real stream_block_sum(const void *arrays, ptrdiff_t first, ptrdiff_t end);
 
