@@ -29,6 +29,7 @@ TORCH_SETTINGS = ["contiguous", "channels-last"]  # torch.compile slows this mod
 # glibc would hand PyTorch's large blocks back to the system at each step, which costs it a third.
 KEEP_MEMORY = dict.fromkeys(["MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"], str(2**30))
 MPI_BATCH_SIZES = [64, 256]
+ROUNDS = 2  # Contenders take turns, so that a slow spell of the machine does not fall on one.
 
 
 def digits(folder):
@@ -128,7 +129,7 @@ def train_on_ranks(x, y):
     comm, count, result = MPI.COMM_WORLD, len(x) * 4 // 5 // 256 * 256, {}
     for size in MPI_BATCH_SIZES:
         epoch, model = cfund_trainer(x[:count], y[:count], size, comm)
-        result[size] = min(seconds(epoch) for _ in range(4)) / (count // size)
+        result[size] = min(seconds(epoch) for _ in range(3)) / (count // size)
     buffer = np.zeros(sum(array.size for array in model.parameters().values()), np.float32)
     times = [seconds(lambda: comm.Allreduce(MPI.IN_PLACE, buffer)) for _ in range(200)]
     return result | {"sum": statistics.median(times)} if comm.Get_rank() == 0 else None
@@ -144,8 +145,14 @@ def in_process(folder, contender, launcher=(), **variables):
 
 
 def whole_runs(folder, title):
-    runs = {"cfund": in_process(folder, "cfund")}
-    runs |= {f"PyTorch, {each}": in_process(folder, each, **KEEP_MEMORY) for each in TORCH_SETTINGS}
+    contenders = {"cfund": partial(in_process, folder, "cfund")}
+    for each in TORCH_SETTINGS:
+        contenders[f"PyTorch, {each}"] = partial(in_process, folder, each, **KEEP_MEMORY)
+    rounds = [{name: start() for name, start in contenders.items()} for _ in range(ROUNDS)]
+    runs = {
+        name: min((each[name] for each in rounds), key=lambda run: min(run["times"]))
+        for name in contenders
+    }
     print(f"\n### {title}: {EPOCHS} epochs\n")
     print("| | Held-out accuracy | All epochs, s | Peak memory, MB | Of which training, MB |")
     print("|---|--:|--:|--:|--:|")
@@ -213,7 +220,12 @@ def torch_loss(name, output, target):
 
 def scaling(folder):
     mpiexec = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or "mpiexec"
-    one, two = (in_process(folder, "mpi", [mpiexec, "-n", n], CFUND_NUM_THREADS="1") for n in "12")
+    start = partial(in_process, folder, "mpi", CFUND_NUM_THREADS="1")
+    rounds = [[start([mpiexec, "-n", ranks]) for ranks in "12"] for _ in range(ROUNDS)]
+    one, two = (
+        {key: min(run[key] for run in runs) for key in runs[0]}
+        for runs in zip(*rounds, strict=True)
+    )
     table = Table("A step on two MPI ranks, at one thread each")
     for size in map(str, MPI_BATCH_SIZES):
         table.add(f"batch {size}", two[size], {"one rank": one[size]})

@@ -314,6 +314,8 @@ def test_samples_are_never_taken_for_time_or_channels(call):
         call(tagger(), X)
     with pytest.raises(ValueError, match="one sample"):
         call(nn.Conv1d(50, 50, 3, **F64), X)
+    with pytest.raises(ValueError, match="one more axis"):
+        call(nn.Conv1d(1, 3, 3, **F64), X)
 
 
 def test_inputs_are_never_changed():

@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cfund import _training
-from cfund._checks import Array, as_array, as_dtype, c_ordered, compute_dtype, real
+from cfund._checks import (
+    FLOAT32,
+    FLOAT64,
+    Array,
+    as_array,
+    as_dtype,
+    c_ordered,
+    compute_dtype,
+    real,
+)
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -69,9 +78,11 @@ def as_gradients(grads: Mapping[str, ArrayLike]) -> dict[str, Array]:
             "backward returns a pair, dx and grads"
         )
     arrays = {}
-    for name, gradient in grads.items():
-        array = as_array(gradient, f"grads[{name!r}]")
-        arrays[name] = c_ordered(as_dtype(array, compute_dtype(grads=array)))
+    for name, array in grads.items():
+        if type(array) is not np.ndarray or not (array.dtype is FLOAT32 or array.dtype is FLOAT64):
+            array = as_array(array, f"grads[{name!r}]")
+            array = as_dtype(array, compute_dtype(grads=array))
+        arrays[name] = c_ordered(array)
     return arrays
 
 

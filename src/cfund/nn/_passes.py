@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -36,20 +37,24 @@ def check_model(model: Module) -> None:
 
 def check_batch_axis(model: Module, batch: Batch) -> None:
     """Refuse inputs that a layer would take for one sample, with axis 0 as time or channels."""
+    if not any(map(_unbatched_ndim, model.named_modules().values())):
+        return
+    misled: list[Module] = []
 
     def observe(layer: Module, shape: tuple[int, ...], output: object) -> None:
         if len(shape) == _unbatched_ndim(layer):
-            raise ValueError(
-                f"{layer!r} would take its input, of shape {shape}, for one sample; x needs one "
-                "more axis, for its channels or features"
-            )
+            misled.append(layer)
 
-    if any(map(_unbatched_ndim, model.named_modules().values())):
-        try:
-            first = batch._replace(rows=batch.rows[:1])
-            run(model, first.read(), first.row_lengths(), observe=observe)
-        except ValueError:  # Try the whole batch, whose shapes the caller will recognise.
-            run(model, batch.read(), batch.row_lengths(), observe=observe)
+    # One row is enough, unless a layer wants as many channels as the batch has rows.
+    for trial in (batch._replace(rows=batch.rows[:1]), batch):
+        with contextlib.suppress(ValueError):  # The real pass will report it.
+            run(model, trial.read(), trial.row_lengths(), observe=observe)
+            break
+    if misled:
+        raise ValueError(
+            f"{misled[0]!r} would take a whole batch of x, of shape {batch.inputs[0].shape}, for "
+            "one sample; x needs one more axis, for its channels or features"
+        )
 
 
 def _unbatched_ndim(layer: Module) -> int | None:
