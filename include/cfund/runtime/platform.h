@@ -41,6 +41,14 @@
 #endif
 #endif
 
+/* For tests and debugging: the same arithmetic, far slower to run but far quicker to compile. */
+#if defined(CFUND_QUICK_BUILD)
+#undef CFUND_INLINE
+#undef CFUND_UNROLL
+#define CFUND_INLINE static inline
+#define CFUND_UNROLL
+#endif
+
 /* Follows the load of a vector with several uses, which x86 compilers would load again for each. */
 #if defined(CFUND_X86) && defined(__GNUC__)
 #define CFUND_KEEP_IN_REGISTER(vector) __asm__("" : "+v"(vector))
