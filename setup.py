@@ -1,6 +1,7 @@
 """Builds the extension modules. Everything else is in pyproject.toml."""
 
 import os
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import numpy
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 
 # Each module links the entry points that it wraps. They reach the kernels and the thread pool
 # through the context, which _cfund_core owns.
@@ -19,6 +21,20 @@ C_SOURCES = {
     "_training": ["api/training.c"],
     "_signal": ["api/signal.c"],
 }
+
+# One wheel serves Python 3.11 and later. Free-threaded Pythons have no stable ABI.
+STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
+MACROS = [("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")]
+if STABLE_ABI:
+    MACROS.append(("Py_LIMITED_API", "0x030B0000"))
+
+# CFLAGS can replace Python's own -O3. Only explicit FMAs are wanted, so that a sum has the same
+# bits in every copy of a loop.
+GNU_FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
+# /GL can leak AVX into baseline code, and `restrict` needs C11.
+MSVC_FLAGS = ["/O2", "/GL-", "/std:c11", "/utf-8"]
+# Other compilers get their target from a pragma in the source.
+MSVC_TARGETS = {"avx2": ["/arch:AVX2"], "avx512": ["/arch:AVX512"]}
 
 
 def files(*patterns: str) -> list[str]:
@@ -34,23 +50,35 @@ class BuildExtensions(build_ext):
         """Build every module."""
         compiler = self.compiler
         msvc = compiler.compiler_type == "msvc"
-        # CFLAGS can replace Python's own -O3. MSVC's /GL can leak AVX into baseline code. Only
-        # explicit FMAs are wanted, so that a sum has the same bits in every copy of a loop.
-        flags = ["/O2", "/GL-"] if msvc else ["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno"]
         for extension in self.extensions:
-            extension.extra_compile_args = flags
             extension.libraries = [] if msvc else ["m", "pthread"]
         if msvc and not compiler.initialized:
             compiler.initialize()
 
         compile_in_turn = compiler.compile
+
+        def compile_one(source: str, options: dict[str, object]) -> str:
+            isa = Path(source).stem.partition("_")[0]
+            flags = MSVC_FLAGS + MSVC_TARGETS.get(isa, []) if msvc else GNU_FLAGS
+            return compile_in_turn([source], **options | {"extra_postargs": flags})[0]
+
         with ThreadPoolExecutor(os.cpu_count()) as pool:
 
             def compile_together(sources: list[str], **options: object) -> list[str]:
-                return list(pool.map(lambda one: compile_in_turn([one], **options)[0], sources))
+                return list(pool.map(lambda one: compile_one(one, options), sources))
 
             compiler.compile = compile_together
             super().build_extensions()
+
+
+class BuildPackage(build_py):
+    """Ships the C library inside the package, where cfund.get_include() looks for it."""
+
+    def run(self) -> None:
+        """Copy the package's files."""
+        super().run()
+        if not self.editable_mode:
+            self.copy_tree("include", os.path.join(self.build_lib, "cfund", "include"))
 
 
 extensions = [
@@ -59,12 +87,14 @@ extensions = [
         sources=[f"src/cfund/{name}.pyx", *files(*patterns)],
         depends=["include/cfund.h", *files("**/*.h")],
         include_dirs=["include", numpy.get_include()],
-        define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
+        define_macros=MACROS,
+        py_limited_api=STABLE_ABI,
     )
     for name, patterns in C_SOURCES.items()
 ]
 
 setup(
     ext_modules=cythonize(extensions, build_dir="build/cython", include_path=["src"]),
-    cmdclass={"build_ext": BuildExtensions},
+    cmdclass={"build_ext": BuildExtensions, "build_py": BuildPackage},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}} if STABLE_ABI else {},
 )

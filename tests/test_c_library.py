@@ -1,4 +1,4 @@
-"""Compiles and runs the programs in tests/c.
+"""Builds tests/c and the C example against the library that the installed package ships.
 
 CFUND_TEST_CC replaces the compiler and its optimisation flags, and CFUND_TEST_RUNNER names an
 emulator, so that the same programs run under sanitizers and for other platforms.
@@ -11,13 +11,19 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import cfund
+from cfund import nn
+
 TESTS = Path(__file__).parent / "c"
-INCLUDE = Path(__file__).parents[1] / "include"
+EXAMPLE = Path(__file__).parents[1] / "examples" / "conv_lstm.c"
+INCLUDE = Path(cfund.get_include())
 COMPILER = shlex.split(os.environ.get("CFUND_TEST_CC", "cc -O1"))
 RUNNER = shlex.split(os.environ.get("CFUND_TEST_RUNNER", ""))
-STRICT = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror", f"-I{INCLUDE}"]
+# MSVC has no variable-length arrays.
+STRICT = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Wvla", "-Werror", f"-I{INCLUDE}"]
 
 pytestmark = pytest.mark.skipif(not shutil.which(COMPILER[0]), reason="no C compiler")
 
@@ -38,13 +44,31 @@ def library(tmp_path_factory):
         return target
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return list(pool.map(build, [*INCLUDE.rglob("*.c"), TESTS / "check.c"]))
+        return list(pool.map(build, INCLUDE.rglob("*.c")))
+
+
+def build_and_run(inputs, folder):
+    program = folder / "test.exe"
+    run(*COMPILER, *STRICT, *inputs, "-o", program, "-lm", "-pthread")
+    return run(*RUNNER, program, folder=folder)
 
 
 @pytest.mark.parametrize("source", sorted(TESTS.glob("test_*.c")), ids=lambda path: path.stem)
 def test_program(source, library, tmp_path):
-    program = tmp_path / "test.exe"
-    run(*COMPILER, *STRICT, source, *library, "-o", program, "-lm", "-pthread")
-    output = run(*RUNNER, program, folder=tmp_path)
+    output = build_and_run([source, TESTS / "check.c", *library], tmp_path)
     print(output)
     assert "scalar passed" in output
+
+
+def test_the_example_agrees_with_python(library, tmp_path):
+    def wave(frequency, *shape):
+        return 0.5 * np.sin(frequency * np.arange(np.prod(shape))).reshape(shape)
+
+    x = np.pad(wave(0.3, 2, 3, 50), [(0, 0), (0, 0), (4, 0)])
+    features = np.maximum(cfund.conv(x, wave(0.5, 8, 3, 5)), 0)
+    lstm = nn.LSTM(8, 4, bias=False, dtype=np.float64)
+    lstm.load_state_dict({"weight_ih_l0": wave(0.7, 16, 8), "weight_hh_l0": wave(1.1, 16, 4)})
+    expected = lstm(features.transpose(0, 2, 1))[0][:, -1]
+
+    output = build_and_run([EXAMPLE, *library], tmp_path)
+    np.testing.assert_allclose(np.loadtxt(output.splitlines()[1:]), expected, atol=2e-5)

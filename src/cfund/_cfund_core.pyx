@@ -50,8 +50,10 @@ cdef cfund_context *context() noexcept nogil:
 cdef int check(cfund_status status) except -1:
     if status == CFUND_OK:
         return 0
-    error = MemoryError if status in (CFUND_TOO_LARGE, CFUND_NO_MEMORY) else ValueError
-    raise error(cfund_status_message(status).decode())
+    message = cfund_status_message(status).decode()
+    if status in (CFUND_TOO_LARGE, CFUND_NO_MEMORY):
+        raise MemoryError(message)
+    raise ValueError(message)
 
 
 def supported_isas():

@@ -1,0 +1,45 @@
+"""The code in the README, in docs/ and in docstrings runs."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import pytest
+
+import cfund
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MODULES = ["cfund", *(found.name for found in pkgutil.walk_packages(cfund.__path__, "cfund."))]
+DOCTESTS = [
+    test
+    for name in MODULES
+    for test in doctest.DocTestFinder().find(importlib.import_module(name))
+    if test.examples
+]
+
+
+@pytest.fixture(autouse=True)
+def leave_no_trace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    threads = cfund.get_num_threads()
+    yield
+    cfund.set_num_threads(threads)
+    plt.close("all")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page(page):
+    text = page.read_text(encoding="utf-8")
+    namespace = {"__name__": "__main__"}
+    for block in re.finditer(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        lines_above = "\n" * text.count("\n", 0, block.start(1))  # for the traceback
+        exec(compile(lines_above + block[1], page, "exec"), namespace)
+
+
+@pytest.mark.parametrize("test", DOCTESTS, ids=lambda test: test.name)
+def test_docstring(test):
+    assert doctest.DocTestRunner(verbose=False).run(test).failed == 0
