@@ -20,7 +20,7 @@ from cfund import nn
 TESTS = Path(__file__).parent / "c"
 EXAMPLE = Path(__file__).parents[1] / "examples" / "conv_lstm.c"
 INCLUDE = Path(cfund.get_include())
-COMPILER = shlex.split(os.environ.get("CFUND_TEST_CC", "cc -O1"))
+COMPILER = shlex.split(os.environ.get("CFUND_TEST_CC", "cc -O1 -DCFUND_QUICK_BUILD"))
 RUNNER = shlex.split(os.environ.get("CFUND_TEST_RUNNER", ""))
 # MSVC has no variable-length arrays.
 STRICT = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Wvla", "-Werror", f"-I{INCLUDE}"]

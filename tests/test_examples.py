@@ -1,0 +1,35 @@
+"""The examples do what they say. Those for MPI, ResNet and C are tested beside their subjects."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+
+def run(example):
+    return runpy.run_path(Path(__file__).parents[1] / "examples" / example, run_name="__main__")
+
+
+def test_digits_reach_97_percent():
+    assert run("digits.py")["accuracy"] >= 0.97
+
+
+def test_the_forecast_beats_every_naive_one():
+    pytest.importorskip("statsmodels")
+    errors = run("forecast.py")["errors"]
+    assert min(errors, key=errors.get) == "LSTM"
+
+
+def test_most_positives_in_screening_are_false(capsys):
+    run("screening.py")
+    percent = re.search(r"malignant with probability ([\d.]+)%", capsys.readouterr().out)[1]
+    assert 0.5 < float(percent) < 50
+
+
+def test_only_the_model_on_causes_survives_the_shift(capsys):
+    run("causal_shift.py")
+    lines = capsys.readouterr().out.splitlines()
+    causes, correlates = ([float(score) for score in line.split()[-2:]] for line in lines[1:3])
+    assert abs(causes[0] - causes[1]) < 0.03
+    assert correlates[1] < 0 < causes[0] < correlates[0]
