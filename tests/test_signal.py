@@ -195,6 +195,14 @@ def test_any_memory_layout(method):
     )
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_strided_rows_in_either_order(mode):
+    row = values(np.random.default_rng(0), 90)
+    for a, kernel in (row[::2], row[8::-1]), (row[:40:5], row[::-3]):
+        assert_matches(cfund.convolve(a, kernel, mode), signal.convolve(a, kernel, mode))
+        assert_matches(cfund.correlate(a, kernel, mode), signal.correlate(a, kernel, mode))
+
+
 @each_method
 def test_bits_do_not_depend_on_threads(method):
     rng = np.random.default_rng(0)

@@ -182,20 +182,25 @@ def direct_cycles(
     return cycles_for(&filter)
 
 
-cdef inline bint is_plain(array) noexcept:
+cdef inline bint is_plain(value) noexcept:
+    """Tell whether `value` is an array of native floats, either one row or dense."""
+    if type(value) is not cnp.ndarray:
+        return False
+    cdef cnp.ndarray array = <cnp.ndarray>value
     return (
-        type(array) is cnp.ndarray
-        and cnp.PyArray_ISCARRAY_RO(<cnp.ndarray>array)
-        and cnp.PyArray_TYPE(<cnp.ndarray>array) in (cnp.NPY_FLOAT32, cnp.NPY_FLOAT64)
+        cnp.PyArray_TYPE(array) in (cnp.NPY_FLOAT32, cnp.NPY_FLOAT64)
+        and cnp.PyArray_ISBEHAVED_RO(array)
+        and (array.ndim == 1 or cnp.PyArray_IS_C_CONTIGUOUS(array))
     )
 
 
-cdef bint is_finite(cnp.ndarray array, cfund_dtype dtype) noexcept:
-    cdef const void *data = cnp.PyArray_DATA(array)
-    cdef Py_ssize_t i
-    for i in range(cnp.PyArray_SIZE(array)):
-        if not isfinite((<float *>data)[i] if dtype == CFUND_FLOAT32 else (<double *>data)[i]):
+cdef bint is_finite(cnp.ndarray plain, cfund_dtype dtype) noexcept:
+    cdef const char *at = plain.data
+    cdef Py_ssize_t step = plain.strides[0] if plain.ndim == 1 else cnp.PyArray_ITEMSIZE(plain)
+    for _ in range(cnp.PyArray_SIZE(plain)):
+        if not isfinite((<float *>at)[0] if dtype == CFUND_FLOAT32 else (<double *>at)[0]):
             return False
+        at += step
     return True
 
 
@@ -224,6 +229,8 @@ def shortcut(a, kernel, mode, method, boundary, bint flip):
         if boundary not in BOUNDARIES:
             return None
         filter.boundary = <cfund_boundary><int>BOUNDARIES.index(boundary)
+    elif flip and not same and taps.shape[0] > x.shape[0]:
+        x, taps = taps, x
     cdef const char *first_tap = taps.data
     cdef double outputs = 1, products = 1
     cdef ptrdiff_t n, k = 0

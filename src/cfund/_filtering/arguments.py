@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from cfund import _checks, _signal
+from cfund._cfund_core import empty
 from cfund._checks import Array
 from cfund._filtering import floats, methods
 from cfund._filtering.job import Job, converted
@@ -71,7 +72,15 @@ def run(
             if y.dtype.kind == "c":
                 y.imag *= cell
     y = y.transpose(sorted(range(y.ndim), key=order.__getitem__))
-    return np.ascontiguousarray(y) if in_c_order else y
+    return _in_c_order(y) if in_c_order and not y.flags.c_contiguous else y
+
+
+def _in_c_order(y: Array) -> Array:
+    dense = empty(y.shape, y.dtype)
+    # NumPy's inner loop would run over the few channels of each sample.
+    for channel in range(y.shape[-1]) if y.shape[-1] <= 4 else [slice(None)]:
+        dense[..., channel] = y[..., channel]
+    return dense
 
 
 def _in_precision(array: Array, precision: np.dtype[Any]) -> Array:
