@@ -62,7 +62,7 @@ SWEEP = {
 }
 SCALING = {
     "direct 1-D": ((4_000_000,), (127,), "f4"),
-    "FFT 1-D": ((2_000_000,), (24_001,), "f4"),
+    "FFT 1-D": ((4_000_000,), (24_001,), "f4"),
     "direct 2-D": ((2000, 2000), (7, 7), "f4"),
     "FFT 2-D": ((1000, 1000), (31, 31), "f8"),
     "direct 3-D": ((100, 100, 100), (5, 5, 5), "f4"),
@@ -130,7 +130,8 @@ def sweep():
         for dtype in "f4", "f8":
             for side in sides:
                 call = partial(cfund.convolve, *arrays(shape, (side,) * len(shape), dtype), "same")
-                times = [best_seconds(partial(call, m)) for m in ("direct", "fft", "auto")]
+                methods = [partial(call, method) for method in ("direct", "fft", "auto")]
+                times = np.min([list(map(best_seconds, methods)) for _ in range(2)], axis=0)
                 losses.append(times[2] / min(times[:2]))
                 cells = " | ".join(f"{time * 1e3:.3g}" for time in times)
                 print(f"| {shape} | {side} | {dtype} | {cells} | {losses[-1]:.2f} |", flush=True)
@@ -140,11 +141,12 @@ def sweep():
 def cost(shape, taps, dtype):
     """Seconds and peak bytes. Run in a fresh process, where cfund has no spare memory to reuse."""
     call = partial(cfund.convolve, *arrays(shape, taps, dtype), "same")
+    cfund.convolve(np.ones(9), np.ones(3), method="fft")  # Imports are no part of the cost.
     tracemalloc.start()
     call()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    return best_seconds(call), peak
+    return min(best_seconds(call) for _ in range(3)), peak
 
 
 def scaling():

@@ -75,7 +75,7 @@ cdef enum:
     SMALL_PRODUCTS = 100_000
     SMALL_WORKSPACE = 16384
     # No FFT beats these cycles a call and an output, so that shorter filters need no cost model.
-    FFT_LEAST_CYCLES = 560_000
+    FFT_LEAST_CYCLES = 460_000
     FFT_LEAST_CYCLES_AN_OUTPUT = 10
 
 

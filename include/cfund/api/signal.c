@@ -184,7 +184,8 @@ static int reads_in_place(const filter_plan *plan, ptrdiff_t item) {
     const filter_axis *down = &plan->axes[plan->rank - 2], *across = down + 1;
     if (across->given.x_stride != plan->channels || plan->channel_stride != 1) return 0;
     if (plan->tile == FILTER_DOT) return 1;
-    if (plan->tile == FILTER_PLANE && down->given.x_stride * item % 2048 == 0) return 0;
+    const ptrdiff_t crowding_bytes = down->piece > 8 ? 256 : 2048;
+    if (plan->tile == FILTER_PLANE && down->given.x_stride * item % crowding_bytes == 0) return 0;
     return across->block >= 8 * across->tile;
 }
 
