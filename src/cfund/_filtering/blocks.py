@@ -110,6 +110,8 @@ def _blocks_cycles(problem: Problem, cuts: tuple[Cut, ...], count: int) -> float
         lines = samples // cut.length
         slowdown = 1 + 0.55 * (lanes - 1) * (lines % lanes) / lines
         each += _transform_cycles(cut.length, problem.itemsize) * slowdown
+        # Each call makes its twiddle factors anew, and for long lines on fresh pages.
+        each += (30 if cut.length > 2**14 else 8) / lines
     return samples * problem.reals * each
 
 
