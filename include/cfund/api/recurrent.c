@@ -4,8 +4,10 @@
 /* Weights up to this size stay in a core's second-level cache beside a step's other data. */
 #define CACHED_BYTES (768 * 1024)
 /* A team's member needs this much work in a step to pay for meeting the others after it. */
-#define MEMBER_CYCLES 500
+#define MEMBER_CYCLES 3000
 #define MAX_SHARES 16
+/* Bytes between two threads' workspaces: further than a hardware prefetcher runs ahead. */
+#define THREAD_GAP 32768
 
 /* The widest panel that the register tile takes, unless one of 3 vectors cuts more evenly. */
 static ptrdiff_t panel_for(const cfund_kernels *kernels, ptrdiff_t columns) {
@@ -74,11 +76,14 @@ static double product_cycles(const rnn_plan *plan, ptrdiff_t rows, ptrdiff_t dep
 static void plan_groups(rnn_plan *plan) {
     const ptrdiff_t size = plan->batch.size, hidden = plan->layer.hidden;
     const ptrdiff_t bytes = plan->columns * hidden * dtype_bytes(plan->layer.dtype);
-    const ptrdiff_t fewest = bytes <= 40 * 1024 ? 1 : bytes <= CACHED_BYTES ? 4 : 16;
-    /* Each task also clears and hands in a whole set of weight gradients. */
-    const ptrdiff_t affordable = least(plan->total_rows / 64, MAX_SHARES);
-    const int halves = plan->layer.directions == 1 && size >= 2 * fewest;
-    const ptrdiff_t wanted = most(size / most(fewest, 16), halves ? 2 : 1);
+    const ptrdiff_t fewest_to_split = bytes <= CACHED_BYTES ? 3 : 32;
+    /* Each task has its own copy of the weights and of their gradients, which its rows must pay
+     * for: in time, and past two tasks in memory as well. */
+    const ptrdiff_t rows = plan->total_rows / plan->layer.directions,
+                    depth = plan->layer.inputs + hidden;
+    const ptrdiff_t affordable = least(least(rows / 48, most(rows / (2 * depth), 2)), MAX_SHARES);
+    const int halves = plan->layer.directions == 1 && size >= fewest_to_split;
+    const ptrdiff_t wanted = most(size / 16, halves ? 2 : 1);
     const ptrdiff_t shares = least(wanted, affordable);
     plan->shares = shares < 2 ? 1 : shares / 2 * 2;
     plan->groups = ceil_div(size, plan->shares * RNN_MAX_GROUP);
@@ -105,21 +110,47 @@ static cfund_status plan_batch(const cfund_context *context, const cfund_rnn *la
     return CFUND_OK;
 }
 
-/* With fewer tasks than threads, a team shares out the units of each step instead. */
-static void plan_threads(const rnn_plan *plan, rnn_pass *pass) {
+/* A lone task of several chunks can be pipelined. */
+static int could_pipeline(const rnn_plan *plan, const rnn_pass *pass) {
+    return plan->layer.directions * plan->shares == 1 && plan->total_rows > pass->chunk_rows;
+}
+
+/* `side_depth` is that of the products which do not wait for the state. */
+static void plan_threads(const rnn_plan *plan, rnn_pass *pass, ptrdiff_t side_depth) {
     const ptrdiff_t tasks = plan->layer.directions * plan->shares;
     const ptrdiff_t depth = plan->layer.inputs + plan->layer.hidden;
     const double cycles = plan->layer.directions * product_cycles(plan, plan->total_rows, depth);
     const int useful = workers_for(plan->context, cycles);
-    const double members = product_cycles(plan, plan->group_size, depth) / MEMBER_CYCLES;
+    const double members =
+        product_cycles(plan, plan->group_size, plan->layer.hidden) / MEMBER_CYCLES;
     const int team = members < useful ? (int)members : useful;
     pass->team = team > tasks ? team : 1;
-    pass->workers = team > tasks ? 1 : useful;
+    pass->workers = pass->team > 1 ? 1 : useful;
+    pass->pipelined = pass->workers > 1 && could_pipeline(plan, pass) &&
+                      product_cycles(plan, pass->chunk_rows, side_depth) > 8000;
 }
 
+/* Chunks of `rows`, rounded down to whole steps. Narrow layers take more in a lone task, to pay for
+ * handing each chunk to another thread. */
 static void plan_chunks(const rnn_plan *plan, rnn_pass *pass, ptrdiff_t rows) {
+    if (plan->layer.directions * plan->shares == 1)
+        rows = most(rows, least(16384 / plan->sum_row, 256));
     const ptrdiff_t steps = least(rows / most(plan->group_size, 1), plan->batch.steps);
     pass->chunk_rows = most(steps, 1) * plan->group_size;
+}
+
+/* Keeps apart what two threads may write, if the pass can have two. */
+static void leave_gap(const rnn_plan *plan, const rnn_pass *pass, ptrdiff_t *bytes) {
+    if (plan->layer.directions * plan->shares > 1 || could_pipeline(plan, pass))
+        reserve(bytes, THREAD_GAP, 1);
+}
+
+/* Ends the parts of a chunk, and reserves their second copy. */
+static void end_chunk_parts(const rnn_plan *plan, rnn_pass *pass, ptrdiff_t *bytes) {
+    pass->chunk_bytes = 0;
+    if (!could_pipeline(plan, pass)) return;
+    leave_gap(plan, pass, bytes);
+    pass->chunk_bytes = reserve(bytes, *bytes, 1);
 }
 
 static void plan_forward(const rnn_plan *plan, rnn_pass *pass) {
@@ -128,12 +159,15 @@ static void plan_forward(const rnn_plan *plan, rnn_pass *pass) {
     const int fills_tile = size >= 8 && plan->packed_size * item <= CACHED_BYTES;
     plan_chunks(plan, pass, fills_tile ? size : 48);
     ptrdiff_t bytes = 0;
-    pass->x = reserve(&bytes, pass->chunk_rows * plan->x_row, item);
     pass->input_sums = reserve(&bytes, pass->chunk_rows * plan->sum_row, item);
+    end_chunk_parts(plan, pass, &bytes);
     pass->hidden_sums =
         reserve(&bytes, plan->layer.cell == CFUND_GRU ? size * plan->sum_row : 0, item);
     pass->h = reserve(&bytes, 2 * size * plan->h_row, item);
     pass->c = reserve(&bytes, size * plan->h_row, item);
+    if (could_pipeline(plan, pass)) leave_gap(plan, pass, &bytes);
+    pass->x = reserve(&bytes, pass->chunk_rows * plan->x_row, item);
+    leave_gap(plan, pass, &bytes);
     pass->task_bytes = bytes;
     pass->bytes = capped_product(bytes, plan->layer.directions * plan->shares);
 }
@@ -144,21 +178,24 @@ static void plan_backward(const rnn_plan *plan, rnn_pass *pass) {
     plan_chunks(plan, pass, 96);
     const ptrdiff_t rows = pass->chunk_rows;
     ptrdiff_t bytes = 0;
-    pass->x = reserve(&bytes, rows * plan->x_row, item);
+    pass->reset_h = reserve(&bytes, (plan->stage_count - 1) * rows * plan->h_row, item);
     pass->input_sums = pass->hidden_sums = reserve(&bytes, rows * plan->sum_row, item);
     if (layer->cell == CFUND_GRU) pass->hidden_sums = reserve(&bytes, rows * plan->sum_row, item);
+    end_chunk_parts(plan, pass, &bytes);
     pass->h = reserve(&bytes, plan->group_size * plan->h_row, item);
     pass->c = reserve(&bytes, plan->group_size * plan->h_row, item);
-    for (int i = 0; i < plan->stage_count; i++)
-        pass->operands[i] = reserve(&bytes, rows * plan->h_row, item);
+    pass->transposed =
+        reserve(&bytes, capped_product(plan->columns, plan->x_row + plan->h_row), item);
+    if (could_pipeline(plan, pass)) leave_gap(plan, pass, &bytes);
+    pass->x = reserve(&bytes, rows * plan->x_row, item);
+    pass->previous_h = reserve(&bytes, rows * plan->h_row, item);
     pass->dx = reserve(&bytes, rows * plan->x_row, item);
     pass->weight_sums = reserve(&bytes, plan->packed_size, item);
+    leave_gap(plan, pass, &bytes);
     pass->task_bytes = bytes;
 
     bytes = capped_product(bytes, layer->directions * plan->shares);
     pass->zeros = reserve(&bytes, most(plan->x_row, plan->sum_row), item);
-    pass->transposed_size = capped_product(plan->columns, plan->x_row + plan->h_row);
-    pass->transposed = reserve(&bytes, layer->directions * pass->transposed_size, item);
     const ptrdiff_t reverse_rows = (layer->directions - 1) * plan->batch.steps * plan->batch.size;
     pass->reverse_dx = reserve(&bytes, reverse_rows * layer->inputs, item);
     pass->bytes = bytes;
@@ -218,7 +255,6 @@ static cfund_status run_pass(rnn_job *job, void (*kernel)(rnn_job *), void *work
         (job->pass.bytes > 0 && !workspace))
         return CFUND_SMALL_WORKSPACE;
     job->workspace = workspace;
-    plan_threads(plan, &job->pass);
     const uint64_t saved = cfund_flush_denormals();
     kernel(job);
     cfund_fp_set(saved);
@@ -234,6 +270,7 @@ cfund_status cfund_rnn_forward(const cfund_context *context, const cfund_rnn *la
     if (status != CFUND_OK) return status;
     if (!packed || !is_aligned(packed)) return CFUND_BAD_ARGUMENT;
     plan_forward(&job.plan, &job.pass);
+    plan_threads(&job.plan, &job.pass, layer->inputs);
     return run_pass(&job, context->kernels[layer->dtype]->recurrent->forward, workspace,
                     workspace_bytes);
 }
@@ -254,6 +291,7 @@ cfund_status cfund_rnn_backward(const cfund_context *context, const cfund_rnn *l
         (job.plan.total_rows > 0 && (!values->y.data || (job.plan.record > 0 && !tape))))
         return CFUND_BAD_ARGUMENT;
     plan_backward(&job.plan, &job.pass);
+    plan_threads(&job.plan, &job.pass, 2 * layer->inputs + layer->hidden);
     return run_pass(&job, context->kernels[layer->dtype]->recurrent->backward, workspace,
                     workspace_bytes);
 }

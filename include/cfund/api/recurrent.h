@@ -55,19 +55,26 @@ typedef struct {
     int streams_weights;             /* they do not stay in a core's cache from step to step */
 } rnn_plan;
 
-/* The workspace of one pass, as offsets in bytes. Tasks have `task_bytes` each, from offset 0. */
+/* How one pass uses the threads, and its workspace as offsets in bytes. */
 typedef struct {
-    ptrdiff_t chunk_rows;
-    int workers, team; /* tasks run side by side on `workers`, or else in turn, each on a team */
+    int workers;   /* run tasks side by side; with too few tasks, either of the next two helps */
+    int team;      /* threads that share out the units of each step */
+    int pipelined; /* a second thread makes one chunk's products during the steps of another */
 
-    ptrdiff_t x, input_sums, hidden_sums; /* for the rows of a chunk */
-    ptrdiff_t h, c;                       /* the group's state, or its gradient */
-    ptrdiff_t operands[RNN_MAX_STAGES];   /* backward: what each stage multiplied, for a chunk */
-    ptrdiff_t dx, weight_sums;            /* backward; the sums are laid out as packed weights */
+    /* Each task has `task_bytes`, from offset 0. They start with a chunk's parts, twice over if
+     * the pass could be pipelined. */
+    ptrdiff_t chunk_rows, chunk_bytes;
+    ptrdiff_t input_sums, hidden_sums; /* the forward pass keeps hidden sums for one step only */
+    ptrdiff_t reset_h;                 /* backward: what a second stage multiplied */
+    /* What the steps alone use. */
+    ptrdiff_t h, c;       /* the group's state, or its gradient */
+    ptrdiff_t transposed; /* backward: the weights, for products with the sums' gradients */
+    /* What a chunk's products alone use. */
+    ptrdiff_t x;
+    ptrdiff_t previous_h, dx, weight_sums; /* backward; the sums are laid out as packed weights */
     ptrdiff_t task_bytes;
 
-    ptrdiff_t zeros, transposed, reverse_dx; /* backward; shared by the tasks */
-    ptrdiff_t transposed_size;               /* elements for each direction */
+    ptrdiff_t zeros, reverse_dx; /* backward; shared by the tasks */
     ptrdiff_t bytes;
 } rnn_pass;
 

@@ -123,6 +123,19 @@ CFUND_INLINE void cfund_prefetch(const void *at) { (void)at; }
 CFUND_INLINE void cfund_prefetch_far(const void *at) { (void)at; }
 #endif
 
+/* A hint that an address will soon be written, so that other cores give up their copies now. */
+CFUND_INLINE void cfund_prefetch_to_write(const void *at) {
+#if defined(CFUND_X86) && defined(_MSC_VER)
+    _m_prefetchw(at);
+#elif defined(CFUND_X86)
+    __asm__("prefetchw (%0)" : : "r"(at));
+#elif defined(CFUND_ARM)
+    __builtin_prefetch(at, 1);
+#else
+    (void)at;
+#endif
+}
+
 /* Denormals can slow a kernel a hundredfold. Returns the word to give back to cfund_fp_set. */
 CFUND_INLINE uint64_t cfund_flush_denormals(void) {
     const uint64_t saved = cfund_fp_get();

@@ -13,6 +13,14 @@ static inline const real *zero_row(const rnn_job *job) {
     return (const real *)(job->workspace + job->pass.zeros);
 }
 
+/* The h that a step started from. */
+static inline const real *state_in_y(const rnn_group *group, ptrdiff_t row, ptrdiff_t step) {
+    const cfund_rnn_arrays *values = group->job->values;
+    if (step > 0) return state_at(group, &values->y, row, step - 1);
+    if (!values->first_h) return zero_row(group->job);
+    return (const real *)values->first_h + end_state_offset(group, row);
+}
+
 CFUND_INLINE void differentiate_rows(rnn_update update, const rnn_step *step) {
     const rnn_group *group = step->group;
     const rnn_plan *plan = &group->job->plan;
@@ -21,16 +29,21 @@ CFUND_INLINE void differentiate_rows(rnn_update update, const rnn_step *step) {
     const unit_range units = step->units;
     cell_row row = step->first_row;
     for (ptrdiff_t r = 0, rows = step->rows; r < rows; r++) {
-        if (update < UPDATE_LSTM) row.y = state_at(group, y, r, step->step);
+        if (update < UPDATE_LSTM) row.previous_h = row.y = state_at(group, y, r, step->step);
+        if (update > UPDATE_LSTM) row.previous_h = state_in_y(group, r, step->step);
+        if (update != UPDATE_LSTM)
+            prefetch_run(row.previous_h + units.first, -step_bytes(group, y),
+                         units.end - units.first, 0);
         if (update != UPDATE_GRU_GATES && dy->data) {
             row.dy = state_at(group, dy, r, step->step);
-            prefetch_run(row.dy + units.first, -step_bytes(group, dy), units.end - units.first);
+            prefetch_run(row.dy + units.first, -step_bytes(group, dy), units.end - units.first, 0);
         }
         ptrdiff_t unit = units.first;
         for (; unit + LANES <= units.end; unit += LANES) cell_backward(update, &row, unit, LANES);
         if (unit < units.end) cell_backward(update, &row, unit, units.end - unit);
         row.sums += sum_row, row.hidden_sums += sum_row;
-        row.h += h_row, row.c += h_row, row.previous_h += h_row, row.reset_operand += h_row;
+        row.h += h_row, row.c += h_row;
+        if (update == UPDATE_GRU_GATES) row.reset_h += h_row;
         if (update >= UPDATE_LSTM) row.tape += record;
     }
 }
@@ -97,7 +110,7 @@ static void backward_step(const rnn_step *step, cfund_member member) {
             .c_row = plan->h_row,
         };
         const panel_range range = {
-            transposed_weights(job, step->group->direction) + transposed_hidden(plan, stage),
+            group_part(step->group, job->pass.transposed) + transposed_hidden(plan, stage),
             stage->columns, plan->hidden_panel, step->units.first, step->units.end};
         if (row->tape && i == 0 && step->step > 0 && member.size == 1)
             prefetch_during(&p, &range, row->tape - step->rows * plan->record,
@@ -112,23 +125,19 @@ static void backward_step(const rnn_step *step, cfund_member member) {
 static void gather_operands(const rnn_group *group, cfund_member member) {
     const rnn_job *job = group->job;
     const rnn_plan *plan = &job->plan;
-    const cfund_sequences *y = &job->values->y;
     const ptrdiff_t steps = group->end_step - group->first_step, hidden = plan->layer.hidden;
+    cfund_sequences y = job->values->y;
+    y.data = (real *)y.data + group->direction * hidden;
     for (ptrdiff_t i = 0, first = 0, rows; i < steps; i++, first += rows) {
         const ptrdiff_t step = group->first_step + i;
         rows = rows_at(group, step);
         if (member.size > 1 && i * member.size / steps != member.rank) continue;
         real *x = group_part(group, job->pass.x) + first * plan->x_row;
-        real *h = group_part(group, job->pass.operands[0]) + first * plan->h_row;
-        if (job->gradients->weights) gather_inputs(group, x, step, -steps);
+        real *h = group_part(group, job->pass.previous_h) + first * plan->h_row;
+        gather_rows(group, x, plan->x_row, job->values->x, plan->layer.inputs, rows, step, -steps);
+        if (step > 0) gather_rows(group, h, plan->h_row, y, hidden, rows, step - 1, -steps);
         for (ptrdiff_t r = 0; r < rows; r++, x += plan->x_row, h += plan->h_row) {
-            if (step == 0) {
-                load_state(group, h, job->values->first_h, r);
-            } else {
-                const real *from = state_at(group, y, r, step - 1);
-                copy_run(h, from, hidden);
-                prefetch_run(from, (uintptr_t)-steps * step_bytes(group, y), hidden);
-            }
+            if (step == 0) copy_run(h, state_in_y(group, r, 0), hidden);
             x[plan->layer.inputs] = h[hidden] = 1;
         }
     }
@@ -164,16 +173,17 @@ static void add_weight_gradients(const rnn_group *group, cfund_member member) {
     const rnn_plan *plan = &group->job->plan;
     const rnn_pass *pass = &group->job->pass;
     const ptrdiff_t inputs = plan->layer.inputs, hidden = plan->layer.hidden;
-    const unit_range units = units_of(plan, member, panel_grain(plan));
+    const unit_range units = forward_units(plan, member);
     real *const sums = group_part(group, pass->weight_sums);
     for (int i = 0; i < plan->stage_count; i++) {
         const rnn_stage *stage = &plan->stages[i];
         add_weight_gradient(group, stage, units, sums + packed_input(plan, stage), inputs + 1,
                             group_part(group, pass->x), plan->x_row, inputs + 1,
-                            group_part(group, pass->input_sums));
-        add_weight_gradient(group, stage, units, sums + packed_hidden(plan, stage), hidden + 1,
-                            group_part(group, pass->operands[i]), plan->h_row,
-                            hidden + has_hidden_bias(plan), group_part(group, pass->hidden_sums));
+                            chunk_part(group, pass->input_sums));
+        add_weight_gradient(
+            group, stage, units, sums + packed_hidden(plan, stage), hidden + 1,
+            i == 0 ? group_part(group, pass->previous_h) : chunk_part(group, pass->reset_h),
+            plan->h_row, hidden + has_hidden_bias(plan), chunk_part(group, pass->hidden_sums));
     }
 }
 
@@ -201,7 +211,7 @@ static void write_input_gradients(const rnn_group *group, cfund_member member) {
             const panel_product p = {
                 .rows = to - from,
                 .depth = stage->columns,
-                .a = group_part(group, job->pass.input_sums) + from * plan->sum_row + stage->column,
+                .a = chunk_part(group, job->pass.input_sums) + from * plan->sum_row + stage->column,
                 .a_row = plan->sum_row,
                 .a_step = 1,
                 .addend = i == 0 ? zero_row(job) : dx + from * plan->x_row,
@@ -209,7 +219,7 @@ static void write_input_gradients(const rnn_group *group, cfund_member member) {
                 .c = dx + from * plan->x_row,
                 .c_row = plan->x_row,
             };
-            const panel_range range = {transposed_weights(job, group->direction) +
+            const panel_range range = {group_part(group, job->pass.transposed) +
                                            transposed_input(plan, stage),
                                        stage->columns, plan->input_panel, 0, inputs};
             multiply_by_panels(p, &range, 0, 0);
@@ -223,18 +233,15 @@ static void write_input_gradients(const rnn_group *group, cfund_member member) {
             if (row < first || row >= end) continue;
             real *to = sequence_at(&view, time_of(group, r, step), group->index[r]);
             copy_run(to, dx + row * plan->x_row, inputs);
-            prefetch_run(to, next_chunk, inputs);
+            prefetch_run(to, next_chunk, inputs, 1);
         }
     }
 }
 
-static void backward_chunk(void *argument, cfund_member member) {
-    const rnn_group *group = argument;
+static void backward_steps(const rnn_group *group, cfund_member member) {
     const rnn_job *job = group->job;
     const rnn_plan *plan = &job->plan;
     const rnn_pass *pass = &job->pass;
-    gather_operands(group, member);
-
     const int last = plan->stage_count - 1;
     rnn_step step = {group, 0, 0, units_of(plan, member, plan->hidden_panel), {0}};
     cell_row *row = &step.first_row;
@@ -244,16 +251,44 @@ static void backward_chunk(void *argument, cfund_member member) {
     ptrdiff_t first = group->chunk_rows;
     for (step.step = group->end_step - 1; step.step >= group->first_step; step.step--) {
         first -= step.rows = rows_at(group, step.step);
-        row->sums = group_part(group, pass->input_sums) + first * plan->sum_row;
-        row->hidden_sums = group_part(group, pass->hidden_sums) + first * plan->sum_row +
+        if (pass->pipelined)
+            claim_sums(group, chunk_part(group, pass->input_sums), first, step.rows, -1);
+        if (pass->pipelined && pass->hidden_sums != pass->input_sums)
+            claim_sums(group, chunk_part(group, pass->hidden_sums), first, step.rows, -1);
+        row->sums = chunk_part(group, pass->input_sums) + first * plan->sum_row;
+        row->hidden_sums = chunk_part(group, pass->hidden_sums) + first * plan->sum_row +
                            plan->stages[last].column;
-        row->previous_h = group_part(group, pass->operands[0]) + first * plan->h_row;
-        row->reset_operand = group_part(group, pass->operands[last]) + first * plan->h_row;
-        row->tape = plan->record ? group->tape + first * plan->record : NULL;
+
+        row->reset_h = last ? chunk_part(group, pass->reset_h) + first * plan->h_row : NULL;
+        row->tape = group->tape ? group->tape + first * plan->record : NULL;
         backward_step(&step, member);
     }
-    if (job->gradients->weights) add_weight_gradients(group, member);
+}
+
+static void backward_products(const rnn_group *group, cfund_member member) {
+    const rnn_job *job = group->job;
+    /* The products would fetch the other thread's results a few lines at a time. */
+    const ptrdiff_t count = job->pass.pipelined ? group->chunk_rows * job->plan.sum_row : 0;
+    prefetch_run(chunk_part(group, job->pass.input_sums), 0, count, 0);
+    if (has_hidden_bias(&job->plan))
+        prefetch_run(chunk_part(group, job->pass.hidden_sums), 0, count, 0);
+    if (job->gradients->weights) {
+        gather_operands(group, member);
+        add_weight_gradients(group, member);
+    }
     if (job->gradients->arrays.x.data) write_input_gradients(group, member);
+}
+
+static int previous_chunk(rnn_group *group) {
+    const rnn_job *job = group->job;
+    group->end_step = group->first_step;
+    for (group->chunk_rows = 0; group->first_step > 0; group->first_step--) {
+        const ptrdiff_t rows = rows_at(group, group->first_step - 1);
+        if (group->chunk_rows + rows > job->pass.chunk_rows) break;
+        group->chunk_rows += rows;
+    }
+    if (group->tape) group->tape -= group->chunk_rows * job->plan.record;
+    return group->chunk_rows > 0;
 }
 
 static void backward_group(rnn_group *group) {
@@ -266,17 +301,9 @@ static void backward_group(rnn_group *group) {
         load_state(group, dc + r * plan->h_row, gradients->last_c, r);
         if (group->tape) group->tape += group->length[r] * plan->record;
     }
-    for (group->first_step = group->length[0]; group->first_step > 0;) {
-        group->end_step = group->first_step;
-        group->chunk_rows = 0;
-        for (ptrdiff_t rows; group->first_step > 0 &&
-                             group->chunk_rows + (rows = rows_at(group, group->first_step - 1)) <=
-                                 job->pass.chunk_rows;
-             group->first_step--)
-            group->chunk_rows += rows;
-        if (group->tape) group->tape -= group->chunk_rows * plan->record;
-        cfund_team_run(plan->context->pool, job->pass.team, backward_chunk, group);
-    }
+    static const chunk_work work = {previous_chunk, backward_steps, backward_products, 0};
+    group->first_step = group->length[0];
+    for_each_chunk(group, &work);
     for (ptrdiff_t r = 0; r < group->size; r++) {
         store_state(group, gradients->first_h, dh + r * plan->h_row, r);
         store_state(group, gradients->first_c, dc + r * plan->h_row, r);
@@ -290,6 +317,7 @@ static void backward_task(void *argument, ptrdiff_t task, int worker) {
     (void)worker;
     if (job->gradients->weights)
         fill(task_part(job, task, job->pass.weight_sums), 0, job->plan.packed_size);
+    cut_weights(job, task);
     for_each_group(job, task, backward_group);
 }
 
@@ -308,7 +336,7 @@ static void rnn_backward(rnn_job *job) {
     const rnn_plan *plan = &job->plan;
     cfund_pool *pool = plan->context->pool;
     fill((real *)(job->workspace + job->pass.zeros), 0, most(plan->x_row, plan->sum_row));
-    visit_runs(plan, cut_run, job);
+
     cfund_pool_run(pool, job->pass.workers, plan->layer.directions * plan->shares, backward_task,
                    job);
     if (job->gradients->weights) visit_runs(plan, collect_run, job);

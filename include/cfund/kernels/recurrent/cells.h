@@ -14,10 +14,10 @@ typedef struct {
     real *hidden_sums; /* CFUND_GRU: of the state alone; with two stages: the second's sums */
     real *h, *c;       /* c is an LSTM's cell, or r * h for the second stage of a GRU */
     const real *previous_h;
-    real *tape;          /* NULL in inference */
-    real *y;             /* forward: gets h, unless NULL; backward: holds it */
-    const real *dy;      /* backward */
-    real *reset_operand; /* backward with two stages: gets r * h again */
+    real *tape;     /* NULL in inference */
+    real *y;        /* forward: gets h, unless NULL; backward: holds it */
+    const real *dy; /* backward */
+    real *reset_h;  /* backward with two stages: gets r * h again */
 } cell_row;
 
 CFUND_INLINE vec get_part(const real *block, int part, ptrdiff_t n) {
@@ -175,7 +175,7 @@ CFUND_INLINE void gru_gates_backward(const cell_row *row, ptrdiff_t unit, ptrdif
     const vec dproduct = vload(row->c + unit);
     put_part(row->sums + 2 * unit, 0, n, vmul(dproduct, vmul(h, sigmoid_slope(r))));
     vstore(row->h + unit, vfma(dproduct, r, vload(row->h + unit)));
-    put_part(row->reset_operand + unit, 0, n, vmul(r, h));
+    put_part(row->reset_h + unit, 0, n, vmul(r, h));
 }
 
 /* ---- Choosing among them. `update` and `half` are constants once inlined. ---- */

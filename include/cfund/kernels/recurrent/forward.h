@@ -28,7 +28,7 @@ CFUND_INLINE void update_rows(rnn_update update, int half, const rnn_step *step)
     cell_row row = step->first_row;
     for (ptrdiff_t r = 0, rows = step->rows; r < rows; r++) {
         if (writes_y && (row.y = state_at(group, y, r, step->step)) != NULL)
-            prefetch_run(row.y + units.first, step_bytes(group, y), units.end - units.first);
+            prefetch_run(row.y + units.first, step_bytes(group, y), units.end - units.first, 1);
         ptrdiff_t unit = units.first;
         for (; unit + LANES <= units.end; unit += LANES)
             cell_forward(update, half, &row, unit, LANES);
@@ -62,13 +62,15 @@ static inline const real *direction_weights(const rnn_group *group) {
 }
 
 /* The sums of W x + b, for every row of the chunk. */
-static void project_inputs(const rnn_group *group, cfund_member member, unit_range units) {
+static void project_inputs(const rnn_group *group, cfund_member member) {
     const rnn_plan *plan = &group->job->plan;
+    const unit_range units = forward_units(plan, member);
     real *const x = group_part(group, group->job->pass.x);
     const ptrdiff_t steps = group->end_step - group->first_step, inputs = plan->layer.inputs;
     for (ptrdiff_t i = 0, row = 0; i < steps; row += rows_at(group, group->first_step + i), i++)
         if (member.size == 1 || i * member.size / steps == member.rank)
-            gather_inputs(group, x + row * plan->x_row, group->first_step + i, steps);
+            gather_rows(group, x + row * plan->x_row, plan->x_row, group->job->values->x, inputs,
+                        rows_at(group, group->first_step + i), group->first_step + i, steps);
     meet(member);
     for (const rnn_stage *stage = plan->stages; stage < plan->stages + plan->stage_count; stage++) {
         const panel_product p = {
@@ -77,7 +79,7 @@ static void project_inputs(const rnn_group *group, cfund_member member, unit_ran
             .a = x,
             .a_row = plan->x_row,
             .a_step = 1,
-            .c = group_part(group, group->job->pass.input_sums) + stage->column,
+            .c = chunk_part(group, group->job->pass.input_sums) + stage->column,
             .c_row = plan->sum_row,
         };
         const panel_range range = stage_panels(direction_weights(group) + packed_input(plan, stage),
@@ -120,29 +122,37 @@ static void forward_step(const rnn_step *step, cfund_member member) {
                  step->units.end - first);
 }
 
-static void forward_chunk(void *argument, cfund_member member) {
-    const rnn_group *group = argument;
+static void forward_steps(const rnn_group *group, cfund_member member) {
     const rnn_plan *plan = &group->job->plan;
     const rnn_pass *pass = &group->job->pass;
-    rnn_step step = {
-        group, 0, 0, units_of(plan, member, member.size > 1 ? panel_grain(plan) : 0), {0}};
-    project_inputs(group, member, step.units);
-
+    real *const sums = chunk_part(group, pass->input_sums);
+    rnn_step step = {group, group->first_step, 0, forward_units(plan, member), {0}};
     cell_row *row = &step.first_row;
-    row->sums = group_part(group, pass->input_sums);
     row->c = group_part(group, pass->c);
-    row->tape = plan->record ? group->tape : NULL;
-    for (step.step = group->first_step; step.step < group->end_step; step.step++) {
+    for (ptrdiff_t first = 0; step.step < group->end_step; step.step++, first += step.rows) {
         step.rows = rows_at(group, step.step);
+        if (pass->pipelined) claim_sums(group, sums, first, step.rows, 1);
+        row->sums = sums + first * plan->sum_row;
         row->hidden_sums = plan->layer.cell == CFUND_GRU
                                ? group_part(group, pass->hidden_sums)
                                : row->sums + plan->stages[plan->stage_count - 1].column;
         row->previous_h = state_before(group, step.step);
         row->h = state_before(group, step.step + 1);
+        row->tape = group->tape ? group->tape + first * plan->record : NULL;
         forward_step(&step, member);
-        row->sums += step.rows * plan->sum_row;
-        if (row->tape) row->tape += step.rows * plan->record;
     }
+}
+
+static int next_chunk(rnn_group *group) {
+    const rnn_job *job = group->job;
+    if (group->tape) group->tape += group->chunk_rows * job->plan.record;
+    group->first_step = group->end_step;
+    for (group->chunk_rows = 0; group->end_step < group->length[0]; group->end_step++) {
+        const ptrdiff_t rows = rows_at(group, group->end_step);
+        if (group->chunk_rows + rows > job->pass.chunk_rows) break;
+        group->chunk_rows += rows;
+    }
+    return group->chunk_rows > 0;
 }
 
 static void forward_group(rnn_group *group) {
@@ -154,16 +164,9 @@ static void forward_group(rnn_group *group) {
         load_state(group, state_before(group, 0) + r * plan->h_row, values->first_h, r);
         load_state(group, c + r * plan->h_row, values->first_c, r);
     }
-    for (group->end_step = 0; group->end_step < group->length[0];) {
-        group->first_step = group->end_step;
-        group->chunk_rows = 0;
-        for (ptrdiff_t rows; (rows = rows_at(group, group->end_step)) > 0 &&
-                             group->chunk_rows + rows <= job->pass.chunk_rows;
-             group->end_step++)
-            group->chunk_rows += rows;
-        cfund_team_run(plan->context->pool, job->pass.team, forward_chunk, group);
-        if (group->tape) group->tape += group->chunk_rows * plan->record;
-    }
+    static const chunk_work work = {next_chunk, forward_steps, project_inputs, 1};
+    group->end_step = 0;
+    for_each_chunk(group, &work);
     for (ptrdiff_t r = 0; r < group->size; r++) {
         const real *h = state_before(group, group->length[r]);
         store_state(group, values->last_h, h + r * plan->h_row, r);

@@ -14,6 +14,7 @@ typedef struct {
     int direction;
     ptrdiff_t size, index[RNN_MAX_GROUP], length[RNN_MAX_GROUP];
     ptrdiff_t first_step, end_step, chunk_rows; /* the chunk at hand */
+    ptrdiff_t chunk_offset;                     /* of its copy of the chunk's parts */
     real *tape;                                 /* its first row's record, or NULL */
 } rnn_group;
 
@@ -52,6 +53,10 @@ static inline real *group_part(const rnn_group *group, ptrdiff_t offset) {
     return task_part(group->job, group->task, offset);
 }
 
+static inline real *chunk_part(const rnn_group *group, ptrdiff_t offset) {
+    return group_part(group, group->chunk_offset + offset);
+}
+
 /* A row's place in a first or last state. */
 static inline ptrdiff_t end_state_offset(const rnn_group *group, ptrdiff_t row) {
     const rnn_plan *plan = &group->job->plan;
@@ -81,22 +86,33 @@ static void clear_state_padding(const rnn_group *group, const cfund_sequences *v
     clear_padding(group, view, group->direction * hidden, hidden);
 }
 
-CFUND_INLINE void prefetch_run(const real *at, uintptr_t offset, ptrdiff_t count) {
-    for (size_t i = 0; i < (size_t)count * sizeof(real); i += CFUND_ALIGNMENT)
-        cfund_prefetch((const void *)((uintptr_t)at + offset + i));
+/* Prefetches the elements that lie `offset` bytes from a run. Rows of other threads lie next to
+ * ours in the caller's arrays, and their hardware prefetchers take copies of our lines. */
+CFUND_INLINE void prefetch_run(const real *at, uintptr_t offset, ptrdiff_t count, int to_write) {
+    const uintptr_t start = (uintptr_t)at + offset, end = start + (size_t)count * sizeof(real);
+    for (uintptr_t line = start; line < end; line += CFUND_ALIGNMENT)
+        to_write ? cfund_prefetch_to_write((const void *)line) : cfund_prefetch((const void *)line);
 }
 
-/* Copies one step's inputs to consecutive rows, and prefetches those `ahead` steps on. */
-static void gather_inputs(const rnn_group *group, real *to, ptrdiff_t step, ptrdiff_t ahead) {
-    const rnn_plan *plan = &group->job->plan;
-    const cfund_sequences *x = &group->job->values->x;
-    for (ptrdiff_t row = 0, rows = rows_at(group, step); row < rows; row++, to += plan->x_row) {
-        const real *from = sequence_at(x, time_of(group, row, step), group->index[row]);
-        if (x->strides[2] == 1)
-            copy_run(to, from, plan->layer.inputs);
-        else
-            for (ptrdiff_t i = 0; i < plan->layer.inputs; i++) to[i] = from[i * x->strides[2]];
-        prefetch_run(from, (uintptr_t)ahead * step_bytes(group, x), plan->layer.inputs);
+/* Copies the first `rows` sequences' features at one step to consecutive rows of workspace, and
+ * prefetches those `ahead` steps on. */
+static void gather_rows(const rnn_group *group, real *to, ptrdiff_t to_row, cfund_sequences from,
+                        ptrdiff_t features, ptrdiff_t rows, ptrdiff_t step, ptrdiff_t ahead) {
+    const uintptr_t offset = (uintptr_t)ahead * step_bytes(group, &from);
+    const ptrdiff_t whole = features / LANES * LANES, stride = from.strides[2];
+    for (ptrdiff_t row = 0; row < rows; row++, to += to_row) {
+        const real *at = sequence_at(&from, time_of(group, row, step), group->index[row]);
+        if (stride != 1) {
+            for (ptrdiff_t i = 0; i < features; i++) to[i] = at[i * stride];
+            continue;
+        }
+        for (ptrdiff_t i = 0; i < whole; i += LANES) {
+            vstore(to + i, vload(at + i));
+            cfund_prefetch((const void *)((uintptr_t)(at + i) + offset));
+        }
+        if (whole == features) continue;
+        vstore(to + whole, vload_part(at + whole, features - whole));
+        cfund_prefetch((const void *)((uintptr_t)(at + whole) + offset));
     }
 }
 
@@ -114,16 +130,74 @@ static inline unit_range units_of(const rnn_plan *plan, cfund_member member, ptr
                         least(hidden, grains * (member.rank + 1) / member.size * grain)};
 }
 
-/* The fewest units whose sums fill whole panels in every stage. */
-static inline ptrdiff_t panel_grain(const rnn_plan *plan) {
+/* A part whose sums fill whole panels in every stage. */
+static inline unit_range forward_units(const rnn_plan *plan, cfund_member member) {
     const rnn_stage *first = plan->stages, *last = first + plan->stage_count - 1;
     ptrdiff_t grain = LANES;
-    while (grain * first->gates % first->panel || grain * last->gates % last->panel) grain += LANES;
-    return grain;
+    while (member.size > 1 &&
+           (grain * first->gates % first->panel || grain * last->gates % last->panel))
+        grain += LANES;
+    return units_of(plan, member, grain);
 }
 
 static inline void meet(cfund_member member) {
     if (member.size > 1) cfund_team_meet(member);
+}
+
+/* The two parts of a chunk's work: its steps, and the products that cover all its rows at once. */
+typedef struct {
+    int (*advance)(rnn_group *group); /* moves to the next chunk, if there is one */
+    void (*steps)(const rnn_group *group, cfund_member member);
+    void (*products)(const rnn_group *group, cfund_member member);
+    int products_first;
+} chunk_work;
+
+typedef struct {
+    const chunk_work *work;
+    const rnn_group *entering, *leaving; /* the chunks for the first and the second part; or NULL */
+} chunk_job;
+
+static void run_both_parts(void *argument, cfund_member member) {
+    const chunk_job *job = argument;
+    const chunk_work *work = job->work;
+    (work->products_first ? work->products : work->steps)(job->entering, member);
+    (work->products_first ? work->steps : work->products)(job->entering, member);
+}
+
+/* The steps are task 0, so they stay on the calling thread, whose cache holds their weights. */
+static void run_one_part(void *argument, ptrdiff_t is_products, int worker) {
+    const chunk_job *job = argument;
+    const rnn_group *group =
+        is_products == job->work->products_first ? job->entering : job->leaving;
+    (void)worker;
+    if (group) (is_products ? job->work->products : job->work->steps)(group, CFUND_ALONE);
+}
+
+static void for_each_chunk(rnn_group *group, const chunk_work *work) {
+    const rnn_pass *pass = &group->job->pass;
+    cfund_pool *pool = group->job->plan.context->pool;
+    chunk_job job = {work, group, NULL};
+    group->chunk_offset = group->chunk_rows = 0;
+    if (!pass->pipelined) {
+        while (work->advance(group)) cfund_team_run(pool, pass->team, run_both_parts, &job);
+        return;
+    }
+    rnn_group before;
+    while ((job.entering = work->advance(group) ? group : NULL) != NULL || job.leaving) {
+        cfund_pool_run(pool, job.entering && job.leaving ? 2 : 1, 2, run_one_part, &job);
+        before = *group;
+        job.leaving = job.entering ? &before : NULL;
+        group->chunk_offset = pass->chunk_bytes - group->chunk_offset;
+    }
+}
+
+/* In a pipeline the other thread had the sums last, so a step asks early for a later one's. */
+static inline void claim_sums(const rnn_group *group, const real *sums, ptrdiff_t first,
+                              ptrdiff_t rows, int towards) {
+    const ptrdiff_t stride = group->job->plan.sum_row;
+    first += towards * most(rows, ceil_div(4096, stride * (ptrdiff_t)sizeof(real)));
+    if (first >= 0 && first + rows <= group->chunk_rows)
+        prefetch_run(sums + first * stride, 0, rows * stride, 1);
 }
 
 /* Takes each group of a task through `run`, with its tape at the group's first record. */
@@ -143,7 +217,8 @@ static void for_each_group(const rnn_job *job, ptrdiff_t task, void (*run)(rnn_g
     for (ptrdiff_t i = 0; i < index; i++) rows_before += sequence_length(&plan->batch, i);
 
     for (ptrdiff_t number = first; number < first + plan->groups; number++) {
-        group.tape = job->tape ? (real *)job->tape + rows_before * plan->record : NULL;
+        group.tape =
+            job->tape && plan->record ? (real *)job->tape + rows_before * plan->record : NULL;
         for (group.size = 0; group.size < each + (number < larger); group.size++, index++) {
             const ptrdiff_t length = sequence_length(&plan->batch, index);
             ptrdiff_t place = group.size;

@@ -37,6 +37,7 @@ typedef struct {
     const rnn_plan *plan;
     void (*visit)(const void *job, const gate_run *run);
     const void *job;
+    int first_direction;
 } run_visitor;
 
 /* One task for each block of units in each direction. No run crosses the edge of a vector. */
@@ -45,7 +46,7 @@ static void visit_block(void *argument, ptrdiff_t task, int worker) {
     const rnn_plan *plan = visitor->plan;
     const ptrdiff_t hidden = plan->layer.hidden, blocks = ceil_div(hidden, LANES);
     const ptrdiff_t unit = task % blocks * LANES, units = least(LANES, hidden - unit);
-    gate_run run = {.direction = (int)(task / blocks)};
+    gate_run run = {.direction = visitor->first_direction + (int)(task / blocks)};
     (void)worker;
     for (run.stage = plan->stages; run.stage < plan->stages + plan->stage_count; run.stage++) {
         const rnn_stage *stage = run.stage;
@@ -63,9 +64,9 @@ static void visit_block(void *argument, ptrdiff_t task, int worker) {
 static void visit_runs(const rnn_plan *plan, void (*visit)(const void *, const gate_run *),
                        const void *job) {
     const int directions = plan->layer.directions;
-    run_visitor visitor = {plan, visit, job};
+    run_visitor visitor = {plan, visit, job, 0};
     cfund_pool_run(plan->context->pool,
-                   workers_for(plan->context, (double)(directions * plan->packed_size) / 4),
+                   workers_for(plan->context, (double)(directions * plan->packed_size) / 8),
                    directions * ceil_div(plan->layer.hidden, LANES), visit_block, &visitor);
 }
 
@@ -132,10 +133,6 @@ static inline real *task_part(const rnn_job *job, ptrdiff_t task, ptrdiff_t offs
     return (real *)(job->workspace + task * job->pass.task_bytes + offset);
 }
 
-static inline real *transposed_weights(const rnn_job *job, int direction) {
-    return (real *)(job->workspace + job->pass.transposed) + direction * job->pass.transposed_size;
-}
-
 static void cut_matrix_run(real *panels, ptrdiff_t panel, const gate_run *run, const real *matrix,
                            ptrdiff_t features) {
     for (ptrdiff_t j = 0; j < features; j += panel) {
@@ -148,16 +145,30 @@ static void cut_matrix_run(real *panels, ptrdiff_t panel, const gate_run *run, c
     }
 }
 
+typedef struct {
+    const rnn_job *job;
+    real *transposed;
+} cutting_job;
+
 static void cut_run(const void *argument, const gate_run *run) {
-    const rnn_job *job = argument;
+    const rnn_job *job = ((const cutting_job *)argument)->job;
+    real *to = ((const cutting_job *)argument)->transposed;
     const rnn_plan *plan = &job->plan;
     const cfund_rnn_weights *weights = &job->weights[run->direction];
-    real *to = transposed_weights(job, run->direction);
     if (job->gradients->arrays.x.data)
         cut_matrix_run(to + transposed_input(plan, run->stage), plan->input_panel, run,
                        weights->input, plan->layer.inputs);
     cut_matrix_run(to + transposed_hidden(plan, run->stage), plan->hidden_panel, run,
                    weights->hidden, plan->layer.hidden);
+}
+
+/* Each task cuts its own copy, which costs less than fetching half of it from another core. */
+static void cut_weights(const rnn_job *job, ptrdiff_t task) {
+    const rnn_plan *plan = &job->plan;
+    const cutting_job cutting = {job, task_part(job, task, job->pass.transposed)};
+    run_visitor visitor = {plan, cut_run, &cutting, task >= plan->shares};
+    cfund_pool_run(plan->context->pool, job->pass.team, ceil_div(plan->layer.hidden, LANES),
+                   visit_block, &visitor);
 }
 
 /* Adds up the tasks' sums for one matrix, in their order. Returns the gradient of its bias. */
