@@ -17,9 +17,8 @@ static double vectors(const conv_plan *p, ptrdiff_t count) {
 static double tile_cycles(const conv_plan *p, ptrdiff_t rows, ptrdiff_t vecs, double depth) {
     const double latency = 4, sums = (double)(rows * vecs);
     double loads = (double)(rows + vecs);
-    if (p->algorithm == CONV_PLANAR)
-        loads += p->taps > 1 ? 2.5 * (double)vecs : 0; /* Most straddle two cache lines. */
-
+    /* Vectors of shifted pixels straddle two cache lines. */
+    if (p->algorithm == CONV_PLANAR && p->taps > 1) loads += 4 * (double)vecs;
     return depth * larger(larger(sums, loads) / 2, latency) + sums + 8;
 }
 
@@ -90,7 +89,6 @@ static double task_cycles(const conv_plan *p) {
 
 /* Packing the weights, or clearing and adding up one chunk's sums for them. */
 static double weight_cycles(const conv_plan *p) {
-
     const double count =
         (double)p->matrix.count * (double)weights_per_pair(p) * (double)p->matrix.rows;
     return 3 * count * vectors(p, p->matrix.cols);
