@@ -15,7 +15,7 @@ from cfund.bayes._errors import QueryTooLargeError
 from cfund.bayes._ordering import Order, Scope
 
 _SMALL_STEP = 256  # Below this many entries, a call costs more than its arithmetic.
-_SMALL_STEP_INPUTS = 6
+_SMALL_STEP_INPUTS = 8
 
 
 class Step(NamedTuple):
@@ -28,7 +28,11 @@ class Step(NamedTuple):
 
 
 class Plan:
-    """Variable elimination in a given order, which leaves a factor over `keep`."""
+    """Variable elimination in a given order, which leaves a factor over `keep`.
+
+    With `fuse`, a small step is left to the one that would take its result, which saves a call.
+    `eliminates` then lacks its variable.
+    """
 
     def __init__(
         self,
@@ -37,6 +41,8 @@ class Plan:
         order: Order,
         keep: Scope,
         rows: int = 1,
+        *,
+        fuse: bool = False,
     ) -> None:
         if order.hopeless:
             raise too_large(8 * order.entries[-1])
@@ -47,26 +53,31 @@ class Plan:
         self.constants: list[int] = []  # Slots with no variables, which only scale the answer.
         self.results: list[int] = []
 
+        # A factor waits in the bucket of its first variable to go. The last is that of `keep`.
         last = len(order.cliques)
-        turn = dict.fromkeys(keep, last) | {v: i for i, v in enumerate(order.cliques)}
+        turn = (dict.fromkeys(keep, last) | {v: i for i, v in enumerate(order.cliques)}).__getitem__
         buckets: list[list[int]] = [[] for _ in range(last + 1)]
-
-        def file(slot: int) -> None:
-            scope = self.scopes[slot]
-            (buckets[min(map(turn.__getitem__, scope))] if scope else self.constants).append(slot)
-
-        for slot in range(self.given):
-            file(slot)
-        for bucket, (v, others), entries in zip(
-            buckets, order.cliques.items(), order.entries, strict=False
-        ):
+        for slot, scope in enumerate(scopes):
+            (buckets[min(map(turn, scope))] if scope else self.constants).append(slot)
+        entries = [*order.entries, self._entries(keep)]
+        deferred: list[Scope] = [()] * (last + 1)  # Variables that a bucket sums out for others.
+        for i, (v, others) in enumerate(order.cliques.items()):
+            summed, following = (v, *deferred[i]), self.constants
+            if others:
+                following = buckets[j := min(map(turn, others))]
+                if fuse and len(following) + len(buckets[i]) <= _SMALL_STEP_INPUTS:
+                    fused = entries[j] * self._entries(summed)
+                    if fused * rows < _SMALL_STEP:
+                        following += buckets[i]
+                        entries[j], deferred[j] = fused, deferred[j] + summed
+                        continue
             # One order of axes everywhere lets NumPy merge neighbouring axes into long loops.
-            scope = tuple(sorted(others))
-            file(self._add(self._merge(bucket, entries), scope, (v, *scope), entries))
+            scope, inputs = tuple(sorted(others)), self._merge(buckets[i], entries[i])
+            following.append(self._add(inputs, scope, summed + scope, entries[i]))
             self.eliminates[v] = self.steps[-1]
         if keep:
-            entries = self._entries(keep)
-            self.results.append(self._add(self._merge(buckets[last], entries), keep, keep, entries))
+            inputs = self._merge(buckets[last], entries[last])
+            self.results.append(self._add(inputs, keep, deferred[last] + keep, entries[last]))
 
     def add_marginals(self) -> None:
         """Add the pass back down, with a result for each variable of `eliminates`, in order.

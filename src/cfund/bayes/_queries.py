@@ -41,7 +41,7 @@ class Situation:
     def log_joint(self, targets: Scope) -> Array:
         """Return log P(targets, evidence), with an axis for each target."""
         hidden = tuple(v for v in targets if v not in self.known)
-        plan, factors = self._plan(targets, hidden)
+        plan, factors = self._plan(targets, hidden, fuse=True)
         outcome = sum_product(plan, factors, self.limit)
         logs = outcome.logs[plan.results[0]][..., 0] if hidden else 0.0
         joint = np.full([self.model.sizes[v] for v in targets], -np.inf)
@@ -126,7 +126,9 @@ class Situation:
             states[v] = pick(weights)
         return states
 
-    def _plan(self, wanted: Iterable[int], keep: Scope = ()) -> tuple[Plan, Factors]:
+    def _plan(
+        self, wanted: Iterable[int], keep: Scope = (), *, fuse: bool = False
+    ) -> tuple[Plan, Factors]:
         """Plan a sum over the tables of `wanted`, of the evidence, and of their ancestors.
 
         Any other table sums to 1. An intervention removes its variable's table.
@@ -143,7 +145,7 @@ class Situation:
                 )
             scopes.append(scope)
             tables.append(table)
-        plan = Plan(scopes, model.sizes, choose_order(scopes, model.sizes, keep), keep)
+        plan = Plan(scopes, model.sizes, choose_order(scopes, model.sizes, keep), keep, fuse=fuse)
         return plan, Factors(tables.__getitem__, [model.floors[v] for v in variables])
 
     def _index(self, scope: Scope) -> tuple[int | slice, ...]:
