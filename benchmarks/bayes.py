@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyagrum
 from sklearn.metrics import confusion_matrix
 
@@ -23,6 +24,16 @@ ROWS = 10_000
 PEER_ROWS = 100  # pyAgrum takes one row at a time, so its time is measured on these and scaled.
 QUERIES = 20
 LABELS = 10_000_000
+LABEL_KINDS = {
+    "booleans": ([False, True], np.asarray),
+    "2 integers": ([0, 1], np.asarray),
+    "10 integers": (range(10), np.asarray),
+    "text": (["ill", "well"], np.asarray),
+    "text, pandas": (["ill", "well"], pd.Series),
+    "text, Polars": (["ill", "well"], pl.Series),
+    "text, lists": (["ill", "well"], np.ndarray.tolist),
+    "2 integers, lists": ([0, 1], np.ndarray.tolist),
+}
 
 
 def posteriors(engine, cases):
@@ -98,17 +109,22 @@ def read(path):
     return times.pop("cfund"), times
 
 
-def count_labels(classes, rng):
+def count_labels(classes, column, rng):
+    """Where scikit-learn is slowest, it is timed on a share of the labels, which favours it."""
+    classes = np.array(classes)
+    share = 1 if column is np.asarray and classes.dtype.kind != "U" else 50
     true = rng.integers(len(classes), size=LABELS)
     predicted = np.where(rng.random(LABELS) < 0.9, true, rng.integers(len(classes), size=LABELS))
-    true, predicted = classes[true], classes[predicted]
+    labels = column(classes[true]), column(classes[predicted])
+    peer_labels = [x[: LABELS // share] for x in labels]
     positive = classes[1].item() if len(classes) == 2 else None
-    ours = partial(bayes.ConfusionMatrix.from_labels, true, predicted, positive=positive)
-    matrix = ours()
+    ours = partial(bayes.ConfusionMatrix.from_labels, positive=positive)
+    peer = partial(confusion_matrix, *peer_labels)
+    matrix = ours(*peer_labels)
     counts = [[matrix.tn, matrix.fp], [matrix.fn, matrix.tp]] if positive else matrix.counts
-    check("from_labels", counts, confusion_matrix(true, predicted), 0)
-    times = race({"cfund": ours, "scikit-learn": partial(confusion_matrix, true, predicted)})
-    return times.pop("cfund"), times
+    check("from_labels", counts, peer(), 0)
+    times = race({"cfund": partial(ours, *labels), "scikit-learn": peer})
+    return times["cfund"], {"scikit-learn": times["scikit-learn"] * share}
 
 
 def measure(title, workloads, pattern):
@@ -153,7 +169,6 @@ def run(options):
             tables += network_tables(options, Path(folder))
     else:
         print("The networks are skipped: pass --data, a folder with networks/alarm.bif.gz etc.")
-    kinds = {"booleans": [False, True], "2 integers": [0, 1], "10 integers": range(10)}
     rng = np.random.default_rng(0)
-    workloads = {name: partial(count_labels, np.array(c), rng) for name, c in kinds.items()}
+    workloads = {name: partial(count_labels, *kind, rng) for name, kind in LABEL_KINDS.items()}
     return tables + measure("from_labels, 10 million", workloads, options.rows)

@@ -101,3 +101,16 @@ def test_bad_tables_are_refused():
         Column([10**400], "x").numbers()
     with pytest.raises(TypeError, match="one label in each cell"):
         Column([[1], [2]], "x").categories()
+
+
+@pytest.mark.parametrize("column", [list, pl.Series, lambda x: pl.Series(x).cast(pl.Categorical)])
+@pytest.mark.parametrize("rare", ["b", "rare", None])
+def test_a_label_that_a_sample_misses_is_found(column, rare):
+    cells = ["b"] * 5001 + [rare] + ["a"] * 5000
+    assert decoded(Column(column(cells), "x")) == cells
+
+
+@pytest.mark.parametrize("last", [255, 256, -1, 0.5, "a", None])
+def test_lists_that_start_as_bytes(last):
+    for cells in ([3, 0, last], [*range(256), last]):
+        assert decoded(Column(cells, "x")) == cells

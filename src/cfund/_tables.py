@@ -23,6 +23,7 @@ MISSING = -1
 _SEQUENCES = (list, tuple, range)
 # Types that NumPy lacks, or whose cells may be anything.
 _OBJECT_TYPES = (nw.Object, nw.Decimal, nw.Int128, nw.UInt128, nw.List, nw.Array, nw.Struct)
+_TEXT_TYPES = (nw.String, nw.Categorical, nw.Enum)
 _DENSE_RANGE = 1 << 16  # Integers that span less than this are coded by look-up, without a sort.
 _FEW = 8  # Up to this many labels, comparing the column with each beats a search or a look-up.
 _SAMPLE = 512  # Cells read to guess the labels of a long column.
@@ -221,12 +222,23 @@ def _code_series(series: nw.Series[Any], declared: Sequence[Any]) -> Categories:
         series = nw.from_native(native.cast(native.type.value_type), series_only=True)
     if series.null_count() == len(series):
         return Categories(np.full(len(series), MISSING, np.int8), ())
+    if (
+        series.implementation.is_polars()
+        and series.dtype in _TEXT_TYPES
+        and not series.null_count()
+    ):
+        found = series.gather_every(len(series) // _SAMPLE + 1).unique().to_list()
+        if (few := _code_few(series, found)) is not None:
+            return _in_order(few, found, declared)
     found = series.unique().drop_nulls().to_list()
     coded = series.replace_strict(found, list(range(len(found))), return_dtype=nw.Int32)
     return _in_order(coded.fill_null(MISSING).to_numpy(), found, declared)
 
 
 def _code_objects(cells: Sequence[Any]) -> Categories:
+    if type(cells[0]) is int:
+        with contextlib.suppress(TypeError, ValueError):  # Unless all are integers from 0 to 255.
+            return _code_integers(np.frombuffer(bytearray(cells), np.uint8))
     index: defaultdict[Any, int] = defaultdict(count().__next__)
     try:  # Python fills bytes much faster than NumPy fills an array.
         codes = np.frombuffer(bytearray(map(index.__getitem__, cells)), np.uint8)
@@ -254,13 +266,13 @@ def _code_integers(values: Array) -> Categories:
     return Categories(codes, labels)
 
 
-def _code_few(values: Array, labels: list[Any]) -> Array | None:
+def _code_few(values: Array | nw.Series[Any], labels: list[Any]) -> Array | None:
     """Return each cell's index among `labels`, unless they are many or some cell is not one."""
     if len(labels) > _FEW:
         return None
     codes, matched = np.zeros(len(values), np.int8), 0
     for code, label in enumerate(labels):
-        equal = values == label
+        equal = np.asarray(values == label)
         matched += int(np.count_nonzero(equal))
         codes += equal.view(np.int8) * code
     return codes if matched == len(values) else None
