@@ -36,3 +36,27 @@ TUNED = {
     "unet_3d": Layer((1, 32, 32, 32, 32), (32, 32, 3, 3, 3), 1),
     "cifar_double": Layer((16, 32, 32, 32), (32, 32, 3, 3), 1, dtype="float64"),
 }
+
+# Drawn after the kernels and the cost model were settled.
+UNSEEN = {
+    "vgg_28": Layer((4, 256, 28, 28), (512, 256, 3, 3), 1),
+    "unet_odd": Layer((2, 64, 101, 101), (64, 64, 3, 3)),
+    "hrnet_18": Layer((8, 18, 64, 48), (18, 18, 3, 3), 1),
+    "densenet": Layer((16, 128, 14, 14), (32, 128, 3, 3), 1),
+    "loftr_196": Layer((1, 196, 60, 80), (196, 196, 3, 3), 1),
+    "deeplab_dilated": Layer((2, 256, 33, 33), (256, 256, 3, 3), 4, dilation=4),
+    "alexnet_5": Layer((8, 64, 27, 27), (192, 64, 5, 5), 2),
+    "inception_1x7": Layer((8, 160, 17, 17), (160, 160, 1, 7), (0, 3)),
+    "yolo_down": Layer((2, 32, 160, 160), (64, 32, 3, 3), 1, stride=2),
+    "inception_first": Layer((4, 3, 299, 299), (32, 3, 3, 3), stride=2),
+    "srcnn_last": Layer((4, 32, 85, 85), (1, 32, 5, 5), 2),
+    "bottleneck_1x1": Layer((8, 128, 28, 28), (512, 128, 1, 1)),
+    "regnet_grouped": Layer((8, 216, 28, 28), (216, 24, 3, 3), 1, groups=9),
+    "efficientnet_depthwise": Layer((8, 240, 33, 33), (240, 1, 5, 5), 2, groups=240),
+    "mobilenet_depthwise_down": Layer((8, 72, 56, 56), (72, 1, 3, 3), 1, stride=2, groups=72),
+    "eeg_25": Layer((32, 25, 1, 372), (50, 25, 1, 10)),
+    "spectrogram_129": Layer((16, 129, 200), (128, 129, 3), 1),
+    "hifigan_dilated": Layer((1, 128, 2048), (128, 128, 7), 9, dilation=3),
+    "vnet_5": Layer((1, 16, 24, 40, 40), (16, 16, 5, 5, 5), 2),
+    "fcn_double": Layer((16, 128, 96), (256, 128, 5), 2, dtype="float64"),
+}

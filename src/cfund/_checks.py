@@ -81,7 +81,10 @@ def real(value: Any, name: str, low: float = -math.inf, high: float = math.inf) 
     """Return `value` as a finite float from `low` to `high`, both included."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, got {value!r}")
-    number = float(value)
+    try:
+        number = float(value)
+    except OverflowError:
+        number = math.inf
     if not (math.isfinite(number) and low <= number <= high):
         raise ValueError(f"{name} must be a finite number in [{low:g}, {high:g}], got {value}")
     return number

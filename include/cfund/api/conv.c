@@ -57,7 +57,8 @@ ptrdiff_t cfund_conv_workspace_bytes(const cfund_conv_plan *plan) { return plan-
 ptrdiff_t cfund_conv_packed_bytes(const cfund_conv_plan *plan) { return plan->packed_bytes; }
 
 int cfund_conv_packing(const cfund_conv_plan *plan) {
-    const int axes = plan->winograd.axis[0] * CONV_AXES + plan->winograd.axis[1];
+    const int axes = (plan->winograd.compact * CONV_AXES + plan->winograd.axis[0]) * CONV_AXES +
+                     plan->winograd.axis[1];
     return (axes * WINOGRAD_POINTS + plan->winograd.taps) * (CONV_WINOGRAD + 1) + plan->algorithm;
 }
 

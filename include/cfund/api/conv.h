@@ -99,7 +99,8 @@ struct cfund_conv_plan {
         int taps, outputs; /* along one axis; they add up to WINOGRAD_POINTS + 1 */
         int axis[2];       /* the transformed axes; axis[0] is 0 if there is only one */
         int points;
-        ptrdiff_t terms;                     /* of the phase with the most */
+        int compact;     /* the weights are transformed as they are used; all terms are 3×3 */
+        ptrdiff_t terms; /* of the phase with the most */
         ptrdiff_t tiles_at_once, most_tiles; /* in a round; in a block's last round */
         /* Elements between the points of a transformed tile, between tiles, and between the points
          * of the transformed weights. */

@@ -6,7 +6,9 @@
 #include "cfund/api/conv_layout.h"
 
 #define L2_BYTES (768 << 10)
+#define L3_BYTES (12 << 20)
 #define STREAMED_BYTES_PER_CYCLE 24.0
+#define MEMORY_BYTES_PER_CYCLE 4.0
 
 static double larger(double a, double b) { return a > b ? a : b; }
 
@@ -49,6 +51,12 @@ static double winograd_cycles(const conv_plan *p) {
     const double source_vectors = (double)p->winograd.terms * vectors(p, p->slice_sources);
     const double transforms =
         source_vectors * (3 * points + 6) + vectors(p, p->slice_targets) * (2.5 * points + 6) + 25;
+    if (p->winograd.compact) {
+        const ptrdiff_t at_a_time = p->kernels->tile_sums / WINOGRAD_POINTS;
+        const double steps = (double)(ceil_div(tiles, at_a_time) * WINOGRAD_POINTS * depth);
+        return (double)tiles * transforms +
+               steps * vectors(p, p->slice_targets) * (p->kernels->tile_sums / 2 + 9);
+    }
     const double products = is_gradient(p)
                                 ? product_cycles(p, depth, p->slice_targets, (double)at_once)
                                 : product_cycles(p, at_once, p->slice_targets, (double)depth);
@@ -110,7 +118,12 @@ static double plan_cycles(const conv_plan *p, int source_channels_last, int targ
             (has_gaps && !target_channels_last ? 3 : 1);
     double blocks = 1 / points; /* Those at the far edges are smaller. */
     for (int i = 0; i < CONV_AXES; i++) blocks *= (double)p->axes[i].grid;
-    return blocks * (double)p->slices * (task_cycles(p) + moves + 300) + weight_cycles(p);
+    const double cycles =
+        blocks * (double)p->slices * (task_cycles(p) + moves + 300) + weight_cycles(p);
+    /* Weights that the last cache cannot hold for long come from memory at every call. */
+    const double bytes = (double)p->packed_bias * (double)item_bytes(p);
+    return bytes > L3_BYTES && !is_gradient(p) ? larger(cycles, bytes / MEMORY_BYTES_PER_CYCLE)
+                                               : cycles;
 }
 
 #endif

@@ -108,8 +108,9 @@ static ptrdiff_t winograd_depth(const conv_plan *p) { return p->winograd.terms *
 
 /* Packed weights between one source channel and one target channel. */
 static ptrdiff_t weights_per_pair(const conv_plan *p) {
-    return p->algorithm == CONV_WINOGRAD ? p->phases * p->winograd.points * p->winograd.terms
-                                         : p->taps;
+    return p->algorithm == CONV_WINOGRAD && !p->winograd.compact
+               ? p->phases * p->winograd.points * p->winograd.terms
+               : p->taps;
 }
 
 static void lay_out_weights(conv_plan *p) {
@@ -120,7 +121,7 @@ static void lay_out_weights(conv_plan *p) {
     p->matrix.pitch = round_up(p->matrix.cols, is_planar(p) ? 1 : p->kernels->lanes);
     p->matrix.panel = depthwise ? p->kernels->lanes : panel_cols(p);
     p->matrix.size = p->taps * p->matrix.rows * p->matrix.pitch;
-    if (p->algorithm == CONV_WINOGRAD) {
+    if (p->algorithm == CONV_WINOGRAD && !p->winograd.compact) {
         const ptrdiff_t cols = is_gradient(p) ? p->slice_targets : p->matrix.cols;
         p->winograd.weight_plane = spread(p, winograd_depth(p) * round_up(cols, p->kernels->lanes));
         if (!is_gradient(p))
@@ -143,10 +144,10 @@ static void lay_out_winograd_scratch(conv_plan *p, ptrdiff_t *bytes) {
     p->scratch.terms = reserve(bytes, p->winograd.terms, sizeof(winograd_term));
     p->scratch.runs = reserve(bytes, p->winograd.terms, sizeof(winograd_run));
     p->scratch.planes = reserve(bytes, p->winograd.pitch, tiles * item);
-    if (is_gradient(p)) {
+    if (is_gradient(p) || p->winograd.compact)
         p->scratch.target_planes = reserve(bytes, p->winograd.pitch, tiles * item);
+    if (is_gradient(p))
         p->scratch.sums = reserve(bytes, p->winograd.weight_plane, points * p->slice_groups * item);
-    }
     p->scratch.exact = reserve(bytes, p->slice_sources + targets, WINOGRAD_MOST_OUTPUTS * item);
 }
 

@@ -131,7 +131,11 @@ static void consider_others(candidate *best, const conv_plan *base) {
     for (int taps = 2; taps < WINOGRAD_POINTS && !s->direct; taps++) {
         for (int axes = 1; axes <= 2; axes++) {
             conv_plan p = describe(*base, CONV_WINOGRAD, transposed);
-            if (use_winograd(&p, taps, axes)) consider(best, p, 1, 1);
+            if (!use_winograd(&p, taps, axes)) continue;
+            consider(best, p, 1, 1);
+            p.winograd.compact = taps == 3 && axes == 2 && p.taps == 9 * p.winograd.terms &&
+                                 !p.is_phased && !is_gradient(base);
+            if (p.winograd.compact) consider(best, p, 1, 1);
         }
     }
 }

@@ -4,6 +4,7 @@
  *   depthwise           [phase][vector of channels][tap][channel]
  *   planar, shift-add                [phase][target channel][tap, source channel]
  *   Winograd            [phase][point][panel][term, source channel][target channel]
+ *   compact Winograd    [vector of target channels][term, source channel][tap][target channel]
  *
  * The bias follows the last matrix. */
 #ifndef CFUND_CONV_WEIGHTS_H
@@ -84,13 +85,30 @@ CFUND_INLINE void pack_terms(const weight_strip *s, real *planes, const term_lis
     }
 }
 
+static void pack_compact(const weight_strip *s, const term_list *list) {
+    const conv_plan *p = s->plan;
+    for (ptrdiff_t n = 0; n < list->count; n++) {
+        real *to = s->matrix + (s->panel + s->col) * p->taps * p->sources +
+                   (n * p->sources + s->first_source) * 9 * LANES;
+        for (ptrdiff_t c = 0; c < s->sources; c++) {
+            const real *from = s->turned + (c * p->taps + list->terms[n].weight) * LANES;
+            for (int k = 0; k < 9; k++, to += LANES)
+                vstore(to,
+                       vload(from + (k / 3 * list->weight[0] + k % 3 * list->weight[1]) * LANES));
+        }
+    }
+}
+
 static void pack_winograd(const conv_task *t, const weight_strip *s) {
     const conv_plan *p = t->plan;
     for (ptrdiff_t index = 0; index < p->phases; index++) {
         const block_phase phase = phase_taps(p, index);
         const term_list list = list_terms(t, &phase, NULL);
-        WITH_CONSTANT_SIZES(p, p->winograd.taps, pack_terms, s, s->matrix + first_plane(p, &phase),
-                            &list);
+        if (p->winograd.compact)
+            pack_compact(s, &list);
+        else
+            WITH_CONSTANT_SIZES(p, p->winograd.taps, pack_terms, s,
+                                s->matrix + first_plane(p, &phase), &list);
     }
 }
 

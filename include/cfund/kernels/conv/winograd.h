@@ -2,7 +2,7 @@
 #ifndef CFUND_WINOGRAD_H
 #define CFUND_WINOGRAD_H
 
-#include "cfund/kernels/conv/winograd_tiles.h"
+#include "cfund/kernels/conv/winograd_compact.h"
 
 /* ---- Forward and transposed ---- */
 
@@ -77,41 +77,52 @@ CFUND_NOINLINE void sum_tile_directly(const winograd_block *b, const winograd_ti
                     WIDE, width, t->targets);
 }
 
+/* Each point's product overwrites the source of the point before it, which is in cache. */
+static void multiply_points(const winograd_block *b, const real *weights, real *planes,
+                            ptrdiff_t tiles) {
+    const conv_task *t = b->task;
+    const conv_plan *p = t->plan;
+    const ptrdiff_t depth = p->winograd.terms * p->sources;
+    product job = {.rows = tiles,
+                   .cols = round_up(t->targets, LANES),
+                   .a_row = p->winograd.pitch,
+                   .a_step = 1,
+                   .c_row = p->winograd.pitch};
+    for (int point = 0; point < p->winograd.points; point++) {
+        job.depth = terms_at(b, point) * p->sources;
+        job.unused_rows = depth - job.depth;
+        job.c = planes + point * p->winograd.plane;
+        job.a = job.c + p->winograd.plane;
+        job.b = weights + point * p->winograd.weight_plane + t->packed_target * depth;
+        if (p->streams_weights) job.next_b = job.b + p->winograd.weight_plane;
+        multiply(&job);
+    }
+}
+
 static void winograd_phase(const conv_task *t, const conv_window *w, const block_phase *phase) {
     const conv_plan *p = t->plan;
     const winograd_block b = begin_winograd(t, w, phase);
-    const ptrdiff_t plane = p->winograd.plane, depth = p->winograd.terms * p->sources;
-    const real *packed = t->packed, *phase_weights = packed + first_plane(p, phase);
-    real *planes = CONV_SCRATCH(t, real, planes);
+    real *planes = CONV_SCRATCH(t, real, planes), *transformed = planes + p->winograd.plane;
+    real *products = p->winograd.compact ? CONV_SCRATCH(t, real, target_planes) : planes;
 
     for (ptrdiff_t g = 0; g < t->groups; g++) {
         const ptrdiff_t group = t->first_group + g;
         const real *source = phase_source(w, phase) + g * p->sources;
-        const real *bias = packed + p->packed_bias + group * p->targets + t->packed_target;
+        const real *packed = t->packed + group * p->matrix.size + first_plane(p, phase);
+        const real *bias = t->packed + p->packed_bias + group * p->targets + t->packed_target;
         const real *weights = (const real *)t->call->weights + t->first_target * p->target_stride +
                               group * p->sources * p->targets * p->taps;
         real *out = phase->target.data + g * p->targets;
         for (ptrdiff_t first = 0, count; first < b.tile_count; first += count) {
             winograd_tile *tiles = b.tiles + first;
             count = tiles_in_round(p, b.tile_count - first);
-            /* Each point's product overwrites the source of the point before, which is in cache. */
-            transform_source(&b, tiles, count, source, planes + plane);
-            product job = {.rows = count,
-                           .cols = round_up(t->targets, LANES),
-                           .a_row = p->winograd.pitch,
-                           .a_step = 1,
-                           .c_row = p->winograd.pitch};
-            for (int point = 0; point < p->winograd.points; point++) {
-                job.depth = terms_at(&b, point) * p->sources;
-                job.unused_rows = depth - job.depth;
-                job.a = planes + (point + 1) * plane;
-                job.b = phase_weights + group * p->matrix.size + point * p->winograd.weight_plane +
-                        t->packed_target * depth;
-                job.c = planes + point * plane;
-                if (p->streams_weights) job.next_b = job.b + p->winograd.weight_plane;
-                multiply(&job);
-            }
-            WITH_CONSTANT_SIZES(p, p->winograd.outputs, collect_outputs, &b, tiles, count, planes,
+            transform_source(&b, tiles, count, source, transformed);
+            if (p->winograd.compact)
+                multiply_compact(t, packed + t->packed_target * p->taps * p->sources, transformed,
+                                 products, count);
+            else
+                multiply_points(&b, packed, planes, count);
+            WITH_CONSTANT_SIZES(p, p->winograd.outputs, collect_outputs, &b, tiles, count, products,
                                 bias, out);
             for (ptrdiff_t i = 0; i < count; i++)
                 if (!tiles[i].is_safe) sum_tile_directly(&b, &tiles[i], source, weights, bias, out);
