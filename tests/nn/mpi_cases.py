@@ -88,6 +88,10 @@ def common_errors_reach_every_rank():
     assert_same_state(model, noisy_mlp(0))
     with pytest.raises(ValueError, match="whole of the same data"):
         fit(model, **PLAIN | {"x": X + RANK}, comm=COMM)
+    with pytest.raises(ValueError, match="for epochs rank 1 has 2"):
+        fit(model, **PLAIN, epochs=1 + RANK, comm=COMM)
+    with pytest.raises(ValueError, match="val_loss"):
+        fit(model, **PLAIN, validation=None if RANK else (X, Y), comm=COMM)
     with pytest.raises(ValueError, match="same batches"):
         fit(model, [(X, Y)] * (1 + RANK), loss=nn.cross_entropy, comm=COMM)
 

@@ -140,6 +140,13 @@ def fit(
         stopping = None if patience is None else EarlyStopping(patience, monitor, mode, names)
         if not (callback is None or callable(callback)):
             raise TypeError(f"callback must be a function of the history, got {callback!r}")
+        ranks.check_options(
+            epochs=epochs,
+            truncate=truncate,
+            clip_norm=clip_norm,
+            scores=names,
+            stopping=stopping and vars(stopping),
+        )
         run = _RunState(trainer, rng, checkpoint)
         history, best = run.start(flag(resume, "resume"), names)
 

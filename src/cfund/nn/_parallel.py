@@ -61,8 +61,11 @@ class Alone:
         """Return the loss (NaN if any rank's is not finite) and the sum of the ranks' gradients."""
         return value, grads or {}
 
-    def start_pass(self, first: Batch | None, *settings: object) -> None:
-        """Check that every rank has the same first batch and `settings`."""
+    def check_options(self, **options: object) -> None:
+        """Check that every rank has the same `options`, and trains the same parameters."""
+
+    def start_pass(self, first: Batch | None) -> None:
+        """Check that every rank has the same first batch."""
 
     def end_pass(self) -> None:
         """Check that every rank has run out of batches, and take rank 0's running statistics."""
@@ -167,24 +170,29 @@ class Ranks(Alone):
             self._layout = layout
         return self._parts
 
-    def start_pass(self, first: Batch | None, *settings: object) -> None:
-        arrays = [a for a in (*first.inputs, *first[1:]) if a is not None] if first else []
-        outline = (*settings, list(self.model.parameters()), [a.shape for a in arrays])
-        samples = [a.flat[:: a.size // _VALUES_COMPARED + 1] for a in arrays]
-        views = self._gather("the start of an epoch", (outline, samples))
-        for rank, (outline, samples) in enumerate(views):
-            if outline != views[0][0]:
-                fault = f"rank {rank} has {outline} where rank 0 has {views[0][0]}"
-            elif not all(map(_alike, samples, views[0][1])):
-                fault = f"the values or their order on rank {rank} differ from those on rank 0"
-            else:
-                continue
-            raise self.together(
-                ValueError(
-                    "every rank must pass the same options and the whole of the same data, which "
-                    f"fit divides; but {fault}"
+    def check_options(self, **options: object) -> None:
+        views = self._gather("the start", options | {"parameters": list(self.model.parameters())})
+        for rank, view in enumerate(views):
+            if name := next((name for name in view if view[name] != views[0][name]), None):
+                raise self.together(
+                    ValueError(
+                        f"every rank must pass the same options, but for {name} rank {rank} has "
+                        f"{view[name]} and rank 0 has {views[0][name]}"
+                    )
                 )
-            )
+
+    def start_pass(self, first: Batch | None) -> None:
+        arrays = [a for a in (*first.inputs, *first[1:]) if a is not None] if first else []
+        samples = [a.flat[:: a.size // _VALUES_COMPARED + 1] for a in arrays]
+        views = self._gather("the start of an epoch", ([a.shape for a in arrays], samples))
+        for rank, (shapes, samples) in enumerate(views):
+            if shapes != views[0][0] or not all(map(_alike, samples, views[0][1])):
+                raise self.together(
+                    ValueError(
+                        "every rank must pass the whole of the same data, in the same batches, "
+                        f"which fit divides; but the first batch on rank {rank} is not rank 0's"
+                    )
+                )
 
     def end_pass(self) -> None:
         self._gather("the end of an epoch", None)

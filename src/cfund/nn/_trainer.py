@@ -49,7 +49,7 @@ class Scorer:
         """Yield one pass over `data`, in step with the other ranks."""
         batches = data.batches(shuffle)
         first = next(batches, None)
-        self.ranks.start_pass(first, self.truncate)
+        self.ranks.start_pass(first)
         if first is None:
             raise self.ranks.together(ValueError("the data has yielded no batch with a sample"))
         yield from itertools.chain([first], batches)
