@@ -16,12 +16,16 @@ def new_model(seed):
     """Return a convolution and an LSTM over (N, 2, steps)."""
     rng = np.random.default_rng(seed)
     return nn.Sequential(
-        nn.Conv1d(2, 8, 3, rng=rng), nn.ReLU(), nn.Transpose(1, 2), nn.LSTM(8, 4, rng=rng)
+        nn.Conv1d(2, 8, 3, rng=rng),
+        nn.ReLU(),
+        nn.Transpose(),
+        nn.LSTM(8, 4, batch_first=True, rng=rng),
     )
 
 
 imported = {name.partition(".")[0] for name in sys.modules.keys() - ALREADY_IMPORTED}
-assert imported <= {"cfund", "numpy", *sys.stdlib_module_names}, imported
+others = imported - {"cfund", "numpy", *sys.stdlib_module_names}
+assert all("cython" in name for name in others), others  # Cython's runtime lists itself.
 
 package = Path(cfund.__file__).parent
 assert (package / "py.typed").exists()

@@ -66,7 +66,7 @@ def test_the_example_agrees_with_python(library, tmp_path):
 
     x = np.pad(wave(0.3, 2, 3, 50), [(0, 0), (0, 0), (4, 0)])
     features = np.maximum(cfund.conv(x, wave(0.5, 8, 3, 5)), 0)
-    lstm = nn.LSTM(8, 4, bias=False, dtype=np.float64)
+    lstm = nn.LSTM(8, 4, bias=False, batch_first=True, dtype=np.float64)
     lstm.load_state_dict({"weight_ih_l0": wave(0.7, 16, 8), "weight_hh_l0": wave(1.1, 16, 4)})
     expected = lstm(features.transpose(0, 2, 1))[0][:, -1]
 
