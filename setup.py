@@ -28,13 +28,18 @@ MACROS = [("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")]
 if STABLE_ABI:
     MACROS.append(("Py_LIMITED_API", "0x030B0000"))
 
-# CFLAGS can replace Python's own -O3. Only explicit FMAs are wanted, so that a sum has the same
-# bits in every copy of a loop.
-GNU_FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
-# /GL can leak AVX into baseline code, and `restrict` needs C11.
-MSVC_FLAGS = ["/O2", "/GL-", "/std:c11", "/utf-8"]
-# Other compilers get their target from a pragma in the source.
-MSVC_TARGETS = {"avx2": ["/arch:AVX2"], "avx512": ["/arch:AVX512"]}
+
+def compile_flags(source: str, msvc: bool) -> list[str]:
+    """Return the options for one C file. They come last, so CFLAGS cannot undo them."""
+    prefix = Path(source).stem.partition("_")[0]  # an instruction set, or "" for Cython's output
+    if msvc:
+        # Other compilers get their target from a pragma. /GL could leak it into baseline code.
+        target = [f"/arch:{prefix.upper()}"] if prefix in ("avx2", "avx512") else []
+        return ["/O2", "/GL-", "/std:c11", "/utf-8", *target]
+    # Wrappers and fallback kernels are kept small. Only explicit FMAs are wanted, so that a sum
+    # has the same bits in every copy of a loop.
+    level = "-O2" if prefix in ("", "scalar") else "-O3"
+    return [level, "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
 
 
 def files(*patterns: str) -> list[str]:
@@ -52,14 +57,14 @@ class BuildExtensions(build_ext):
         msvc = compiler.compiler_type == "msvc"
         for extension in self.extensions:
             extension.libraries = [] if msvc else ["m", "pthread"]
+            extension.extra_link_args = [] if msvc else ["-Wl,-x"]  # no local symbols
         if msvc and not compiler.initialized:
             compiler.initialize()
 
         compile_in_turn = compiler.compile
 
         def compile_one(source: str, options: dict[str, object]) -> str:
-            isa = Path(source).stem.partition("_")[0]
-            flags = MSVC_FLAGS + MSVC_TARGETS.get(isa, []) if msvc else GNU_FLAGS
+            flags = compile_flags(source, msvc)
             return compile_in_turn([source], **options | {"extra_postargs": flags})[0]
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
