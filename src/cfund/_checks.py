@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import numbers
 import operator
@@ -61,8 +62,9 @@ def c_ordered(array: Array) -> Array:
 
 def float_dtype(dtype: DTypeLike, name: str = "dtype") -> np.dtype[Any]:
     """Return the dtype that an option names, which must be float32 or float64."""
-    if dtype is not None and np.dtype(dtype) in (FLOAT32, FLOAT64):
-        return FLOAT32 if np.dtype(dtype) == FLOAT32 else FLOAT64
+    with contextlib.suppress(TypeError, ValueError):
+        if dtype is not None and np.dtype(dtype) in (FLOAT32, FLOAT64):
+            return FLOAT32 if np.dtype(dtype) == FLOAT32 else FLOAT64
     raise TypeError(f"{name} must be float32 or float64, got {dtype!r}")
 
 
@@ -75,6 +77,13 @@ def integer(value: Any, name: str, minimum: int = 1) -> int:
     if value >= 2**62:
         raise ValueError(f"{name} must be below 2**62, got {value}")
     return operator.index(value)
+
+
+def axis_index(value: Any, name: str, ndim: int) -> int:
+    """Return the place, from 0, of an axis that may count from the end."""
+    if not -ndim <= integer(value, name, -(2**62)) < ndim:
+        raise ValueError(f"{name} must name one of the array's {ndim} axes, got {value}")
+    return int(value) % ndim
 
 
 def real(value: Any, name: str, low: float = -math.inf, high: float = math.inf) -> float:

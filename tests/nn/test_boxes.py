@@ -1,5 +1,7 @@
 """The operations that join layers inside a custom forward."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -92,3 +94,50 @@ def test_shape_layers():
         nn.Unflatten(1, (2, -1))(x)
     with pytest.raises(ValueError, match="start_dim"):
         nn.Flatten()(np.ones(3))
+
+
+def test_a_loop_over_steps_shares_one_gradient_and_leaves_dy_alone():
+    model = Custom(lambda _, x: nn.stack([x[:, t] * x[:, t - 1] for t in range(4)], 1) + x)
+    assert_gradients(model, normal(2, 4, 3))
+    dy = np.ones(3)
+    dx, _ = Custom(lambda _, x: x[0] + x[[1, 1, 2]] + x).vjp(np.zeros(3))[1](dy)
+    assert (dx.tolist(), dy.tolist()) == ([4, 3, 2], [1, 1, 1])
+
+
+@pytest.mark.parametrize("source", ["parameters", "state_dict"])
+def test_parameters_keep_their_gradients_however_they_are_read(source):
+    model = Custom(lambda self, x: x * getattr(self, source)()["gain"][::-1], gain=ROW)
+    assert_gradients(model, normal(3, 4))
+
+
+@pytest.mark.parametrize(
+    "use", [lambda x, w: x * w, lambda x, w: x + w[None], lambda x, w: nn.concat([x, w])]
+)
+def test_arrays_in_a_list_are_not_left_untrained_silently(use):
+    with pytest.raises(TypeError, match=r"Custom\.gains .* neither trained nor saved"):
+        Custom(lambda self, x: use(x, self.gains[0]), gains=[normal(4)]).vjp(ROW)
+    assert_gradients(Custom(lambda self, x: use(x, self._gains[0]), _gains=[normal(4)]), ROW)
+
+
+def test_a_custom_module_that_the_model_does_not_hold_is_refused():
+    stray = Custom(lambda self, x: x * self.gain, gain=ROW)
+    model = Custom(lambda _, x: stray(x))
+    with pytest.raises(ValueError, match="gradients would be lost"):
+        model.vjp(ROW)
+    stray.freeze()
+    assert_gradients(model, ROW)
+
+
+def test_an_output_that_could_hide_boxes_is_refused():
+    with pytest.raises(TypeError, match="got SimpleNamespace"):
+        Custom(lambda _, x: SimpleNamespace(y=x)).vjp(ROW)
+
+
+def test_a_custom_module_takes_what_numpy_takes():
+    double = Custom(lambda _, x: x + x)
+    assert double([1.0, 2.0]).tolist() == double.vjp([1.0, 2.0])[0].tolist() == [2, 4]
+    with pytest.raises(TypeError, match="masked"):
+        double(np.ma.ones(2))
+    join, parts = Custom(lambda _, x: nn.concat(x)), [np.ones(1), np.ones(2)]
+    dx, _ = join.vjp(parts)[1](join(parts) * [1, 2, 3])
+    assert [part.tolist() for part in dx] == [[1], [2, 3]]

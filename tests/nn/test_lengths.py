@@ -40,6 +40,12 @@ MODELS = {
     "strided": lambda: [conv(3, 2, 1), nn.Tanh(), conv(2, 2), nn.Sigmoid(), conv(3, padding=1)],
     "same": lambda: [conv(4, 3, "same"), conv(2, 1, "same")],
     "reflect": lambda: [conv(3, 1, 2, padding_mode="reflect"), conv(3, padding="causal")],
+    "causal modes": lambda: [
+        conv(3, 1, "causal", padding_mode=m) for m in ("circular", "replicate")
+    ],
+    "max, then mixed": lambda: [
+        *(nn.MaxPool1d(3, 2, 1), nn.Transpose(), nn.Linear(3, 2, **F64), nn.Transpose())
+    ],
     "circular": lambda: [nn.Sigmoid(), conv(3, 2, 1, padding_mode="circular")],
     "transposed": lambda: [nn.Sigmoid(), nn.ConvTranspose1d(3, 2, 4, 2, 1, **F64)],
     "max": lambda: [conv(1), nn.MaxPool1d(3, 2, 1, ceil_mode=True), nn.ReLU()],
@@ -182,3 +188,10 @@ def test_what_would_depend_on_the_padding_is_refused(layers, message):
 def test_bad_lengths_are_refused(lengths):
     with pytest.raises((TypeError, ValueError), match="lengths must"):
         nn.Sequential(conv(1))(normal(3, 3, 15), lengths=lengths)
+
+
+@pytest.mark.parametrize("layer", [nn.ReLU(), nn.Dropout1d()])
+def test_a_stepwise_layer_alone_does_not_guess_between_time_and_channels(layer):
+    with pytest.raises(ValueError, match="cannot tell whether time"):
+        layer(np.ones((2, 8, 5)), lengths=[5, 3])
+    assert layer(np.ones((2, 1, 5)), lengths=[5, 3])[1].tolist() == [[1, 1, 1, 0, 0]]

@@ -104,3 +104,22 @@ def test_children_by_name_position_and_slice():
         nn.Sequential(nn.ReLU)
     with pytest.raises(ValueError, match="'forward'"):
         nn.Sequential(forward=first)
+
+
+def test_editing_a_model_as_in_pytorch():
+    model = nn.Sequential(nn.Tanh(), nn.Conv1d(1, 1, 1), nn.BatchNorm1d(1), nn.MaxPool1d(2))[1:]
+    x = np.arange(8.0).reshape(2, 1, 4)
+    model.append(nn.Flatten())(x)
+    model[0].weight, model[0].bias, model[2].stride = [[[2]]], None, 1
+    model[1].track_running_stats = False
+    assert list(model.vjp(x)[1](np.ones((2, 3)))[1]) == ["1.weight", "2.weight", "2.bias"]
+    assert model[1].running_mean == 0
+    del model[1]
+    assert model(x).tolist() == [[2, 4, 6], [10, 12, 14]]
+    with pytest.raises(AttributeError, match=r"model\.vjp\(x\) trains"):
+        model.eval()
+
+
+def test_an_error_names_the_layer():
+    with pytest.raises(ValueError, match=r"The layer is Conv1d\(5, 2"):
+        nn.Sequential(nn.Conv1d(1, 4, 1), nn.Conv1d(5, 2, 1))(np.ones((1, 1, 3)))

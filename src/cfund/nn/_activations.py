@@ -6,20 +6,21 @@ from collections.abc import Callable
 from typing import ClassVar
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
 from cfund import _layers
 from cfund._cfund_core import retain, seal
-from cfund._checks import Array, flag, integer, one_of, real
+from cfund._checks import Array, axis_index, flag, integer, one_of, real
 from cfund.nn._layer import Backward, Layer, Mode, Time
 from cfund.nn._steps import Steps, TimeAxisError
 
 _KERNEL_THRESHOLD = 20.0  # Of Softplus.
+_LARGEST = float(np.finfo(np.float32).max)  # Of an option, which must fit either precision.
 
 
 class Activation(Layer):
     """A function of each element, with its kernel in C."""
 
+    stepwise = True
     _time = Time.ELEMENTS
     _kernel: ClassVar[str]
     _keeps_output: ClassVar[bool] = False  # Whether the output settles the slope.
@@ -74,7 +75,7 @@ class LeakyReLU(Activation):
 
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
         super().__init__(inplace)
-        self.negative_slope = real(negative_slope, "negative_slope")
+        self.negative_slope = real(negative_slope, "negative_slope", -_LARGEST, _LARGEST)
 
     def _activation(self) -> tuple[str, float]:
         return self._kernel, self.negative_slope
@@ -94,7 +95,7 @@ class ELU(Activation):
 
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
         super().__init__(inplace)
-        self.alpha = real(alpha, "alpha")
+        self.alpha = real(alpha, "alpha", -_LARGEST, _LARGEST)
 
     def _activation(self) -> tuple[str, float]:
         return self._kernel, self.alpha
@@ -164,8 +165,8 @@ class Softplus(Activation):
     _kernel = "softplus"
 
     def __init__(self, beta: float = 1.0, threshold: float = _KERNEL_THRESHOLD) -> None:
-        self.beta = real(beta, "beta")
-        self.threshold = real(threshold, "threshold")
+        self.beta = real(beta, "beta", -_LARGEST, _LARGEST)
+        self.threshold = real(threshold, "threshold", -_LARGEST, _LARGEST)
         if self.beta == 0:
             raise ValueError("beta must not be zero")
 
@@ -214,7 +215,7 @@ class Softmax(Layer):
     def _axis(self, ndim: int) -> int:
         if self.dim is None and ndim > 2:
             raise ValueError(f"dim must name the axis of the classes, since x has {ndim} axes")
-        return normalize_axis_index(-1 if self.dim is None else self.dim, ndim, "dim")
+        return axis_index(-1 if self.dim is None else self.dim, "dim", ndim)
 
     def _check_time(self, steps: Steps, ndim: int) -> Steps:
         if self._axis(ndim) in (steps.axis, steps.batch):

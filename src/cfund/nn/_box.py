@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from cfund._cfund_core import empty_like, retain, seal
-from cfund._checks import Array, as_array
-from cfund.nn._run import Node, Pullback, Run, add
+from cfund._checks import Array, as_array, axis_index
+from cfund.nn._run import Gradient, Node, Patch, Pullback, Run, add
 from cfund.nn._steps import Shape, Steps
 
 
@@ -21,7 +21,7 @@ class Unsupported(TypeError, AttributeError):
 class Box:
     """An array on its way through a model, with its place on the tape and its time axis."""
 
-    __slots__ = ("is_masked", "node", "run", "steps", "value")
+    __slots__ = ("is_masked", "node", "owns_value", "run", "steps", "value")
 
     def __init__(
         self, run: Run, value: Array, node: Node = None, steps: Steps | None = None
@@ -31,6 +31,7 @@ class Box:
         self.node = node
         self.steps = steps
         self.is_masked = False
+        self.owns_value = False  # Nothing else reads its padding, which may be overwritten.
 
     @property
     def shape(self) -> Shape:
@@ -66,7 +67,9 @@ class Box:
     def __repr__(self) -> str:
         return f"Box({self.value!r})"
 
-    def derive(self, value: Array, pullback: Callable[[Array], Array], steps: Steps | None) -> Box:
+    def derive(
+        self, value: Array, pullback: Callable[[Array], Gradient], steps: Steps | None
+    ) -> Box:
         """Return a box for `value`, which was computed from this one alone."""
         (node,) = self.run.record((self.node,), lambda dy: (pullback(dy),))
         return Box(self.run, value, node, steps)
@@ -80,13 +83,17 @@ class Box:
                 raise
             return None
 
-    def masked(self) -> Box:
-        """Return this box with zeros on its padding, through which no gradient passes."""
+    def masked(self, fill: float = 0) -> Box:
+        """Return this box with `fill` on its padding, through which no gradient passes."""
         steps = self.binding
-        if steps is None or self.is_masked or not steps.is_padded(self.shape):
+        if steps is None or (self.is_masked and not fill) or not steps.is_padded(self.shape):
             return self
-        box = self.derive(finished(self.run, steps.zeroed(self.value)), steps.zeroed, steps)
-        box.is_masked = True
+        if self.owns_value and not fill:
+            steps.filled(self.value, in_place=True)
+            self.is_masked = True
+            return self
+        box = self.derive(finished(self.run, steps.filled(self.value, fill)), steps.filled, steps)
+        box.is_masked = not fill
         return box
 
     # ---- Moving elements ----
@@ -128,17 +135,8 @@ class Box:
             box, key = self._from_true_ends(_one_item_per_axis(key, self.ndim))
             value = np.asarray(box.value[key])
             steps = box.follow(lambda steps: steps.indexed(key))
-        shape, repeats = box.shape, any(isinstance(item, np.ndarray) for item in key)
-
-        def pullback(dy: Array) -> Array:
-            dx = np.zeros(shape, dy.dtype)
-            if repeats:
-                np.add.at(dx, key, dy)
-            else:
-                dx[key] = dy
-            return dx
-
-        return box.derive(value, pullback, steps)
+        shape = box.shape
+        return box.derive(value, lambda dy: Patch(shape, key, dy), steps)
 
     def _from_true_ends(self, key: tuple[Any, ...]) -> tuple[Box, tuple[Any, ...]]:
         """Make an index such as ``y[:, -1]`` count from the end of each sequence, not the batch."""
@@ -257,7 +255,7 @@ _ARITHMETIC = (np.add, np.subtract, np.multiply)
 def boxed(run: Run, x: Any, name: str = "x") -> Box:
     """Return `x` as a box of `run`; an array is a constant."""
     if not isinstance(x, Box):
-        return Box(run, as_array(x, name))
+        return Box(run, run.constant(as_array(x, name)))
     if x.run is not run:
         raise ValueError(f"{name} was kept from another call of the model, whose tape has ended")
     return x
@@ -349,7 +347,7 @@ def _sum_to(shape: Shape, gradient: Array) -> Array:
 def _arithmetic(ufunc: np.ufunc, left: Any, right: Any) -> Box:
     run = (left if isinstance(left, Box) else right).run
     left, right = _masked_alike(run, (left, right))
-    nodes = [boxed(run, x).node if isinstance(x, Box) else None for x in (left, right)]
+    nodes = [None if type(x) in (int, float) else boxed(run, x).node for x in (left, right)]
     a, b = _operand(left), _operand(right)
     both_arrays = isinstance(a, np.ndarray) and isinstance(b, np.ndarray)
     value = add(a, b) if ufunc is np.add and both_arrays else np.asarray(ufunc(a, b))
@@ -371,6 +369,16 @@ def _arithmetic(ufunc: np.ufunc, left: Any, right: Any) -> Box:
     return Box(run, finished(run, value), run.record(nodes, pullback)[0], steps)
 
 
+def _parts(arrays: Any) -> list[Any]:
+    """Return the boxes and arrays that are to be joined."""
+    if not isinstance(arrays, Iterable) or getattr(arrays, "ndim", 1) == 0:
+        raise TypeError(f"arrays must be a list of arrays, got {type(arrays).__name__}")
+    parts = [x if isinstance(x, Box) else as_array(x, "arrays") for x in arrays]
+    if not parts:
+        raise ValueError("arrays must hold at least one array, got none")
+    return parts
+
+
 def concat(arrays: Sequence[Any], axis: int = 0) -> Any:
     """Join arrays along an existing axis, inside a module's `forward` or outside it.
 
@@ -387,13 +395,16 @@ def concat(arrays: Sequence[Any], axis: int = 0) -> Any:
     >>> nn.concat([np.ones((2, 3)), np.ones((2, 1))], axis=1).shape
     (2, 4)
     """
-    arrays = list(arrays)
+    arrays = _parts(arrays)
+    axis = axis_index(axis, "axis", arrays[0].ndim)
+    if len({(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in arrays}) > 1:
+        shapes = [x.shape for x in arrays]
+        raise ValueError(f"arrays must agree on every axis but {axis}, got shapes {shapes}")
     run = next((x.run for x in arrays if isinstance(x, Box)), None)
     if run is None:
-        return np.concatenate([as_array(x, "arrays") for x in arrays], axis)
+        return np.concatenate(arrays, axis)
     boxes = _masked_alike(run, [boxed(run, x, "arrays") for x in arrays])
     value = np.concatenate([box.value for box in boxes], axis)
-    axis = normalize_axis_index(axis, value.ndim)
     places = [None if i == axis else i for i in range(value.ndim)]
     steps = _joined_steps(boxes, lambda _, steps: steps.moved(places, "join along"))
     _check_timeless(boxes, steps, value.ndim)
@@ -419,9 +430,9 @@ def stack(arrays: Sequence[Any], axis: int = 0) -> Any:
     >>> nn.stack([np.ones(3), np.zeros(3)], axis=1).shape
     (3, 2)
     """
-    arrays = [x if isinstance(x, Box) else as_array(x, "arrays") for x in arrays]
+    arrays = _parts(arrays)
     shapes = {x.shape for x in arrays}
     if len(shapes) != 1:
-        raise ValueError(f"arrays must be one or more of the same shape, got {sorted(shapes)}")
-    axis = normalize_axis_index(axis, arrays[0].ndim + 1)
+        raise ValueError(f"arrays must have the same shape, got {sorted(shapes)}")
+    axis = axis_index(axis, "axis", arrays[0].ndim + 1)
     return concat([x[(slice(None),) * axis + (None,)] for x in arrays], axis)

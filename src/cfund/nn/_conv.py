@@ -82,13 +82,16 @@ class _Convolution(FilterLayer):
     def _passes_end(self) -> bool:
         options = self._options
         pads_after = options.padding == "same" or options.pads((1,), self._kernel)[0][1] > 0
-        return options.transposed or pads_after
+        wraps = options.padding_mode in ("reflect", "circular")  # Its start may need the end.
+        return options.transposed or pads_after or wraps
 
-    def _pads_with_zeros(self) -> bool:
+    def _neutral_padding(self) -> float | None:
+        return 0 if self._options.padding_mode == "zeros" else None
+
+    def _length_period(self) -> int:
         options = self._options
         # With a stride, the cells that "same" puts before a sequence depend on its length.
-        shifts = options.padding == "same" and options.stride != (1,) and not options.transposed
-        return options.padding_mode == "zeros" and not shifts
+        return options.stride[0] if options.padding == "same" and not options.transposed else 1
 
     def extra_repr(self) -> str:
         """Return the sizes, and the options that are not at their defaults."""

@@ -35,6 +35,7 @@ class Dropout(Layer):
     array([0., 2.])
     """
 
+    stepwise = True
     _time = Time.ELEMENTS
 
     def __init__(self, p: float = 0.5, inplace: bool = False, *, rng: Seed = None) -> None:
@@ -44,7 +45,7 @@ class Dropout(Layer):
 
     def _mask(self, x: Array, key: int) -> Callable[[Array], Array]:
         """Return the function that applies a mask. The key stands for it, so none is stored."""
-        rate = self.p
+        rate = real(self.p, "p", 0, 1)
         return lambda values: _layers.dropout(values, rate, key)
 
     def _infer(self, x: Array) -> Array:

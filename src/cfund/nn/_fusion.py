@@ -79,8 +79,13 @@ def run_stages(run: Run | None, stages: Sequence[Stage], x: Any) -> Any:
                 x = layer(x)
                 if isinstance(layer, SequenceLayer) and isinstance(x, tuple):
                     x = x[0]
-        elif run is None:
-            x = worker._infer(worker._input(x), **fusion)
-        else:
-            x = worker._trace(run, x, fusion)
+            continue
+        try:
+            if run is None:
+                x = worker._infer(worker._input(x), **fusion)
+            else:
+                x = worker._trace(run, x, fusion)
+        except (TypeError, ValueError) as error:
+            error.add_note(f"The layer is {worker!r}.")  # No frame of the traceback tells.
+            raise
     return x

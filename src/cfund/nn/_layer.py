@@ -77,7 +77,7 @@ class BuiltIn(Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         old, shape = self._arrays.get(name), self._shape_of(name)
-        if shape is not None and (old is not None or value is not None):
+        if shape is not None and (value is not None or (old is not None and name != "bias")):
             dtype = np.dtype(self.dtype) if old is None else old.dtype
             if not (type(value) is np.ndarray and (value.shape, value.dtype) == (shape, dtype)):
                 value = converted(value, name, shape, dtype)
@@ -110,7 +110,7 @@ class BuiltIn(Module):
         """Return the names and nodes of the parameters whose gradients `run` needs."""
         if not run.recording or self._frozen or not self._arrays:
             return [], []
-        arrays = {name: a for name, a in self._arrays.items() if name not in self._buffers}
+        arrays = self._own_parameters()
         pairs = zip(arrays, parameter_nodes(run, self, arrays), strict=True)
         needed = {name: node for name, node in pairs if node is not None}
         return list(needed), list(needed.values())
@@ -156,12 +156,16 @@ class Layer(BuiltIn):
         """Tell whether a window can reach past the last step of a sequence."""
         return True
 
-    def _pads_with_zeros(self) -> bool:
-        """Tell whether zeros after a sequence leave its outputs as they were.
+    def _neutral_padding(self) -> float | None:
+        """Return a value that can follow a sequence and leave its outputs as they were.
 
-        If so, a padded batch takes one call. If not, each length takes its own.
+        With one, a padded batch takes one call. With none, each length takes its own.
         """
-        return not self._passes_end()
+        return None
+
+    def _length_period(self) -> int:
+        """Return the number that the count of such neutral steps must be a multiple of."""
+        return 1
 
     def _stream(self, run: Run, x: Box, fusion: Fusion) -> Box:
         """Do `_advance` on a box, for a layer that overrides that and `_stream_fault`."""
@@ -244,14 +248,20 @@ class Layer(BuiltIn):
         if steps.streaming:
             return self._stream(run, box, fusion)
         after = self._steps_after(steps)
-        if not steps.binding or not steps.is_padded(box.shape):
+        if not (steps.binding and steps.is_padded(box.shape) and self._passes_end()):
             return self._apply(run, box, after, fusion)
-        if self._pads_with_zeros():
-            return self._apply(run, box.masked() if self._passes_end() else box, after, fusion)
-        size = self._output_length(box.shape[-1])
-        assert steps.lengths is not None
-        usable = steps.lengths if after is None else steps.lengths[after.lengths != 0]
-        shortest = int(usable[usable > 0].min(initial=box.shape[-1]))
+        self._input(box.value[:0])  # Integers are refused before they are filled.
+        fill, period, total = self._neutral_padding(), self._length_period(), box.shape[-1]
+        if fill is not None and period == 1:
+            y = self._apply(run, box.masked(fill), after, fusion)
+            return y.masked() if fill else y  # An infinity would spoil the next layer's gradient.
+        lengths = steps.lengths
+        assert lengths is not None
+        if fill is not None:
+            lengths, box = total - (total - lengths) % period, box.masked(fill)
+            box = Box(run, box.value, box.node, steps._replace(lengths=lengths))
+        usable = lengths if after is None else lengths[after.lengths != 0]
+        shortest, size = int(usable[usable > 0].min(initial=total)), self._output_length(total)
         y = by_length(box, lambda part: self._apply(run, part, None, fusion), size, shortest)
         return Box(run, y.value, y.node, after)
 
@@ -288,7 +298,9 @@ class Layer(BuiltIn):
         names, nodes = self._sources(run)
         training = run.training and not self._frozen
         if x.node is None and not nodes and not training and lengths is None:
-            return Box(run, outside_run(self._infer, array, **fusion), None, steps)
+            box = Box(run, outside_run(self._infer, array, **fusion), None, steps)
+            box.owns_value = not run.recording and box.value is not array
+            return box
         mode = Mode(training, x.node is not None, bool(nodes), run.rng, lengths)
         y, backward = outside_run(self._vjp, array, mode, **fusion)
         if not run.recording:

@@ -12,7 +12,7 @@ from cfund._checks import Array, Seed, as_array, flag
 from cfund.nn import _slots
 from cfund.nn._box import Box
 from cfund.nn._run import current_run
-from cfund.nn._trace import accepts, call, trace
+from cfund.nn._trace import accepts, as_input, call, trace
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -88,7 +88,7 @@ class Module:
 
     @classmethod
     def _user_defines(cls, method: str) -> bool:
-        return not getattr(getattr(cls, method), "__module__", "").startswith("cfund.nn.")
+        return not str(getattr(getattr(cls, method), "__module__", "")).startswith("cfund.nn.")
 
     # ---- Running ----
 
@@ -109,6 +109,8 @@ class Module:
             if kwargs["lengths"] is not None:
                 return trace(self, args, kwargs).output
             del kwargs["lengths"]
+        if args and type(args[0]) is not np.ndarray and not _holds_arrays(args[0]):
+            args = (as_input(args[0]), *args[1:])
         return self.forward(*args, **kwargs)
 
     def vjp(
@@ -172,12 +174,16 @@ class Module:
 
     def parameters(self) -> dict[str, Array]:
         """Return the parameters that are not frozen, with the keys of `vjp`'s gradients."""
-        return {name: slot.value for name, slot in _slots.slots(self).items() if slot.trainable}
+        found = _slots.slots(self).items()
+        return {name: _tracked(slot.value) for name, slot in found if slot.trainable}
+
+    def _own_parameters(self) -> dict[str, Array]:
+        return {name: a for name, a in self._arrays.items() if name not in self._buffers}
 
     def state_dict(self) -> dict[str, Array]:
         """Return every parameter and buffer under PyTorch's keys, as read-only arrays."""
         return {
-            f"{prefix}.{name}" if prefix else name: array
+            f"{prefix}.{name}" if prefix else name: _tracked(array)
             for prefix, module in _slots.walk(self)
             for name, array in module._arrays.items()
         }
@@ -197,6 +203,8 @@ class Module:
 
     def register_buffer(self, name: str, array: ArrayLike) -> None:
         """Add an array that is saved with the parameters but not trained."""
+        if not isinstance(name, str) or not name or "." in name:
+            raise ValueError(f"name must be text with no dot, got {name!r}")
         self._store(name, as_array(array, name))
         self._buffers.add(name)
 
@@ -230,6 +238,11 @@ class Module:
     def __setattr__(self, name: str, value: Any) -> None:
         if hasattr(getattr(type(self), name, None), "__set__"):  # A property decides for itself.
             super().__setattr__(name, value)
+        elif name in self._arrays and isinstance(value, Box) and value.node is not None:
+            raise TypeError(
+                f"{name} is a parameter or a buffer, as is any array of floats in an attribute; "
+                f"to keep a value from inside forward, call it _{name}"
+            )
         elif name in self._arrays and value is not None:
             array, dtype = as_array(value, name), self._arrays[name].dtype
             self._store(name, array.astype(dtype, casting="same_kind", copy=False))
@@ -252,13 +265,13 @@ class Module:
 
     def __getattr__(self, name: str) -> Any:
         array = vars(self).get("_arrays", {}).get(name)
-        if array is None:
-            return super().__getattribute__(name)
-        run = current_run()
-        if run is not None and (node := run.parameters.get(id(array))) is not None:
-            # A box, so that no use escapes the tape. Its gradient is copied, as it may be `dy`.
-            return Box(run, array, node).derive(array, np.array, None)
-        return array
+        if array is not None:
+            return _tracked(array)
+        if name in ("train", "eval", "zero_grad"):
+            raise AttributeError(
+                f"{name}() is not needed: model(x) infers, and model.vjp(x) trains"
+            )
+        return super().__getattribute__(name)
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *self._arrays]
@@ -291,6 +304,18 @@ class Module:
             return f"{type(self).__name__}({self.extra_repr()})"
         body = "\n".join(filter(None, [self.extra_repr(), *lines])).replace("\n", "\n  ")
         return f"{type(self).__name__}(\n  {body}\n)"
+
+
+def _tracked(array: Array) -> Any:
+    """Return a parameter as a box while it is being differentiated, so that no use escapes."""
+    run = current_run()
+    if run is None or (node := run.parameters.get(id(array))) is None:
+        return array
+    return Box(run, array, node).derive(array, np.array, None)  # A copy: the gradient may be `dy`.
+
+
+def _holds_arrays(x: Any) -> bool:
+    return isinstance(x, list) and any(isinstance(item, np.ndarray) for item in x)
 
 
 def _modules_in(name: str, value: Any) -> Iterator[tuple[str, Module]]:

@@ -115,7 +115,7 @@ class _BatchNorm(_Normalization):
     def _vjp(self, x: Array, mode: Mode, relu: bool = False) -> tuple[Array, Backward]:
         call, count = self._normalization(retain(x), mode.training, mode.lengths, relu)
         y = seal(call.forward())
-        if mode.training and count and "running_mean" in self._arrays:
+        if mode.training and count and self.track_running_stats and "running_mean" in self._arrays:
             self._track(call.mean, call.variance * (count / (count - 1)))
 
         def backward(dy: Array) -> tuple[Array | None, Grads]:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from cfund._checks import flag, integer, per_axis
 from cfund._layers import Resampling
 from cfund.nn._layer import Time
 from cfund.nn._resampling import LONGEST_AXIS, Axes, Resampler, Sizes
+
+_PER_AXIS = ("kernel_size", "stride", "padding", "dilation")
 
 
 def _refuse_indices(return_indices: bool) -> None:
@@ -17,6 +20,11 @@ def _refuse_indices(return_indices: bool) -> None:
 
 
 class _SlidingPool(Resampler):
+    kernel_size: Axes
+    stride: Axes
+    padding: Axes
+    dilation: Axes
+
     def __init__(
         self,
         kernel_size: Sizes,
@@ -25,16 +33,20 @@ class _SlidingPool(Resampler):
         dilation: Sizes,
         ceil_mode: bool,
     ) -> None:
-        self.kernel_size = per_axis(kernel_size, "kernel_size", self._rank)
-        self.stride = self.kernel_size if stride is None else per_axis(stride, "stride", self._rank)
-        self.padding = per_axis(padding, "padding", self._rank, 0)
-        self.dilation = per_axis(dilation, "dilation", self._rank)
+        stride = kernel_size if stride is None else stride
+        for name, value in zip(_PER_AXIS, (kernel_size, stride, padding, dilation), strict=True):
+            setattr(self, name, value)
         self.ceil_mode = flag(ceil_mode, "ceil_mode")
         extents = self._extents()
         if max(*extents, *self.stride, *self.dilation) > LONGEST_AXIS:
             raise ValueError(f"windows and strides must be at most {LONGEST_AXIS}, got {self!r}")
         if any(2 * pad > extent for pad, extent in zip(self.padding, extents, strict=True)):
             raise ValueError(f"padding must be at most half of the window {extents}, got {padding}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _PER_AXIS:
+            value = per_axis(value, name, self._rank, minimum=int(name != "padding"))
+        super().__setattr__(name, value)
 
     def _extents(self) -> Axes:
         return tuple((k - 1) * d + 1 for k, d in zip(self.kernel_size, self.dilation, strict=True))
@@ -99,6 +111,9 @@ class _MaxPool(_SlidingPool):
     def _plan(self, shape: Axes) -> Resampling:
         return self._windows(shape, maximum=True)
 
+    def _neutral_padding(self) -> float:
+        return -math.inf
+
 
 class _AvgPool(_SlidingPool):
     def __init__(
@@ -120,8 +135,8 @@ class _AvgPool(_SlidingPool):
         divisor = self.divisor_override or 0
         return self._windows(shape, count_padding=self.count_include_pad, divisor=divisor)
 
-    def _pads_with_zeros(self) -> bool:
-        return super()._pads_with_zeros() or (self.count_include_pad and not self.ceil_mode)
+    def _neutral_padding(self) -> float | None:
+        return 0 if self.count_include_pad and not self.ceil_mode else None
 
     def extra_repr(self) -> str:
         """Return the window, and the options that are not at their defaults."""

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
 from cfund._cfund_core import is_channels_last, seal
-from cfund._checks import Array, flag, one_of, per_axis, real
+from cfund._checks import Array, as_array, flag, one_of, per_axis, real
 from cfund._layers import Resampling
 from cfund.nn._layer import Backward, Grads, Layer, Mode, Time
 
@@ -109,13 +109,18 @@ class Upsample(Resampler):
             recompute_scale_factor, "recompute_scale_factor"
         )
         # As plain Python values: an array of floats would count as a parameter.
-        self.size, self.scale_factor = np.asarray(size).tolist(), np.asarray(scale_factor).tolist()
-        self._sizes((1,) * np.size(self.scale_factor if size is None else self.size))
+        self.size: Any = None if size is None else as_array(size, "size", "iu").tolist()
+        self.scale_factor: Any = (
+            None if scale_factor is None else as_array(scale_factor, "scale_factor").tolist()
+        )
+        self._sizes((1,) * np.size(self.scale_factor if self.size is None else self.size))
 
     def _factors(self, rank: int) -> tuple[float, ...]:
         given = self.scale_factor
         factors = given if isinstance(given, (tuple, list)) else (given,) * rank
-        if len(factors) != rank or not all(real(f, "scale_factor") > 0 for f in factors):
+        if len(factors) != rank or not all(
+            real(f, "scale_factor", 0, LONGEST_AXIS) for f in factors
+        ):
             raise ValueError(f"scale_factor must be above 0, once or for {rank} axes, got {given}")
         return tuple(factors)
 

@@ -34,8 +34,13 @@ def add(a: Any, b: Any, activation: Module | None = None) -> Any:
         if isinstance(activation, Activation) and activation._plain and activation._activation():
             return _layers.add(a, b, activation._activation())
         total = _layers.add(a, b)
-    else:
+    elif all(
+        1 in sizes or sizes[0] == sizes[1]
+        for sizes in zip(a.shape[::-1], b.shape[::-1], strict=False)
+    ):
         total = a + b
+    else:
+        raise ValueError(f"a and b must have shapes that broadcast, got {a.shape} and {b.shape}")
     return total if activation is None else activation(total)
 
 

@@ -5,20 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from cfund import _layers
 from cfund._checks import FLOAT32, FLOAT64, Array
+from cfund.nn._slots import loose_arrays
 
 if TYPE_CHECKING:
     from cfund.nn._module import Module
 
 # A value's number on the tape. None marks a value whose gradient nobody needs.
 Node: TypeAlias = int | None
+Gradient: TypeAlias = "Array | Patch"
 # From the gradient of each output (None counts as zero) to that of each input.
-Pullback: TypeAlias = Callable[..., Sequence[Array | None]]
+Pullback: TypeAlias = Callable[..., Sequence["Gradient | None"]]
 # Takes a module, the shape of its first argument, and its output.
 Observer: TypeAlias = Callable[["Module", tuple[int, ...], Any], object]
 
@@ -46,6 +48,26 @@ def add(a: Array, b: Array) -> Array:
     return np.asarray(a + b)
 
 
+class Patch(NamedTuple):
+    """A gradient that is zero but at an index. A loop over T steps would else cost T arrays."""
+
+    shape: tuple[int, ...]
+    key: tuple[Any, ...]
+    values: Array
+
+    def added_to(self, total: Array | None, in_place: bool) -> Array:
+        """Return its sum with `total`, where None stands for zeros."""
+        if total is None:
+            total = np.zeros(self.shape, self.values.dtype)
+        else:
+            total = np.array(total, np.result_type(total, self.values), copy=not in_place or None)
+        if any(isinstance(item, np.ndarray) for item in self.key):  # It may repeat a cell.
+            np.add.at(total, self.key, self.values)
+        else:
+            total[self.key] += self.values
+        return total
+
+
 @dataclass
 class Carry:
     """What the layers of a model keep from one chunk of a sequence for the next."""
@@ -59,6 +81,7 @@ class Run:
 
     def __init__(
         self,
+        model: Module,
         *,
         recording: bool = False,
         training: bool = False,
@@ -67,6 +90,7 @@ class Run:
         carry: Carry | None = None,
         observe: Observer | None = None,
     ) -> None:
+        self.model = model
         self.recording = recording
         self.training = training
         self.rng = rng
@@ -79,6 +103,20 @@ class Run:
         self.layers_run = 0
         self.time_checks = 0  # How many layers have found time on the axis where they need it.
         self._nodes = 0
+        self._loose: dict[int, tuple[str, Array]] | None = None
+
+    def constant(self, array: Array) -> Array:
+        """Return an array that gets no gradient, unless it looks meant to be a parameter."""
+        if self.recording and array.dtype.kind == "f":
+            if self._loose is None:
+                self._loose = loose_arrays(self.model)
+            if found := self._loose.get(id(array if array.base is None else array.base)):
+                raise TypeError(
+                    f"{found[0]} holds an array in a list or dict, where it would be neither "
+                    "trained nor saved; give each parameter an attribute of its own, or mark "
+                    "constants by starting the name with an underscore"
+                )
+        return array
 
     def new_nodes(self, count: int = 1) -> range:
         """Return numbers for `count` new values."""
@@ -96,11 +134,18 @@ class Run:
     def replay(self, nodes: Sequence[Node], seeds: Sequence[Array | None]) -> dict[int, Array]:
         """Return the gradients of the inputs and parameters, from the `seeds` of some `nodes`."""
         gradients: dict[int, Array] = {}
+        owned: set[int] = set()  # The nodes whose gradient nothing else refers to.
 
-        def accumulate(nodes: Sequence[Node], parts: Sequence[Array | None]) -> None:
+        def accumulate(nodes: Sequence[Node], parts: Sequence[Gradient | None]) -> None:
             for node, part in zip(nodes, parts, strict=True):
-                if node is not None and part is not None:
-                    gradients[node] = add(gradients[node], part) if node in gradients else part
+                if node is None or part is None:
+                    continue
+                total = gradients.get(node)
+                if isinstance(part, Patch):
+                    gradients[node] = part.added_to(total, in_place=node in owned)
+                    owned.add(node)
+                else:
+                    gradients[node] = part if total is None else add(total, part)
 
         accumulate(nodes, seeds)
         for inputs, outputs, pullback in reversed(self.tape):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
@@ -20,6 +21,9 @@ def chain(x: Any, *layers: Module) -> Any:
     >>> chain(np.ones((1, 3, 8, 8)), nn.Conv2d(3, 4, 3), nn.Flatten()).shape
     (1, 144)
     """
+    for layer in layers:
+        if not isinstance(layer, Module):
+            raise TypeError(f"layers must be instances of nn.Module, got {layer!r}")
     run = current_run()
     if run is not None and run.observe:
         return run_stages(run, [Stage(layers)], x)
@@ -81,7 +85,8 @@ class Sequential(Module):
 
     def append(self, layer: Module) -> Self:
         """Add a layer at the end."""
-        self._add(str(len(self)), layer)
+        numbers = (str(number) for number in itertools.count(len(self)))
+        self._add(next(name for name in numbers if name not in vars(self)), layer)
         return self
 
     def _names(self) -> list[str]:
@@ -99,6 +104,10 @@ class Sequential(Module):
         if isinstance(key, slice):
             return Sequential(dict(list(layers.items())[key]))
         return layers[key if isinstance(key, str) else list(layers)[key]]
+
+    def __delitem__(self, key: int | str) -> None:
+        """Take a layer out. The others keep their names."""
+        delattr(self, key if isinstance(key, str) else self._names()[key])
 
     def __setitem__(self, key: int | str, layer: Module) -> None:
         if not isinstance(layer, Module):

@@ -6,9 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from numpy.lib.array_utils import normalize_axis_index
-
-from cfund._checks import as_array, integer
+from cfund._checks import as_array, axis_index, integer
 from cfund.nn._box import Box
 from cfund.nn._module import Module
 
@@ -58,8 +56,8 @@ class Flatten(Module):
     def forward(self, x: Any) -> Any:
         """Return `x` with the axes merged."""
         x = _array(x)
-        start = normalize_axis_index(self.start_dim, x.ndim, "start_dim")
-        end = normalize_axis_index(self.end_dim, x.ndim, "end_dim") + 1
+        start = axis_index(self.start_dim, "start_dim", x.ndim)
+        end = axis_index(self.end_dim, "end_dim", x.ndim) + 1
         if start >= end:
             raise ValueError(f"start_dim must not come after end_dim, got {self!r} for {x.shape}")
         return x.reshape(*x.shape[:start], math.prod(x.shape[start:end]), *x.shape[end:])
@@ -98,7 +96,7 @@ class Unflatten(Module):
     def forward(self, x: Any) -> Any:
         """Return `x` with the axis split."""
         x = _array(x)
-        axis = normalize_axis_index(self.dim, x.ndim, "dim")
+        axis = axis_index(self.dim, "dim", x.ndim)
         rest = x.shape[axis] // abs(math.prod(self.unflattened_size))
         sizes = [rest if size == -1 else size for size in self.unflattened_size]
         if math.prod(sizes) != x.shape[axis]:
@@ -134,7 +132,11 @@ class Transpose(_Rearrangement):
 
     def forward(self, x: Any) -> Any:
         """Return a view of `x` with the axes swapped."""
-        return _array(x).swapaxes(self.dim0, self.dim1)
+        x = _array(x)
+        try:
+            return x.swapaxes(self.dim0, self.dim1)
+        except (IndexError, OverflowError):
+            raise ValueError(f"x must have both axes of {self!r}, got shape {x.shape}") from None
 
     def extra_repr(self) -> str:
         """Return the axes."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from cfund._cfund_core import empty, retain, seal
 from cfund._checks import Array, as_array
+from cfund.nn._trees import leaves
 
 if TYPE_CHECKING:
     from cfund.nn._module import Module
@@ -66,6 +67,19 @@ def slots(model: Module) -> dict[str, Slot]:
             slot.places.append((module, attribute))
             slot.trainable &= not module._frozen
     return {slot.names[0]: slot for slot in found.values()}
+
+
+def loose_arrays(model: Module) -> dict[int, tuple[str, Array]]:
+    """Return the arrays in public lists, tuples and dicts, named, by the identity of their base."""
+    return {
+        id(leaf if leaf.base is None else leaf.base): (f"{type(module).__name__}.{name}", leaf)
+        for _, module in walk(model)
+        if not (module._plain or module._frozen)
+        for name, value in vars(module).items()
+        if name[0] != "_"
+        for leaf in leaves(value)
+        if isinstance(leaf, np.ndarray)
+    }
 
 
 def converted(value: Any, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

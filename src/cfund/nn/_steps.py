@@ -47,19 +47,21 @@ class Steps(NamedTuple):
         others = [axis for axis in range(array.ndim) if axis not in (self.batch, self.axis)]
         return array.transpose(self.batch, self.axis, *others)
 
-    def zeroed(self, array: Array) -> Array:
-        """Return a copy of `array` with zeros in place of whatever its padding holds."""
+    def filled(self, array: Array, fill: float = 0, in_place: bool = False) -> Array:
+        """Return `array`, by default as a copy, with `fill` in place of what its padding holds."""
         assert self.lengths is not None
-        if array.dtype in (FLOAT32, FLOAT64) and array.flags.aligned:
+        if in_place:
+            result = array
+        elif array.dtype in (FLOAT32, FLOAT64) and array.flags.aligned:
             result = copy(array, is_channels_last(array))
         else:
             result = array.copy()
         records = self.leading(result)
         if result.size < _LARGE_RECORD * len(records):
-            records[np.arange(records.shape[1]) >= self.lengths[:, None]] = 0
+            records[np.arange(records.shape[1]) >= self.lengths[:, None]] = fill
         else:
             for record, length in zip(records, self.lengths.tolist(), strict=True):
-                record[length:] = 0
+                record[length:] = fill
         return result
 
     def require(self, layer: object, axis: int, batch: int) -> Steps:

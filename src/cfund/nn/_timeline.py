@@ -44,6 +44,12 @@ def follow_time(
     guesses = _guesses(box.shape, lengths, axis, run.carry is not None)
     if axis is not None:
         return attempt(guesses[0])
+    fits = {steps.axis for steps in guesses}
+    if module.stepwise and lengths is not None and box.ndim > 2 and fits >= {1, box.ndim - 1}:
+        raise ValueError(
+            f"{module!r} cannot tell whether time is on axis 1 or the last of {box.shape}; it "
+            "treats each step apart, so call it without lengths, or give them to the whole model"
+        )
     modules = [inner for _, inner in walk(module)]
     needs_time = any(inner._needs_time_axis for inner in modules)
     tape, states = len(run.tape), dict(run.states)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -70,6 +71,7 @@ def trace(
         Run `forward` even if the model has its own `vjp`.
     """
     run = Run(
+        model,
         recording=record,
         training=training,
         rng=None if rng is None else generator(rng),
@@ -114,23 +116,35 @@ def _not_recorded(*dy: Any) -> Any:
     raise RuntimeError("this call was not recorded")
 
 
+def as_input(x: Any) -> Any:
+    """Return an argument as an array if NumPy makes one of numbers of it, and else as it is."""
+    if isinstance(x, list):
+        with contextlib.suppress(TypeError, ValueError):
+            return as_array(x, "x")
+    return as_array(x, "x") if hasattr(x, "__array__") else x
+
+
 def _box_input(run: Run, x: Any, need_dx: bool) -> Any:
-    """Box the arrays of floats in an argument. A list counts as an array, as it does in NumPy."""
+    """Box the arrays of floats in an argument. A list counts as an array, unless it is ragged."""
     if isinstance(x, dict):
         return {key: _box_input(run, item, need_dx) for key, item in x.items()}
     if isinstance(x, tuple) and not all(isinstance(item, (int, float)) for item in x):
         return map_leaves(lambda item: _box_input(run, item, need_dx), x)
-    if not (isinstance(x, list) or hasattr(x, "__array__")):
-        return x
-    array = as_array(x, "x")
-    if array.dtype.kind != "f" or not run.recording:
+    array = as_input(x)
+    if isinstance(array, list) and all(isinstance(item, np.ndarray) for item in array):
+        return [_box_input(run, item, need_dx) for item in array]
+    if not (run.recording and isinstance(array, np.ndarray) and array.dtype.kind == "f"):
         return array
     return Box(run, array, run.new_nodes()[0] if need_dx else None)
 
 
 def _box_output(run: Run, y: Any) -> Any:
-    if not isinstance(y, (Box, np.ndarray)):
+    if y is None or np.isscalar(y):
         return y
+    if not isinstance(y, (Box, np.ndarray)):  # It could hide boxes, whose gradients would be lost.
+        raise TypeError(
+            f"forward must return arrays, or tuples, lists or dicts of them; got {type(y).__name__}"
+        )
     box = boxed(run, y, "the output")
     return Box(run, retain(box.value), box.node)
 
@@ -208,6 +222,8 @@ def call(
             x,
             kwargs["lengths"],
         )
+    if run.recording and module._arrays and not module._frozen and module is not run.model:
+        parameter_nodes(run, module, module._own_parameters())
     if derive or not module._own_vjp:
         output = module.forward(*args, **kwargs)
     else:
@@ -264,7 +280,7 @@ def _call_own(run: Run, module: Module, args: Sequence[Any], kwargs: dict[str, A
     else:
         if accepts(type(module).vjp, "training"):
             kwargs["training"] = run.training and not module._frozen
-        parameters = module.parameters()
+        parameters = outside_run(module.parameters)
         sources = [x.node if isinstance(x, Box) else None for x in leaves(inputs)]
         sources += parameter_nodes(run, module, parameters)
         shapes = [np.shape(x) if isinstance(x, Box) else () for x in leaves(inputs)]

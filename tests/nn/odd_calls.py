@@ -1,0 +1,62 @@
+"""A good call of each convolution function and each layer, for tests to spoil."""
+
+import inspect
+
+import numpy as np
+
+import cfund
+from cfund import nn
+
+
+def ones(*shape):
+    return np.ones(shape, np.float32)
+
+
+def arguments_of(function):
+    parameters = inspect.signature(function).parameters.values()
+    return [p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+
+
+def use(layer, x, **options):
+    """Run all the passes of a layer."""
+    layer(x, **options)
+    y, backward = layer.vjp(x, **options)
+    backward(np.ones_like(y))
+    return layer
+
+
+def layers():
+    """Yield each class, its required arguments, and an input."""
+    channels = {"in_channels": 2, "out_channels": 2, "kernel_size": 2}
+    ranked = {"Conv": channels, "ConvTranspose": channels, "BatchNorm": {"num_features": 2}}
+    ranked |= {name: {"kernel_size": 2} for name in ("MaxPool", "AvgPool")}
+    ranked |= {name: {"output_size": 2} for name in ("AdaptiveMaxPool", "AdaptiveAvgPool")}
+    ranked |= {"GlobalAvgPool": {}, "Dropout": {}}
+    for name, good in ranked.items():
+        for rank in (1, 2, 3):
+            yield getattr(nn, f"{name}{rank}d"), good, ones(2, 2, *[4] * rank)
+    plain = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.Sigmoid, nn.Tanh, nn.SiLU, nn.GELU)
+    plain += (nn.Hardswish, nn.Hardsigmoid, nn.Softplus, nn.Dropout)
+    others = {kind: {} for kind in (*plain, nn.Flatten, nn.Identity, nn.Transpose)}
+    others |= {kind: {"dim": 1} for kind in (nn.Softmax, nn.LogSoftmax)}
+    others[nn.Linear] = {"in_features": 4, "out_features": 2}
+    others[nn.LayerNorm] = {"normalized_shape": 4}
+    others[nn.Unflatten] = {"dim": 1, "unflattened_size": (1, -1)}
+    others[nn.Upsample] = {"scale_factor": 2}
+    for kind, good in others.items():
+        yield kind, good, ones(2, 2, 4)
+    yield nn.Upsample, {"size": 3}, ones(2, 2, 4, 4)
+    yield nn.Embedding, {"num_embeddings": 3, "embedding_dim": 2}, np.ones((2, 4), int)
+
+
+LAYERS = list(layers())
+OPERANDS = {"x": ones(2, 2, 4, 4), "w": ones(2, 2, 2, 2)}
+FUNCTIONS = [
+    (cfund.conv, OPERANDS),
+    (cfund.conv_transpose, OPERANDS),
+    (cfund.conv_backward, OPERANDS | {"dy": ones(2, 2, 3, 3)}),
+    (cfund.conv_transpose_backward, OPERANDS | {"dy": ones(2, 2, 5, 5)}),
+    (nn.concat, {"arrays": [ones(2, 2)] * 2}),
+    (nn.stack, {"arrays": [ones(2, 2)] * 2}),
+    (nn.add, {"a": ones(2, 3), "b": ones(2, 3)}),
+]
