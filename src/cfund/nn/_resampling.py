@@ -113,7 +113,8 @@ class Upsample(Resampler):
         self.scale_factor: Any = (
             None if scale_factor is None else as_array(scale_factor, "scale_factor").tolist()
         )
-        self._sizes((1,) * np.size(self.scale_factor if self.size is None else self.size))
+        given: Any = self.scale_factor if size is None else self.size
+        self._sizes((1,) * np.size(given))
 
     def _factors(self, rank: int) -> tuple[float, ...]:
         given = self.scale_factor
