@@ -1,4 +1,4 @@
-"""Check an installed cfund with NumPy alone: ``python check_install.py [expected ISA]``."""
+"""Check an installed cfund in an environment that has NumPy and nothing else."""
 
 import sys
 import tempfile
@@ -31,9 +31,6 @@ package = Path(cfund.__file__).parent
 assert (package / "py.typed").exists()
 for extension in [*package.glob("*.so"), *package.glob("*.pyd")]:
     assert (package / f"{extension.name.partition('.')[0]}.pyi").exists(), extension
-
-if len(sys.argv) > 1:
-    assert cfund.info()["isa"] == sys.argv[1], cfund.info()
 
 x = np.random.default_rng(0).standard_normal((3, 2, 20), np.float32)
 saved, loaded = new_model(1), new_model(2)

@@ -31,8 +31,8 @@ jobs:
       - name: Linters and types
         run: bash .ci/run lint types workflows
       - name: Packages
-        run: bash .ci/run wheel from_git old_cpu
+        run: bash .ci/run wheel from_git
       - name: Sanitizers
         run: bash .ci/run c_address c_threads
       - name: Other compilers and platforms
-        run: bash .ci/run c_clang c_neon c_windows
+        run: bash .ci/run c_clang c_neon c_old_cpu c_windows
