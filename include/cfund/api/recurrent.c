@@ -5,6 +5,9 @@
 #define CACHED_BYTES (768 * 1024)
 /* A team's member needs this much work in a step to pay for meeting the others after it. */
 #define MEMBER_CYCLES 3000
+/* And a pipeline this much in a chunk's products, to pay for handing the chunk over. */
+#define HANDOVER_CYCLES 8000
+#define LONE_CHUNK_SUMS 16384
 #define MAX_SHARES 16
 /* Bytes between two threads' workspaces: further than a hardware prefetcher runs ahead. */
 #define THREAD_GAP 32768
@@ -79,8 +82,8 @@ static void plan_groups(rnn_plan *plan) {
     const ptrdiff_t fewest_to_split = bytes <= CACHED_BYTES ? 3 : 32;
     /* Each task has its own copy of the weights and of their gradients, which its rows must pay
      * for: in time, and past two tasks in memory as well. */
-    const ptrdiff_t rows = plan->total_rows / plan->layer.directions,
-                    depth = plan->layer.inputs + hidden;
+    const ptrdiff_t rows = plan->total_rows / plan->layer.directions;
+    const ptrdiff_t depth = plan->layer.inputs + hidden;
     const ptrdiff_t affordable = least(least(rows / 48, most(rows / (2 * depth), 2)), MAX_SHARES);
     const int halves = plan->layer.directions == 1 && size >= fewest_to_split;
     const ptrdiff_t wanted = most(size / 16, halves ? 2 : 1);
@@ -127,14 +130,14 @@ static void plan_threads(const rnn_plan *plan, rnn_pass *pass, ptrdiff_t side_de
     pass->team = team > tasks ? team : 1;
     pass->workers = pass->team > 1 ? 1 : useful;
     pass->pipelined = pass->workers > 1 && could_pipeline(plan, pass) &&
-                      product_cycles(plan, pass->chunk_rows, side_depth) > 8000;
+                      product_cycles(plan, pass->chunk_rows, side_depth) > HANDOVER_CYCLES;
 }
 
 /* Chunks of `rows`, rounded down to whole steps. Narrow layers take more in a lone task, to pay for
  * handing each chunk to another thread. */
 static void plan_chunks(const rnn_plan *plan, rnn_pass *pass, ptrdiff_t rows) {
     if (plan->layer.directions * plan->shares == 1)
-        rows = most(rows, least(16384 / plan->sum_row, 256));
+        rows = most(rows, least(LONE_CHUNK_SUMS / plan->sum_row, 256));
     const ptrdiff_t steps = least(rows / most(plan->group_size, 1), plan->batch.steps);
     pass->chunk_rows = most(steps, 1) * plan->group_size;
 }
@@ -175,7 +178,7 @@ static void plan_forward(const rnn_plan *plan, rnn_pass *pass) {
 static void plan_backward(const rnn_plan *plan, rnn_pass *pass) {
     const cfund_rnn *layer = &plan->layer;
     const ptrdiff_t item = dtype_bytes(layer->dtype);
-    plan_chunks(plan, pass, 96);
+    plan_chunks(plan, pass, 96); /* A panel of so many rows fills half of the nearest cache. */
     const ptrdiff_t rows = pass->chunk_rows;
     ptrdiff_t bytes = 0;
     pass->reset_h = reserve(&bytes, (plan->stage_count - 1) * rows * plan->h_row, item);

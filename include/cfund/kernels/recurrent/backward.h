@@ -160,8 +160,10 @@ static void add_weight_gradient(const rnn_group *group, const rnn_stage *stage, 
     for (ptrdiff_t j = units.first * stage->gates; j < end; j += stage->panel) {
         const ptrdiff_t width = least(stage->panel, round_up(end - j, LANES));
         p.b = gradients + stage->column + j;
-        p.addend = p.c = sums + j * height;
-        p.addend_row = p.c_row = width;
+        p.c = sums + j * height;
+        p.c_row = width;
+        p.addend = group->rows_done ? p.c : zero_row(group->job);
+        p.addend_row = group->rows_done ? width : 0;
         /* Each tile fetches the sums of the next. */
         p.ahead = (uintptr_t)p.c + TILE_SUMS * sizeof(vec);
         p.ahead_step = TILE_SUMS * sizeof(vec) / (uintptr_t)p.depth;
@@ -281,6 +283,7 @@ static void backward_products(const rnn_group *group, cfund_member member) {
 
 static int previous_chunk(rnn_group *group) {
     const rnn_job *job = group->job;
+    group->rows_done += group->chunk_rows;
     group->end_step = group->first_step;
     for (group->chunk_rows = 0; group->first_step > 0; group->first_step--) {
         const ptrdiff_t rows = rows_at(group, group->first_step - 1);
@@ -315,10 +318,9 @@ static void backward_group(rnn_group *group) {
 static void backward_task(void *argument, ptrdiff_t task, int worker) {
     const rnn_job *job = argument;
     (void)worker;
-    if (job->gradients->weights)
-        fill(task_part(job, task, job->pass.weight_sums), 0, job->plan.packed_size);
     cut_weights(job, task);
-    for_each_group(job, task, backward_group);
+    if (for_each_group(job, task, backward_group) == 0 && job->gradients->weights)
+        fill(task_part(job, task, job->pass.weight_sums), 0, job->plan.packed_size);
 }
 
 static void add_reverse_dx(void *argument, ptrdiff_t time, int worker) {

@@ -4,7 +4,6 @@
 
 #include "cfund/kernels/recurrent/panel.h"
 #include "cfund/kernels/recurrent/weights.h"
-#include "cfund/runtime/team.h"
 
 /* The longest sequence comes first, so those that are still running at any step are the first few.
  * Steps count from the end of each sequence in the reverse direction. */
@@ -14,6 +13,7 @@ typedef struct {
     int direction;
     ptrdiff_t size, index[RNN_MAX_GROUP], length[RNN_MAX_GROUP];
     ptrdiff_t first_step, end_step, chunk_rows; /* the chunk at hand */
+    ptrdiff_t rows_done;                        /* backward: those of the task's earlier chunks */
     ptrdiff_t chunk_offset;                     /* of its copy of the chunk's parts */
     real *tape;                                 /* its first row's record, or NULL */
 } rnn_group;
@@ -116,30 +116,6 @@ static void gather_rows(const rnn_group *group, real *to, ptrdiff_t to_row, cfun
     }
 }
 
-/* A member's part of the hidden units. */
-typedef struct {
-    ptrdiff_t first, end;
-} unit_range;
-
-/* Parts end at multiples of `grain` units, or with the last unit. */
-static inline unit_range units_of(const rnn_plan *plan, cfund_member member, ptrdiff_t grain) {
-    const ptrdiff_t hidden = plan->layer.hidden;
-    if (member.size == 1) return (unit_range){0, hidden};
-    const ptrdiff_t grains = ceil_div(hidden, grain);
-    return (unit_range){least(hidden, grains * member.rank / member.size * grain),
-                        least(hidden, grains * (member.rank + 1) / member.size * grain)};
-}
-
-/* A part whose sums fill whole panels in every stage. */
-static inline unit_range forward_units(const rnn_plan *plan, cfund_member member) {
-    const rnn_stage *first = plan->stages, *last = first + plan->stage_count - 1;
-    ptrdiff_t grain = LANES;
-    while (member.size > 1 &&
-           (grain * first->gates % first->panel || grain * last->gates % last->panel))
-        grain += LANES;
-    return units_of(plan, member, grain);
-}
-
 static inline void meet(cfund_member member) {
     if (member.size > 1) cfund_team_meet(member);
 }
@@ -200,15 +176,17 @@ static inline void claim_sums(const rnn_group *group, const real *sums, ptrdiff_
         prefetch_run(sums + first * stride, 0, rows * stride, 1);
 }
 
-/* Takes each group of a task through `run`, with its tape at the group's first record. */
-static void for_each_group(const rnn_job *job, ptrdiff_t task, void (*run)(rnn_group *)) {
+/* Takes each group of a task through `run`, with its tape at the group's first record.
+ * Returns the last group's rows_done. */
+static ptrdiff_t for_each_group(const rnn_job *job, ptrdiff_t task, void (*run)(rnn_group *)) {
     const rnn_plan *plan = &job->plan;
     const ptrdiff_t groups = plan->shares * plan->groups, size = plan->batch.size;
     rnn_group group;
     group.job = job;
     group.task = task;
     group.direction = task >= plan->shares;
-    if (size == 0) return;
+    group.rows_done = 0;
+    if (size == 0) return 0;
 
     const ptrdiff_t first = (task - group.direction * plan->shares) * plan->groups;
     const ptrdiff_t each = size / groups, larger = size % groups;
@@ -232,6 +210,7 @@ static void for_each_group(const rnn_job *job, ptrdiff_t task, void (*run)(rnn_g
         }
         if (group.size > 0) run(&group);
     }
+    return group.rows_done;
 }
 
 #endif

@@ -4,6 +4,7 @@
 
 #include "cfund/api/recurrent.h"
 #include "cfund/kernels/copy.h"
+#include "cfund/runtime/team.h"
 
 /* Packed weights are the input matrix and then the hidden one, each transposed, with its bias as a
  * last row. These give where a stage's panels start. */
@@ -23,6 +24,30 @@ static inline ptrdiff_t transposed_input(const rnn_plan *plan, const rnn_stage *
 
 static inline ptrdiff_t transposed_hidden(const rnn_plan *plan, const rnn_stage *stage) {
     return plan->columns * plan->x_row + stage->column * plan->h_row;
+}
+
+/* A member's part of the hidden units. */
+typedef struct {
+    ptrdiff_t first, end;
+} unit_range;
+
+/* Parts end at multiples of `grain` units, or with the last unit. */
+static inline unit_range units_of(const rnn_plan *plan, cfund_member member, ptrdiff_t grain) {
+    const ptrdiff_t hidden = plan->layer.hidden;
+    if (member.size == 1) return (unit_range){0, hidden};
+    const ptrdiff_t grains = ceil_div(hidden, grain);
+    return (unit_range){least(hidden, grains * member.rank / member.size * grain),
+                        least(hidden, grains * (member.rank + 1) / member.size * grain)};
+}
+
+/* A part whose sums fill whole panels in every stage. */
+static inline unit_range forward_units(const rnn_plan *plan, cfund_member member) {
+    const rnn_stage *first = plan->stages, *last = first + plan->stage_count - 1;
+    ptrdiff_t grain = LANES;
+    while (member.size > 1 &&
+           (grain * first->gates % first->panel || grain * last->gates % last->panel))
+        grain += LANES;
+    return units_of(plan, member, grain);
 }
 
 /* Columns of a stage's sums that are also consecutive rows of PyTorch's matrices. */
@@ -133,9 +158,10 @@ static inline real *task_part(const rnn_job *job, ptrdiff_t task, ptrdiff_t offs
     return (real *)(job->workspace + task * job->pass.task_bytes + offset);
 }
 
+/* Features `first` to `end` of a run's rows, which start and end with panels. */
 static void cut_matrix_run(real *panels, ptrdiff_t panel, const gate_run *run, const real *matrix,
-                           ptrdiff_t features) {
-    for (ptrdiff_t j = 0; j < features; j += panel) {
+                           ptrdiff_t features, ptrdiff_t first, ptrdiff_t end) {
+    for (ptrdiff_t j = first; j < end; j += panel) {
         const ptrdiff_t used = least(panel, features - j), width = round_up(used, LANES);
         real *to = panels + j * run->stage->columns + run->column * width;
         for (ptrdiff_t i = 0; i < run->count; i++, to += width) {
@@ -147,57 +173,80 @@ static void cut_matrix_run(real *panels, ptrdiff_t panel, const gate_run *run, c
 
 typedef struct {
     const rnn_job *job;
-    real *transposed;
+    ptrdiff_t task;
+    unit_range units; /* those whose gradient this thread will compute */
 } cutting_job;
 
 static void cut_run(const void *argument, const gate_run *run) {
-    const rnn_job *job = ((const cutting_job *)argument)->job;
-    real *to = ((const cutting_job *)argument)->transposed;
+    const cutting_job *cutting = argument;
+    const rnn_job *job = cutting->job;
     const rnn_plan *plan = &job->plan;
     const cfund_rnn_weights *weights = &job->weights[run->direction];
-    if (job->gradients->arrays.x.data)
+    const unit_range units = cutting->units;
+    const ptrdiff_t inputs = plan->layer.inputs, unit = run->row % plan->layer.hidden;
+    real *to = task_part(job, cutting->task, job->pass.transposed);
+    if (job->gradients->arrays.x.data && unit >= units.first && unit < units.end)
         cut_matrix_run(to + transposed_input(plan, run->stage), plan->input_panel, run,
-                       weights->input, plan->layer.inputs);
+                       weights->input, inputs, 0, inputs);
     cut_matrix_run(to + transposed_hidden(plan, run->stage), plan->hidden_panel, run,
-                   weights->hidden, plan->layer.hidden);
+                   weights->hidden, plan->layer.hidden, units.first, units.end);
 }
 
-/* Each task cuts its own copy, which costs less than fetching half of it from another core. */
+static void cut_part(void *argument, ptrdiff_t rank, int worker) {
+    cutting_job cutting = *(const cutting_job *)argument;
+    const rnn_plan *plan = &cutting.job->plan;
+    const cfund_member member = {NULL, (int)rank, cutting.job->pass.team};
+    cutting.units = units_of(plan, member, plan->hidden_panel);
+    run_visitor visitor = {plan, cut_run, &cutting, cutting.task >= plan->shares};
+    for (ptrdiff_t block = 0; block * LANES < plan->layer.hidden; block++)
+        visit_block(&visitor, block, worker);
+}
+
+/* Each thread cuts the panels that it will read, which costs less than fetching another core's. */
 static void cut_weights(const rnn_job *job, ptrdiff_t task) {
-    const rnn_plan *plan = &job->plan;
-    const cutting_job cutting = {job, task_part(job, task, job->pass.transposed)};
-    run_visitor visitor = {plan, cut_run, &cutting, task >= plan->shares};
-    cfund_pool_run(plan->context->pool, job->pass.team, ceil_div(plan->layer.hidden, LANES),
-                   visit_block, &visitor);
+    cutting_job cutting = {job, task, {0, 0}};
+    cfund_pool_run(job->plan.context->pool, job->pass.team, job->pass.team, cut_part, &cutting);
 }
 
-/* Adds up the tasks' sums for one matrix, in their order. Returns the gradient of its bias. */
-static const real *collect_matrix_run(const rnn_job *job, const gate_run *run, ptrdiff_t panels,
-                                      real *matrix, ptrdiff_t depth) {
-    const ptrdiff_t shares = job->plan.shares, first = run->direction * shares;
-    const ptrdiff_t at = panels + run_offset(run, depth);
-    real *total = task_part(job, first, job->pass.weight_sums) + at;
-    for (ptrdiff_t task = first + 1; task < first + shares; task++) {
-        const real *part = task_part(job, task, job->pass.weight_sums) + at;
-        for (ptrdiff_t k = 0; k <= depth; k++)
-            add_run(total + k * run->width, part + k * run->width, run->count);
+/* to[k] = the sum, in the tasks' order, of row `first + k` of their sums for a run. */
+static void add_shares(const rnn_job *job, const gate_run *run, ptrdiff_t at, ptrdiff_t first,
+                       ptrdiff_t rows, real *to) {
+    const ptrdiff_t shares = job->plan.shares, width = run->width, count = run->count;
+    for (ptrdiff_t share = 0; share < shares; share++) {
+        const real *from = task_part(job, run->direction * shares + share, job->pass.weight_sums) +
+                           at + first * width;
+        for (ptrdiff_t k = 0; k < rows; k++, from += width) {
+            const vec part = vload_part(from, count);
+            vstore(to + k * LANES, share ? vadd(vload(to + k * LANES), part) : part);
+        }
     }
-    transpose(matrix + run->row * depth, depth, total, run->width, depth, run->count);
-    return total + depth * run->width;
+}
+
+/* Writes a run's rows of one matrix's gradient, and leaves that of its bias in `bias`. */
+static void collect_matrix_run(const rnn_job *job, const gate_run *run, ptrdiff_t panels,
+                               real *matrix, ptrdiff_t depth, real *bias) {
+    enum { STRIP = 128 }; /* Long enough to keep many loads from other cores under way. */
+    CFUND_ALIGNED real strip[STRIP * LANES];
+    const ptrdiff_t at = panels + run_offset(run, depth);
+    for (ptrdiff_t first = 0; first < depth; first += STRIP) {
+        const ptrdiff_t rows = least(STRIP, depth - first);
+        add_shares(job, run, at, first, rows, strip);
+        transpose(matrix + run->row * depth + first, depth, strip, LANES, rows, run->count);
+    }
+    if (bias) add_shares(job, run, at, depth, 1, bias);
 }
 
 static void collect_run(const void *argument, const gate_run *run) {
     const rnn_job *job = argument;
     const rnn_plan *plan = &job->plan;
     const cfund_rnn_weights *to = &job->gradients->weights[run->direction];
-    const real *input_bias =
-        collect_matrix_run(job, run, packed_input(plan, run->stage), to->input, plan->layer.inputs);
-    const real *hidden_bias = collect_matrix_run(job, run, packed_hidden(plan, run->stage),
-                                                 to->hidden, plan->layer.hidden);
-    if (to->input_bias) copy_run((real *)to->input_bias + run->row, input_bias, run->count);
-    if (to->hidden_bias)
-        copy_run((real *)to->hidden_bias + run->row,
-                 has_hidden_bias(plan) ? hidden_bias : input_bias, run->count);
+    real bias[LANES];
+    collect_matrix_run(job, run, packed_input(plan, run->stage), to->input, plan->layer.inputs,
+                       bias);
+    if (to->input_bias) copy_run((real *)to->input_bias + run->row, bias, run->count);
+    collect_matrix_run(job, run, packed_hidden(plan, run->stage), to->hidden, plan->layer.hidden,
+                       has_hidden_bias(plan) ? bias : NULL);
+    if (to->hidden_bias) copy_run((real *)to->hidden_bias + run->row, bias, run->count);
 }
 
 #endif
