@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from cfund import nn
-from tests.nn.model_support import Custom, assert_gradients, assert_same, normal
+from tests.nn.model_support import F64, Custom, assert_gradients, assert_same, normal
 
 ROW = normal(4, seed=5)
 
@@ -114,7 +114,7 @@ def test_parameters_keep_their_gradients_however_they_are_read(source):
     "use", [lambda x, w: x * w, lambda x, w: x + w[None], lambda x, w: nn.concat([x, w])]
 )
 def test_arrays_in_a_list_are_not_left_untrained_silently(use):
-    with pytest.raises(TypeError, match=r"Custom\.gains .* neither trained nor saved"):
+    with pytest.raises(TypeError, match=r"Custom\.gains\.0 .* neither trained nor saved"):
         Custom(lambda self, x: use(x, self.gains[0]), gains=[normal(4)]).vjp(ROW)
     assert_gradients(Custom(lambda self, x: use(x, self._gains[0]), _gains=[normal(4)]), ROW)
 
@@ -141,3 +141,23 @@ def test_a_custom_module_takes_what_numpy_takes():
     join, parts = Custom(lambda _, x: nn.concat(x)), [np.ones(1), np.ones(2)]
     dx, _ = join.vjp(parts)[1](join(parts) * [1, 2, 3])
     assert [part.tolist() for part in dx] == [[1], [2, 3]]
+
+
+def test_a_subclass_of_a_layer_may_add_parameters():
+    class Scaled(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * self.gain
+
+    class Primed(nn.GRU):
+        def forward(self, x):
+            return super().forward(x, self.start * np.ones((1, len(x), 1)))[0]
+
+    scaled, primed = Scaled(4, 4, **F64), Primed(4, 4, batch_first=True, **F64)
+    scaled.gain, primed.start = ROW, normal(1, 1, 4)
+    assert_gradients(nn.Sequential(scaled, primed), normal(2, 3, 4))
+
+
+def test_a_buffer_made_from_a_parameter_is_a_constant():
+    model = Custom(lambda self, x: x * (self.gain - self.anchor), gain=ROW)
+    model.register_buffer("anchor", model.gain)
+    assert_same(model.vjp(ROW)[1](np.ones(4))[1]["gain"], ROW)

@@ -309,7 +309,7 @@ class Layer(BuiltIn):
 
         def pullback(dy: Array) -> list[Array | None]:
             dx, grads = backward(as_dtype(dy, dtype))
-            return [dx, *[grads[name] for name in names]]
+            return [dx, *map(grads.get, names)]  # A subclass may have added parameters.
 
         return Box(run, y, run.record([x.node, *nodes], pullback)[0], steps)
 
@@ -427,6 +427,6 @@ class SequenceLayer(BuiltIn):
             (dx, dstate), grads = backward(*map_leaves(lambda _: next(unused), tree))
             parts = leaves_like(outline, dstate, "dstate") if has_state else []
             parts = [part for part, is_box in zip(parts, leaves(outline), strict=False) if is_box]
-            return [dx, *parts, *[grads[name] for name in names]]
+            return [dx, *parts, *map(grads.get, names)]
 
         return outputs, list(run.record(sources, pullback, len(leaves(outputs))))

@@ -13,12 +13,12 @@ from cfund.nn import _slots
 from cfund.nn._box import Box
 from cfund.nn._run import current_run
 from cfund.nn._trace import accepts, as_input, call, trace
+from cfund.nn._trees import SCALARS, named_leaves
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
 _BOOKKEEPING = ("_arrays", "_buffers", "_cache", "_frozen")
-_PLAIN = frozenset({bool, int, float, str, type(None)})
 
 # Holds a new object whenever any module changes in more than the values of its arrays. Plans that
 # span several layers are kept until then, since a layer does not know which models hold it.
@@ -160,8 +160,8 @@ class Module:
     def named_children(self) -> Iterator[tuple[str, Module]]:
         """Yield the modules directly inside this one, with their names in the state dict."""
         for name, value in vars(self).items():
-            if type(value) not in _PLAIN and name not in _BOOKKEEPING:
-                yield from _modules_in(name, value)
+            if type(value) not in SCALARS and name not in _BOOKKEEPING:
+                yield from named_leaves(name, value, Module)
 
     def named_modules(self) -> dict[str, Module]:
         """Return this module (named "") and each one below it, a shared one by its first name."""
@@ -205,8 +205,9 @@ class Module:
         """Add an array that is saved with the parameters but not trained."""
         if not isinstance(name, str) or not name or "." in name:
             raise ValueError(f"name must be text with no dot, got {name!r}")
-        self._store(name, as_array(array, name))
+        array = as_array(array, name)
         self._buffers.add(name)
+        self._store(name, array)
 
     def freeze(self) -> Self:
         """Give this module and all below it inference behaviour and no parameter gradients."""
@@ -226,7 +227,9 @@ class Module:
         return self._frozen
 
     def _store(self, name: str, array: Array) -> None:
-        """Keep a sealed, C-ordered array; one that is so already keeps its identity."""
+        """Keep a sealed, C-ordered array; a parameter that is so already keeps its identity."""
+        if name in self._buffers:
+            array = array.view()  # Sharing a parameter's identity would mean sharing its gradient.
         self._arrays[name] = retain(array) if array.flags.c_contiguous else seal(array.copy())
         vars(self).pop(name, None)
         self._forget()
@@ -250,6 +253,7 @@ class Module:
             self._store(name, as_array(value, name))
         else:
             self._arrays.pop(name, None)
+            self._buffers.discard(name)
             super().__setattr__(name, value)
             self._changed()
 
@@ -316,12 +320,3 @@ def _tracked(array: Array) -> Any:
 
 def _holds_arrays(x: Any) -> bool:
     return isinstance(x, list) and any(isinstance(item, np.ndarray) for item in x)
-
-
-def _modules_in(name: str, value: Any) -> Iterator[tuple[str, Module]]:
-    if isinstance(value, Module):
-        yield name, value
-    elif isinstance(value, (list, tuple, dict)):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if type(item) not in _PLAIN:
-                yield from _modules_in(f"{name}.{key}", item)

@@ -112,7 +112,7 @@ class Run:
                 self._loose = loose_arrays(self.model)
             if found := self._loose.get(id(array if array.base is None else array.base)):
                 raise TypeError(
-                    f"{found[0]} holds an array in a list or dict, where it would be neither "
+                    f"{found[0]} is an array in a list or dict, where it would be neither "
                     "trained nor saved; give each parameter an attribute of its own, or mark "
                     "constants by starting the name with an underscore"
                 )

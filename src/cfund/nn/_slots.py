@@ -11,7 +11,7 @@ import numpy as np
 
 from cfund._cfund_core import empty, retain, seal
 from cfund._checks import Array, as_array
-from cfund.nn._trees import leaves
+from cfund.nn._trees import named_leaves
 
 if TYPE_CHECKING:
     from cfund.nn._module import Module
@@ -72,13 +72,12 @@ def slots(model: Module) -> dict[str, Slot]:
 def loose_arrays(model: Module) -> dict[int, tuple[str, Array]]:
     """Return the arrays in public lists, tuples and dicts, named, by the identity of their base."""
     return {
-        id(leaf if leaf.base is None else leaf.base): (f"{type(module).__name__}.{name}", leaf)
+        id(leaf if leaf.base is None else leaf.base): (path, leaf)
         for _, module in walk(model)
         if not (module._plain or module._frozen)
         for name, value in vars(module).items()
         if name[0] != "_"
-        for leaf in leaves(value)
-        if isinstance(leaf, np.ndarray)
+        for path, leaf in named_leaves(f"{type(module).__name__}.{name}", value, np.ndarray)
     }
 
 

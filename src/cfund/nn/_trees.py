@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+
+SCALARS = frozenset({bool, int, float, str, type(None)})
 
 
 def leaves(tree: Any) -> list[Any]:
@@ -12,6 +14,16 @@ def leaves(tree: Any) -> list[Any]:
         return [tree]
     items = tree.values() if isinstance(tree, dict) else tree
     return [leaf for item in items for leaf in leaves(item)]
+
+
+def named_leaves(name: str, tree: Any, kind: type) -> Iterator[tuple[str, Any]]:
+    """Yield each instance of `kind` in `tree`, with its path from `name`."""
+    if isinstance(tree, kind):
+        yield name, tree
+    elif isinstance(tree, (list, tuple, dict)):
+        for key, item in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            if type(item) not in SCALARS:  # Quick, as a vocabulary may hold many.
+                yield from named_leaves(f"{name}.{key}", item, kind)
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
