@@ -36,6 +36,7 @@
 /* Goes before a loop whose count is a constant once inlined, so that its arrays are registers. */
 #if defined(__clang__)
 #define CFUND_UNROLL _Pragma("clang loop unroll(full)")
+#pragma clang diagnostic ignored "-Wpass-failed" /* Clang may decline, which costs only speed. */
 #else
 #define CFUND_UNROLL _Pragma("GCC unroll 36")
 #endif
