@@ -46,7 +46,7 @@ WORKLOADS = {
 }
 
 
-def unseen_workloads(seed: int = 1) -> dict[str, Workload]:
+def unseen_workloads(seed: int = 2) -> dict[str, Workload]:
     """Twenty shapes drawn at random, each with at most 2 GFLOP in its forward pass."""
     rng = np.random.default_rng(seed)
     workloads: dict[str, Workload] = {}

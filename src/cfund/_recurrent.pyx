@@ -3,6 +3,7 @@
 cimport cython
 cimport numpy as cnp
 from libc.stddef cimport ptrdiff_t
+from libc.stdint cimport uintptr_t
 
 from cfund._cfund_core cimport (
     CFUND_FLOAT32,
@@ -23,6 +24,8 @@ cnp.import_array()
 
 
 cdef extern from "cfund.h" nogil:
+    enum: CFUND_ALIGNMENT
+
     ctypedef enum cfund_cell:
         CFUND_LSTM
 
@@ -82,6 +85,10 @@ cdef extern from "cfund.h" nogil:
     )
 
 
+# Allocating would take a good part of a single step's time, so its workspace goes on the stack.
+cdef enum:
+    STACK_BYTES = 16384
+
 # The number of gates of each cell, in the order of cfund_cell.
 GATES = {"tanh": 1, "relu": 1, "sigmoid": 1, "lstm": 4, "gru": 3, "gru_reset_before": 3}
 
@@ -124,6 +131,7 @@ cdef class Layer:
     cdef cfund_rnn_weights weights[2]
     cdef list arrays  # for each direction, views whose shapes nobody else can change
     cdef Block packed
+    cdef ptrdiff_t step_bytes  # the workspace for one step of one sequence
 
 
 cdef Layer new_layer(cfund_rnn spec, int gates, directions):
@@ -143,7 +151,9 @@ cdef Layer new_layer(cfund_rnn spec, int gates, directions):
                 raise ValueError(f"expected dense weights of one dtype, with shape {shape}")
         layer.arrays.append(arrays)
         layer.weights[i] = to_weights(arrays)
-    check(cfund_rnn_measure(context(), &spec, NULL, &sizes))
+    cdef cfund_rnn_batch one_step = cfund_rnn_batch(1, 1, NULL)
+    check(cfund_rnn_measure(context(), &spec, &one_step, &sizes))
+    layer.step_bytes = sizes.forward_workspace_bytes
     layer.packed = allocate(sizes.packed_bytes)
     with nogil:
         status = cfund_rnn_pack(context(), &spec, layer.weights, layer.packed.data)
@@ -266,7 +276,11 @@ cdef class Stack:
         arrays.last_c = self.layer_state(last_c, index, shapes)
 
     cdef new_sequences(self, const Shapes *shapes, bint wanted):
-        return new_array(shapes.ndim, shapes.y, self.typenum, False) if wanted else None
+        if not wanted:
+            return None
+        if shapes.batch.steps == 1:  # Too small to gain from warm, aligned memory.
+            return cnp.PyArray_EMPTY(shapes.ndim, <cnp.npy_intp *>shapes.y, self.typenum, 0)
+        return new_array(shapes.ndim, shapes.y, self.typenum, False)
 
     cdef tuple run(self, x, h, c, const Shapes *shapes, bint keep_y, bint keep_cells):
         """Return y, the last state as users see it, and the cells."""
@@ -343,14 +357,22 @@ cdef Block forward(
     """Run one layer, and return the tape of its gates if it is to `record` them."""
     cdef cfund_rnn_sizes sizes
     cdef cfund_status status
-    check(cfund_rnn_measure(context(), &layer.spec, batch, &sizes))
-    cdef Block gates = allocate(sizes.tape_bytes) if record else None
-    cdef Block workspace = allocate(sizes.forward_workspace_bytes)
-    cdef void *tape = gates.data if record else NULL
+    cdef char local[STACK_BYTES + CFUND_ALIGNMENT]
+    cdef char *workspace = &local[0] + -<uintptr_t>local % CFUND_ALIGNMENT
+    cdef ptrdiff_t workspace_bytes = STACK_BYTES
+    cdef Block gates = None, block
+    cdef void *tape = NULL
+    if record or batch.steps != 1 or batch.size != 1 or layer.step_bytes > STACK_BYTES:
+        check(cfund_rnn_measure(context(), &layer.spec, batch, &sizes))
+        block = allocate(sizes.forward_workspace_bytes)
+        workspace, workspace_bytes = block.data, block.size
+        if record:
+            gates = allocate(sizes.tape_bytes)
+            tape = gates.data
     with nogil:
         status = cfund_rnn_forward(
-            context(), &layer.spec, batch, layer.packed.data, values, tape, workspace.data,
-            workspace.size,
+            context(), &layer.spec, batch, layer.packed.data, values, tape, workspace,
+            workspace_bytes,
         )
     check(status)
     return gates
