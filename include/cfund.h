@@ -118,6 +118,8 @@ void cfund_conv_plan_destroy(cfund_conv_plan *plan);
 
 /* "direct", "planar", "depthwise", "shift-add" or "winograd". */
 const char *cfund_conv_algorithm(const cfund_conv_plan *plan);
+
+/* The least that serves. Reusing one workspace of twice the largest such size is faster. */
 ptrdiff_t cfund_conv_workspace_bytes(const cfund_conv_plan *plan);
 ptrdiff_t cfund_conv_packed_bytes(const cfund_conv_plan *plan);
 

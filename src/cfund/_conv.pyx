@@ -2,6 +2,7 @@
 
 cimport cython
 cimport numpy as cnp
+from cpython.pyport cimport PY_SSIZE_T_MAX
 from libc.stddef cimport ptrdiff_t
 
 from cfund._cfund_core cimport (
@@ -70,10 +71,32 @@ TRANSPOSED = CFUND_CONV_TRANSPOSED
 WEIGHT_GRADIENT = CFUND_CONV_WEIGHT_GRADIENT
 
 
+# Calls take turns with one workspace, which therefore stays in cache. The GIL guards it.
+cdef Py_ssize_t MOST_KEPT_BYTES = 1 << 26
+cdef Block kept = None
+
+
+cdef Block borrow_workspace(Py_ssize_t size):
+    global kept
+    cdef Block workspace = kept
+    if size > MOST_KEPT_BYTES:
+        return allocate(size)
+    kept = None
+    if workspace is not None and workspace.size >= size:
+        return workspace
+    return allocate(min(2 * size, MOST_KEPT_BYTES))
+
+
+cdef void give_back(Block workspace) noexcept:
+    global kept
+    if workspace.size <= MOST_KEPT_BYTES:
+        kept = workspace
+
+
 cdef int to_three_axes(ptrdiff_t *axes, tuple values, int rank, ptrdiff_t missing) except -1:
     cdef int i
     for i in range(3):
-        axes[i] = missing if i < 3 - rank else values[i - 3 + rank]
+        axes[i] = missing if i < 3 - rank else min(values[i - 3 + rank], PY_SSIZE_T_MAX)
     return 0
 
 
@@ -159,12 +182,13 @@ cdef class Plan:
     cdef pack(self, Weights weights):
         weights.block = allocate(cfund_conv_packed_bytes(self.plan))
         weights.packed = weights.block.data
-        cdef Block workspace = allocate(self.workspace_bytes)
+        cdef Block workspace = borrow_workspace(self.workspace_bytes)
         cdef cfund_status status
         with nogil:
             status = cfund_conv_pack(
                 self.plan, weights.w, weights.bias, weights.packed, workspace.data, workspace.size
             )
+        give_back(workspace)
         check(status)
 
     def run(self, cnp.ndarray source not None, Weights weights not None):
@@ -177,13 +201,14 @@ cdef class Plan:
             self.ndim, self.result_shape, self.typenum, self.shape.target_channels_last
         )
         to_tensor(target, self.shape.dtype, &target_tensor)
-        cdef Block workspace = allocate(self.workspace_bytes)
+        cdef Block workspace = borrow_workspace(self.workspace_bytes)
         cdef cfund_status status
         with nogil:
             status = cfund_conv_run(
                 self.plan, &source_tensor, weights.w, weights.bias, weights.packed,
                 weights.activation, &target_tensor, workspace.data, workspace.size,
             )
+        give_back(workspace)
         check(status)
         return target
 
@@ -196,13 +221,14 @@ cdef class Plan:
         cdef cnp.ndarray dbias = new_array(1, self.result_shape, self.typenum, False)
         cdef void *dw_data = cnp.PyArray_DATA(dw)
         cdef void *dbias_data = cnp.PyArray_DATA(dbias) if with_bias else NULL
-        cdef Block workspace = allocate(self.workspace_bytes)
+        cdef Block workspace = borrow_workspace(self.workspace_bytes)
         cdef cfund_status status
         with nogil:
             status = cfund_conv_weight_gradient(
                 self.plan, &x_tensor, &dy_tensor, dw_data, dbias_data, workspace.data,
                 workspace.size,
             )
+        give_back(workspace)
         check(status)
         return dw, dbias if with_bias else None
 

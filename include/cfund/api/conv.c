@@ -81,7 +81,13 @@ static cfund_status launch(void (*kernel)(conv_call *), conv_call *call, void *w
                            ptrdiff_t bytes) {
     if (!workspace || !is_aligned(workspace) || bytes < call->plan->workspace_bytes)
         return CFUND_SMALL_WORKSPACE;
+    /* Given room, each part starts where it did for other plans, and so in its own core's cache. */
+    const ptrdiff_t workers = call->plan->workers, scratch = call->plan->scratch.bytes;
+    const ptrdiff_t roomiest = scratch + (bytes - call->plan->workspace_bytes) / workers;
+    const ptrdiff_t even = least(bytes / (workers + 1), roomiest);
+    call->worker_stride = most(scratch, even - even % CFUND_ALIGNMENT);
     call->workspace = workspace;
+    call->shared = call->workspace + workers * call->worker_stride;
     const uint64_t saved = cfund_flush_denormals();
     kernel(call);
     cfund_fp_set(saved);

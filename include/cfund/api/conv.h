@@ -139,7 +139,8 @@ typedef struct {
     const void *weights, *bias;
     void *packed, *weight_gradient, *bias_gradient;
     cfund_activation activation;
-    char *workspace;
+    char *workspace, *shared; /* the workers' scratch; the packed weights or the chunks' sums */
+    ptrdiff_t worker_stride;
 } conv_call;
 
 struct conv_kernels {

@@ -40,8 +40,8 @@ static double product_cycles(const conv_plan *p, ptrdiff_t rows, ptrdiff_t cols,
 static double move_cycles(const conv_plan *p, ptrdiff_t channels, int channels_last) {
     const double share = (double)channels / p->kernels->lanes;
     const int planar = is_planar(p);
-    if (channels_last != planar || channels <= (planar ? 1 : FEW_CHANNELS)) return 1.5 * share;
-    return channels <= p->kernels->lanes / 8 ? (double)channels : 6 * vectors(p, channels);
+    if (channels_last != planar || channels <= (planar ? 1 : FEW_CHANNELS)) return 2.5 * share;
+    return channels <= p->kernels->lanes / 8 ? (double)channels : 7 * vectors(p, channels);
 }
 
 static double winograd_cycles(const conv_plan *p) {
@@ -49,8 +49,12 @@ static double winograd_cycles(const conv_plan *p) {
     const ptrdiff_t depth = winograd_depth(p);
     const double points = p->winograd.points, rounds = (double)tiles / (double)at_once;
     const double source_vectors = (double)p->winograd.terms * vectors(p, p->slice_sources);
-    const double transforms =
-        source_vectors * (3 * points + 6) + vectors(p, p->slice_targets) * (2.5 * points + 6) + 25;
+    /* Transforms take about twice as long once a round's tiles no longer fit L2. */
+    const ptrdiff_t row = is_gradient(p) ? depth + p->slice_targets : most(depth, p->slice_targets);
+    const int spills = points * (double)(at_once * row * item_bytes(p)) > L2_BYTES / 2;
+    const double transforms = (1 + spills) * (source_vectors * (3 * points + 6) +
+                                              vectors(p, p->slice_targets) * (4 * points + 6)) +
+                              25;
     if (p->winograd.compact) {
         const ptrdiff_t at_a_time = p->kernels->tile_sums / WINOGRAD_POINTS;
         const double steps = (double)(ceil_div(tiles, at_a_time) * WINOGRAD_POINTS * depth);
@@ -61,11 +65,13 @@ static double winograd_cycles(const conv_plan *p) {
                                 ? product_cycles(p, depth, p->slice_targets, (double)at_once)
                                 : product_cycles(p, at_once, p->slice_targets, (double)depth);
     const double bytes = points * (double)(depth * p->slice_targets * item_bytes(p));
-    const double streaming = bytes > L2_BYTES ? bytes / STREAMED_BYTES_PER_CYCLE : 0;
-    /* A term that is short of taps skips the points at infinity, one in six along an axis. */
-    const double slots = (double)(p->phases * p->winograd.terms) * p->winograd.taps *
-                         (p->winograd.axis[0] ? p->winograd.taps : 1);
-    const double used = (double)p->taps < slots ? 0.88 : 1;
+    const double streaming =
+        bytes > L2_BYTES ? (1 + 2 * is_gradient(p)) * bytes / STREAMED_BYTES_PER_CYCLE : 0;
+    /* The last terms, if short of taps, skip the points at infinity: one in six along an axis. */
+    const double terms = (double)(p->phases * p->winograd.terms), r = p->winograd.taps;
+    const int two_axes = p->winograd.axis[0] > 0;
+    const int is_short = (double)p->taps < terms * r * (two_axes ? r : 1);
+    const double used = 1 - is_short * (1 + 2 * two_axes) / terms / WINOGRAD_POINTS;
     return (double)tiles * transforms + rounds * (points * products + streaming) * used;
 }
 
@@ -99,7 +105,7 @@ static double task_cycles(const conv_plan *p) {
 static double weight_cycles(const conv_plan *p) {
     const double count =
         (double)p->matrix.count * (double)weights_per_pair(p) * (double)p->matrix.rows;
-    return 3 * count * vectors(p, p->matrix.cols);
+    return 5 * count * vectors(p, p->matrix.cols);
 }
 
 static double plan_cycles(const conv_plan *p, int source_channels_last, int target_channels_last) {

@@ -45,7 +45,8 @@ static inline ptrdiff_t take_part(ptrdiff_t *index, ptrdiff_t total, ptrdiff_t s
 
 static conv_task begin_task(const conv_call *call, ptrdiff_t slice, int worker) {
     const conv_plan *p = call->plan;
-    conv_task t = {.call = call, .plan = p, .scratch = call->workspace + worker * p->scratch.bytes};
+    conv_task t = {
+        .call = call, .plan = p, .scratch = call->workspace + worker * call->worker_stride};
     t.first_target = take_part(&slice, p->targets, p->slice_targets, &t.targets);
     t.first_source = take_part(&slice, p->sources, p->slice_sources, &t.sources);
     t.first_group = take_part(&slice, p->groups, p->slice_groups, &t.groups);

@@ -8,11 +8,6 @@
 #include "cfund/kernels/conv/weights.h"
 #include "cfund/kernels/conv/winograd.h"
 
-/* What follows the workers' scratch: the packed weights, or the chunks' sums. */
-static real *shared_workspace(const conv_call *call) {
-    return (real *)(call->workspace + call->plan->workers * call->plan->scratch.bytes);
-}
-
 /* ---- Forward and transposed ---- */
 
 /* Applies the activation to a channels-last box, in runs as long as its memory allows. */
@@ -74,7 +69,7 @@ static void conv_run(conv_call *call) {
         return;
     }
     if (!p->shape.prepacked) {
-        call->packed = shared_workspace(call);
+        call->packed = call->shared;
         conv_pack(call);
     }
     cfund_pool_run(p->context->pool, p->workers, p->blocks * p->slices, block_task, call);
@@ -83,7 +78,7 @@ static void conv_run(conv_call *call) {
 /* ---- Weight gradient ---- */
 
 static real *chunk_sums(const conv_call *call, ptrdiff_t chunk) {
-    return shared_workspace(call) + chunk * call->plan->chunk_size;
+    return (real *)call->shared + chunk * call->plan->chunk_size;
 }
 
 /* The block's target as one list of evenly spaced pixels, which can be read in whole vectors. */
