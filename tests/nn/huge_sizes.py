@@ -19,7 +19,7 @@ CPU_SECONDS = 20
 
 def attempt(function, **arguments):
     print(function, {k: v for k, v in arguments.items() if isinstance(v, int)}, flush=True)
-    with contextlib.suppress(MemoryError, OverflowError, ValueError, TypeError):
+    with contextlib.suppress(MemoryError, ValueError, TypeError):
         function(**arguments)
 
 
