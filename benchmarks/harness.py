@@ -9,6 +9,8 @@ import numpy as np
 
 ROUNDS = 3
 SETTLE_SECONDS = 0.03  # Thread pools spin after a call; the next contender waits for them to sleep.
+# Of a round's times. Beside a busy process it is the mean, since a median would hide the stalls.
+summary: Callable[[list[float]], float] = statistics.median
 
 
 def race(calls: Mapping[str, Callable[[], object]], seconds: float = 0.08) -> dict[str, float]:
@@ -30,7 +32,7 @@ def race(calls: Mapping[str, Callable[[], object]], seconds: float = 0.08) -> di
             while (start := time.perf_counter()) < end or not times:
                 call()
                 times.append(time.perf_counter() - start)
-            best[name] = min(best.get(name, np.inf), statistics.median(times))
+            best[name] = min(best.get(name, np.inf), summary(times))
     return best
 
 

@@ -1,8 +1,12 @@
-"""Pooling, normalisation and elementwise layers beside PyTorch's, in both memory layouts."""
+"""The layers that no other suite times, beside PyTorch's, in both memory layouts."""
 
 import argparse
+import copy
+import itertools
 import re
 from collections.abc import Callable
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +14,7 @@ import torch
 from benchmarks.harness import Table, check, race
 from cfund import nn
 
-# A layer's name, its arguments, and the shape of its input.
+# A layer's name, its arguments, the shape of its input, and the dtype if that is not float32.
 WORKLOADS = [
     ("ReLU", (), (1, 16, 8, 8)),
     ("ReLU", (), (64, 32, 28, 28)),
@@ -35,6 +39,29 @@ WORKLOADS = [
     ("LayerNorm", (256,), (32, 100, 256)),
     ("Softmax", (1,), (2, 2, 200, 300)),
     ("MaxPool1d", (3, 2, 1), (1, 1, 100_000)),
+    ("MaxPool2d", (2,), (1, 3, 480, 640)),
+    ("Linear", (64, 64), (1, 64)),
+    ("Linear", (2048, 1000), (1, 2048)),
+    ("Linear", (5408, 10), (64, 5408)),
+    ("Linear", (128, 1), (4096, 128)),
+    ("Linear", (256, 20_000), (32, 256)),
+    ("Linear", (256, 1024), (8, 100, 256)),
+    ("Linear", (512, 512), (128, 512), "float64"),
+    ("Embedding", (100, 32), (1, 20)),
+    ("Embedding", (20_000, 128), (64, 200)),
+    ("ConvTranspose1d", (128, 64, 16, 8, 4), (1, 128, 200)),
+    ("ConvTranspose2d", (128, 64, 4, 2, 1), (16, 128, 8, 8)),
+    ("ConvTranspose2d", (64, 3, 4, 2, 1), (16, 64, 32, 32)),
+    ("ConvTranspose3d", (64, 32, 2, 2), (1, 64, 16, 16, 16)),
+    ("Conv1d", (16, 16, 7, 1, 3, 1, 1, True, "replicate"), (1, 16, 256)),
+    ("Conv2d", (32, 32, 3, 1, 1, 1, 1, True, "reflect"), (4, 32, 64, 64)),
+    ("GELU", (), (128, 1024), "float64"),
+    ("Softmax", (1,), (256, 1000), "float64"),
+    ("MaxPool2d", (2,), (16, 32, 28, 28), "float64"),
+    ("BatchNorm2d", (32,), (16, 32, 28, 28), "float64"),
+    ("MLP", (4, 64, 64, 2), (1, 4)),
+    ("MLP", (784, 256, 128, 10), (64, 784)),
+    ("MLP", (2, 50, 50, 1), (2000, 2), "float64"),
 ]
 UNSEEN = [
     ("Hardswish", (), (5, 88, 29, 29)),
@@ -53,7 +80,30 @@ UNSEEN = [
     ("BatchNorm2d", (72,), (12, 72, 19, 19)),
     ("BatchNorm3d", (10,), (2, 10, 12, 30, 30)),
     ("LayerNorm", (196,), (9, 77, 196)),
+    ("AvgPool1d", (25, 1, 12), (1, 2, 30_000)),
+    ("MaxPool2d", (3, 1, 1), (1, 1, 300, 411)),
+    ("Upsample", (None, 2), (1, 3, 150, 200)),
+    ("Linear", (777, 333), (3, 777)),
+    ("Linear", (13, 200), (1500, 13)),
+    ("Linear", (1536, 2), (17, 1536)),
+    ("Linear", (384, 30_522), (1, 384)),
+    ("Linear", (196, 384), (5, 77, 196)),
+    ("Linear", (300, 7), (500, 300), "float64"),
+    ("Embedding", (70, 10), (128, 500)),
+    ("Embedding", (30_522, 384), (4, 77)),
+    ("ConvTranspose1d", (96, 1, 20, 10), (2, 96, 999)),
+    ("ConvTranspose2d", (72, 36, 3, 2, 1, 1), (2, 72, 29, 29)),
+    ("ConvTranspose2d", (21, 21, 16, 8, 4, 0, 21), (1, 21, 28, 28)),
+    ("ConvTranspose3d", (24, 12, 3, 2, 1, 1), (2, 24, 9, 12, 12), "float64"),
+    ("Conv2d", (3, 24, 7, 1, 3, 1, 1, True, "reflect"), (1, 3, 150, 200)),
+    ("Conv3d", (6, 12, 3, 1, 1, 1, 1, True, "circular"), (2, 6, 20, 20, 20)),
+    ("Tanh", (), (333, 77), "float64"),
+    ("LayerNorm", (50,), (999, 50), "float64"),
+    ("MLP", (29, 100, 40, 1), (200, 29)),
+    ("MLP", (376, 256, 256, 17), (1, 376), "float64"),
 ]
+
+WEIGHTED = "Linear|Embedding|Conv|Norm"  # The names of layers that have a dtype.
 
 Calls = dict[str, Callable[[], object]]
 
@@ -62,20 +112,39 @@ def laid_out(array: np.ndarray, last: bool) -> np.ndarray:
     return np.moveaxis(np.moveaxis(array, 1, -1).copy(), -1, 1) if last else array
 
 
-def contenders(name: str, arguments: tuple, shape: tuple, last: bool) -> tuple[Calls, Calls]:
+def build(library: ModuleType, name: str, arguments: tuple, dtype: object) -> Any:
+    """Return a layer of `nn` or `torch.nn`. The arguments of an "MLP" are its widths."""
+    if name == "MLP":
+        linears = [build(library, "Linear", pair, dtype) for pair in itertools.pairwise(arguments)]
+        layers = [layer for linear in linears for layer in (linear, library.ReLU())]
+        return library.Sequential(*layers[:-1])
+    kind = getattr(library, name)
+    return kind(*arguments, dtype=dtype) if re.search(WEIGHTED, name) else kind(*arguments)
+
+
+def contenders(
+    name: str, arguments: tuple, shape: tuple, dtype: str, last: bool
+) -> tuple[Calls, Calls]:
     """Return the inference and the training calls, once their results agree."""
     rng = np.random.default_rng(0)
-    ours = getattr(nn, name)(*arguments)
-    fixed, learning = (getattr(torch.nn, name)(*arguments).train(mode) for mode in (False, True))
-    # Inside a model, a layer's input is the read-only output of another, which needs no copy.
-    x = nn.LeakyReLU(1).vjp(laid_out(rng.standard_normal(shape, np.float32), last))[0]
-    dy = laid_out(rng.standard_normal(ours(x).shape, np.float32), last)
-    plain, tracked, their_dy = (
-        torch.tensor(x),
-        torch.tensor(x, requires_grad=True),
-        torch.tensor(dy),
-    )
-    sources = [tracked, *learning.parameters()]
+    torch.manual_seed(0)
+    ours = build(nn, name, arguments, dtype)
+    learning = build(torch.nn, name, arguments, getattr(torch, dtype))
+    ours.load_state_dict({key: value.numpy() for key, value in learning.state_dict().items()})
+    if last and len(shape) > 3 and "Conv" in name:
+        learning.to(
+            memory_format=torch.channels_last if len(shape) == 4 else torch.channels_last_3d
+        )
+    fixed = copy.deepcopy(learning).eval()
+    if name == "Embedding":
+        x = rng.integers(arguments[0], size=shape)
+    else:
+        # Inside a model, a layer's input is the read-only output of another, which needs no copy.
+        x = nn.LeakyReLU(1).vjp(laid_out(rng.standard_normal(shape, dtype), last))[0]
+    dy = laid_out(rng.standard_normal(ours(x).shape, dtype), last)
+    plain, their_dy = torch.tensor(x), torch.tensor(dy)
+    tracked = torch.tensor(x, requires_grad=name != "Embedding")
+    sources = [source for source in (tracked, *learning.parameters()) if source.requires_grad]
 
     inference = {"cfund": lambda: ours(x), "PyTorch": lambda: fixed(plain)}
     training = {
@@ -84,18 +153,20 @@ def contenders(name: str, arguments: tuple, shape: tuple, last: bool) -> tuple[C
     }
     if name != "Dropout":
         check(name, ours(x), fixed(plain).detach(), 1e-4)
-        check(name, training["cfund"]()[0], training["PyTorch"]()[0], 1e-4)
+        dx, grads = training["cfund"]()
+        check(name, grads["weight"] if dx is None else dx, training["PyTorch"]()[0], 1e-4)
     return inference, training
 
 
 def run(options: argparse.Namespace) -> list[Table]:
     rows = {}
-    for name, arguments, shape in UNSEEN if options.unseen else WORKLOADS:
-        for last in [False, True] if len(shape) > 2 and shape[-1:] != arguments else [False]:
+    for name, arguments, shape, *double in UNSEEN if options.unseen else WORKLOADS:
+        has_channels = len(shape) > 2 and shape[1] > 1 and name not in ("Linear", "LayerNorm")
+        for last in [False, True] if has_channels else [False]:
             label = f"{name}({', '.join(map(str, arguments))}) {'×'.join(map(str, shape))}"
-            label += ", channels last" * last
+            label = ", ".join([label, *double, *["channels last"] * last])
             if re.search(options.rows, label):
-                rows[label] = contenders(name, arguments, shape, last)
+                rows[label] = contenders(name, arguments, shape, *double or ["float32"], last)
 
     tables = []
     for training, title in enumerate(["Layers: inference", "Layers: training"]):
