@@ -106,6 +106,36 @@ def test_every_short_kernel(dtype):
 
 
 @pytest.mark.kernel
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("taps", [(70,), (9_000,), (400_001,), (40, 700), (600, 600)])
+def test_few_outputs_of_a_long_kernel(taps, dtype):
+    rng = np.random.default_rng(0)
+    kernel = values(rng, taps, dtype)
+    for outputs in 1, 4, 7:
+        a = values(rng, np.add(taps, outputs - 1), dtype)
+        boxes = np.lib.stride_tricks.sliding_window_view(widened(a), taps)
+        axes = "ij"[: len(taps)]
+        expected = np.einsum(f"...{axes},{axes}", boxes, widened(kernel))
+        with threads(1):
+            alone = cfund.correlate(a, kernel, "valid", "direct")
+        np.testing.assert_allclose(alone, expected, atol=3e4 * np.finfo(dtype).eps)
+        with threads(3):
+            np.testing.assert_array_equal(cfund.correlate(a, kernel, "valid", "direct"), alone)
+            mirrored = cfund.convolve(a, np.flip(kernel).copy(), "valid", "direct")
+        np.testing.assert_array_equal(mirrored, alone)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f4"])
+def test_a_photo_with_a_kernel_for_each_channel(dtype):
+    rng = np.random.default_rng(0)
+    image, kernel = values(rng, (301, 400, 3), dtype), values(rng, (3, 3, 3), dtype)
+    planes = [signal.convolve2d(widened(image[..., c]), kernel[..., c]) for c in range(3)]
+    result = cfund.convolve(image, kernel, axes=(0, 1))
+    assert result.flags.c_contiguous
+    assert_matches(result, np.stack(planes, axis=-1))
+
+
+@pytest.mark.kernel
 @pytest.mark.parametrize("rank", [1, 2])
 @pytest.mark.parametrize("dtype", ["f4", "f8", "c16"])
 def test_every_cut_that_the_planner_weighs(rank, dtype, monkeypatch):
@@ -241,6 +271,11 @@ def test_spacing_makes_integers_float():
     )
 
 
+def test_a_cell_too_small_for_float32():
+    result = cfund.convolve(np.full((1, 1, 1), 1e30, "f4"), np.ones((1, 1, 1), "f4"), spacing=1e-16)
+    np.testing.assert_allclose(result, np.full((1, 1, 1), 1e-18, "f4"), rtol=1e-6, strict=True)
+
+
 def test_scalars_and_empty_batches():
     assert cfund.convolve(3, 4) == 12
     assert cfund.correlate(2.0, 1j) == -2j
@@ -258,7 +293,7 @@ def test_scalars_and_empty_batches():
         ({"kernel": np.ones((9, 2)), "mode": "valid"}, ValueError, "at least as large"),
         ({"kernel": np.ones((1, 1, 1)), "axes": 0}, ValueError, "kernel must have the 1 axes"),
         ({"axes": 1}, ValueError, "do not broadcast on axis 0"),
-        ({"axes": 2}, ValueError, "axes must be different axes"),
+        ({"axes": 2}, ValueError, "axes must name one of"),
         ({"axes": (0, -2)}, ValueError, "axes must be different axes"),
         ({"axes": ()}, ValueError, "axes must be different axes"),
         ({"axes": 0.5}, TypeError, "axes must be an integer"),

@@ -39,6 +39,9 @@ def test_infinities_follow_ieee_arithmetic(method):
             for at, tap in enumerate(kernel):
                 expected[at : at + len(a)] += tap * a
         np.testing.assert_allclose(cfund.convolve(a, kernel, method=method), expected, atol=1e-12)
+        edge = min(len(a), len(kernel)) - 1
+        inner = cfund.convolve(a, kernel, "valid", method)
+        np.testing.assert_allclose(inner, expected[edge:-edge], atol=1e-12)
 
 
 @each_method
@@ -61,6 +64,16 @@ def test_fill_values_spare_the_other_outputs(filled, dtype, method):
     expected, result = np.convolve(a.astype("f8"), kernel), cfund.convolve(a, kernel, method=method)
     np.testing.assert_allclose(result[:5_000], expected[:5_000], atol=1e-3)
     np.testing.assert_allclose(result, expected, atol=1e17)
+
+
+@each_method
+@pytest.mark.parametrize("sizes", [(3_000, 3_000), (3_000, 4_000)])
+def test_fill_values_in_either_series(sizes, method):
+    a, b = map(np.random.default_rng(0).standard_normal, sizes)
+    a[2_500] = b[2_000] = 1e20
+    result = cfund.convolve(a, b, method=method)
+    np.testing.assert_allclose(result[:2_000], np.convolve(a, b)[:2_000], atol=1e-9)
+    np.testing.assert_allclose(result, np.convolve(a, b), atol=1e28)
 
 
 @each_method
@@ -134,6 +147,7 @@ def test_large_integers_are_exact_or_raise(method):
             cfund.convolve(a, kernel, method=method), np.convolve(a, kernel)
         )
 
+    assert cfund.convolve([2**53, 1], [1, 1], method=method).tolist() == [2**53, 2**53 + 1, 1]
     top = 2**63 - 1
     assert cfund.convolve([top, top], [1, -1], method=method).tolist() == [top, 0, -top]
     assert cfund.convolve([-2], [2**62], method=method).tolist() == [-(2**63)]

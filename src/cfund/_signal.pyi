@@ -7,6 +7,7 @@ _Task = TypeVar("_Task")
 
 BOUNDARIES: tuple[str, ...]
 NARROW: int
+MAX_RANK: int
 
 def direct(
     x: Array,
@@ -21,7 +22,13 @@ def direct_cycles(
     x: Array, kernel: Array, first: tuple[int, ...], shape: tuple[int, ...], batch: int
 ) -> float: ...
 def shortcut(
-    a: object, kernel: object, mode: object, method: object, boundary: object, flip: bool
+    a: object,
+    kernel: object,
+    mode: object,
+    method: object,
+    boundary: object,
+    max_lag: object,
+    flip: bool,
 ) -> Array | None: ...
 def value_range(array: Array) -> tuple[float, float]: ...
 def filter_spectra(x: Array, kernel: Array) -> None: ...

@@ -1,9 +1,10 @@
 """Direct filtering, and the parts of FFT filtering that NumPy lacks."""
 
 cimport numpy as cnp
-from libc.math cimport isfinite
+from libc.math cimport fabs, isfinite
 from libc.stddef cimport ptrdiff_t
-from libc.stdint cimport uintptr_t
+from libc.stdint cimport int64_t, uintptr_t
+from libc.string cimport memcpy
 
 from cfund._cfund_core cimport (
     CFUND_FLOAT32,
@@ -69,14 +70,19 @@ cdef extern from "cfund.h" nogil:
 BOUNDARIES = ("zeros", "reflect", "symmetric", "edge", "wrap")
 # With fewer outputs than this along the last axis, another should take the vector lanes.
 NARROW = 12
+# The FFT method adds axes of its own to NumPy's 64.
+MAX_RANK = 32
 
 cdef enum:
     # A job this small is over before the GIL could change hands, and its workspace fits the stack.
     SMALL_PRODUCTS = 100_000
     SMALL_WORKSPACE = 16384
-    # No FFT beats these cycles a call and an output, so that shorter filters need no cost model.
+    # No FFT beats these cycles a call and a sample, so that shorter filters need no cost model.
     FFT_LEAST_CYCLES = 460_000
-    FFT_LEAST_CYCLES_AN_OUTPUT = 10
+    FFT_LEAST_CYCLES_A_SAMPLE = 10
+    # The shortcut converts lists and arrays up to these lengths: it may yet hand the call on.
+    SHORT_LIST = 256
+    SHORT_ARRAY = 8192
 
 
 # ---- The direct method ----
@@ -108,9 +114,8 @@ cdef int describe(
     return 0
 
 
-cdef cnp.ndarray new_output(const cfund_filter *filter, bint small):
+cdef cnp.ndarray new_output(const cfund_filter *filter, int number, bint small):
     cdef cnp.npy_intp shape[CFUND_FILTER_MAX_RANK]
-    cdef int number = cnp.NPY_FLOAT32 if filter.dtype == CFUND_FLOAT32 else cnp.NPY_FLOAT64
     cdef int i
     for i in range(filter.rank):
         shape[i] = filter.axes[i].outputs
@@ -165,7 +170,7 @@ def direct(
     describe(&filter, x, kernel, first, shape, batch)
     filter.boundary = <cfund_boundary><int>BOUNDARIES.index(boundary)
     if out is None:
-        out = new_output(&filter, False)
+        out = new_output(&filter, cnp.PyArray_TYPE(x), False)
     elif not fits(&filter, out):
         raise ValueError(f"out must be a dense, writable array of {x.dtype} with shape {shape}")
     apply(&filter, x.data, kernel.data, out.data, False)
@@ -182,16 +187,27 @@ def direct_cycles(
     return cycles_for(&filter)
 
 
-cdef inline bint is_plain(value) noexcept:
-    """Tell whether `value` is an array of native floats, either one row or dense."""
+# ---- The shortcut ----
+
+cdef cnp.ndarray as_real_array(value):
+    """Return an array of reals, or a short list of them as one; else None."""
     if type(value) is not cnp.ndarray:
-        return False
+        if not ((type(value) is list or type(value) is tuple) and len(value) <= SHORT_LIST):
+            return None
+        try:
+            value = cnp.PyArray_FROM_O(value)
+        except ValueError:
+            return None
     cdef cnp.ndarray array = <cnp.ndarray>value
-    return (
-        cnp.PyArray_TYPE(array) in (cnp.NPY_FLOAT32, cnp.NPY_FLOAT64)
-        and cnp.PyArray_ISBEHAVED_RO(array)
-        and (array.ndim == 1 or cnp.PyArray_IS_C_CONTIGUOUS(array))
-    )
+    return array if cnp.PyArray_TYPE(array) <= cnp.NPY_FLOAT64 else None  # bool, integers, floats
+
+
+cdef cnp.ndarray as_plain(cnp.ndarray array, int number):
+    """Return native floats of that type, one row or dense; None if a copy would be long."""
+    if cnp.PyArray_TYPE(array) == number and cnp.PyArray_ISBEHAVED_RO(array):
+        if array.ndim == 1 or cnp.PyArray_IS_C_CONTIGUOUS(array):
+            return array
+    return cnp.PyArray_Cast(array, number) if cnp.PyArray_SIZE(array) <= SHORT_ARRAY else None
 
 
 cdef bint is_finite(cnp.ndarray plain, cfund_dtype dtype) noexcept:
@@ -204,64 +220,97 @@ cdef bint is_finite(cnp.ndarray plain, cfund_dtype dtype) noexcept:
     return True
 
 
-def shortcut(a, kernel, mode, method, boundary, bint flip):
-    """Convolve (with `flip`) or correlate, if nothing needs converting or weighing; else None.
+cdef double peak_of(cnp.ndarray dense) except -1:
+    """Return the largest magnitude among finite float64 values."""
+    cdef double bounds[2]
+    check(cfund_filter_range(context(), CFUND_FLOAT64, dense.data, cnp.PyArray_SIZE(dense), bounds))
+    return max(fabs(bounds[0]), fabs(bounds[1]))
+
+
+cdef void to_integers(cnp.ndarray y) noexcept:
+    """Give a dense int64 array the whole numbers that were written to its memory as float64."""
+    cdef char *at = y.data
+    cdef double value
+    cdef int64_t whole
+    for _ in range(cnp.PyArray_SIZE(y)):
+        memcpy(&value, at, 8)
+        whole = <int64_t>value
+        memcpy(at, &whole, 8)
+        at += 8
+
+
+def shortcut(a, kernel, mode, method, boundary, max_lag, bint flip):
+    """Convolve (with `flip`) or correlate, if little needs converting or weighing; else None.
 
     The general path costs tens of microseconds of Python, many times a short filter's own work.
     """
-    if not (is_plain(a) and is_plain(kernel)):
-        return None
     if not (type(mode) is str and type(method) is str and type(boundary) is str):
         return None
-    cdef cnp.ndarray x = <cnp.ndarray>a, taps = <cnp.ndarray>kernel
-    if cnp.PyArray_TYPE(x) != cnp.PyArray_TYPE(taps) or not 1 <= x.ndim == taps.ndim:
-        return None
     cdef bint same = <str>mode == "same", full = not same and <str>mode == "full"
-    cdef bint automatic = <str>method == "auto"
+    cdef bint automatic = <str>method == "auto", zeros = <str>boundary == "zeros"
     if not ((same or full or <str>mode == "valid") and (automatic or <str>method == "direct")):
         return None
+    if not (zeros or boundary in BOUNDARIES):
+        return None
+    if not (max_lag is None or full and type(max_lag) is int and 0 <= max_lag <= SHORT_ARRAY):
+        return None
+
+    cdef cnp.ndarray x = as_real_array(a), taps = as_real_array(kernel)
+    if x is None or taps is None or not 1 <= x.ndim == taps.ndim <= MAX_RANK:
+        return None
+    cdef bint exact = max(cnp.PyArray_TYPE(x), cnp.PyArray_TYPE(taps)) < cnp.NPY_FLOAT32
+    cdef bint single = cnp.PyArray_TYPE(x) == cnp.PyArray_TYPE(taps) == cnp.NPY_FLOAT32
+    cdef int number = cnp.NPY_FLOAT32 if single else cnp.NPY_FLOAT64
+    x, taps = as_plain(x, number), as_plain(taps, number)
+    if x is None or taps is None:
+        return None
+    if zeros and flip and not same and taps.shape[0] > x.shape[0]:
+        x, taps = taps, x
 
     cdef cfund_filter filter
     cdef cfund_filter_axis *axes = filter.axes
-    filter.dtype = CFUND_FLOAT32 if cnp.PyArray_TYPE(x) == cnp.NPY_FLOAT32 else CFUND_FLOAT64
-    filter.rank, filter.boundary = x.ndim, CFUND_BOUNDARY_ZEROS
-    if <str>boundary != "zeros":
-        if boundary not in BOUNDARIES:
-            return None
-        filter.boundary = <cfund_boundary><int>BOUNDARIES.index(boundary)
-    elif flip and not same and taps.shape[0] > x.shape[0]:
-        x, taps = taps, x
+    filter.dtype, filter.rank = CFUND_FLOAT32 if single else CFUND_FLOAT64, x.ndim
+    filter.boundary = <cfund_boundary>(0 if zeros else <int>BOUNDARIES.index(boundary))
     cdef const char *first_tap = taps.data
-    cdef double outputs = 1, products = 1
-    cdef ptrdiff_t n, k = 0
+    cdef double outputs = 1, count = cnp.PyArray_SIZE(taps)
+    cdef ptrdiff_t n, k = 0, lag = -1 if max_lag is None else max_lag
+    cdef bint overhangs = False
     cdef int i
     for i in range(x.ndim):
         n, k = x.shape[i], taps.shape[i]
-        if not 1 <= k <= n:
+        if n == 0 or k == 0 or (k > n and not (same or full)):
             return None
+        overhangs |= k > n
         axes[i] = cfund_filter_axis(
             n, k, n if same else n + k - 1 if full else n - k + 1,
             -(k >> 1) if same else 1 - k if full else 0,
             stride_of(x, i, filter.dtype), stride_of(taps, i, filter.dtype), 0,
         )
+        if lag >= 0:
+            axes[i].outputs, axes[i].first = 2 * lag + 1, -lag
         if flip:
             first_tap += (k - 1) * taps.strides[i]
             axes[i].kernel_stride = -axes[i].kernel_stride
         outputs *= axes[i].outputs
-        products *= <double>axes[i].outputs * k
 
-    cdef bint small = products <= SMALL_PRODUCTS and outputs <= SMALL_WORKSPACE // 4
+    cdef bint small = outputs * count <= SMALL_PRODUCTS and outputs <= SMALL_WORKSPACE // 4
     if not small:
-        if x.ndim > 1 and k > 1 and axes[x.ndim - 1].outputs < NARROW:
+        # The general path would exchange the arrays, or the axes.
+        if overhangs or (x.ndim > 1 and 1 < k < 4 * NARROW and axes[x.ndim - 1].outputs < NARROW):
             return None
-        if automatic and (
-            cycles_for(&filter) > FFT_LEAST_CYCLES + FFT_LEAST_CYCLES_AN_OUTPUT * outputs
+        if automatic and cycles_for(&filter) > (
+            FFT_LEAST_CYCLES + FFT_LEAST_CYCLES_A_SAMPLE * max(outputs, count)
         ):
             return None
-    if not is_finite(taps, filter.dtype):
-        return None
-    cdef cnp.ndarray y = new_output(&filter, small)
+    cdef cnp.ndarray y = new_output(&filter, cnp.NPY_INT64 if exact else number, small)
+    if exact:
+        if peak_of(x) * peak_of(taps) * count >= 2.0**53:  # A partial sum might be rounded.
+            return None
+    elif zeros and (same or full) and not is_finite(taps, filter.dtype):
+        return None  # Such a tap must not be multiplied by the zeros beyond the ends.
     apply(&filter, x.data, first_tap, y.data, small)
+    if exact:
+        to_integers(y)
     return y
 
 

@@ -75,13 +75,14 @@ static void test_random_filters(cfund_context *context, cfund_dtype dtype) {
     }
 }
 
-/* Many blocks; many pieces under tiles and under dot products; a window that misses the input. */
+/* Many blocks; many pieces under tiles and under dot products; shares of them; a window that
+ * misses the input. */
 static void test_large_filters(cfund_context *context, cfund_dtype dtype) {
-    static const cfund_filter_axis lines[] = {{40000, 5, 40004, -4, 0, 0, 0},
-                                              {300, 4500, 270, -2000, 0, 0, 0},
-                                              {5000, 5000, 3, -1, 0, 0, 0},
-                                              {10, 3000, 5, 20, 0, 0, 0}};
-    for (int i = 0; i < 4; i++) {
+    static const cfund_filter_axis lines[] = {
+        {40000, 5, 40004, -4, 0, 0, 0}, {300, 4500, 270, -2000, 0, 0, 0},
+        {5000, 5000, 3, -1, 0, 0, 0},   {10, 3000, 5, 20, 0, 0, 0},
+        {40004, 40000, 5, 0, 0, 0, 0},  {9000, 20000, 150, -75, 0, 0, 0}};
+    for (int i = 0; i < 6; i++) {
         cfund_filter filter = {dtype, CFUND_BOUNDARY_ZEROS, 1, {lines[i]}};
         check_filter(context, &filter);
     }

@@ -8,6 +8,8 @@
 /* Blocks are cut until threads can share them evenly, but not to below a task's own cost. */
 #define WANTED_BLOCKS 16
 #define LEAST_BLOCK_CYCLES 10000
+/* With no more outputs than this, threads share the pieces before they share the outputs. */
+#define FEW_OUTPUTS 1024
 
 static int is_within(ptrdiff_t value, ptrdiff_t low) {
     return low <= value && value < CFUND_SIZE_LIMIT;
@@ -66,6 +68,7 @@ static void take_axes(filter_plan *plan, const cfund_filter *filter, ptrdiff_t p
         axes[i].piece = axes[i].given.taps;
         stride *= axes[i].given.outputs;
     }
+    plan->outputs = stride;
 }
 
 /* Cycles for a tile's pass over `taps` that lie in `runs`: two FMAs a cycle, or one load that
@@ -109,8 +112,8 @@ static void choose_tile(filter_plan *plan, const cfund_kernels *kernels) {
             plan->tile = FILTER_PLANE, plan->cycles = cycles;
     }
     if (plan->channels == 1) {
-        const double cycles =
-            lines * (double)width * (per_row + tap_rows * (8 + 1.5 * taps / lanes));
+        const double loads = (double)(width + ceil_div(width, FILTER_DOTS)) * taps / lanes;
+        const double cycles = lines * ((double)width * (per_row + 8 * tap_rows) + tap_rows * loads);
         if (cycles < plan->cycles) plan->tile = FILTER_DOT, plan->cycles = cycles;
     }
     plan->cycles += lines * (per_row + 4 * channels * (double)(width + cols->taps) / lanes);
@@ -135,6 +138,9 @@ static ptrdiff_t lay_out(filter_plan *plan, int lanes, int one_tile) {
 /* Halves the kernel until a piece is small, keeping rows long. Returns the taps in a piece. */
 static ptrdiff_t cut_kernel(filter_plan *plan, int lanes, ptrdiff_t most_staged) {
     filter_axis *last = &plan->axes[plan->rank - 1];
+    /* Taps that are read once need not stay in L1, and each lane has chains of its own. */
+    const int read_once = plan->tile == FILTER_DOT && plan->outputs <= FILTER_DOTS;
+    const ptrdiff_t most_taps = most(PIECE_TAPS, read_once ? 512 * lanes : 0);
     for (;;) {
         filter_axis *longest = last;
         ptrdiff_t taps = last->piece, length = last->piece / 4;
@@ -142,8 +148,7 @@ static ptrdiff_t cut_kernel(filter_plan *plan, int lanes, ptrdiff_t most_staged)
             taps *= axis->piece;
             if (axis->piece > most(length, 1)) longest = axis, length = axis->piece;
         }
-        if (taps == 1 || (taps <= PIECE_TAPS && lay_out(plan, lanes, 1) <= most_staged))
-            return taps;
+        if (taps == 1 || (taps <= most_taps && lay_out(plan, lanes, 1) <= most_staged)) return taps;
         longest->piece = (longest->piece + 1) / 2;
         plan->pieces = 1;
         for (const filter_axis *axis = plan->axes; axis <= last; axis++)
@@ -160,8 +165,9 @@ static ptrdiff_t cut_output(filter_plan *plan, int lanes, ptrdiff_t most_staged)
         for (const filter_axis *axis = plan->axes; axis <= last; axis++)
             if (axis->block < axis->given.outputs)
                 plan->blocks *= ceil_div(axis->given.outputs, axis->block);
-        const int shared = plan->blocks >= WANTED_BLOCKS ||
-                           plan->cycles < 2.0 * LEAST_BLOCK_CYCLES * (double)plan->blocks;
+        const ptrdiff_t tasks = plan->blocks * plan->shares;
+        const int shared =
+            tasks >= WANTED_BLOCKS || plan->cycles < 2.0 * LEAST_BLOCK_CYCLES * (double)tasks;
         if (shared && staged <= most_staged) return staged;
 
         filter_axis *best = NULL;
@@ -189,6 +195,21 @@ static int reads_in_place(const filter_plan *plan, ptrdiff_t item) {
     return across->block >= 8 * across->tile;
 }
 
+static int stays_inside(const filter_plan *plan) {
+    for (int i = 0; i < plan->rank; i++) {
+        const cfund_filter_axis *axis = &plan->axes[i].given;
+        if (axis->first < 0 || axis->first + axis->outputs + axis->taps - 1 > axis->size) return 0;
+    }
+    return 1;
+}
+
+static void share_pieces(filter_plan *plan, ptrdiff_t item) {
+    while (plan->outputs <= FEW_OUTPUTS && 2 * plan->shares <= least(plan->pieces, WANTED_BLOCKS) &&
+           plan->cycles >= 2.0 * LEAST_BLOCK_CYCLES * (double)plan->shares)
+        plan->shares *= 2;
+    if (plan->shares > 1) reserve(&plan->share_bytes, plan->outputs, item);
+}
+
 static cfund_status plan_filter(const cfund_context *context, const cfund_filter *filter,
                                 filter_plan *plan) {
     const cfund_status status = check_filter(context, filter);
@@ -196,8 +217,8 @@ static cfund_status plan_filter(const cfund_context *context, const cfund_filter
     const cfund_kernels *kernels = context->kernels[filter->dtype];
     const ptrdiff_t item = dtype_bytes(filter->dtype);
     plan->boundary = filter->boundary;
-    plan->blocks = plan->worker_bytes = 0;
-    plan->pieces = 1;
+    plan->blocks = plan->share_bytes = plan->worker_bytes = 0;
+    plan->pieces = plan->shares = 1;
     plan->cycles = 0;
     for (int i = 0; i < filter->rank; i++)
         if (filter->axes[i].outputs == 0) return CFUND_OK;
@@ -208,15 +229,22 @@ static cfund_status plan_filter(const cfund_context *context, const cfund_filter
     const ptrdiff_t taps = cut_kernel(plan, kernels->lanes, budget);
     /* A kernel that reaches far needs larger blocks, or staging would outweigh the sums. */
     const ptrdiff_t most_staged = most(budget, 4 * lay_out(plan, kernels->lanes, 1));
-    reserve(&plan->worker_bytes, cut_output(plan, kernels->lanes, most_staged), item);
+    share_pieces(plan, item);
+    const ptrdiff_t staged = cut_output(plan, kernels->lanes, most_staged);
+
+    const filter_axis *last = &plan->axes[plan->rank - 1];
+    const int dots = plan->tile == FILTER_DOT;
     plan->in_place = reads_in_place(plan, item);
-    plan->taps_offset = reserve(&plan->worker_bytes, taps, item);
-    plan->runs_offset = reserve(&plan->worker_bytes, taps, sizeof(ptrdiff_t));
+    plan->taps_in_place = dots && taps == last->piece && last->given.kernel_stride == 1;
+    reserve(&plan->worker_bytes, dots && plan->in_place && stays_inside(plan) ? 0 : staged, item);
+    plan->taps_offset = reserve(&plan->worker_bytes, plan->taps_in_place ? 0 : taps, item);
+    plan->runs_offset =
+        reserve(&plan->worker_bytes, dots ? taps / last->piece : taps, sizeof(ptrdiff_t));
     return CFUND_OK;
 }
 
 static int filter_workers(const cfund_context *context, const filter_plan *plan) {
-    return (int)least(workers_for(context, plan->cycles), plan->blocks);
+    return (int)least(workers_for(context, plan->cycles), plan->blocks * plan->shares);
 }
 
 cfund_status cfund_filter_needs(const cfund_context *context, const cfund_filter *filter,
@@ -225,7 +253,8 @@ cfund_status cfund_filter_needs(const cfund_context *context, const cfund_filter
     filter_plan plan;
     const cfund_status status = plan_filter(context, filter, &plan);
     if (status != CFUND_OK) return status;
-    *workspace_bytes = plan.worker_bytes * filter_workers(context, &plan);
+    *workspace_bytes =
+        plan.shares * plan.share_bytes + plan.worker_bytes * filter_workers(context, &plan);
     *cycles = plan.cycles;
     return CFUND_OK;
 }
@@ -237,10 +266,11 @@ cfund_status cfund_filter_apply(const cfund_context *context, const cfund_filter
     const cfund_status status = plan_filter(context, filter, &plan);
     if (status != CFUND_OK || plan.blocks == 0) return status;
     if (!x || !kernel || !y) return CFUND_BAD_ARGUMENT;
-    if (!workspace || !is_aligned(workspace) || workspace_bytes < plan.worker_bytes)
+    const ptrdiff_t sums_bytes = plan.shares * plan.share_bytes;
+    if (!workspace || !is_aligned(workspace) || workspace_bytes < sums_bytes + plan.worker_bytes)
         return CFUND_SMALL_WORKSPACE;
-    const int workers =
-        (int)least(filter_workers(context, &plan), workspace_bytes / plan.worker_bytes);
+    const int workers = (int)least(filter_workers(context, &plan),
+                                   (workspace_bytes - sums_bytes) / plan.worker_bytes);
     context->kernels[filter->dtype]->signal->filter(context->pool, workers, &plan, x, kernel, y,
                                                     workspace);
     return CFUND_OK;

@@ -1,7 +1,8 @@
 /* The plan of a direct filter, which api/signal.c makes and kernels/signal/ carries out.
  *
  * The output is cut into blocks, one a task, and a large kernel into pieces. For each piece a task
- * stages the input that its block sees, boundary included, and covers the block with tiles. */
+ * stages the input that its block sees, boundary included, and covers the block with tiles. Where
+ * outputs are few and pieces many, tasks take shares of the pieces, whose sums are added last. */
 #ifndef CFUND_API_SIGNAL_H
 #define CFUND_API_SIGNAL_H
 
@@ -10,11 +11,13 @@
 typedef enum {
     FILTER_LINE,  /* successive vectors of one row */
     FILTER_PLANE, /* a few rows by a few vectors */
-    FILTER_DOT    /* one output, with the lanes along the taps */
+    FILTER_DOT    /* a few outputs, with the lanes along the taps */
 } filter_tile;
 
 /* The most taps that share a loaded vector. */
 #define FILTER_MAX_RUN 7
+/* The most dot products that share a loaded vector of taps. */
+#define FILTER_DOTS 4
 
 typedef struct {
     cfund_filter_axis given;
@@ -26,13 +29,15 @@ typedef struct {
 typedef struct {
     cfund_boundary boundary;
     filter_tile tile;
-    int in_place; /* whether tiles inside the input read it there */
+    int in_place;      /* whether tiles inside the input read it there */
+    int taps_in_place; /* whether a piece is one dense row for dot products, and needs no packing */
     /* A short last axis without taps, such as colour, is folded into the axis before it. */
     ptrdiff_t channels, channel_stride;
-    ptrdiff_t blocks, pieces;
+    ptrdiff_t outputs, blocks, pieces, shares;
     double cycles;
-    /* A worker's part of the workspace starts with the staged input. In bytes: */
-    ptrdiff_t taps_offset, runs_offset, worker_bytes;
+    /* The workspace holds each share's sums, if there are several, and then a part for each worker,
+     * which starts with the staged input. In bytes: */
+    ptrdiff_t share_bytes, taps_offset, runs_offset, worker_bytes;
     int rank; /* at least 2 */
     filter_axis axes[CFUND_FILTER_MAX_RANK + 1];
 } filter_plan;

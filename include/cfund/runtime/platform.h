@@ -50,13 +50,6 @@
 #define CFUND_UNROLL
 #endif
 
-/* Follows the load of a vector with several uses, which x86 compilers would load again for each. */
-#if defined(CFUND_X86) && defined(__GNUC__)
-#define CFUND_KEEP_IN_REGISTER(vector) __asm__("" : "+v"(vector))
-#else
-#define CFUND_KEEP_IN_REGISTER(vector) (void)0
-#endif
-
 /* Sequentially consistent. atomic_add returns the old value. */
 typedef volatile int64_t cfund_atomic;
 #if defined(_MSC_VER)

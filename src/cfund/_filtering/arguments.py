@@ -11,12 +11,12 @@ from cfund import _checks, _signal
 from cfund._cfund_core import empty
 from cfund._checks import Array
 from cfund._filtering import floats, methods
-from cfund._filtering.job import Job, converted
+from cfund._filtering.job import Job, as_reals, converted, dense_copy
 
 MODES = ("full", "same", "valid")
 METHODS = ("auto", "direct", "fft")
-# The FFT method adds axes of its own to NumPy's 64.
-MAX_RANK = 32
+# From this many elements, an allocation is tried before any work that leads up to it.
+_HUGE = 1 << 28
 
 
 def run(
@@ -39,16 +39,20 @@ def run(
     if not exact:
         precision = _checks.compute_dtype(a=a.real, kernel=kernel.real)
         a, kernel = _in_precision(a, precision), _in_precision(kernel, precision)
-        if axes is spacing is max_lag is None:
-            y = _signal.shortcut(a, kernel, mode, method, boundary, flip)
-            if y is not None:
-                return y
-
     kernel, filtered = _aligned(a, kernel, axes)
     cell = None if spacing is None else _cell(spacing, len(filtered))
+    if len(filtered) == a.ndim:
+        y = _signal.shortcut(a, kernel, mode, method, boundary, max_lag, flip)
+        if y is not None:
+            return _scaled(y, cell)
+
     starts, shape = _window(a.shape, kernel.shape, filtered, mode, max_lag)
+    dtype = np.int64 if exact else np.promote_types(a.dtype, kernel.dtype)
     if 0 in shape:
-        return np.empty(shape, np.int64 if exact else np.result_type(a, kernel))
+        return empty(shape, dtype)
+    for needed in (shape, a.shape, kernel.shape) if exact else (shape,):
+        if math.prod(needed) >= _HUGE:
+            empty(needed, np.float32)
     if a.ndim == 0:
         return run(
             a[None], kernel[None], "full", method, None, "zeros", 1 if cell else None, None, flip
@@ -67,20 +71,17 @@ def run(
 
     with np.errstate(all="ignore"):
         y = methods.exact(job, method) if exact else floats.correlate(job, method)
-        if cell is not None:
-            y.real *= cell
-            if y.dtype.kind == "c":
-                y.imag *= cell
-    y = y.transpose(sorted(range(y.ndim), key=order.__getitem__))
-    return _in_c_order(y) if in_c_order and not y.flags.c_contiguous else y
+    y = _scaled(y, cell).transpose(sorted(range(y.ndim), key=order.__getitem__))
+    return dense_copy(y, y.dtype) if in_c_order and not y.flags.c_contiguous else y
 
 
-def _in_c_order(y: Array) -> Array:
-    dense = empty(y.shape, y.dtype)
-    # NumPy's inner loop would run over the few channels of each sample.
-    for channel in range(y.shape[-1]) if y.shape[-1] <= 4 else [slice(None)]:
-        dense[..., channel] = y[..., channel]
-    return dense
+def _scaled(y: Array, cell: float | None) -> Array:
+    """Multiply `y` in place by the volume of a cell, which float32 may be unable to hold."""
+    if cell is not None:
+        reals = as_reals(y)
+        with np.errstate(all="ignore"):
+            reals *= cell if 1e-30 < cell < 1e30 else np.float64(cell)
+    return y
 
 
 def _in_precision(array: Array, precision: np.dtype[Any]) -> Array:
@@ -88,10 +89,17 @@ def _in_precision(array: Array, precision: np.dtype[Any]) -> Array:
     return converted(array, np.promote_types(precision, np.complex64) if is_complex else precision)
 
 
+def _listed(value: Any, repeats: int) -> list[Any]:
+    """Return the items of a sequence or an array, or else `value` so many times."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    return list(value) if isinstance(value, (list, tuple, range)) else [value] * repeats
+
+
 def _aligned(a: Array, kernel: Array, axes: Any) -> tuple[Array, tuple[int, ...]]:
     """Return the kernel with the rank of `a`, and the axes to filter along."""
-    if a.ndim > MAX_RANK:
-        raise ValueError(f"a has {a.ndim} axes; at most {MAX_RANK} would fit")
+    if a.ndim > _signal.MAX_RANK:
+        raise ValueError(f"a has {a.ndim} axes; at most {_signal.MAX_RANK} would fit")
     if axes is None:
         if kernel.ndim != a.ndim:
             raise ValueError(
@@ -100,10 +108,8 @@ def _aligned(a: Array, kernel: Array, axes: Any) -> tuple[Array, tuple[int, ...]
             )
         return kernel, tuple(range(a.ndim))
 
-    listed = list(axes) if isinstance(axes, range) or np.ndim(axes) else [axes]
-    listed = [_checks.integer(axis, "axes", -a.ndim) for axis in listed]
-    filtered = tuple(axis % a.ndim for axis in listed if axis < a.ndim)
-    if not 0 < len(listed) == len(set(filtered)):
+    filtered = tuple(_checks.axis_index(axis, "axes", a.ndim) for axis in _listed(axes, 1))
+    if not 0 < len(filtered) == len(set(filtered)):
         raise ValueError(f"axes must be different axes of a, which has {a.ndim}; got {axes!r}")
     if kernel.ndim == a.ndim:
         return kernel, filtered
@@ -118,7 +124,7 @@ def _aligned(a: Array, kernel: Array, axes: Any) -> tuple[Array, tuple[int, ...]
 
 def _cell(spacing: Any, rank: int) -> float:
     """Return the volume of one cell of the grid."""
-    steps = list(spacing) if np.ndim(spacing) else [np.asarray(spacing).item()] * max(rank, 1)
+    steps = _listed(spacing, max(rank, 1))
     if len(steps) != max(rank, 1):
         raise ValueError(f"spacing must be a number or {rank} of them, got {spacing!r}")
     if min(_checks.real(step, "spacing") for step in steps) <= 0:

@@ -30,7 +30,7 @@ def correlate(job: Job, method: str) -> Array:
     """Run a job whose arrays have one precision."""
     method = methods.choose(job, method)
     # Direct sums would multiply such a tap by the zeros outside the data.
-    if math.isnan(_extremes(job.kernel)[1]):
+    if (method == "fft" or job.meets_zeros) and math.isnan(_extremes(job.kernel)[1]):
         return _with_non_finite(job, method)
     return job.direct() if method == "direct" else _by_fft(job)
 
@@ -53,15 +53,28 @@ def _by_fft(job: Job) -> Array:
         _recompute_below(job, y, _ACCURACY * methods.FFT_ERROR * 2.0**-52 * x_peak * gain)
         return y
 
-    if (limit := _fill_limit(job.x, x_peak)) is None:
-        y = _scaled_fft(job, x_peak, kernel_peak)
-    else:
-        fills = np.abs(job.x) > limit
-        y = _scaled_fft(job.on(np.where(fills, 0, job.x), job.kernel), limit, kernel_peak)
-        huge = _scaled_fft(job.on(np.where(fills, job.x, 0), job.kernel), x_peak, kernel_peak)
-        np.add(y, huge, out=y, where=methods.counts(job, fills, job.kernel != 0) > 0)
+    y = _around_fill_values(job, x_peak, kernel_peak)
     if non_negative and _extremes(y)[0] < 0:
         np.maximum(y, 0, out=y)
+    return y
+
+
+def _around_fill_values(job: Job, x_peak: float, kernel_peak: float) -> Array:
+    """Run the FFT method, apart for any fill values, whose share goes only where they reach."""
+    x, kernel = job.x, job.kernel
+    # A filter has gaps of its own, such as the zeros of a sinc, but not at such a size.
+    kernel_is_data = kernel_peak > _FILL_RATIO[kernel.real.itemsize] and job.meets_zeros
+    if kernel_is_data and (limit := _fill_limit(kernel, kernel_peak)):
+        fills = np.abs(kernel) > limit
+        y = _around_fill_values(job.on(x, np.where(fills, 0, kernel)), x_peak, limit)
+        huge, terms = job.on(x, np.where(fills, kernel, 0)), (x != 0, fills)
+    elif limit := _fill_limit(x, x_peak):
+        fills = np.abs(x) > limit
+        y = _scaled_fft(job.on(np.where(fills, 0, x), kernel), limit, kernel_peak)
+        huge, terms = job.on(np.where(fills, x, 0), kernel), (fills, kernel != 0)
+    else:
+        return _scaled_fft(job, x_peak, kernel_peak)
+    np.add(y, _scaled_fft(huge, x_peak, kernel_peak), out=y, where=methods.counts(job, *terms) > 0)
     return y
 
 

@@ -74,7 +74,7 @@ def convolve(
            [27, 27, 27]])
     """
     if axes is None and spacing is None:
-        y = shortcut(a, kernel, mode, method, boundary, True)
+        y = shortcut(a, kernel, mode, method, boundary, None, True)
         if y is not None:
             return y
     return run(a, kernel, mode, method, axes, boundary, spacing, None, True)
@@ -115,8 +115,8 @@ def correlate(
     >>> cfund.correlate([0, 0, 1, 2, 0], [1, 2, 0, 0, 0], max_lag=3)  # a is 2 samples late
     array([0, 0, 0, 0, 2, 5, 2])
     """
-    if axes is None and spacing is None and max_lag is None:
-        y = shortcut(a, kernel, mode, method, boundary, False)
+    if axes is None and spacing is None:
+        y = shortcut(a, kernel, mode, method, boundary, max_lag, False)
         if y is not None:
             return y
     return run(a, kernel, mode, method, axes, boundary, spacing, max_lag, False)

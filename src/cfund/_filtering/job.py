@@ -8,8 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from cfund import _signal
-from cfund._cfund_core import empty
+from cfund._cfund_core import empty, get_num_threads
 from cfund._checks import Array
+
+# A thread copies at least this many elements, to outweigh its waits for the GIL.
+_LEAST_SHARE = 1 << 18
 
 
 class Job(NamedTuple):
@@ -29,6 +32,15 @@ class Job(NamedTuple):
     def taps(self) -> int:
         """How many products make one output."""
         return math.prod(self.kernel.shape[self.batch :])
+
+    @property
+    def meets_zeros(self) -> bool:
+        """Whether some taps fall on zeros beyond the ends of `x`."""
+        sides = zip(self.first, self.shape, self.kernel.shape, self.x.shape, strict=True)
+        return self.boundary == "zeros" and any(
+            first < 0 or first + outputs + taps - 1 > size
+            for first, outputs, taps, size in list(sides)[self.batch :]
+        )
 
     def on(self, x: Array, kernel: Array) -> Job:
         """Return the same job for other values."""
@@ -85,9 +97,25 @@ def combine(p: Array, q: Array, *, out: Array | None = None) -> Array:
 
 
 def converted(array: Array, dtype: np.typing.DTypeLike) -> Array:
-    """Return `array` aligned and in `dtype`; a copy goes to pages that are already mapped."""
-    if array.dtype == dtype and array.flags.aligned:
-        return array
+    """Return `array` aligned and in `dtype`."""
+    return array if array.dtype == dtype and array.flags.aligned else dense_copy(array, dtype)
+
+
+def dense_copy(array: Array, dtype: np.typing.DTypeLike) -> Array:
+    """Copy `array` to C order and `dtype`, on the pool and to pages that are already mapped."""
     copy = empty(array.shape, dtype)
-    np.copyto(copy, array, casting="unsafe")
+    if array.size < 1024:
+        np.copyto(copy, array, casting="unsafe")
+        return copy
+    # NumPy's inner loop would run over the few channels of each sample.
+    by_channel = array.shape[-1] <= 4 and array.strides[-1] > array.strides[-2]
+    workers = max(min(get_num_threads(), array.size // _LEAST_SHARE), 1)
+    rows = -(-len(array) // workers)
+
+    def copy_rows(start: int, _: int) -> None:
+        for channel in range(array.shape[-1]) if by_channel else [slice(None)]:
+            source = array[start : start + rows][..., channel]
+            np.copyto(copy[start : start + rows][..., channel], source, casting="unsafe")
+
+    _signal.run_tasks(copy_rows, range(0, len(array), rows), workers)
     return copy

@@ -1,4 +1,4 @@
-/* The direct filter: one task a block. api/signal.h describes the plan. */
+/* The direct filter: one task for each block and share. api/signal.h describes the plan. */
 #ifndef CFUND_SIGNAL_FILTER_H
 #define CFUND_SIGNAL_FILTER_H
 
@@ -36,7 +36,7 @@ static void filter_cover(const filter_plan *plan, const filter_span *spans, int 
 typedef struct {
     filter_span spans[CFUND_FILTER_MAX_RANK + 1];
     const real *x, *kernel;
-    real *y, *staged;
+    real *y, *staged, *packed;
     filter_runs runs;
     int add;
 } filter_part;
@@ -54,7 +54,7 @@ static void filter_columns(const filter_plan *plan, filter_part *part, ptrdiff_t
         if (in_place) x += spans[i].from * spans[i].pitch;
     }
     if (!in_place) filter_stage(plan, spans, 0, part->staged, part->x);
-    filter_pack(plan, spans, part->kernel, &part->runs);
+    filter_pack(plan, spans, part->kernel, part->packed, &part->runs);
     filter_cover(plan, spans, 0, &part->runs, x, part->y + start * plan->channels, part->add);
     *last = whole;
 }
@@ -84,20 +84,26 @@ CFUND_INLINE ptrdiff_t filter_next_digit(ptrdiff_t *index, ptrdiff_t size, ptrdi
     return digit * part;
 }
 
-static void filter_block(void *argument, ptrdiff_t block, int worker) {
+CFUND_INLINE real *filter_share(const filter_job *job, ptrdiff_t share) {
+    return (real *)(job->workspace + share * job->plan->share_bytes);
+}
+
+static void filter_block(void *argument, ptrdiff_t task, int worker) {
     const filter_job *job = argument;
     const filter_plan *plan = job->plan;
-    char *memory = job->workspace + worker * plan->worker_bytes;
+    const ptrdiff_t block = task / plan->shares, share = task % plan->shares;
+    const ptrdiff_t end = plan->pieces * (share + 1) / plan->shares;
+    char *memory = job->workspace + plan->shares * plan->share_bytes + worker * plan->worker_bytes;
     filter_part part;
     part.x = job->x;
     part.staged = (real *)memory;
-    part.runs.taps = (real *)(memory + plan->taps_offset);
+    part.packed = (real *)(memory + plan->taps_offset);
     part.runs.offsets = (ptrdiff_t *)(memory + plan->runs_offset);
     part.add = 0;
 
-    for (ptrdiff_t piece = 0; piece < plan->pieces; piece++) {
+    for (ptrdiff_t piece = plan->pieces * share / plan->shares; piece < end; piece++) {
         part.kernel = job->kernel;
-        part.y = job->y;
+        part.y = plan->shares > 1 ? filter_share(job, share) : job->y;
         int outside = 0;
         ptrdiff_t block_digits = block, piece_digits = piece;
         for (int i = plan->rank - 1; i >= 0; i--) {
@@ -114,8 +120,7 @@ static void filter_block(void *argument, ptrdiff_t block, int worker) {
             part.y += output * axis->y_stride;
         }
         /* A piece that meets only zeros is skipped, unless the block would stay unwritten. */
-        if (outside && plan->boundary == CFUND_BOUNDARY_ZEROS &&
-            (part.add || piece < plan->pieces - 1))
+        if (outside && plan->boundary == CFUND_BOUNDARY_ZEROS && (part.add || piece < end - 1))
             continue;
         filter_piece(plan, &part);
         part.add = 1;
@@ -125,7 +130,15 @@ static void filter_block(void *argument, ptrdiff_t block, int worker) {
 static void filter_run(cfund_pool *pool, int workers, const filter_plan *plan, const void *x,
                        const void *kernel, void *y, void *workspace) {
     filter_job job = {plan, x, kernel, y, workspace};
-    cfund_pool_run(pool, workers, plan->blocks, filter_block, &job);
+    cfund_pool_run(pool, workers, plan->blocks * plan->shares, filter_block, &job);
+    if (plan->shares == 1) return;
+    for (ptrdiff_t i = 0; i < plan->outputs; i += LANES) {
+        const ptrdiff_t n = plan->outputs - i;
+        vec sum = vset(0);
+        for (ptrdiff_t share = 0; share < plan->shares; share++)
+            sum = vadd(sum, load_lanes(filter_share(&job, share) + i, n));
+        store_lanes(job.y + i, sum, n);
+    }
 }
 
 #endif

@@ -30,7 +30,7 @@ static void range_task(void *argument, ptrdiff_t task, int worker) {
         CFUND_UNROLL
         for (int c = 0; c < RANGE_CHAINS; c++, i += LANES) {
             vec x = vload(job->x + i);
-            CFUND_KEEP_IN_REGISTER(x);
+            CFUND_OPAQUE_VECTOR(x);
             lows[c] = vmin(lows[c], x);
             highs[c] = vmax(highs[c], x);
             zeros[c] = vfma(x, vset(0), zeros[c]);

@@ -30,7 +30,7 @@ CFUND_INLINE void spectra_tile(int rows, ptrdiff_t cols, real *x, const real *ke
         for (int r = 0; r < rows; r++) {
             const real *from = x + at + r * pitch;
             vec input = cols == LANES ? vload(from) : vload_part(from, cols);
-            CFUND_KEEP_IN_REGISTER(input);
+            CFUND_OPAQUE_VECTOR(input);
             straight[r] = vfma(input, tap, straight[r]);
             crossed[r] = vfma(input, swapped, crossed[r]);
         }

@@ -102,8 +102,14 @@ static void filter_pack_chains(const filter_plan *plan, const filter_span *spans
                                offset + t * spans[level].pitch);
     } else if (plan->tile == FILTER_DOT) {
         *chains->offsets[0]++ = offset;
-        copy_matrix(chains->packed[0], 1, 1, kernel, last->given.kernel_stride, 1, chains->taps, 1);
-        chains->packed[0] += chains->taps;
+        if (plan->taps_in_place) return;
+        real *row = chains->packed[0];
+        const ptrdiff_t taps = chains->taps;
+        if (last->given.kernel_stride == -1) /* A constant stride lets compilers vectorise. */
+            for (ptrdiff_t t = 0; t < taps; t++) row[t] = kernel[-t];
+        else
+            copy_matrix(row, 1, 1, kernel, last->given.kernel_stride, 1, taps, 1);
+        chains->packed[0] += taps;
     } else {
         for (ptrdiff_t c = 0; c < chains->count; c++) {
             const real *chain = kernel + c * last->given.kernel_stride;
@@ -118,9 +124,9 @@ static void filter_pack_chains(const filter_plan *plan, const filter_span *spans
     }
 }
 
-/* Sorts the piece that starts at `kernel` into runs. */
+/* Sorts the piece that starts at `kernel` into runs, whose taps go to `packed`. */
 static void filter_pack(const filter_plan *plan, const filter_span *spans, const real *kernel,
-                        filter_runs *runs) {
+                        real *packed, filter_runs *runs) {
     const int last = plan->rank - 1;
     const ptrdiff_t cols = spans[last].taps;
     filter_chains chains;
@@ -143,7 +149,8 @@ static void filter_pack(const filter_plan *plan, const filter_span *spans, const
                 repeats * (extra ? chains.longer : chains.count - chains.longer);
 
     chains.offsets[0] = chains.offsets[1] = runs->offsets;
-    chains.packed[0] = chains.packed[1] = runs->taps;
+    chains.packed[0] = chains.packed[1] = packed;
+    runs->taps = plan->taps_in_place ? kernel : packed;
     for (int length = 1; length < FILTER_RUN; length++) {
         chains.offsets[length + 1] = chains.offsets[length] + runs->counts[length];
         chains.packed[length + 1] = chains.packed[length] + runs->counts[length] * length;

@@ -20,7 +20,7 @@
 typedef struct {
     ptrdiff_t counts[FILTER_MAX_RUN + 1]; /* by length; counts[0] is for filter_dots */
     ptrdiff_t *offsets;                   /* where each run starts in the staged input */
-    real *taps;
+    const real *taps;
 } filter_runs;
 
 /* Where a tile's sums go. Row r has `cols - r * shrink` outputs left, if r is below `rows`. */
@@ -40,7 +40,7 @@ CFUND_INLINE void filter_add_run(vec *sums, int rows, int vecs, int length, cons
         CFUND_UNROLL
         for (int v = 0; v < vecs; v++) {
             vec input = vload(x + v * LANES);
-            if (length > 1) CFUND_KEEP_IN_REGISTER(input);
+            if (length > 1) CFUND_OPAQUE_VECTOR(input);
             CFUND_UNROLL
             for (int q = 0; q < length; q++)
                 if (0 <= i - q && i - q < rows)
@@ -111,27 +111,46 @@ CFUND_NOINLINE void filter_strip(const filter_runs *runs, const real *x, ptrdiff
     }
 }
 
-/* One row of outputs, too few to fill a tile. Here each run is a whole row of `length` taps. */
-CFUND_NOINLINE void filter_dots(const filter_runs *runs, ptrdiff_t length, const real *x, real *y,
-                                ptrdiff_t cols, int add) {
-    for (ptrdiff_t j = 0; j < cols; j++) {
-        vec sums[4] = {vset(0), vset(0), vset(0), vset(0)};
-        for (ptrdiff_t run = 0; run < runs->counts[0]; run++) {
-            const real *input = x + j + runs->offsets[run], *taps = runs->taps + run * length;
-            ptrdiff_t t = 0;
-            while (t + 4 * LANES <= length) {
+/* `count` successive outputs. Here each run is a whole row of `length` taps. */
+CFUND_INLINE void filter_dot_tile(int count, const filter_runs *runs, ptrdiff_t length,
+                                  const real *x, real *y, int add) {
+    const int chains = count == 1 ? 4 : 2;
+    vec sums[2 * FILTER_DOTS];
+    CFUND_UNROLL
+    for (int i = 0; i < count * chains; i++) sums[i] = vset(0);
+    for (ptrdiff_t run = 0; run < runs->counts[0]; run++) {
+        const real *input = x + runs->offsets[run], *taps = runs->taps + run * length;
+        ptrdiff_t t = 0;
+        while (t + chains * LANES <= length) {
+            CFUND_UNROLL
+            for (int c = 0; c < chains; c++, t += LANES) {
+                vec factor = vload(taps + t);
+                CFUND_OPAQUE_VECTOR(factor);
                 CFUND_UNROLL
-                for (int v = 0; v < 4; v++, t += LANES)
-                    sums[v] = vfma(vload(input + t), vload(taps + t), sums[v]);
-            }
-            for (; t < length; t += LANES) {
-                const ptrdiff_t n = least(LANES, length - t);
-                sums[0] = vfma(vload_part(input + t, n), vload_part(taps + t, n), sums[0]);
+                for (int j = 0; j < count; j++)
+                    sums[c * count + j] = vfma(vload(input + t + j), factor, sums[c * count + j]);
             }
         }
-        const real sum = vsum(vadd(vadd(sums[0], sums[1]), vadd(sums[2], sums[3])));
-        y[j] = add ? y[j] + sum : sum;
+        for (; t < length; t += LANES) {
+            const ptrdiff_t n = least(LANES, length - t);
+            CFUND_UNROLL
+            for (int j = 0; j < count; j++)
+                sums[j] = vfma(vload_part(input + t + j, n), vload_part(taps + t, n), sums[j]);
+        }
     }
+    CFUND_UNROLL
+    for (int i = count; i < count * chains; i++) sums[i % count] = vadd(sums[i % count], sums[i]);
+    CFUND_UNROLL
+    for (int j = 0; j < count; j++) y[j] = add ? y[j] + vsum(sums[j]) : vsum(sums[j]);
+}
+
+/* One row of outputs, too few to fill the other tiles. */
+CFUND_NOINLINE void filter_dots(const filter_runs *runs, ptrdiff_t length, const real *x, real *y,
+                                ptrdiff_t cols, int add) {
+    ptrdiff_t j = 0;
+    for (; j + FILTER_DOTS <= cols; j += FILTER_DOTS)
+        filter_dot_tile(FILTER_DOTS, runs, length, x + j, y + j, add);
+    for (; j < cols; j++) filter_dot_tile(1, runs, length, x + j, y + j, add);
 }
 
 #endif
