@@ -15,7 +15,6 @@ from typing import NamedTuple
 from cfund import _cfund_core
 
 WORKERS = 2
-DIRECT_EFFICIENCY = 0.83  # The C core counts instructions, but not the waits between them.
 CALL_CYCLES = 280_000  # Python's share of a call
 TASK_CYCLES = 250_000  # and of a task, with its waits for the GIL
 TASK_BYTES = 1 << 21  # of samples; smaller blocks gain less from the cache than those waits cost
