@@ -94,10 +94,12 @@ static ptrdiff_t slice_weight_bytes(const conv_plan *p) {
 
 /* Each round of tiles reads all the weights, so the larger those are, the more tiles it takes. */
 static void choose_tiles_at_once(conv_plan *p) {
-    const ptrdiff_t row = is_gradient(p) ? winograd_depth(p) + p->slice_targets
-                                         : most(winograd_depth(p), p->slice_targets);
+    const ptrdiff_t row = most(winograd_depth(p), p->slice_targets);
     const ptrdiff_t fit = TILE_BYTES / (p->winograd.points * item_bytes(p)) / row;
-    const ptrdiff_t fewest = is_gradient(p) ? 64 : slice_weight_bytes(p) > L2_BYTES ? 24 : 12;
+    const ptrdiff_t weights = slice_weight_bytes(p);
+    const ptrdiff_t fewest = is_gradient(p)       ? (weights > L2_BYTES / 2 ? 64 : 32)
+                             : weights > L2_BYTES ? 24
+                                                  : 12;
     p->winograd.tiles_at_once = most(fit >= 24 ? least(fit / 24 * 24, 96) : fit / 6 * 6, fewest);
     p->winograd.most_tiles = p->winograd.tiles_at_once * 3 / 2;
 }
