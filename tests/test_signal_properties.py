@@ -65,10 +65,13 @@ def test_options_combine(seed):
         padding = "constant" if boundary == "zeros" else boundary
         expected = summed_term_by_term(a + 0j, np.conj(kernel + 0j), axes, first, shape, padding)
         expected *= (options["spacing"] or 1) ** len(axes)
-        a, kernel = pick(rng, [(a, kernel), (a.tolist(), kernel)])
+        a, mirrored = pick(rng, [a, a, a.tolist()]), np.flip(kernel, axes).conj()
+        if len(axes) < rank and kernel.size == k.prod():  # Keep just the filtered axes.
+            kernel, mirrored = (
+                np.moveaxis(h, axes, range(len(axes))).reshape(k) for h in (kernel, mirrored)
+            )
         results = [cfund.correlate(a, kernel, method=m, **options, **window) for m in METHODS]
         if "max_lag" not in window:
-            mirrored = np.flip(kernel, axes).conj()
             results += [cfund.convolve(a, mirrored, method=m, **options, **window) for m in METHODS]
         for result in results:
             assert (result.shape, result.dtype) == (expected.shape, results[0].dtype)

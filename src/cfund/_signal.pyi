@@ -26,6 +26,7 @@ def shortcut(
     kernel: object,
     mode: object,
     method: object,
+    axes: object,
     boundary: object,
     max_lag: object,
     flip: bool,

@@ -239,7 +239,28 @@ cdef void to_integers(cnp.ndarray y) noexcept:
         at += 8
 
 
-def shortcut(a, kernel, mode, method, boundary, max_lag, bint flip):
+cdef bint match_axes(int *sources, axes, int rank, cnp.ndarray kernel) except -1:
+    """Give each axis of the data its axis of the kernel, or -1; false unless that is plain."""
+    cdef int i, axis
+    for i in range(rank):
+        sources[i] = i if axes is None else -1
+    if axes is None:
+        return kernel.ndim == rank
+    if type(axes) is not tuple and type(axes) is not list:
+        axes = (axes,)
+    if not kernel.ndim == len(axes) < rank:
+        return False
+    for i in range(kernel.ndim):
+        if type(axes[i]) is not int or not -rank <= axes[i] < rank:
+            return False
+        axis = (axes[i] + rank) % rank
+        if sources[axis] >= 0:
+            return False
+        sources[axis] = i
+    return True
+
+
+def shortcut(a, kernel, mode, method, axes, boundary, max_lag, bint flip):
     """Convolve (with `flip`) or correlate, if little needs converting or weighing; else None.
 
     The general path costs tens of microseconds of Python, many times a short filter's own work.
@@ -256,7 +277,10 @@ def shortcut(a, kernel, mode, method, boundary, max_lag, bint flip):
         return None
 
     cdef cnp.ndarray x = as_real_array(a), taps = as_real_array(kernel)
-    if x is None or taps is None or not 1 <= x.ndim == taps.ndim <= MAX_RANK:
+    cdef int sources[CFUND_FILTER_MAX_RANK]
+    if x is None or taps is None or taps.ndim == 0 or x.ndim > MAX_RANK:
+        return None
+    if not match_axes(sources, axes, x.ndim, taps):
         return None
     cdef bint exact = max(cnp.PyArray_TYPE(x), cnp.PyArray_TYPE(taps)) < cnp.NPY_FLOAT32
     cdef bint single = cnp.PyArray_TYPE(x) == cnp.PyArray_TYPE(taps) == cnp.NPY_FLOAT32
@@ -264,11 +288,11 @@ def shortcut(a, kernel, mode, method, boundary, max_lag, bint flip):
     x, taps = as_plain(x, number), as_plain(taps, number)
     if x is None or taps is None:
         return None
-    if zeros and flip and not same and taps.shape[0] > x.shape[0]:
+    if zeros and flip and not same and axes is None and taps.shape[0] > x.shape[0]:
         x, taps = taps, x
 
     cdef cfund_filter filter
-    cdef cfund_filter_axis *axes = filter.axes
+    cdef cfund_filter_axis *side = NULL
     filter.dtype, filter.rank = CFUND_FLOAT32 if single else CFUND_FLOAT64, x.ndim
     filter.boundary = <cfund_boundary>(0 if zeros else <int>BOUNDARIES.index(boundary))
     cdef const char *first_tap = taps.data
@@ -277,26 +301,26 @@ def shortcut(a, kernel, mode, method, boundary, max_lag, bint flip):
     cdef bint overhangs = False
     cdef int i
     for i in range(x.ndim):
-        n, k = x.shape[i], taps.shape[i]
+        n, k = x.shape[i], 1 if sources[i] < 0 else taps.shape[sources[i]]
         if n == 0 or k == 0 or (k > n and not (same or full)):
             return None
         overhangs |= k > n
-        axes[i] = cfund_filter_axis(
+        side = &filter.axes[i]
+        side[0] = cfund_filter_axis(
             n, k, n if same else n + k - 1 if full else n - k + 1,
-            -(k >> 1) if same else 1 - k if full else 0,
-            stride_of(x, i, filter.dtype), stride_of(taps, i, filter.dtype), 0,
+            -(k >> 1) if same else 1 - k if full else 0, stride_of(x, i, filter.dtype), 0, 0,
         )
-        if lag >= 0:
-            axes[i].outputs, axes[i].first = 2 * lag + 1, -lag
-        if flip:
-            first_tap += (k - 1) * taps.strides[i]
-            axes[i].kernel_stride = -axes[i].kernel_stride
-        outputs *= axes[i].outputs
+        if sources[i] >= 0:
+            side.kernel_stride = (-1 if flip else 1) * stride_of(taps, sources[i], filter.dtype)
+            first_tap += flip * (k - 1) * taps.strides[sources[i]]
+            if lag >= 0:
+                side.outputs, side.first = 2 * lag + 1, -lag
+        outputs *= side.outputs
 
     cdef bint small = outputs * count <= SMALL_PRODUCTS and outputs <= SMALL_WORKSPACE // 4
     if not small:
         # The general path would exchange the arrays, or the axes.
-        if overhangs or (x.ndim > 1 and 1 < k < 4 * NARROW and axes[x.ndim - 1].outputs < NARROW):
+        if overhangs or (x.ndim > 1 and 1 < k < 4 * NARROW and side.outputs < NARROW):
             return None
         if automatic and cycles_for(&filter) > (
             FFT_LEAST_CYCLES + FFT_LEAST_CYCLES_A_SAMPLE * max(outputs, count)

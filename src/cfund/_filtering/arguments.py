@@ -39,12 +39,12 @@ def run(
     if not exact:
         precision = _checks.compute_dtype(a=a.real, kernel=kernel.real)
         a, kernel = _in_precision(a, precision), _in_precision(kernel, precision)
+    given = kernel
     kernel, filtered = _aligned(a, kernel, axes)
     cell = None if spacing is None else _cell(spacing, len(filtered))
-    if len(filtered) == a.ndim:
-        y = _signal.shortcut(a, kernel, mode, method, boundary, max_lag, flip)
-        if y is not None:
-            return _scaled(y, cell)
+    y = _signal.shortcut(a, given, mode, method, axes, boundary, max_lag, flip)
+    if y is not None:
+        return _scaled(y, cell)
 
     starts, shape = _window(a.shape, kernel.shape, filtered, mode, max_lag)
     dtype = np.int64 if exact else np.promote_types(a.dtype, kernel.dtype)

@@ -73,8 +73,8 @@ def convolve(
     array([[ 3,  9, 15],
            [27, 27, 27]])
     """
-    if axes is None and spacing is None:
-        y = shortcut(a, kernel, mode, method, boundary, None, True)
+    if spacing is None:
+        y = shortcut(a, kernel, mode, method, axes, boundary, None, True)
         if y is not None:
             return y
     return run(a, kernel, mode, method, axes, boundary, spacing, None, True)
@@ -115,8 +115,8 @@ def correlate(
     >>> cfund.correlate([0, 0, 1, 2, 0], [1, 2, 0, 0, 0], max_lag=3)  # a is 2 samples late
     array([0, 0, 0, 0, 2, 5, 2])
     """
-    if axes is None and spacing is None:
-        y = shortcut(a, kernel, mode, method, boundary, max_lag, False)
+    if spacing is None:
+        y = shortcut(a, kernel, mode, method, axes, boundary, max_lag, False)
         if y is not None:
             return y
     return run(a, kernel, mode, method, axes, boundary, spacing, max_lag, False)

@@ -97,8 +97,10 @@ def combine(p: Array, q: Array, *, out: Array | None = None) -> Array:
 
 
 def converted(array: Array, dtype: np.typing.DTypeLike) -> Array:
-    """Return `array` aligned and in `dtype`."""
-    return array if array.dtype == dtype and array.flags.aligned else dense_copy(array, dtype)
+    """Return `array` aligned and in `dtype`, keeping Fortran order."""
+    if array.dtype == dtype and array.flags.aligned:
+        return array
+    return dense_copy(array.T, dtype).T if np.isfortran(array) else dense_copy(array, dtype)
 
 
 def dense_copy(array: Array, dtype: np.typing.DTypeLike) -> Array:
