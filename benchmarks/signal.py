@@ -131,7 +131,7 @@ def sweep():
             for side in sides:
                 call = partial(cfund.convolve, *arrays(shape, (side,) * len(shape), dtype), "same")
                 methods = [partial(call, method) for method in ("direct", "fft", "auto")]
-                times = np.min([list(map(best_seconds, methods)) for _ in range(2)], axis=0)
+                times = np.min([list(map(best_seconds, methods)) for _ in range(4)], axis=0)
                 losses.append(times[2] / min(times[:2]))
                 cells = " | ".join(f"{time * 1e3:.3g}" for time in times)
                 print(f"| {shape} | {side} | {dtype} | {cells} | {losses[-1]:.2f} |", flush=True)

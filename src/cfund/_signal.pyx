@@ -78,7 +78,7 @@ cdef enum:
     SMALL_PRODUCTS = 100_000
     SMALL_WORKSPACE = 16384
     # No FFT beats these cycles a call and a sample, so that shorter filters need no cost model.
-    FFT_LEAST_CYCLES = 560_000
+    FFT_LEAST_CYCLES = 480_000
     FFT_LEAST_CYCLES_A_SAMPLE = 10
     # The shortcut converts lists and arrays up to these lengths: it may yet hand the call on.
     SHORT_LIST = 256

@@ -15,6 +15,8 @@ from typing import NamedTuple
 from cfund import _cfund_core
 
 WORKERS = 2
+DIRECT_EFFICIENCY = 0.86  # The C core counts instructions, but not the waits between them.
+VOLUME_SLOWDOWN = 1.3  # Blocks of three axes or more have short lines, which NumPy walks slowly.
 CALL_CYCLES = 280_000  # Python's share of a call
 TASK_CYCLES = 250_000  # and of a task, with its waits for the GIL
 TASK_BYTES = 1 << 21  # of samples; smaller blocks gain less from the cache than those waits cost
@@ -111,7 +113,7 @@ def _blocks_cycles(problem: Problem, cuts: tuple[Cut, ...], count: int) -> float
         each += _transform_cycles(cut.length, problem.itemsize) * slowdown
         # Each call makes its twiddle factors anew, and for long lines on fresh pages.
         each += (30 if cut.length > 2**14 else 8) / lines
-    return samples * problem.reals * each
+    return samples * problem.reals * each * (VOLUME_SLOWDOWN if len(cuts) > 2 else 1)
 
 
 def _schedule(problem: Problem, cuts: tuple[Cut, ...]) -> Plan:

@@ -19,7 +19,7 @@ def choose(job: Job, method: str) -> str:
         return "direct"
     if method != "auto":
         return method
-    direct = job.direct_cycles() / blocks.WORKERS
+    direct = job.direct_cycles() / (blocks.WORKERS * blocks.DIRECT_EFFICIENCY)
     quick = direct < blocks.CALL_CYCLES  # too quick to be worth planning
     return "direct" if quick or direct < overlap_save.plan(job).cycles else "fft"
 
