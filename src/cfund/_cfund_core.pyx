@@ -245,21 +245,31 @@ cpdef cnp.ndarray copy(cnp.ndarray array, bint channels_last):
         raise TypeError("expected an array, got None")
     cdef int typenum = number_type(array.descr)
     result = new_array(array.ndim, array.shape, typenum, channels_last)
+    copy_into(result, array)
+    return result
+
+
+cpdef copy_into(cnp.ndarray place, cnp.ndarray array):
+    """Do ``place[...] = array`` for arrays that do not overlap, as `copy` does."""
+    if place is None or array is None:
+        raise TypeError("expected two arrays, got None")
     if not (
-        typenum in (cnp.NPY_FLOAT32, cnp.NPY_FLOAT64)
+        cnp.PyArray_TYPE(array) in (cnp.NPY_FLOAT32, cnp.NPY_FLOAT64)
+        and cnp.PyArray_TYPE(place) == cnp.PyArray_TYPE(array)
         and cnp.PyArray_ISBEHAVED_RO(array)
+        and cnp.PyArray_ISBEHAVED(place)
+        and cnp.PyArray_SAMESHAPE(place, array)
         and 2 <= array.ndim <= 5
     ):
-        cnp.PyArray_CopyInto(result, array)
-        return result
+        cnp.PyArray_CopyInto(place, array)
+        return
     cdef cfund_dtype dtype = dtype_of(array)
     cdef cfund_tensor source, target
     to_tensor(array, dtype, &source)
-    to_tensor(result, dtype, &target)
+    to_tensor(place, dtype, &target)
     with nogil:
         status = cfund_copy(the_context, dtype, &source, &target)
     check(status)
-    return result
 
 
 cdef Block block_under(cnp.ndarray array):

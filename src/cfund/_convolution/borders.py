@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from cfund._cfund_core import empty, is_channels_last
+from cfund._cfund_core import copy, copy_into, empty, is_channels_last
 from cfund._checks import Array
 from cfund._convolution.options import Pads, Shape
 
@@ -21,9 +21,9 @@ def pad(x: Array, pads: Pads, mode: str) -> Array:
             )
     padded_sizes = (size + sum(widths) for size, widths in zip(sizes, pads, strict=True))
     padded = empty((*x.shape[:2], *padded_sizes), x.dtype, is_channels_last(x))
-    padded[_interior(sizes, pads)] = x
+    copy_into(padded[_interior(sizes, pads)], x)
     for _, border, source in _borders(sizes, pads, mode):
-        padded[border] = padded[source]
+        copy_into(padded[border], padded[source])
     return padded
 
 
@@ -32,9 +32,7 @@ def fold(gradient: Array, sizes: Shape, pads: Pads, mode: str) -> Array:
     for axis, border, source in reversed(list(_borders(sizes, pads, mode))):
         part = gradient[border]
         gradient[source] += part.sum(axis, keepdims=True) if mode == "replicate" else part
-    dx = empty((*gradient.shape[:2], *sizes), gradient.dtype, is_channels_last(gradient))
-    dx[...] = gradient[_interior(sizes, pads)]
-    return dx
+    return copy(gradient[_interior(sizes, pads)], is_channels_last(gradient))
 
 
 def _interior(sizes: Shape, pads: Pads) -> Index:
