@@ -167,6 +167,10 @@ class Layer(BuiltIn):
         """Return the number that the count of such neutral steps must be a multiple of."""
         return 1
 
+    def _without_padding(self, y: Box, lengths: Array, total: int) -> Box:
+        """Correct an output with no time axis for the neutral steps after `lengths` of `total`."""
+        raise NotImplementedError
+
     def _stream(self, run: Run, x: Box, fusion: Fusion) -> Box:
         """Do `_advance` on a box, for a layer that overrides that and `_stream_fault`."""
         raise NotImplementedError
@@ -252,11 +256,13 @@ class Layer(BuiltIn):
             return self._apply(run, box, after, fusion)
         self._input(box.value[:0])  # Integers are refused before they are filled.
         fill, period, total = self._neutral_padding(), self._length_period(), box.shape[-1]
-        if fill is not None and period == 1:
-            y = self._apply(run, box.masked(fill), after, fusion)
-            return y.masked() if fill else y  # An infinity would spoil the next layer's gradient.
         lengths = steps.lengths
         assert lengths is not None
+        if fill is not None and period == 1:
+            y = self._apply(run, box.masked(fill), after, fusion)
+            if after is None:
+                return self._without_padding(y, lengths, total)
+            return y.masked() if fill else y  # An infinity would spoil the next layer's gradient.
         if fill is not None:
             lengths, box = total - (total - lengths) % period, box.masked(fill)
             box = Box(run, box.value, box.node, steps._replace(lengths=lengths))

@@ -6,8 +6,11 @@ import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from cfund._checks import flag, integer, per_axis
+import numpy as np
+
+from cfund._checks import Array, flag, integer, per_axis
 from cfund._layers import Resampling
+from cfund.nn._box import Box, finished
 from cfund.nn._layer import Time
 from cfund.nn._resampling import LONGEST_AXIS, Axes, Resampler, Sizes
 
@@ -166,6 +169,20 @@ class _AdaptivePool(Resampler):
 
     def _output_length(self, length: int) -> int | None:
         return None if self.output_size[0] else length
+
+    def _neutral_padding(self) -> float | None:
+        if self.output_size != (1,):
+            return None
+        return -math.inf if self._maximum else 0
+
+    def _without_padding(self, y: Box, lengths: Array, total: int) -> Box:
+        counts = lengths.reshape(-1, *[1] * (y.ndim - 1))
+        gain = 1 if self._maximum else (total / np.maximum(counts, 1)).astype(y.dtype)
+
+        def corrected(array: Array) -> Array:
+            return np.where(counts > 0, array * gain, 0)
+
+        return y.derive(finished(y.run, corrected(y.value)), corrected, None)
 
     def extra_repr(self) -> str:
         """Return the output's size."""
