@@ -40,18 +40,16 @@ CFUND_INLINE vec normal_cdf(vec x, vec bell) {
 
 CFUND_INLINE vec normal_bell(vec x) { return vexp(vmul(vmul(x, x), vset((real)-0.5))); }
 
-/* The same for GELU's forward pass. In float32, sigmoid(x P(x^2)) with a minimax P is
- * within 1.2e-7, at half the cost. */
-CFUND_INLINE vec quick_normal_cdf(vec x) {
 #if CFUND_BITS == 32
+/* The same for GELU's forward pass is the sigmoid of this, x P(x^2) with a minimax P. That is
+ * within 1.2e-7, at half the cost. */
+CFUND_INLINE vec normal_logit(vec x) {
     static const real terms[] = {3.23636786e-9f,  -2.51791059e-7f, 7.72050144e-6f, -1.09087279e-4f,
                                  -7.02186969e-5f, 0.0726728137f,   1.59576753f};
     const vec square = vmin(vset(30), vmul(x, x));
-    return vsigmoid(vmul(x, polynomial_at(square, terms, sizeof terms / sizeof *terms)));
-#else
-    return normal_cdf(x, normal_bell(x));
-#endif
+    return vmul(x, polynomial_at(square, terms, sizeof terms / sizeof *terms));
 }
+#endif
 
 /* log(1 + x) for x from 0 to 1, by the series of 2 atanh(x / (2 + x)). */
 CFUND_INLINE vec log1p_of_fraction(vec x) {
@@ -85,7 +83,7 @@ CFUND_INLINE vec vactivate(vec x, cfund_activation_kind kind, real parameter) {
     case CFUND_SILU: return vmul(x, vsigmoid(x));
     case CFUND_GELU:
         if (parameter != 0) return vmul(x, vsigmoid(vmul(x, gelu_gain(x, 1))));
-        return vmul(x, quick_normal_cdf(x));
+        return vmul(x, BY_DTYPE(vsigmoid(normal_logit(x)), normal_cdf(x, normal_bell(x))));
     case CFUND_HARDSWISH: return vmul(x, hard_sigmoid(x));
     case CFUND_HARDSIGMOID: return hard_sigmoid(x);
     case CFUND_SOFTPLUS: {
@@ -139,6 +137,17 @@ CFUND_INLINE vec vactivate_backward(vec dy, vec x, cfund_activation_kind kind, r
 CFUND_INLINE void activation_loop(real *to, const real *dy, const real *x, ptrdiff_t count,
                                   cfund_activation_kind kind, real parameter, int backward) {
     ptrdiff_t i = 0;
+#if CFUND_BITS == 32
+    /* GELU's chain is too long for the CPU to overlap, so its first half runs two vectors ahead. */
+    if (kind == CFUND_GELU && parameter == 0 && !backward && count >= 4 * LANES) {
+        vec logit = normal_logit(vload(x)), next = normal_logit(vload(x + LANES));
+        for (; i + 3 * LANES <= count; i += LANES) {
+            const vec later = normal_logit(vload(x + i + 2 * LANES));
+            vstore(to + i, vmul(vload(x + i), vsigmoid(logit)));
+            logit = next, next = later;
+        }
+    }
+#endif
     for (; i + LANES <= count; i += LANES)
         vstore(to + i, backward ? vactivate_backward(vload(dy + i), vload(x + i), kind, parameter)
                                 : vactivate(vload(x + i), kind, parameter));

@@ -1,12 +1,13 @@
 /* Softmax and its logarithm, over a series of vectors. A long channels-last row is one series,
  * whose lanes are folded together; otherwise each lane is a position of its own. */
 
-#define SOFTMAX_STAGE 2048
+#define SOFTMAX_STAGE 4096
+#define SOFTMAX_BLOCK 256 /* the most positions on a stage */
 
 typedef struct {
     ptrdiff_t count, stride; /* the vectors */
     ptrdiff_t lanes, last;   /* in use in each, and in the last */
-    int folded;
+    int folded, is_short;
 } softmax_series;
 
 /* Runs a statement for each vector, which is at `at` and has `n` lanes. */
@@ -35,35 +36,48 @@ CFUND_INLINE vec log_of_total(vec x) {
     return vfma(halvings, vset((real)0.6931471805599453), log1p_of_fraction(vsub(x, vset(1))));
 }
 
-/* Adds with Kahan's correction, since a vocabulary has very many terms. */
-CFUND_INLINE void softmax_add(vec *total, vec *lost, vec term) {
-    const vec corrected = vadd(term, *lost), sum = vadd(*total, corrected);
+/* Adds with Kahan's correction unless the series is short: a vocabulary has very many terms. */
+CFUND_INLINE void softmax_add(vec *total, vec *lost, vec term, softmax_series series) {
+    const vec corrected = series.is_short ? term : vadd(term, *lost), sum = vadd(*total, corrected);
     *lost = vsub(corrected, vsub(sum, *total));
     *total = sum;
 }
 
-CFUND_INLINE void softmax_forward(real *y, const real *x, softmax_series series, int logarithm) {
-    vec top = vset(-REAL_MAX), total = vset(0), lost = vset(0);
+CFUND_INLINE vec softmax_top(const real *x, softmax_series series) {
+    vec top = vset(-REAL_MAX);
     FOR_SERIES(series, top = vmax(top, keep_lanes(load_lanes(x + at, n), n, -REAL_MAX)));
     if (series.folded) {
         CFUND_UNROLL
         for (int stage = 0; stage < 4; stage++)
             if (LANES >> stage > 1) top = vmax(vzip_low(top, top), vzip_high(top, top));
     }
+    return top;
+}
+
+/* Sums exp(x - top). Without `logarithm`, the terms are left in y. */
+CFUND_INLINE vec softmax_sum(real *y, const real *x, softmax_series series, int logarithm,
+                             vec top) {
+    vec total = vset(0), lost = vset(0);
     FOR_SERIES(series, {
         const vec term = keep_lanes(vexp(vsub(load_lanes(x + at, n), top)), n, 0);
-        softmax_add(&total, &lost, term);
+        softmax_add(&total, &lost, term, series);
         if (!logarithm) store_lanes(y + at, term, n);
     });
-    total = softmax_total(total, series);
-    if (logarithm) {
-        /* A total of zero means that every input was -inf, for which the result is NaN. */
-        const vec shift = vmul(log_of_total(total), vdiv(total, total));
-        FOR_SERIES(series, store_lanes(y + at, vsub(vsub(load_lanes(x + at, n), top), shift), n));
-    } else {
-        const vec scale = vdiv(vset(1), total);
-        FOR_SERIES(series, store_lanes(y + at, vmul(load_lanes(y + at, n), scale), n));
-    }
+    return softmax_total(total, series);
+}
+
+/* What to take from each logarithm, or to scale each term by. A total of zero means that every
+ * input was -inf, for which the result is NaN. */
+CFUND_INLINE vec softmax_norm(vec total, int logarithm) {
+    return logarithm ? vmul(log_of_total(total), vdiv(total, total)) : vdiv(vset(1), total);
+}
+
+CFUND_INLINE void softmax_finish(real *y, const real *x, softmax_series series, int logarithm,
+                                 vec top, vec norm) {
+    if (logarithm)
+        FOR_SERIES(series, store_lanes(y + at, vsub(vsub(load_lanes(x + at, n), top), norm), n));
+    else
+        FOR_SERIES(series, store_lanes(y + at, vmul(load_lanes(y + at, n), norm), n));
 }
 
 /* dx = y (dy - sum dy y), or dy - exp(y) sum dy for the logarithm. */
@@ -72,7 +86,7 @@ CFUND_INLINE void softmax_backward(real *dx, const real *dy, const real *y, soft
     vec total = vset(0), lost = vset(0);
     FOR_SERIES(series, {
         const vec g = load_lanes(dy + at, n);
-        softmax_add(&total, &lost, logarithm ? g : vmul(g, load_lanes(y + at, n)));
+        softmax_add(&total, &lost, logarithm ? g : vmul(g, load_lanes(y + at, n)), series);
     });
     total = softmax_total(total, series);
     FOR_SERIES(series, {
@@ -84,17 +98,29 @@ CFUND_INLINE void softmax_backward(real *dx, const real *dy, const real *y, soft
 
 #undef FOR_SERIES
 
-CFUND_INLINE void softmax_pass(const pointwise_job *job, real *out, const real *x, const real *dy,
-                               softmax_series series) {
-    if (job->backward)
-        softmax_backward(out, dy, x, series, job->logarithm);
-    else
-        softmax_forward(out, x, series, job->logarithm);
+CFUND_INLINE void softmax_at(const pointwise_job *job, ptrdiff_t at, softmax_series series) {
+    const real *x = (const real *)job->x + at;
+    real *out = (real *)job->out + at;
+    if (job->backward) {
+        softmax_backward(out, (const real *)job->other + at, x, series, job->logarithm);
+        return;
+    }
+    const vec top = softmax_top(x, series);
+    const vec total = softmax_sum(out, x, series, job->logarithm, top);
+    softmax_finish(out, x, series, job->logarithm, top, softmax_norm(total, job->logarithm));
 }
 
-CFUND_INLINE void softmax_at(const pointwise_job *job, ptrdiff_t at, softmax_series series) {
-    const real *dy = job->backward ? (const real *)job->other + at : NULL;
-    softmax_pass(job, (real *)job->out + at, (const real *)job->x + at, dy, series);
+/* In place, on whole vectors of positions. Each step is one long chain for a short series, so it
+ * is taken for all of them before the next, which lets the CPU overlap the chains. */
+CFUND_INLINE void softmax_block(real *x, softmax_series series, int logarithm) {
+    vec tops[SOFTMAX_BLOCK / LANES], norms[SOFTMAX_BLOCK / LANES];
+    const ptrdiff_t count = series.stride / LANES;
+    for (ptrdiff_t i = 0; i < count; i++) tops[i] = softmax_top(x + i * LANES, series);
+    for (ptrdiff_t i = 0; i < count; i++)
+        norms[i] = softmax_sum(x + i * LANES, x + i * LANES, series, logarithm, tops[i]);
+    for (ptrdiff_t i = 0; i < count; i++) norms[i] = softmax_norm(norms[i], logarithm);
+    for (ptrdiff_t i = 0; i < count; i++)
+        softmax_finish(x + i * LANES, x + i * LANES, series, logarithm, tops[i], norms[i]);
 }
 
 /* A few channels at `count` positions, copied so that each channel is a short row in L1. */
@@ -102,14 +128,21 @@ static void softmax_staged(const pointwise_job *job, ptrdiff_t at, ptrdiff_t cou
                            ptrdiff_t position_stride, ptrdiff_t channel_stride) {
     CFUND_ALIGNED real x[SOFTMAX_STAGE], dy[SOFTMAX_STAGE];
     const ptrdiff_t channels = job->layout.channels, pitch = round_up(count, LANES);
+    const softmax_series series = {channels, pitch, LANES, LANES, 0, 1};
+    for (ptrdiff_t end = pitch; count < pitch && end <= channels * pitch; end += pitch) {
+        vstore(x + end - LANES, vset(0));
+        vstore(dy + end - LANES, vset(0));
+    }
     copy_matrix(x, 1, pitch, (const real *)job->x + at, position_stride, channel_stride, count,
                 channels);
-    if (job->backward)
+    if (job->backward) {
         copy_matrix(dy, 1, pitch, (const real *)job->other + at, position_stride, channel_stride,
                     count, channels);
-    for (ptrdiff_t i = 0; i < count; i += LANES)
-        softmax_pass(job, x + i, x + i, dy + i,
-                     (softmax_series){channels, pitch, count - i, count - i, 0});
+        for (ptrdiff_t i = 0; i < count; i += LANES)
+            softmax_backward(x + i, dy + i, x + i, series, job->logarithm);
+    } else {
+        softmax_block(x, series, job->logarithm);
+    }
     copy_matrix((real *)job->out + at, position_stride, channel_stride, x, 1, pitch, count,
                 channels);
 }
@@ -124,14 +157,15 @@ static void softmax_task(void *argument, ptrdiff_t task, int worker) {
     (void)worker;
     if (in_rows && !staged) {
         const ptrdiff_t count = ceil_div(channels, LANES);
-        const softmax_series row = {count, LANES, LANES, channels - (count - 1) * LANES, 1};
+        const softmax_series row = {count, LANES, LANES, channels - (count - 1) * LANES, 1, 0};
         for (ptrdiff_t i = first; i < end; i++) softmax_at(job, i * channels, row);
         return;
     }
 
     /* A task takes the blocks that start among its positions. Rows of all samples run on as one. */
     const ptrdiff_t positions = job->layout.positions * (in_rows ? job->layout.samples : 1);
-    const ptrdiff_t block = staged ? SOFTMAX_STAGE / channels / LANES * LANES : LANES;
+    const ptrdiff_t block =
+        staged ? least(SOFTMAX_STAGE / channels / LANES * LANES, SOFTMAX_BLOCK) : LANES;
     for (ptrdiff_t start = first - first % positions; start < end; start += positions) {
         const ptrdiff_t stop = least(end - start, positions);
         for (ptrdiff_t i = round_up(most(first - start, 0), block); i < stop; i += block) {
@@ -141,7 +175,7 @@ static void softmax_task(void *argument, ptrdiff_t task, int worker) {
             else if (staged)
                 softmax_staged(job, at, count, 1, positions);
             else
-                softmax_at(job, at, (softmax_series){channels, positions, count, count, 0});
+                softmax_at(job, at, (softmax_series){channels, positions, count, count, 0, 0});
         }
     }
 }
