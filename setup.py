@@ -16,6 +16,7 @@ from setuptools.command.build_py import build_py
 C_SOURCES = {
     "_cfund_core": ["runtime/*.c", "runtime/isa/*.c", "api/copy.c"],
     "_layers": ["api/layers/*.c"],
+    "_embedding": ["api/embedding.c"],
     "_conv": ["api/conv*.c"],
     "_recurrent": ["api/recurrent.c"],
     "_training": ["api/training.c"],

@@ -248,6 +248,11 @@ typedef struct {
 cfund_status cfund_dropout(const cfund_context *context, cfund_dtype dtype, cfund_layout layout,
                            double rate, uint64_t key, const void *x, void *y);
 
+/* Copies row tokens[i] of the table to row i of y. A token outside the table is a bad argument. */
+cfund_status cfund_look_up(const cfund_context *context, cfund_dtype dtype, ptrdiff_t rows,
+                           ptrdiff_t columns, const void *table, ptrdiff_t count,
+                           const ptrdiff_t *tokens, void *y);
+
 /* Softmax over the channels or, with `logarithm`, its logarithm. */
 cfund_status cfund_softmax(const cfund_context *context, cfund_dtype dtype, cfund_layout layout,
                            int logarithm, const void *x, void *y);

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from cfund import _layers
+from cfund import _embedding, _layers
 from cfund._cfund_core import copy, is_channels_last
 from tests.support import channels_last
 
@@ -37,6 +37,13 @@ def test_add_follows_the_first_layout(dtype):
             assert is_channels_last(total) == is_channels_last(first)
 
 
+@pytest.mark.parametrize("size", [1, 10, 48, 5000])
+def test_look_up(size):
+    rng = np.random.default_rng(0)
+    table, tokens = rng.standard_normal((9, size), np.float32), rng.integers(9, size=(20, 50))
+    assert np.array_equal(_embedding.look_up(table, tokens.T), table[tokens.T.ravel()])
+
+
 X = np.ones((2, 3, 4))
 POOL = _layers.Resampling("sliding", (4,), (2,), kernel=(2,), stride=(2,), maximum=True)
 
@@ -58,6 +65,11 @@ POOL = _layers.Resampling("sliding", (4,), (2,), kernel=(2,), stride=(2,), maxim
         lambda: _layers.BatchNormalization(X, np.ones(2), None, 0),
         lambda: _layers.BatchNormalization(X, None, None, 0, np.ones(3)).forward(),
         lambda: _layers.BatchNormalization(X, None, None, 0, lengths=np.array([4, 5])).forward(),
+        lambda: _embedding.look_up(X[0], np.array([3])),
+        lambda: _embedding.look_up(X[0], np.array([-1])),
+        lambda: _embedding.look_up(X, np.array([0])),
+        lambda: _embedding.sum_by_token(X[0], np.array([0, 1]), 2),
+        lambda: _embedding.sum_by_token(X[0], np.array([0, 1, 2]), 2),
         lambda: _layers.layer_norm(X, 5, None, None, 0),
         lambda: _layers.layer_norm_backward(X, X, 4, np.ones(3), 0, True),
     ],

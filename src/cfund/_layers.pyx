@@ -470,30 +470,3 @@ def layer_norm_backward(
             workspace.data, size)
     check(status)
     return dx, dweight, dbias
-
-
-# ---- Embedding ----
-
-cdef void add_row(cython.floating *total, const cython.floating *row, ptrdiff_t size) noexcept:
-    cdef ptrdiff_t i
-    for i in range(size):
-        total[i] += row[i]
-
-
-def sum_by_token(cnp.ndarray rows not None, cnp.ndarray tokens not None, cnp.npy_intp count):
-    """Return a table of `count` rows, each the sum of the `rows` that have its token."""
-    if rows.ndim != 2:
-        raise ValueError(f"expected a matrix, got {describe(rows)}")
-    cdef Dense source = dense(rows, False)
-    cdef cnp.npy_intp i, length = source.array.shape[0], size = source.array.shape[1]
-    table = cnp.PyArray_ZEROS(2, [count, size], cnp.PyArray_TYPE(source.array), 0)
-    cdef const cnp.npy_intp *token = <cnp.npy_intp *>vector_data(tokens, length, cnp.NPY_INTP)
-    cdef void *out = data_of(table)
-    for i in range(length):
-        if not 0 <= token[i] < count:
-            raise ValueError(f"expected tokens below {count}, got {token[i]}")
-        if cnp.PyArray_TYPE(source.array) == cnp.NPY_FLOAT32:
-            add_row(<float *>out + token[i] * size, <float *>source.data + i * size, size)
-        else:
-            add_row(<double *>out + token[i] * size, <double *>source.data + i * size, size)
-    return table

@@ -71,14 +71,22 @@ static void test_softmax(cfund_layout layout) {
 }
 
 /* A window of 3 by 2 with a stride of 2, on rows of 5 cells, padded by one row. */
-static void test_pooling(cfund_layout layout, int maximum) {
-    const ptrdiff_t height = layout.positions, rows = (height - 1) / 2 + 1;
-    const cfund_resampling layer = {
-        layout.samples,     layout.channels,   {1, height, 5}, {1, rows, 2}, layout.channels_last,
-        CFUND_SLIDING,      {1, 3, 2},         {1, 2, 2},      {0, 1, 0},    {1, 1, 1},
-        .maximum = maximum, .count_padding = 1};
+static void test_pooling(cfund_layout layout, ptrdiff_t width, int maximum) {
+    const ptrdiff_t height = layout.positions, rows = (height - 1) / 2 + 1, columns = width / 2;
+    const cfund_resampling layer = {layout.samples,
+                                    layout.channels,
+                                    {1, height, width},
+                                    {1, rows, columns},
+                                    layout.channels_last,
+                                    CFUND_SLIDING,
+                                    {1, 3, 2},
+                                    {1, 2, 2},
+                                    {0, 1, 0},
+                                    {1, 1, 1},
+                                    .maximum = maximum,
+                                    .count_padding = 1};
     cfund_layout out = layout;
-    layout.positions = height * 5, out.positions = rows * 2;
+    layout.positions = height * width, out.positions = rows * columns;
     void *x = random_array(dtype, size_of(layout)), *dy = random_array(dtype, size_of(out));
     void *y = new_array(dtype, size_of(out)), *winners = new_array(dtype, size_of(out));
     void *dx = new_array(dtype, size_of(layout));
@@ -101,9 +109,9 @@ static void test_pooling(cfund_layout layout, int maximum) {
         ptrdiff_t best = -1;
         double sum = 0;
         for (int tap = 0; tap < 6; tap++) {
-            const ptrdiff_t row = cell / 2 * 2 - 1 + tap / 2;
+            const ptrdiff_t row = cell / columns * 2 - 1 + tap / 2;
             if (row < 0 || row >= height) continue;
-            const ptrdiff_t at = place(layout, n, c, row * 5 + cell % 2 * 2 + tap % 2);
+            const ptrdiff_t at = place(layout, n, c, row * width + cell % columns * 2 + tap % 2);
             if (best < 0 || get(dtype, x, at) > get(dtype, x, best)) best = at;
             sum += get(dtype, x, at);
             if (!maximum) expected_dx[at] += get(dtype, dy, to) / 6;
@@ -171,6 +179,15 @@ static void test_normalization(cfund_layout layout) {
     CHECK(is_close(dtype, y, expected, count) && is_close(dtype, dx, expected_dx, count));
 }
 
+static void test_look_up(void) {
+    const ptrdiff_t tokens[] = {2, 0, 2, 3};
+    void *table = random_array(dtype, 3 * 19), *y = new_array(dtype, 3 * 19);
+    CHECK(cfund_look_up(context, dtype, 3, 19, table, 3, tokens + 1, y) == CFUND_BAD_ARGUMENT);
+    CHECK(cfund_look_up(context, dtype, 3, 19, table, 3, tokens, y) == CFUND_OK);
+    for (ptrdiff_t i = 0; i < 3 * 19; i++)
+        CHECK(get(dtype, y, i) == get(dtype, table, tokens[i / 19] * 19 + i % 19));
+}
+
 static void test_refusals(void) {
     const cfund_activation unknown = {CFUND_ACTIVATION_COUNT, 0};
     const cfund_layout huge = {PTRDIFF_MAX / 2, 4, 4, 0}, negative = {1, -1, 1, 0};
@@ -189,9 +206,11 @@ void run_tests(cfund_context *given_context, cfund_dtype given_dtype) {
         test_copy(layout);
         test_elementwise(layout);
         test_softmax(layout);
-        test_pooling(layout, 0);
-        test_pooling(layout, 1);
+        test_pooling(layout, 5, 0);
+        test_pooling(layout, 5, 1);
         test_normalization(layout);
     }
+    for (int i = 0; i < 4; i++) test_pooling((cfund_layout){1, 3, 4, 0}, 70 + i / 2, i % 2);
+    test_look_up();
     test_refusals();
 }

@@ -104,6 +104,51 @@ def test_images_of_several_bands(spatial, kernel, stride, dilation):
         check_windows(getattr(nn, f"AvgPool{rank}d")(kernel, stride, 1), x, windows)
 
 
+@settings(max_examples=60)
+@given(st.sampled_from([(), (3,), (3, 4)]), st.sampled_from(DTYPES), st.data())
+def test_long_rows_of_few_channels(outer, dtype, data):
+    maximum, ceil_mode, count_padding = (data.draw(st.booleans()) for _ in range(3))
+    kernel, stride = data.draw(st.integers(1, 7)), data.draw(st.integers(1, 5))
+    row = (kernel, stride, data.draw(st.integers(0, kernel // 2)), 1 + maximum * (kernel % 3))
+    axes = [(2, 2, 1, 1)] * len(outer) + [row]
+    spatial = (*outer, 36 * stride + data.draw(st.integers(15, 50)))
+    x = np.round(4 * normal((1, data.draw(st.integers(1, 3)), *spatial), dtype)) / 4 + 1
+    windows = [
+        sliding_windows(n, *axis, ceil_mode, count_padding)
+        for n, axis in zip(spatial, axes, strict=True)
+    ]
+    *options, dilation = zip(*axes, strict=True)
+    if maximum:
+        layer = getattr(nn, f"MaxPool{len(axes)}d")(*options, dilation, ceil_mode=ceil_mode)
+    else:
+        layer = getattr(nn, f"AvgPool{len(axes)}d")(*options, ceil_mode, count_padding)
+    check_windows(layer, x, windows, maximum)
+
+
+@pytest.mark.parametrize("stride", [1, 2, 3])
+def test_one_series_of_several_bands(stride):
+    x = normal((1, 1, 8300), np.float32)
+    windows = [sliding_windows(8300, 4, stride, 1, 1, False, True)]
+    check_windows(nn.MaxPool1d(4, stride, 1), x, windows, True)
+
+
+def test_one_series_treats_special_values_as_a_batch_does():
+    x = np.random.default_rng(0).choice([np.nan, -np.inf, -np.inf, -1, 0, 2], (20, 1, 200))
+    for layer in (nn.MaxPool1d(3, 2, 1), nn.Sequential(nn.MaxPool1d(3, 2, 1), nn.ReLU())):
+        (y, backward), (one, backward_one) = layer.vjp(x), layer.vjp(x[:1])
+        dy = normal(y.shape)
+        np.testing.assert_array_equal(one, y[:1])
+        np.testing.assert_array_equal(backward_one(dy[:1])[0], backward(dy)[0][:1])
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+@pytest.mark.parametrize("factors", [(1, 1), (2, 2), (2, 4), (4, 3)])
+def test_upsampling_few_channels(mode, factors):
+    x = normal((1, 3, 3, 37), np.float32)
+    windows = [[([i // k], 1) for i in range(n * k)] for n, k in zip((3, 37), factors, strict=True)]
+    check_windows(nn.Upsample(scale_factor=factors, mode=mode), x, windows)
+
+
 @pytest.mark.parametrize("shape", [(2, 3, 300_000), (3, 70, 7, 7), (1, 2, 30, 40, 50)])
 def test_global_mean(shape):
     x, axes = normal(shape, np.float32) + 100, tuple(range(2, len(shape)))
@@ -161,6 +206,15 @@ def test_one_sample_and_none(layer):
     assert backward(y)[0].shape == (0, 3, 4, 6)
 
 
+@pytest.mark.parametrize("layer", [nn.AdaptiveMaxPool1d(1), nn.GlobalAvgPool1d()], ids=repr)
+def test_an_empty_record_pools_to_zero(layer):
+    y, backward = layer.vjp(np.full((2, 3, 5), -2, np.float32), lengths=[0, 4])
+    dx = backward(np.ones_like(y))[0]
+    assert y.dtype == dx.dtype == np.float32
+    assert_close(y.reshape(2, 3), np.array([[0.0] * 3, [-2.0] * 3]))
+    assert_close(dx.sum(axis=2), np.array([[0.0] * 3, [1.0] * 3]))
+
+
 @pytest.mark.parametrize(
     "layer",
     [
@@ -170,6 +224,8 @@ def test_one_sample_and_none(layer):
         nn.AvgPool1d(3, 2, 1, count_include_pad=False),
         nn.AvgPool1d(2, ceil_mode=True),
         nn.AdaptiveMaxPool1d(2),
+        nn.AdaptiveMaxPool1d(1),
+        nn.AdaptiveAvgPool1d(1),
         nn.GlobalAvgPool1d(),
         nn.Upsample(scale_factor=2),
         nn.Upsample(scale_factor=1.7),

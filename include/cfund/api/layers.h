@@ -1,4 +1,4 @@
-/* The jobs that api/layers/ and api/copy.c plan, and kernels/layers/ runs. */
+/* The jobs that api/layers/, api/copy.c and api/embedding.c plan, and kernels/layers/ runs. */
 #ifndef CFUND_LAYERS_H
 #define CFUND_LAYERS_H
 
@@ -8,6 +8,8 @@
 #define LAYER_CHUNK 4096
 /* What an element costs a pass that only waits for memory. */
 #define STREAM_CYCLES 0.25
+/* A sum along a window's row starts afresh after this many cells, to keep its rounding small. */
+#define GATHER_DEPTH 256
 
 /* A batch of matrices. Rows are the axis along which `to` varies fastest. */
 typedef struct {
@@ -16,6 +18,15 @@ typedef struct {
     ptrdiff_t shape[5], from_strides[5], to_strides[5]; /* rows, columns, then the batch */
     ptrdiff_t block[2];                                 /* the rows and columns of a task */
 } copy_job;
+
+/* A task takes `part` of the tokens. */
+typedef struct {
+    const void *table;
+    const ptrdiff_t *tokens;
+    void *out;
+    ptrdiff_t rows, columns, count, part;
+    cfund_atomic failed;
+} look_up_job;
 
 /* Work on each element, or on each set of channels. */
 typedef struct {
@@ -53,6 +64,10 @@ typedef struct {
     int axis;
     char *stages; /* or NULL, for channels-last */
     ptrdiff_t stage_bytes, staged_target;
+
+    /* Pooling along rows has no tables for the last axis, and works from the layer instead. */
+    const cfund_resampling *layer;
+    cell_span regular; /* the targets in a row that meet whole windows only */
 } gather_job;
 
 /* With c = x - pivot, z = c scale + shift, and g = dy wherever a ReLU of z lets it through: */
@@ -91,7 +106,8 @@ typedef struct {
 struct layer_kernels {
     /* The pool is reached through this, since api/ does not link with runtime/. */
     void (*run)(cfund_pool *pool, int workers, ptrdiff_t count, cfund_task *task, void *job);
-    cfund_task *copy, *activate, *dropout, *softmax, *gather, *plane_mean, *batch_norm, *layer_norm;
+    cfund_task *copy, *look_up, *activate, *dropout, *softmax, *batch_norm, *layer_norm;
+    cfund_task *gather, *pool_rows, *plane_mean;
 };
 
 static inline const struct layer_kernels *layer_kernels(const cfund_context *context,

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cfund import _layers
-from cfund._cfund_core import empty, seal
+from cfund import _embedding
+from cfund._cfund_core import seal
 from cfund._checks import Array, Seed, as_array, float_dtype, generator, integer
 from cfund._convolution import conv_options
 from cfund.nn._filters import FilterLayer
@@ -156,8 +156,7 @@ class Embedding(Layer):
 
     def _infer(self, x: Array) -> Array:
         weight = self._arrays["weight"]
-        y = empty((*x.shape, weight.shape[1]), weight.dtype)
-        return weight.take(x, axis=0, out=y, mode="clip")  # Checking again would buffer `out`.
+        return _embedding.look_up(weight, x).reshape(*x.shape, weight.shape[1])
 
     def _vjp(self, x: Array, mode: Mode) -> tuple[Array, Backward]:
         (count, size), padding = self._arrays["weight"].shape, self.padding_idx
@@ -165,7 +164,7 @@ class Embedding(Layer):
         def backward(dy: Array) -> tuple[None, Grads]:
             if not mode.need_dw:
                 return None, {}
-            dweight = _layers.sum_by_token(dy.reshape(-1, size), x.ravel(), count)
+            dweight = _embedding.sum_by_token(dy.reshape(-1, size), x, count)
             if padding is not None:
                 dweight[padding] = 0
             return None, {"weight": dweight}

@@ -1,40 +1,23 @@
 /* Pooling and upsampling: turns a layer's windows into the tables of a gather. */
-#include "cfund/api/layers.h"
+#include "cfund/api/windows.h"
 
 /* Cells along an axis are fewer, so that products of two such numbers cannot overflow. */
 #define AXIS_LIMIT (PTRDIFF_MAX > INT32_MAX ? (ptrdiff_t)INT32_MAX : (ptrdiff_t)INT16_MAX)
 
-/* From a window's first cell to just past its last, padding included. Both rise with the output. */
-typedef struct {
-    ptrdiff_t start, end;
-} window;
-
-CFUND_INLINE window window_of(const cfund_resampling *layer, int axis, ptrdiff_t i) {
+CFUND_INLINE cell_window window_of(const cfund_resampling *layer, int axis, ptrdiff_t i) {
     const ptrdiff_t n = layer->input[axis], m = layer->output[axis];
-    if (layer->windows == CFUND_SLIDING) {
-        const ptrdiff_t start = i * layer->stride[axis] - layer->padding[axis];
-        return (window){start, start + (layer->kernel[axis] - 1) * layer->dilation[axis] + 1};
-    }
-    if (layer->windows == CFUND_ADAPTIVE) return (window){i * n / m, ceil_div((i + 1) * n, m)};
+    if (layer->windows == CFUND_SLIDING) return sliding_window(layer, axis, i);
+    if (layer->windows == CFUND_ADAPTIVE) return (cell_window){i * n / m, ceil_div((i + 1) * n, m)};
 
     /* Rounded to float32, to pick the cells that PyTorch picks. */
     const float scale = layer->scale[axis] > 0 ? (float)layer->scale[axis] : (float)n / (float)m;
     const float at = (float)(((double)i + (layer->windows == CFUND_NEAREST ? 0 : 0.5)) * scale);
     const ptrdiff_t start = (double)at < (double)n ? (ptrdiff_t)at : n - 1;
-    return (window){start, start + 1};
+    return (cell_window){start, start + 1};
 }
 
 static ptrdiff_t step_of(const cfund_resampling *layer, int axis) {
     return layer->windows == CFUND_SLIDING ? layer->dilation[axis] : 1;
-}
-
-/* The inputs in a window. An empty one starts just past the axis. */
-static cell_span inside(window cells, ptrdiff_t n, ptrdiff_t step) {
-    const ptrdiff_t end = least(cells.end, n);
-    ptrdiff_t first = cells.start;
-    if (first < 0) first += round_up(-first, step);
-    if (first >= end) return (cell_span){n, 0};
-    return (cell_span){first, step == 1 ? end - first : ceil_div(end - first, step)};
 }
 
 /* A run of k target cells reads within (k - 1) pace + reach source cells. */
@@ -48,7 +31,7 @@ static footprint trace_axis(const cfund_resampling *layer, int axis, int backwar
                             cell_span *spans) {
     const ptrdiff_t n = layer->input[axis], m = layer->output[axis];
     footprint widest = {1, 1};
-    window cells = {0, 0};
+    cell_window cells = {0, 0};
     for (ptrdiff_t i = 0; i < (backward ? n : m); i++) {
         const ptrdiff_t previous = cells.start;
         if (backward) {
@@ -60,14 +43,15 @@ static footprint trace_axis(const cfund_resampling *layer, int axis, int backwar
         if (i > 0) widest.pace = most(widest.pace, cells.start - previous);
         widest.reach = most(widest.reach, cells.end - cells.start);
         if (spans)
-            spans[i] = backward ? inside(cells, m, 1) : inside(cells, n, step_of(layer, axis));
+            spans[i] =
+                backward ? cells_inside(cells, m, 1) : cells_inside(cells, n, step_of(layer, axis));
     }
     return widest;
 }
 
 /* No window holds two inputs that are this far apart. */
 static ptrdiff_t mark_period(const cfund_resampling *layer, int axis) {
-    const window first = window_of(layer, axis, 0);
+    const cell_window first = window_of(layer, axis, 0);
     return least(first.end - first.start + (layer->windows == CFUND_ADAPTIVE), layer->input[axis]);
 }
 
@@ -83,15 +67,8 @@ static void fill_marks(cfund_dtype dtype, const cfund_resampling *layer, int axi
 
 static void fill_weights(cfund_dtype dtype, const cfund_resampling *layer, int axis,
                          void *weights) {
-    const int padded = layer->windows == CFUND_SLIDING && layer->count_padding;
-    const ptrdiff_t margin = padded ? layer->padding[axis] : 0;
-    for (ptrdiff_t i = 0; i < layer->output[axis]; i++) {
-        const window cells = window_of(layer, axis, i);
-        double count =
-            (double)(least(cells.end, layer->input[axis] + margin) - most(cells.start, -margin));
-        if (layer->divisor != 0) count = axis == 0 ? layer->divisor : 1;
-        put_real(dtype, weights, i, 1 / count);
-    }
+    for (ptrdiff_t i = 0; i < layer->output[axis]; i++)
+        put_real(dtype, weights, i, window_weight(layer, axis, window_of(layer, axis, i)));
 }
 
 static int in_range(ptrdiff_t value, ptrdiff_t lowest) {
@@ -123,11 +100,64 @@ static cfund_status check_layer(const cfund_context *context, cfund_dtype dtype,
     return check_layout(dtype, (cfund_layout){layer->samples, layer->channels, cells, 0});
 }
 
+/* The outputs along a row whose windows hold no padding. */
+static cell_span whole_windows(const cfund_resampling *layer) {
+    const ptrdiff_t stride = layer->stride[2], first = ceil_div(layer->padding[2], stride);
+    const ptrdiff_t room = layer->input[2] - sliding_window(layer, 2, first).end;
+    return (cell_span){first, room < 0 ? 0 : least(room / stride + 1, layer->output[2] - first)};
+}
+
+/* Do windows of a row fill vectors better than channels do? Both passes must agree, since the
+ * two kernels write their winners differently. */
+static int suits_rows(const cfund_resampling *layer, int lanes) {
+    return layer->windows == CFUND_SLIDING && (!layer->channels_last || layer->channels == 1) &&
+           layer->samples * layer->channels < lanes && layer->kernel[2] <= GATHER_DEPTH &&
+           layer->stride[2] <= GATHER_DEPTH && whole_windows(layer).count >= 2 * lanes;
+}
+
+/* Upsampling by powers of two, where float32 picks cells exactly, is the gradient of a pooled sum.
+ * Returns that pooling if there is one, and otherwise the layer. */
+static cfund_resampling pooling_behind(const cfund_resampling *layer) {
+    cfund_resampling sum = *layer;
+    if (layer->windows < CFUND_NEAREST || layer->maximum || layer->divisor != 0) return *layer;
+    sum.windows = CFUND_SLIDING;
+    sum.divisor = 1;
+    for (int axis = 0; axis < 3; axis++) {
+        const ptrdiff_t n = layer->input[axis], m = layer->output[axis], factor = m / n;
+        if (m != factor * n || (factor & (factor - 1)) || m > 1 << 22 ||
+            (layer->scale[axis] > 0 && layer->scale[axis] != 1 / (double)factor))
+            return *layer;
+        sum.input[axis] = m;
+        sum.output[axis] = n;
+        sum.kernel[axis] = sum.stride[axis] = factor;
+        sum.padding[axis] = 0;
+        sum.dilation[axis] = 1;
+    }
+    return sum;
+}
+
 typedef struct {
     gather_job job;
-    int workers, whole_planes;
+    cfund_resampling layer; /* and the pass of it that gives the result */
+    int backward;
+    int workers, whole_planes, by_rows;
     ptrdiff_t spans[3], values[3], stages; /* offsets in the workspace */
 } resample_plan;
+
+static void plan_rows(resample_plan *plan) {
+    const cfund_resampling *layer = &plan->layer;
+    gather_job *job = &plan->job;
+    job->regular = whole_windows(layer);
+    if (plan->backward) { /* The inputs between the windows on either side of those. */
+        const ptrdiff_t after = job->regular.first + job->regular.count;
+        const ptrdiff_t first = most(sliding_window(layer, 2, job->regular.first - 1).end, 0);
+        const ptrdiff_t end = least(sliding_window(layer, 2, after).start, layer->input[2]);
+        job->regular = (cell_span){first, end - first};
+    }
+    job->bands = ceil_div(job->to[2], 2 * LAYER_CHUNK);
+    job->band = ceil_div(job->to[2], job->bands);
+    job->width = ceil_div(LAYER_CHUNK, job->band);
+}
 
 /* Fills all of the job but its pointers and mode. */
 static resample_plan make_plan(const cfund_context *context, cfund_dtype dtype,
@@ -135,16 +165,27 @@ static resample_plan make_plan(const cfund_context *context, cfund_dtype dtype,
     const ptrdiff_t item = dtype_bytes(dtype);
     resample_plan plan = {.job = {.relu = layer->relu, .planes = layer->samples * layer->channels}};
     gather_job *job = &plan.job;
+    const cfund_resampling pooling = pooling_behind(layer);
+    plan.by_rows = suits_rows(&pooling, context->kernels[dtype]->lanes);
+    plan.layer = plan.by_rows ? pooling : *layer;
+    if (plan.layer.windows != layer->windows) backward = !backward;
+    plan.backward = backward;
+    layer = &plan.layer;
     for (int axis = 0; axis < 3; axis++) {
         job->from[axis] = backward ? layer->output[axis] : layer->input[axis];
         job->to[axis] = backward ? layer->input[axis] : layer->output[axis];
         job->step[axis] = backward ? 1 : step_of(layer, axis);
+        if (plan.by_rows && axis == 2) break;
         plan.spans[axis] = reserve(&plan.stages, job->to[axis], sizeof(cell_span));
         plan.values[axis] = reserve(&plan.stages, most(job->from[axis], job->to[axis]) + 1, item);
     }
     const ptrdiff_t sources = cells_from(job->from, 0), targets = cells_from(job->to, 0);
     plan.workers = workers_for(context, (layer->channels_last ? 1 : 2) * STREAM_CYCLES *
                                             (double)job->planes * (double)(sources + targets));
+    if (plan.by_rows) {
+        plan_rows(&plan);
+        return plan;
+    }
     plan.whole_planes = !layer->channels_last && !layer->maximum && layer->divisor == 0 &&
                         layer->windows == CFUND_ADAPTIVE && cells_from(layer->output, 0) == 1;
     const int staged = !layer->channels_last && !plan.whole_planes && job->planes > 1;
@@ -193,6 +234,8 @@ static cfund_status gather(const cfund_context *context, cfund_dtype dtype,
     gather_job *job = &plan.job;
     if (!workspace || !is_aligned(workspace) || bytes < plan.stages + job->stage_bytes)
         return CFUND_SMALL_WORKSPACE;
+    job->layer = layer = &plan.layer;
+    backward = plan.backward;
     job->source = source;
     job->target = target;
     job->winners = winners;
@@ -207,7 +250,7 @@ static cfund_status gather(const cfund_context *context, cfund_dtype dtype,
         return run_layer(context, dtype, plan.workers, ceil_div(job->planes, job->band),
                          kernels->plane_mean, job);
     }
-    for (int axis = 0; axis < 3; axis++) {
+    for (int axis = 0; axis < 3 - plan.by_rows; axis++) {
         cell_span *spans = (cell_span *)(workspace + plan.spans[axis]);
         trace_axis(layer, axis, backward, spans);
         if (!layer->maximum)
@@ -216,6 +259,11 @@ static cfund_status gather(const cfund_context *context, cfund_dtype dtype,
             fill_marks(dtype, layer, axis, workspace + plan.values[axis]);
         job->spans[axis] = spans;
         job->values[axis] = workspace + plan.values[axis];
+    }
+    if (plan.by_rows) {
+        const ptrdiff_t groups = ceil_div(job->planes * job->to[0] * job->to[1], job->width);
+        return run_layer(context, dtype, plan.workers, groups * job->bands, kernels->pool_rows,
+                         job);
     }
     if (job->stage_bytes) {
         job->stages = workspace + plan.stages;

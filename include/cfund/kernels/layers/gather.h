@@ -3,8 +3,6 @@
  * a band at a time, which costs less than the trip to memory. */
 
 #define GATHER_MAX_VECS 4
-/* A sum along a row starts afresh after this many cells, to keep its rounding small. */
-#define GATHER_DEPTH 256
 
 /* Channels-last cells of `width` channels. Indices are those of the whole image, less the origin.
  */
@@ -26,27 +24,31 @@ CFUND_INLINE ptrdiff_t gather_lane_count(gather_lanes lanes, int v) {
     return v < lanes.vecs - 1 ? LANES : lanes.last;
 }
 
-/* Takes in one source cell. `value` is its mark, its weight, or the mark of the target. */
+/* Takes in one source cell. `value` is its mark, its weight, or the mark of the target. In routing,
+ * `winner` is the source's own. */
+CFUND_INLINE void gather_take(gather_mode mode, vec x, vec value, vec *result, vec *winner) {
+    if (mode == GATHER_MEAN) {
+        *result = vadd(*result, x);
+    } else if (mode == GATHER_SHARE) {
+        *result = vfma(x, value, *result);
+    } else if (mode == GATHER_ROUTE) {
+        *result = vselect(vequal(*winner, value), vadd(*result, x), *result);
+    } else {
+        const vmask is_number = vequal(x, x);
+        if (mode == GATHER_WINNER)
+            *winner = vselect(vless(*result, x), value, vselect(is_number, *winner, value));
+        *result = vselect(is_number, vmax(x, *result), x);
+    }
+}
+
 CFUND_INLINE void gather_tap(gather_image image, gather_lanes lanes, ptrdiff_t at, vec value,
                              vec *result, vec *winner) {
     CFUND_UNROLL
     for (int v = 0; v < lanes.vecs; v++, at += LANES) {
         const ptrdiff_t n = gather_lane_count(lanes, v);
-        const vec x = load_lanes(image.source + (at - image.source_origin), n);
-        if (lanes.mode == GATHER_MEAN) {
-            result[v] = vadd(result[v], x);
-        } else if (lanes.mode == GATHER_SHARE) {
-            result[v] = vfma(x, value, result[v]);
-        } else if (lanes.mode == GATHER_ROUTE) {
-            const vmask won = vequal(load_lanes(image.winners + at, n), value);
-            result[v] = vselect(won, vadd(result[v], x), result[v]);
-        } else {
-            const vmask is_number = vequal(x, x);
-            if (lanes.mode == GATHER_WINNER)
-                winner[v] =
-                    vselect(vless(result[v], x), value, vselect(is_number, winner[v], value));
-            result[v] = vselect(is_number, vmax(x, result[v]), x);
-        }
+        if (lanes.mode == GATHER_ROUTE) winner[v] = load_lanes(image.winners + at, n);
+        gather_take(lanes.mode, load_lanes(image.source + (at - image.source_origin), n), value,
+                    &result[v], &winner[v]);
     }
 }
 

@@ -1,4 +1,4 @@
-/* Copies, sums, activations and dropout. */
+/* Copies, look-ups, sums, activations and dropout. */
 
 static void copy_task(void *argument, ptrdiff_t task, int worker) {
     const copy_job *job = argument;
@@ -17,6 +17,22 @@ static void copy_task(void *argument, ptrdiff_t task, int worker) {
     }
     copy_matrix(to, job->to_strides[0], job->to_strides[1], from, job->from_strides[0],
                 job->from_strides[1], counts[0], counts[1]);
+}
+
+static void look_up_task(void *argument, ptrdiff_t task, int worker) {
+    look_up_job *job = argument;
+    const ptrdiff_t rows = job->rows, columns = job->columns, *tokens = job->tokens;
+    const ptrdiff_t end = least((task + 1) * job->part, job->count);
+    const real *table = job->table;
+    real *out = job->out;
+    (void)worker;
+    for (ptrdiff_t i = task * job->part; i < end; i++) {
+        const ptrdiff_t token = tokens[i];
+        if (token >= 0 && token < rows)
+            copy_run(out + i * columns, table + token * columns, columns);
+        else
+            cfund_atomic_store(&job->failed, 1);
+    }
 }
 
 static inline ptrdiff_t chunk_end(const pointwise_job *job, ptrdiff_t task) {

@@ -1,5 +1,5 @@
 /* Pooling, normalisation and elementwise layers. */
-#include "cfund/api/layers.h"
+#include "cfund/api/windows.h"
 #include "cfund/kernels/activation.h"
 #include "cfund/kernels/copy.h"
 #include "cfund/kernels/lanes.h"
@@ -8,14 +8,17 @@
 #include "cfund/kernels/layers/softmax.h"
 #include "cfund/kernels/layers/normalize.h"
 #include "cfund/kernels/layers/gather.h"
+#include "cfund/kernels/layers/pool_rows.h"
 
 static const struct layer_kernels LAYER_KERNELS = {
     .run = cfund_pool_run,
     .copy = copy_task,
+    .look_up = look_up_task,
     .activate = activate_task,
     .dropout = dropout_task,
     .softmax = softmax_task,
     .gather = gather_band_task,
+    .pool_rows = pool_rows_task,
     .plane_mean = plane_mean_task,
     .batch_norm = batch_norm_task,
     .layer_norm = layer_norm_task,

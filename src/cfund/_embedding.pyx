@@ -1,0 +1,71 @@
+"""Looking tokens up in a table, and the table's gradient."""
+
+cimport cython
+cimport numpy as cnp
+from libc.stddef cimport ptrdiff_t
+
+from cfund._cfund_core cimport (
+    CFUND_FLOAT32, cfund_context, cfund_dtype, cfund_status, check, context, dtype_of, new_array,
+)
+
+from cfund._cfund_core import copy
+
+cnp.import_array()
+
+
+cdef extern from "cfund.h" nogil:
+    cfund_status cfund_look_up(
+        const cfund_context *, cfund_dtype, ptrdiff_t rows, ptrdiff_t columns, const void *table,
+        ptrdiff_t count, const ptrdiff_t *tokens, void *y)
+
+
+cdef cnp.ndarray dense_matrix(cnp.ndarray array):
+    if array.ndim != 2:
+        raise ValueError(f"expected a matrix, got {array.ndim} axes")
+    return array if cnp.PyArray_IS_C_CONTIGUOUS(array) else copy(array, False)
+
+
+cdef cnp.ndarray dense_tokens(tokens):
+    return cnp.PyArray_FROM_OTF(tokens, cnp.NPY_INTP, cnp.NPY_ARRAY_IN_ARRAY)
+
+
+def look_up(cnp.ndarray table not None, cnp.ndarray tokens not None):
+    """Return the table's row for each token, as a matrix."""
+    table, tokens = dense_matrix(table), dense_tokens(tokens)
+    cdef cfund_dtype dtype = dtype_of(table)
+    cdef cnp.npy_intp count = cnp.PyArray_SIZE(tokens), rows = table.shape[0], size = table.shape[1]
+    y = new_array(2, [count, size], cnp.PyArray_TYPE(table), False)
+    cdef const void *source = cnp.PyArray_DATA(table)
+    cdef const ptrdiff_t *token = <ptrdiff_t *>cnp.PyArray_DATA(tokens)
+    cdef void *out = cnp.PyArray_DATA(y)
+    with nogil:
+        status = cfund_look_up(context(), dtype, rows, size, source, count, token, out)
+    check(status)
+    return y
+
+
+cdef void add_row(cython.floating *total, const cython.floating *row, ptrdiff_t size) noexcept:
+    cdef ptrdiff_t i
+    for i in range(size):
+        total[i] += row[i]
+
+
+def sum_by_token(cnp.ndarray rows not None, cnp.ndarray tokens not None, cnp.npy_intp count):
+    """Return a table of `count` rows, each the sum of the `rows` that have its token."""
+    rows, tokens = dense_matrix(rows), dense_tokens(tokens)
+    cdef bint single = dtype_of(rows) == CFUND_FLOAT32
+    cdef cnp.npy_intp i, length = rows.shape[0], size = rows.shape[1]
+    if cnp.PyArray_SIZE(tokens) != length:
+        raise ValueError(f"expected {length} tokens, got {cnp.PyArray_SIZE(tokens)}")
+    cdef cnp.ndarray table = cnp.PyArray_ZEROS(2, [count, size], cnp.PyArray_TYPE(rows), 0)
+    cdef const cnp.npy_intp *token = <cnp.npy_intp *>cnp.PyArray_DATA(tokens)
+    cdef void *source = cnp.PyArray_DATA(rows)
+    cdef void *out = cnp.PyArray_DATA(table)
+    for i in range(length):
+        if not 0 <= token[i] < count:
+            raise ValueError(f"expected tokens below {count}, got {token[i]}")
+        if single:
+            add_row(<float *>out + token[i] * size, <float *>source + i * size, size)
+        else:
+            add_row(<double *>out + token[i] * size, <double *>source + i * size, size)
+    return table
