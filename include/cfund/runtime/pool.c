@@ -12,6 +12,10 @@
 /* Long enough to span the Python between two kernels, since waking a thread costs about 50 µs. */
 #define SPIN_SECONDS 300e-6
 #define SPINS_PER_CHECK 64
+/* A worker that loses its core in a task stalls the job for a whole time slice. So it offers the
+ * core between jobs: once it has waited this long, or worked for a turn shorter than a slice. */
+#define EAGER_SECONDS 20e-6
+#define TURN_SECONDS 1e-3
 /* Added to `inside` while workers may join the job. */
 #define OPEN ((int64_t)1 << 32)
 
@@ -56,14 +60,15 @@ static void run_tasks(cfund_pool *pool, int index) {
     }
 }
 
-static int64_t await_job(cfund_pool *pool, int64_t seen, double spin_until) {
+static int64_t await_job(cfund_pool *pool, int64_t seen, double idle_since) {
     int64_t posted;
-    do {
+    for (double idle = 0; idle < SPIN_SECONDS; idle = seconds_now() - idle_since) {
+        if (idle > EAGER_SECONDS) thread_yield();
         for (int i = 0; i < SPINS_PER_CHECK; i++) {
             if ((posted = cfund_atomic_load(&pool->posted)) != seen) return posted;
             cfund_pause();
         }
-    } while (seconds_now() < spin_until);
+    }
 
     monitor_enter(&pool->monitor);
     cfund_atomic_add(&pool->sleepers, 1);
@@ -77,8 +82,8 @@ static void worker_main(void *argument) {
     const worker *self = argument;
     cfund_pool *pool = self->pool;
     const int index = (int)(self - pool->workers);
-    double spin_until = 0;
-    for (int64_t seen = 0; (seen = await_job(pool, seen, spin_until)) >= 0;) {
+    double idle_since = 0, turn_start = 0;
+    for (int64_t seen = 0; (seen = await_job(pool, seen, idle_since)) >= 0;) {
         if (index >= seen % 1024) continue;
         /* A late worker may find the job closed, or a later and narrower one open. */
         if (cfund_atomic_add(&pool->inside, 1) >= OPEN && index < pool->job_workers) {
@@ -86,7 +91,10 @@ static void worker_main(void *argument) {
             run_tasks(pool, index);
         }
         cfund_atomic_add(&pool->inside, -1);
-        spin_until = seconds_now() + SPIN_SECONDS;
+        if ((idle_since = seconds_now()) > turn_start + TURN_SECONDS) {
+            thread_yield();
+            idle_since = turn_start = seconds_now();
+        }
     }
 }
 
