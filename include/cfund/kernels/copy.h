@@ -29,6 +29,13 @@ CFUND_INLINE void shuffle(vec *x, int count) {
     for (int i = 0; i < count / 2 * 2; i++) x[i] = zipped[i];
 }
 
+/* Parts the even lanes of two vectors from the odd. One more shuffle would restore their order. */
+CFUND_INLINE void unzip(vec *pair) {
+    CFUND_UNROLL
+    for (int stage = 0; stage < 4; stage++)
+        if (LANES >> stage > 1) shuffle(pair, 2);
+}
+
 /* to[j][i] = from[i][j], for at most LANES rows and columns. */
 CFUND_INLINE void transpose_square(real *to, ptrdiff_t to_row, const real *from, ptrdiff_t from_row,
                                    ptrdiff_t rows, ptrdiff_t cols) {
@@ -50,9 +57,37 @@ CFUND_INLINE void transpose_square(real *to, ptrdiff_t to_row, const real *from,
     }
 }
 
+static inline int is_pairs(ptrdiff_t stride, ptrdiff_t width, ptrdiff_t count) {
+    return width == 2 && stride == 2 && count >= LANES;
+}
+
+/* A transpose between at least LANES pairs with no gaps and two rows, in either direction. */
+static void transpose_pairs(real *to, const real *from, ptrdiff_t row, ptrdiff_t pairs, int joins) {
+    for (ptrdiff_t next = 0; next < pairs; next += LANES) {
+        const ptrdiff_t i = least(next, pairs - LANES);
+        const real *source = from + (joins ? i : 2 * i);
+        real *target = to + (joins ? 2 * i : i);
+        vec pair[2] = {vload(source), vload(source + (joins ? row : LANES))};
+        if (joins)
+            shuffle(pair, 2);
+        else
+            unzip(pair);
+        vstore(target, pair[0]);
+        vstore(target + (joins ? LANES : row), pair[1]);
+    }
+}
+
 /* A last square that would be partial overlaps the one before it instead, if there is one. */
 CFUND_NOINLINE void transpose(real *to, ptrdiff_t to_row, const real *from, ptrdiff_t from_row,
                               ptrdiff_t rows, ptrdiff_t cols) {
+    if (is_pairs(from_row, cols, rows)) {
+        transpose_pairs(to, from, to_row, rows, 0);
+        return;
+    }
+    if (is_pairs(to_row, rows, cols)) {
+        transpose_pairs(to, from, from_row, cols, 1);
+        return;
+    }
     const ptrdiff_t height = least(rows, LANES), width = least(cols, LANES);
     for (ptrdiff_t next_i = 0; next_i < rows; next_i += LANES) {
         for (ptrdiff_t next_j = 0; next_j < cols; next_j += LANES) {
@@ -72,7 +107,9 @@ static inline void copy_matrix(real *to, ptrdiff_t to_row, ptrdiff_t to_col, con
                                ptrdiff_t from_row, ptrdiff_t from_col, ptrdiff_t rows,
                                ptrdiff_t cols) {
     /* Below this many rows or columns a transpose is slower than moving single elements. */
-    const int wide = LANES > 1 && rows > LANES / 8 && cols > LANES / 8;
+    const int wide = LANES > 1 && ((rows > LANES / 8 && cols > LANES / 8) ||
+                                   is_pairs(most(to_row, from_row), cols, rows) ||
+                                   is_pairs(most(to_col, from_col), rows, cols));
     if (to_col == 1 && from_col == 1 && cols > 1) {
         if (to_row == cols && from_row == cols) cols *= rows, rows = 1;
         for (ptrdiff_t i = 0; i < rows; i++) copy_run(to + i * to_row, from + i * from_row, cols);

@@ -20,11 +20,9 @@ typedef struct {
 /* One cell or, if n is LANES, that many at `spacing` from each other. */
 CFUND_INLINE vec load_spaced(const real *at, ptrdiff_t spacing, int n) {
     if (spacing == 1 || n == 1) return load_lanes(at, n);
-    if (spacing == 2) { /* All but one of the shuffles that restore an order will undo a zip. */
+    if (spacing == 2) {
         vec pair[2] = {vload(at), vload_part(at + LANES, LANES - 1)};
-        CFUND_UNROLL
-        for (int stage = 0; stage < 4; stage++)
-            if (LANES >> stage > 1) shuffle(pair, 2);
+        unzip(pair);
         return pair[0];
     }
     real cells[LANES];
