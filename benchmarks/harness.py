@@ -7,20 +7,21 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-ROUNDS = 3
 SETTLE_SECONDS = 0.03  # Thread pools spin after a call; the next contender waits for them to sleep.
 # Of a round's times. Beside a busy process it is the mean, since a median would hide the stalls.
 summary: Callable[[list[float]], float] = statistics.median
 
 
-def race(calls: Mapping[str, Callable[[], object]], seconds: float = 0.08) -> dict[str, float]:
-    """Time each call: the best of three alternating rounds, each the median over `seconds`.
+def race(
+    calls: Mapping[str, Callable[[], object]], seconds: float = 0.08, rounds: int = 3
+) -> dict[str, float]:
+    """Time each call: the best of some alternating `rounds`, each the median over `seconds`.
 
     A contender ten times slower than the fastest of the others sits out the later rounds, unless
     it is cfund's or there are only two.
     """
     best: dict[str, float] = {}
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name, call in calls.items():
             rivals = [t for other, t in best.items() if not other.startswith("cfund")]
             if name in best and not name.startswith("cfund") and best[name] > 10 * min(rivals):

@@ -173,14 +173,14 @@ def check_results(name: str, calls: Calls, train: bool, tolerance: float) -> Non
             check(f"{name} against {peer}", ours[i], results[i], tolerance)
 
 
-def measure(title: str, workloads: dict[str, Workload], train: bool) -> Table:
+def measure(title: str, workloads: dict[str, Workload], train: bool, quick: bool) -> Table:
     table = Table(title)
     for name, work in workloads.items():
         case, calls = Case.of(work), {}
         for contender in (cfund_calls, torch_calls, onnx_calls, jax_calls):
             calls |= contender(case, train)
         check_results(name, calls, train, 1e-4 if work.dtype == "float32" else 1e-11)
-        times = race(calls)
+        times = race(calls, seconds=0.02, rounds=2) if quick else race(calls)
         ideal = seconds_at_peak(work.operations * (3 if train else 1), work.dtype)
         table.add(name, times.pop("cfund"), times, ideal)
     return table.close()
@@ -216,7 +216,7 @@ def run(options: argparse.Namespace) -> list[Table]:
             if re.search(options.rows, f"{name} {kind}") and not (train and work.steps == 1)
         }
         if chosen:
-            tables.append(measure(f"Recurrent {kind}", chosen, train))
+            tables.append(measure(f"Recurrent {kind}", chosen, train, quick=options.unseen))
     if not options.unseen and re.search(options.rows, "silero_chunk inference"):
         if importlib.util.find_spec("silero_vad"):
             tables.append(measure_silero())
