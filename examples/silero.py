@@ -5,6 +5,7 @@ The weights are those in its authors' package: ``pip install --no-deps silero-va
 
 import argparse
 import importlib.util
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from cfund import nn
 RATE, CHUNK, CONTEXT = 16_000, 512, 64  # Each chunk comes with the samples just before it.
 BINS = 129
 CHUNKS_A_CALL = 256
+SHORTEST_PAUSE = 0.1  # In seconds. A shorter one falls inside a word.
 
 
 class Silero(nn.Module):
@@ -85,14 +87,16 @@ def main() -> None:
     options = parser.parse_args()
     try:
         audio = read_audio(options.wav)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, struct.error) as error:
         parser.error(f"cannot read {options.wav}: {error}")
 
     speech = speech_chances(pretrained(), audio) > options.threshold
     edges = np.flatnonzero(np.diff(speech, prepend=False, append=False)) * CHUNK / RATE
-    for start, end in edges.reshape(-1, 2):
+    bridged = 1 + 2 * np.flatnonzero(np.diff(edges)[1::2] < SHORTEST_PAUSE)
+    spans = np.delete(edges, [*bridged, *bridged + 1]).reshape(-1, 2).clip(0, len(audio) / RATE)
+    for start, end in spans:
         print(f"speech from {start:.2f} s to {end:.2f} s")
-    print(f"{speech.mean():.0%} of {len(audio) / RATE:.1f} s is speech")
+    print(f"{np.diff(spans).sum():.1f} s of {len(audio) / RATE:.1f} s is speech")
 
 
 if __name__ == "__main__":

@@ -78,3 +78,20 @@ def test_silero_finds_the_voice_in_a_stereo_file(tmp_path, monkeypatch, capsys):
     wavfile.write(tmp_path / "voice.wav", 44_100, np.stack([samples, samples], axis=1))
     text = output_of(silero, [tmp_path / "voice.wav"], monkeypatch, capsys)
     assert 1 <= float(re.match(r"speech from ([\d.]+)", text)[1]) + 0.032 < 1.5
+
+
+def test_silero_bridges_short_pauses(tmp_path, monkeypatch, capsys):
+    chances = np.repeat([0, 1, 0, 1, 0, 1], [10, 10, 2, 8, 10, 10])
+    monkeypatch.setattr(silero, "pretrained", lambda: None)
+    monkeypatch.setattr(silero, "speech_chances", lambda *_: chances)
+    wavfile.write(tmp_path / "voice.wav", silero.RATE, np.zeros(25_440, np.int16))
+    text = output_of(silero, [tmp_path / "voice.wav"], monkeypatch, capsys)
+    assert re.findall(r"from (\S+) s to (\S+)", text) == [("0.32", "0.96"), ("1.28", "1.59")]
+
+
+def test_silero_names_a_file_whose_header_is_cut_short(tmp_path, monkeypatch, capsys):
+    wavfile.write(path := tmp_path / "cut.wav", silero.RATE, np.zeros(9, np.int16))
+    path.write_bytes(path.read_bytes()[:30])
+    with pytest.raises(SystemExit):
+        output_of(silero, [path], monkeypatch, capsys)
+    assert "cannot read" in capsys.readouterr().err
