@@ -153,3 +153,59 @@ def test_outputs_belong_to_the_caller_and_changes_to_the_model_count():
         stream(x[step : step + 1])[...] = np.nan
     model.append(nn.Tanh())
     assert_same(streamed(stream, x[3:], [1], 0), model(x)[3:])
+
+
+def with_an_encoder(forward):
+    model = Custom(forward)
+    model.encoder = nn.LSTM(3, 3, batch_first=True, **F64)
+    model.last = nn.GRU(3, 3, batch_first=True, output="last", **F64)
+    model.decoder = nn.GRU(3, 3, batch_first=True, **F64)
+    model.linear = nn.Linear(3, 3, **F64)
+    return model
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: m.decoder(x, m.encoder(x)[1][1])[0],
+        lambda m, x: m.last(x, m.linear(m.last(x)[0] * 2).reshape(1, -1, 3))[0],
+        lambda m, x: x + m.encoder(x)[1][0][-1][:, None],
+        lambda m, x: m.decoder(x * nn.concat([m.last(x)[0]] * 2, 1)[:, None, :3])[0],
+    ],
+)
+def test_a_final_state_that_is_fed_back_into_the_steps_looks_ahead(forward):
+    model, x = with_an_encoder(forward), normal(2, 6, 3)
+    with pytest.raises(ValueError, match="looks ahead"):
+        nn.Stream(model)(x)
+    with pytest.raises(ValueError, match="looks ahead"):
+        nn.fit(model, x, model(x), loss=nn.mse_loss, optimizer=nn.Adam(model), truncate=2)
+
+
+def test_a_head_on_the_final_states_streams():
+    model = with_an_encoder(lambda m, x: m.linear(m.encoder(x)[1][0][-1] + m.last(x)[0]))
+    x, stream = normal(2, 6, 3), nn.Stream(model)
+    stream(x[:, :4])
+    assert_same(stream(x[:, 4:]), model(x))
+
+
+class Scaled(nn.Module):
+    def forward(self, x):
+        return 2 * x[:, None]
+
+    def vjp(self, x):
+        return self(x), lambda dy: (2 * dy[:, 0], {})
+
+
+def test_a_final_state_is_followed_through_a_module_with_its_own_vjp():
+    model = with_an_encoder(lambda m, x: x + m.own(m.last(x)[0]))
+    model.own = Scaled()
+    with pytest.raises(ValueError, match="looks ahead"):
+        nn.Stream(model)(normal(2, 6, 3))
+
+
+def test_a_recurrent_stream_explains_a_change_of_batch():
+    custom, x = with_an_encoder(lambda m, x: m.encoder(x)[0]), normal(2, 6, 3)
+    for stream in map(nn.Stream, (custom, custom.encoder)):
+        stream(x)
+        with pytest.raises(ValueError, match=r"batch of the first, \(2,\).*reset the stream"):
+            stream(x[:1])

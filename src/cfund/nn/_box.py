@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from cfund._cfund_core import empty_like, retain, seal
 from cfund._checks import Array, as_array, axis_index
 from cfund.nn._run import Gradient, Node, Patch, Pullback, Run, add
-from cfund.nn._steps import Shape, Steps
+from cfund.nn._steps import SUMMARY, Shape, Steps, check_causal
 
 
 class Unsupported(TypeError, AttributeError):
@@ -241,7 +241,8 @@ class Box:
         return self.__array_ufunc__(np.not_equal, "__call__", self, other)
 
     def _refuse(self, what: str) -> NoReturn:
-        lost = "its gradient" if self.node is not None or not self.binding else "its time axis"
+        in_time = self.node is None and (self.binding or self.steps == SUMMARY)
+        lost = "its place in time" if in_time else "its gradient"
         raise Unsupported(
             f"{what} is not supported on an array inside this model, since {lost} would be lost. "
             "Use layers, + - *, slicing, reshape, transpose, nn.concat and nn.stack, "
@@ -292,6 +293,7 @@ def _operand(x: Any) -> Any:
 def _joined_steps(boxes: Sequence[Box], move: Callable[[Box, Steps], Steps]) -> Steps | None:
     """Return the steps of an array made from `boxes`, whose own must agree after each `move`."""
     moved = [box.follow(lambda steps, box=box: move(box, steps)) for box in boxes if box.steps]  # type: ignore[misc]
+    check_causal(moved)
     found = [steps for steps in moved if steps and steps.binding] or list(filter(None, moved))
     if all(found[0].agrees(other) for other in found[1:]):
         return found[0] if found else None

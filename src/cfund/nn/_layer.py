@@ -24,7 +24,7 @@ from cfund.nn._box import Box, boxed
 from cfund.nn._module import Module
 from cfund.nn._run import Node, Run, current_run, outside_run
 from cfund.nn._slots import converted
-from cfund.nn._steps import Steps, TimeAxisError, check_lengths
+from cfund.nn._steps import SUMMARY, Steps, TimeAxisError, check_causal, check_lengths
 from cfund.nn._timeline import by_length, follow_time
 from cfund.nn._trace import cotangent, parameter_nodes, trace
 from cfund.nn._trees import leaves, leaves_like, map_leaves
@@ -380,7 +380,20 @@ class SequenceLayer(BuiltIn):
         return self._vjp(x, state, lengths, truncate, mode, **options)
 
     def _advance(self, x: Array, state: Any, fusion: Fusion) -> tuple[Array, Any]:
-        return self._infer(x, state, None)
+        try:
+            return self._infer(x, state, None)
+        except ValueError:
+            self._check_same_batch(x.shape, state)
+            raise
+
+    def _check_same_batch(self, shape: tuple[int, ...], carried: Any) -> None:
+        """Refuse a chunk of `shape` that has other sequences than the state of the one before."""
+        batch = (shape[0 if self.batch_first else 1],) if len(shape) == 3 else ()
+        if carried is not None and batch != (first := leaves(carried)[0].shape[1:-1]):
+            raise ValueError(
+                f"each chunk must have the batch of the first, {first}, but {self!r} got shape "
+                f"{shape}; reset the stream for a new batch"
+            ) from None
 
     def _trace(self, run: Run, x: Box, state: Any, lengths: Any, options: dict[str, Any]) -> Any:
         axis = int(self.batch_first and x.ndim == 3)
@@ -390,9 +403,11 @@ class SequenceLayer(BuiltIn):
             run.time_checks += 1
             lengths = steps.lengths if lengths is None else lengths
         run.layers_run += 1
-        key = None
+        key, final = None, None
         if steps is not None and steps.streaming:
-            key, carried = run.recall(self)
+            check_causal([steps, *[part.steps for part in leaves(state) if type(part) is Box]])
+            (key, carried), final = run.recall(self), SUMMARY
+            self._check_same_batch(x.shape, carried)
             state = state if carried is None else carried
         outputs, nodes = self._apply(run, x, state, lengths, options)
         if key is not None:
@@ -402,11 +417,11 @@ class SequenceLayer(BuiltIn):
             steps = steps._replace(batch=1 - axis, lengths=check_lengths(lengths))
         unused = iter(nodes)
 
-        def box(value: Array, steps: Steps | None = None) -> Any:
+        def box(value: Array, steps: Steps | None = final) -> Any:
             node = next(unused)
             return Box(run, value, node, steps) if steps or run.recording else value
 
-        y = box(outputs[0], None if self.output == "last" else steps)
+        y = box(outputs[0], final if self.output == "last" else steps)
         return y, map_leaves(box, outputs[1]), *[box(extra, steps) for extra in outputs[2:]]
 
     def _apply(

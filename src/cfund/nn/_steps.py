@@ -139,6 +139,32 @@ class Steps(NamedTuple):
         return np.array_equal(self.lengths, other.lengths)
 
 
+class Summary(Steps):
+    """Marks what follows from a final state in a stream, and so depends on chunks yet to come.
+
+    It has no time axis, and passes through every operation. It must not meet the steps again.
+    """
+
+    __slots__ = ()
+
+    def _unchanged(self, *_: Any, **__: Any) -> Steps:
+        return self
+
+    require = moved = reshaped = indexed = _unchanged
+
+
+SUMMARY = Summary(-1, binding=False)
+
+
+def check_causal(inputs: Sequence[Steps | None]) -> None:
+    """Refuse an operation whose `inputs` hold both the steps of a stream and a final state."""
+    if SUMMARY in inputs and any(steps and steps.streaming for steps in inputs):
+        raise ValueError(
+            "this model cannot take a sequence in chunks: it looks ahead, since it feeds the final "
+            'state (or output="last") of a recurrent layer into the steps of the same sequence'
+        )
+
+
 def check_lengths(lengths: Any, batch: int | None = None, steps: int | None = None) -> Array:
     """Return `lengths` as a new array, with one count from 0 to `steps` for each of `batch`."""
     array = as_array(lengths, "lengths", "iuf")

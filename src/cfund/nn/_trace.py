@@ -15,7 +15,7 @@ from cfund._checks import Array, Seed, as_array, as_dtype, generator, integer
 from cfund.nn._box import Box, boxed
 from cfund.nn._run import RUN, Carry, Node, Observer, Run, outside_run
 from cfund.nn._slots import slots
-from cfund.nn._steps import Shape, Steps
+from cfund.nn._steps import SUMMARY, Shape, Steps
 from cfund.nn._timeline import by_length, follow_time
 from cfund.nn._trees import leaves, leaves_like, map_leaves
 
@@ -103,7 +103,7 @@ def trace(
     finally:
         RUN.reset(token)
     first = next(iter(leaves(output)), None)
-    steps = first.steps if isinstance(first, Box) else None
+    steps = first.steps if isinstance(first, Box) and first.steps != SUMMARY else None
     if not record:
         values = map_leaves(lambda y: boxed(run, y).value if isinstance(y, Box) else y, output)
         return Traced(values, _not_recorded, steps)
@@ -316,7 +316,9 @@ def _call_own(run: Run, module: Module, args: Sequence[Any], kwargs: dict[str, A
         node = next(unused)
         if not isinstance(y, np.ndarray):
             return y
-        axes = [] if steps is None else [a for a in (steps.batch, steps.axis) if a is not None]
+        axes = (
+            [a for a in (steps.batch, steps.axis) if a not in (None, SUMMARY.axis)] if steps else []
+        )
         kept = all(axis < y.ndim and y.shape[axis] == np.shape(x)[axis] for axis in axes)  # type: ignore[arg-type]
         return Box(run, y, node, steps if kept else None)
 
