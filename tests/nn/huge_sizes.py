@@ -10,7 +10,17 @@ import pytest
 
 import cfund
 from cfund import nn
-from tests.nn.odd_calls import FUNCTIONS, LAYERS, arguments_of, ones, use
+from tests.nn.odd_calls import (
+    FUNCTIONS,
+    LANGUAGE_MODEL,
+    LAYERS,
+    RECURRENT,
+    SEQUENCE_FUNCTIONS,
+    arguments_of,
+    ones,
+    use,
+    use_recurrent,
+)
 
 HUGE = [2**31 - 1, 2**32, 2**40, 2**52, 2**62 - 1]
 SPARE_BYTES = 200 << 20
@@ -32,6 +42,21 @@ def huge_options(function):
             yield dict.fromkeys(chosen, size)
 
 
+def huge_views(array, axes):
+    """Yield broadcast arrays, which are huge and take no memory."""
+    for axis, size in itertools.product(axes, (2**30, 2**40)):
+        shape = list(array.shape)
+        shape[axis] = size
+        yield np.broadcast_to(array.flat[0], shape)
+
+
+def attempt_layer(run, kind, good, given, axes):
+    for options in huge_options(kind):
+        attempt(lambda kind, **o: run(kind(**o), given), kind=kind, **good | options)
+    for view in huge_views(given, axes):
+        attempt(run, layer=kind(**good), x=view)
+
+
 def main():
     x, w = ones(2, 2, 4, 4), ones(2, 2, 2, 2)
     cfund.conv(ones(8, 32, 30, 30), ones(32, 32, 3, 3))  # The threads get their stacks.
@@ -39,26 +64,31 @@ def main():
     resource.setrlimit(resource.RLIMIT_AS, (used + SPARE_BYTES,) * 2)
     resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS,) * 2)
 
-    for function, good in FUNCTIONS:
+    for function, good in FUNCTIONS + SEQUENCE_FUNCTIONS:
         for options in huge_options(function):
             attempt(function, **good | options)
     for kind, good, given in LAYERS:
-        for options in huge_options(kind):
-            attempt(lambda kind, x, **o: use(kind(**o), x), kind=kind, x=given, **good | options)
-        # A broadcast array is huge, and takes no memory.
-        for axis, size in itertools.product((0, -1), (2**30, 2**40)):
-            shape = list(given.shape)
-            shape[axis] = size
-            attempt(use, layer=kind(**good), x=np.broadcast_to(given.flat[0], shape))
+        attempt_layer(use, kind, good, given, (0, -1))
+    for kind, good, given in RECURRENT:
+        attempt_layer(use_recurrent, kind, good, given, (0, 1))
+        for view in huge_views(given, (0, 1)):
+            attempt(kind(**good), x=view)
+    for function, good in SEQUENCE_FUNCTIONS:
+        name = arguments_of(function)[1]
+        for view in huge_views(good[name], (0, 1)):
+            attempt(function, **good | {name: view})
 
     for call in (
         lambda: cfund.conv(x, w, padding=10_000),
         lambda: cfund.conv_transpose(x, w, stride=10_000),
         lambda: nn.Upsample(scale_factor=10_000)(x),
         lambda: nn.Linear(10**5, 10**5),
+        lambda: nn.LSTM(1, 1, num_layers=2**31),
+        lambda: nn.generate(LANGUAGE_MODEL, [0], 2**40),
     ):
         with pytest.raises(MemoryError):
             call()
+    assert nn.generate(LANGUAGE_MODEL, np.ones((0, 1), int), 2**40).size == 0
     assert (cfund.conv(x, w) == 8).all()
     assert (cfund.conv(x, w, stride=2**40) == 8).all()
 

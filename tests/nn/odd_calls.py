@@ -25,6 +25,14 @@ def use(layer, x, **options):
     return layer
 
 
+def use_recurrent(layer, x, **options):
+    """Run all the passes of a recurrent layer."""
+    (y, state), backward = layer.vjp(x, **options)
+    backward(y, state)
+    layer(x, **options)
+    return layer
+
+
 def layers():
     """Yield each class, its required arguments, and an input."""
     channels = {"in_channels": 2, "out_channels": 2, "kernel_size": 2}
@@ -59,4 +67,14 @@ FUNCTIONS = [
     (nn.concat, {"arrays": [ones(2, 2)] * 2}),
     (nn.stack, {"arrays": [ones(2, 2)] * 2}),
     (nn.add, {"a": ones(2, 3), "b": ones(2, 3)}),
+]
+RECURRENT = [
+    (kind, {"input_size": 4, "hidden_size": 3, "num_layers": 2}, ones(5, 2, 4))
+    for kind in (nn.RNN, nn.LSTM, nn.GRU)
+]
+LANGUAGE_MODEL = nn.Sequential(nn.Embedding(3, 4, rng=0), nn.GRU(4, 3, batch_first=True, rng=0))
+SEQUENCE_FUNCTIONS = [
+    (nn.gradient_flow, {"layer": nn.LSTM(4, 3, rng=0), "x": ones(5, 2, 4)}),
+    (nn.sequence_log_prob, {"model": LANGUAGE_MODEL, "tokens": np.ones((2, 4), int)}),
+    (nn.generate, {"model": LANGUAGE_MODEL, "prefix": np.ones((2, 4), int), "steps": 2}),
 ]

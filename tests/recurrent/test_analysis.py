@@ -102,6 +102,7 @@ def test_temperature():
         ({"bidirectional": True}, [0, 1], ValueError, "looks ahead"),
         ({"batch_first": False}, [0, 1], ValueError, "batch_first=True"),
         ({"output": "last"}, [0, 1, 2], ValueError, "logits of shape"),
+        ({}, [[0, 1], [0]], ValueError, "must be a rectangular array"),
         ({}, [], ValueError, "at least one step"),
         ({}, [0.0, 1.0], TypeError, "integers"),
         ({}, [0, -1], ValueError, "from 0 to 2"),
@@ -112,3 +113,20 @@ def test_refusals(options, tokens, error, message):
         nn.sequence_log_prob(language_model(**options), tokens)
     with pytest.raises(error, match=message):
         nn.generate(language_model(**options), tokens, 3)
+
+
+def test_probabilities_are_not_taken_for_logits():
+    model = language_model()
+    for function, arguments in [(nn.sequence_log_prob, ()), (nn.generate, (3,))]:
+        with pytest.raises(ValueError, match="leave out its last Softmax"):
+            function(nn.Sequential(model, nn.Sequential(nn.Softmax(-1))), [0, 1], *arguments)
+    normalized = nn.sequence_log_prob(nn.Sequential(model, nn.LogSoftmax(-1)), [0, 1, 2])
+    assert normalized.total == pytest.approx(nn.sequence_log_prob(model, [0, 1, 2]).total)
+
+
+def test_extreme_temperatures_do_not_overflow():
+    model, prefix = language_model(), np.ones((3000, 1), int)
+    with np.errstate(over="raise"):
+        hot, cold = (nn.generate(model, prefix, 1, t, rng=0)[:, 0] for t in (1e308, 1e-320))
+    assert_allclose(np.bincount(hot) / 3000, 1 / 3, atol=0.03)
+    assert (cold == model([[1]]).argmax()).all()

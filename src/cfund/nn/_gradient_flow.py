@@ -61,7 +61,8 @@ class GradientFlow:
     def __repr__(self) -> str:
         return (
             f"GradientFlow({self.layer}: {self.norms[0]:.3g} at the last step, "
-            f"{self.norms[-1]:.3g} after {len(self) - 1} steps back, ×{self.rate:.3g} a step)"
+            f"{self.norms[-1]:.3g} after {len(self) - 1} steps back, "
+            f"a factor of {self.rate:.3g} a step)"
         )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from cfund import _layers
 from cfund._cfund_core import copy, empty, seal
-from cfund._checks import Array, Seed, flag, float_dtype, generator, integer, one_of, real
+from cfund._checks import Array, Seed, as_array, flag, float_dtype, generator, integer, one_of, real
 from cfund._recurrent import GATES, Stack, Tape
 from cfund.nn._layer import Grads, Mode, SequenceLayer
 from cfund.nn._steps import check_lengths
@@ -54,6 +54,8 @@ class Recurrent(SequenceLayer):
         self.rng = generator(rng)
 
         rows, bound = GATES[self._cell] * self.hidden_size, 1 / math.sqrt(self.hidden_size)
+        # Too many layers for the memory fail here at once, and not after filling it.
+        np.empty((self.num_layers * self._directions, rows, self.hidden_size), self.dtype)
         for layer in range(self.num_layers):
             inputs = self._directions * self.hidden_size if layer else self.input_size
             shapes = [(rows, inputs), (rows, self.hidden_size), (rows,), (rows,)]
@@ -112,10 +114,13 @@ class Recurrent(SequenceLayer):
         for letter, part in zip(self._state_names, state if count > 1 else [state], strict=True):
             if part is not None:
                 label = f"{letter} of {name}" if count > 1 else name
-                part = np.ascontiguousarray(self._input(part, label))
+                part = as_array(part, label)
                 if part.shape != shape:
                     axes = "layers * directions, " + "batch, " * (len(shape) - 2) + "hidden_size"
                     raise ValueError(f"{label} must have shape {shape} ({axes}), got {part.shape}")
+                if part.dtype.kind != "f":
+                    raise TypeError(f"{label} must hold floats, got dtype {part.dtype}")
+                part = np.ascontiguousarray(self._input(part, label))
             parts.append(part)
         return tuple(parts)
 
@@ -133,7 +138,13 @@ class Recurrent(SequenceLayer):
             lengths = check_lengths(lengths, x.shape[1 - time], x.shape[time])
         return x, self._check_state(state, self._state_shape(x), "state"), lengths
 
-    def _wants_cells(self, return_cells: Any) -> bool:
+    def _wants_cells(self, return_cells: Any, unknown: dict[str, Any]) -> bool:
+        """Check the keywords of a call that are left after `state` and `lengths`."""
+        if unknown:
+            raise TypeError(
+                f"{self!r} has no argument {', '.join(unknown)}; it takes x, state, lengths, "
+                "return_cells and, in vjp, truncate"
+            )
         if flag(return_cells, "return_cells") and "c" not in self._state_names:
             raise TypeError(f"return_cells is for an LSTM; {self!r} has no cell state")
         return bool(return_cells)
@@ -147,21 +158,21 @@ class Recurrent(SequenceLayer):
     def _last_output(self, h: Array) -> Array:
         return self._top_states(h).copy().reshape(*h.shape[1:-1], self._directions * h.shape[-1])
 
-    def _infer(  # type: ignore[override]
-        self, x: Any, state: Any, lengths: Any, return_cells: bool = False
+    def _infer(
+        self, x: Any, state: Any, lengths: Any, return_cells: bool = False, **unknown: Any
     ) -> tuple[Any, ...]:
         stack, whole = self._cache.get("stack") or self._stack(), self.output != "last"
-        if whole and lengths is None and return_cells is False:
+        if whole and lengths is None and return_cells is False and not unknown:
             output = stack.try_infer(x, state)
             if output is not None:
                 return output
-        keep_cells = self._wants_cells(return_cells)
+        keep_cells = self._wants_cells(return_cells, unknown)
         y, state, cells = stack.infer(*self._check(x, state, lengths), whole, keep_cells)
         if not whole:
             y = self._last_output(state[0] if isinstance(state, tuple) else state)
         return (y, state, cells) if keep_cells else (y, state)
 
-    def _vjp(  # type: ignore[override]
+    def _vjp(
         self,
         x: Any,
         state: Any,
@@ -169,10 +180,11 @@ class Recurrent(SequenceLayer):
         truncate: Any,
         mode: Mode,
         return_cells: bool = False,
+        **unknown: Any,
     ) -> tuple[tuple[Any, ...], Callable[..., tuple[tuple[Any, Any], Grads]]]:
         x, first, lengths = self._check(x, state, lengths)
         window = 0 if truncate is None else integer(truncate, "truncate")
-        keep_cells, whole = self._wants_cells(return_cells), self.output != "last"
+        keep_cells, whole = self._wants_cells(return_cells, unknown), self.output != "last"
         rate = real(self.dropout, "dropout", 0, 1) if mode.training else 0
         drops = self.num_layers - 1 if rate else 0
         keys = [int((mode.rng or self.rng).integers(2**64, dtype=np.uint64)) for _ in range(drops)]
@@ -365,7 +377,7 @@ class LSTM(Recurrent):
 
     The parameters and the call are those of `RNN`, without `nonlinearity`, and the state is a pair
     (h, c). Calling it or `vjp` with ``return_cells=True`` adds a third output, the top layer's c at
-    every step, whose gradient `backward` takes as a third argument.
+    every step, whose gradient `backward` takes as a third argument. `proj_size` must be 0.
 
     Examples
     --------
@@ -377,6 +389,29 @@ class LSTM(Recurrent):
     """
 
     _state_names = ("h", "c")
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        *,
+        output: str = "sequence",
+        dtype: DTypeLike = np.float32,
+        rng: Seed = None,
+    ) -> None:
+        if integer(proj_size, "proj_size", 0):
+            raise ValueError(
+                f"proj_size must be 0, got {proj_size}: an LSTM that projects its h is not "
+                "supported. A Linear after it narrows the output, but is a different model"
+            )
+        shared = num_layers, bias, batch_first, dropout, bidirectional
+        super().__init__(input_size, hidden_size, *shared, output=output, dtype=dtype, rng=rng)
 
     @property
     def _cell(self) -> str:

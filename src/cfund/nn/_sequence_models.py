@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -10,8 +9,10 @@ import numpy as np
 
 from cfund._checks import FLOAT64, Array, Seed, as_array, generator, integer, real
 from cfund._plotting import axes
+from cfund.nn._activations import Softmax
 from cfund.nn._module import Module
 from cfund.nn._passes import check_model
+from cfund.nn._sequential import Sequential
 from cfund.nn._steps import check_lengths
 from cfund.nn._stream import Stream
 
@@ -70,7 +71,9 @@ class SequenceLogProb:
 
 
 def _check_tokens(tokens: ArrayLike, name: str) -> Array:
-    array = as_array(tokens, name, "iu" if np.size(tokens) else "iuf")
+    array = as_array(tokens, name)
+    if array.size:  # An empty list counts as floats.
+        as_array(array, name, "iu")
     if array.ndim not in (1, 2) or array.shape[-1] == 0:
         raise ValueError(
             f"{name} must have shape (steps,) or (batch, steps) with at least one step, "
@@ -79,13 +82,23 @@ def _check_tokens(tokens: ArrayLike, name: str) -> Array:
     return array.astype(np.intp)
 
 
+def _token_stream(model: Module) -> Stream:
+    check_model(model)
+    last = model
+    while type(last) is Sequential and len(last):
+        last = last[-1]
+    if type(last) is Softmax:
+        raise ValueError("model must give logits, not probabilities; leave out its last Softmax")
+    return Stream(model)
+
+
 def _logits(stream: Stream, tokens: Array) -> Array:
     output = stream(tokens)
     logits = as_array(output[0] if isinstance(output, tuple) else output, "the model's output")
     if logits.shape[:-1] != tokens.shape:
         raise ValueError(
             f"the model must turn tokens of shape {tokens.shape} into logits of shape "
-            f"{(*tokens.shape, 'vocabulary')}, got {logits.shape}"
+            f"({len(tokens)}, {tokens.shape[1]}, vocabulary), got {logits.shape}"
         )
     return logits.astype(FLOAT64)
 
@@ -115,8 +128,7 @@ def sequence_log_prob(
     >>> np.exp(sequence_log_prob(coin, [0, 0, 1, 0]).per_step).round(3)
     array([0.9, 0.1, 0.5])
     """
-    check_model(model)
-    stream, given = Stream(model), _check_tokens(tokens, "tokens")
+    stream, given = _token_stream(model), _check_tokens(tokens, "tokens")
     batch = np.atleast_2d(given)
     size, steps = batch.shape
     counted = np.ones(batch.shape, bool)
@@ -170,16 +182,16 @@ def generate(
     >>> generate(cycle, [0], 5, temperature=0)
     array([1, 2, 0, 1, 2])
     """
-    check_model(model)
-    stream, given = Stream(model), _check_tokens(prefix, "prefix")
-    temperature, source = real(temperature, "temperature", 0, math.inf), generator(rng)
+    stream, given = _token_stream(model), _check_tokens(prefix, "prefix")
+    temperature, source = real(temperature, "temperature", 0), generator(rng)
     latest = np.atleast_2d(given)
     tokens = np.empty((len(latest), integer(steps, "steps", 0)), np.intp)
-    for step in range(tokens.shape[1]):
+    for step in range(tokens.shape[1] if len(tokens) else 0):
         logits = _logits(stream, latest)[:, -1]
         if not np.isfinite(logits.max(axis=-1)).all():
             raise ValueError(f"the model's logits for new token {step} are not finite")
         if temperature:  # With Gumbel noise added, the largest is a draw from the softmax.
-            logits += temperature * source.gumbel(size=logits.shape)
+            noise = min(temperature, 1) * source.gumbel(size=logits.shape)
+            logits = logits / max(temperature, 1) + noise  # Neither term can overflow.
         latest = tokens[:, step : step + 1] = logits.argmax(axis=-1, keepdims=True)
     return tokens if given.ndim == 2 else tokens[0]
