@@ -6,6 +6,7 @@ import pytest
 import cfund
 from cfund import nn
 from tests.nn.model_support import F64, assert_gradients, assert_matches_torch, assert_same, normal
+from tests.support import assert_close
 
 # A class's name, PyTorch's positional arguments, and the shape of an input.
 CASES = [
@@ -108,3 +109,12 @@ def test_embedding_looks_up_rows_and_sums_repeated_tokens():
 def test_embedding_refuses_what_is_no_token(tokens):
     with pytest.raises((TypeError, ValueError), match="x must hold"):
         nn.Embedding(4, 2)(tokens)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 5, 32, 33])
+@pytest.mark.parametrize(("inputs", "outputs"), [(301, 123), (3, 20_000), (40_000, 1)])
+def test_a_large_linear_layer_on_few_rows(rows, inputs, outputs):
+    layer, rng = nn.Linear(inputs, outputs, rng=0), np.random.default_rng(1)
+    x, dy = (rng.standard_normal((rows, size), np.float32) for size in (inputs, outputs))
+    dx, _ = layer.vjp(x)[1](dy)
+    assert_close(dx, dy.astype(float) @ layer.weight)

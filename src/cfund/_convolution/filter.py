@@ -11,6 +11,9 @@ from cfund._conv import FORWARD, TRANSPOSED, WEIGHT_GRADIENT, Plan, Weights
 from cfund._convolution import borders
 from cfund._convolution.options import ConvOptions, Pads, Shape, conv_options
 
+# For so few rows, packing so many weights of a linear layer costs more than multiplying by them.
+_FEW_ROWS, _MANY_WEIGHTS = 32, 2**15
+
 
 @functools.lru_cache(maxsize=1024)
 def plan_for(
@@ -120,7 +123,14 @@ class Filter:
         elif need_dw:
             plan = self._plan(WEIGHT_GRADIENT, padded.shape, options, x_last, dy_last)
             dw, dbias = plan.weight_gradient(padded, dy, True)
-        if need_dx:
+        if (
+            need_dx
+            and x.ndim == 2
+            and 0 < len(x) <= _FEW_ROWS
+            and self.weight.size >= _MANY_WEIGHTS
+        ):
+            dx = self._rows_times_weight(dy)
+        elif need_dx:
             plan = self._plan(TRANSPOSED, padded.shape, options, dy_last, x_last)
             dx = plan.run(dy, plan.prepare(self.weight, None, None))
             if pads is not None:
@@ -128,6 +138,15 @@ class Filter:
             if unbatched:
                 dx = dx[0]
         return dx, dw, dbias
+
+    def _rows_times_weight(self, dy: Array) -> Array:
+        """Return ``dy @ weight`` as a weight gradient, which reads the weight without packing."""
+        w = self.weight
+        shape, threads = (len(dy), w.shape[1]), get_num_threads()
+        plan = plan_for(
+            WEIGHT_GRADIENT, w.itemsize, w.shape, shape, self.options, False, False, False, threads
+        )
+        return plan.weight_gradient(w, dy.T, False)[0]
 
     def _as_batch(self, x: Array) -> Array:
         rank = self.weight.ndim - 2
