@@ -39,7 +39,7 @@ def compile_flags(source: str, msvc: bool) -> list[str]:
         return ["/O2", "/GL-", "/std:c11", "/utf-8", *target]
     # Wrappers and fallback kernels are kept small. Only explicit FMAs are wanted, so that a sum
     # has the same bits in every copy of a loop.
-    level = "-O2" if prefix in ("", "scalar") else "-O3"
+    level = {"": "-O2", "scalar": "-Os"}.get(prefix, "-O3")
     return [level, "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
 
 
