@@ -3,6 +3,8 @@
 
 /* Cells along an axis are fewer, so that products of two such numbers cannot overflow. */
 #define AXIS_LIMIT (PTRDIFF_MAX > INT32_MAX ? (ptrdiff_t)INT32_MAX : (ptrdiff_t)INT16_MAX)
+/* A CPU prefetches this many bytes past the end of a transpose, which must not be another stage. */
+#define STAGE_GAP 65536
 
 CFUND_INLINE cell_window window_of(const cfund_resampling *layer, int axis, ptrdiff_t i) {
     const ptrdiff_t n = layer->input[axis], m = layer->output[axis];
@@ -204,6 +206,7 @@ static resample_plan make_plan(const cfund_context *context, cfund_dtype dtype,
         reserve(&job->stage_bytes, rows * cells_from(job->from, job->axis + 1) * job->width, item);
         job->staged_target =
             reserve(&job->stage_bytes, job->band * (targets / length) * job->width, item);
+        reserve(&job->stage_bytes, least(job->stage_bytes, STAGE_GAP), 1);
     }
     job->bands = ceil_div(length, job->band);
     return plan;
