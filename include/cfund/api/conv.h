@@ -89,6 +89,7 @@ struct cfund_conv_plan {
     int packs_by_slice; /* weights too large for the cache are packed a slice at a time, by its task
                          */
     int streams_weights; /* a slice of them does not stay in L2 */
+    int sums_in_place;   /* a weight gradient's one chunk has the layout of dw, and goes there */
     int is_phased;       /* some period is above 1 */
     conv_axis axes[CONV_AXES];
     ptrdiff_t groups, sources, targets; /* the last two are channels a group */

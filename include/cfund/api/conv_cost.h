@@ -105,7 +105,9 @@ static double task_cycles(const conv_plan *p) {
 static double weight_cycles(const conv_plan *p) {
     const double count =
         (double)p->matrix.count * (double)weights_per_pair(p) * (double)p->matrix.rows;
-    return 5 * count * vectors(p, p->matrix.cols);
+    /* With one tap and dy as the source, the sums need no transposing. */
+    const int in_order = is_gradient(p) && p->transposed && p->taps == 1;
+    return (in_order ? 3 : 5) * count * vectors(p, p->matrix.cols);
 }
 
 static double plan_cycles(const conv_plan *p, int source_channels_last, int target_channels_last) {

@@ -118,7 +118,8 @@ static void lay_out_weights(conv_plan *p) {
     p->matrix.count = depthwise ? 1 : p->groups;
     p->matrix.rows = p->sources;
     p->matrix.cols = depthwise ? p->groups : p->packs_by_slice ? p->slice_targets : p->targets;
-    p->matrix.pitch = round_up(p->matrix.cols, is_planar(p) ? 1 : p->kernels->lanes);
+    p->matrix.pitch =
+        round_up(p->matrix.cols, is_planar(p) || p->sums_in_place ? 1 : p->kernels->lanes);
     p->matrix.panel = depthwise ? p->kernels->lanes : panel_cols(p);
     p->matrix.size = p->taps * p->matrix.rows * p->matrix.pitch;
     if (p->algorithm == CONV_WINOGRAD && !p->winograd.compact) {

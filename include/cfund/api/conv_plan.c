@@ -123,7 +123,8 @@ static void consider_others(candidate *best, const conv_plan *base) {
     const int transposed = base->pass == CFUND_CONV_TRANSPOSED;
     if (s->groups == s->in_channels && s->groups == s->out_channels)
         consider(best, describe(*base, CONV_DEPTHWISE, transposed), 1, 1);
-    if (is_gradient(base) && s->out_channels < s->in_channels && can_exchange(s))
+    if (is_gradient(base) && can_exchange(s) &&
+        (s->out_channels < s->in_channels || best->plan.taps == 1))
         consider(best, describe(*base, CONV_DIRECT, 1), 1, 1);
     if (!is_gradient(base) &&
         (transposed || most(s->stride[0], most(s->stride[1], s->stride[2])) == 1))
@@ -168,6 +169,7 @@ void cfund_conv_choose(conv_plan *plan) {
     else
         share_among_workers(plan);
     if (!source_last) stage_from_planes(plan);
+    plan->sums_in_place = exchanged && plan->taps == 1 && plan->chunks == 1 && plan->blocks > 0;
     plan->streams_weights = slice_weight_bytes(plan) > PREFETCHED_BYTES;
     lay_out_weights(plan);
     lay_out_workspace(plan);

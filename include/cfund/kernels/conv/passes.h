@@ -148,7 +148,8 @@ static void gradient_task(void *job, ptrdiff_t index, int worker) {
     const int winograd = p->algorithm == CONV_WINOGRAD;
     conv_task t = begin_task(call, index % p->slices, worker);
     real *all_sums = chunk_sums(call, chunk);
-    real *sums = all_sums + t.first_source * p->taps * p->matrix.pitch + t.first_target +
+    real *sums = (p->sums_in_place ? (real *)call->weight_gradient : all_sums) +
+                 t.first_source * p->taps * p->matrix.pitch + t.first_target +
                  t.first_group * (p->algorithm == CONV_DEPTHWISE ? 1 : p->matrix.size);
 
     for (ptrdiff_t row = 0; winograd && row < t.groups * t.sources * p->taps; row++)
@@ -210,8 +211,9 @@ static void conv_weight_gradient(conv_call *call) {
     if (p->blocks > 0) cfund_pool_run(pool, p->workers, p->chunks * p->slices, gradient_task, call);
 
     const double cycles = (double)(p->chunks + 3) * (double)p->chunk_size / LANES;
-    cfund_pool_run(pool, workers_for(p->context, cycles),
-                   p->matrix.count * ceil_div(p->sources, 16), gather_task, call);
+    if (!p->sums_in_place)
+        cfund_pool_run(pool, workers_for(p->context, cycles),
+                       p->matrix.count * ceil_div(p->sources, 16), gather_task, call);
     if (call->bias_gradient) {
         real *sums = chunk_sums(call, 0) + p->packed_bias;
         add_chunks(p, sums, p->shape.out_channels);
