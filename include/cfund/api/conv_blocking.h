@@ -97,9 +97,10 @@ static void choose_tiles_at_once(conv_plan *p) {
     const ptrdiff_t row = most(winograd_depth(p), p->slice_targets);
     const ptrdiff_t fit = TILE_BYTES / (p->winograd.points * item_bytes(p)) / row;
     const ptrdiff_t weights = slice_weight_bytes(p);
-    const ptrdiff_t fewest = is_gradient(p)       ? (weights > L2_BYTES / 2 ? 64 : 32)
-                             : weights > L2_BYTES ? 24
-                                                  : 12;
+    const int is_shallow = winograd_depth(p) < 32; /* Its products would be mostly overhead. */
+    const ptrdiff_t fewest = is_gradient(p)                     ? (weights > L2_BYTES / 2 ? 64 : 32)
+                             : weights > L2_BYTES || is_shallow ? 24
+                                                                : 12;
     p->winograd.tiles_at_once = most(fit >= 24 ? least(fit / 24 * 24, 96) : fit / 6 * 6, fewest);
     p->winograd.most_tiles = p->winograd.tiles_at_once * 3 / 2;
 }

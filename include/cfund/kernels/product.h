@@ -146,6 +146,11 @@ CFUND_NOINLINE void multiply_b_listed(const product *p) { multiply_panel(p, B_LI
 
 /* With B_LISTED, a_step must be 1. */
 static inline void multiply(const product *p) {
+    if (p->kind == STRIDED && p->b_step && p->cols <= PANEL && p->depth <= DEPTH_BLOCK) {
+        multiply_strided(
+            p); /* Winograd's products can be so short that cutting them up would show. */
+        return;
+    }
     const ptrdiff_t block =
         p->depth <= DEPTH_BLOCK ? p->depth : ceil_div(p->depth, ceil_div(p->depth, DEPTH_BLOCK));
     const int packed = p->b_step == 0 && p->kind != B_LISTED;

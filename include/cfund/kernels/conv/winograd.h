@@ -88,6 +88,7 @@ static void multiply_points(const winograd_block *b, const real *weights, real *
                    .a_row = p->winograd.pitch,
                    .a_step = 1,
                    .c_row = p->winograd.pitch};
+    if (job.cols <= PANEL) job.b_step = job.cols; /* One panel is a plain matrix. */
     for (int point = 0; point < p->winograd.points; point++) {
         job.depth = terms_at(b, point) * p->sources;
         job.unused_rows = depth - job.depth;
