@@ -8,6 +8,8 @@ from cfund import _cfund_core
 from cfund._checks import integer
 from cfund._version import __version__
 
+THREADS_AT_IMPORT = _cfund_core.get_num_threads()
+
 
 class Info(TypedDict):
     """What :func:`info` reports."""

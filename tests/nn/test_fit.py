@@ -282,7 +282,7 @@ def test_metrics():
         ({"validation": (X, Y[1:])}, "same samples"),
         ({"patience": 2}, "needs validation data"),
         ({"patience": 2, "monitor": "acc"}, "monitor must be one of"),
-        ({"patience": 2, "monitor": "accuracy", "metrics": [nn.accuracy]}, "mode must be"),
+        ({"patience": 2, "monitor": "own", "metrics": {"own": nn.accuracy}}, "mode must be"),
         ({"resume": True}, "needs a checkpoint"),
         ({"checkpoint": "run.pt"}, ".npz or .safetensors"),
         ({"checkpoint": "no/such/folder/run.npz"}, "folder"),

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sized
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,7 +33,7 @@ class Batch(NamedTuple):
 
 def whole(x: Any, y: Any, lengths: Any) -> Batch:
     """Check the arrays of a data set or of one batch, and return all their rows."""
-    several = isinstance(x, tuple) and x and all(is_array(part) and np.ndim(part) for part in x)
+    several = isinstance(x, tuple) and _are_arrays(x)
     named = {f"x[{i}]": part for i, part in enumerate(x)} if several else {"x": x}
     inputs = {name: as_array(part, name) for name, part in named.items()}
     target = None if y is None else as_array(y, "y")
@@ -40,7 +41,8 @@ def whole(x: Any, y: Any, lengths: Any) -> Batch:
     counts = {array.shape[:1] for array in arrays.values()}
     if len(counts) > 1 or () in counts:
         shapes = ", ".join(f"{name} has shape {array.shape}" for name, array in arrays.items())
-        raise ValueError(f"each array must have the same samples on axis 0, but {shapes}")
+        advice = "; several inputs go in a tuple" if isinstance(x, list) and _are_arrays(x) else ""
+        raise ValueError(f"each array must have the same samples on axis 0, but {shapes}{advice}")
     (count,) = counts.pop()
     lengths = None if lengths is None else check_lengths(lengths, count)
     return Batch(tuple(inputs.values()), target, lengths, np.arange(count))
@@ -51,33 +53,62 @@ def is_array(value: Any) -> bool:
     return hasattr(value, "__array__")
 
 
+def _are_arrays(parts: Sequence[Any]) -> bool:
+    return bool(parts) and all(is_array(part) and np.ndim(part) for part in parts)
+
+
+def are_batches(x: Any) -> bool:
+    """Tell a source of batches from inputs without targets, which may be nested lists."""
+    if isinstance(x, list):  # Of tuples (x, y)?
+        return bool(x) and isinstance(x[0], tuple) and _are_arrays(x[0][:1])
+    return (isinstance(x, Iterable) or callable(x)) and not (
+        is_array(x) or isinstance(x, (tuple, str, Mapping))
+    )
+
+
 class Arrays:
     """Batches cut from arrays in memory or on disk."""
 
     def __init__(self, data: Batch, batch_size: int, drop_last: bool = False) -> None:
         self.data = data
         self.batch_size = integer(batch_size, "batch_size")
-        full, rest = divmod(len(data.rows), self.batch_size)
-        self.count: int | None = full + (rest > 0 and not drop_last)
+        self.stop = len(data.rows) - drop_last * (len(data.rows) % self.batch_size)
+        self.starts = range(0, self.stop, self.batch_size)
+
+    @property
+    def count(self) -> int:
+        """The number of batches in a pass."""
+        return len(self.starts)
 
     def batches(self, shuffle: np.random.Generator | None = None) -> Iterator[Batch]:
         """Yield one pass over the data, in an order drawn from `shuffle` if that is given."""
         inputs, target, lengths, rows = self.data
         rows = rows if shuffle is None else shuffle.permutation(len(rows))
-        for start in range(0, (self.count or 0) * self.batch_size, self.batch_size):
-            yield Batch(inputs, target, lengths, rows[start : start + self.batch_size])
+        for start, stop in itertools.pairwise(itertools.chain(self.starts, [self.stop])):
+            yield Batch(inputs, target, lengths, rows[start:stop])
+
+    def join_last_row(self) -> None:
+        """Add a last batch of a single row to the one before it."""
+        self.starts = self.starts[:-1]
+
+    @property
+    def ends_in_one_row(self) -> bool:
+        """Whether the last batch has a single row, and the others have more."""
+        return self.count > 1 and self.stop % self.batch_size == 1
 
 
 class Prepared:
     """Batches as the user's iterable yields them."""
 
-    def __init__(self, source: Any, name: str) -> None:
-        if not (isinstance(source, (Iterable, Sized)) or callable(source)):
+    def __init__(self, source: Any, name: str, has_targets: bool = True) -> None:
+        is_sequence = isinstance(source, Sized) and hasattr(source, "__getitem__")
+        if not (isinstance(source, Iterable) or is_sequence or callable(source)):
             raise TypeError(
                 f"{name} must be arrays or an iterable of batches, got {type(source).__name__}"
             )
         self.source = source
         self.name = name
+        self.has_targets = has_targets
         try:
             self.count: int | None = len(source)
         except TypeError:  # A DataLoader over a stream has a __len__ that raises.
@@ -87,14 +118,25 @@ class Prepared:
         """Yield one pass over the data, in its own order."""
         is_factory = callable(self.source) and not isinstance(self.source, Iterable)
         for item in self.source() if is_factory else self.source:
-            if not isinstance(item, (tuple, list)) or len(item) not in (2, 3) or item[1] is None:
-                raise TypeError(
-                    f"each batch of {self.name} must be a tuple (x, y) or (x, y, lengths), got "
-                    f"{type(item).__name__}; arrays need their targets, y, beside them"
-                )
-            batch = whole(item[0], item[1], item[2] if len(item) == 3 else None)
+            batch = self._batch(item)
             if len(batch.rows):
                 yield batch
+
+    def _batch(self, item: Any) -> Batch:
+        parts = item if isinstance(item, (tuple, list)) else [item]
+        x, y, lengths = (*parts, None, None, None)[:3]
+        if not self.has_targets and (
+            isinstance(item, list) and not (_are_arrays(item[:1]) or _are_arrays(item[1:2]))
+        ):
+            return whole(item, None, None)  # Nested lists of numbers.
+        if len(parts) > 3 or (self.has_targets and y is None):
+            raise TypeError(
+                f"each batch of {self.name} must be a tuple (x, y) or (x, y, lengths), got "
+                f"{type(item).__name__}; arrays need their targets, y, beside them"
+            )
+        if isinstance(item, list) and isinstance(x, list) and _are_arrays(x):
+            x = tuple(x)  # A DataLoader turns tuples into lists.
+        return whole(x, y if self.has_targets else None, lengths)
 
 
 Data = Arrays | Prepared

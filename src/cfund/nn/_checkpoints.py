@@ -8,6 +8,7 @@ and, from `fit`, ``best.``.
 from __future__ import annotations
 
 import copy
+import json
 import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -126,8 +127,6 @@ def snapshot(
     progress: Progress | None = None,
 ) -> dict[str, Array]:
     """Return the arrays of a checkpoint."""
-    import json
-
     sources = generators(model) | ({} if rng is None else {_CALLERS_RNG: rng})
     header = {
         "version": FORMAT_VERSION,
@@ -191,8 +190,6 @@ def _group(arrays: Mapping[str, Array], prefix: str) -> dict[str, Array]:
 
 
 def _header(arrays: Mapping[str, Array]) -> dict[str, Any]:
-    import json
-
     try:
         header = json.loads(arrays[_HEADER].tobytes())
         if header["version"] == FORMAT_VERSION:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
+import numbers
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from cfund._checks import Seed, flag, generator, integer
-from cfund.nn._batches import Data, is_array, labelled
+from cfund.nn._batches import Arrays, Data, is_array, labelled
 from cfund.nn._checkpoints import Progress, generators, progress_in, restore, snapshot
 from cfund.nn._formats import Path, file_format, read_arrays, write_arrays
+from cfund.nn._gradients import NonFiniteError
 from cfund.nn._history import VALIDATION, History
 from cfund.nn._interrupts import Uninterrupted
 from cfund.nn._losses import Loss
@@ -19,7 +23,7 @@ from cfund.nn._metrics import Metrics, by_name
 from cfund.nn._module import Module
 from cfund.nn._optimizers import Adam, Optimizer
 from cfund.nn._parallel import ranks_of
-from cfund.nn._passes import check_model
+from cfund.nn._passes import check_model, needs_two_rows
 from cfund.nn._progress import Bar
 from cfund.nn._stopping import EarlyStopping
 from cfund.nn._trainer import Scorer, Trainer
@@ -72,7 +76,8 @@ def fit(
     epochs : int
         The number of passes over the data, including those of a run that is resumed.
     batch_size, shuffle, drop_last : int, bool, bool
-        How arrays are cut into batches, and whether a last, smaller one is left out.
+        How arrays are cut into batches, and whether a last, smaller one is left out. A last
+        single row joins the batch before it if a BatchNorm could not train on it alone.
     rng : int or numpy.random.Generator, optional
         The source of the order of samples, and of dropout.
     lengths : array_like of int, optional
@@ -90,7 +95,7 @@ def fit(
         Stop once `monitor` has not improved for this many epochs. At the end the model gets back
         the weights of its best epoch.
     monitor, mode : str
-        A name in the history, and for a metric whether ``"min"`` or ``"max"`` is best.
+        A name in the history, and for a metric of your own whether ``"min"`` or ``"max"`` is best.
     checkpoint : str or path-like, optional
         A ``.npz`` or ``.safetensors`` file that is replaced after each epoch.
     resume : bool
@@ -132,8 +137,10 @@ def fit(
         data = labelled(
             x, y, lengths, "x", batch_size=batch_size, passes=epochs, drop_last=drop_last
         )
+        if isinstance(data, Arrays) and data.ends_in_one_row and needs_two_rows(model, data.data):
+            data.join_last_row()
         held_out = None if validation is None else _validation(validation, batch_size, epochs)
-        scorer = Scorer(model, loss, by_name(metrics), truncate, ranks)
+        scorer = Scorer(model, loss, by_name(metrics, loss), truncate, ranks)
         trainer = Trainer(scorer, Adam(model) if optimizer is None else optimizer, clip_norm)
         names = ["loss", *scorer.metrics]
         names += [VALIDATION + name for name in names if held_out]
@@ -159,12 +166,13 @@ def fit(
                 bar.show(f"epoch {number}/{epochs}", scores)
                 scores = trainer.epoch(number, data, run.rng if shuffle else None, run.noise(), bar)
                 if held_out:
-                    scores |= scorer.score(held_out, VALIDATION)
+                    with _noting_validation():
+                        scores |= scorer.score(held_out, VALIDATION)
                 history.append(ranks.from_first(scores.copy))
                 bar.show(f"epoch {number}/{epochs}", scores)
                 if stopping and stopping.best_epoch(history) == number - 1:
                     best = model.state_dict()
-                stop = ranks.any(bool(callback and callback(history)))
+                stop = ranks.any(_is_true(callback and callback(history)))
                 run.save(Progress(history, best))
                 if stop:
                     break
@@ -174,16 +182,41 @@ def fit(
                 model.load_state_dict(best)
             history.best_epoch = stopping.best_epoch(history)
         ranks.take_first_state()
+        if stopping and all(map(math.isnan, history[monitor])):
+            raise ranks.together(
+                NonFiniteError(
+                    f"{monitor} has been nan in all {history.epochs} epochs, so patience has no "
+                    "best one; look for NaN in the data that it is measured on"
+                )
+            )
     return history
+
+
+def _is_true(answer: object) -> bool:
+    """Tell True from what a callback returns by chance, such as the count from ``file.write``."""
+    return answer is True or answer is np.True_
+
+
+@contextlib.contextmanager
+def _noting_validation() -> Iterator[None]:
+    """Say which data is meant by an error that speaks of x or y."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        error.add_note("This is about the validation data.")
+        raise
 
 
 def _validation(validation: Any, batch_size: int, epochs: int) -> Data:
     """Return the batches of a ``validation=`` argument."""
+    if isinstance(validation, numbers.Real):
+        raise TypeError(f"validation must be (x, y), got {validation!r}; split the data yourself")
     is_arrays = isinstance(validation, (tuple, list)) and len(validation) in (2, 3)
     if is_arrays and isinstance(validation[1], (tuple, list)):  # Targets, or a second batch?
         is_arrays = is_array(validation[0]) or not any(map(is_array, validation[1]))
     x, y, lengths = (*validation, None)[:3] if is_arrays else (validation, None, None)
-    return labelled(x, y, lengths, "validation", batch_size=batch_size, passes=epochs)
+    with _noting_validation():
+        return labelled(x, y, lengths, "validation", batch_size=batch_size, passes=epochs)
 
 
 class _RunState:
@@ -203,15 +236,16 @@ class _RunState:
             raise ValueError("resume needs a checkpoint to resume from")
         progress = Progress(History(), {})
         if self.checkpoint is not None and self.ranks.rank == 0:
-            progress = self._read(os.fspath(self.checkpoint), resume, names) or progress
+            progress = self._read(self.checkpoint, resume, names) or progress
         if self.ranks.size == 1:
             return progress
         arrays = self.ranks.from_first(lambda: self._snapshot(progress))
         restore(arrays, "the state of rank 0", self.model, self.optimizer, self.rng)
         return progress_in(arrays, "the state of rank 0")
 
-    def _read(self, path: str, resume: bool, names: list[str]) -> Progress | None:
+    def _read(self, path: Path, resume: bool, names: list[str]) -> Progress | None:
         file_format(path)
+        path = os.fspath(path)
         folder = os.path.dirname(os.path.realpath(path))
         if not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
             raise ValueError(f"checkpoint must lie in a folder that can be written, got {path!r}")

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import zipfile
 from collections.abc import Mapping
-from typing import Any, BinaryIO, TypeAlias
+from typing import BinaryIO, TypeAlias
 
 import numpy as np
 
@@ -36,12 +37,20 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     """Replace the file at `path`, all at once or not at all."""
     suffix = file_format(path)
     # safetensors copies an array's memory as it lies, whatever its strides.
-    plain: dict[str, Any] = {key: np.asarray(array, order="C") for key, array in arrays.items()}
+    plain = {key: np.asarray(array, order="C") for key, array in arrays.items()}
     with atomic_write(path) as file:
         if suffix == ".npz":
-            np.savez(file, **plain)
+            _write_npz(file, plain)
         else:
             file.write(require("safetensors.numpy", "safetensors").save(plain))
+
+
+def _write_npz(file: BinaryIO, arrays: Mapping[str, Array]) -> None:
+    # np.savez would take weights named "file" or "allow_pickle" for its own arguments.
+    with zipfile.ZipFile(file, "w") as archive:
+        for key, array in arrays.items():
+            with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
 
 
 def read_arrays(path: Path) -> dict[str, Array]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -74,6 +75,10 @@ def gradcheck(
     eps, atol, rtol = positive(eps, "eps"), real(atol, "atol", 0), real(rtol, "rtol", 0)
     samples, random = integer(samples, "samples"), generator(rng)
     args = _doubled(inputs if isinstance(inputs, tuple) else (inputs,))
+    try:
+        inspect.signature(module.forward).bind_partial(*args)
+    except TypeError:
+        raise TypeError(f"inputs holds {len(args)} arguments, more than forward takes") from None
     subject = _Subject(module, args, kwargs, flag(training, "training"), random)
     faults = [] if subject.agrees_with_forward() else ["vjp and forward give different outputs"]
     for name, gradient, moved in subject.gradients():
@@ -82,12 +87,17 @@ def gradcheck(
         places = random.choice(gradient.size, count, replace=False)
         direction = random.normal(size=gradient.shape) / np.sqrt(max(gradient.size, 1))
         claimed = np.append(gradient.flat[places], np.sum(gradient * direction))
-        units = (np.eye(1, gradient.size, place).reshape(gradient.shape) for place in places)
-        measured = np.array([subject.slope(moved, unit, eps) for unit in (*units, direction)])
-        allowed = atol * min(1, np.abs(measured).max()) + rtol * np.abs(measured)
-        excess = np.nan_to_num(np.abs(claimed - measured) - allowed, nan=np.inf)
-        if excess.max() > subject.rounding / eps:
-            worst = int(excess[:-1].argmax()) if excess[:-1].max() > subject.rounding / eps else -1
+        # Rounding can swamp a gradient near zero. A longer step shrinks it, but no real fault.
+        for step in (eps, 100 * eps):
+            units = (np.eye(1, gradient.size, place).reshape(gradient.shape) for place in places)
+            measured = np.array([subject.slope(moved, unit, step) for unit in (*units, direction)])
+            allowed = atol * min(1, np.abs(measured).max()) + rtol * np.abs(measured)
+            allowed += subject.rounding / eps
+            excess = np.nan_to_num(np.abs(claimed - measured) - allowed, nan=np.inf)
+            if excess.max() <= 0:
+                break
+        else:
+            worst = int(excess[:-1].argmax()) if excess[:-1].max() > 0 else -1
             index = [int(i) for i in np.unravel_index(places[worst], gradient.shape)]
             faults.append(
                 f"{name}{index if worst >= 0 else ', in a random direction'}: backward gives "

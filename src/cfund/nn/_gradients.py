@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -35,7 +35,8 @@ def clip_grad_norm(
 ) -> tuple[dict[str, Array], float]:
     """Scale gradients down together, so that their Euclidean norm is at most `max_norm`.
 
-    As in PyTorch, the factor is ``min(1, max_norm / (norm + 1e-6))``.
+    As in PyTorch, the factor is ``min(1, max_norm / (norm + 1e-6))``. With ``math.inf`` it only
+    measures.
 
     Returns
     -------
@@ -55,10 +56,10 @@ def clip_grad_norm(
     >>> norm, grads["bias"].round(3)
     (5.0, array([0.8]))
     """
-    limit = positive(max_norm, "max_norm")
+    is_unlimited = isinstance(max_norm, float) and max_norm == math.inf
+    limit = max_norm if is_unlimited else positive(max_norm, "max_norm")
     arrays = as_gradients(grads)
-    check_finite(arrays)
-    norm = _norm(arrays.values())
+    norm = finite_norm(arrays)
     factor = limit / (norm + 1e-6)
     return {name: a * factor for name, a in arrays.items()} if factor < 1 else arrays, norm
 
@@ -86,23 +87,15 @@ def as_gradients(grads: Mapping[str, ArrayLike]) -> dict[str, Array]:
     return arrays
 
 
-def check_finite(grads: Mapping[str, Array]) -> None:
-    """Raise NonFiniteError, naming them, if any of `grads` holds NaN or an infinity."""
-    # A finite sum of squares clears an array. One that has overflowed proves nothing.
-    faulty = [
-        name
-        for name, array in grads.items()
-        if not math.isfinite(_training.sum_of_squares(array)) and not np.isfinite(array).all()
-    ]
-    if faulty:
-        raise NonFiniteError(f"the gradient of {', '.join(faulty)} is not finite")
-
-
-def _norm(arrays: Collection[Array]) -> float:
-    """Return the norm of finite arrays, also where their squares overflow or underflow."""
-    total = sum(map(_training.sum_of_squares, arrays))
+def finite_norm(grads: Mapping[str, Array]) -> float:
+    """Return the norm of `grads`, or raise NonFiniteError, naming those that are not finite."""
+    total = sum(map(_training.sum_of_squares, grads.values()))
     if _SMALLEST_EXACT_SUM < total < math.inf:
         return math.sqrt(total)
-    peak = max((float(np.abs(array).max(initial=0)) for array in arrays), default=0.0)
-    scaled = (np.asarray(np.divide(array, peak or 1, dtype=float)) for array in arrays)
+    # The squares of finite numbers may overflow or underflow too, so scale them first.
+    peaks = {name: float(np.abs(array).max(initial=0)) for name, array in grads.items()}
+    if faulty := [str(name) for name, peak in peaks.items() if not math.isfinite(peak)]:
+        raise NonFiniteError(f"the gradient of {', '.join(faulty)} is not finite")
+    peak = max(peaks.values(), default=0.0)
+    scaled = (np.asarray(np.divide(array, peak or 1, dtype=float)) for array in grads.values())
     return peak * math.sqrt(sum(map(_training.sum_of_squares, scaled)))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from cfund._checks import one_of
 from cfund._plotting import axes, literal
 
 if TYPE_CHECKING:
@@ -14,8 +15,8 @@ VALIDATION = "val_"  # The prefix of scores on the validation data.
 _ROWS_SHOWN = 20
 
 
-class History(Mapping[str, list[float]]):
-    """What `fit` measured: a mapping from each name to its value after every epoch.
+class History(dict[str, list[float]]):
+    """What `fit` measured: a dict from each name to its value after every epoch.
 
     The names are ``"loss"`` and those of the metrics, averaged over the batches as they were
     trained on, and the same with ``"val_"`` in front for the validation data.
@@ -34,29 +35,21 @@ class History(Mapping[str, list[float]]):
     """
 
     def __init__(self, columns: Mapping[str, list[float]] | None = None) -> None:
-        self._columns = {name: list(values) for name, values in (columns or {}).items()}
+        super().__init__({name: list(values) for name, values in (columns or {}).items()})
         self.best_epoch: int | None = None
 
-    def __getitem__(self, name: str) -> list[float]:
-        if name not in self._columns:
-            raise KeyError(f"{name!r} is not in the history, which holds {list(self)}")
-        return self._columns[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._columns)
-
-    def __len__(self) -> int:
-        return len(self._columns)
+    def __missing__(self, name: str) -> list[float]:
+        raise KeyError(f"{name!r} is not in the history, which holds {list(self)}")
 
     @property
     def epochs(self) -> int:
         """The number of finished epochs."""
-        return len(self._columns.get("loss", ()))
+        return len(self.get("loss", ()))
 
     def append(self, scores: Mapping[str, float]) -> None:
         """Add the scores of one epoch."""
         for name, value in scores.items():
-            self._columns.setdefault(name, []).append(value)
+            self.setdefault(name, []).append(value)
 
     def __repr__(self) -> str:
         ends = _ROWS_SHOWN // 2
@@ -71,7 +64,7 @@ class History(Mapping[str, list[float]]):
 
     def plot(self, ax: Axes | None = None, *, metric: str = "loss") -> Axes:
         """Draw the loss, or another metric, against the epoch, for training and validation."""
-        curves = {"training": self[metric]}
+        curves = {"training": self[one_of(metric, "metric", self)]}
         if VALIDATION + metric in self:
             curves["validation"] = self[VALIDATION + metric]
         ax = axes(ax)

@@ -21,6 +21,21 @@ _LOG_FLOOR = -100.0  # PyTorch's floor under log p, which keeps a certain mistak
 _SUM_TOLERANCE = 1e-2  # Wide enough for probabilities that were stored in half precision.
 
 
+class WeightedMean(float):
+    """A mean whose divisor is not the number of positions. Averages over batches need it."""
+
+    share: float  # The divisor over the number of positions.
+
+
+def mean_over(value: float, total: float, positions: int) -> float:
+    """Return `value`, a mean that has divided by `total`, marked if that is not `positions`."""
+    if total == positions:
+        return value
+    mean = WeightedMean(value)
+    mean.share = total / positions
+    return mean
+
+
 def cross_entropy(
     input: ArrayLike,
     target: ArrayLike,
@@ -102,7 +117,10 @@ def cross_entropy(
         gradient = np.moveaxis(gradient, -1, axis)
     if reduction == "none":
         return _scatter(losses, counted).reshape(positions), gradient
-    return float(losses.sum(dtype=float)) * scale, gradient
+    value = float(losses.sum(dtype=float)) * scale
+    if reduction == "mean":
+        value = mean_over(value, total, logits.size // classes)
+    return value, gradient
 
 
 @np.errstate(all="ignore")
@@ -158,8 +176,9 @@ def mse_loss(
     """
     terms = _Terms(input, target, lengths, time_axis, reduction)
     weights = terms.weights(weight, "weight")
-    scale = terms.scale(terms.output.size if weights is None else float(weights.sum(dtype=float)))
-    return terms.by_kernel(False, weights, None, scale)
+    if weights is not None:
+        terms.total = float(weights.sum(dtype=float))
+    return terms.by_kernel(False, weights, None)
 
 
 @np.errstate(all="ignore")
@@ -204,9 +223,8 @@ def binary_cross_entropy(
     slopes = (p - y) / np.maximum(p * (1 - p), 1e-12)
     if (weights := terms.weights(weight, "weight")) is not None:
         losses, slopes = losses * weights, slopes * weights
-    scale = terms.scale(p.size)
     value = losses if reduction == "none" else float(losses.sum(dtype=float))
-    return terms.result(value, slopes * scale, scale)
+    return terms.result(value, slopes * terms.scale)
 
 
 def binary_cross_entropy_with_logits(
@@ -246,7 +264,7 @@ def binary_cross_entropy_with_logits(
     terms = _Terms(input, target, lengths, time_axis, reduction)
     _check_unit_range(terms.target, "target")
     weights, boosts = terms.weights(weight, "weight"), terms.weights(pos_weight, "pos_weight")
-    return terms.by_kernel(True, weights, boosts, terms.scale(terms.output.size))
+    return terms.by_kernel(True, weights, boosts)
 
 
 class _Terms:
@@ -266,6 +284,7 @@ class _Terms:
         self.reduction = one_of(reduction, "reduction", _REDUCTIONS)
         self.counted = None if lengths is None else _within(lengths, self.shape, time_axis)
         self.output, self.target = self._select(output), self._select(target)
+        self.total: float = self.output.size  # What a mean divides by.
 
     def _select(self, array: Array) -> Array:
         chosen = np.atleast_1d(array) if self.counted is None else array[self.counted]
@@ -283,26 +302,29 @@ class _Terms:
                 f"{name} must fit the trailing axes of input, {self.shape}, got {array.shape}"
             ) from None
 
-    def scale(self, total: float) -> float:
-        """Return what multiplies the sum of the losses, if a mean divides by `total`."""
-        return 1 / total if self.reduction == "mean" and total else 1.0
+    @property
+    def scale(self) -> float:
+        """What multiplies the sum of the losses."""
+        return 1 / self.total if self.reduction == "mean" and self.total else 1.0
 
     def by_kernel(
-        self, logistic: bool, weights: Array | None, positive_weights: Array | None, scale: float
+        self, logistic: bool, weights: Array | None, positive_weights: Array | None
     ) -> tuple[Any, Array]:
         """Return the squared or the logistic loss, and its gradient."""
         arrays = self.output, self.target, weights, positive_weights
         value, gradient = _training.pairwise_loss(
-            logistic, *arrays, scale, self.reduction == "none"
+            logistic, *arrays, self.scale, self.reduction == "none"
         )
-        return self.result(value, gradient, scale)
+        return self.result(value, gradient)
 
-    def result(self, value: float | Array, gradient: Array, scale: float) -> tuple[Any, Array]:
+    def result(self, value: float | Array, gradient: Array) -> tuple[Any, Array]:
         """Return the loss, from the sum or each of its terms, and the gradient in full shape."""
         gradient = _scatter(gradient, self.counted).reshape(self.shape)
-        if isinstance(value, float):
-            return value * scale, gradient
-        return _scatter(value, self.counted).reshape(self.shape), gradient
+        if not isinstance(value, float):
+            return _scatter(value, self.counted).reshape(self.shape), gradient
+        if self.reduction == "mean":
+            value = mean_over(value * self.scale, self.total, gradient.size)
+        return value, gradient
 
 
 def check_same_shape(output: Array, target: Array) -> None:

@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from cfund._checks import Array, as_array, real
+from cfund._checks import Array, as_array, integer, real
 from cfund.nn._history import VALIDATION
-from cfund.nn._losses import check_same_shape, class_axis, is_distribution
+from cfund.nn._losses import (
+    Loss,
+    binary_cross_entropy,
+    check_same_shape,
+    class_axis,
+    is_distribution,
+    mean_over,
+    mse_loss,
+)
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -24,7 +33,7 @@ def accuracy(
 ) -> float:
     """Return the share of positions where the largest logit is the target's.
 
-    The arguments are those of `cross_entropy`.
+    The arguments are those of `cross_entropy`. A position with a NaN logit counts as wrong.
 
     Examples
     --------
@@ -35,14 +44,19 @@ def accuracy(
     axis = class_axis(logits, axis)
     if is_distribution(labels, logits.shape, axis):
         labels = labels.argmax(axis)
-    counted = np.count_nonzero(labels != ignore_index)
-    return float(np.count_nonzero(logits.argmax(axis) == labels) / counted) if counted else math.nan
+    counts = labels != integer(ignore_index, "ignore_index", -(2**63))
+    right = counts & (logits.argmax(axis) == labels) & ~np.isnan(logits).any(axis)
+    total = int(np.count_nonzero(counts))
+    return (
+        mean_over(int(np.count_nonzero(right)) / total, total, labels.size) if total else math.nan
+    )
 
 
 def binary_accuracy(input: ArrayLike, target: ArrayLike, *, threshold: float = 0.0) -> float:
     """Return the share of elements where ``input > threshold`` agrees with a target of 0 or 1.
 
-    The default threshold is for logits; use 0.5 for probabilities.
+    The default threshold is for logits; use 0.5 for probabilities. `fit` and `evaluate` do so by
+    themselves if the loss is `binary_cross_entropy` or `mse_loss`.
 
     Examples
     --------
@@ -51,7 +65,8 @@ def binary_accuracy(input: ArrayLike, target: ArrayLike, *, threshold: float = 0
     """
     scores, target = as_array(input, "input"), as_array(target, "target")
     check_same_shape(scores, target)
-    return float(np.mean((scores > real(threshold, "threshold")) == (target > 0.5)))
+    right = (scores > real(threshold, "threshold")) == (target > 0.5)
+    return _mean(right & ~np.isnan(scores))
 
 
 def mean_absolute_error(input: ArrayLike, target: ArrayLike) -> float:
@@ -64,22 +79,34 @@ def mean_absolute_error(input: ArrayLike, target: ArrayLike) -> float:
     """
     output, target = as_array(input, "input"), as_array(target, "target")
     check_same_shape(output, target)
-    return float(np.abs(np.subtract(output, target, dtype=float)).mean())
+    with np.errstate(invalid="ignore"):
+        return _mean(np.abs(np.subtract(output, target, dtype=float)))
 
 
-def by_name(metrics: Metrics) -> dict[str, Metric]:
+def _mean(values: Array) -> float:
+    return float(values.mean()) if values.size else math.nan
+
+
+def _function_of(value: object) -> object:
+    return value.func if isinstance(value, functools.partial) else value
+
+
+def by_name(metrics: Metrics, loss: Loss) -> dict[str, Metric]:
     """Return the metrics of a ``metrics=`` argument, each under the name that reports it."""
-    if isinstance(metrics, str) or not isinstance(metrics, Iterable | None):
+    if isinstance(metrics, (str, np.ndarray)) or not isinstance(metrics, Iterable | None):
         raise TypeError(f"metrics must be a list or dict such as [nn.accuracy], got {metrics!r}")
     if isinstance(metrics, Mapping):
         pairs = list(metrics.items())
-    else:  # A functools.partial keeps its function in `func`.
-        pairs = [(getattr(getattr(m, "func", m), "__name__", "metric"), m) for m in metrics or ()]
+    else:
+        given = () if metrics is None else metrics
+        pairs = [(getattr(_function_of(m), "__name__", "metric"), m) for m in given]
     named: dict[str, Metric] = {}
     for name, metric in pairs:
         if not callable(metric):
             raise TypeError(f"metrics must hold functions such as nn.accuracy, got {metric!r}")
         if not isinstance(name, str) or name in (*named, "loss") or name.startswith(VALIDATION):
             raise ValueError(f"metrics cannot use the name {name!r}; pass a dict with other names")
+        if metric is binary_accuracy and _function_of(loss) in (binary_cross_entropy, mse_loss):
+            metric = functools.partial(binary_accuracy, threshold=0.5)  # Outputs are no logits.
         named[name] = metric
     return named

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -11,7 +12,7 @@ import numpy as np
 from cfund import _training
 from cfund._cfund_core import empty
 from cfund._checks import Array, as_array, flag, integer, real
-from cfund.nn._gradients import NonFiniteError, as_gradients, check_finite
+from cfund.nn._gradients import NonFiniteError, as_gradients, finite_norm
 from cfund.nn._interrupts import Uninterrupted
 from cfund.nn._module import Module
 from cfund.nn._slots import Slot, converted, slots
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 Rate: TypeAlias = float | Callable[[int], float]
 
+_HARMLESS = 1e30  # Adding less than this takes no finite float32 to infinity.
+
 
 class _State:
     """What an optimizer remembers about one parameter."""
@@ -28,6 +31,9 @@ class _State:
     def __init__(self, step: int, averages: list[Array]) -> None:
         self.step = step
         self.averages = averages
+
+    def copy(self) -> _State:
+        return _State(self.step, [np.array(average) for average in self.averages])
 
 
 class Optimizer:
@@ -43,6 +49,9 @@ class Optimizer:
         The number of steps taken.
     """
 
+    weight_decay: float
+    _decoupled = False  # Whether the decay stays out of the running averages.
+
     def __init__(self, model: Module, lr: Rate, **options: Any) -> None:
         if not isinstance(model, Module):
             raise TypeError(
@@ -53,6 +62,7 @@ class Optimizer:
         self.lr = lr if callable(lr) else real(lr, "lr", 0)
         self.steps = 0
         self._states: dict[str, _State] = {}
+        self._reach = 0.0  # The summed norms of all gradients so far, which bounds their averages.
         self._option_names = tuple(options)
         self._configure(**options)
 
@@ -64,6 +74,10 @@ class Optimizer:
         """Name the running averages that each parameter needs, as PyTorch does."""
         raise NotImplementedError
 
+    def _gain(self) -> float:
+        """Return a bound on how far a weight moves, over lr times the largest average."""
+        raise NotImplementedError
+
     def _update(self, weights: Array, gradient: Array, state: _State, lr: float) -> Array | None:
         """Advance the averages and return the new weights, or None if they overflow."""
         raise NotImplementedError
@@ -71,7 +85,8 @@ class Optimizer:
     def step(self, grads: Mapping[str, ArrayLike]) -> None:
         """Replace every parameter that is not frozen, given the gradients from ``backward``.
 
-        Either all of them change or none does, even if Ctrl-C arrives meanwhile.
+        Either the whole step is taken, or neither the model nor the optimizer changes, even if
+        Ctrl-C arrives meanwhile.
 
         Raises
         ------
@@ -82,9 +97,16 @@ class Optimizer:
         """
         trainable = {name: slot for name, slot in slots(self.model).items() if slot.trainable}
         gradients = _matched(as_gradients(grads), trainable)
-        check_finite(gradients)
+        reach = self._reach + finite_norm(gradients)
+        if self.weight_decay and not self._decoupled:
+            squares = sum(_training.sum_of_squares(slot.value) for slot in trainable.values())
+            reach += self.weight_decay * math.sqrt(squares)
         lr = real(self.lr(self.steps) if callable(self.lr) else self.lr, "lr", 0)
         states = {name: self._state_for(name, slot.value) for name, slot in trainable.items()}
+        # The averages advance in place, except in the rare step that might fail half way.
+        largest = max(reach * reach, lr * self._gain() * (reach + 1))
+        if not (largest < _HARMLESS and lr * self.weight_decay <= 1):
+            states = {name: state.copy() for name, state in states.items()}
         with Uninterrupted():
             updates = []
             for name, slot in trainable.items():
@@ -97,6 +119,7 @@ class Optimizer:
             for state in states.values():
                 state.step += 1
             self._states.update(states)
+            self._reach = reach
             self.steps += 1
 
     def _state_for(self, name: str, weights: Array) -> _State:
@@ -130,6 +153,8 @@ class Optimizer:
 
     def _attributes_from(self, mapping: Mapping[str, ArrayLike]) -> dict[str, Any]:
         """Return the attributes that this optimizer would have after loading `mapping`."""
+        if not isinstance(mapping, Mapping):
+            raise TypeError(f"mapping must map names to arrays, got {type(mapping).__name__}")
         unused = dict(mapping)
         loaded = copy.copy(self)
         if missing := [name for name in ("steps", *self._option_names) if name not in unused]:
@@ -145,7 +170,7 @@ class Optimizer:
         if "lr" in unused:
             lr = real(option("lr"), "lr", 0)
             loaded.lr = self.lr if callable(self.lr) else lr
-        loaded._states, faults = {}, []
+        loaded._states, loaded._reach, faults = {}, 0.0, []
         for name, slot in slots(self.model).items():
             if f"{name}.step" not in unused:  # It has been frozen all along.
                 continue
@@ -154,6 +179,7 @@ class Optimizer:
                 try:
                     average = converted(unused.pop(key), key, slot.value.shape, slot.value.dtype)
                     state.averages.append(average)
+                    loaded._reach += math.sqrt(_training.sum_of_squares(average))
                 except KeyError:
                     faults.append(f"missing key: {key}")
                 except (TypeError, ValueError) as error:
@@ -170,10 +196,7 @@ class Optimizer:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # joblib and Dask may hand back arrays that are read-only, or shared between processes.
-        states = {
-            name: _State(old.step, [np.array(average) for average in old.averages])
-            for name, old in state["_states"].items()
-        }
+        states = {name: old.copy() for name, old in state["_states"].items()}
         vars(self).update(state, _states=states)
 
     def __repr__(self) -> str:
@@ -258,6 +281,9 @@ class SGD(Optimizer):
     def _average_names(self) -> tuple[str, ...]:
         return ("momentum_buffer",) if self.momentum else ()
 
+    def _gain(self) -> float:
+        return 2
+
     def _update(self, weights: Array, gradient: Array, state: _State, lr: float) -> Array | None:
         buffer = state.averages[0] if self.momentum else None
         dampening = self.dampening if state.step else 0.0
@@ -302,8 +328,6 @@ class Adam(Optimizer):
     1
     """
 
-    _decoupled = False
-
     def __init__(
         self,
         model: Module,
@@ -318,7 +342,9 @@ class Adam(Optimizer):
         )
 
     def _configure(self, betas: Any, eps: float, weight_decay: float, amsgrad: bool) -> None:
-        if np.shape(betas) != (2,) or not all(0 <= real(beta, "betas") < 1 for beta in betas):
+        betas = betas.tolist() if isinstance(betas, np.ndarray) else betas
+        is_pair = isinstance(betas, (tuple, list)) and len(betas) == 2
+        if not is_pair or not all(0 <= real(beta, "betas") < 1 for beta in betas):
             raise ValueError(f"betas must be two numbers in [0, 1), got {betas!r}")
         self.betas = float(betas[0]), float(betas[1])
         self.eps = real(eps, "eps", 0)
@@ -327,6 +353,9 @@ class Adam(Optimizer):
 
     def _average_names(self) -> tuple[str, ...]:
         return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + self.amsgrad]
+
+    def _gain(self) -> float:
+        return 1 / (1 - self.betas[0]) / self.eps if self.eps else math.inf
 
     def _update(self, weights: Array, gradient: Array, state: _State, lr: float) -> Array | None:
         m, v = state.averages[:2]

@@ -7,11 +7,9 @@ own losses is wrong as soon as a loss has class weights or is no plain mean.
 
 from __future__ import annotations
 
-import atexit
 import math
 import os
 import sys
-import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -19,7 +17,8 @@ import numpy as np
 
 from cfund._checks import Array
 from cfund._optional import require
-from cfund._runtime import get_num_threads, set_num_threads
+from cfund._runtime import THREADS_AT_IMPORT, get_num_threads, set_num_threads
+from cfund.nn._abort import abort
 from cfund.nn._batches import Batch
 from cfund.nn._layer import Grads
 from cfund.nn._module import Module
@@ -31,9 +30,7 @@ _Value = TypeVar("_Value")
 _Error = TypeVar("_Error", bound=Exception)
 
 _THREAD_VARIABLES = ("CFUND_NUM_THREADS", "OMP_NUM_THREADS")
-_THREADS_AT_IMPORT = get_num_threads()
 _VALUES_COMPARED = 512  # of each array, to see that the ranks hold the same data
-_FLUSH_SECONDS = 0.2  # The launcher drops output that it has not read when the job aborts.
 
 
 class Alone:
@@ -112,14 +109,14 @@ class Ranks(Alone):
         host.Free()
         # The default thread count also knows the container's quota, which the ranks share too.
         is_default = not any(map(os.environ.get, _THREAD_VARIABLES))
-        return max(1, (_THREADS_AT_IMPORT if is_default else len(cores)) // sharers)
+        return max(1, (THREADS_AT_IMPORT if is_default else len(cores)) // sharers)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         set_num_threads(self._threads)
         if error is not None and error is not self._common_error:
             print(f"Rank {self.rank} has failed in fit, which ends the job:", file=sys.stderr)
             sys.excepthook(type(error), error, error.__traceback__)
-            _abort(self.comm)
+            abort(self.comm)
 
     def together(self, error: _Error) -> _Error:
         self._common_error = error
@@ -229,23 +226,3 @@ def ranks_of(comm: Any, model: Module) -> Alone:
 def _alike(a: Array, b: Array) -> bool:
     """Compare to within the rounding by which two machines may prepare the same data."""
     return bool(np.allclose(a, b, rtol=1e-4, atol=1e-6, equal_nan=True))
-
-
-def _abort(comm: Any) -> None:
-    sys.stdout.flush()
-    sys.stderr.flush()
-    time.sleep(_FLUSH_SECONDS)
-    comm.Abort(1)
-
-
-@atexit.register
-def _abort_after_uncaught_error() -> None:
-    """End the job if this rank dies outside `fit`, as when its data fails to load.
-
-    It would otherwise wait in MPI_Finalize for ranks that are waiting for it.
-    """
-    mpi = sys.modules.get("mpi4py.MPI")
-    if mpi is None or not hasattr(sys, "last_value") or hasattr(sys, "ps1"):
-        return
-    if mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.Get_size() > 1:
-        _abort(mpi.COMM_WORLD)

@@ -13,9 +13,10 @@ from cfund._checks import Array, as_array
 from cfund.nn._batches import Batch
 from cfund.nn._conv import _Convolution
 from cfund.nn._layer import Layer, SequenceLayer, Time
-from cfund.nn._losses import Loss
+from cfund.nn._losses import Loss, WeightedMean
 from cfund.nn._metrics import Metric
 from cfund.nn._module import Module
+from cfund.nn._normalization import _BatchNorm
 from cfund.nn._parallel import Alone
 from cfund.nn._run import Carry
 from cfund.nn._steps import Steps
@@ -57,6 +58,23 @@ def check_batch_axis(model: Module, batch: Batch) -> None:
         )
 
 
+def needs_two_rows(model: Module, batch: Batch) -> bool:
+    """Tell whether one row alone would leave a BatchNorm that trains no variance to measure."""
+    modules = model.named_modules().values()
+    norms = [layer for layer in modules if isinstance(layer, _BatchNorm) and not layer.frozen]
+    values: list[int] = []  # in each channel of each row
+
+    def observe(layer: Module, shape: tuple[int, ...], output: object) -> None:
+        if layer in norms:
+            values.append(math.prod(shape[2:]))
+
+    if norms:
+        trial = batch._replace(rows=batch.rows[:2])
+        with contextlib.suppress(ValueError):  # The real pass will report it.
+            run(model, trial.read(), trial.row_lengths(), observe=observe)
+    return 1 in values
+
+
 def _unbatched_ndim(layer: Module) -> int | None:
     if isinstance(layer, _Convolution):
         return layer._rank + 1
@@ -92,30 +110,34 @@ class Piece(NamedTuple):
 
 
 class Means:
-    """The loss and the metrics over the steps of a pass, each weighted by its size."""
+    """The loss and the metrics over the steps of a pass, each weighted by what counts in it."""
 
     def __init__(self, loss: Loss, metrics: Mapping[str, Metric]) -> None:
         self.loss, self.metrics = loss, metrics
         self.sums = dict.fromkeys(["loss", *metrics], 0.0)
-        self.sizes = dict.fromkeys(self.sums, 0)
+        self.sizes = self.sums.copy()
 
     def add(self, output: Array, target: Array) -> tuple[float, Array]:
         """Score one step, and return its loss and the gradient of that."""
         result = self.loss(output, target)
         if not (isinstance(result, tuple) and len(result) == 2 and np.ndim(result[0]) == 0):
             raise TypeError("loss must return a pair: one number, and its gradient")
-        value, gradient = float(result[0]), as_array(result[1], "the gradient of the loss")
+        value, gradient = result[0], as_array(result[1], "the gradient of the loss")
         if gradient.shape != output.shape:
             raise ValueError(
                 f"loss must return a gradient of shape {output.shape}, got {gradient.shape}"
             )
-        scores = {name: float(metric(output, target)) for name, metric in self.metrics.items()}
+        scores = {name: metric(output, target) for name, metric in self.metrics.items()}
+        for name, score in scores.items():
+            if np.ndim(as_array(score, f"the metric {name}")):
+                raise TypeError(f"the metric {name} must return one number, got {score!r}")
         # A metric is NaN where it is undefined, as for a batch whose labels are all ignored.
         defined = {name: score for name, score in scores.items() if not math.isnan(score)}
         for name, score in {"loss": value, **defined}.items():
-            self.sums[name] += score * output.size
-            self.sizes[name] += output.size
-        return value, gradient
+            size = output.size * (score.share if isinstance(score, WeightedMean) else 1)
+            self.sums[name] += float(score) * size
+            self.sizes[name] += size
+        return float(value), gradient
 
     def result(self, prefix: str = "") -> dict[str, float]:
         """Return each mean."""

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from cfund._checks import Array
-from cfund.nn._batches import Arrays, Batch, is_array, labelled, whole
+from cfund.nn._batches import Arrays, Batch, Prepared, are_batches, labelled, whole
 from cfund.nn._losses import Loss
 from cfund.nn._metrics import Metrics, by_name
 from cfund.nn._module import Module
@@ -37,8 +36,8 @@ def predict(
     model : Module
         Of several outputs, such as a recurrent layer's ``y, state``, the first is returned.
     x : array_like, tuple of arrays, or iterable
-        Inputs with samples on axis 0. A ``np.memmap`` is read batch by batch. An iterable other
-        than a list or a tuple yields batches of inputs.
+        Inputs with samples on axis 0. A ``np.memmap`` is read batch by batch. An iterable yields
+        batches of inputs, or tuples ``(x, y)`` and ``(x, y, lengths)`` as for `fit`, with y unused.
     batch_size : int
     lengths : array_like of int, optional
         The true length of each padded sequence.
@@ -67,13 +66,19 @@ def predict(
         bar.advance()
         return output
 
-    if isinstance(x, Iterable) and not (is_array(x) or isinstance(x, (list, tuple, str))):
+    if are_batches(x):
         if lengths is not None or out is not None:
             raise TypeError("lengths and out need x as an array, got an iterable of batches")
-        with Bar(progress, None) as bar:
-            outputs = [infer(whole(item, None, None), i == 0) for i, item in enumerate(x)]
+        source = Prepared(x, "x", has_targets=False)
+        with Bar(progress, source.count) as bar:
+            outputs = [infer(batch, i == 0) for i, batch in enumerate(source.batches())]
         if not outputs:
             raise ValueError("x has yielded no batch")
+        if len(shapes := {output.shape[1:] for output in outputs}) > 1:
+            raise ValueError(
+                f"the batches of x give outputs of shapes {sorted(shapes)}, which no one array "
+                "holds; call the model on each batch"
+            )
         return np.concatenate(outputs)
 
     data = Arrays(whole(x, None, lengths), batch_size)
@@ -84,7 +89,11 @@ def predict(
             if out is None:
                 out = np.empty(shape, output.dtype)
             elif not isinstance(out, np.ndarray) or out.shape != shape:
-                raise ValueError(f"out must be an array of shape {shape}, got {np.shape(out)}")
+                raise ValueError(
+                    f"out must be an array of shape {shape}, got {getattr(out, 'shape', out)!r}"
+                )
+            elif out.dtype.kind != output.dtype.kind or not out.flags.writeable:
+                raise ValueError(f"out must be writable and hold {output.dtype}, got {out.dtype}")
             start = i * data.batch_size
             np.copyto(out[start : start + len(output)], output)
     assert out is not None
@@ -102,7 +111,7 @@ def evaluate(
     lengths: ArrayLike | None = None,
     truncate: int | None = None,
 ) -> dict[str, float]:
-    """Return the loss and the metrics of a model, averaged over batches by their size.
+    """Return the loss and the metrics of a model, over the whole of the data.
 
     The arguments are those of `fit`.
 
@@ -114,4 +123,4 @@ def evaluate(
     """
     check_model(model)
     data = labelled(x, y, lengths, "x", batch_size=batch_size)
-    return Scorer(model, loss, by_name(metrics), truncate, Alone()).score(data)
+    return Scorer(model, loss, by_name(metrics, loss), truncate, Alone()).score(data)

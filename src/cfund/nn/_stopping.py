@@ -8,6 +8,8 @@ from collections.abc import Collection
 from cfund._checks import integer, one_of
 from cfund.nn._history import VALIDATION, History
 
+_MODES = {"loss": "min", "mean_absolute_error": "min", "accuracy": "max", "binary_accuracy": "max"}
+
 
 class EarlyStopping:
     """Stops once `monitor` has not improved for `patience` epochs."""
@@ -20,7 +22,8 @@ class EarlyStopping:
             raise ValueError(f"patience watches {monitor!r}, which needs validation data")
         self.monitor = one_of(monitor, "monitor", names)
         one_of(mode, "mode", ("min", "max", None))
-        if mode is None and monitor.removeprefix(VALIDATION) != "loss":
+        mode = mode or _MODES.get(monitor.removeprefix(VALIDATION))
+        if mode is None:
             raise ValueError(f'mode must be "min" or "max", whichever is good for {monitor!r}')
         self.sign = -1 if mode == "max" else 1
 

@@ -14,8 +14,8 @@ from cfund.nn._batches import Batch, Data
 from cfund.nn._gradients import (
     NonFiniteError,
     as_gradients,
-    check_finite,
     clip_grad_norm,
+    finite_norm,
     positive,
 )
 from cfund.nn._interrupts import Uninterrupted
@@ -123,7 +123,7 @@ class Trainer:
             if self.clip_norm is not None:
                 grads = clip_grad_norm(grads, self.clip_norm)[0]
             elif not isinstance(self.optimizer, Optimizer):  # Ours check for themselves.
-                check_finite(as_gradients(grads))
+                finite_norm(as_gradients(grads))
             with Uninterrupted():
                 self.optimizer.step(grads)
                 self.steps += 1
