@@ -18,7 +18,8 @@ class EarlyStopping:
         self, patience: int, monitor: str, mode: str | None, names: Collection[str]
     ) -> None:
         self.patience = integer(patience, "patience")
-        if monitor not in names and monitor in [VALIDATION + name for name in names]:
+        unmeasured = {VALIDATION + name for name in names} - set(names)
+        if isinstance(monitor, str) and monitor in unmeasured:
             raise ValueError(f"patience watches {monitor!r}, which needs validation data")
         self.monitor = one_of(monitor, "monitor", names)
         one_of(mode, "mode", ("min", "max", None))
