@@ -1,6 +1,6 @@
-"""Draw the README's chart: ``python -m benchmarks.chart ratios.json docs/ratios.png``.
+"""Draw the README's chart: ``python -m benchmarks.chart tuned.json unseen.json docs/ratios.png``.
 
-The JSON file comes from ``python -m benchmarks --json ratios.json``.
+The JSON files come from ``python -m benchmarks --json FILE``, without and with ``--unseen``.
 """
 
 import argparse
@@ -13,37 +13,45 @@ import matplotlib.pyplot as plt
 WIN, LOSS = "#2a6f97", "#c1121f"
 
 
-def draw(ax, title, ratios):
+def draw(ax, title, ratios, height):
     rows = sorted(ratios, key=ratios.get)
     values = [ratios[row] for row in rows]
     colours = [WIN if value >= 1 else LOSS for value in values]
-    bars = ax.barh(rows, [value - 1 for value in values], left=1, color=colours, height=0.7)
-    ax.bar_label(bars, [f"{value:.1f}" for value in values], padding=2, fontsize=8)
+    ax.barh(rows, [value - 1 for value in values], left=1, color=colours, height=0.7)
+    for place, value in enumerate(values):
+        ax.text(max(value, 1), place, f" {value:.{1 + (value < 1)}f}", va="center", fontsize=8)
     ax.axvline(1, color="black", linewidth=0.8)
-    ax.set(xscale="log", xlim=(0.7, 32), ylim=(len(rows) - 16.5, len(rows) - 0.4))
-    ax.set_xticks([1, 2, 4, 8, 16], ["1×", "2×", "4×", "8×", "16×"])
+    ax.set(xscale="log", xlim=(0.6, 48), ylim=(len(rows) - height - 0.5, len(rows) - 0.4))
+    ax.set_xticks([1, 4, 16], ["1×", "4×", "16×"])
     ax.minorticks_off()
     ax.tick_params(labelsize=8, length=0)
     ax.spines[["top", "right", "left"]].set_visible(False)
     ax.set_title(f"{title}\nmean {statistics.geometric_mean(values):.1f}×", fontsize=10, loc="left")
 
 
+def read(path):
+    """Each suite's main tables, without those of a single row."""
+    return {
+        title.removesuffix(", each in its best layout"): ratios
+        for title, ratios in json.loads(path.read_text()).items()
+        if "C-ordered" not in title and len(ratios) > 1
+    }
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("ratios", type=Path)
-    parser.add_argument("image", type=Path)
+    for name in ("tuned", "unseen", "image"):
+        parser.add_argument(name, type=Path)
     options = parser.parse_args()
-    tables = {
-        title.removesuffix(", each in its best layout"): ratios
-        for title, ratios in json.loads(options.ratios.read_text()).items()
-        if "C-ordered" not in title
-    }
-    size = (2.5 * len(tables), 4.2)
-    figure, axes = plt.subplots(1, len(tables), figsize=size, layout="constrained", squeeze=False)
-    for ax, (title, ratios) in zip(axes[0], tables.items(), strict=True):
-        draw(ax, title, ratios)
-    figure.supxlabel("Speed of cfund over the fastest peer on each workload", fontsize=10)
-    figure.savefig(options.image, dpi=110)
+    runs = {"Shapes that were tuned to": read(options.tuned), "Unseen shapes": read(options.unseen)}
+    figure = plt.figure(figsize=(14, 8.5), layout="constrained")
+    for part, (heading, tables) in zip(figure.subfigures(2), runs.items(), strict=True):
+        part.suptitle(heading, weight="bold")
+        height = max(map(len, tables.values()))
+        for ax, (title, ratios) in zip(part.subplots(1, len(tables)), tables.items(), strict=True):
+            draw(ax, title, ratios, height)
+    figure.supxlabel("Speed of cfund over the fastest peer; losses are red", fontsize=10)
+    figure.savefig(options.image, dpi=100)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
 /* cfund: convolutions and recurrent networks on the CPU, in C99.
  *
  * Compile every .c file under cfund/ with this folder on the include path, and link with the
- * maths and thread libraries. No instruction-set flags are needed: the choice is made at run time.
+ * maths and thread libraries. The instruction set is chosen at run time, and needs no flags, except
+ * /arch for the avx2_* and avx512_* files under MSVC.
  *
- * - The caller supplies outputs and workspace. Outputs overlap neither inputs nor each other.
+ * - The caller supplies outputs and workspace. Unless stated, outputs overlap neither inputs nor
+ *   each other.
  * - Sizes and strides count elements, unless their name says bytes.
- * - Results have the same bits at any thread count.
+ * - Results have the same bits at any thread count, if compiled with -ffp-contract=off.
  * - Any number of threads may share a context.
  */
 #ifndef CFUND_H

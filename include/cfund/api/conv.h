@@ -85,9 +85,8 @@ struct cfund_conv_plan {
 
     int transposed; /* in a weight gradient: dy is the source, so vectors run over x's channels */
     int dense_rows; /* planar: stages a run for each tap, so that no position is wasted */
-    int planar_source;  /* the staged source holds one plane a channel */
-    int packs_by_slice; /* weights too large for the cache are packed a slice at a time, by its task
-                         */
+    int planar_source;   /* the staged source holds one plane a channel */
+    int packs_by_slice;  /* large weights are packed a slice at a time, by its task */
     int streams_weights; /* a slice of them does not stay in L2 */
     int sums_in_place;   /* a weight gradient's one chunk has the layout of dw, and goes there */
     int is_phased;       /* some period is above 1 */
