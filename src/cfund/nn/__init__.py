@@ -4,8 +4,8 @@ import atexit
 from typing import TYPE_CHECKING
 
 from cfund._lazy import on_first_use
-from cfund.nn._abort import abort_after_uncaught_error
-from cfund.nn._activations import (
+from cfund.nn._box import concat, stack
+from cfund.nn._layers.activations import (
     ELU,
     GELU,
     Hardsigmoid,
@@ -20,13 +20,18 @@ from cfund.nn._activations import (
     Softplus,
     Tanh,
 )
-from cfund.nn._box import concat, stack
-from cfund.nn._conv import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
-from cfund.nn._dropout import Dropout, Dropout1d, Dropout2d, Dropout3d
-from cfund.nn._linear import Embedding, Linear
-from cfund.nn._module import Module
-from cfund.nn._normalization import BatchNorm1d, BatchNorm2d, BatchNorm3d, LayerNorm
-from cfund.nn._pooling import (
+from cfund.nn._layers.conv import (
+    Conv1d,
+    Conv2d,
+    Conv3d,
+    ConvTranspose1d,
+    ConvTranspose2d,
+    ConvTranspose3d,
+)
+from cfund.nn._layers.dropout import Dropout, Dropout1d, Dropout2d, Dropout3d
+from cfund.nn._layers.linear import Embedding, Linear
+from cfund.nn._layers.normalization import BatchNorm1d, BatchNorm2d, BatchNorm3d, LayerNorm
+from cfund.nn._layers.pooling import (
     AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,
     AdaptiveAvgPool3d,
@@ -43,56 +48,58 @@ from cfund.nn._pooling import (
     MaxPool2d,
     MaxPool3d,
 )
-from cfund.nn._recurrent import GRU, LSTM, RNN
-from cfund.nn._resampling import Upsample
+from cfund.nn._layers.recurrent import GRU, LSTM, RNN
+from cfund.nn._layers.resampling import Upsample
+from cfund.nn._layers.sequential import Sequential, chain
+from cfund.nn._layers.shapes import Flatten, Identity, Transpose, Unflatten
+from cfund.nn._module import Module
 from cfund.nn._residual import add
-from cfund.nn._sequential import Sequential, chain
-from cfund.nn._shapes import Flatten, Identity, Transpose, Unflatten
+from cfund.nn._train.abort import abort_after_uncaught_error
 
 # What building and running a model can do without is imported on first use.
 if TYPE_CHECKING:
-    from cfund.nn._checkpoints import load, save
-    from cfund.nn._fit import fit
-    from cfund.nn._gradcheck import gradcheck
-    from cfund.nn._gradient_flow import GradientFlow, gradient_flow
-    from cfund.nn._gradients import NonFiniteError, clip_grad_norm
-    from cfund.nn._history import History
+    from cfund.nn._inspect.gradcheck import gradcheck
+    from cfund.nn._inspect.gradient_flow import GradientFlow, gradient_flow
+    from cfund.nn._inspect.summary import summary
+    from cfund.nn._io.checkpoints import load, save
     from cfund.nn._losses import (
         binary_cross_entropy,
         binary_cross_entropy_with_logits,
         cross_entropy,
         mse_loss,
     )
-    from cfund.nn._metrics import accuracy, binary_accuracy, mean_absolute_error
-    from cfund.nn._optimizers import SGD, Adam, AdamW, Optimizer
-    from cfund.nn._predict import evaluate, predict
-    from cfund.nn._schedules import CosineSchedule, LinearSchedule, StepSchedule
     from cfund.nn._sequence_models import SequenceLogProb, generate, sequence_log_prob
     from cfund.nn._stream import Stream
-    from cfund.nn._summary import summary
+    from cfund.nn._train.fit import fit
+    from cfund.nn._train.gradients import NonFiniteError, clip_grad_norm
+    from cfund.nn._train.history import History
+    from cfund.nn._train.metrics import accuracy, binary_accuracy, mean_absolute_error
+    from cfund.nn._train.optimizers import SGD, Adam, AdamW, Optimizer
+    from cfund.nn._train.predict import evaluate, predict
+    from cfund.nn._train.schedules import CosineSchedule, LinearSchedule, StepSchedule
 else:
     __getattr__, __dir__ = on_first_use(
         globals(),
         {
-            "_checkpoints": ["load", "save"],
-            "_fit": ["fit"],
-            "_gradcheck": ["gradcheck"],
-            "_gradient_flow": ["GradientFlow", "gradient_flow"],
-            "_gradients": ["NonFiniteError", "clip_grad_norm"],
-            "_history": ["History"],
+            "_io.checkpoints": ["load", "save"],
+            "_train.fit": ["fit"],
+            "_inspect.gradcheck": ["gradcheck"],
+            "_inspect.gradient_flow": ["GradientFlow", "gradient_flow"],
+            "_train.gradients": ["NonFiniteError", "clip_grad_norm"],
+            "_train.history": ["History"],
             "_losses": [
                 "binary_cross_entropy",
                 "binary_cross_entropy_with_logits",
                 "cross_entropy",
                 "mse_loss",
             ],
-            "_metrics": ["accuracy", "binary_accuracy", "mean_absolute_error"],
-            "_optimizers": ["SGD", "Adam", "AdamW", "Optimizer"],
-            "_predict": ["evaluate", "predict"],
-            "_schedules": ["CosineSchedule", "LinearSchedule", "StepSchedule"],
+            "_train.metrics": ["accuracy", "binary_accuracy", "mean_absolute_error"],
+            "_train.optimizers": ["SGD", "Adam", "AdamW", "Optimizer"],
+            "_train.predict": ["evaluate", "predict"],
+            "_train.schedules": ["CosineSchedule", "LinearSchedule", "StepSchedule"],
             "_sequence_models": ["SequenceLogProb", "generate", "sequence_log_prob"],
             "_stream": ["Stream"],
-            "_summary": ["summary"],
+            "_inspect.summary": ["summary"],
         },
     )
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from cfund.nn._filters import FilterLayer
 from cfund.nn._layer import Fusion, Layer, SequenceLayer
+from cfund.nn._layers.shapes import Flatten
 from cfund.nn._module import Module
 from cfund.nn._run import Run
-from cfund.nn._shapes import Flatten
 
 _RELU = ("relu", 0.0)
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from cfund import _layers
 from cfund._checks import FLOAT32, FLOAT64, as_array
-from cfund.nn._activations import Activation
 from cfund.nn._box import Box
+from cfund.nn._layers.activations import Activation
 from cfund.nn._module import Module
 from cfund.nn._run import current_run
 

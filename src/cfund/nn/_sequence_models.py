@@ -9,12 +9,12 @@ import numpy as np
 
 from cfund._checks import FLOAT64, Array, Seed, as_array, generator, integer, real
 from cfund._plotting import axes
-from cfund.nn._activations import Softmax
+from cfund.nn._layers.activations import Softmax
+from cfund.nn._layers.sequential import Sequential
 from cfund.nn._module import Module
-from cfund.nn._passes import check_model
-from cfund.nn._sequential import Sequential
 from cfund.nn._steps import check_lengths
 from cfund.nn._stream import Stream
+from cfund.nn._train.passes import check_model
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

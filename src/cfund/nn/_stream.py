@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from cfund._checks import Array, as_array
 from cfund.nn._fusion import plan
 from cfund.nn._layer import Fusion, SequenceLayer
+from cfund.nn._layers.sequential import Sequential
+from cfund.nn._layers.shapes import Identity, Transpose
 from cfund.nn._module import Module, revision
 from cfund.nn._run import Carry
-from cfund.nn._sequential import Sequential
-from cfund.nn._shapes import Identity, Transpose
 from cfund.nn._steps import TimeAxisError
 from cfund.nn._timeline import time_axes
 from cfund.nn._trace import trace

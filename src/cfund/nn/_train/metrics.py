@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 
 from cfund._checks import Array, as_array, integer, real
-from cfund.nn._history import VALIDATION
 from cfund.nn._losses import (
     Loss,
     binary_cross_entropy,
@@ -20,6 +19,7 @@ from cfund.nn._losses import (
     mean_over,
     mse_loss,
 )
+from cfund.nn._train.history import VALIDATION
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike

@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cfund._checks import Array, as_array
-from cfund.nn._batches import Batch
-from cfund.nn._conv import _Convolution
 from cfund.nn._layer import Layer, SequenceLayer, Time
+from cfund.nn._layers.conv import _Convolution
+from cfund.nn._layers.normalization import _BatchNorm
 from cfund.nn._losses import Loss, WeightedMean
-from cfund.nn._metrics import Metric
 from cfund.nn._module import Module
-from cfund.nn._normalization import _BatchNorm
-from cfund.nn._parallel import Alone
 from cfund.nn._run import Carry
 from cfund.nn._steps import Steps
 from cfund.nn._stream import find_time_axis
 from cfund.nn._trace import Traced, trace
+from cfund.nn._train.batches import Batch
+from cfund.nn._train.metrics import Metric
+from cfund.nn._train.parallel import Alone
 
 
 def check_model(model: Module) -> None:

@@ -11,7 +11,7 @@ from cfund._checks import FLOAT64, Array
 from cfund._plotting import axes, literal
 from cfund._recurrent import Stack
 from cfund.nn._layer import Mode
-from cfund.nn._recurrent import Recurrent, Unrolled
+from cfund.nn._layers.recurrent import Recurrent, Unrolled
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -10,22 +10,22 @@ from typing import Any
 import numpy as np
 
 from cfund._checks import Array, integer
-from cfund.nn._batches import Batch, Data
-from cfund.nn._gradients import (
+from cfund.nn._losses import Loss
+from cfund.nn._module import Module
+from cfund.nn._train.batches import Batch, Data
+from cfund.nn._train.gradients import (
     NonFiniteError,
     as_gradients,
     clip_grad_norm,
     finite_norm,
     positive,
 )
-from cfund.nn._interrupts import Uninterrupted
-from cfund.nn._losses import Loss
-from cfund.nn._metrics import Metric
-from cfund.nn._module import Module
-from cfund.nn._optimizers import Optimizer
-from cfund.nn._parallel import Alone
-from cfund.nn._passes import Means, Piece, Walker
-from cfund.nn._progress import Bar
+from cfund.nn._train.interrupts import Uninterrupted
+from cfund.nn._train.metrics import Metric
+from cfund.nn._train.optimizers import Optimizer
+from cfund.nn._train.parallel import Alone
+from cfund.nn._train.passes import Means, Piece, Walker
+from cfund.nn._train.progress import Bar
 
 
 class Scorer:

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cfund.nn._history import text_table
 from cfund.nn._module import Module
 from cfund.nn._slots import slots
 from cfund.nn._trace import trace
+from cfund.nn._train.history import text_table
 from cfund.nn._trees import leaves
 
 

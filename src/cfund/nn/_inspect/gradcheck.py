@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from cfund._checks import FLOAT64, Array, Seed, as_array, flag, generator, integer, real
-from cfund.nn._gradients import positive
 from cfund.nn._module import Module
 from cfund.nn._slots import slots
 from cfund.nn._trace import Traced, trace
+from cfund.nn._train.gradients import positive
 from cfund.nn._trees import leaves, map_leaves
 
 

@@ -12,10 +12,10 @@ import numpy as np
 from cfund import _training
 from cfund._cfund_core import empty
 from cfund._checks import Array, as_array, flag, integer, real
-from cfund.nn._gradients import NonFiniteError, as_gradients, finite_norm
-from cfund.nn._interrupts import Uninterrupted
 from cfund.nn._module import Module
 from cfund.nn._slots import Slot, converted, slots
+from cfund.nn._train.gradients import NonFiniteError, as_gradients, finite_norm
+from cfund.nn._train.interrupts import Uninterrupted
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike

@@ -12,7 +12,7 @@ from cfund._checks import Array, flag, integer, per_axis
 from cfund._layers import Resampling
 from cfund.nn._box import Box, finished
 from cfund.nn._layer import Time
-from cfund.nn._resampling import LONGEST_AXIS, Axes, Resampler, Sizes
+from cfund.nn._layers.resampling import LONGEST_AXIS, Axes, Resampler, Sizes
 
 _PER_AXIS = ("kernel_size", "stride", "padding", "dilation")
 

@@ -18,13 +18,13 @@ import numpy as np
 from cfund._checks import Array
 from cfund._optional import require
 from cfund._runtime import THREADS_AT_IMPORT, get_num_threads, set_num_threads
-from cfund.nn._abort import abort
-from cfund.nn._batches import Batch
 from cfund.nn._layer import Grads
 from cfund.nn._module import Module
+from cfund.nn._train.abort import abort
+from cfund.nn._train.batches import Batch
 
 if TYPE_CHECKING:
-    from cfund.nn._passes import Scored
+    from cfund.nn._train.passes import Scored
 
 _Value = TypeVar("_Value")
 _Error = TypeVar("_Error", bound=Exception)

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cfund._checks import Array
-from cfund.nn._batches import Arrays, Batch, Prepared, are_batches, labelled, whole
 from cfund.nn._losses import Loss
-from cfund.nn._metrics import Metrics, by_name
 from cfund.nn._module import Module
-from cfund.nn._parallel import Alone
-from cfund.nn._passes import check_batch_axis, check_model, run
-from cfund.nn._progress import Bar
-from cfund.nn._trainer import Scorer
+from cfund.nn._train.batches import Arrays, Batch, Prepared, are_batches, labelled, whole
+from cfund.nn._train.metrics import Metrics, by_name
+from cfund.nn._train.parallel import Alone
+from cfund.nn._train.passes import check_batch_axis, check_model, run
+from cfund.nn._train.progress import Bar
+from cfund.nn._train.trainer import Scorer
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike

@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection
 
 from cfund._checks import integer, one_of
-from cfund.nn._history import VALIDATION, History
+from cfund.nn._train.history import VALIDATION, History
 
 _MODES = {"loss": "min", "mean_absolute_error": "min", "accuracy": "max", "binary_accuracy": "max"}
 

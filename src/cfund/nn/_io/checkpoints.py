@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cfund._checks import Array, flag
-from cfund.nn._formats import Path, read_arrays, write_arrays
-from cfund.nn._history import History
-from cfund.nn._interrupts import Uninterrupted
+from cfund.nn._io.formats import Path, read_arrays, write_arrays
 from cfund.nn._module import LoadedKeys, Module
-from cfund.nn._optimizers import Optimizer
+from cfund.nn._train.history import History
+from cfund.nn._train.interrupts import Uninterrupted
+from cfund.nn._train.optimizers import Optimizer
 
 FORMAT_VERSION = 1
 

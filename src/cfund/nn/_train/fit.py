@@ -12,21 +12,21 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cfund._checks import Seed, flag, generator, integer
-from cfund.nn._batches import Arrays, Data, is_array, labelled
-from cfund.nn._checkpoints import Progress, generators, progress_in, restore, snapshot
-from cfund.nn._formats import Path, file_format, read_arrays, write_arrays
-from cfund.nn._gradients import NonFiniteError
-from cfund.nn._history import VALIDATION, History
-from cfund.nn._interrupts import Uninterrupted
+from cfund.nn._io.checkpoints import Progress, generators, progress_in, restore, snapshot
+from cfund.nn._io.formats import Path, file_format, read_arrays, write_arrays
 from cfund.nn._losses import Loss
-from cfund.nn._metrics import Metrics, by_name
 from cfund.nn._module import Module
-from cfund.nn._optimizers import Adam, Optimizer
-from cfund.nn._parallel import ranks_of
-from cfund.nn._passes import check_model, needs_two_rows
-from cfund.nn._progress import Bar
-from cfund.nn._stopping import EarlyStopping
-from cfund.nn._trainer import Scorer, Trainer
+from cfund.nn._train.batches import Arrays, Data, is_array, labelled
+from cfund.nn._train.gradients import NonFiniteError
+from cfund.nn._train.history import VALIDATION, History
+from cfund.nn._train.interrupts import Uninterrupted
+from cfund.nn._train.metrics import Metrics, by_name
+from cfund.nn._train.optimizers import Adam, Optimizer
+from cfund.nn._train.parallel import ranks_of
+from cfund.nn._train.passes import check_model, needs_two_rows
+from cfund.nn._train.progress import Bar
+from cfund.nn._train.stopping import EarlyStopping
+from cfund.nn._train.trainer import Scorer, Trainer
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike

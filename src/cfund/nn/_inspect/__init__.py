@@ -1,0 +1,1 @@
+"""Looking into a model: its summary, and checks of its gradients."""

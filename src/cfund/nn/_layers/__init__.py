@@ -1,0 +1,1 @@
+"""Layers: each holds its parameters and calls `nn.functional`."""

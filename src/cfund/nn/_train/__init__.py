@@ -1,0 +1,1 @@
+"""Training and evaluation: batches, steps, optimizers and MPI."""
