@@ -14,7 +14,7 @@ from decimal import Decimal
 from itertools import count, islice
 from typing import Any, NamedTuple
 
-import narwhals as nw
+import narwhals.stable.v2 as nw
 import numpy as np
 
 from cfund._checks import Array, as_array
