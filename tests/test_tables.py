@@ -114,3 +114,11 @@ def test_a_label_that_a_sample_misses_is_found(column, rare):
 def test_lists_that_start_as_bytes(last):
     for cells in ([3, 0, last], [*range(256), last]):
         assert decoded(Column(cells, "x")) == cells
+
+
+def test_a_repeated_name_matters_only_when_it_is_used():
+    frame = pd.DataFrame([[1, 2, 3]], columns=["a", "b", "a"])
+    for table in map(Table, (frame, pa.table([[1], [2], [3]], names=["a", "b", "a"]))):
+        assert table["b"].numbers().tolist() == [2]
+        with pytest.raises(ValueError, match="several columns named 'a'"):
+            table["a"]

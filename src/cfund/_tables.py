@@ -1,14 +1,14 @@
 """Tables and columns of any library, as NumPy numbers or as category codes with their labels.
 
-None, NaN, NaT and each library's null all count as missing. Text never does: ``"NA"`` and ``""``
-are labels like any other.
+None, NaN, NaT and each library's null all count as missing. Text is left as it is, for
+`cfund._labels` to interpret.
 """
 
 from __future__ import annotations
 
 import contextlib
 import numbers
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from decimal import Decimal
 from itertools import count, islice
@@ -87,6 +87,13 @@ class Column:
             return tuple(getattr(values.to_native().dtype, "categories", ()))
         return tuple(values.dtype.categories) if isinstance(values.dtype, nw.Enum) else ()
 
+    @property
+    def has_pandas_gaps(self) -> bool:
+        """Whether any missing cells may be pandas' doing: it is its column, or has NaN for None."""
+        if isinstance(values := self._values, nw.Series):
+            return self.is_pandas
+        return any(cell is not None and is_missing(cell) for cell in set(values))
+
     def numbers(self) -> Array:
         """Return numbers or booleans as float64, with NaN where missing. It may be a view."""
         values = self._values
@@ -100,7 +107,8 @@ class Column:
         codes, labels = self.categories()
         for label in labels:
             if not isinstance(label, (numbers.Real, Decimal)):
-                raise TypeError(f"{self.name} must hold numbers, got {label!r}")
+                kind = "the text " * isinstance(label, str)
+                raise TypeError(f"{self.name} must hold numbers, got {kind}{label!r}")
         try:
             return np.array([*labels, np.nan], np.float64).take(codes)
         except OverflowError:
@@ -146,6 +154,7 @@ class Table:
     def __init__(self, table: Any, name: str = "table") -> None:
         self.name = name
         self._columns: dict[Any, Column] = {}
+        self._repeated: set[Any] = set()
         if isinstance(table, Mapping):
             self._columns = {key: Column(table[key], f"column {key!r}") for key in table}
             self.names: tuple[Any, ...] = tuple(table)
@@ -155,6 +164,7 @@ class Table:
                 raise ValueError(f"the columns of {name} must have one length: {sizes}")
             self._known, self._rows = set(self.names), next(iter(lengths), 0)
             return
+        table, self._repeated = _without_repeats(table)
         self._frame = nw.from_native(table, pass_through=True)
         if not isinstance(self._frame, nw.DataFrame):
             raise TypeError(
@@ -176,6 +186,8 @@ class Table:
     def __getitem__(self, key: Hashable) -> Column:
         if key not in self:
             raise ValueError(f"{self.name} has no column {key!r}; it has {listing(self.names)}")
+        if key in self._repeated:
+            raise ValueError(f"{self.name} has several columns named {key!r}; keep one of them")
         if key not in self._columns:
             self._columns[key] = Column(self._frame.get_column(key), f"column {key!r}")
         return self._columns[key]
@@ -194,6 +206,18 @@ def is_missing(cell: Any) -> bool:
     """Return whether one cell is None, NaN, NaT or pandas' NA."""
     # NaN and NaT differ from themselves; comparing NA gives no truth value.
     return cell is None or type(cell).__name__ == "NAType" or bool(cell != cell)
+
+
+def _without_repeats(frame: Any) -> tuple[Any, set[Any]]:
+    """Return a frame with one column of each name, as Narwhals needs, and the repeated names."""
+    is_arrow = nw.dependencies.is_pyarrow_table(frame)
+    if not (is_arrow or nw.dependencies.is_pandas_like_dataframe(frame)):
+        return frame, set()
+    names = list(frame.column_names if is_arrow else frame.columns)
+    if repeated := {name for name, times in Counter(names).items() if times > 1}:
+        first = [names.index(name) for name in dict.fromkeys(names)]
+        frame = frame.select(first) if is_arrow else frame.iloc[:, first]
+    return frame, repeated
 
 
 def _code_dtype(labels: int) -> np.dtype[Any]:
