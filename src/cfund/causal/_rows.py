@@ -9,8 +9,8 @@ import numpy as np
 
 from cfund._checks import Array, one_of
 from cfund._tables import Categories, Column, Table, is_missing, listing
-from cfund.causal._dagitty import Node
 
+Node: TypeAlias = Hashable  # A column's name, and a graph's node.
 Variable: TypeAlias = Array | Categories
 
 _FEW_VALUES = 10

@@ -11,12 +11,11 @@ import numpy as np
 
 from cfund._checks import Array, Seed, generator, integer
 from cfund._tables import Table, listing
-from cfund.causal._dagitty import Node
 from cfund.causal._errors import PositivityError
-from cfund.causal._formula import Formula, free, spell
-from cfund.causal._grid import Grid
+from cfund.causal._graphs.formula import Formula, free, spell
+from cfund.causal._graphs.grid import Grid
 from cfund.causal._report import Estimate, fraction
-from cfund.causal._rows import Rows, describe, key_of, one_row_each, strata
+from cfund.causal._rows import Node, Rows, describe, key_of, one_row_each, strata
 
 
 @dataclass(frozen=True, repr=False)

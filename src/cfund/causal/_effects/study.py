@@ -12,10 +12,9 @@ import numpy as np
 from cfund._checks import Array, one_of
 from cfund._optional import require
 from cfund._tables import Categories, listing
-from cfund.causal._dagitty import Node
-from cfund.causal._design import Design, aliased
-from cfund.causal._models import CrossFitter, Fit, linear, logistic
-from cfund.causal._rows import Variable, is_binary
+from cfund.causal._models.design import Design, aliased
+from cfund.causal._models.regression import CrossFitter, Fit, linear, logistic
+from cfund.causal._rows import Node, Variable, is_binary
 
 _SEPARATED = 1e-3  # A logistic fit that is this close on every row has no optimum.
 

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import networkx as nx
 
-from cfund.causal._dagitty import Node
+from cfund.causal._rows import Node
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ import numpy as np
 from cfund._checks import Array
 from cfund._plotting import literal
 from cfund._tables import listing
+from cfund.causal._adjust.strata import Cells
 from cfund.causal._report import (
     MOST_LINES,
     Estimate,
@@ -25,7 +26,6 @@ from cfund.causal._report import (
     symmetric,
 )
 from cfund.causal._rows import describe, is_among, key_of, percent, values_at
-from cfund.causal._strata import Cells
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -11,9 +11,8 @@ import numpy as np
 
 from cfund._checks import Array
 from cfund._tables import Categories, listing
-from cfund.causal._dagitty import Node
-from cfund.causal._formula import Factor, Formula, Probability, Ratio, Sum
-from cfund.causal._rows import describe, is_among
+from cfund.causal._graphs.formula import Factor, Formula, Probability, Ratio, Sum
+from cfund.causal._rows import Node, describe, is_among
 
 MOST_CELLS = 20_000_000
 MOST_VARIABLES = 63  # One NumPy axis for each.

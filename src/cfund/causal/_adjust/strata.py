@@ -10,9 +10,17 @@ import numpy as np
 
 from cfund._checks import Array
 from cfund._tables import Categories, listing
-from cfund.causal._dagitty import Node
 from cfund.causal._errors import PositivityError
-from cfund.causal._rows import Rows, describe, is_binary, one_row_each, percent, strata, values_at
+from cfund.causal._rows import (
+    Node,
+    Rows,
+    describe,
+    is_binary,
+    one_row_each,
+    percent,
+    strata,
+    values_at,
+)
 
 
 @dataclass(frozen=True)

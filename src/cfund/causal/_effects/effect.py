@@ -9,14 +9,15 @@ import numpy as np
 
 from cfund._checks import Array, Seed, flag, generator, integer, one_of, real
 from cfund._tables import Categories, Table, listing
-from cfund.causal._dagitty import Node
-from cfund.causal._effect_result import Effect
+from cfund.causal._effects.equations import arm_mean, weigh
+from cfund.causal._effects.overlap import Positivity, balance
+from cfund.causal._effects.result import Effect
+from cfund.causal._effects.study import Models, Sample
 from cfund.causal._errors import PositivityError
-from cfund.causal._estimators import arm_mean, weigh
-from cfund.causal._graph import Graph, choose_confounders
-from cfund.causal._overlap import Positivity, balance
+from cfund.causal._graphs.graph import Graph, choose_confounders
 from cfund.causal._report import Estimate, fraction, symmetric
 from cfund.causal._rows import (
+    Node,
     Rows,
     Variable,
     column_names,
@@ -27,7 +28,6 @@ from cfund.causal._rows import (
     plain,
     the_yes,
 )
-from cfund.causal._sample import Models, Sample
 
 _CONTROLS = ("control", "placebo", "untreated", "unexposed")
 

@@ -11,8 +11,7 @@ import numpy as np
 
 from cfund._checks import Array
 from cfund._plotting import axes, literal
-from cfund.causal._dagitty import Node
-from cfund.causal._overlap import ENOUGH_ROWS, Balance
+from cfund.causal._effects.overlap import ENOUGH_ROWS, Balance
 from cfund.causal._report import (
     MOST_LINES,
     Estimate,
@@ -23,6 +22,7 @@ from cfund.causal._report import (
     show,
     subject,
 )
+from cfund.causal._rows import Node
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
 
-from cfund.causal._dagitty import Node
+from cfund.causal._rows import Node
 
 
 @dataclass(frozen=True)

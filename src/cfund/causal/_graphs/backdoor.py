@@ -12,8 +12,8 @@ from typing import Literal
 
 import networkx as nx
 
-from cfund.causal._dagitty import Node
-from cfund.causal._paths import ancestors, descendants, minimal_separators, open_path, spell
+from cfund.causal._graphs.paths import ancestors, descendants, minimal_separators, open_path, spell
+from cfund.causal._rows import Node
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,16 +13,16 @@ import networkx as nx
 from cfund._checks import one_of
 from cfund._drawing import draw_dag
 from cfund._tables import Table, listing
-from cfund.causal import _dagitty
-from cfund.causal._backdoor import BackDoor, Objection
-from cfund.causal._dagitty import Diagram, Edge, Node
 from cfund.causal._errors import NoAdjustmentSetError, NotIdentifiableError
-from cfund.causal._estimand import Estimand
-from cfund.causal._formula import Formula, Probability, marginalise, mentioned
-from cfund.causal._identify import identify
-from cfund.causal._independence import Independence, IndependenceTests, run_tests
-from cfund.causal._paths import HiddenCause, minimal_separators, open_path, spell
-from cfund.causal._rows import column_names, name_list, pair_list
+from cfund.causal._graphs import dagitty
+from cfund.causal._graphs.backdoor import BackDoor, Objection
+from cfund.causal._graphs.dagitty import Diagram, Edge
+from cfund.causal._graphs.estimand import Estimand
+from cfund.causal._graphs.formula import Formula, Probability, marginalise, mentioned
+from cfund.causal._graphs.identify import identify
+from cfund.causal._graphs.independence import Independence, IndependenceTests, run_tests
+from cfund.causal._graphs.paths import HiddenCause, minimal_separators, open_path, spell
+from cfund.causal._rows import Node, column_names, name_list, pair_list
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -111,12 +111,12 @@ class Graph:
 
     def marked(self, mark: str) -> tuple[Node, ...]:
         """Return the nodes marked exposure, outcome, latent, adjusted or selected."""
-        one_of(mark, "mark", _dagitty.MARKS)
+        one_of(mark, "mark", dagitty.MARKS)
         return tuple(node for node, marks in self._marks.items() if mark in marks)
 
     def __str__(self) -> str:
         """Return the graph as DAGitty text."""
-        return _dagitty.unparse(Diagram(self._marks, list(self.edges), list(self.bidirected)))
+        return dagitty.unparse(Diagram(self._marks, list(self.edges), list(self.bidirected)))
 
     def __repr__(self) -> str:
         return f"Graph({'; '.join(str(self).splitlines()[1:-1])!r})"
@@ -327,7 +327,7 @@ class Graph:
 
 def _as_diagram(source: Any) -> Diagram:
     if isinstance(source, str):
-        return _dagitty.parse(source)
+        return dagitty.parse(source)
     if not isinstance(source, nx.DiGraph):
         raise TypeError(
             "source must be DAGitty text or a networkx.DiGraph (for a file, use Graph.read), "
@@ -335,7 +335,7 @@ def _as_diagram(source: Any) -> Diagram:
         )
     diagram = Diagram({}, list(source.edges()), list(source.graph.get("bidirected", ())))
     for node, attributes in source.nodes(data=True):
-        marks = {mark for mark in _dagitty.MARKS if attributes.get(mark)}
+        marks = {mark for mark in dagitty.MARKS if attributes.get(mark)}
         if attributes.get("unobserved") or attributes.get("observed") in ("no", False):
             marks.add("latent")
         diagram.marks[node] = marks

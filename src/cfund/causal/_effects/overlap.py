@@ -13,10 +13,9 @@ import numpy as np
 
 from cfund._checks import Array
 from cfund._tables import Categories
-from cfund.causal._dagitty import Node
-from cfund.causal._design import Design, aliased
 from cfund.causal._errors import PositivityError
-from cfund.causal._rows import Variable, as_discrete, describe, percent, strata, values_at
+from cfund.causal._models.design import Design, aliased
+from cfund.causal._rows import Node, Variable, as_discrete, describe, percent, strata, values_at
 
 EXTREME = 0.01  # A chance of being in an arm is extreme below this,
 EXTREME_OF_SHARE = 0.05  # and below this part of the arm's share, since an arm may just be rare.

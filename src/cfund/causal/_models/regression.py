@@ -10,7 +10,7 @@ from scipy import special
 
 from cfund._checks import Array
 from cfund._optional import require
-from cfund.causal._design import Design, inverse
+from cfund.causal._models.design import Design, inverse
 
 _MOST_STEPS = 200
 _CONVERGED = 1e-12  # Newton's decrement per row: about the mean square of the logits' last step.

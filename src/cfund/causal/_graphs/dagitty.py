@@ -10,12 +10,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import product
 from typing import NamedTuple, NoReturn, TypeAlias
 
-Node: TypeAlias = Hashable
+from cfund.causal._rows import Node
+
 Edge: TypeAlias = tuple[Node, Node]
 
 MARKS = ("exposure", "outcome", "latent", "adjusted", "selected")

@@ -11,10 +11,9 @@ from scipy import special
 
 from cfund._checks import Array
 from cfund._tables import Categories, Table
-from cfund.causal._dagitty import Node
-from cfund.causal._design import MOST_TERMS, Design, aliased, inverse
+from cfund.causal._models.design import MOST_TERMS, Design, aliased, inverse
 from cfund.causal._report import MOST_LINES, aligned, fraction, labelled_rows
-from cfund.causal._rows import Rows, Variable, as_discrete, column_names, strata
+from cfund.causal._rows import Node, Rows, Variable, as_discrete, column_names, strata
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

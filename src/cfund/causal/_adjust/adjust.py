@@ -5,12 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from cfund._tables import Table
-from cfund.causal._adjust_result import Adjustment, LabelAdjustment
-from cfund.causal._dagitty import Node
-from cfund.causal._graph import Graph, choose_confounders
+from cfund.causal._adjust.result import Adjustment, LabelAdjustment
+from cfund.causal._adjust.strata import Strata
+from cfund.causal._graphs.graph import Graph, choose_confounders
 from cfund.causal._report import fraction, subject
-from cfund.causal._rows import Rows
-from cfund.causal._strata import Strata
+from cfund.causal._rows import Node, Rows
 
 _MOST_LABELS = 10  # An outcome with more is probably numbers that were read as text.
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from cfund._checks import Array
 from cfund.causal._errors import PositivityError
-from cfund.causal._models import Fit
+from cfund.causal._models.regression import Fit
 
 _SMALLEST_CHANCE = 1e-100  # Keeps the squares of the weights finite.
 

@@ -11,8 +11,7 @@ import numpy as np
 
 from cfund._checks import Array
 from cfund._tables import Categories
-from cfund.causal._dagitty import Node
-from cfund.causal._rows import Variable
+from cfund.causal._rows import Node, Variable
 
 MOST_TERMS = 2000
 _BLOCK_CELLS = 1 << 16  # A block and one scaled copy of it stay in L2.

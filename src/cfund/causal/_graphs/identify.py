@@ -12,10 +12,10 @@ from itertools import combinations
 
 import networkx as nx
 
-from cfund.causal._dagitty import Node
 from cfund.causal._errors import NotIdentifiableError
-from cfund.causal._formula import Formula, Probability, conditional, marginalise
-from cfund.causal._paths import ancestors, descendants
+from cfund.causal._graphs.formula import Formula, Probability, conditional, marginalise
+from cfund.causal._graphs.paths import ancestors, descendants
+from cfund.causal._rows import Node
 
 
 def identify(

@@ -1,0 +1,1 @@
+"""`adjust`: the back-door formula on discrete confounders, with no model."""

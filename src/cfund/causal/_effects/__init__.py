@@ -1,0 +1,1 @@
+"""`effect`: estimates from models of the treatment and the outcome, and their checks."""

@@ -1,0 +1,1 @@
+"""Causal diagrams: their text, what they imply, and tests of that against a table."""

@@ -1,0 +1,1 @@
+"""Regressions and learners, and the terms that they are given."""
