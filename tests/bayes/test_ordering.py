@@ -2,7 +2,7 @@ from itertools import combinations
 
 import numpy as np
 
-from cfund.bayes._ordering import _FillGraph
+from cfund.bayes._inference.ordering import _FillGraph
 
 
 def test_adjusted_fills_equal_recounted_ones():

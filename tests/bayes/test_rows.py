@@ -8,7 +8,8 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.special import softmax
 
-from cfund.bayes import ImpossibleEvidenceError, Network, Variable, _rows
+from cfund.bayes import ImpossibleEvidenceError, Network, Variable
+from cfund.bayes._inference import rows as _rows
 
 CHAIN = Network(
     [

@@ -13,8 +13,8 @@ import numpy as np
 from cfund._checks import Array, real
 from cfund._tables import listing
 from cfund.bayes import _plots
+from cfund.bayes._counting import as_mapping
 from cfund.bayes._errors import ImpossibleEvidenceError
-from cfund.bayes._labels import as_mapping
 from cfund.bayes._logspace import exp, log
 
 if TYPE_CHECKING:

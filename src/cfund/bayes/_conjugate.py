@@ -21,7 +21,7 @@ from cfund._checks import Array, as_array, integer, real
 from cfund._tables import Column, listing
 from cfund.bayes import _plots
 from cfund.bayes._belief import Belief, masses
-from cfund.bayes._labels import complete, position, recode, tally
+from cfund.bayes._counting import complete, position, recode, tally
 from cfund.bayes._logspace import exp
 
 if TYPE_CHECKING:

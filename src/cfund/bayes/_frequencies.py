@@ -12,8 +12,8 @@ import numpy as np
 from cfund._checks import one_of
 from cfund._tables import Table
 from cfund.bayes._belief import Belief, belief_from_weights
+from cfund.bayes._counting import as_mapping, position, table_column, tally
 from cfund.bayes._errors import ImpossibleEvidenceError
-from cfund.bayes._labels import as_mapping, position, table_column, tally
 from cfund.bayes._model import distinct
 
 

@@ -15,8 +15,8 @@ import numpy as np
 from cfund._checks import Array, as_array
 from cfund._tables import is_missing, listing
 from cfund.bayes._belief import SUM_TOLERANCE
+from cfund.bayes._counting import as_mapping, lookalike, position
 from cfund.bayes._errors import DefinitionError
-from cfund.bayes._labels import as_mapping, lookalike, position
 
 MAX_PARENTS = 32
 _ROUNDING = 1e-14  # Rows this close to 1 keep their bits, so that files read back the same.

@@ -12,16 +12,17 @@ import numpy as np
 
 from cfund._checks import Array, Seed, generator, integer, one_of, real
 from cfund._tables import Table, listing
-from cfund.bayes import _formats, _learning
 from cfund.bayes._belief import Belief, belief_from_logs
+from cfund.bayes._counting import as_mapping
 from cfund.bayes._errors import ImpossibleEvidenceError
-from cfund.bayes._labels import as_mapping
+from cfund.bayes._files import formats
+from cfund.bayes._inference.plan import too_large
+from cfund.bayes._inference.queries import Situation
+from cfund.bayes._inference.rows import log_posteriors
+from cfund.bayes._learning import tables
 from cfund.bayes._logspace import exp
 from cfund.bayes._model import Model, Variable, distinct
 from cfund.bayes._observations import observed_columns
-from cfund.bayes._plan import too_large
-from cfund.bayes._queries import Situation
-from cfund.bayes._rows import log_posteriors
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -87,12 +88,12 @@ class Network:
             The largest file to accept, once unzipped. Its tables may hold half as many numbers.
         """
         network = cls.__new__(cls)
-        network._model = _formats.read(path, encoding, integer(max_bytes, "max_bytes"))
+        network._model = formats.read(path, encoding, integer(max_bytes, "max_bytes"))
         return network
 
     def write(self, path: str | os.PathLike[str]) -> None:
         """Write a ``.bif`` or ``.bif.gz`` file that reads back the same, or leave `path` alone."""
-        _formats.write(self._model, path)
+        formats.write(self._model, path)
 
     @classmethod
     def fit(
@@ -125,11 +126,11 @@ class Network:
             With "drop", each table is counted on the rows that have its variable and parents.
         """
         pseudocount = real(pseudocount, "pseudocount", 0)
-        structure = _learning.parent_lists(parents)
+        structure = tables.parent_lists(parents)
         states = {} if states is None else as_mapping(states, "states", "variables to lists")
         if unknown := [name for name in states if name not in structure]:
             raise ValueError(f"states names {listing(unknown)}, which parents does not")
-        counted = _learning.count_families(table, structure, states, weights, missing)
+        counted = tables.count_families(table, structure, states, weights, missing)
         return cls._from_counts(counted, [pseudocount] * len(counted))
 
     def update(
@@ -157,7 +158,7 @@ class Network:
             )
         parents = {name: self.parents(name) for name in self.variables}
         states = {name: self.states(name) for name in self.variables}
-        counted = _learning.count_families(table, parents, states, weights, missing)
+        counted = tables.count_families(table, parents, states, weights, missing)
         network = self._from_counts(counted, priors)
         network.max_memory = self.max_memory
         return network
@@ -165,7 +166,7 @@ class Network:
     @classmethod
     def _from_counts(cls, counted: list[Variable], priors: Sequence[Array | float]) -> Network:
         counts = [variable.table + prior for variable, prior in zip(counted, priors, strict=True)]
-        network = cls(map(_learning.posterior_mean, counted, counts))
+        network = cls(map(tables.posterior_mean, counted, counts))
         network._counts = counts
         return network
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from cfund._checks import Array
 from cfund._tables import Column, Table, listing
-from cfund.bayes._labels import lookalike, position, recode
+from cfund.bayes._counting import lookalike, position, recode
 from cfund.bayes._model import Model
 
 _MISSING_TO_PANDAS = frozenset(["None", "NA", "N/A", "n/a", "NULL", "null", "NaN", "nan"])

@@ -9,9 +9,9 @@ import numpy as np
 
 from cfund._checks import Array, real
 from cfund._tables import Column
-from cfund.bayes._classes import positive_index, row_weights
-from cfund.bayes._confusion import ConfusionMatrix, from_cells
-from cfund.bayes._labels import complete
+from cfund.bayes._classifiers.classes import positive_index, row_weights
+from cfund.bayes._classifiers.confusion import ConfusionMatrix, from_cells
+from cfund.bayes._counting import complete
 
 _ROUNDING = 1e-12  # Sums of weights that differ by less than this share count as equal.
 

@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cfund._checks import Array
+from cfund.bayes._inference.plan import Plan, Step, too_large
 from cfund.bayes._logspace import log, log_sum
 from cfund.bayes._model import log_floor
-from cfund.bayes._plan import Plan, Step, too_large
 
 _LOWEST_FLOOR = -650.0  # Floats lose precision below e to the -708.
 _MATMUL_ENTRIES = 1 << 12  # From here, rearranging one row's factors for BLAS pays.

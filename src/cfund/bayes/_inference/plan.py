@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cfund.bayes._errors import QueryTooLargeError
-from cfund.bayes._ordering import Order, Scope
+from cfund.bayes._inference.ordering import Order, Scope
 
 _SMALL_STEP = 256  # Below this many entries, a call costs more than its arithmetic.
 _SMALL_STEP_INPUTS = 8

@@ -17,10 +17,10 @@ from typing import NamedTuple
 import numpy as np
 
 from cfund._checks import Array
-from cfund.bayes._elimination import Factors, sum_product
+from cfund.bayes._inference.elimination import Factors, sum_product
+from cfund.bayes._inference.ordering import Order, Scope, choose_order
+from cfund.bayes._inference.plan import Plan
 from cfund.bayes._model import Model
-from cfund.bayes._ordering import Order, Scope, choose_order
-from cfund.bayes._plan import Plan
 
 _BLOCK_BYTES = 1 << 26
 _BLOCK_ROWS = (64, 8192)  # Enough for long inner loops, and few enough for the cache.

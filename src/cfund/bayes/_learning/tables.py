@@ -9,7 +9,7 @@ import numpy as np
 
 from cfund._checks import Array, one_of
 from cfund._tables import Table
-from cfund.bayes._labels import recode, table_column, tally
+from cfund.bayes._counting import recode, table_column, tally
 from cfund.bayes._model import Variable, check_parents, check_states
 
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from cfund._checks import Array
 from cfund._tables import listing
-from cfund.bayes._elimination import Factors, Outcome, in_logs, sum_product
 from cfund.bayes._errors import ImpossibleEvidenceError, QueryTooLargeError
+from cfund.bayes._inference.elimination import Factors, Outcome, in_logs, sum_product
+from cfund.bayes._inference.ordering import Scope, choose_order
+from cfund.bayes._inference.plan import Plan
 from cfund.bayes._logspace import log_sum
 from cfund.bayes._model import Model
-from cfund.bayes._ordering import Scope, choose_order
-from cfund.bayes._plan import Plan
 
 _ALL = slice(None)
 _QUERY_COST = 100_000  # Table entries that take about as long as planning one more query.

@@ -12,9 +12,13 @@ import numpy as np
 from cfund._checks import Array, one_of, real
 from cfund._tables import Column, listing
 from cfund.bayes import _plots
-from cfund.bayes._classes import classes_of, positive_index, require_one_spelling, row_weights
-from cfund.bayes._labels import complete, recode, tally
-from cfund.bayes._metrics import (
+from cfund.bayes._classifiers.classes import (
+    classes_of,
+    positive_index,
+    require_one_spelling,
+    row_weights,
+)
+from cfund.bayes._classifiers.metrics import (
     ALIASES,
     LIKELIHOOD_RATIOS,
     METRICS,
@@ -22,6 +26,7 @@ from cfund.bayes._metrics import (
     mixed_quantile,
     share_quantile,
 )
+from cfund.bayes._counting import complete, recode, tally
 from cfund.bayes._model import distinct
 
 if TYPE_CHECKING:

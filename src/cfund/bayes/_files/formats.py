@@ -9,8 +9,8 @@ from itertools import islice
 from pathlib import Path
 
 from cfund._files import atomic_write
-from cfund.bayes import _bif, _xmlbif
 from cfund.bayes._errors import LineError
+from cfund.bayes._files import bif, xmlbif
 from cfund.bayes._model import Model
 
 _SUFFIXES = (".bif", ".xml", ".xmlbif", ".bifxml")
@@ -28,10 +28,10 @@ def read(path: str | os.PathLike[str], encoding: str | None, max_bytes: int) -> 
         if len(data) > max_bytes:
             raise ValueError(f"it is larger than the limit of {max_bytes:,} bytes; raise max_bytes")
         if suffix == ".bif":
-            return _bif.parse(
+            return bif.parse(
                 _decode(data, "utf-8" if encoding is None else encoding), max_bytes // 2
             )
-        return _xmlbif.parse(data if encoding is None else _decode(data, encoding))
+        return xmlbif.parse(data if encoding is None else _decode(data, encoding))
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise ValueError(f"{os.fspath(path)}: it is not a whole gzip file: {error}") from None
     except ValueError as error:
@@ -41,7 +41,7 @@ def read(path: str | os.PathLike[str], encoding: str | None, max_bytes: int) -> 
 def write(model: Model, path: str | os.PathLike[str]) -> None:
     """Replace the file at `path` with `model` as BIF."""
     zipped = _kind(path, (".bif",))[1]
-    data = _bif.format_model(model).encode()
+    data = bif.format_model(model).encode()
     with atomic_write(path) as file:
         file.write(gzip.compress(data, mtime=0) if zipped else data)
 

@@ -1,0 +1,1 @@
+"""Networks as BIF and XMLBIF files."""

@@ -1,0 +1,1 @@
+"""Variable elimination: `ordering`, then `plan`, then `elimination`, for `queries` and `rows`."""
