@@ -1,6 +1,6 @@
 """Classify a photo with ResNet-18, from its published weights and without PyTorch.
 
-    pip install huggingface_hub pillow safetensors scikit-learn
+    pip install huggingface_hub pillow scikit-learn
     python examples/resnet18.py [photo.jpg]
 
 The weights are timm/resnet18.a1_in1k (Wightman, Touvron and Jégou; Apache 2.0), 47 MB, fetched

@@ -1,4 +1,4 @@
-"""Train one CNN on several MPI ranks: ``mpiexec -n 2 python examples/train_mpi.py``.
+"""Train one CNN on several MPI ranks: ``mpiexec -n 2 python -m mpi4py examples/train_mpi.py``.
 
 Any number of ranks gives the same weights, to rounding. The data are the UCI optical digits
 (E. Alpaydin and C. Kaynak), from scikit-learn.

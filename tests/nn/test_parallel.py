@@ -36,10 +36,17 @@ def test_ranks_train_as_one(ranks, tmp_path):
 
 @pytest.mark.parametrize("case", ["raises_in_fit", "raises_before_fit", "dies"])
 def test_a_rank_that_fails_ends_the_job(case, tmp_path):
-    result = launch(2, *CASES, case, tmp_path)
+    runner = ("-m", "mpi4py") if case == "raises_before_fit" else ()
+    result = launch(2, *runner, *CASES, case, tmp_path)
     assert result.returncode != 0
     assert "TIMED OUT" not in result.stdout + result.stderr
     assert case == "dies" or "the disk is on fire" in result.stderr
+
+
+def test_a_handled_error_does_not_end_the_job():
+    """An expected failure under pytest stays in sys.last_value, as an uncaught error does."""
+    code = "import sys, mpi4py.MPI, cfund.nn; cfund.nn.fit; sys.last_value = ValueError()"
+    assert launch(2, "-c", code).returncode == 0
 
 
 def test_the_example():

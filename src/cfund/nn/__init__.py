@@ -1,6 +1,5 @@
 """Neural networks on NumPy arrays: layers, models, losses and training."""
 
-import atexit
 from typing import TYPE_CHECKING
 
 from cfund._lazy import on_first_use
@@ -54,7 +53,6 @@ from cfund.nn._layers.sequential import Sequential, chain
 from cfund.nn._layers.shapes import Flatten, Identity, Transpose, Unflatten
 from cfund.nn._module import Module
 from cfund.nn._residual import add
-from cfund.nn._train.abort import abort_after_uncaught_error
 
 # What building and running a model can do without is imported on first use.
 if TYPE_CHECKING:
@@ -102,8 +100,6 @@ else:
             "_inspect.summary": ["summary"],
         },
     )
-
-atexit.register(abort_after_uncaught_error)
 
 __all__ = [
     "ELU",

@@ -7,8 +7,10 @@ and, from `fit`, ``best.``.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import json
+import math
 import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -16,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cfund._checks import Array, flag
+from cfund.nn._io.entry import Entry
 from cfund.nn._io.formats import Path, read_arrays, write_arrays
 from cfund.nn._module import LoadedKeys, Module
 from cfund.nn._train.history import History
@@ -27,6 +30,8 @@ FORMAT_VERSION = 1
 _PREFIX = "__cfund__."
 _HEADER, _OPTIMIZER, _BEST = (_PREFIX + name for name in ("header", "optimizer.", "best."))
 _CALLERS_RNG = "rng="  # No attribute has this name.
+# A checkpoint's own arrays have the shape of a weight, or else at most this many elements.
+_MOST_HEADER_SIZE, _MOST_OPTION_SIZE = 2**26, 2**16
 
 
 class Progress(NamedTuple):
@@ -95,8 +100,29 @@ def load(
         If the file is damaged or does not fit. The message lists the keys and shapes at fault.
     """
     _check_arguments(model, optimizer, rng)
-    arrays = read_arrays(path)
+    arrays = read_for(model, path)
     return restore(arrays, os.fspath(path), model, optimizer, rng, flag(strict, "strict"))
+
+
+def read_for(model: Module, path: Path) -> dict[str, Array]:
+    """Return a file's arrays, unpacking only those whose shape `model` can use.
+
+    Each of the others is a stand-in of its shape that takes no memory, for `restore` to refuse.
+    """
+    shapes = {key: array.shape for key, array in model.state_dict().items()}
+    weight_shapes = set(shapes.values())
+
+    def take(key: str, entry: Entry) -> Array | None:
+        if key.startswith(_PREFIX):
+            limit = _MOST_HEADER_SIZE if key == _HEADER else _MOST_OPTION_SIZE
+            fits = entry.shape in weight_shapes or math.prod(entry.shape) <= limit
+        elif entry.is_alias and key not in shapes:
+            return None
+        else:
+            fits = entry.shape == shapes.get(key) or math.prod(entry.shape) <= 1
+        return entry.read() if fits else np.broadcast_to(np.uint8(0), entry.shape)
+
+    return read_arrays(path, take)
 
 
 def _check_arguments(model: object, optimizer: object, rng: object) -> None:
@@ -179,7 +205,10 @@ def restore(
 
 def progress_in(arrays: Mapping[str, Array], source: str) -> Progress:
     """Return the progress that `fit` has put in a checkpoint."""
-    columns = _header(arrays)["history"] if _HEADER in arrays else None
+    try:
+        columns = _header(arrays)["history"] if _HEADER in arrays else None
+    except ValueError as error:
+        raise ValueError(f"cannot resume from {source!r}: {error}") from None
     if columns is None:
         raise ValueError(f"cannot resume from {source!r}, which fit did not write; use nn.load")
     return Progress(History(columns), _group(arrays, _BEST))
@@ -190,15 +219,30 @@ def _group(arrays: Mapping[str, Array], prefix: str) -> dict[str, Array]:
 
 
 def _header(arrays: Mapping[str, Array]) -> dict[str, Any]:
-    try:
-        header = json.loads(arrays[_HEADER].tobytes())
-        if header["version"] == FORMAT_VERSION:
-            return {name: header[name] for name in ("optimizer", "random", "history")}
-    except (KeyError, TypeError, ValueError):
-        raise ValueError("the checkpoint's header is damaged") from None
-    raise ValueError(
-        f"the checkpoint has format version {header['version']}, and this cfund reads version "
-        f"{FORMAT_VERSION}"
+    header: Any = None
+    text = arrays[_HEADER]
+    if text.size <= _MOST_HEADER_SIZE:
+        with contextlib.suppress(RecursionError, ValueError):
+            header = json.loads(text.tobytes())
+    match header:
+        case {"version": int(version)} if version != FORMAT_VERSION:
+            raise ValueError(
+                f"the checkpoint has format version {version}, and this cfund reads version "
+                f"{FORMAT_VERSION}"
+            )
+        case {"version": int(), "optimizer": str() | None, "random": dict(), "history": history}:
+            if history is None or _is_history(history):
+                return dict(header)
+    raise ValueError("the checkpoint's header is damaged")
+
+
+def _is_history(columns: object) -> bool:
+    """Tell whether `columns` maps names to lists of numbers, all of one length."""
+    return (
+        isinstance(columns, dict)
+        and all(isinstance(column, list) for column in columns.values())
+        and all(isinstance(score, int | float) for column in columns.values() for score in column)
+        and len(set(map(len, columns.values()))) <= 1
     )
 
 
