@@ -11,7 +11,19 @@ from mpi4py import MPI
 
 import cfund
 from cfund import nn
-from tests.nn.training_support import F64, assert_same_state, classes, fit, mlp, noisy_mlp, tagger
+from tests.nn.training_support import (
+    F64,
+    assert_same_state,
+    both_losses,
+    classes,
+    fit,
+    last_step_error,
+    mlp,
+    module,
+    noisy_mlp,
+    tagger,
+    two_heads,
+)
 
 COMM = MPI.COMM_WORLD
 RANK = COMM.Get_rank()
@@ -37,7 +49,13 @@ def ranks_match_one_process():
     sequences = {"x": x, "y": y, "loss": partial(nn.cross_entropy, axis=-1), "batch_size": 5}
     lengths = np.array([7, 0, 3, 1, 7, 2, 2, 5, 6, 4, 3])
     watched = {"validation": (X[:11], Y[:11]), "metrics": [nn.accuracy], "patience": 1}
+    heads = sequences | {"y": (y, y[:, 0]), "loss": both_losses}
+    top = {"metrics": {"top": lambda output, target: output[0].max()}}
+    ends = sequences | {"y": x[:, 0, :3], "loss": last_step_error, "lengths": lengths}
     for make, options in [
+        (two_heads, heads | top),
+        (two_heads, heads | top | {"lengths": lengths}),
+        (tagger, ends),
         (mlp, PLAIN | watched),  # The last batch has one row, so some ranks have none.
         (mlp, PLAIN | {"batch_size": 10, "clip_norm": 0.1}),
         (mlp, PLAIN | {"loss": partial(nn.cross_entropy, weight=[0.1, 1, 5], ignore_index=1)}),
@@ -92,6 +110,9 @@ def common_errors_reach_every_rank():
         fit(model, **PLAIN, epochs=1 + RANK, comm=COMM)
     with pytest.raises(ValueError, match="val_loss"):
         fit(model, **PLAIN, validation=None if RANK else (X, Y), comm=COMM)
+    penalized = module(lambda self, x: (self.net(x), self.net(x)[0, 0]), net=mlp())
+    with pytest.raises(ValueError, match="take means and sums in the loss"):
+        fit(penalized, X, Y, loss=lambda output, target: output[1], comm=COMM)
     with pytest.raises(ValueError, match="same batches"):
         fit(model, [(X, Y)] * (1 + RANK), loss=nn.cross_entropy, comm=COMM)
 

@@ -1,8 +1,10 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -82,6 +84,27 @@ def test_fit_resumes_with_its_history_and_its_best_weights(path):
     with pytest.raises(ValueError, match="this run would record"):
         run(resumed, checkpoint=path, resume=True, metrics=[nn.accuracy])
     assert nn.load(plain, path) == ([], [])
+    assert_same_state(plain, unbroken)
+    nn.load(plain, path, optimizer=nn.Adam(plain))  # To go on, it gets the last weights.
+    assert plain[1].num_batches_tracked == 3 * expected.epochs
+
+
+def test_a_checkpoint_of_the_first_release_resumes(tmp_path):
+    """Release 0.1.0 wrote the file, in the first 3 epochs of this run."""
+
+    def run(model, **more):
+        optimizer = nn.AdamW(model, lr=0.05, amsgrad=True)
+        watched = {"validation": (X, (Y + 1) % 3), "patience": 9}
+        return fit(model, X, Y, optimizer=optimizer, epochs=5, rng=0, **OPTIONS, **watched, **more)
+
+    path = shutil.copy(Path(__file__).with_name("checkpoint_0.1.0.npz"), tmp_path)
+    loaded, resumed, unbroken = noisy_mlp(7), noisy_mlp(8), noisy_mlp()
+    nn.load(loaded, path)
+    with np.load(path) as stored:
+        assert_same_state(loaded, {key: stored[key] for key in loaded.state_dict()})
+    history, expected = run(resumed, checkpoint=path, resume=True), run(unbroken)
+    assert history["loss"] == pytest.approx(expected["loss"], rel=1e-6)
+    assert_same_state(resumed, unbroken, 1e-6)
 
 
 def test_a_mismatch_lists_every_fault_and_changes_nothing(path):

@@ -271,7 +271,7 @@ def test_metrics():
         ({"clip_norm": 0}, "clip_norm"),
         ({"truncate": 0}, "truncate"),
         ({"loss": "mse"}, "loss must be a function"),
-        ({"loss": lambda output, y: 0.0}, "loss must return a pair"),
+        ({"loss": lambda output, y: output}, "loss must return one number"),
         ({"loss": partial(nn.cross_entropy, reduction="none")}, "one number"),
         ({"loss": lambda output, y: (0.0, y)}, "gradient of shape"),
         ({"optimizer": nn.Adam}, "optimizer must be"),

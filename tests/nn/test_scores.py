@@ -1,5 +1,6 @@
 """What fit and evaluate report, and when they stop."""
 
+import tracemalloc
 from functools import partial
 
 import numpy as np
@@ -7,7 +8,7 @@ import pandas as pd
 import pytest
 
 from cfund import nn
-from tests.nn.training_support import assert_same_state, classes, fit, mlp, noisy_mlp
+from tests.nn.training_support import assert_same_state, classes, fit, mlp, noisy_mlp, tagger
 
 X, Y = classes(200)
 
@@ -78,3 +79,49 @@ def test_a_parameter_named_like_an_argument_of_savez(tmp_path):
     nn.save(model, tmp_path / "model.npz")
     nn.load(other, tmp_path / "model.npz")
     assert_same_state(other, model)
+
+
+def rank_correlation(output, target):
+    """A score that no mean over batches gives."""
+    ranks = output[..., 0].ravel().argsort().argsort()
+    return np.corrcoef(ranks, target.ravel())[0, 1]
+
+
+def test_a_metric_of_your_own_scores_the_whole_data():
+    model, labels = mlp(), np.sort(Y)
+    options = {"loss": nn.cross_entropy, "metrics": [rank_correlation], "batch_size": 16}
+    history = fit(model, X, labels, optimizer=nn.SGD(model, 0), validation=(X, labels), **options)
+    expected = pytest.approx([rank_correlation(model(X), labels)])
+    assert history["rank_correlation"] == expected
+    assert history["val_rank_correlation"] == expected
+
+
+@pytest.mark.parametrize("truncate", [None, 3])
+def test_a_metric_gets_sequences_of_any_lengths_end_to_end(truncate):
+    model, (x, y), lengths = tagger(), classes(5, 8), np.array([8, 3, 1, 8, 5])
+    records = [(x[i : i + 1, :n], y[i : i + 1, :n]) for i, n in enumerate(lengths)]
+    seen = []
+
+    def metric(output, target):
+        seen.append((output, target))
+        return 0
+
+    options = {"loss": partial(nn.cross_entropy, axis=-1), "truncate": truncate}
+    nn.evaluate(model, x, y, lengths=lengths, batch_size=2, metrics=[metric], **options)
+    nn.evaluate(model, records, metrics=[metric], **options)
+    assert len(seen) == 2
+    for output, target in seen:
+        np.testing.assert_allclose(output, np.hstack([model(x) for x, _ in records]), atol=1e-13)
+        np.testing.assert_array_equal(target, np.hstack([y for _, y in records]))
+
+
+def test_means_keep_no_outputs():
+    model, x, y = nn.Linear(1, 500, rng=0), np.ones((4000, 1)), np.zeros(4000, int)
+    metrics = {"accuracy": nn.accuracy, "own": nn.averaged(lambda output, target: output.mean())}
+    nn.evaluate(model, x[:1], y[:1], loss=nn.cross_entropy)  # Imports what it needs.
+    tracemalloc.start()
+    scores = nn.evaluate(model, x, y, loss=nn.cross_entropy, metrics=metrics, batch_size=60)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < model(x).nbytes / 4
+    assert scores["own"] == pytest.approx(model(x).mean(), abs=1e-6)

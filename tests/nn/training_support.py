@@ -31,6 +31,41 @@ def tagger(rng=0, **options):
     return nn.Sequential(lstm, nn.Linear(8, 3, rng=rng + 1, **F64))
 
 
+def module(forward, **parts):
+    """A model with this `forward` and these attributes."""
+    made = type("Model", (nn.Module,), {"forward": forward})()
+    for name, part in parts.items():
+        setattr(made, name, part)
+    return made
+
+
+def two_heads(rng=0):
+    """(N, T, 5) to a tuple of (N, T, 3), for each step, and (N, 3), for the whole sequence."""
+
+    def forward(self, x):
+        y, h = self.gru(x)
+        return self.steps(y), self.whole(h[0])
+
+    heads = {name: nn.Linear(4, 3, rng=rng + i, **F64) for i, name in enumerate(["steps", "whole"])}
+    return module(forward, gru=nn.GRU(5, 4, batch_first=True, rng=rng, **F64), **heads)
+
+
+def both_losses(output, target):
+    first, d_first = nn.cross_entropy(output[0], target[0], axis=-1)
+    second, d_second = nn.cross_entropy(output[1], target[1])
+    return first + second, (d_first, d_second)
+
+
+def last_step_error(output, target, lengths):
+    """A loss that needs the padded output: the squared error at the end of each record."""
+    ends = np.arange(len(lengths)), np.maximum(lengths - 1, 0)
+    return mean_square(output[ends] - target)
+
+
+def mean_square(x):
+    return sum((x * x).reshape(-1)) * (1 / x.size)
+
+
 def classes(*shape, rng=0):
     """Inputs with five features on the last axis, and three classes that follow from them."""
     x = np.random.default_rng(rng).normal(size=(*shape, 5))

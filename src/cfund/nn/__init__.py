@@ -71,7 +71,7 @@ if TYPE_CHECKING:
     from cfund.nn._train.fit import fit
     from cfund.nn._train.gradients import NonFiniteError, clip_grad_norm
     from cfund.nn._train.history import History
-    from cfund.nn._train.metrics import accuracy, binary_accuracy, mean_absolute_error
+    from cfund.nn._train.metrics import accuracy, averaged, binary_accuracy, mean_absolute_error
     from cfund.nn._train.optimizers import SGD, Adam, AdamW, Optimizer
     from cfund.nn._train.predict import evaluate, predict
     from cfund.nn._train.schedules import CosineSchedule, LinearSchedule, StepSchedule
@@ -91,7 +91,7 @@ else:
                 "cross_entropy",
                 "mse_loss",
             ],
-            "_train.metrics": ["accuracy", "binary_accuracy", "mean_absolute_error"],
+            "_train.metrics": ["accuracy", "averaged", "binary_accuracy", "mean_absolute_error"],
             "_train.optimizers": ["SGD", "Adam", "AdamW", "Optimizer"],
             "_train.predict": ["evaluate", "predict"],
             "_train.schedules": ["CosineSchedule", "LinearSchedule", "StepSchedule"],
@@ -170,6 +170,7 @@ __all__ = [
     "Upsample",
     "accuracy",
     "add",
+    "averaged",
     "binary_accuracy",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",

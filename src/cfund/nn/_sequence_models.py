@@ -14,7 +14,7 @@ from cfund.nn._layers.sequential import Sequential
 from cfund.nn._module import Module
 from cfund.nn._steps import check_lengths
 from cfund.nn._stream import Stream
-from cfund.nn._train.passes import check_model
+from cfund.nn._train.engine import check_model
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

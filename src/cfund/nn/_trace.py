@@ -28,7 +28,7 @@ class Traced(NamedTuple):
 
     output: Any
     backward: Callable[..., tuple[Any, dict[str, Array]]]  # Of use only if it was recorded.
-    steps: Steps | None  # The time axis and lengths of the first output, if it still has them.
+    steps: list[Steps | None]  # The time axis and lengths of each output that still has them.
 
 
 @functools.lru_cache(maxsize=1024)
@@ -102,8 +102,7 @@ def trace(
             carry.states.update(run.states)
     finally:
         RUN.reset(token)
-    first = next(iter(leaves(output)), None)
-    steps = first.steps if isinstance(first, Box) and first.steps != SUMMARY else None
+    steps = [y.steps if isinstance(y, Box) and y.steps != SUMMARY else None for y in leaves(output)]
     if not record:
         values = map_leaves(lambda y: boxed(run, y).value if isinstance(y, Box) else y, output)
         return Traced(values, _not_recorded, steps)
@@ -215,13 +214,14 @@ def call(
         others = {key: value for key, value in kwargs.items() if key != "lengths"}
         if kwargs["lengths"] is None:
             return call(run, module, args, others, derive)
-        return follow_time(
-            run,
-            module,
-            lambda x: call(run, module, (x, *args[1:]), others, derive),
-            x,
-            kwargs["lengths"],
-        )
+        first, *rest = leaves(x) if isinstance(x, dict) and x else [x]
+
+        def with_time(first: Box) -> Any:
+            parts = iter([first, *rest])
+            marked = map_leaves(lambda _: next(parts), x) if isinstance(x, dict) else first
+            return call(run, module, (marked, *args[1:]), others, derive)
+
+        return follow_time(run, module, with_time, first, kwargs["lengths"])
     if run.recording and module._arrays and not module._frozen and module is not run.model:
         parameter_nodes(run, module, module._own_parameters())
     if derive or not module._own_vjp:

@@ -85,7 +85,8 @@ def load(
         Weights under PyTorch's keys, or a checkpoint.
     optimizer : Optimizer, optional
     rng : numpy.random.Generator, optional
-        These are set to the state in a checkpoint. Without them only the weights are read.
+        These are set to the state in a checkpoint. Without them only the weights are read: after
+        early stopping, the best ones, with which `fit` leaves the model.
     strict : bool
         False passes over missing and unknown weights, as in `Module.load_state_dict`.
 
@@ -159,6 +160,7 @@ def snapshot(
         "optimizer": optimizer and type(optimizer).__name__,
         "random": {name: source.bit_generator.state for name, source in sources.items()},
         "history": progress and dict(progress.history),
+        "ends_with_best": bool(progress and progress.best),
     }
     text = json.dumps(header, default=np.ndarray.tolist)
     arrays = model.state_dict() | {_HEADER: np.frombuffer(text.encode(), np.uint8)}
@@ -183,6 +185,8 @@ def restore(
     try:
         if _HEADER in arrays:
             header = _header(arrays)
+            if header.get("ends_with_best") and optimizer is None and rng is None:
+                weights = _group(arrays, _BEST)  # Nobody is going on from the last ones.
         elif optimizer is not None or rng is not None:
             raise ValueError("it holds weights alone, with no optimizer or random state")
         if optimizer is not None:

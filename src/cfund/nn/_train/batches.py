@@ -3,49 +3,94 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+import numbers
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cfund._cfund_core import seal
 from cfund._checks import Array, as_array, integer
-from cfund.nn._steps import check_lengths
+from cfund.nn._train.disk import DiskArray, is_on_disk
+from cfund.nn._train.engine import Tree, check_lengths
+from cfund.nn._trees import leaves, map_leaves
 
 
 class Batch(NamedTuple):
     """Some rows of the data, not yet copied out of it."""
 
-    inputs: tuple[Array, ...]
-    target: Array | None
+    inputs: tuple[Tree, ...]  # The arguments of the model.
+    target: Tree | None
     lengths: Array | None
     rows: Array
 
-    def read(self, window: tuple[slice, ...] = ()) -> tuple[Array, ...]:
+    @property
+    def first_input(self) -> Array | DiskArray:
+        """The array that `lengths` and `truncate` measure."""
+        first: Array | DiskArray = leaves(self.inputs[0])[0]
+        return first
+
+    def read_inputs(self, window: tuple[slice, ...] = ()) -> tuple[Tree, ...]:
         """Return these rows of the inputs, or a `window` of them."""
         # Layers keep a sealed array for their backward pass without copying it again.
-        return tuple(seal(array[window][self.rows]) for array in self.inputs)
+        inputs: tuple[Tree, ...] = map_leaves(
+            lambda array: seal(read_rows(array, self.rows, window)), self.inputs
+        )
+        return inputs
+
+    def read_target(self) -> Tree:
+        """Return these rows of the target."""
+        return map_leaves(lambda array: read_rows(array, self.rows), self.target)
 
     def row_lengths(self) -> Array | None:
         """Return the lengths of these rows."""
         return None if self.lengths is None else self.lengths[self.rows]
 
+    def first_rows(self, count: int | None) -> tuple[tuple[Tree, ...], Array | None]:
+        """Return the inputs and the lengths of the first `count` rows, for a trial run."""
+        part = self._replace(rows=self.rows[:count])
+        return part.read_inputs(), part.row_lengths()
+
+
+def read_rows(array: Array | DiskArray, rows: Array, window: tuple[slice, ...] = ()) -> Array:
+    """Return a new array with the `rows` of ``array[window]``."""
+    if isinstance(array, DiskArray):
+        return array.read(rows, window)
+    return array[window][rows] if window else array[rows]
+
 
 def whole(x: Any, y: Any, lengths: Any) -> Batch:
     """Check the arrays of a data set or of one batch, and return all their rows."""
-    several = isinstance(x, tuple) and _are_arrays(x)
-    named = {f"x[{i}]": part for i, part in enumerate(x)} if several else {"x": x}
-    inputs = {name: as_array(part, name) for name, part in named.items()}
-    target = None if y is None else as_array(y, "y")
-    arrays = inputs if target is None else inputs | {"y": target}
-    counts = {array.shape[:1] for array in arrays.values()}
+    shapes: dict[str, tuple[int, ...]] = {}
+
+    def checked(value: Any, name: str) -> Tree:
+        if isinstance(value, Mapping) and len(value):
+            return {key: checked(item, f"{name}[{key!r}]") for key, item in value.items()}
+        if isinstance(value, tuple) and _is_nest(value):
+            rebuild = getattr(value, "_make", tuple)
+            return rebuild(checked(item, f"{name}[{i}]") for i, item in enumerate(value))
+        array = DiskArray(value, name) if is_on_disk(value) else as_array(value, name)
+        shapes[name] = array.shape
+        return array
+
+    inputs, target = checked(x, "x"), None if y is None else checked(y, "y")
+    counts = {shape[:1] for shape in shapes.values()}
     if len(counts) > 1 or () in counts:
-        shapes = ", ".join(f"{name} has shape {array.shape}" for name, array in arrays.items())
-        advice = "; several inputs go in a tuple" if isinstance(x, list) and _are_arrays(x) else ""
-        raise ValueError(f"each array must have the same samples on axis 0, but {shapes}{advice}")
+        found = ", ".join(f"{name} has shape {shape}" for name, shape in shapes.items())
+        listed = any(isinstance(part, list) and _are_arrays(part) for part in (x, y))
+        advice = "; several inputs or targets go in a tuple" if listed else ""
+        raise ValueError(f"each array must have the same samples on axis 0, but {found}{advice}")
     (count,) = counts.pop()
     lengths = None if lengths is None else check_lengths(lengths, count)
-    return Batch(tuple(inputs.values()), target, lengths, np.arange(count))
+    arguments = inputs if isinstance(inputs, tuple) else (inputs,)
+    return Batch(arguments, target, lengths, np.arange(count))
+
+
+def _is_nest(value: Any) -> bool:
+    """Tell a dict or a tuple of arrays from one array, which may be a tuple of numbers."""
+    return isinstance(value, Mapping) or (
+        isinstance(value, tuple) and any(_are_arrays([item]) for item in value)
+    )
 
 
 def is_array(value: Any) -> bool:
@@ -54,7 +99,9 @@ def is_array(value: Any) -> bool:
 
 
 def _are_arrays(parts: Sequence[Any]) -> bool:
-    return bool(parts) and all(is_array(part) and np.ndim(part) for part in parts)
+    return bool(parts) and all(
+        _is_nest(part) or (is_array(part) and len(np.shape(part))) for part in parts
+    )
 
 
 def are_batches(x: Any) -> bool:
@@ -74,6 +121,7 @@ class Arrays:
         self.batch_size = integer(batch_size, "batch_size")
         self.stop = len(data.rows) - drop_last * (len(data.rows) % self.batch_size)
         self.starts = range(0, self.stop, self.batch_size)
+        self._on_disk = [a for a in leaves((data.inputs, data.target)) if isinstance(a, DiskArray)]
 
     @property
     def count(self) -> int:
@@ -84,17 +132,15 @@ class Arrays:
         """Yield one pass over the data, in an order drawn from `shuffle` if that is given."""
         inputs, target, lengths, rows = self.data
         rows = rows if shuffle is None else shuffle.permutation(len(rows))
+        for array in self._on_disk:
+            array.expect(rows)
         for start, stop in itertools.pairwise(itertools.chain(self.starts, [self.stop])):
             yield Batch(inputs, target, lengths, rows[start:stop])
 
-    def join_last_row(self) -> None:
-        """Add a last batch of a single row to the one before it."""
-        self.starts = self.starts[:-1]
-
-    @property
-    def ends_in_one_row(self) -> bool:
-        """Whether the last batch has a single row, and the others have more."""
-        return self.count > 1 and self.stop % self.batch_size == 1
+    def join_last_row(self, is_needed: Callable[[], bool]) -> None:
+        """Add a last batch of a single row to the one before it, if that `is_needed`."""
+        if self.count > 1 and self.stop % self.batch_size == 1 and is_needed():
+            self.starts = self.starts[:-1]
 
 
 class Prepared:
@@ -134,8 +180,8 @@ class Prepared:
                 f"each batch of {self.name} must be a tuple (x, y) or (x, y, lengths), got "
                 f"{type(item).__name__}; arrays need their targets, y, beside them"
             )
-        if isinstance(item, list) and isinstance(x, list) and _are_arrays(x):
-            x = tuple(x)  # A DataLoader turns tuples into lists.
+        if isinstance(item, list):  # A DataLoader turns tuples into lists.
+            x, y = (tuple(a) if isinstance(a, list) and _are_arrays(a) else a for a in (x, y))
         return whole(x, y if self.has_targets else None, lengths)
 
 
@@ -158,8 +204,8 @@ def labelled(
         if not arrays.count:
             raise ValueError(f"{name} has {len(arrays.data.rows)} samples, too few for one batch")
         return arrays
-    if is_array(x):
-        raise TypeError(f"{name} is an array, so it needs targets, y")
+    if is_array(x) or isinstance(x, Mapping):
+        raise TypeError(f"{name} holds arrays, so it needs targets, y")
     if lengths is not None:
         raise TypeError("with an iterable, lengths belong in each batch: (x, y, lengths)")
     if isinstance(x, Iterator) and passes > 1:
@@ -168,3 +214,22 @@ def labelled(
             "of batches, or a function that returns a new iterator"
         )
     return Prepared(x, name)
+
+
+def held_out(validation: Any, training: Data, batch_size: int, passes: int) -> Data:
+    """Return the batches of a ``validation=`` argument."""
+    if isinstance(validation, numbers.Real):
+        raise TypeError(f"validation must be (x, y), got {validation!r}; split the data yourself")
+    is_arrays = isinstance(validation, (tuple, list)) and len(validation) in (2, 3)
+    if is_arrays and isinstance(validation[0], (tuple, list)):
+        second = validation[1]
+        if isinstance(second, (tuple, list)) and any(_are_arrays([item]) for item in second):
+            # It is a second batch, unless it is nested as the targets of the training data are.
+            target = training.data.target if isinstance(training, Arrays) else None
+            is_arrays = _outline(tuple(second)) == _outline(target)
+    x, y, lengths = (*validation, None)[:3] if is_arrays else (validation, None, None)
+    return labelled(x, y, lengths, "validation", batch_size=batch_size, passes=passes)
+
+
+def _outline(value: Any) -> Any:
+    return tuple(map(_outline, value)) if _is_nest(value) and isinstance(value, tuple) else "array"

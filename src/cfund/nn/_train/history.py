@@ -18,8 +18,8 @@ _ROWS_SHOWN = 20
 class History(dict[str, list[float]]):
     """What `fit` measured: a dict from each name to its value after every epoch.
 
-    The names are ``"loss"`` and those of the metrics, averaged over the batches as they were
-    trained on, and the same with ``"val_"`` in front for the validation data.
+    The names are ``"loss"`` and those of the metrics, from the outputs of the batches as they
+    were trained on, and the same with ``"val_"`` in front for the validation data.
 
     Attributes
     ----------

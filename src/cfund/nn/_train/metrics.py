@@ -1,17 +1,16 @@
-"""Scores for `fit` to report: functions of (output, target) that return a mean."""
+"""Scores for `fit` to report: functions of (output, target) that return one number."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from cfund._checks import Array, as_array, integer, real
 from cfund.nn._losses import (
-    Loss,
     binary_cross_entropy,
     check_same_shape,
     class_axis,
@@ -24,7 +23,7 @@ from cfund.nn._train.history import VALIDATION
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-Metric: TypeAlias = Callable[[Array, Array], float]
+Metric: TypeAlias = Callable[..., float]
 Metrics: TypeAlias = Mapping[str, Metric] | Iterable[Metric] | None
 
 
@@ -87,11 +86,43 @@ def _mean(values: Array) -> float:
     return float(values.mean()) if values.size else math.nan
 
 
-def _function_of(value: object) -> object:
-    return value.func if isinstance(value, functools.partial) else value
+def averaged(metric: Metric) -> Metric:
+    """Mark a metric of your own as a mean, which `fit` and `evaluate` may take batch by batch.
+
+    Any other is called once on all the outputs of an epoch, which must fit in memory.
+
+    Examples
+    --------
+    >>> from cfund import nn
+    >>> bias = nn.averaged(lambda output, target: np.mean(output - target))
+    >>> nn.evaluate(nn.ReLU(), [[3.0]], [[1.0]], loss=nn.mse_loss, metrics={"bias": bias})
+    {'loss': 4.0, 'bias': 2.0}
+    """
+    if not callable(metric):
+        raise TypeError(f"metric must be a function of (output, target), got {metric!r}")
+    return _Averaged(metric)
 
 
-def by_name(metrics: Metrics, loss: Loss) -> dict[str, Metric]:
+class _Averaged(functools.partial[float]):
+    """A metric that is declared to be a mean."""
+
+
+def is_built_in(function: object) -> bool:
+    """Tell cfund's own losses and metrics, each of which takes one array as the output."""
+    return str(getattr(_function_of(function), "__module__", "")).startswith("cfund.")
+
+
+def is_mean(metric: Metric) -> bool:
+    """Tell whether the score of all the data is a weighted mean of those of its batches."""
+    reduction = getattr(metric, "keywords", {}).get("reduction", "mean")
+    return isinstance(metric, _Averaged) or (is_built_in(metric) and reduction == "mean")
+
+
+def _function_of(value: Any) -> Any:
+    return _function_of(value.func) if isinstance(value, functools.partial) else value
+
+
+def by_name(metrics: Metrics, loss: object) -> dict[str, Metric]:
     """Return the metrics of a ``metrics=`` argument, each under the name that reports it."""
     if isinstance(metrics, (str, np.ndarray)) or not isinstance(metrics, Iterable | None):
         raise TypeError(f"metrics must be a list or dict such as [nn.accuracy], got {metrics!r}")

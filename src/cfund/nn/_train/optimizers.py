@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -15,6 +15,7 @@ from cfund._checks import Array, as_array, flag, integer, real
 from cfund.nn._module import Module
 from cfund.nn._slots import Slot, converted, slots
 from cfund.nn._train.gradients import NonFiniteError, as_gradients, finite_norm
+from cfund.nn._train.groups import GROUP_OPTIONS, Groups, options_by_parameter
 from cfund.nn._train.interrupts import Uninterrupted
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ class Optimizer:
     weight_decay: float
     _decoupled = False  # Whether the decay stays out of the running averages.
 
-    def __init__(self, model: Module, lr: Rate, **options: Any) -> None:
+    def __init__(self, model: Module, lr: Rate, groups: Groups | None, **options: Any) -> None:
         if not isinstance(model, Module):
             raise TypeError(
                 f"model must be a Module, got {type(model).__name__}; pass the model itself, and "
@@ -62,9 +63,49 @@ class Optimizer:
         self.lr = lr if callable(lr) else real(lr, "lr", 0)
         self.steps = 0
         self._states: dict[str, _State] = {}
-        self._reach = 0.0  # The summed norms of all gradients so far, which bounds their averages.
+        self._norm_sum = 0.0  # Of all gradients so far. It bounds their running averages.
+        self._own_options: dict[str, dict[str, Any]] = {}  # From groups, by parameter.
         self._option_names = tuple(options)
         self._configure(**options)
+        if groups is not None:
+            self.set_groups(groups)
+
+    def set_groups(self, groups: Groups) -> None:
+        """Give some parameters a learning rate or a weight decay of their own, from now on.
+
+        Parameters
+        ----------
+        groups : dict
+            Each key chooses parameters: by a name or a pattern such as ``"*.bias"``, by a module
+            or its name, by a class of modules, or by a tuple of these. Each value is a dict with
+            any of ``lr`` (a number or a schedule), ``lr_scale`` (a factor on the rate) and
+            ``weight_decay``. Where groups set the same option, the later one holds.
+
+        Examples
+        --------
+        >>> from cfund import nn
+        >>> model = nn.Sequential(nn.Linear(3, 8), nn.LayerNorm(8), nn.Linear(8, 2))
+        >>> optimizer = nn.AdamW(model, groups={("*.bias", nn.LayerNorm): {"weight_decay": 0}})
+        >>> optimizer.set_groups({"0": {"lr_scale": 0.1}})
+        """
+        for name, options in options_by_parameter(self.model, groups).items():
+            self._own_options[name] = self._own_options.get(name, {}) | options
+
+    def _rates(self, names: Iterable[str]) -> dict[str, tuple[float, float]]:
+        """Return the learning rate and the weight decay of each parameter, for the next step."""
+        known: dict[int, float] = {}  # A schedule is called once, however many use it.
+
+        def now(lr: Rate) -> float:
+            if id(lr) not in known:
+                known[id(lr)] = real(lr(self.steps) if callable(lr) else lr, "lr", 0)
+            return known[id(lr)]
+
+        rates = dict.fromkeys(names, (now(self.lr), self.weight_decay))
+        for name, own in self._own_options.items():
+            if name in rates:
+                lr = now(own.get("lr", self.lr)) * own.get("lr_scale", 1)
+                rates[name] = lr, own.get("weight_decay", self.weight_decay)
+        return rates
 
     def _configure(self, *args: Any, **options: Any) -> None:
         """Check the options, and keep each in the attribute of its name."""
@@ -78,7 +119,9 @@ class Optimizer:
         """Return a bound on how far a weight moves, over lr times the largest average."""
         raise NotImplementedError
 
-    def _update(self, weights: Array, gradient: Array, state: _State, lr: float) -> Array | None:
+    def _update(
+        self, weights: Array, gradient: Array, state: _State, lr: float, decay: float
+    ) -> Array | None:
         """Advance the averages and return the new weights, or None if they overflow."""
         raise NotImplementedError
 
@@ -97,29 +140,30 @@ class Optimizer:
         """
         trainable = {name: slot for name, slot in slots(self.model).items() if slot.trainable}
         gradients = _matched(as_gradients(grads), trainable)
-        reach = self._reach + finite_norm(gradients)
-        if self.weight_decay and not self._decoupled:
+        rates = self._rates(trainable)
+        lr, decay = map(max, zip((0.0, 0.0), *rates.values(), strict=True))
+        norm_sum = self._norm_sum + finite_norm(gradients)
+        if decay and not self._decoupled:
             squares = sum(_training.sum_of_squares(slot.value) for slot in trainable.values())
-            reach += self.weight_decay * math.sqrt(squares)
-        lr = real(self.lr(self.steps) if callable(self.lr) else self.lr, "lr", 0)
+            norm_sum += decay * math.sqrt(squares)
         states = {name: self._state_for(name, slot.value) for name, slot in trainable.items()}
         # The averages advance in place, except in the rare step that might fail half way.
-        largest = max(reach * reach, lr * self._gain() * (reach + 1))
-        if not (largest < _HARMLESS and lr * self.weight_decay <= 1):
+        largest = max(norm_sum * norm_sum, lr * self._gain() * (norm_sum + 1))
+        if not (largest < _HARMLESS and lr * decay <= 1):
             states = {name: state.copy() for name, state in states.items()}
         with Uninterrupted():
             updates = []
             for name, slot in trainable.items():
-                updated = self._update(slot.value, gradients[name], states[name], lr)
+                updated = self._update(slot.value, gradients[name], states[name], *rates[name])
                 if updated is None:
-                    raise NonFiniteError(f"the update of {name} overflows at lr={lr:g}")
+                    raise NonFiniteError(f"the update of {name} overflows at lr={rates[name][0]:g}")
                 updates.append((slot, updated))
             for slot, updated in updates:
                 slot.replace(updated)
             for state in states.values():
                 state.step += 1
             self._states.update(states)
-            self._reach = reach
+            self._norm_sum = norm_sum
             self.steps += 1
 
     def _state_for(self, name: str, weights: Array) -> _State:
@@ -141,6 +185,9 @@ class Optimizer:
         """
         names = ("steps", *self._option_names, *(() if callable(self.lr) else ("lr",)))
         arrays = {name: np.array(getattr(self, name)) for name in names}
+        for name, own in self._own_options.items():
+            for option, value in own.items():  # NaN marks a schedule.
+                arrays[f"{name}.{option}"] = np.array(math.nan if callable(value) else value)
         for name, state in self._states.items():
             arrays[f"{name}.step"] = np.array(state.step)
             for kind, average in zip(self._average_names(), state.averages, strict=False):
@@ -170,8 +217,17 @@ class Optimizer:
         if "lr" in unused:
             lr = real(option("lr"), "lr", 0)
             loaded.lr = self.lr if callable(self.lr) else lr
-        loaded._states, loaded._reach, faults = {}, 0.0, []
+        loaded._states, loaded._norm_sum, faults = {}, 0.0, []
+        loaded._own_options = {name: dict(own) for name, own in self._own_options.items()}
         for name, slot in slots(self.model).items():
+            for kind in (kind for kind in GROUP_OPTIONS if f"{name}.{kind}" in unused):
+                own, value = loaded._own_options.setdefault(name, {}), option(f"{name}.{kind}")
+                if callable(own.get(kind)):
+                    continue
+                if isinstance(value, float) and math.isnan(value):
+                    faults.append(f"{name} was saved with a schedule, which groups must give again")
+                else:
+                    own[kind] = real(value, kind, 0)
             if f"{name}.step" not in unused:  # It has been frozen all along.
                 continue
             state = loaded._states[name] = _State(integer(option(f"{name}.step"), "step", 0), [])
@@ -179,7 +235,7 @@ class Optimizer:
                 try:
                     average = converted(unused.pop(key), key, slot.value.shape, slot.value.dtype)
                     state.averages.append(average)
-                    loaded._reach += math.sqrt(_training.sum_of_squares(average))
+                    loaded._norm_sum += math.sqrt(_training.sum_of_squares(average))
                 except KeyError:
                     faults.append(f"missing key: {key}")
                 except (TypeError, ValueError) as error:
@@ -237,6 +293,8 @@ class SGD(Optimizer):
         The learning rate, or a schedule: a function of the number of steps taken.
     momentum, dampening, weight_decay : float
     nesterov : bool
+    groups : dict, optional
+        Other options for some of the parameters: see `Optimizer.set_groups`.
 
     Examples
     --------
@@ -256,10 +314,13 @@ class SGD(Optimizer):
         dampening: float = 0.0,
         weight_decay: float = 0.0,
         nesterov: bool = False,
+        *,
+        groups: Groups | None = None,
     ) -> None:
         super().__init__(
             model,
             lr,
+            groups,
             momentum=momentum,
             dampening=dampening,
             weight_decay=weight_decay,
@@ -284,7 +345,9 @@ class SGD(Optimizer):
     def _gain(self) -> float:
         return 2
 
-    def _update(self, weights: Array, gradient: Array, state: _State, lr: float) -> Array | None:
+    def _update(
+        self, weights: Array, gradient: Array, state: _State, lr: float, decay: float
+    ) -> Array | None:
         buffer = state.averages[0] if self.momentum else None
         dampening = self.dampening if state.step else 0.0
         return _training.sgd_step(
@@ -292,7 +355,7 @@ class SGD(Optimizer):
             gradient,
             buffer,
             lr,
-            self.weight_decay,
+            decay,
             self.momentum,
             dampening,
             self.nesterov,
@@ -315,6 +378,8 @@ class Adam(Optimizer):
     eps, weight_decay : float
     amsgrad : bool
         Divide by the largest v so far.
+    groups : dict, optional
+        Other options for some of the parameters: see `Optimizer.set_groups`.
 
     Examples
     --------
@@ -336,9 +401,11 @@ class Adam(Optimizer):
         eps: float = 1e-8,
         weight_decay: float = 0.0,
         amsgrad: bool = False,
+        *,
+        groups: Groups | None = None,
     ) -> None:
         super().__init__(
-            model, lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad
+            model, lr, groups, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad
         )
 
     def _configure(self, betas: Any, eps: float, weight_decay: float, amsgrad: bool) -> None:
@@ -357,10 +424,12 @@ class Adam(Optimizer):
     def _gain(self) -> float:
         return 1 / (1 - self.betas[0]) / self.eps if self.eps else math.inf
 
-    def _update(self, weights: Array, gradient: Array, state: _State, lr: float) -> Array | None:
+    def _update(
+        self, weights: Array, gradient: Array, state: _State, lr: float, decay: float
+    ) -> Array | None:
         m, v = state.averages[:2]
         largest_v = state.averages[2] if self.amsgrad else None
-        decays = (0.0, self.weight_decay) if self._decoupled else (self.weight_decay, 0.0)
+        decays = (0.0, decay) if self._decoupled else (decay, 0.0)
         return _training.adam_step(
             weights, gradient, m, v, largest_v, lr, *decays, *self.betas, self.eps, state.step + 1
         )
@@ -383,5 +452,7 @@ class AdamW(Adam):
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
         amsgrad: bool = False,
+        *,
+        groups: Groups | None = None,
     ) -> None:
-        super().__init__(model, lr, betas, eps, weight_decay, amsgrad)
+        super().__init__(model, lr, betas, eps, weight_decay, amsgrad, groups=groups)

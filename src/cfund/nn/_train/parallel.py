@@ -11,30 +11,31 @@ import math
 import os
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from cfund._checks import Array
 from cfund._optional import require
 from cfund._runtime import THREADS_AT_IMPORT, get_num_threads, set_num_threads
-from cfund.nn._layer import Grads
 from cfund.nn._module import Module
 from cfund.nn._train.abort import abort
 from cfund.nn._train.batches import Batch
-
-if TYPE_CHECKING:
-    from cfund.nn._train.passes import Scored
+from cfund.nn._train.disk import DiskArray
+from cfund.nn._train.engine import Grads, Seeds, buffers
+from cfund.nn._train.pairs import Pair, stack_rows
+from cfund.nn._trees import leaves
 
 _Value = TypeVar("_Value")
 _Error = TypeVar("_Error", bound=Exception)
 
 _THREAD_VARIABLES = ("CFUND_NUM_THREADS", "OMP_NUM_THREADS")
 _VALUES_COMPARED = 512  # of each array, to see that the ranks hold the same data
+_ROWS_COMPARED = 4
 
 
-class Alone:
-    """One process, which has nobody to agree with."""
+class Ranks:
+    """The processes that train together. In this base class there is only one."""
 
     rank = 0
     size = 1
@@ -45,14 +46,18 @@ class Alone:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         pass
 
-    def share_of(self, rows: Array) -> Array:
-        """Return the rows of a batch that this rank runs the model on."""
-        return rows
+    def rows_of(self, batch: Batch) -> Batch:
+        """Return the part of a batch that this rank runs the model on."""
+        return batch
 
-    def join(self, mine: Scored | None) -> tuple[Array, Array, tuple[slice, ...]]:
-        """Return the output and the target of all ranks, and the index of this rank's output."""
+    def gather(self, mine: Pair | None) -> Pair:
+        """Return the outputs and the targets of all ranks."""
         assert mine is not None
-        return mine.output, mine.target, ()
+        return mine
+
+    def own_rows(self, seeds: Seeds, mine: Pair) -> Seeds:
+        """Return this rank's part of the gradients of what `gather` has last returned."""
+        return seeds
 
     def total(self, value: float, grads: Grads | None) -> tuple[float, Grads]:
         """Return the loss (NaN if any rank's is not finite) and the sum of the ranks' gradients."""
@@ -75,7 +80,7 @@ class Alone:
         """Tell whether `condition` holds on any rank."""
         return condition
 
-    def take_first_state(self, statistics_only: bool = False) -> None:
+    def take_first_state(self, buffers_only: bool = False) -> None:
         """Give every rank the parameters and buffers of rank 0."""
 
     def together(self, error: _Error) -> _Error:
@@ -83,15 +88,16 @@ class Alone:
         return error
 
 
-class Ranks(Alone):
-    """The ranks of an MPI communicator. Every method is collective, but for `share_of`."""
+class MpiRanks(Ranks):
+    """The ranks of an MPI communicator. All methods but two, for rows, are collective."""
 
     def __init__(self, comm: Any, model: Module) -> None:
         self.mpi = require("mpi4py.MPI", "mpi")
         self.comm, self.model = comm, model
         self.rank, self.size = comm.Get_rank(), comm.Get_size()
         self._common_error: Exception | None = None
-        self._buffer = np.empty(0)
+        self._first_row = 0  # Of this rank, among those that were last gathered.
+        self._message = np.empty(0)
         self._parts: dict[str, Array] = {}
         self._layout: list[Any] = []
         self._threads = get_num_threads()
@@ -122,14 +128,15 @@ class Ranks(Alone):
         self._common_error = error
         return error
 
-    def share_of(self, rows: Array) -> Array:
+    def rows_of(self, batch: Batch) -> Batch:
+        rows = batch.rows
         busy = min(self.size, len(rows))
-        if len(rows) < 2 * self.size and _statistics(self.model):
+        if len(rows) < 2 * self.size and buffers(self.model):
             busy = max(1, len(rows) // 2)  # Batch statistics need two rows on each busy rank.
         start, stop = (math.ceil(len(rows) * rank / busy) for rank in (self.rank, self.rank + 1))
-        return rows[start:stop]
+        return batch._replace(rows=rows[start:stop])
 
-    def _gather(self, stage: str, value: _Value) -> list[_Value]:
+    def _exchange(self, stage: str, value: _Value) -> list[_Value]:
         """Return the `value` of every rank, all of which must have come to the same `stage`."""
         stages, values = zip(*self.comm.allgather((stage, value)), strict=True)
         if len(set(stages)) > 1:
@@ -137,38 +144,47 @@ class Ranks(Alone):
             raise self.together(ValueError(f"every rank must have the same batches, but {where}"))
         return list(values)
 
-    def join(self, mine: Scored | None) -> tuple[Array, Array, tuple[slice, ...]]:
-        parts = [part for part in self._gather("a step", mine) if part is not None]
-        axis, target_axis = parts[0].axes
-        sizes = [part.output.shape[axis] for part in parts]  # Ranks with no rows come last.
-        own = slice(sum(sizes[: self.rank]), sum(sizes[: self.rank + 1]))
-        return (
-            np.concatenate([part.output for part in parts], axis),
-            np.concatenate([part.target for part in parts], target_axis),
-            (*[slice(None)] * axis, own),
-        )
+    def gather(self, mine: Pair | None) -> Pair:
+        pairs = [pair for pair in self._exchange("an update", mine) if pair is not None]
+        for part in leaves(pairs[0].output):
+            if part.sample_axis != 0 and part.array is not None:
+                raise self.together(
+                    ValueError(
+                        "with comm, every output that the loss gets must have the samples on axis "
+                        f"0, got shape {np.shape(part.array)}; take means and sums in the loss"
+                    )
+                )
+        before = pairs[: self.rank]  # Ranks with no rows come last.
+        self._first_row = sum(len(leaves(pair.target)[0]) for pair in before)
+        return stack_rows(pairs)
+
+    def own_rows(self, seeds: Seeds, mine: Pair) -> Seeds:
+        return [
+            None if seed is None else seed[self._first_row :][tuple(map(slice, part.array.shape))]
+            for seed, part in zip(seeds, leaves(mine.output), strict=True)
+        ]
 
     def total(self, value: float, grads: Grads | None) -> tuple[float, Grads]:
         # One message: every gradient, and then a cell that is NaN if a loss was not finite.
         for name, part in self._parts_like(grads or self.model.parameters()).items():
             part[...] = grads[name] if grads else 0
-        self._buffer[-1] = 0 if math.isfinite(value) else math.nan
-        self.comm.Allreduce(self.mpi.IN_PLACE, self._buffer)
-        return value + float(self._buffer[-1]), self._parts
+        self._message[-1] = 0 if math.isfinite(value) else math.nan
+        self.comm.Allreduce(self.mpi.IN_PLACE, self._message)
+        return value + float(self._message[-1]), self._parts
 
     def _parts_like(self, arrays: dict[str, Array]) -> dict[str, Array]:
         """Return a part of the message for each array. It is laid out again only after a change."""
         layout = [(name, array.shape, array.dtype) for name, array in arrays.items()]
         if layout != self._layout:
             ends = np.cumsum([array.size for array in arrays.values()])
-            self._buffer = np.empty(ends[-1] + 1, np.result_type(*arrays.values()))
-            pairs = zip(layout, np.split(self._buffer, ends), strict=False)
+            self._message = np.empty(ends[-1] + 1, np.result_type(*arrays.values()))
+            pairs = zip(layout, np.split(self._message, ends), strict=False)
             self._parts = {name: part.reshape(shape) for (name, shape, _), part in pairs}
             self._layout = layout
         return self._parts
 
     def check_options(self, **options: object) -> None:
-        views = self._gather("the start", options | {"parameters": list(self.model.parameters())})
+        views = self._exchange("the start", options | {"parameters": list(self.model.parameters())})
         for rank, view in enumerate(views):
             if name := next((name for name in view if view[name] != views[0][name]), None):
                 raise self.together(
@@ -179,11 +195,11 @@ class Ranks(Alone):
                 )
 
     def start_pass(self, first: Batch | None) -> None:
-        arrays = [a for a in (*first.inputs, *first[1:]) if a is not None] if first else []
-        samples = [a.flat[:: a.size // _VALUES_COMPARED + 1] for a in arrays]
-        views = self._gather("the start of an epoch", ([a.shape for a in arrays], samples))
+        arrays = [a for a in leaves(tuple(first)) if a is not None] if first else []
+        samples = list(map(_some_values, arrays))
+        views = self._exchange("the start of an epoch", ([a.shape for a in arrays], samples))
         for rank, (shapes, samples) in enumerate(views):
-            if shapes != views[0][0] or not all(map(_alike, samples, views[0][1])):
+            if shapes != views[0][0] or not all(map(_are_close, samples, views[0][1])):
                 raise self.together(
                     ValueError(
                         "every rank must pass the whole of the same data, in the same batches, "
@@ -192,37 +208,35 @@ class Ranks(Alone):
                 )
 
     def end_pass(self) -> None:
-        self._gather("the end of an epoch", None)
-        self.take_first_state(statistics_only=True)
+        self._exchange("the end of an epoch", None)
+        self.take_first_state(buffers_only=True)
 
     def from_first(self, make: Callable[[], _Value]) -> _Value:
         value: _Value = self.comm.bcast(make() if self.rank == 0 else None)
         return value
 
     def any(self, condition: bool) -> bool:
-        return any(self._gather("the choice whether to stop", condition))
+        return any(self._exchange("a choice after an epoch", condition))
 
-    def take_first_state(self, statistics_only: bool = False) -> None:
-        state = _statistics if statistics_only else Module.state_dict
+    def take_first_state(self, buffers_only: bool = False) -> None:
+        state = buffers if buffers_only else Module.state_dict
         self.model.load_state_dict(self.from_first(lambda: state(self.model)), strict=False)
 
 
-def _statistics(model: Module) -> dict[str, Array]:
-    """Return the buffers of `model`, under their keys in its state dict."""
-    return {
-        f"{prefix}.{name}" if prefix else name: module._arrays[name]
-        for prefix, module in model.named_modules().items()
-        for name in module._buffers
-    }
+def _some_values(array: Array | DiskArray) -> Array:
+    """Return values from all over an array, or from a few rows of one on disk."""
+    if isinstance(array, DiskArray):
+        array = array[:: array.shape[0] // _ROWS_COMPARED + 1]
+    return array.flat[:: array.size // _VALUES_COMPARED + 1]
 
 
-def ranks_of(comm: Any, model: Module) -> Alone:
+def ranks_of(comm: Any, model: Module) -> Ranks:
     """Return the ranks that a ``comm=`` argument stands for."""
     if comm is not None and not hasattr(comm, "Allreduce"):
         raise TypeError(f"comm must be an mpi4py communicator such as MPI.COMM_WORLD, got {comm!r}")
-    return Alone() if comm is None or comm.Get_size() == 1 else Ranks(comm, model)
+    return Ranks() if comm is None or comm.Get_size() == 1 else MpiRanks(comm, model)
 
 
-def _alike(a: Array, b: Array) -> bool:
+def _are_close(a: Array, b: Array) -> bool:
     """Compare to within the rounding by which two machines may prepare the same data."""
     return bool(np.allclose(a, b, rtol=1e-4, atol=1e-6, equal_nan=True))

@@ -1,18 +1,18 @@
-"""The steps of one epoch: forward, loss, backward and update."""
+"""One pass over the data: scoring a model, and training it update by update."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from cfund._checks import Array, integer
-from cfund.nn._losses import Loss
+from cfund._checks import integer
 from cfund.nn._module import Module
 from cfund.nn._train.batches import Batch, Data
+from cfund.nn._train.engine import Buffers, buffer_reader
 from cfund.nn._train.gradients import (
     NonFiniteError,
     as_gradients,
@@ -21,11 +21,13 @@ from cfund.nn._train.gradients import (
     positive,
 )
 from cfund.nn._train.interrupts import Uninterrupted
-from cfund.nn._train.metrics import Metric
+from cfund.nn._train.metrics import Metrics, by_name
 from cfund.nn._train.optimizers import Optimizer
-from cfund.nn._train.parallel import Alone
-from cfund.nn._train.passes import Means, Piece, Walker
+from cfund.nn._train.outputs import Runner
+from cfund.nn._train.parallel import Ranks
 from cfund.nn._train.progress import Bar
+from cfund.nn._train.scores import Objective, Scoring, Tally, size_of
+from cfund.nn._train.shares import Share, Windows, in_one_piece
 
 
 class Scorer:
@@ -34,16 +36,17 @@ class Scorer:
     def __init__(
         self,
         model: Module,
-        loss: Loss,
-        metrics: Mapping[str, Metric],
+        loss: Callable[..., Any],
+        metrics: Metrics,
         truncate: int | None,
-        ranks: Alone,
+        ranks: Ranks,
     ) -> None:
-        if not callable(loss):
-            raise TypeError(f"loss must be a function such as nn.cross_entropy, got {loss!r}")
-        self.model, self.loss, self.metrics, self.ranks = model, loss, metrics, ranks
-        self.truncate = None if truncate is None else integer(truncate, "truncate")
-        self.walker = Walker(model, self.truncate, ranks)
+        self.model, self.loss, self.ranks = model, Objective(loss), ranks
+        self.metrics = {name: Scoring(metric) for name, metric in by_name(metrics, loss).items()}
+        self._runner = Runner(model, first_only=self.loss.is_built_in)
+        self._windows = None
+        if truncate is not None:
+            self._windows = Windows(self._runner, integer(truncate, "truncate"))
 
     def batches(self, data: Data, shuffle: np.random.Generator | None = None) -> Iterator[Batch]:
         """Yield one pass over `data`, in step with the other ranks."""
@@ -55,19 +58,30 @@ class Scorer:
         yield from itertools.chain([first], batches)
         self.ranks.end_pass()
 
-    def score(self, data: Data, prefix: str = "") -> dict[str, float]:
-        """Return the means over `data`, by inference."""
-        means = Means(self.loss, self.metrics)
+    def shares(self, batch: Batch, **options: Any) -> Iterator[Share | None]:
+        """Yield this rank's share of each update. `options` are those of `engine.forward`."""
+        mine = self.ranks.rows_of(batch)
+        if self._windows is None:
+            yield in_one_piece(self._runner, batch, mine, **options)
+        else:
+            yield from self._windows.shares(batch, mine, **options)
+
+    def score(
+        self, data: Data, prefix: str = "", noise: np.random.Generator | None = None
+    ) -> dict[str, float]:
+        """Return the scores over `data`, by inference, with random draws from `noise`."""
+        tally = Tally(self.loss, self.metrics)
         for batch in self.batches(data):
-            for piece in self.walker.pieces(batch):
-                output, target, _ = self.ranks.join(piece and piece.scored)
-                if output.size:
-                    means.add(output, target)
-        return means.result(prefix)
+            for share in self.shares(batch, rng=noise):
+                pair = self.ranks.gather(share and share.pair)
+                if size_of(pair):
+                    tally.add(pair)
+            tally.end_batch()
+        return tally.result(prefix)
 
 
 class Trainer:
-    """Updates a model batch by batch. Whatever stops it, the model is as a whole step left it."""
+    """Updates a model batch by batch. Whatever stops it, the model is as an update left it."""
 
     def __init__(self, scorer: Scorer, optimizer: Optimizer, clip_norm: float | None) -> None:
         self.scorer, self.model, self.ranks = scorer, scorer.model, scorer.ranks
@@ -82,8 +96,9 @@ class Trainer:
             raise ValueError("model has no parameters to train: it has none, or all are frozen")
         self.optimizer = optimizer
         self.clip_norm = None if clip_norm is None else positive(clip_norm, "clip_norm")
-        self.steps = getattr(optimizer, "steps", 0)
-        self._statistics: list[tuple[Module, str, Array]] = []
+        self._updates = getattr(optimizer, "steps", 0)
+        self._read_buffers = buffer_reader(self.model)
+        self._buffers: Buffers = []  # As the last update left them.
 
     def epoch(
         self,
@@ -93,29 +108,31 @@ class Trainer:
         noise: np.random.Generator | None,
         bar: Bar,
     ) -> dict[str, float]:
-        """Train on one pass over `data`, with dropout from `noise`, and return the mean scores."""
-        means = Means(self.scorer.loss, self.scorer.metrics)
-        modules = self.model.named_modules().values()
-        self._statistics = [(m, name, m._arrays[name]) for m in modules for name in m._buffers]
-        self.steps = getattr(self.optimizer, "steps", self.steps)
-        options: dict[str, Any] = {"record": True, "training": True, "rng": noise}
+        """Train on one pass over `data`, with random draws from `noise`, and return the scores."""
+        tally = Tally(self.scorer.loss, self.scorer.metrics)
+        self._read_buffers = buffer_reader(self.model)  # A callback may have swapped a layer.
+        self._buffers = self._read_buffers()
+        self._updates = getattr(self.optimizer, "steps", self._updates)
         try:
             for index, batch in enumerate(self.scorer.batches(data, shuffle), 1):
-                for piece in self.scorer.walker.pieces(batch, **options):
-                    self._step(piece, means, f"epoch {number}, batch {index}")
-                    del piece  # Or its activations would outlast the next forward pass.
+                for share in self.scorer.shares(batch, training=True, rng=noise):
+                    self._update(share, tally, number, index)
+                    del share  # Or its activations would outlast the next forward pass.
+                tally.end_batch()
                 bar.advance()
         except BaseException:
-            self._undo_statistics()
+            self._restore_buffers()
             raise
-        return means.result()
+        return tally.result()
 
-    def _step(self, piece: Piece | None, means: Means, place: str) -> None:
-        output, target, own = self.ranks.join(piece and piece.scored)
-        if not output.size:
+    def _update(self, share: Share | None, tally: Tally, epoch: int, batch: int) -> None:
+        pair = self.ranks.gather(share and share.pair)
+        if not size_of(pair):
             return
-        value, dy = means.add(output, target)
-        grads = piece.gradients(dy[own]) if piece and math.isfinite(value) else None
+        value, seeds = tally.add(pair, needs_gradient=True)
+        grads = None
+        if share and math.isfinite(value):
+            grads = share.backward(self.ranks.own_rows(seeds, share.pair))
         value, grads = self.ranks.total(value, grads)
         try:
             if not math.isfinite(value):
@@ -126,22 +143,22 @@ class Trainer:
                 finite_norm(as_gradients(grads))
             with Uninterrupted():
                 self.optimizer.step(grads)
-                self.steps += 1
-                self._statistics = [(m, name, m._arrays[name]) for m, name, _ in self._statistics]
+                self._updates += 1
+                self._buffers = self._read_buffers()
         except NonFiniteError as error:
-            self._undo_statistics()
-            self.ranks.take_first_state(statistics_only=True)
-            self._statistics = []
+            self._restore_buffers()
+            self.ranks.take_first_state(buffers_only=True)
+            self._buffers = []
             raise self.ranks.together(
                 NonFiniteError(
-                    f"training has stopped at step {self.steps + 1} ({place}), since {error}. The "
-                    "model is as it was before that step. Look for NaN in the data, or try a lower "
-                    "lr or clip_norm="
+                    f"training has stopped at step {self._updates + 1} (epoch {epoch}, batch "
+                    f"{batch}), since {error}. The model is as it was before that step. Look for "
+                    "NaN in the data, or try a lower lr or clip_norm="
                 )
             ) from None
 
-    def _undo_statistics(self) -> None:
-        """Take back what the forward pass of an unfinished step did to the running statistics."""
+    def _restore_buffers(self) -> None:
+        """Take back what the forward pass of an unfinished update did to the buffers."""
         with Uninterrupted():
-            for module, name, array in self._statistics:
+            for module, name, array in self._buffers:
                 setattr(module, name, array)

@@ -1,0 +1,159 @@
+"""All that training asks of the engine. No other file here knows how a model is traced."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from cfund._checks import Array
+from cfund.nn._layer import Layer, SequenceLayer, Time
+from cfund.nn._layers.conv import _Convolution
+from cfund.nn._layers.normalization import _BatchNorm
+from cfund.nn._module import Module
+from cfund.nn._run import Carry
+from cfund.nn._steps import check_lengths as check_lengths
+from cfund.nn._stream import find_time_axis as find_time_axis
+from cfund.nn._trace import trace
+from cfund.nn._trees import leaves, map_leaves
+
+Tree: TypeAlias = Any  # An array, or tuples and dicts of them.
+Grads: TypeAlias = dict[str, Array]
+Seeds: TypeAlias = Sequence[Array | None]  # The gradient of each leaf of a tree. None is zero.
+Buffers: TypeAlias = list[tuple[Module, str, Array]]
+
+
+@dataclass(slots=True)
+class Tagged:
+    """An output or a target, with the axes that hold its samples and its time steps."""
+
+    array: Any
+    sample_axis: int | None = 0  # None for what belongs to the whole batch, such as a penalty.
+    time_axis: int | None = None  # Known only with lengths, or in a stream.
+    lengths: Array | None = None
+
+
+class Forward(NamedTuple):
+    """The result of `forward`."""
+
+    output: Tree  # Of `Tagged`. The sample axis is 0 wherever the engine knows no better.
+    backward: Callable[[Seeds], Grads]  # In training only. It may be called more than once.
+
+
+def forward(
+    model: Module,
+    inputs: tuple[Tree, ...],
+    lengths: Array | None,
+    *,
+    training: bool = False,
+    rng: np.random.Generator | None = None,
+    stream: Carry | None = None,
+) -> Forward:
+    """Run `model` on one batch, or with `stream` on its next window of time."""
+    kwargs = {} if lengths is None else {"lengths": lengths}
+    output, backward, all_steps = trace(
+        model,
+        inputs,
+        kwargs,
+        record=training,
+        training=training,
+        need_dx=False,
+        rng=rng,
+        carry=stream,
+    )
+    tagged = [
+        Tagged(array, steps.batch or 0, steps.axis, steps.lengths) if steps else Tagged(array)
+        for array, steps in zip(leaves(output), all_steps, strict=True)
+    ]
+    return Forward(nested_as(output, tagged), lambda seeds: backward(nested_as(output, seeds))[1])
+
+
+def nested_as(tree: Tree, items: Sequence[Any]) -> Tree:
+    """Return `items` in place of the leaves of `tree`."""
+    unused = iter(items)
+    return map_leaves(lambda _: next(unused), tree)
+
+
+def new_stream(time_axis: int) -> Carry:
+    """Return the state in which a model starts on a sequence."""
+    return Carry(time_axis)
+
+
+def keeps_length(model: Module, length: int) -> bool:
+    """Tell whether a model that streams is known to give `length` time steps for as many."""
+    layers = [layer for layer in model.named_modules().values() if isinstance(layer, Layer)]
+    windowed = [layer for layer in layers if layer._time is Time.WINDOWS]
+    return all(layer._output_length(length) == length for layer in windowed)
+
+
+def buffers(model: Module) -> dict[str, Array]:
+    """Return the buffers of `model`, under their keys in its state dict."""
+    return {
+        f"{prefix}.{name}" if prefix else name: module._arrays[name]
+        for prefix, module in model.named_modules().items()
+        for name in module._buffers
+    }
+
+
+def buffer_reader(model: Module) -> Callable[[], Buffers]:
+    """Return a quick function that lists each buffer's module, attribute and present value."""
+    modules = model.named_modules().values()
+    places = [(module, name) for module in modules for name in module._buffers]
+    return lambda: [(module, name, module._arrays[name]) for module, name in places]
+
+
+def check_model(model: Module) -> None:
+    """Refuse a model that would not take axis 0 for the samples."""
+    if not isinstance(model, Module):
+        raise TypeError(f"model must be a Module, got {type(model).__name__}")
+    for name, layer in model.named_modules().items():
+        if isinstance(layer, SequenceLayer) and not layer.batch_first:
+            raise ValueError(
+                f"samples lie on axis 0, where {layer!r}{name and f' (layer {name})'} takes time; "
+                "build it with batch_first=True"
+            )
+
+
+# Gives the inputs and the lengths of the first so many rows of a batch, or with None of all.
+FirstRows: TypeAlias = Callable[[int | None], tuple[tuple[Tree, ...], Array | None]]
+
+
+def unbatched_layer(model: Module, first_rows: FirstRows) -> Module | None:
+    """Return a layer that would take the batch for one sample, with axis 0 as time or channels."""
+
+    def unbatched_ndim(layer: Module) -> int | None:
+        if isinstance(layer, _Convolution):
+            return layer._rank + 1
+        return 2 if isinstance(layer, SequenceLayer) else None
+
+    if not any(map(unbatched_ndim, model.named_modules().values())):
+        return None
+    # One row is enough, unless a layer wants as many channels as the batch has rows.
+    calls = _layer_inputs(model, first_rows, (1, None))
+    return next((layer for layer, shape in calls if len(shape) == unbatched_ndim(layer)), None)
+
+
+def needs_two_rows(model: Module, first_rows: FirstRows) -> bool:
+    """Tell whether one row alone would leave a BatchNorm that trains no variance to measure."""
+    modules = model.named_modules().values()
+    norms = [layer for layer in modules if isinstance(layer, _BatchNorm) and not layer.frozen]
+    calls = _layer_inputs(model, first_rows, (2,)) if norms else []
+    return any(layer in norms and math.prod(shape[2:]) == 1 for layer, shape in calls)
+
+
+def _layer_inputs(
+    model: Module, first_rows: FirstRows, counts: Sequence[int | None]
+) -> list[tuple[Module, tuple[int, ...]]]:
+    """List each layer's input shape, trying each count of rows until the model takes one."""
+    calls: list[tuple[Module, tuple[int, ...]]] = []
+    for count in counts:
+        inputs, lengths = first_rows(count)
+        kwargs = {} if lengths is None else {"lengths": lengths}
+        with contextlib.suppress(ValueError):  # The real pass will report it.
+            trace(model, inputs, kwargs, observe=lambda m, shape, _: calls.append((m, shape)))
+            break
+    return calls
