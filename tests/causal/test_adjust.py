@@ -107,7 +107,7 @@ def test_an_outcome_of_no_and_yes_counts_the_yeses(no, yes):
     assert adjust(table).adjusted["new"] == pytest.approx(0.7)
     assert f"Rate of cured={yes!r}" in repr(adjust(table))
     assert adjust(table, positive=no).adjusted["new"] == pytest.approx(0.3)
-    with pytest.raises(ValueError, match="positive must be a value of 'cured'"):
+    with pytest.raises(ValueError, match="positive must be a value of column 'cured'"):
         adjust(table, positive="cured")
 
 

@@ -1,6 +1,7 @@
 import networkx as nx
 import pytest
 
+from cfund import bayes
 from cfund.causal import Graph
 
 WEB_TOOL = """dag {
@@ -42,6 +43,8 @@ def test_text_as_the_web_tool_saves_it():
         "Z -> {X Y}\r\nX -> Y\r\n",
         "Z -> {X -> Y}",
         "{Z, X} -> Y, Z → X",
+        'dag { graph [bb="0,0,1,1"] Z -> {X -> Y} }',
+        "strict digraph { node [shape=box]; edge [color=red]; Z -> {X -> Y} }",
         "\ufeffdag{Z->X->Y;Z->Y;Z->Y;}",
         'digraph G {\n  rankdir=LR  // layout\n  "Z" -> X -> Y [color=red]  # why\n  Z -> Y\n}',
     ],
@@ -106,3 +109,41 @@ def test_read(tmp_path):
     with pytest.raises(ValueError, match="encoding="):
         Graph.read(path)
     assert contents(Graph.read(path, encoding="latin-1")) == contents(Graph(WEB_TOOL))
+
+
+def test_a_mark_counts_whatever_its_value_as_in_dagitty():
+    assert Graph("U [latent=0]; V [latent=1]").marked("latent") == ("U", "V")
+
+
+def test_a_variable_may_be_named_graph():
+    assert Graph("graph [exposure]; graph -> y").marked("exposure") == ("graph",)
+
+
+@pytest.mark.parametrize(
+    ("name", "written"),
+    [
+        (r"a\b", r'"a\b"'),
+        (r"a\\b", r'"a\\b"'),
+        (r"a\"b", r'"a\\"b"'),
+        ("a\\", '"a\\\\\n"'),
+    ],
+)
+def test_backslashes_are_written_and_read_as_dagitty_does(name, written):
+    graph = Graph(nx.DiGraph([(name, "y")]))
+    assert f"{written} -> y" in str(graph)
+    for text in (f"{written} -> y", str(graph)):
+        assert Graph(text).nodes == (name, "y")
+    assert eval(repr(graph)).nodes == (name, "y")
+
+
+def test_a_file_of_version_1_has_each_backslash_twice():
+    lines = ["dag {", r'"a\\b" [exposure]', r'"c\\"', r'"a\\b" -> "c\\"', "}"]
+    assert Graph("\n".join(lines)).edges == (("a\\b", "c\\"),)
+
+
+def test_a_bayesian_network_is_a_graph():
+    table = {"rain": [0, 1], "wet": [0, 1], "alone": [0, 1]}
+    network = bayes.Network.fit(table, {"rain": [], "wet": ["rain"], "alone": []})
+    assert contents(Graph(network, latent="rain")) == contents(
+        Graph("rain -> wet; alone; rain [latent]")
+    )

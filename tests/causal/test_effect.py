@@ -245,7 +245,9 @@ def test_missing_cells_are_dropped_only_on_request():
 
 def test_a_graph_chooses_among_the_columns_or_checks_the_choice():
     table = TABLE | {"m": TABLE["y"] + TABLE["t"]}
-    graph = causal.Graph("site -> {t y}; t <- x -> unrecorded -> y; t -> m -> y")
+    graph = causal.Graph(
+        "site -> {t y}; t <- x -> unrecorded -> y; t -> m -> y", latent="unrecorded"
+    )
     result = effect(table, None, graph=graph)
     assert result.confounders == ("site", "x")
     assert result.estimate == pytest.approx(effect().estimate)
@@ -255,10 +257,10 @@ def test_a_graph_chooses_among_the_columns_or_checks_the_choice():
     with pytest.raises(ValueError, match="t <- site -> y stays open"):
         effect(table, ["x"], graph=graph)
     assert "No adjustment is needed" in repr(effect(table, None, graph="x -> t -> y"))
-    with pytest.raises(causal.NoAdjustmentSetError, match=r"no column for 'u'.*yet it is identi"):
-        effect(table, None, graph="u -> {t y}; t -> m -> y")
-    with pytest.raises(causal.NotIdentifiableError, match="no column for 'X'"):
-        effect(table, None, graph="X -> {t -> y}")
+    with pytest.raises(causal.NoAdjustmentSetError, match="yet it is identified"):
+        effect(table, None, graph="u -> {t y}; t -> m -> y", unmeasured="u")
+    with pytest.raises(causal.NotIdentifiableError, match="has an instrument, x"):
+        effect(table, None, graph="X -> {t -> y}; x -> t; X [latent]")
 
 
 class TestLearners:

@@ -154,3 +154,29 @@ def test_published_diagrams(shared):
         graph = Graph.read(shared / "graphs" / name)
         assert graph.marked("exposure") == (entry["exposure"],)
         assert sorted(map(sorted, graph.adjustment_sets())) == sorted(entry["minimal_sets"]), name
+
+
+def test_instruments_are_those_that_give_the_effect_in_a_linear_model():
+    rng, found = np.random.default_rng(0), 0
+    for _ in range(60):
+        dag = random_dag(rng, 6, 0.4)
+        dag.add_edges_from([("v3", "v5"), ("u", "v3"), ("u", "v5")])
+        nodes = list(dag)
+        x, y = nodes.index("v3"), nodes.index("v5")
+        direct = nx.to_numpy_array(dag).T * rng.uniform(0.5, 1.5, (7, 7))
+        total = np.linalg.inv(np.eye(7) - direct)
+        before = set(nodes) - {"u", "v3"} - nx.descendants(dag, "v3")
+
+        def works(node, given, total=total, nodes=nodes, x=x, y=y):
+            used = [nodes.index(each) for each in (node, *given)]
+            slopes = np.linalg.lstsq(total[used].T, total[[x, y]].T)[0][0]
+            return abs(slopes[0]) > 1e-9 and np.isclose(slopes[1] / slopes[0], total[y, x])
+
+        instruments = Graph(dag, latent="u").instruments("v3", "v5")
+        assert all(works(*each) for each in instruments)
+        # Adjusting for a collider can make more, but those are weak and are not offered.
+        causes = nx.ancestors(dag, "v5") & before
+        expected = {z for z in causes if any(works(z, w) for w in subsets(causes - {z}))}
+        assert expected <= {each.node for each in instruments}
+        found += len(expected)
+    assert found > 20

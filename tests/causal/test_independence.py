@@ -62,7 +62,7 @@ def test_holm_adjustment():
 
 def test_nothing_to_test():
     x = np.random.default_rng(0).normal(size=100)
-    assert "none can be tested" in repr(CHAIN.test({"A": x, "C": x}))
+    assert "none can be tested" in repr(CHAIN.test({"A": x, "C": x}, unmeasured="B"))
     assert "untestable" in repr(CHAIN.test({"A": 2 * x, "B": x, "C": np.sin(x)}))
-    with pytest.raises(ValueError, match="two or more"):
+    with pytest.raises(ValueError, match="'A' resembles the column 'a'"):
         CHAIN.test({"a": x, "b": x})

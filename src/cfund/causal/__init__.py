@@ -7,7 +7,7 @@ from cfund.causal._effects.result import Effect
 from cfund.causal._errors import NoAdjustmentSetError, NotIdentifiableError, PositivityError
 from cfund.causal._graphs.backdoor import Objection
 from cfund.causal._graphs.estimand import Estimand
-from cfund.causal._graphs.graph import Graph
+from cfund.causal._graphs.graph import Graph, Instrument
 from cfund.causal._graphs.independence import Independence, IndependenceTest, IndependenceTests
 from cfund.causal._report import Estimate
 
@@ -20,6 +20,7 @@ __all__ = [
     "Independence",
     "IndependenceTest",
     "IndependenceTests",
+    "Instrument",
     "LabelAdjustment",
     "NoAdjustmentSetError",
     "NotIdentifiableError",

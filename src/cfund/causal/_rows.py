@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from copy import copy
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from cfund._checks import Array, one_of
-from cfund._tables import Categories, Column, Table, is_missing, listing
+from cfund._labels import indicator, own_labels, refuse_gap_words, refuse_measurements, the_yes
+from cfund._tables import Categories, Column, Table, listing
 
 Node: TypeAlias = Hashable  # A column's name, and a graph's node.
 Variable: TypeAlias = Array | Categories
@@ -16,7 +19,6 @@ Variable: TypeAlias = Array | Categories
 _FEW_VALUES = 10
 _SAMPLE = 256
 _LARGEST = 1e50  # Between this and its inverse, fourth powers neither overflow nor vanish.
-_NO_YES = ((0, 1), ("0", "1"), ("no", "yes"), ("n", "y"), ("false", "true"))
 
 
 def name_list(value: Any, argument: str) -> list[Any]:
@@ -49,7 +51,7 @@ def pair_list(value: Any, argument: str) -> list[tuple[Any, Any]]:
 def column_names(table: Table, value: Any, argument: str) -> list[Any]:
     """Return `name_list`, each of which must be a column of `table`."""
     names = name_list(value, argument)
-    if unknown := [name for name in names if not is_among(name, table.names)]:
+    if unknown := [name for name in names if name not in table]:
         raise ValueError(
             f"{argument} names {listing(unknown)}, but table has no such column; "
             f"it has {listing(table.names)}"
@@ -65,20 +67,6 @@ def describe(values: Mapping[Any, Any]) -> str:
 def percent(share: float) -> str:
     """Return a share as a percentage that is never rounded to nothing."""
     return f"{share:.1%}" if share >= 0.0005 else "<0.1%"
-
-
-def plain(label: Any) -> Any:
-    """Return text without its capitals and padding, and any other label as it is."""
-    return label.strip().lower() if isinstance(label, str) else label
-
-
-def the_yes(labels: Sequence[Any]) -> Any:
-    """Return the label that means yes, if `labels` are one yes and one no; otherwise None."""
-    words = [plain(label) for label in labels]
-    for no, yes in _NO_YES:
-        if len(words) == 2 and set(words) == {no, yes}:
-            return labels[words.index(yes)]
-    return None
 
 
 def key_of(values: Sequence[Any]) -> Any:
@@ -106,7 +94,7 @@ class Rows:
         if self.all_weights is not None and (most := self.all_weights.max(initial=0)) > _LARGEST:
             raise ValueError(f"weights must be at most {_LARGEST:g}, got {most:g}")
         counted = np.ones(len(table), bool) if self.all_weights is None else self.all_weights > 0
-        self._coded = {n: table[n].categories() for n in names if not table[n].is_numeric}
+        self._coded = {n: own_labels(table[n]) for n in names if not table[n].is_numeric}
         self.incomplete = np.zeros(len(table), bool)
         gaps = []
         for name in names:
@@ -141,9 +129,12 @@ class Rows:
             raise ValueError("weights must be whole counts, since this needs the number of cases")
         return np.ones(len(self)) if (weights := self.weights) is None else weights
 
-    def narrow(self, keep: Array) -> None:
-        """Go on with only those of the rows in use that `keep` marks."""
-        self.kept[self.kept.copy()] = keep
+    def subset(self, keep: Array) -> Rows:
+        """Return those of the rows in use that `keep` marks."""
+        rows = copy(self)
+        rows.kept = self.kept.copy()
+        rows.kept[self.kept] = keep
+        return rows
 
     def numbers(self, name: Node) -> Array:
         """Return a column as finite float64."""
@@ -164,14 +155,39 @@ class Rows:
         codes, present = _renumber(codes[self.kept], len(labels))
         return Categories(codes, tuple(labels[index] for index in present))
 
+    def levels(self, name: Node) -> Categories:
+        """Return the `categories` of a treatment, among which a gap must not pass for a label."""
+        found = self.categories(name)
+        refuse_gap_words(self.table[name], found.labels)
+        return found
+
     def variable(self, name: Node, categorical: Sequence[Node]) -> Variable:
         """Return a column as numbers, unless its type or `categorical` makes it categories."""
         coded = name in categorical or name in self._coded
         return self.categories(name) if coded else self.numbers(name)
 
+    def refuse_measurements(self, names: Iterable[Node]) -> None:
+        """Refuse dates, and numbers stored as text, which would be a category for each value."""
+        for name in names:
+            if name in self._coded:
+                labels = self.categories(name).labels
+                refuse_measurements(self.table[name], labels, "convert it to numbers")
+
+    @contextmanager
+    def blaming_measurements(self, names: Iterable[Node]) -> Iterator[None]:
+        """If the block fails, name first any such column: it is the likely cause."""
+        try:
+            yield
+        except ValueError:
+            try:
+                self.refuse_measurements(names)
+            except ValueError as cause:
+                raise cause from None
+            raise
+
     def text_labels(self, name: Node) -> tuple[str, ...]:
         """Return the labels of a column of text, and none for any other column."""
-        labels = self.categories(name).labels if name in self._coded else ()
+        labels = self.levels(name).labels if name in self._coded else ()
         return labels if all(isinstance(label, str) for label in labels) else ()
 
     def counted_label(self, name: Node, positive: Any) -> Any:
@@ -181,12 +197,7 @@ class Rows:
     def outcome(self, name: Node, positive: Any) -> Array:
         """Return an outcome as numbers, or as 1 at its `counted_label` and 0 elsewhere."""
         if (positive := self.counted_label(name, positive)) is not None:
-            codes, labels = self._all_categories(name)
-            if not is_among(positive, labels):
-                raise ValueError(
-                    f"positive must be a value of {name!r} ({listing(labels)}), got {positive!r}"
-                )
-            return np.array(self._select(codes) == labels.index(positive), np.float64)
+            return self._select(indicator(self.table[name], positive))
         try:
             return self.numbers(name)
         except TypeError:
@@ -210,11 +221,6 @@ class Rows:
 
     def _select(self, values: Array) -> Array:
         return values if self.kept.all() else values[self.kept]
-
-
-def is_among(value: Any, labels: Sequence[Any]) -> bool:
-    """Return whether `value` is one of `labels`, which an array or a missing value never is."""
-    return isinstance(value, Hashable) and not is_missing(value) and value in labels
 
 
 def is_binary(values: Array) -> bool:

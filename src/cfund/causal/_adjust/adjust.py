@@ -7,7 +7,8 @@ from typing import Any
 from cfund._tables import Table
 from cfund.causal._adjust.result import Adjustment, LabelAdjustment
 from cfund.causal._adjust.strata import Strata
-from cfund.causal._graphs.graph import Graph, choose_confounders
+from cfund.causal._graphs.graph import Graph
+from cfund.causal._graphs.question import Question
 from cfund.causal._report import fraction, subject
 from cfund.causal._rows import Node, Rows
 
@@ -21,6 +22,7 @@ def adjust(
     confounders: Any = None,
     *,
     graph: Graph | str | None = None,
+    unmeasured: Any = None,
     weights: Any = None,
     positive: Any = None,
     missing: str = "raise",
@@ -37,6 +39,8 @@ def adjust(
         Columns whose combinations of values are the strata.
     graph : Graph or str, optional
         Chooses the confounders or, if they are given, checks them.
+    unmeasured : names, optional
+        Nodes of `graph` that have no column, besides those that it marks latent.
     weights : str or array, optional
         How many cases each row stands for. Fractions give the same means, but no intervals.
     positive : optional
@@ -70,9 +74,11 @@ def adjust(
     """
     level = fraction(level, "level")
     data = Table(table)
-    names = choose_confounders(data, treatment, outcome, confounders, graph)
+    names = Question(data, treatment, outcome, graph, unmeasured).adjustment(confounders)
     rows = Rows(data, [treatment, outcome, *names], weights=weights, missing=missing)
-    strata, dropped = Strata(rows, treatment, names), rows.dropped(treatment)
+    with rows.blaming_measurements(names):
+        strata = Strata(rows, treatment, names)
+    dropped = rows.dropped(treatment)
 
     def adjustment(label: Any) -> Adjustment:
         cells = strata.summarise(rows.outcome(outcome, label))

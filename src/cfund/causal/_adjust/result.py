@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cfund._checks import Array
+from cfund._labels import find
 from cfund._plotting import literal
 from cfund._tables import listing
 from cfund.causal._adjust.strata import Cells
@@ -25,7 +26,7 @@ from cfund.causal._report import (
     show,
     symmetric,
 )
-from cfund.causal._rows import describe, is_among, key_of, percent, values_at
+from cfund.causal._rows import describe, key_of, percent, values_at
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -92,9 +93,10 @@ class Adjustment:
     def difference(self, a: Any, b: Any) -> Estimate:
         """Return the adjusted mean under `a` less that under `b`: the effect of `a` against `b`."""
         levels = self._cells.levels
-        if not (is_among(a, levels) and is_among(b, levels)) or a == b:
+        i, j = find(a, levels), find(b, levels)
+        if i is None or j is None or i == j:
             raise ValueError(f"a and b must be two of {listing(levels)}; got {a!r} and {b!r}")
-        i, j = levels.index(a), levels.index(b)
+        a, b = levels[i], levels[j]
         gaps = self._cells.mean[:, i] - self._cells.mean[:, j]
         variance = self._within[i] + self._within[j] + self._between(gaps)
         if self._cells.binary:  # Newcombe's interval, which keeps a width at rates of 0 and 1.

@@ -42,7 +42,7 @@ class Strata:
     """The rows by stratum and treatment. Every stratum must have every treatment."""
 
     def __init__(self, rows: Rows, treatment: Node, confounders: list[Node]) -> None:
-        arms = rows.categories(treatment)
+        arms = rows.levels(treatment)
         self._treatment, self._levels = treatment, arms.labels
         self._weights, self._whole = rows.weights, rows.has_counts
         if len(arms.labels) < 2:

@@ -8,25 +8,24 @@ from typing import Any
 import numpy as np
 
 from cfund._checks import Array, Seed, flag, generator, integer, one_of, real
+from cfund._labels import find, spelling, the_yes
 from cfund._tables import Categories, Table, listing
 from cfund.causal._effects.equations import arm_mean, weigh
 from cfund.causal._effects.overlap import Positivity, balance
 from cfund.causal._effects.result import Effect
 from cfund.causal._effects.study import Models, Sample
 from cfund.causal._errors import PositivityError
-from cfund.causal._graphs.graph import Graph, choose_confounders
+from cfund.causal._graphs.graph import Graph
+from cfund.causal._graphs.question import Question
 from cfund.causal._report import Estimate, fraction, symmetric
 from cfund.causal._rows import (
     Node,
     Rows,
     Variable,
     column_names,
-    is_among,
     is_binary,
     name_list,
     pair_list,
-    plain,
-    the_yes,
 )
 
 _CONTROLS = ("control", "placebo", "untreated", "unexposed")
@@ -39,6 +38,7 @@ def effect(
     confounders: Any = None,
     *,
     graph: Graph | str | None = None,
+    unmeasured: Any = None,
     categorical: Any = None,
     squares: Any = None,
     interactions: Iterable[Sequence[Node]] = (),
@@ -68,6 +68,8 @@ def effect(
     graph : Graph or str, optional
         Chooses the confounders among the nodes that have a column or, if they are given, checks
         them.
+    unmeasured : names, optional
+        Nodes of `graph` that have no column, besides those that it marks latent.
     categorical : names, optional
         Confounders whose numbers are codes. Text, boolean and categorical columns need no mention.
     squares : names, optional
@@ -129,7 +131,7 @@ def effect(
     models.check(method)
 
     data = Table(table)
-    names = choose_confounders(data, treatment, outcome, confounders, graph)
+    names = Question(data, treatment, outcome, graph, unmeasured).adjustment(confounders)
     categorical = column_names(data, categorical, "categorical")
     unused = [name for name in categorical if name not in (treatment, outcome, *names)]
     if unused and confounders is not None:
@@ -151,7 +153,7 @@ def effect(
     if trim is not None:
         keep = _within(study, real(trim, "trim", 0, 0.5), target)
         trimmed = dict(zip(labels, study.by_arm(~keep), strict=True))
-        rows.narrow(keep)
+        rows = rows.subset(keep)
         study = sample()
     y = rows.outcome(outcome, positive)
     if outcome in categorical and not is_binary(y):
@@ -224,9 +226,9 @@ def _arm_labels(rows: Rows, treatment: Node, treated: Any) -> tuple[Any, Any]:
             f"({listing(labels)}); for more levels use causal.adjust, or compare two at a time"
         )
     if treated is None:
-        others = [label for label in labels if plain(label) not in _CONTROLS]
+        others = [label for label in labels if spelling(label) not in _CONTROLS]
         treated = others[0] if len(others) == 1 else the_yes(labels)
-    if not is_among(treated, labels):
+    if (index := find(treated, labels)) is None:
         raise ValueError(
             f"treated= must say which value of {treatment!r} is the treatment: "
             f"{labels[0]!r} or {labels[1]!r}; got {treated!r}"
@@ -235,7 +237,6 @@ def _arm_labels(rows: Rows, treatment: Node, treated: Any) -> tuple[Any, Any]:
         raise ValueError(
             f"only one row has {treatment}={labels[counts.argmin()]!r}; two are needed"
         )
-    index = labels.index(treated)
     return labels[1 - index], labels[index]
 
 

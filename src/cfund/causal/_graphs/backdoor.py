@@ -90,6 +90,25 @@ class BackDoor:
                 self.noncausal, self.outcomes, self.treatments, allowed, required
             )
 
+    def instrument_conditions(
+        self, instruments: Sequence[Node], among: Collection[Node], required: Collection[Node] = ()
+    ) -> frozenset[Node] | None:
+        """Return a set, from `among` and with `required`, that makes `instruments` valid; or None.
+
+        If any minimal set does, the one nearest to the outcomes does (van der Zander, Textor and
+        Liśkiewicz 2015).
+        """
+        affected = descendants(self.dag, self.treatments)
+        if not affected.isdisjoint([*instruments, *required]):
+            return None
+        allowed = set(among).difference(affected, instruments, self.outcomes)
+        separators = minimal_separators(
+            self.noncausal, self.outcomes, instruments, allowed, required
+        )
+        given = next(separators, None)
+        relevant = given is not None and open_path(self.dag, instruments, self.treatments, given)
+        return given if relevant else None
+
     def _from_treatment(self, node: Node) -> list[Node]:
         return list(nx.multi_source_dijkstra(self.dag, self.treatments, node)[1])
 

@@ -2,9 +2,11 @@
 
 ::
 
-    diagram   = [kind [name]] "{" statement* "}" | statement*
+    diagram   = ["strict"] [kind [name]] "{" statement* "}" | statement*
     statement = name "=" value | operand (arrow operand)* ["[" attribute* "]"]
     operand   = name | "{" statement* "}"
+
+In quotes, a backslash stands for itself unless a quote or a line break follows it.
 """
 
 from __future__ import annotations
@@ -29,15 +31,20 @@ _ARROWS = {"->": "->", "→": "->", "<-": "<-", "←": "<-", "<->": "<->", "↔"
 _KINDS = ("dag", "digraph", "graph", "pdag", "mag", "pag")
 _DEEPEST = 100
 _BARE_NAME = r"[\w.]+"
-_TOKEN = re.compile(
-    rf"""(?P<gap>[\s;,\ufeff]+)
+_LAYOUT = ("graph", "node", "edge")  # As in graph [bb="0,0,1,1"], these are not variables.
+_ESCAPE = r'\\(?:(")|[\r\n]+)'
+_ESCAPE_IN_VERSION_1 = r'\\(["\\])'  # cfund 0.1.0 wrote each backslash twice.
+_TOKEN = rf"""(?P<gap>[\s;,\ufeff]+)
     |(?P<comment>(?:\#|//)[^\r\n]*)
-    |"(?P<quoted>(?:[^"\\\r\n]|\\.)*)"
+    |"(?P<quoted>(?:ESCAPE|[^"\r\n])*+)"
     |(?P<arrow>[<@]?-+[>@]|[<@]-+|--+|[→←↔])
     |(?P<name>(?:(?<==)|(?<==\ ))[\w.+-]+|{_BARE_NAME})  # A value may be a signed number.
     |(?P<symbol>[\[\]{{}}=])
-    |(?P<stray>.)""",
-    re.VERBOSE,
+    |(?P<stray>.)"""
+# What cfund 0.1.0 wrote: nodes with their marks, then arrows, one a line and with no positions.
+_OLD_NAME = rf'(?:{_BARE_NAME}|"(?:[^"\\\n]|\\["\\])*")'
+_VERSION_1 = re.compile(
+    rf"\ufeff?dag {{\r?\n(?:{_OLD_NAME}(?: \[[a-z,]+\]| <?-> {_OLD_NAME})?\r?\n)+}}\s*"
 )
 
 
@@ -52,25 +59,31 @@ class Diagram:
 
 def parse(text: str) -> Diagram:
     """Return the diagram that `text` describes, or name the line at fault."""
-    return _Parser(text).read()
+    return _Parser(text, _ESCAPE_IN_VERSION_1 if _VERSION_1.fullmatch(text) else _ESCAPE).read()
 
 
 def unparse(diagram: Diagram) -> str:
     """Return text that `parse` and DAGitty read as `diagram`."""
-    lines = []
+    body = "\n".join(statements(diagram))
+    heading = "dag{" if "\\" in body else "dag {"  # Without the space, it is not `_VERSION_1`.
+    return f"{heading}\n{body}\n}}"
+
+
+def statements(diagram: Diagram) -> Iterator[str]:
+    """Yield the text of each node, and then of each arrow."""
     for node, marks in diagram.marks.items():
         shown = ",".join(mark for mark in MARKS if mark in marks)
-        lines.append(_quote(node) + (f" [{shown}]" if shown else ""))
-    lines += [f"{_quote(a)} -> {_quote(b)}" for a, b in diagram.edges]
-    lines += [f"{_quote(a)} <-> {_quote(b)}" for a, b in diagram.bidirected]
-    return "\n".join(["dag {", *lines, "}"])
+        yield _quote(node) + (f" [{shown}]" if shown else "")
+    yield from (f"{_quote(a)} -> {_quote(b)}" for a, b in diagram.edges)
+    yield from (f"{_quote(a)} <-> {_quote(b)}" for a, b in diagram.bidirected)
 
 
 def _quote(node: Node) -> str:
     name = str(node)
     if re.fullmatch(_BARE_NAME, name, re.ASCII):
         return name
-    return '"' + re.sub(r'(["\\])', r"\\\1", name) + '"'
+    # An escaped line break keeps a last backslash from escaping the closing quote.
+    return '"' + name.replace('"', '\\"') + "\\\n" * name.endswith("\\") + '"'
 
 
 class _Token(NamedTuple):
@@ -81,21 +94,21 @@ class _Token(NamedTuple):
 
 
 class _Parser:
-    def __init__(self, text: str) -> None:
-        self.text = text
+    def __init__(self, text: str, escape: str) -> None:
+        self.text, self.escape = text, escape
         self.tokens = [*self.scan(), *[_Token("end", "", len(text.rstrip()))] * 3]
         self.place = 0
         self.diagram = Diagram()
 
     def scan(self) -> Iterator[_Token]:
         comma = False
-        for match in _TOKEN.finditer(self.text):
+        for match in re.finditer(_TOKEN.replace("ESCAPE", self.escape), self.text, re.VERBOSE):
             kind, offset = str(match.lastgroup), match.start()
             text = match[kind]
             if kind == "stray":
                 self.fail(offset, f"unexpected {text!r}; put a name with it in double quotes")
             elif kind == "quoted":
-                yield _Token("name", re.sub(r'\\(["\\])', r"\1", text), offset, comma)
+                yield _Token("name", re.sub(self.escape, r"\1", text), offset, comma)
             elif kind not in ("gap", "comment"):
                 yield _Token(text if kind == "symbol" else kind, text, offset, comma)
             comma = kind == "gap" and "," in text
@@ -117,12 +130,14 @@ class _Parser:
         return token
 
     def read(self) -> Diagram:
+        if self.peek().text.lower() == "strict" and self.peek(1).text.lower() in _KINDS:
+            self.place += 1
         first = self.peek()
         heading = 1 + (self.peek(1).kind == "name")
         if first.text.lower() in _KINDS and self.peek(heading).kind == "{":
             if first.text.lower() not in ("dag", "digraph"):
                 self.fail(first.offset, f"only a dag can be read, not a {first.text}")
-            self.place = heading
+            self.place += heading
             self.operand(0)
         else:
             self.statements(0)
@@ -137,6 +152,12 @@ class _Parser:
             if self.peek(1).kind == "=":  # Layout, such as bb="0,0,1,1".
                 self.attribute()
                 continue
+            if self.peek().text in _LAYOUT and self.peek(1).kind == "[":
+                place = self.place
+                self.place += 1
+                if not self.marks():
+                    continue
+                self.place = place  # Only a variable has marks.
             first, operands = self.peek(), [self.operand(depth)]
             while self.peek().kind == "arrow":
                 arrow = self.take("arrow")
@@ -191,7 +212,7 @@ class _Parser:
                     self.fail(key.offset, f"unknown mark {key.text!r}; use {', '.join(MARKS)}")
                 if key.text == "dir" and value != "forward":  # Graphviz would redraw the arrow.
                     self.fail(key.offset, f"instead of dir={value}, write ->, <- or <->")
-                if mark is not None and str(value).lower() not in ("0", "false", "no"):
+                if mark is not None:  # As in DAGitty, whatever its value: [latent=0] is latent.
                     marks.add(mark)
             self.take("]")
         return marks

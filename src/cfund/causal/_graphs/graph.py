@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Iterable, Iterator
+from difflib import get_close_matches
 from itertools import combinations
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import networkx as nx
 
 from cfund._checks import one_of
 from cfund._drawing import draw_dag
 from cfund._tables import Table, listing
-from cfund.causal._errors import NoAdjustmentSetError, NotIdentifiableError
+from cfund.causal._errors import NotIdentifiableError
 from cfund.causal._graphs import dagitty
 from cfund.causal._graphs.backdoor import BackDoor, Objection
 from cfund.causal._graphs.dagitty import Diagram, Edge
@@ -22,12 +23,33 @@ from cfund.causal._graphs.formula import Formula, Probability, marginalise, ment
 from cfund.causal._graphs.identify import identify
 from cfund.causal._graphs.independence import Independence, IndependenceTests, run_tests
 from cfund.causal._graphs.paths import HiddenCause, minimal_separators, open_path, spell
-from cfund.causal._rows import Node, column_names, name_list, pair_list
+from cfund.causal._rows import Node, name_list, pair_list
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _COLORS = {"exposure": "#bfe3b4", "outcome": "#b9d7f2", "adjusted": "#fbe7a8", "latent": "0.85"}
+
+
+@runtime_checkable
+class _Network(Protocol):
+    """What a graph needs of a `cfund.bayes.Network`."""
+
+    @property
+    def variables(self) -> Iterable[Node]: ...
+
+    @property
+    def edges(self) -> Iterable[Edge]: ...
+
+
+class Instrument(NamedTuple):
+    """A node that is tied to the outcome only through the treatment, given the nodes `given`."""
+
+    node: Node
+    given: tuple[Node, ...]
+
+    def __repr__(self) -> str:
+        return f"{self.node}" + f" given {', '.join(map(str, self.given))}" * bool(self.given)
 
 
 class Graph:
@@ -38,7 +60,7 @@ class Graph:
 
     Parameters
     ----------
-    source : str or networkx.DiGraph
+    source : str, networkx.DiGraph, cfund.bayes.Network or Graph
         DAGitty text, in which ``A <-> B`` is an unmeasured common cause and ``U [latent]`` an
         unmeasured node. In a DiGraph, the node attributes ``latent=True`` and ``observed="no"``
         mean the same.
@@ -59,7 +81,11 @@ class Graph:
     """
 
     def __init__(
-        self, source: str | nx.DiGraph, *, latent: Any = None, bidirected: Iterable[Edge] = ()
+        self,
+        source: str | nx.DiGraph | _Network | Graph,
+        *,
+        latent: Any = None,
+        bidirected: Iterable[Edge] = (),
     ) -> None:
         diagram = _as_diagram(source)
         if not diagram.marks:
@@ -116,10 +142,10 @@ class Graph:
 
     def __str__(self) -> str:
         """Return the graph as DAGitty text."""
-        return dagitty.unparse(Diagram(self._marks, list(self.edges), list(self.bidirected)))
+        return dagitty.unparse(self._diagram)
 
     def __repr__(self) -> str:
-        return f"Graph({'; '.join(str(self).splitlines()[1:-1])!r})"
+        return f"Graph({'; '.join(dagitty.statements(self._diagram))!r})"
 
     def to_networkx(self) -> nx.DiGraph:
         """Return a new DiGraph, with marks as node attributes and ``graph["bidirected"]``."""
@@ -223,6 +249,28 @@ class Graph:
         variables = tuple(node for node in self._marks if node in used)
         return Estimand(tuple(treatments), tuple(outcomes), kind, chosen, variables, formula)
 
+    def instruments(
+        self, treatment: Any = None, outcome: Any = None, *, among: Any = None
+    ) -> list[Instrument]:
+        """Return the nodes that can be the `instrument` of `effect`, with what to adjust for.
+
+        `among` is as in `adjustment_sets`.
+
+        Examples
+        --------
+        >>> Graph("Z -> X -> Y; X <-> Y; Z <- W -> Y").instruments("X", "Y")
+        [Z given W]
+        """
+        treatments, outcomes = self._question(treatment, outcome)
+        paths, measured = BackDoor(self._dag, treatments, outcomes), self._measured(among)
+        return [
+            Instrument(node, tuple(each for each in self._marks if each in given))
+            for node in self._marks
+            if node in measured
+            and node not in outcomes
+            and (given := paths.instrument_conditions([node], measured)) is not None
+        ]
+
     def independencies(self, *, among: Any = None) -> Iterator[Independence]:
         """Yield one implied independence for each pair of measured nodes that can be separated.
 
@@ -245,16 +293,19 @@ class Graph:
         self,
         table: Any,
         *,
+        unmeasured: Any = None,
         categorical: Any = None,
         weights: Any = None,
         missing: str = "raise",
         alpha: float = 0.05,
     ) -> IndependenceTests:
-        """Test the implied independencies among the nodes that have a column in `table`.
+        """Test the implied independencies among the measured nodes, against `table`.
 
         Parameters
         ----------
         table : table
+        unmeasured : names, optional
+            Nodes that have no column, besides those marked latent.
         categorical : names, optional
             Columns whose numbers are codes. Those with at most 10 values need no mention.
         weights : str or array, optional
@@ -265,14 +316,7 @@ class Graph:
             The chance of rejecting anything, if the graph is right.
         """
         data = Table(table)
-        _refuse_split_names(self, data)
-        measured = [node for node in self._marks if node in data]
-        if len(measured) < 2:
-            raise ValueError(
-                f"table must have columns for two or more of the nodes {listing(self.nodes)}; "
-                f"it has {listing(data.names)}"
-            )
-        claims = list(self.independencies(among=measured))
+        claims = list(self._measured_by(data, unmeasured).independencies())
         return run_tests(claims, data, categorical, weights, missing, alpha)
 
     def plot(self, ax: Axes | None = None) -> Axes:
@@ -282,6 +326,25 @@ class Graph:
         return draw_dag(
             self.nodes, self.edges, bidirected=self.bidirected, colors=colors, notes=notes, ax=ax
         )
+
+    @property
+    def _diagram(self) -> Diagram:
+        marks = {node: set(marks) for node, marks in self._marks.items()}
+        return Diagram(marks, list(self.edges), list(self.bidirected))
+
+    def _measured_by(self, table: Table, unmeasured: Any) -> Graph:
+        """Return the graph with `unmeasured` latent. Each other node must be a column of `table`.
+
+        A misspelt node would otherwise pass for an unmeasured one, and break the paths through it.
+        """
+        graph = Graph(self, latent=self._nodes(unmeasured, "unmeasured"))
+        latent = graph.marked("latent")
+        if absent := [node for node in self._marks if node not in table and node not in latent]:
+            raise ValueError(
+                f"table has no column for the graph's {listing(absent)}{_hint(absent, table)}. If "
+                "a node was not measured, mark it [latent] in the graph or name it in unmeasured="
+            )
+        return graph
 
     def _nodes(self, value: Any, argument: str) -> list[Node]:
         is_node = isinstance(value, tuple) and any(value == node for node in self._marks)
@@ -328,10 +391,14 @@ class Graph:
 def _as_diagram(source: Any) -> Diagram:
     if isinstance(source, str):
         return dagitty.parse(source)
+    if isinstance(source, Graph):
+        return source._diagram
     if not isinstance(source, nx.DiGraph):
+        if isinstance(source, _Network):
+            return Diagram({node: set() for node in source.variables}, list(source.edges))
         raise TypeError(
-            "source must be DAGitty text or a networkx.DiGraph (for a file, use Graph.read), "
-            f"got {type(source).__name__}"
+            "source must be DAGitty text, a networkx.DiGraph or a bayes.Network (for a file, use "
+            f"Graph.read), got {type(source).__name__}"
         )
     diagram = Diagram({}, list(source.edges()), list(source.graph.get("bidirected", ())))
     for node, attributes in source.nodes(data=True):
@@ -342,58 +409,13 @@ def _as_diagram(source: Any) -> Diagram:
     return diagram
 
 
-def _refuse_split_names(graph: Graph, table: Table) -> None:
-    """Refuse a graph that lacks a column's name but has its words: its paths there are broken."""
-    nodes = set(graph.nodes)
-    for name in table.names:
-        words = str(name).split()
-        split = len(words) > 1 and name not in nodes and nodes.issuperset(words)
-        if split and not all(word in table for word in words):
-            raise ValueError(
-                f"table has the column {name!r}, but the graph has the separate nodes "
-                f'{listing(words)}; in the graph, put the name in double quotes: "{name}"'
-            )
-
-
-def choose_confounders(
-    table: Table, treatment: Node, outcome: Node, confounders: Any, graph: Any
-) -> list[Node]:
-    """Return the columns to adjust for: `confounders`, checked against `graph`, or its choice."""
-    for argument, name in {"treatment": treatment, "outcome": outcome}.items():
-        if not isinstance(name, (str, int, tuple)):
-            raise TypeError(f"{argument} must be a column's name, got {type(name).__name__}")
-        column_names(table, [name], argument)
-    names = column_names(table, confounders, "confounders")
-    if treatment == outcome:
-        raise ValueError(f"treatment and outcome must differ, but both are {outcome!r}")
-    if treatment in names or outcome in names:
-        raise ValueError(f"confounders must leave out {treatment!r} and {outcome!r}")
-    if graph is None:
-        if confounders is None:
-            raise ValueError("pass confounders= or graph=; for an experiment, confounders=[]")
-        return names
-
-    graph = graph if isinstance(graph, Graph) else Graph(graph)
-    _refuse_split_names(graph, table)
-    if confounders is not None:
-        if verdict := graph.is_adjustment_set(treatment, outcome, names):
-            return names
-        raise ValueError(f"by the graph, confounders={names} is not valid: {verdict.reason}")
-    measured = [node for node in graph.nodes if node in table]
-    for chosen in graph.adjustment_sets(treatment, outcome, among=measured):
-        return [node for node in measured if node in chosen]
-    absent = [n for n in graph.nodes if n not in table and n not in graph.marked("latent")]
-    note = f" (table has no column for {listing(absent)})" if absent else ""
-    try:
-        estimand = graph.identify(treatment, outcome, among=measured)
-    except NotIdentifiableError as error:
-        raise NotIdentifiableError(f"{error}{note}") from None
-    if estimand.kind == "no effect":
-        raise NoAdjustmentSetError(
-            f"the graph has no causal path from {treatment} to {outcome}, so by the graph the "
-            f"effect is 0, and no adjustment set removes their association{note}"
-        )
-    raise NoAdjustmentSetError(
-        f"there is no adjustment set for the effect of {treatment} on {outcome}{note}, yet it is "
-        f"identified: {estimand}. On discrete columns, use graph.identify(...).evaluate(table)"
-    )
+def _hint(absent: list[Node], table: Table) -> str:
+    """Return which column the first of the `absent` nodes that resembles one may stand for."""
+    columns = {str(name).casefold(): name for name in table.names}
+    for node in absent:
+        for name in table.names:
+            if " " in str(name) and str(node) in str(name).split():
+                return f'; for the column {name!r}, put the name in double quotes: "{name}"'
+        for match in get_close_matches(str(node).casefold(), columns, 1):
+            return f"; {node!r} resembles the column {columns[match]!r}"
+    return ""

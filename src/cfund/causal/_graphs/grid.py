@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cfund._checks import Array
+from cfund._labels import find
 from cfund._tables import Categories, listing
 from cfund.causal._graphs.formula import Factor, Formula, Probability, Ratio, Sum
-from cfund.causal._rows import Node, describe, is_among
+from cfund.causal._rows import Node, describe
 
 MOST_CELLS = 20_000_000
 MOST_VARIABLES = 63  # One NumPy axis for each.
@@ -58,10 +59,10 @@ class Grid:
         index: list[Any] = [slice(None)] * len(self.axis)
         for node, level in setting.items():
             labels = self.columns[node].labels
-            if not is_among(level, labels):
+            if (place := find(level, labels)) is None:
                 raise ValueError(f"no row has {node}={level!r}; its values are {listing(labels)}")
             if cells.value.shape[self.axis[node]] > 1:
-                index[self.axis[node]] = slice(labels.index(level), labels.index(level) + 1)
+                index[self.axis[node]] = slice(place, place + 1)
         axes = self._axes(rest)
         return Cells(*(np.moveaxis(a[tuple(index)], axes, range(len(axes))) for a in cells))
 
