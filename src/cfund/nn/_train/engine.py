@@ -54,6 +54,8 @@ def forward(
     stream: Carry | None = None,
 ) -> Forward:
     """Run `model` on one batch, or with `stream` on its next window of time."""
+    if not training and lengths is None and rng is None and stream is None:  # Nothing to trace.
+        return Forward(map_leaves(Tagged, model(*inputs)), _no_gradients)
     kwargs = {} if lengths is None else {"lengths": lengths}
     output, backward, all_steps = trace(
         model,
@@ -72,8 +74,14 @@ def forward(
     return Forward(nested_as(output, tagged), lambda seeds: backward(nested_as(output, seeds))[1])
 
 
+def _no_gradients(seeds: Seeds) -> Grads:
+    raise RuntimeError("only a pass in training has gradients")
+
+
 def nested_as(tree: Tree, items: Sequence[Any]) -> Tree:
     """Return `items` in place of the leaves of `tree`."""
+    if not isinstance(tree, (tuple, list, dict)):
+        return items[0]
     unused = iter(items)
     return map_leaves(lambda _: next(unused), tree)
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+# The wrappers in `signal` look each handler up in an enum, which costs 5% of a small update.
+import _signal as signal  # type: ignore[import-not-found]
 import contextlib
-import signal
 from typing import Any
 
 

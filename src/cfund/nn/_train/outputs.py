@@ -105,7 +105,8 @@ def count_of(part: Tagged) -> int:
     if part.lengths is None or part.time_axis is None or not size:
         return size
     positions: int = len(part.lengths) * part.array.shape[part.time_axis]
-    return size // positions * int(part.lengths.sum())
+    steps: int = sum(part.lengths.tolist())
+    return size // positions * steps
 
 
 def _check_gradients(

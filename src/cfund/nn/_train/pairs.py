@@ -10,7 +10,7 @@ import numpy as np
 
 from cfund._checks import Array
 from cfund.nn._train.engine import Tagged, Tree, nested_as
-from cfund.nn._trees import leaves, map_leaves, named_leaves
+from cfund.nn._trees import leaves, map_leaves
 
 _ADVICE = (
     "a loss or metric with a required argument `lengths` gets the padded output, for a target "
@@ -28,8 +28,8 @@ class Pair(NamedTuple):
         """Return the first output, and the target under its key or else the first target."""
         if isinstance(self.output, Tagged) and isinstance(self.target, np.ndarray):
             return self
-        path, output = next(named_leaves("", self.output, Tagged))
-        targets = dict(named_leaves("", self.target, np.ndarray))
+        path, output = next(iter(_by_path(self.output).items()))
+        targets = _by_path(self.target)
         return Pair(output, targets.get(path, next(iter(targets.values()))))
 
     def padded(self) -> tuple[Tree, Tree, Tree]:
@@ -76,21 +76,29 @@ def match_targets(output: Tree, target: Tree) -> list[tuple[Tagged, int | None]]
 
     That is the output with the same key or position, or else the first.
     """
-    outputs = dict(named_leaves("", output, Tagged))
+    outputs = _by_path(output)
     first = next(iter(outputs.values()))
     matches: list[tuple[Tagged, int | None]] = []
-    for path, array in named_leaves("", map_leaves(Tagged, target), Tagged):
-        partner, ndim = outputs.get(path, first), array.array.ndim
-        if partner.time_axis is None or partner.sample_axis != 0 or ndim < 2:
+    for path, array in _by_path(target).items():
+        partner = outputs.get(path, first)
+        if partner.time_axis is None or partner.sample_axis != 0 or array.ndim < 2:
             matches.append((partner, None))
         else:  # Labels lack a class axis, which leaves their time on axis 1.
-            matches.append((partner, partner.time_axis if ndim == partner.array.ndim else 1))
+            matches.append((partner, partner.time_axis if array.ndim == partner.array.ndim else 1))
     if all(o.time_axis is not None for o in outputs.values()) and not any(a for _, a in matches):
         raise ValueError(
             f"the model gives an output for each step, of shape {first.array.shape}, but y has one "
             f'target a sequence. A recurrent layer with output="last" gives one output; {_ADVICE}'
         )
     return matches
+
+
+def _by_path(tree: Tree, path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], Any]:
+    """Return each leaf under the keys and positions that lead to it."""
+    if not isinstance(tree, (tuple, list, dict)):
+        return {path: tree}
+    items = tree.items() if isinstance(tree, dict) else enumerate(tree)
+    return {at: leaf for key, item in items for at, leaf in _by_path(item, (*path, key)).items()}
 
 
 def _true_steps(part: Tagged) -> tuple[int, Array] | None:

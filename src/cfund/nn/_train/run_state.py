@@ -27,6 +27,7 @@ class RunState:
             raise TypeError("checkpoint needs one of cfund's optimizers, whose state it can save")
         self.rng = generator(rng)
         self._is_seeded = rng is not None or self.ranks.size > 1
+        self._holds_generators = bool(generators(self.model))
 
     def start(self, resume: bool, names: list[str]) -> Progress:
         """Take up the checkpoint, if there is one to resume, and the state of rank 0."""
@@ -71,7 +72,7 @@ class RunState:
         """Give this rank's source of the model's random draws for one epoch, if it is seeded."""
         if not self._is_seeded:
             yield None
-        elif generators(self.model):
+        elif self._holds_generators:
             yield np.random.default_rng([_draw(self.rng), self.ranks.rank])
         else:
             # Whether such a model draws is not known, and must not change the order of samples.

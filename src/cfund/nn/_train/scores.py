@@ -14,7 +14,7 @@ import numpy as np
 from cfund._checks import Array, as_array
 from cfund.nn._differentiate import value_and_grad
 from cfund.nn._losses import WeightedMean
-from cfund.nn._train.engine import Seeds, Tree
+from cfund.nn._train.engine import Seeds, Tagged, Tree
 from cfund.nn._train.metrics import Metric, is_built_in, is_mean
 from cfund.nn._train.outputs import count_of
 from cfund.nn._train.pairs import Pair, join_batches, padded_again, stack_rows, stack_windows
@@ -38,13 +38,14 @@ class Scoring:
 
     def weight(self, pair: Pair, score: object) -> float:
         """Return what the `score` of `pair` counts for in a mean over batches."""
-        parts = leaves(pair.output)
-        size = len(parts[0].array) if self.takes_padding else size_of(pair)
+        size = len(leaves(pair.output)[0].array) if self.takes_padding else size_of(pair)
         return size * (score.share if isinstance(score, WeightedMean) else 1)
 
 
 def size_of(pair: Pair) -> int:
     """Return the number of output values that there are to score."""
+    if isinstance(pair.output, Tagged):
+        return count_of(pair.output)
     return sum([count_of(part) for part in leaves(pair.output) if part.sample_axis == 0])
 
 
