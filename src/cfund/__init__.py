@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from cfund._convolution import conv, conv_backward, conv_transpose, conv_transpose_backward
+from cfund._conv_functions import conv, conv_backward, conv_transpose, conv_transpose_backward
 from cfund._lazy import on_first_use
 from cfund._runtime import get_include, get_num_threads, info, set_num_threads
 from cfund._version import __version__

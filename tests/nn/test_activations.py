@@ -100,12 +100,12 @@ def test_softmax_of_infinities_and_nan():
     assert nn.Softmax(1)(np.ones((3, 0))).shape == (3, 0)
 
 
-def test_softmax_with_lengths_keeps_off_the_time_axis():
+def test_softmax_with_lengths_leaves_the_padding_out():
     x = normal((2, 4, 6))
     y = nn.Softmax(1)(x, lengths=[6, 3])
     assert_close(y[1, :, :3], nn.Softmax(0)(x[1, :, :3]))
-    with pytest.raises(ValueError, match="time"):
-        nn.Sequential(nn.MaxPool1d(2), nn.Softmax(2))(x, lengths=[6, 3])
+    over_time = nn.Sequential(nn.MaxPool1d(2), nn.Softmax(2))
+    assert_close(over_time(x, lengths=[6, 4])[1:, :, :2], over_time(x[1:, :, :4]))
 
 
 @pytest.mark.parametrize("activation", [None, nn.SiLU(), nn.Softplus(2, 1), nn.Softmax(1)])

@@ -54,6 +54,12 @@ MODELS = {
     "frozen norm": lambda: [conv(3), nn.BatchNorm1d(3, dtype=np.float64).freeze(), conv(3, 1, 1)],
     "custom": lambda: [Custom(gated, a=conv(3, padding=1), b=conv(3, 2, 1))],
     "last step": lambda: [conv(3, 2), Custom(lambda _, x: x[..., -1] + x[:, :, 0])],
+    "reversed": lambda: [conv(3), Custom(lambda _, x: x[..., ::-1]), conv(3, padding=1)],
+    "twice": lambda: [conv(3), Custom(lambda _, x: nn.concat([x, x * x], 2)), conv(2)],
+    "from the size": lambda: [conv(2), Custom(lambda _, x: x[..., x.shape[-1] - 1])],
+    "image": lambda: [
+        *(nn.Unflatten(1, (1, 3)), nn.Conv2d(1, 2, 3, 2, 1, **F64), nn.Flatten(1, 2))
+    ],
     "own vjp": lambda: [conv(3), Reverse(), conv(3, padding=1)],
     "bidirectional": lambda: [
         *(conv(3, 2, 1), nn.ReLU(), nn.MaxPool1d(2), nn.Transpose()),
@@ -172,11 +178,12 @@ def test_a_forward_that_takes_lengths_is_in_charge_of_them():
     ("layers", "message"),
     [
         ([conv(1), nn.Flatten()], "reshape the time axis"),
-        ([conv(1), Custom(lambda _, x: x[..., ::-1])], "slice time from its end"),
-        ([conv(1), Custom(lambda _, x: nn.concat([x, x], 2))], "join along the time axis"),
+        ([conv(1), Custom(lambda _, x: x.sum(-1) / x.shape[-1])], "size of the time axis"),
+        ([conv(1), Custom(lambda _, x: x[..., 10])], "past the end of a record"),
+        ([conv(1), Custom(lambda _, x: x - x.mean(0))], "holds the batch"),
+        ([conv(1), Custom(lambda _, x: x[..., :5] + x[..., 10:])], "lengths differ"),
         ([conv(1), nn.Linear(15, 2)], r"Linear\(15, 2\) mixes the last axis"),
         ([conv(1), nn.GRU(15, 2, batch_first=True)], "nn.Transpose"),
-        ([nn.Unflatten(1, (1, 3)), nn.Conv2d(1, 1, 1)], "Conv2d"),
     ],
 )
 def test_what_would_depend_on_the_padding_is_refused(layers, message):

@@ -259,7 +259,7 @@ def test_a_padded_record_gives_what_it_gives_alone(layer):
         (lambda: nn.MaxPool1d(2**24 + 1).vjp(np.zeros((1, 2**24 + 1), "f4")), "windows of up to"),
         (lambda: nn.Upsample(), "one of size and scale_factor"),
         (lambda: nn.Upsample(scale_factor=-2), "scale_factor"),
-        (lambda: nn.Upsample(scale_factor=2, mode="bilinear"), "mode"),
+        (lambda: nn.Upsample(scale_factor=2, mode="bicubic"), "mode"),
         (lambda: nn.Upsample(scale_factor=0.1)(np.ones((1, 1, 3))), "sizes from 1"),
         (lambda: nn.Upsample((2, 2))(np.ones((1, 1, 3))), "size"),
     ],

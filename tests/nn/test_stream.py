@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from cfund import nn
-from cfund.nn._run import Carry
+from cfund._time.streaming import Carry
 from cfund.nn._trace import trace
 from tests.nn.model_support import F64, Custom, assert_same, normal, randomize
 
@@ -19,6 +19,19 @@ def gated(self, x):
     y = self.conv(x)
     y = x + self.conv(np.tanh(y[:, :1]) * y / 2)
     return self.lstm(y.transpose(0, 2, 1))[0].transpose(0, 2, 1)
+
+
+def chomped(self, x):
+    return x + np.tanh(self.conv(x))[..., :-4] + self.conv(x)[..., : x.shape[-1]]
+
+
+def skipping(self, x):
+    return x + self.up(self.down(x))[..., : x.shape[-1]]
+
+
+def cropped(self, x):
+    y = self.conv(x)
+    return y + x[..., -y.shape[-1] :]
 
 
 class Clip(nn.Module):
@@ -39,6 +52,28 @@ MODELS = {
     "strided": lambda: [causal(3, 2), nn.BatchNorm1d(3, dtype=np.float64), causal(2, 5)],
     "replicate": lambda: [causal(4, padding_mode="replicate"), StepwiseClip()],
     "explicit padding": lambda: [nn.Conv1d(3, 2, 3, padding=[(2, 0)], **F64)],
+    "own vjp": lambda: [causal(2), Clip()],
+    "differences": lambda: [causal(2), Custom(lambda _, x: np.cumsum(np.diff(x, 2), -1))],
+    "pooled": lambda: [
+        causal(2),
+        nn.MaxPool1d(2),
+        causal(3),
+        nn.AvgPool1d(3, 2),
+        nn.Upsample(None, 3),
+    ],
+    "transposed": lambda: [causal(4, 2), nn.ConvTranspose1d(3, 3, 5, 2, "causal", **F64)],
+    "pad first": lambda: [nn.ConstantPad1d((4, 0), 0.5), nn.Conv1d(3, 3, 3, dilation=2, **F64)],
+    "pad, then trim": lambda: [Custom(chomped, conv=nn.Conv1d(3, 3, 3, 1, 4, 2, **F64))],
+    "skip around a stride": lambda: [
+        Custom(skipping, down=causal(4, 2), up=nn.ConvTranspose1d(3, 3, 4, 2, **F64))
+    ],
+    "no padding": lambda: [Custom(cropped, conv=nn.Conv1d(3, 3, 3, dilation=2, **F64))],
+    "image": lambda: [
+        nn.Unflatten(1, (1, 3)),
+        nn.Conv2d(1, 2, 3, padding=[(1, 1), (2, 0)], **F64),
+        nn.MaxPool2d((2, 1)),
+        nn.Flatten(1, 2),
+    ],
     "recurrent": lambda: [
         *(causal(3, 2), nn.Transpose(), nn.GRU(3, 4, 2, batch_first=True, **F64)),
         *(nn.Linear(4, 2, **F64), nn.Transpose()),
@@ -90,19 +125,20 @@ def test_a_failed_chunk_and_a_copy_leave_the_state_as_it_was():
 @pytest.mark.parametrize(
     "layer",
     [
-        nn.Conv1d(3, 3, 3),
         nn.Conv1d(3, 3, 3, padding="same"),
         causal(3, padding_mode="reflect"),
         nn.ConvTranspose1d(3, 3, 2),
-        nn.Conv2d(3, 3, 1),
-        nn.MaxPool1d(2),
+        nn.MaxPool1d(3, 1, 1),
+        nn.GroupNorm(1, 3),
+        nn.Upsample(None, 2, "linear"),
         nn.GRU(3, 3, bidirectional=True),
     ],
     ids=repr,
 )
 def test_a_layer_that_cannot_stream_is_named(layer):
+    model = Custom(lambda self, x: nn.chain(x, *self.inner), inner=[causal(2), layer])
     with pytest.raises(ValueError, match=rf"'inner\.1', {type(layer).__name__}\("):
-        nn.Stream(Custom(None, inner=[nn.ReLU(), layer]))
+        nn.Stream(model)(normal(3, 3, 4))
 
 
 @pytest.mark.parametrize(
@@ -110,11 +146,11 @@ def test_a_layer_that_cannot_stream_is_named(layer):
     [
         nn.Flatten(),
         nn.Linear(4, 4),
-        Clip(),
-        Custom(lambda _, x: x[..., 1:] - x[..., :-1]),
+        Custom(lambda _, x: x - x[..., :1]),
+        Custom(lambda _, x: x[..., ::-1]),
+        Custom(lambda _, x: x / x.shape[-1]),
         Custom(lambda _, x: x + np.arange(4.0)),
         Custom(lambda _, x: x - x.mean(-1, keepdims=True)),
-        Custom(lambda _, x: np.cumsum(x, -1)),
     ],
 )
 def test_other_ways_of_mixing_steps_are_refused(layer):
@@ -128,7 +164,7 @@ def test_a_window_gets_the_gradients_of_its_own_steps():
     window = trace(model, (x[..., 5:],), {"lengths": [7, 2]}, record=True, carry=carry)
     y, backward = model.vjp(x, lengths=[12, 7])
     assert_same(window.output, y[..., 3:])
-    assert window.steps[0].lengths.tolist() == [3, 1]
+    assert window.timings[0].lengths.tolist() == [3, 1]
     dy = normal(*y.shape) * (np.arange(6) >= 3)
     (dx, grads), (expected_dx, expected) = window.backward(dy[..., 3:]), backward(dy)
     assert_same(dx, expected_dx[..., 5:])

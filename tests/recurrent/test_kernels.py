@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from cfund import nn
 from tests.recurrent.reference import CELLS, make, unroll
 from tests.support import assert_close, threads
 
@@ -28,7 +29,7 @@ def results(layer, x, h, c, dy, dh, dc, dcells, lengths=None, truncate=None):
     def swap(array):
         return array.swapaxes(0, 1) if layer.batch_first else array
 
-    if len(layer._state_names) == 2:
+    if isinstance(layer, nn.LSTM):
         (y, last, cells), backward = layer.vjp(
             swap(x), (h, c), lengths, truncate, return_cells=True
         )

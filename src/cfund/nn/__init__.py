@@ -2,8 +2,9 @@
 
 from typing import TYPE_CHECKING
 
+from cfund._errors import NonFiniteError
 from cfund._lazy import on_first_use
-from cfund.nn._box import concat, stack
+from cfund.nn._combining import add, concat, stack
 from cfund.nn._layers.activations import (
     ELU,
     GELU,
@@ -52,38 +53,107 @@ from cfund.nn._layers.resampling import Upsample
 from cfund.nn._layers.sequential import Sequential, chain
 from cfund.nn._layers.shapes import Flatten, Identity, Transpose, Unflatten
 from cfund.nn._module import Module
-from cfund.nn._residual import add
 
 # What building and running a model can do without is imported on first use.
 if TYPE_CHECKING:
+    from cfund.nn import functional, utils
+    from cfund.nn._differentiate import value_and_grad
     from cfund.nn._inspect.gradcheck import gradcheck
     from cfund.nn._inspect.gradient_flow import GradientFlow, gradient_flow
     from cfund.nn._inspect.summary import summary
     from cfund.nn._io.checkpoints import load, save
+    from cfund.nn._layers.cells import GRUCell, LSTMCell, RNNCell
+    from cfund.nn._layers.gates import GLU, Mish, PReLU
+    from cfund.nn._layers.padding import (
+        CircularPad1d,
+        CircularPad2d,
+        CircularPad3d,
+        ConstantPad1d,
+        ConstantPad2d,
+        ConstantPad3d,
+        PixelShuffle,
+        PixelUnshuffle,
+        ReflectionPad1d,
+        ReflectionPad2d,
+        ReflectionPad3d,
+        ReplicationPad1d,
+        ReplicationPad2d,
+        ReplicationPad3d,
+        ZeroPad1d,
+        ZeroPad2d,
+        ZeroPad3d,
+    )
+    from cfund.nn._layers.record_norms import (
+        GroupNorm,
+        InstanceNorm1d,
+        InstanceNorm2d,
+        InstanceNorm3d,
+        RMSNorm,
+    )
     from cfund.nn._losses import (
         binary_cross_entropy,
         binary_cross_entropy_with_logits,
         cross_entropy,
         mse_loss,
     )
+    from cfund.nn._paired_losses import ctc_loss, gaussian_nll_loss, huber_loss, l1_loss, nll_loss
     from cfund.nn._sequence_models import SequenceLogProb, generate, sequence_log_prob
     from cfund.nn._stream import Stream
     from cfund.nn._train.fit import fit
-    from cfund.nn._train.gradients import NonFiniteError, clip_grad_norm
+    from cfund.nn._train.gradients import clip_grad_norm
     from cfund.nn._train.history import History
     from cfund.nn._train.metrics import accuracy, averaged, binary_accuracy, mean_absolute_error
     from cfund.nn._train.optimizers import SGD, Adam, AdamW, Optimizer
     from cfund.nn._train.predict import evaluate, predict
     from cfund.nn._train.schedules import CosineSchedule, LinearSchedule, StepSchedule
+    from cfund.nn.utils import weight_norm
 else:
     __getattr__, __dir__ = on_first_use(
         globals(),
         {
+            "_layers.gates": ["GLU", "Mish", "PReLU"],
+            "_layers.padding": [
+                "CircularPad1d",
+                "CircularPad2d",
+                "CircularPad3d",
+                "ConstantPad1d",
+                "ConstantPad2d",
+                "ConstantPad3d",
+                "PixelShuffle",
+                "PixelUnshuffle",
+                "ReflectionPad1d",
+                "ReflectionPad2d",
+                "ReflectionPad3d",
+                "ReplicationPad1d",
+                "ReplicationPad2d",
+                "ReplicationPad3d",
+                "ZeroPad1d",
+                "ZeroPad2d",
+                "ZeroPad3d",
+            ],
+            "_layers.record_norms": [
+                "GroupNorm",
+                "InstanceNorm1d",
+                "InstanceNorm2d",
+                "InstanceNorm3d",
+                "RMSNorm",
+            ],
+            "_layers.cells": ["GRUCell", "LSTMCell", "RNNCell"],
+            "_differentiate": ["value_and_grad"],
+            "_paired_losses": [
+                "ctc_loss",
+                "gaussian_nll_loss",
+                "huber_loss",
+                "l1_loss",
+                "nll_loss",
+            ],
+            "utils": ["utils", "weight_norm"],
+            "functional": [],
             "_io.checkpoints": ["load", "save"],
             "_train.fit": ["fit"],
             "_inspect.gradcheck": ["gradcheck"],
             "_inspect.gradient_flow": ["GradientFlow", "gradient_flow"],
-            "_train.gradients": ["NonFiniteError", "clip_grad_norm"],
+            "_train.gradients": ["clip_grad_norm"],
             "_train.history": ["History"],
             "_losses": [
                 "binary_cross_entropy",
@@ -104,6 +174,7 @@ else:
 __all__ = [
     "ELU",
     "GELU",
+    "GLU",
     "GRU",
     "LSTM",
     "RNN",
@@ -122,6 +193,12 @@ __all__ = [
     "BatchNorm1d",
     "BatchNorm2d",
     "BatchNorm3d",
+    "CircularPad1d",
+    "CircularPad2d",
+    "CircularPad3d",
+    "ConstantPad1d",
+    "ConstantPad2d",
+    "ConstantPad3d",
     "Conv1d",
     "Conv2d",
     "Conv3d",
@@ -135,14 +212,20 @@ __all__ = [
     "Dropout3d",
     "Embedding",
     "Flatten",
+    "GRUCell",
     "GlobalAvgPool1d",
     "GlobalAvgPool2d",
     "GlobalAvgPool3d",
     "GradientFlow",
+    "GroupNorm",
     "Hardsigmoid",
     "Hardswish",
     "History",
     "Identity",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
+    "LSTMCell",
     "LayerNorm",
     "LeakyReLU",
     "Linear",
@@ -151,11 +234,23 @@ __all__ = [
     "MaxPool1d",
     "MaxPool2d",
     "MaxPool3d",
+    "Mish",
     "Module",
     "NonFiniteError",
     "Optimizer",
+    "PReLU",
+    "PixelShuffle",
+    "PixelUnshuffle",
+    "RMSNorm",
+    "RNNCell",
     "ReLU",
     "ReLU6",
+    "ReflectionPad1d",
+    "ReflectionPad2d",
+    "ReflectionPad3d",
+    "ReplicationPad1d",
+    "ReplicationPad2d",
+    "ReplicationPad3d",
     "SequenceLogProb",
     "Sequential",
     "SiLU",
@@ -168,6 +263,9 @@ __all__ = [
     "Transpose",
     "Unflatten",
     "Upsample",
+    "ZeroPad1d",
+    "ZeroPad2d",
+    "ZeroPad3d",
     "accuracy",
     "add",
     "averaged",
@@ -178,17 +276,26 @@ __all__ = [
     "clip_grad_norm",
     "concat",
     "cross_entropy",
+    "ctc_loss",
     "evaluate",
     "fit",
+    "functional",
+    "gaussian_nll_loss",
     "generate",
     "gradcheck",
     "gradient_flow",
+    "huber_loss",
+    "l1_loss",
     "load",
     "mean_absolute_error",
     "mse_loss",
+    "nll_loss",
     "predict",
     "save",
     "sequence_log_prob",
     "stack",
     "summary",
+    "utils",
+    "value_and_grad",
+    "weight_norm",
 ]

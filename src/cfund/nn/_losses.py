@@ -9,7 +9,7 @@ import numpy as np
 
 from cfund import _training
 from cfund._checks import Array, as_array, c_ordered, compute_dtype, integer, one_of, real
-from cfund.nn._steps import check_lengths
+from cfund._time.steps import check_lengths
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike

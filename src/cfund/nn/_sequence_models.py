@@ -9,10 +9,10 @@ import numpy as np
 
 from cfund._checks import FLOAT64, Array, Seed, as_array, generator, integer, real
 from cfund._plotting import axes
+from cfund._time.steps import check_lengths
 from cfund.nn._layers.activations import Softmax
 from cfund.nn._layers.sequential import Sequential
 from cfund.nn._module import Module
-from cfund.nn._steps import check_lengths
 from cfund.nn._stream import Stream
 from cfund.nn._train.engine import check_model
 
@@ -137,8 +137,9 @@ def sequence_log_prob(
         batch = np.where(counted, batch, 0)
     per_step = np.zeros((size, steps - 1))
     chunk = max(_TOKENS_A_CHUNK // max(size, 1), 1)
-    for start in range(0, steps - 1 if size else 0, chunk):
-        part = slice(start, min(start + chunk, steps - 1))
+    # The first token goes alone: a model that waits for later ones has no logits for it.
+    starts = [0, *range(1, steps - 1, chunk)] if size and steps > 1 else []
+    for part in map(slice, starts, [*starts[1:], steps - 1]):
         logits, targets = _logits(stream, batch[:, part]), batch[:, 1:][:, part]
         if targets.min() < 0 or targets.max() >= logits.shape[-1]:
             raise ValueError(

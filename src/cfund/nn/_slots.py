@@ -2,83 +2,71 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any
 
 import numpy as np
 
-from cfund._cfund_core import empty, retain, seal
+from cfund._cfund_core import empty, seal
 from cfund._checks import Array, as_array
-from cfund.nn._trees import named_leaves
+from cfund.nn._holder import Holder, Holdings
 
-if TYPE_CHECKING:
-    from cfund.nn._module import Module
+# PyTorch loads weights without this counter, and older published ones lack it.
+_OPTIONAL = "num_batches_tracked"
 
 
-@dataclass(slots=True)
 class Slot:
     """One array of a model, with every place that holds it: several if it is shared or tied."""
 
-    value: Array
-    names: list[str]  # Its keys in the state dict. The first is its key in `grads`.
-    places: list[tuple[Module, str]]
-    trainable: bool  # A parameter that no holder has frozen.
+    __slots__ = ("names", "places", "trainable", "value")
+
+    def __init__(self, value: Array, trainable: bool) -> None:
+        self.value = value
+        self.names: list[str] = []  # Its keys in the state dict. The first is its key in `grads`.
+        self.places: list[tuple[Holdings, str]] = []
+        self.trainable = trainable  # A parameter that no holder has frozen.
 
     def replace(self, fresh: Array) -> None:
         """Seal a C-ordered array of the same shape and dtype, and put it in every place."""
         self.value = seal(fresh)
-        for module, attribute in self.places:
-            module._arrays[attribute] = self.value
-            module._forget()
+        for held, attribute in self.places:
+            held.store(attribute, self.value)
 
 
-def walk(model: Module) -> list[tuple[str, Module]]:
+def walk(model: Holder) -> list[tuple[str, Any]]:
     """Return (name, module) for `model` and all below it; a shared one comes once for each name."""
-    found: list[tuple[str, Module]] = []
+    found: list[tuple[str, Holder]] = []
     _visit(model, "", (), found)
     return found
 
 
 def _visit(
-    module: Module, name: str, above: tuple[int, ...], found: list[tuple[str, Module]]
+    module: Holder, name: str, above: tuple[int, ...], found: list[tuple[str, Holder]]
 ) -> None:
     found.append((name, module))
-    if not module._plain:
+    if not module._is_kernel:
         above = (*above, id(module))
         for key, child in module.named_children():
             if id(child) not in above:  # A reference back to an owner is no child.
                 _visit(child, f"{name}.{key}" if name else key, above, found)
 
 
-def slots(model: Module) -> dict[str, Slot]:
-    """Return each distinct parameter and buffer of `model`, by its first name."""
+def slots(model: Holder, modules: list[tuple[str, Any]] | None = None) -> dict[str, Slot]:
+    """Return each distinct parameter and buffer of `model`, whose `walk` is `modules`, by name."""
     found: dict[object, Slot] = {}
-    for prefix, module in walk(model):
-        for attribute, array in module._arrays.items():
-            is_buffer = attribute in module._buffers
+    for prefix, module in modules or walk(model):
+        held = module._cfund
+        for attribute, array in held.arrays.items():
+            is_buffer = attribute in held.buffers
             # Parameters are tied by being one array. Buffers change one by one, so never are.
             key = (id(module), attribute) if is_buffer else id(array)
             if key not in found:
-                found[key] = Slot(array, [], [], not is_buffer)
+                found[key] = Slot(array, not is_buffer)
             slot = found[key]
             slot.names.append(f"{prefix}.{attribute}" if prefix else attribute)
-            slot.places.append((module, attribute))
-            slot.trainable &= not module._frozen
+            slot.places.append((held, attribute))
+            slot.trainable &= not held.is_frozen
     return {slot.names[0]: slot for slot in found.values()}
-
-
-def loose_arrays(model: Module) -> dict[int, tuple[str, Array]]:
-    """Return the arrays in public lists, tuples and dicts, named, by the identity of their base."""
-    return {
-        id(leaf if leaf.base is None else leaf.base): (path, leaf)
-        for _, module in walk(model)
-        if not (module._plain or module._frozen)
-        for name, value in vars(module).items()
-        if name[0] != "_"
-        for path, leaf in named_leaves(f"{type(module).__name__}.{name}", value, np.ndarray)
-    }
 
 
 def converted(value: Any, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -99,7 +87,7 @@ def converted(value: Any, name: str, shape: tuple[int, ...], dtype: np.dtype[Any
     return copy
 
 
-def load(model: Module, mapping: Mapping[str, Any], strict: bool) -> tuple[list[str], list[str]]:
+def load(model: Holder, mapping: Mapping[str, Any], strict: bool) -> tuple[list[str], list[str]]:
     """Replace all the arrays that `mapping` names, or none; return missing and unknown keys."""
     if not hasattr(mapping, "keys"):
         raise TypeError(f"mapping must map names to arrays, got {type(mapping).__name__}")
@@ -114,7 +102,7 @@ def load(model: Module, mapping: Mapping[str, Any], strict: bool) -> tuple[list[
             except (TypeError, ValueError) as error:
                 faults.append(str(error))
         if not names:
-            missing.append(first)
+            missing += [first] * (first.rpartition(".")[2] != _OPTIONAL)
         elif not all(np.array_equal(copies[0], other, equal_nan=True) for other in copies[1:]):
             faults.append(f"{' and '.join(names)} are one shared array, but their values differ")
         elif copies:
@@ -131,20 +119,3 @@ def load(model: Module, mapping: Mapping[str, Any], strict: bool) -> tuple[list[
     for slot, copy in updates:
         slot.replace(copy)
     return missing, unknown
-
-
-class Pickled:
-    """Takes an array through pickle or deepcopy, after which it is sealed again and still tied."""
-
-    _alive: ClassVar[weakref.WeakValueDictionary[int, Pickled]] = weakref.WeakValueDictionary()
-
-    def __init__(self, array: Array) -> None:
-        self.array = retain(np.asarray(array))
-
-    @classmethod
-    def of(cls, array: Array) -> Pickled:
-        """Return the one wrapper of a sealed array, which pickle's memo will then recognise."""
-        return cls._alive.setdefault(id(array), cls(array))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Pickled, (self.array,)

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from cfund._checks import FLOAT64, Array, Seed, as_array, flag, generator, integer, real
+from cfund._core.trees import leaves, map_leaves
 from cfund.nn._module import Module
 from cfund.nn._slots import slots
 from cfund.nn._trace import Traced, trace
 from cfund.nn._train.gradients import positive
-from cfund.nn._trees import leaves, map_leaves
 
 
 def gradcheck(
@@ -48,7 +48,7 @@ def gradcheck(
     raise_exception : bool
         If False, a mismatch returns False.
     training : bool
-        Passed to `vjp`. Dropout draws the same mask each time.
+        Passed to `vjp`. Random draws are the same each time.
     samples : int
         How many elements of each array to check singly. A random direction covers the rest.
     rng : int or numpy.random.Generator
@@ -138,6 +138,7 @@ class _Subject:
         for inner in self.module.named_modules().values():
             if isinstance(vars(inner).get("dtype"), (np.dtype, type)):
                 inner.dtype = FLOAT64
+            vars(inner)["_has_stale_vjp"] = False  # This check is what can tell.
         self.args, self.kwargs, self.training = args, kwargs, training
         self.traced = self._run(args, {})
         outputs = leaves(self.traced.output)
@@ -151,9 +152,10 @@ class _Subject:
         self.rounding = 4 * np.finfo(FLOAT64).eps * size
 
     def _run(self, args: Any, parameters: dict[str, Array], training: bool = True) -> Traced:
-        module = copy.deepcopy(self.module)  # Random state and running statistics start afresh.
+        module = copy.deepcopy(self.module)  # Running statistics start afresh.
         module.load_state_dict(parameters, strict=False)
-        return trace(module, args, self.kwargs, record=True, training=training and self.training)
+        training = training and self.training
+        return trace(module, args, self.kwargs, record=True, training=training, rng=0)
 
     def _objective(self, outputs: list[Any], transform: Callable[[Array], Array]) -> float:
         pairs = zip(outputs, self.dys, strict=True)

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cfund._checks import FLOAT64, Array
+from cfund._checks import FLOAT64, Array, as_array
+from cfund._core.op import Memo
+from cfund._ops.floats import floats
 from cfund._plotting import axes, literal
-from cfund._recurrent import Stack
-from cfund.nn._layer import Mode
-from cfund.nn._layers.recurrent import Recurrent, Unrolled
+from cfund.nn._layers.recurrent import Recurrent, split_state
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -95,25 +95,16 @@ def gradient_flow(
             f"layer must be an RNN, LSTM or GRU, got {type(layer).__name__}; "
             "for a model, pass its recurrent layer and the input that reaches it"
         )
-    inputs, first, counts = layer._check(x, state, lengths)
-    shape = layer._state_shape(inputs)
-    weights = [
-        [[array.astype(FLOAT64) for array in arrays] for arrays in directions]
-        for directions in layer._weights()
-    ]
-    unrolled = Unrolled(
-        Stack(layer._cell, weights, layer.batch_first),
-        layer.num_layers,
-        inputs.astype(FLOAT64),
-        tuple(None if part is None else part.astype(FLOAT64) for part in first),
-        shape,
-        counts,
-    )
-    dh = np.zeros(shape)
-    layer._top_states(dh)[...] = 1
+    op: Any = layer._bound().op.replace(memo=Memo(), last_only=False)
+    inputs = floats(as_array(x, "x"), layer.dtype)
+    counts, first = layer._checked_lengths(inputs, lengths), split_state(state, op.states, "state")
+    weights = [np.asarray(array, FLOAT64) for array in layer._bound().operands]
+    needs = [False] * (2 + op.states + len(weights))
+    (_, h, *_), saved = op.record(needs, inputs, counts, *first, *weights)
+    dh = np.zeros(h.shape)
+    op.top_states(dh)[...] = 1
     flows: list[Array] = []
-    dlast = (dh, *[None] * (len(first) - 1))
-    unrolled.backward(None, None, dlast, 0, Mode(False, False, False), flows)
+    op.vjp([None, dh, None], saved, needs, flows)
 
     # As (layers, steps, batch, directions, hidden). hypot neither underflows nor overflows.
     flow = np.stack(flows)

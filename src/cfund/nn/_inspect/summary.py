@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cfund._core.trees import leaves
 from cfund.nn._module import Module
 from cfund.nn._slots import slots
 from cfund.nn._trace import trace
 from cfund.nn._train.history import text_table
-from cfund.nn._trees import leaves
 
 
 class Row(NamedTuple):
@@ -84,7 +84,8 @@ def summary(model: Module, *args: Any, **kwargs: Any) -> Summary:
     sizes = {id(slot.value): slot.value.size for slot in arrays}
     rows = []
     for module, shape in calls:
-        own = [array for name, array in module._arrays.items() if name not in module._buffers]
+        held = module._cfund
+        own = [array for name, array in held.arrays.items() if name not in held.buffers]
         if own or not any(True for _ in module.named_children()):  # Mere containers are left out.
             count = sum(sizes.pop(id(array), 0) for array in own)
             rows.append(Row(names.get(id(module), ""), type(module).__name__, shape, count))

@@ -2,22 +2,62 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import math
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from cfund import _embedding
-from cfund._cfund_core import seal
-from cfund._checks import Array, Seed, as_array, float_dtype, generator, integer
-from cfund._convolution import conv_options
-from cfund.nn._filters import FilterLayer
-from cfund.nn._layer import Backward, Grads, Layer, Mode, Time
+from cfund._checks import Array, Seed, flag, float_dtype, generator, integer
+from cfund._convolution import ConvOptions, conv_options
+from cfund._core.op import Memo, Op
+from cfund._ops import conv
+from cfund._ops.indexing import Lookup
+from cfund.nn._layers.base import Layer
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
 
-class Linear(FilterLayer):
+class Affine(Layer):
+    """What `Linear` and the convolutions share: a weight and a bias."""
+
+    _rank: ClassVar[int]  # The number of spatial axes.
+    _operand_names = ("weight", "bias")
+    weight: Array
+    bias: Array | None
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        outputs: int,
+        bias: bool,
+        options: ConvOptions,
+        dtype: DTypeLike,
+        rng: Seed,
+    ) -> None:
+        self.dtype = float_dtype(dtype)
+        self._options = options
+        self._outputs = outputs
+        source = generator(rng)
+        bound = 1 / math.sqrt(math.prod(shape[1:]))  # PyTorch's, for transposed layers too.
+        self.weight = source.uniform(-bound, bound, shape).astype(self.dtype)
+        self.bias = None
+        if flag(bias, "bias"):
+            self.bias = source.uniform(-bound, bound, outputs).astype(self.dtype)
+
+    def _shape_of(self, name: str) -> tuple[int, ...] | None:
+        return (self._outputs,) if name == "bias" else super()._shape_of(name)
+
+    def _operation(self) -> Op:
+        return (conv.Conv if self._rank else conv.Linear)(self._options, Memo())
+
+    def _common_repr(self) -> list[str]:
+        return ["bias=False"] * (self.bias is None) + (
+            [] if self.dtype == np.float32 else [f"dtype={self.dtype}"]
+        )
+
+
+class Linear(Affine):
     """``y = x @ weight.T + bias``, over the last axis of `x`.
 
     Parameters
@@ -37,7 +77,6 @@ class Linear(FilterLayer):
     """
 
     _rank = 0
-    _time = Time.FEATURES
 
     def __init__(
         self,
@@ -61,30 +100,6 @@ class Linear(FilterLayer):
     def out_features(self) -> int:
         """The size of the output's last axis."""
         return self._outputs
-
-    def _rows(self, x: Array) -> Array:
-        if x.ndim == 0 or x.shape[-1] != self._inputs:
-            raise ValueError(f"x must have shape (..., {self._inputs}) for {self!r}, got {x.shape}")
-        return x if x.ndim == 2 else x.reshape(-1, self._inputs)
-
-    def _infer(self, x: Array, **fusion: Any) -> Array:  # type: ignore[override]
-        y = self._filter(**fusion).forward(self._rows(x))
-        return y if x.ndim == 2 else y.reshape(*x.shape[:-1], self._outputs)
-
-    def _vjp(self, x: Array, mode: Mode, **fusion: Any) -> tuple[Array, Backward]:  # type: ignore[override]
-        rows = self._rows(x)
-        if x.ndim == 2:
-            return super()._vjp(rows, mode, **fusion)
-        if not np.may_share_memory(rows, x):
-            rows = seal(rows)
-        y, backward_rows = super()._vjp(rows, mode, **fusion)
-        shape, outputs = x.shape, self._outputs
-
-        def backward(dy: Array) -> tuple[Array | None, Grads]:
-            dx, grads = backward_rows(dy.reshape(-1, outputs))
-            return None if dx is None else dx.reshape(shape), grads
-
-        return y.reshape(*shape[:-1], outputs), backward
 
     def extra_repr(self) -> str:
         """Return the sizes."""
@@ -110,7 +125,7 @@ class Embedding(Layer):
     (1, 3, 4)
     """
 
-    _time = Time.ELEMENTS
+    _operand_names = ("weight",)
     weight: Array
 
     def __init__(
@@ -136,40 +151,15 @@ class Embedding(Layer):
     @property
     def num_embeddings(self) -> int:
         """The number of tokens."""
-        return len(self._arrays["weight"])
+        return len(self.weight)
 
     @property
     def embedding_dim(self) -> int:
         """The size of each token's vector."""
-        return int(self._arrays["weight"].shape[1])
+        return int(self.weight.shape[1])
 
-    def _input(self, x: Any, name: str = "x") -> Array:
-        """Return the tokens as a new array of indices."""
-        tokens = as_array(x, name, "iu").astype(np.intp)
-        count = self.num_embeddings
-        if tokens.size and tokens.view(np.uintp).max() >= count:  # Negative ones wrap upwards.
-            raise ValueError(
-                f"{name} must hold tokens from 0 to {count - 1}, "
-                f"got {tokens.min()} to {tokens.max()}"
-            )
-        return tokens
-
-    def _infer(self, x: Array) -> Array:
-        weight = self._arrays["weight"]
-        return _embedding.look_up(weight, x).reshape(*x.shape, weight.shape[1])
-
-    def _vjp(self, x: Array, mode: Mode) -> tuple[Array, Backward]:
-        (count, size), padding = self._arrays["weight"].shape, self.padding_idx
-
-        def backward(dy: Array) -> tuple[None, Grads]:
-            if not mode.need_dw:
-                return None, {}
-            dweight = _embedding.sum_by_token(dy.reshape(-1, size), x, count)
-            if padding is not None:
-                dweight[padding] = 0
-            return None, {"weight": dweight}
-
-        return seal(self._infer(x)), backward
+    def _operation(self) -> Op:
+        return Lookup(self.padding_idx)
 
     def extra_repr(self) -> str:
         """Return the sizes."""

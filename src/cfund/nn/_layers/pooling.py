@@ -2,19 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-import numpy as np
-
-from cfund._checks import Array, flag, integer, per_axis
-from cfund._layers import Resampling
-from cfund.nn._box import Box, finished
-from cfund.nn._layer import Time
-from cfund.nn._layers.resampling import LONGEST_AXIS, Axes, Resampler, Sizes
-
-_PER_AXIS = ("kernel_size", "stride", "padding", "dilation")
+from cfund._checks import flag
+from cfund._ops.resampling import AdaptivePool, Pool, Sizes, adaptive_pool, pool
+from cfund.nn._layers.base import Layer
 
 
 def _refuse_indices(return_indices: bool) -> None:
@@ -22,11 +15,10 @@ def _refuse_indices(return_indices: bool) -> None:
         raise ValueError("return_indices must be False: a layer returns one array")
 
 
-class _SlidingPool(Resampler):
-    kernel_size: Axes
-    stride: Axes
-    padding: Axes
-    dilation: Axes
+class _SlidingPool(Layer):
+    _rank: ClassVar[int]
+    count_include_pad: bool | None = None  # A maximum has neither of these.
+    divisor_override: int | None = None
 
     def __init__(
         self,
@@ -36,69 +28,27 @@ class _SlidingPool(Resampler):
         dilation: Sizes,
         ceil_mode: bool,
     ) -> None:
-        stride = kernel_size if stride is None else stride
-        for name, value in zip(_PER_AXIS, (kernel_size, stride, padding, dilation), strict=True):
-            setattr(self, name, value)
-        self.ceil_mode = flag(ceil_mode, "ceil_mode")
-        extents = self._extents()
-        if max(*extents, *self.stride, *self.dilation) > LONGEST_AXIS:
-            raise ValueError(f"windows and strides must be at most {LONGEST_AXIS}, got {self!r}")
-        if any(2 * pad > extent for pad, extent in zip(self.padding, extents, strict=True)):
-            raise ValueError(f"padding must be at most half of the window {extents}, got {padding}")
+        averages = self.count_include_pad, self.divisor_override
+        op = pool(self._rank, kernel_size, stride, padding, dilation, ceil_mode, *averages)
+        self.kernel_size, self.stride, self.ceil_mode = op.kernel, op.stride, op.ceil_mode
+        self.padding, self.dilation = op.padding, op.dilation
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in _PER_AXIS:
-            value = per_axis(value, name, self._rank, minimum=int(name != "padding"))
-        super().__setattr__(name, value)
-
-    def _extents(self) -> Axes:
-        return tuple((k - 1) * d + 1 for k, d in zip(self.kernel_size, self.dilation, strict=True))
-
-    def _sizes(self, shape: Axes) -> Axes:
-        sizes = []
-        for n, extent, stride, pad in zip(
-            shape, self._extents(), self.stride, self.padding, strict=True
-        ):
-            last = (n + 2 * pad - extent + (stride - 1) * self.ceil_mode) // stride
-            sizes.append(max(min(last, (n + pad - 1) // stride) + 1, 0))  # None starts in padding.
-        return tuple(sizes)
-
-    def _windows(
-        self, shape: Axes, maximum: bool = False, count_padding: bool = False, divisor: int = 0
-    ) -> Resampling:
-        sizes = self._sizes(shape)
-        if 0 in sizes:
-            raise ValueError(f"x has spatial shape {shape}, which is too small for {self!r}")
-        return Resampling(
-            "sliding",
-            shape,
-            sizes,
-            kernel=self.kernel_size,
-            stride=self.stride,
-            padding=self.padding,
-            dilation=self.dilation,
-            maximum=maximum,
-            count_padding=count_padding,
-            divisor=divisor,
-        )
-
-    def _output_length(self, length: int) -> int:
-        return self._sizes((length,))[0]
-
-    def _passes_end(self) -> bool:
-        return self.ceil_mode or any(self.padding)
+    def _operation(self) -> Pool:
+        window = self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode
+        return pool(self._rank, *window, self.count_include_pad, self.divisor_override)
 
     def extra_repr(self) -> str:
         """Return the window, and the options that are not at their defaults."""
-        options = [f"kernel_size={self.kernel_size}", f"stride={self.stride}"]
-        options += [f"padding={self.padding}"] * any(self.padding)
-        options += [f"dilation={self.dilation}"] * (max(self.dilation) > 1)
-        return ", ".join(options + ["ceil_mode=True"] * self.ceil_mode)
+        op = self._operation()
+        options = [f"kernel_size={op.kernel}", f"stride={op.stride}"]
+        options += [f"padding={op.padding}"] * any(op.padding)
+        options += [f"dilation={op.dilation}"] * (max(op.dilation) > 1)
+        options += ["ceil_mode=True"] * op.ceil_mode
+        options += ["count_include_pad=False"] * (self.count_include_pad is False)
+        return ", ".join(options + [f"divisor_override={op.divisor}"] * bool(op.divisor))
 
 
 class _MaxPool(_SlidingPool):
-    _takes_relu = _commutes_with_relu = True
-
     def __init__(
         self,
         kernel_size: Sizes,
@@ -110,12 +60,6 @@ class _MaxPool(_SlidingPool):
     ) -> None:
         _refuse_indices(return_indices)
         super().__init__(kernel_size, stride, padding, dilation, ceil_mode)
-
-    def _plan(self, shape: Axes) -> Resampling:
-        return self._windows(shape, maximum=True)
-
-    def _neutral_padding(self) -> float:
-        return -math.inf
 
 
 class _AvgPool(_SlidingPool):
@@ -129,68 +73,27 @@ class _AvgPool(_SlidingPool):
         divisor_override: int | None = None,
     ) -> None:
         self.count_include_pad = flag(count_include_pad, "count_include_pad")
-        self.divisor_override = (
-            None if divisor_override is None else integer(divisor_override, "divisor_override")
-        )
+        self.divisor_override = divisor_override
         super().__init__(kernel_size, stride, padding, 1, ceil_mode)
 
-    def _plan(self, shape: Axes) -> Resampling:
-        divisor = self.divisor_override or 0
-        return self._windows(shape, count_padding=self.count_include_pad, divisor=divisor)
 
-    def _neutral_padding(self) -> float | None:
-        return 0 if self.count_include_pad and not self.ceil_mode else None
-
-    def extra_repr(self) -> str:
-        """Return the window, and the options that are not at their defaults."""
-        options = [super().extra_repr()] + ["count_include_pad=False"] * (
-            not self.count_include_pad
-        )
-        options += [f"divisor_override={self.divisor_override}"] * bool(self.divisor_override)
-        return ", ".join(options)
-
-
-class _AdaptivePool(Resampler):
+class _AdaptivePool(Layer):
+    _rank: ClassVar[int]
     _maximum: ClassVar[bool] = False
 
     def __init__(self, output_size: int | Sequence[int | None]) -> None:
-        free = []  # The axes that keep their size.
-        if isinstance(output_size, (tuple, list)):
-            free = [axis for axis, size in enumerate(output_size) if size is None]
-            output_size = [1 if size is None else size for size in output_size]
-        sizes = per_axis(output_size, "output_size", self._rank)
-        if max(sizes) > LONGEST_AXIS:
-            raise ValueError(f"output_size must be at most {LONGEST_AXIS}, got {sizes}")
-        self.output_size = tuple(None if axis in free else n for axis, n in enumerate(sizes))
+        self.output_size: Any = adaptive_pool(self._rank, output_size, self._maximum).sizes
 
-    def _plan(self, shape: Axes) -> Resampling:
-        sizes = tuple(size or n for size, n in zip(self.output_size, shape, strict=True))
-        return Resampling("adaptive", shape, sizes, maximum=self._maximum)
-
-    def _output_length(self, length: int) -> int | None:
-        return None if self.output_size[0] else length
-
-    def _neutral_padding(self) -> float | None:
-        if self.output_size != (1,):
-            return None
-        return -math.inf if self._maximum else 0
-
-    def _without_padding(self, y: Box, lengths: Array, total: int) -> Box:
-        counts = lengths.reshape(-1, *[1] * (y.ndim - 1))
-        gain = 1 if self._maximum else (total / np.maximum(counts, 1)).astype(y.dtype)
-
-        def corrected(array: Array) -> Array:
-            return np.where(counts > 0, array * gain, 0)
-
-        return y.derive(finished(y.run, corrected(y.value)), corrected, None)
+    def _operation(self) -> AdaptivePool:
+        return adaptive_pool(self._rank, self.output_size, self._maximum)
 
     def extra_repr(self) -> str:
         """Return the output's size."""
-        return "" if self._drops_space else f"output_size={self.output_size}"
+        return f"output_size={self.output_size}"
 
 
 class _AdaptiveMaxPool(_AdaptivePool):
-    _maximum = _takes_relu = _commutes_with_relu = True
+    _maximum = True
 
     def __init__(
         self, output_size: int | Sequence[int | None], return_indices: bool = False
@@ -199,11 +102,14 @@ class _AdaptiveMaxPool(_AdaptivePool):
         super().__init__(output_size)
 
 
-class _GlobalAvgPool(_AdaptivePool):
-    _drops_space = True
+class _GlobalAvgPool(Layer):
+    _rank: ClassVar[int]
 
     def __init__(self) -> None:
-        super().__init__(1)
+        pass
+
+    def _operation(self) -> AdaptivePool:
+        return AdaptivePool(self._rank, sizes=(1,) * self._rank, drops_space=True)
 
 
 class MaxPool1d(_MaxPool):
@@ -227,7 +133,6 @@ class MaxPool1d(_MaxPool):
     """
 
     _rank = 1
-    _time = Time.WINDOWS
 
 
 class MaxPool2d(_MaxPool):
@@ -263,7 +168,6 @@ class AvgPool1d(_AvgPool):
     """
 
     _rank = 1
-    _time = Time.WINDOWS
 
 
 class AvgPool2d(_AvgPool):
@@ -290,7 +194,6 @@ class AdaptiveAvgPool1d(_AdaptivePool):
     """
 
     _rank = 1
-    _time = Time.WINDOWS
 
 
 class AdaptiveAvgPool2d(_AdaptivePool):
@@ -309,7 +212,6 @@ class AdaptiveMaxPool1d(_AdaptiveMaxPool):
     """Maxima over (N, C, L), in the windows of `AdaptiveAvgPool1d`."""
 
     _rank = 1
-    _time = Time.WINDOWS
 
 
 class AdaptiveMaxPool2d(_AdaptiveMaxPool):
@@ -334,7 +236,6 @@ class GlobalAvgPool1d(_GlobalAvgPool):
     """
 
     _rank = 1
-    _time = Time.WINDOWS
 
 
 class GlobalAvgPool2d(_GlobalAvgPool):

@@ -2,30 +2,62 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cfund import _layers
-from cfund._cfund_core import copy, empty, seal
-from cfund._checks import Array, Seed, as_array, flag, float_dtype, generator, integer, one_of, real
-from cfund._recurrent import GATES, Stack, Tape
-from cfund.nn._layer import Grads, Mode, SequenceLayer
-from cfund.nn._steps import check_lengths
+from cfund._checks import Array, Seed, flag, float_dtype, generator, integer, one_of, real
+from cfund._core.op import Memo
+from cfund._core.tracer import Value, apply, operand
+from cfund._ops import recurrent
+from cfund._recurrent import GATES
+from cfund._time.following import has_time, with_lengths
+from cfund._time.steps import Timing, check_lengths
+from cfund.nn._calling import annotated
+from cfund.nn._layers.base import Grads, Layer, named_gradients
+from cfund.nn._module import Module, provided
+from cfund.nn._run import current_run
 from cfund.nn._trace import cotangent
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
-State: TypeAlias = tuple[Array | None, ...]  # (h,) or (h, c); None stands for zeros.
+KINDS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 
-class Recurrent(SequenceLayer):
+def first_weights(
+    cell: str, inputs: int, hidden: int, bias: bool, dtype: np.dtype[Any], rng: np.random.Generator
+) -> list[Array]:
+    """Draw the arrays of one layer and direction, in the order of `KINDS`."""
+    rows, bound = GATES[cell] * hidden, 1 / math.sqrt(hidden)
+    shapes = [(rows, inputs), (rows, hidden), (rows,), (rows,)][: 4 if bias else 2]
+    return [rng.uniform(-bound, bound, shape).astype(dtype) for shape in shapes]
+
+
+def split_state(state: Any, count: int, name: str) -> tuple[Value, ...]:
+    """Return the parts of a state as users give it: h, or a pair (h, c). None stands for zeros."""
+    if state is None:
+        return (None,) * count
+    if count == 1:
+        return (operand(state, name),)
+    if not (isinstance(state, (tuple, list)) and len(state) == count):
+        got = f"{len(state)} items" if isinstance(state, (tuple, list)) else type(state).__name__
+        raise TypeError(f"{name} must be a pair (h, c), got {got}")
+    pairs = zip("hc", state, strict=True)
+    return tuple(None if x is None else operand(x, f"{letter} of {name}") for letter, x in pairs)
+
+
+def joined_state(parts: Any) -> Any:
+    """Undo `split_state`."""
+    return tuple(parts) if len(parts) > 1 else parts[0]
+
+
+class Recurrent(Layer):
     """What `RNN`, `LSTM` and `GRU` share: all but the cell."""
 
-    _state_names: ClassVar[tuple[str, ...]] = ("h",)
     dtype: np.dtype[Any]
 
     def __init__(
@@ -53,15 +85,16 @@ class Recurrent(SequenceLayer):
         self.dtype = float_dtype(dtype)
         self.rng = generator(rng)
 
-        rows, bound = GATES[self._cell] * self.hidden_size, 1 / math.sqrt(self.hidden_size)
         # Too many layers for the memory fail here at once, and not after filling it.
+        rows = GATES[self._cell] * self.hidden_size
         np.empty((self.num_layers * self._directions, rows, self.hidden_size), self.dtype)
+        names = iter(self._operand_names)
         for layer in range(self.num_layers):
             inputs = self._directions * self.hidden_size if layer else self.input_size
-            shapes = [(rows, inputs), (rows, self.hidden_size), (rows,), (rows,)]
-            for names in self._names(layer):
-                for name, shape in zip(names, shapes, strict=False):
-                    setattr(self, name, self.rng.uniform(-bound, bound, shape).astype(self.dtype))
+            for _ in range(self._directions):
+                sizes = inputs, self.hidden_size
+                for array in first_weights(self._cell, *sizes, self.bias, self.dtype, self.rng):
+                    setattr(self, next(names), array)
 
     @property
     def _cell(self) -> str:
@@ -72,150 +105,127 @@ class Recurrent(SequenceLayer):
     def _directions(self) -> int:
         return 2 if self.bidirectional else 1
 
-    def _names(self, layer: int) -> list[list[str]]:
-        """Return the names of one layer's parameters, for each direction."""
-        kinds = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")[: 4 if self.bias else 2]
-        suffixes = ("", "_reverse")[: self._directions]
-        return [[f"{kind}_l{layer}{suffix}" for kind in kinds] for suffix in suffixes]
+    @property
+    def _operand_names(self) -> tuple[str, ...]:  # type: ignore[override]
+        return _names(self.num_layers, self._directions, self.bias)
 
-    def _weights(self) -> list[list[list[Array]]]:
-        return [
-            [[self._arrays[name] for name in names] for names in self._names(layer)]
-            for layer in range(self.num_layers)
-        ]
+    def _operation(self) -> recurrent.Recurrent:
+        return recurrent.Recurrent(
+            self._cell,
+            self.num_layers,
+            self._directions,
+            self.bias,
+            self.batch_first,
+            Memo(),
+            last_only=self.output == "last",
+            dropout=real(self.dropout, "dropout", 0, 1),
+        )
 
-    def _stack(self) -> Stack:
-        """Return the packed weights."""
-        cache = self._cache
-        stack: Stack | None = cache.get("stack")
-        if stack is None:
-            stack = cache["stack"] = Stack(self._cell, self._weights(), self.batch_first)
-        return stack
-
-    def _stream_fault(self) -> str | None:
-        return "is bidirectional, so it looks ahead" if self.bidirectional else None
-
-    # ---- Arguments ----
-
-    def _state_shape(self, x: Array) -> tuple[int, ...]:
-        batch = () if x.ndim == 2 else (x.shape[0 if self.batch_first else 1],)
-        return (self.num_layers * self._directions, *batch, self.hidden_size)
-
-    def _check_state(self, state: Any, shape: tuple[int, ...], name: str) -> State:
-        count = len(self._state_names)
-        if state is None:
-            return (None,) * count
-        if count > 1 and not (isinstance(state, (tuple, list)) and len(state) == count):
-            got = (
-                f"{len(state)} items" if isinstance(state, (tuple, list)) else type(state).__name__
-            )
-            raise TypeError(f"{name} must be a pair (h, c), got {got}")
-        parts: list[Array | None] = []
-        for letter, part in zip(self._state_names, state if count > 1 else [state], strict=True):
-            if part is not None:
-                label = f"{letter} of {name}" if count > 1 else name
-                part = as_array(part, label)
-                if part.shape != shape:
-                    axes = "layers * directions, " + "batch, " * (len(shape) - 2) + "hidden_size"
-                    raise ValueError(f"{label} must have shape {shape} ({axes}), got {part.shape}")
-                if part.dtype.kind != "f":
-                    raise TypeError(f"{label} must hold floats, got dtype {part.dtype}")
-                part = np.ascontiguousarray(self._input(part, label))
-            parts.append(part)
-        return tuple(parts)
-
-    def _check(self, x: Any, state: Any, lengths: Any) -> tuple[Array, State, Array | None]:
-        x = self._input(x)
-        if x.ndim not in (2, 3) or x.shape[-1] != self.input_size:
-            axes, size = "batch, steps" if self.batch_first else "steps, batch", self.input_size
-            raise ValueError(
-                f"x must have shape ({axes}, {size}) or (steps, {size}) for {self!r}, got {x.shape}"
-            )
-        if lengths is not None:
-            if x.ndim == 2:
-                raise ValueError(f"lengths needs a batch of sequences, but x has shape {x.shape}")
-            time = int(self.batch_first)
-            lengths = check_lengths(lengths, x.shape[1 - time], x.shape[time])
-        return x, self._check_state(state, self._state_shape(x), "state"), lengths
-
-    def _wants_cells(self, return_cells: Any, unknown: dict[str, Any]) -> bool:
-        """Check the keywords of a call that are left after `state` and `lengths`."""
+    def _for_call(self, truncate: Any, return_cells: Any, unknown: dict[str, Any]) -> Any:
+        """Return the operation for the keywords that are left after `state` and `lengths`."""
         if unknown:
             raise TypeError(
                 f"{self!r} has no argument {', '.join(unknown)}; it takes x, state, lengths, "
                 "return_cells and, in vjp, truncate"
             )
-        if flag(return_cells, "return_cells") and "c" not in self._state_names:
+        op = self._bound().op
+        if flag(return_cells, "return_cells") and self._cell != "lstm":
             raise TypeError(f"return_cells is for an LSTM; {self!r} has no cell state")
-        return bool(return_cells)
+        if truncate is None and not return_cells:
+            return op
+        window = 0 if truncate is None else integer(truncate, "truncate")
+        return op.replace(truncate=window, keep_cells=bool(return_cells))
 
-    # ---- Running ----
+    def _checked_lengths(self, x: Value, lengths: Any) -> Array | None:
+        if lengths is None:
+            return None
+        if x.ndim != 3:
+            raise ValueError(f"lengths needs a batch of sequences, but x has shape {x.shape}")
+        time = int(self.batch_first)
+        return check_lengths(lengths, x.shape[1 - time], x.shape[time])
 
-    def _top_states(self, h: Array) -> Array:
-        """Return a view of the top layer's part of `h`, as ([batch,] directions, hidden)."""
-        return h[-self._directions :].swapaxes(0, -2)
-
-    def _last_output(self, h: Array) -> Array:
-        return self._top_states(h).copy().reshape(*h.shape[1:-1], self._directions * h.shape[-1])
-
-    def _infer(
-        self, x: Any, state: Any, lengths: Any, return_cells: bool = False, **unknown: Any
-    ) -> tuple[Any, ...]:
-        stack, whole = self._cache.get("stack") or self._stack(), self.output != "last"
-        if whole and lengths is None and return_cells is False and not unknown:
-            output = stack.try_infer(x, state)
-            if output is not None:
-                return output
-        keep_cells = self._wants_cells(return_cells, unknown)
-        y, state, cells = stack.infer(*self._check(x, state, lengths), whole, keep_cells)
-        if not whole:
-            y = self._last_output(state[0] if isinstance(state, tuple) else state)
-        return (y, state, cells) if keep_cells else (y, state)
-
-    def _vjp(
+    @provided
+    def forward(
         self,
         x: Any,
-        state: Any,
-        lengths: Any,
-        truncate: Any,
-        mode: Mode,
+        state: Any = None,
+        lengths: Any = None,
+        *,
+        return_cells: bool = False,
+        **unknown: Any,
+    ) -> Any:
+        """Run from `state` (zeros by default), and return ``y, state``."""
+        run, x = current_run(), operand(x)
+        truncate = None if run is None else unknown.pop("truncate", run.truncate)
+        op: Any = self._as_run(run, self._for_call(truncate, return_cells, unknown))
+        if lengths is not None and has_time(x):
+            x, lengths = with_lengths(x, lengths), None
+        lengths, parts = self._checked_lengths(x, lengths), split_state(state, op.states, "state")
+        try:
+            y, *others = apply(op, x, lengths, *parts, *self._operands(run))
+        except ValueError as error:
+            raise self._blamed(error) from error.__cause__
+        time = int(self.batch_first)
+        timing = None if lengths is None else Timing(time, 1 - time, lengths)
+        cells = [annotated(run, cells, timing) for cells in others[op.states :]]
+        y = annotated(run, y, None if op.last_only else timing)
+        return y, joined_state(others[: op.states]), *cells
+
+    @provided
+    def __call__(self, x: Any, state: Any = None, lengths: Any = None, **options: Any) -> Any:
+        """Run inference from `state` (zeros by default), and return ``y, state``."""
+        if lengths is None and not options and current_run() is None:
+            bound: Any = self._cfund.bound or self._bound()
+            if not bound[0].last_only:
+                output = bound[0].packed(bound[1]).try_infer(x, state)
+                if output is not None:
+                    return output
+        return Module.__call__(self, operand(x), state, lengths, **options)
+
+    @provided
+    def vjp(  # type: ignore[override]
+        self,
+        x: Any,
+        state: Any = None,
+        lengths: Any = None,
+        truncate: int | None = None,
+        *,
+        training: bool = True,
+        rng: Seed = None,
         return_cells: bool = False,
         **unknown: Any,
     ) -> tuple[tuple[Any, ...], Callable[..., tuple[tuple[Any, Any], Grads]]]:
-        x, first, lengths = self._check(x, state, lengths)
-        window = 0 if truncate is None else integer(truncate, "truncate")
-        keep_cells, whole = self._wants_cells(return_cells, unknown), self.output != "last"
-        rate = real(self.dropout, "dropout", 0, 1) if mode.training else 0
-        drops = self.num_layers - 1 if rate else 0
-        keys = [int((mode.rng or self.rng).integers(2**64, dtype=np.uint64)) for _ in range(drops)]
-        shape = self._state_shape(x)
-        unrolled = Unrolled(
-            self._stack(), self.num_layers, x, first, shape, lengths, keep_cells, rate, keys
-        )
-        y = unrolled.y if whole else seal(self._last_output(unrolled.last[0]))
-        y_shape, steps_shape, dtype = y.shape, unrolled.y.shape, y.dtype
-        names = [name for i in range(self.num_layers) for part in self._names(i) for name in part]
+        """Return ``(y, state), backward``; ``backward(dy, dstate)`` gives ``(dx, dstate), grads``.
+
+        `truncate=k` cuts the gradient every k steps. See also `Module.vjp`.
+        """
+        op: Any = self._alone(self._for_call(truncate, return_cells, unknown), training, rng)
+        x = operand(x)
+        count, lengths = op.states, self._checked_lengths(x, lengths)
+        parts = split_state(state, count, "state")
+        if self._cfund.computed or current_run() is not None:
+            zeros = np.zeros(op.state_shape(x.shape, self.hidden_size), self.dtype)
+            state = joined_state([zeros if part is None else part for part in parts])
+            options = {"lengths": lengths, "truncate": truncate, "return_cells": return_cells}
+            return Module.vjp(self, x, state, training=training, rng=rng, **options)
+        _, weights, names, needs = self._bound()
+        wanted = (True, False, *[True] * count, *needs)
+        (y, *others), saved = op.record(wanted, x, lengths, *parts, *weights)
+        forms = [(array.shape, array.dtype) for array in (y, *others[count:])]
 
         def backward(
             dy: Any = None, dstate: Any = None, dcells: Any = None
         ) -> tuple[tuple[Any, Any], Grads]:
-            dlast = self._check_state(dstate, shape, "dstate")
-            if dcells is not None:
-                if not keep_cells:
-                    raise TypeError("backward takes dcells only after return_cells=True")
-                dcells = _adjacent(cotangent(dcells, steps_shape, dtype, "dcells"))
-            if dy is not None:
-                dy = _adjacent(cotangent(dy, y_shape, dtype))
-                if not whole:
-                    dh = np.zeros(shape, dtype) if dlast[0] is None else dlast[0].copy()
-                    top = self._top_states(dh)
-                    top += dy.reshape(top.shape)
-                    dy, dlast = None, (dh, *dlast[1:])
-            dx, dfirst, grads = unrolled.backward(dy, dcells, dlast, window, mode)
-            return (dx, _as_users_see(dfirst)), dict(zip(names, grads, strict=False))
+            if dcells is not None and not return_cells:
+                raise TypeError("backward takes dcells only after return_cells=True")
+            dy, *more = (
+                None if given is None else cotangent(given, *form, name)
+                for given, form, name in zip((dy, dcells), forms, ("dy", "dcells"), strict=False)
+            )
+            dx, _, *rest = op.vjp([dy, *split_state(dstate, count, "dstate"), *more], saved, wanted)
+            return (dx, joined_state(rest[:count])), named_gradients(names, needs, rest[count:])
 
-        outputs = y, _as_users_see(unrolled.last)
-        return (*outputs, unrolled.tapes[-1].cells) if keep_cells else outputs, backward
+        return (y, joined_state(others[:count]), *others[count:]), backward
 
     def _cell_options(self) -> dict[str, tuple[object, object]]:
         """Return the value and the default of each option of the cell."""
@@ -239,68 +249,14 @@ class Recurrent(SequenceLayer):
         return ", ".join([f"{self.input_size}, {self.hidden_size}", *changed])
 
 
-def _as_users_see(state: tuple[Array, ...]) -> Any:
-    return state if len(state) > 1 else state[0]
-
-
-def _adjacent(array: Array) -> Array:
-    """Return `array` with the elements of its last axis next to each other."""
-    return array if array.strides[-1] == array.itemsize else copy(array, False)
-
-
-class Unrolled:
-    """A forward pass through all layers, kept for backpropagation.
-
-    Each of `keys` stands for the mask that drops the share `rate` of one layer's output.
-    """
-
-    def __init__(
-        self,
-        stack: Stack,
-        layers: int,
-        x: Array,
-        first: State,
-        state_shape: tuple[int, ...],
-        lengths: Array | None,
-        keep_cells: bool = False,
-        rate: float = 0,
-        keys: Sequence[int] = (),
-    ) -> None:
-        self.rate, self.keys = rate, keys
-        self.tapes: list[Tape] = []
-        last = tuple(empty(state_shape, x.dtype) for _ in first)
-        for i in range(layers):
-            if i and keys:
-                x = seal(_layers.dropout(x, rate, keys[i - 1]))
-            tape = stack.record(i, x, first, last, lengths, keep_cells and i == layers - 1)
-            self.tapes.append(tape)
-            x = tape.y
-        self.y, self.last = x, tuple(map(seal, last))
-
-    def backward(
-        self,
-        dy: Array | None,
-        dcells: Array | None,
-        dlast: State,
-        truncate: int,
-        mode: Mode,
-        flows: list[Any] | None = None,
-    ) -> tuple[Array | None, tuple[Array, ...], list[Array]]:
-        """Return the gradients of x, of the first state and of the weights.
-
-        `flows` gets each layer's gradient of h at every step, from the top layer down.
-        """
-        dfirst = tuple(np.empty_like(part) for part in self.last)
-        grads: list[Array] = []
-        for i in reversed(range(len(self.tapes))):
-            needs = i > 0 or mode.need_dx, mode.need_dw, flows is not None
-            dy, dweights, flow = self.tapes[i].backward(dy, dcells, dlast, dfirst, truncate, *needs)
-            dcells, grads = None, dweights + grads
-            if flows is not None:
-                flows.append(flow)
-            if i and self.keys and dy is not None:
-                dy = _layers.dropout(dy, self.rate, self.keys[i - 1])
-        return dy, dfirst, grads
+@functools.cache
+def _names(layers: int, directions: int, bias: bool) -> tuple[str, ...]:
+    return tuple(
+        f"{kind}_l{layer}{suffix}"
+        for layer in range(layers)
+        for suffix in ("", "_reverse")[:directions]
+        for kind in KINDS[: 4 if bias else 2]
+    )
 
 
 class RNN(Recurrent):
@@ -387,8 +343,6 @@ class LSTM(Recurrent):
     >>> y.shape, h.shape, grads["weight_hh_l1_reverse"].shape
     ((4, 20, 16), (4, 4, 8), (32, 8))
     """
-
-    _state_names = ("h", "c")
 
     def __init__(
         self,

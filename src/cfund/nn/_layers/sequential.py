@@ -3,12 +3,87 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
-from cfund.nn._fusion import Stage, plan, run_stages
-from cfund.nn._module import Module, revision
-from cfund.nn._run import current_run
+import numpy as np
+
+from cfund._compile.fusion import Link, fuse
+from cfund._core.op import Op
+from cfund._core.tracer import Tracer, operand
+from cfund._ops.conv import Conv
+from cfund.nn._holder import CHANGING, Holdings
+from cfund.nn._layers.recurrent import Recurrent
+from cfund.nn._layers.shapes import Flatten
+from cfund.nn._module import Module
+from cfund.nn._run import Run, current_run, within
+
+_PLANS_KEPT = 16
+
+
+class _Stage(NamedTuple):
+    """Some consecutive layers, and the one operation that does the work of all, if any."""
+
+    places: slice
+    op: Op | None = None
+    lead: int = 0  # The place of the layer whose operation has taken the others on.
+    ndim: int | None = None  # What the input must have, or else the layers run one by one.
+
+
+def _plan(layers: Sequence[Any], recording: bool) -> list[_Stage]:
+    links = [
+        Link(layer._bound().op, layer._bound().operands, layer.frozen or not recording)
+        if layer._is_kernel and not isinstance(layer, Recurrent)
+        else Link(None)
+        for layer in layers
+    ]
+    stages, start = [], 0
+    for op, _, _, count, ndim in fuse(links, recording):
+        end = start + count
+        lead = next(i for i in range(start, end) if type(links[i].op) is type(op))
+        if type(op) is Conv and end < len(layers) and type(layers[end]) is not Flatten:
+            op = op.replace(channels_last=True)
+        stages.append(_Stage(slice(start, end), op, lead, ndim))
+        start = end
+    return stages
+
+
+def _stages(layers: Sequence[Any], recording: bool, owner: Holdings) -> list[_Stage]:
+    """Return the stages for `layers`, which `owner` keeps for as long as they are the same."""
+    # A layer gets a new operation whenever one of its options changes.
+    ops = [layer._cfund.plan if layer._is_kernel else type(layer) for layer in layers]
+    key = recording, len(layers), id(layers[-1])
+    known, stages = owner.fusions.get(key, (None, None))
+    if known != ops:
+        with CHANGING:
+            ops = [layer._bound().op if layer._is_kernel else type(layer) for layer in layers]
+            stages = _plan(layers, recording)
+            if len(owner.fusions) >= _PLANS_KEPT:
+                owner.fusions.clear()
+            owner.fusions[key] = ops, stages
+    return stages  # type: ignore[no-any-return]
+
+
+def _run(run: Run | None, layers: Sequence[Any], x: Any, owner: Holdings) -> Any:
+    """Apply the layers in turn. A recurrent layer passes on `y` alone."""
+    if run is not None and run.observe:
+        stages = [_Stage(slice(None))]
+    else:
+        stages = _stages(layers, run is not None and (run.tape is not None or run.training), owner)
+    for places, op, lead, ndim in stages:
+        if op is None or (ndim is not None and getattr(x, "ndim", None) != ndim):
+            for layer in layers[places]:
+                x = layer(x)
+                if type(x) is tuple and isinstance(layer, Recurrent):
+                    x = x[0]
+            continue
+        layer = layers[lead]
+        if ndim is None:
+            operands = layer._operands(run)
+        else:
+            operands = layer._operands(run) + layers[lead + 1]._operands(run)
+        x = layer._apply(run, op, x if type(x) is np.ndarray else operand(x), operands)
+    return x
 
 
 def chain(x: Any, *layers: Module) -> Any:
@@ -25,9 +100,9 @@ def chain(x: Any, *layers: Module) -> Any:
         if not isinstance(layer, Module):
             raise TypeError(f"layers must be instances of nn.Module, got {layer!r}")
     run = current_run()
-    if run is not None and run.observe:
-        return run_stages(run, [Stage(layers)], x)
-    return run_stages(run, plan(layers, run is not None and run.recording), x)
+    if run is None and type(x) is Tracer and (run := x.interpreter.context):
+        return within(run, chain, x, *layers)
+    return _run(run, layers, x, layers[0]._cfund) if layers else x
 
 
 class Sequential(Module):
@@ -67,21 +142,22 @@ class Sequential(Module):
 
     def _flat(self) -> list[Module]:
         """Return the layers, with those of each nested `Sequential` in its place."""
-        nested = [layer._flat() if type(layer) is Sequential else [layer] for layer in self]
-        return [layer for layers in nested for layer in layers]
-
-    def _stages(self, recording: bool) -> list[Stage]:
-        entry: tuple[object, list[Stage]] | None = self._cache.get(recording)
-        if entry is None or entry[0] is not revision[0]:
-            entry = self._cache[recording] = revision[0], plan(self._flat(), recording)
-        return entry[1]
+        held = self._cfund
+        found = held.plan
+        if found is None:
+            with CHANGING:
+                found = held.plan = list(self), Sequential in map(type, self)
+        layers, is_nested = found
+        if not is_nested:
+            return layers  # type: ignore[no-any-return]
+        nested = [layer._flat() if type(layer) is Sequential else [layer] for layer in layers]
+        return [layer for inner in nested for layer in inner]
 
     def forward(self, x: Any) -> Any:
         """Return the output of the last layer."""
         run = current_run()
-        if run is not None and run.observe:
-            return chain(x, *self)
-        return run_stages(run, self._stages(run is not None and run.recording), x)
+        layers = list(self) if run is not None and run.observe else self._flat()
+        return _run(run, layers, x, self._cfund) if layers else x
 
     def append(self, layer: Module) -> Self:
         """Add a layer at the end."""

@@ -6,24 +6,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from cfund._checks import as_array, axis_index, integer
-from cfund.nn._box import Box
+from cfund._checks import axis_index, integer
+from cfund._core.tracer import operand
 from cfund.nn._module import Module
 
 _ANY_AXIS = -64  # NumPy's arrays have at most 64 axes.
 
 
-def _array(x: Any) -> Any:
-    return x if isinstance(x, Box) else as_array(x, "x")
-
-
-class _Rearrangement(Module):
-    def _advance(self, x: Any, state: None, fusion: object) -> tuple[Any, None]:
-        """Take the next chunk of a stream, as `BuiltIn._advance` does."""
-        return self.forward(x), None
-
-
-class Identity(_Rearrangement):
+class Identity(Module):
     """Return the input as it is: a stand-in for a layer that has been taken out."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -31,7 +21,7 @@ class Identity(_Rearrangement):
 
     def forward(self, x: Any) -> Any:
         """Return `x`."""
-        return _array(x)
+        return operand(x)
 
 
 class Flatten(Module):
@@ -55,7 +45,7 @@ class Flatten(Module):
 
     def forward(self, x: Any) -> Any:
         """Return `x` with the axes merged."""
-        x = _array(x)
+        x = operand(x)
         start = axis_index(self.start_dim, "start_dim", x.ndim)
         end = axis_index(self.end_dim, "end_dim", x.ndim) + 1
         if start >= end:
@@ -95,7 +85,7 @@ class Unflatten(Module):
 
     def forward(self, x: Any) -> Any:
         """Return `x` with the axis split."""
-        x = _array(x)
+        x = operand(x)
         axis = axis_index(self.dim, "dim", x.ndim)
         rest = x.shape[axis] // abs(math.prod(self.unflattened_size))
         sizes = [rest if size == -1 else size for size in self.unflattened_size]
@@ -110,7 +100,7 @@ class Unflatten(Module):
         return f"{self.dim}, {self.unflattened_size}"
 
 
-class Transpose(_Rearrangement):
+class Transpose(Module):
     """Swap two axes, without a copy.
 
     Parameters
@@ -132,7 +122,7 @@ class Transpose(_Rearrangement):
 
     def forward(self, x: Any) -> Any:
         """Return a view of `x` with the axes swapped."""
-        x = _array(x)
+        x = operand(x)
         try:
             return x.swapaxes(self.dim0, self.dim1)
         except (IndexError, OverflowError):

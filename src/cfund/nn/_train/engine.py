@@ -11,20 +11,20 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from cfund._checks import Array
-from cfund.nn._layer import Layer, SequenceLayer, Time
-from cfund.nn._layers.conv import _Convolution
-from cfund.nn._layers.normalization import _BatchNorm
+from cfund._core.trees import leaves, map_leaves, nested_as
+from cfund._time.streaming import Carry
+from cfund.nn._layers.conv import Convolution
+from cfund.nn._layers.normalization import BatchNorm
+from cfund.nn._layers.recurrent import Recurrent
 from cfund.nn._module import Module
-from cfund.nn._run import Carry
-from cfund.nn._steps import check_lengths as check_lengths
-from cfund.nn._stream import find_time_axis as find_time_axis
 from cfund.nn._trace import trace
-from cfund.nn._trees import leaves, map_leaves
 
 Tree: TypeAlias = Any  # An array, or tuples and dicts of them.
 Grads: TypeAlias = dict[str, Array]
 Seeds: TypeAlias = Sequence[Array | None]  # The gradient of each leaf of a tree. None is zero.
 Buffers: TypeAlias = list[tuple[Module, str, Array]]
+
+_LARGEST_TRIAL = 2**24  # Elements of a record that may be run whole to find its time axis.
 
 
 @dataclass(slots=True)
@@ -57,7 +57,7 @@ def forward(
     if not training and lengths is None and rng is None and stream is None:  # Nothing to trace.
         return Forward(map_leaves(Tagged, model(*inputs)), _no_gradients)
     kwargs = {} if lengths is None else {"lengths": lengths}
-    output, backward, all_steps = trace(
+    output, backward, timings = trace(
         model,
         inputs,
         kwargs,
@@ -66,10 +66,11 @@ def forward(
         need_dx=False,
         rng=rng,
         carry=stream,
+        annotate=lengths is not None,
     )
     tagged = [
-        Tagged(array, steps.batch or 0, steps.axis, steps.lengths) if steps else Tagged(array)
-        for array, steps in zip(leaves(output), all_steps, strict=True)
+        Tagged(array, time.batch or 0, time.axis, time.lengths) if time else Tagged(array)
+        for array, time in zip(leaves(output), timings, strict=True)
     ]
     return Forward(nested_as(output, tagged), lambda seeds: backward(nested_as(output, seeds))[1])
 
@@ -78,40 +79,50 @@ def _no_gradients(seeds: Seeds) -> Grads:
     raise RuntimeError("only a pass in training has gradients")
 
 
-def nested_as(tree: Tree, items: Sequence[Any]) -> Tree:
-    """Return `items` in place of the leaves of `tree`."""
-    if not isinstance(tree, (tuple, list, dict)):
-        return items[0]
-    unused = iter(items)
-    return map_leaves(lambda _: next(unused), tree)
-
-
 def new_stream(time_axis: int) -> Carry:
     """Return the state in which a model starts on a sequence."""
     return Carry(time_axis)
 
 
-def keeps_length(model: Module, length: int) -> bool:
-    """Tell whether a model that streams is known to give `length` time steps for as many."""
-    layers = [layer for layer in model.named_modules().values() if isinstance(layer, Layer)]
-    windowed = [layer for layer in layers if layer._time is Time.WINDOWS]
-    return all(layer._output_length(length) == length for layer in windowed)
+def find_time_axis(model: Module, x: Array, steps: int) -> int:
+    """Return the time axis of the batch `x`, by streaming the start of its first record."""
+    record, carry = x[:1], Carry()
+    longest = int(np.argmax(record.shape))
+    try:
+        trace(model, (record[(slice(None),) * longest + (slice(max(steps, 2)),)],), {}, carry=carry)
+    except ValueError:  # That was not time, which is then short.
+        if record.shape[longest] <= max(steps, 2) or record.size > _LARGEST_TRIAL:
+            raise
+        trace(model, (record,), {}, carry=carry)
+    assert carry.axis is not None
+    return carry.axis
+
+
+def keeps_length(model: Module, x: Array, axis: int) -> bool:
+    """Tell whether a model that streams gives one time step for each that it takes."""
+    step, carry = x[:1][(slice(None),) * axis + (slice(1),)], Carry(axis)
+    results = [trace(model, (step,), {}, carry=carry) for _ in range(2)]
+    return all(
+        time is None or y.shape[time.axis] == 1
+        for output, _, timings in results
+        for y, time in zip(leaves(output), timings, strict=True)
+    )
 
 
 def buffers(model: Module) -> dict[str, Array]:
     """Return the buffers of `model`, under their keys in its state dict."""
     return {
-        f"{prefix}.{name}" if prefix else name: module._arrays[name]
+        f"{prefix}.{name}" if prefix else name: module._cfund.arrays[name]
         for prefix, module in model.named_modules().items()
-        for name in module._buffers
+        for name in module._cfund.buffers
     }
 
 
 def buffer_reader(model: Module) -> Callable[[], Buffers]:
     """Return a quick function that lists each buffer's module, attribute and present value."""
     modules = model.named_modules().values()
-    places = [(module, name) for module in modules for name in module._buffers]
-    return lambda: [(module, name, module._arrays[name]) for module, name in places]
+    places = [(module, name) for module in modules for name in module._cfund.buffers]
+    return lambda: [(module, name, module._cfund.arrays[name]) for module, name in places]
 
 
 def check_model(model: Module) -> None:
@@ -119,7 +130,7 @@ def check_model(model: Module) -> None:
     if not isinstance(model, Module):
         raise TypeError(f"model must be a Module, got {type(model).__name__}")
     for name, layer in model.named_modules().items():
-        if isinstance(layer, SequenceLayer) and not layer.batch_first:
+        if isinstance(layer, Recurrent) and not layer.batch_first:
             raise ValueError(
                 f"samples lie on axis 0, where {layer!r}{name and f' (layer {name})'} takes time; "
                 "build it with batch_first=True"
@@ -134,9 +145,9 @@ def unbatched_layer(model: Module, first_rows: FirstRows) -> Module | None:
     """Return a layer that would take the batch for one sample, with axis 0 as time or channels."""
 
     def unbatched_ndim(layer: Module) -> int | None:
-        if isinstance(layer, _Convolution):
+        if isinstance(layer, Convolution):
             return layer._rank + 1
-        return 2 if isinstance(layer, SequenceLayer) else None
+        return 2 if isinstance(layer, Recurrent) else None
 
     if not any(map(unbatched_ndim, model.named_modules().values())):
         return None
@@ -148,7 +159,7 @@ def unbatched_layer(model: Module, first_rows: FirstRows) -> Module | None:
 def needs_two_rows(model: Module, first_rows: FirstRows) -> bool:
     """Tell whether one row alone would leave a BatchNorm that trains no variance to measure."""
     modules = model.named_modules().values()
-    norms = [layer for layer in modules if isinstance(layer, _BatchNorm) and not layer.frozen]
+    norms = [layer for layer in modules if isinstance(layer, BatchNorm) and not layer.frozen]
     calls = _layer_inputs(model, first_rows, (2,)) if norms else []
     return any(layer in norms and math.prod(shape[2:]) == 1 for layer, shape in calls)
 

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cfund._checks import Seed, flag, integer
+from cfund._errors import NonFiniteError
 from cfund.nn._io.checkpoints import Progress
 from cfund.nn._io.formats import Path
 from cfund.nn._module import Module
 from cfund.nn._train.batches import Arrays, held_out, labelled
 from cfund.nn._train.engine import check_model, needs_two_rows
-from cfund.nn._train.gradients import NonFiniteError
 from cfund.nn._train.history import VALIDATION, History
 from cfund.nn._train.interrupts import Uninterrupted
 from cfund.nn._train.metrics import Metrics

@@ -19,15 +19,12 @@ from cfund._checks import (
     compute_dtype,
     real,
 )
+from cfund._errors import NonFiniteError
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
 _SMALLEST_EXACT_SUM = 1e-24  # Below it, float32 squares that underflowed might have mattered.
-
-
-class NonFiniteError(FloatingPointError, ValueError):
-    """A loss, a gradient or a new weight is NaN or infinite. The weights are as they were."""
 
 
 def clip_grad_norm(

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from cfund._checks import Array, as_array, integer, real
+from cfund.nn import _losses, _paired_losses, functional
 from cfund.nn._losses import (
     binary_cross_entropy,
     check_same_shape,
@@ -109,7 +110,10 @@ class _Averaged(functools.partial[float]):
 
 def is_built_in(function: object) -> bool:
     """Tell cfund's own losses and metrics, each of which takes one array as the output."""
-    return str(getattr(_function_of(function), "__module__", "")).startswith("cfund.")
+    function = _function_of(function)
+    name = getattr(function, "__name__", "")
+    homes = vars(_losses), vars(_paired_losses), vars(functional), globals()
+    return any(home.get(name) is function for home in homes)
 
 
 def is_mean(metric: Metric) -> bool:

@@ -12,9 +12,10 @@ import numpy as np
 from cfund import _training
 from cfund._cfund_core import empty
 from cfund._checks import Array, as_array, flag, integer, real
+from cfund._errors import NonFiniteError
 from cfund.nn._module import Module
 from cfund.nn._slots import Slot, converted, slots
-from cfund.nn._train.gradients import NonFiniteError, as_gradients, finite_norm
+from cfund.nn._train.gradients import as_gradients, finite_norm
 from cfund.nn._train.groups import GROUP_OPTIONS, Groups, options_by_parameter
 from cfund.nn._train.interrupts import Uninterrupted
 

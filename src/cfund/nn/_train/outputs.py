@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from cfund._checks import Array, as_array
+from cfund._core.trees import leaves, map_leaves
 from cfund.nn._module import Module
 from cfund.nn._train import engine
 from cfund.nn._train.batches import Batch
 from cfund.nn._train.engine import Forward, Grads, Seeds, Tagged, Tree
-from cfund.nn._trees import leaves, map_leaves
 
 
 class Runner:

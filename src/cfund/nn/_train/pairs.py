@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cfund._checks import Array
-from cfund.nn._train.engine import Tagged, Tree, nested_as
-from cfund.nn._trees import leaves, map_leaves
+from cfund._core.trees import leaves, map_leaves, nested_as
+from cfund.nn._train.engine import Tagged, Tree
 
 _ADVICE = (
     "a loss or metric with a required argument `lengths` gets the padded output, for a target "

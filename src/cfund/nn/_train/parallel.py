@@ -16,6 +16,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from cfund._checks import Array
+from cfund._core.trees import leaves
 from cfund._optional import require
 from cfund._runtime import THREADS_AT_IMPORT, get_num_threads, set_num_threads
 from cfund.nn._module import Module
@@ -24,7 +25,6 @@ from cfund.nn._train.batches import Batch
 from cfund.nn._train.disk import DiskArray
 from cfund.nn._train.engine import Grads, Seeds, buffers
 from cfund.nn._train.pairs import Pair, stack_rows
-from cfund.nn._trees import leaves
 
 _Value = TypeVar("_Value")
 _Error = TypeVar("_Error", bound=Exception)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cfund._checks import Array
+from cfund._core.trees import leaves, map_leaves
 from cfund.nn._module import Module
 from cfund.nn._train.batches import Arrays, Batch, Prepared, are_batches, labelled, whole
 from cfund.nn._train.disk import RowWriter, is_on_disk
@@ -18,7 +19,6 @@ from cfund.nn._train.pairs import zip_leaves
 from cfund.nn._train.parallel import Ranks
 from cfund.nn._train.progress import Bar
 from cfund.nn._train.trainer import Scorer
-from cfund.nn._trees import leaves, map_leaves
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from cfund._checks import Array, as_array
+from cfund._core.trees import leaves, leaves_like
 from cfund.nn._differentiate import value_and_grad
 from cfund.nn._losses import WeightedMean
 from cfund.nn._train.engine import Seeds, Tagged, Tree
 from cfund.nn._train.metrics import Metric, is_built_in, is_mean
 from cfund.nn._train.outputs import count_of
 from cfund.nn._train.pairs import Pair, join_batches, padded_again, stack_rows, stack_windows
-from cfund.nn._trees import leaves, leaves_like
 
 
 class Scoring:

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cfund._checks import Array
+from cfund._core.trees import leaves, map_leaves, nested_as
 from cfund.nn._module import Module
 from cfund.nn._train import engine
 from cfund.nn._train.batches import Batch, read_rows
-from cfund.nn._train.engine import Forward, Grads, Seeds, Tagged, Tree, nested_as
+from cfund.nn._train.engine import Forward, Grads, Seeds, Tagged, Tree
 from cfund.nn._train.outputs import Runner
 from cfund.nn._train.pairs import Pair, match_targets, step_count
-from cfund.nn._trees import leaves, map_leaves
 
 
 class Share(NamedTuple):
@@ -38,12 +38,12 @@ class Windows:
 
     def __init__(self, runner: Runner, size: int) -> None:
         self.runner, self.size = runner, size
-        self._axis: int | None = None  # The input's time axis, found on the first batch.
+        self._time: tuple[int, bool] | None = None  # See `_time_axis`; from the first batch.
 
     def shares(self, batch: Batch, mine: Batch, **options: Any) -> Iterator[Share | None]:
         """Yield a share for each window, from the rows of `batch` that are `mine`."""
         model, size = self.runner.model, self.size
-        axis = self._axis = self._axis or _time_axis(model, batch, size)
+        axis, keeps_length = self._time = self._time or _time_axis(model, batch, size)
         total, lengths = batch.first_input.shape[axis], batch.row_lengths()
         end = total if lengths is None else int(lengths.max())
         if end > total:
@@ -53,7 +53,7 @@ class Windows:
             return
         lengths, stream = mine.row_lengths(), engine.new_stream(axis)
         ends = np.full(len(mine.rows), total) if lengths is None else np.maximum(lengths, 1)
-        targets = _TargetWindows(mine, total, engine.keeps_length(model, total))
+        targets = _TargetWindows(mine, total, keeps_length)
         for start in range(0, end, size):
             stop = min(start + size, total)
             inputs = mine.read_inputs(_window(axis, start, stop))
@@ -100,8 +100,8 @@ def _window(axis: int, start: int, stop: int) -> tuple[slice, ...]:
     return (*[slice(None)] * axis, slice(start, stop))
 
 
-def _time_axis(model: Module, batch: Batch, size: int) -> int:
-    """Return the time axis of the input, or refuse a model that cannot take it in windows."""
+def _time_axis(model: Module, batch: Batch, size: int) -> tuple[int, bool]:
+    """Return the input's time axis, and whether outputs have as many steps; or refuse the model."""
     x = batch.first_input
     if len(batch.inputs) > 1 or batch.inputs[0] is not x:
         raise ValueError(f"truncate takes one array as x, got {len(leaves(batch.inputs))}")
@@ -110,7 +110,7 @@ def _time_axis(model: Module, batch: Batch, size: int) -> int:
     axis = engine.find_time_axis(model, trial, size)
     if axis == 0:
         raise ValueError(f"truncate needs x with samples on axis 0 and a time axis, got {x.shape}")
-    return axis
+    return axis, engine.keeps_length(model, trial, axis)
 
 
 def _is_per_step(output: Tree) -> bool:

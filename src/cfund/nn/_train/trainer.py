@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from cfund._checks import integer
+from cfund._errors import NonFiniteError
 from cfund.nn._module import Module
 from cfund.nn._train.batches import Batch, Data
 from cfund.nn._train.engine import Buffers, buffer_reader
 from cfund.nn._train.gradients import (
-    NonFiniteError,
     as_gradients,
     clip_grad_norm,
     finite_norm,

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, cast
 
-from cfund._checks import Array, as_array, as_dtype, compute_dtype
-from cfund._convolution.filter import Filter
-from cfund._convolution.options import Padding, PerAxis, conv_options
+from cfund._checks import Array, as_array, compute_dtype
+from cfund._convolution import Filter, Padding, PerAxis, conv_options
+from cfund._core.tracer import Value, apply, operand
+from cfund._ops.conv import Conv
+from cfund._ops.floats import in_dtype
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -79,7 +81,7 @@ def conv(
         method=method,
     )
     _check_bias(bias, len(w))
-    return Filter(w, bias, options).forward(x)
+    return cast(Array, apply(Conv(options), x, w, bias))
 
 
 def conv_backward(
@@ -182,7 +184,7 @@ def conv_transpose(
         transposed=True,
     )
     _check_bias(bias, w.shape[1] * options.groups)
-    return Filter(w, bias, options).forward(x)
+    return cast(Array, apply(Conv(options), x, w, bias))
 
 
 def conv_transpose_backward(
@@ -226,16 +228,14 @@ def conv_transpose_backward(
 
 
 def _gradients(dy: ArrayLike, x: ArrayLike, w: ArrayLike, **options: Any) -> Gradients:
-    x, w, dy = _operands(x, w, "dy", as_array(dy, "dy"))
+    x, w, dy = _operands(as_array(x, "x"), as_array(w, "w"), "dy", as_array(dy, "dy"))
     weights = Filter(w, None, conv_options(w.ndim - 2, **options))
     return cast(Gradients, weights.backward(dy, x))
 
 
-def _operands(
-    x: ArrayLike, w: ArrayLike, name: str, other: ArrayLike | None
-) -> tuple[Array, Array, Any]:
+def _operands(x: Value, w: Value, name: str, other: Value) -> tuple[Value, Value, Value]:
     """Return `x`, `w` and a third array, or None, in the dtype that they compute in."""
-    x, w = as_array(x, "x"), as_array(w, "w")
+    x, w = operand(x, "x"), operand(w, "w")
     if not 3 <= w.ndim <= 5:
         raise ValueError(
             f"w must have two channel axes and one to three kernel axes, got shape {w.shape}"
@@ -243,10 +243,10 @@ def _operands(
     if other is None:
         dtype = compute_dtype(x=x, w=w)
     else:
-        other = as_array(other, name)
+        other = operand(other, name)
         dtype = compute_dtype(x=x, w=w, **{name: other})
-        other = as_dtype(other, dtype)
-    return as_dtype(x, dtype), as_dtype(w, dtype), other
+        other = in_dtype(other, dtype)
+    return in_dtype(x, dtype), in_dtype(w, dtype), other
 
 
 def _check_bias(bias: Array | None, outputs: int) -> None:

@@ -18,7 +18,31 @@ def in_place(x):
     return total
 
 
+def into_a_buffer(x):
+    total = np.zeros(x.shape)
+    np.add(total, x, out=total)
+    return 2 * total
+
+
+def into_an_alias(x):
+    total = alias = np.zeros(x.shape)
+    total += x
+    return total + alias
+
+
+def through_views(x):
+    h = 2 * x
+    alias, first, turned = h, h[0], h.T
+    first *= x[1]
+    h[:, 1] += x[:, 2]
+    h[h > 1] = 0.5
+    out = np.zeros_like(x, shape=(2, *x.shape))
+    out[1], out[0, ..., :2] = alias, turned.T[..., 2:]
+    return out + first
+
+
 SUPPORTED = {
+    "through views": through_views,
     "arithmetic": lambda x: (2 - x) * x + 0.5 * -x - ROW + (ROW - x) * np.float64(3),
     "broadcast": lambda x: x[:, :1] * x[:1, :, 1:2] + x[0, 0],
     "in place": in_place,
@@ -33,21 +57,17 @@ SUPPORTED = {
 }
 
 UNSUPPORTED = {
-    "ufunc": np.tanh,
-    "function": np.sum,
-    "concatenate": lambda x: np.concatenate([x, x]),
     "asarray": np.asarray,
-    "method": lambda x: x.mean(),
-    "division": lambda x: x / 2,
-    "power": lambda x: x**2,
-    "product": lambda x: x @ ROW,
-    "reversed product": lambda x: np.ones((2, 3)) @ x,
-    "comparison": lambda x: x > 0,
-    "equality": lambda x: x == 0,
-    "truth": lambda x: x if x[0, 0, 0] else -x,
+    "function": np.median,
+    "method": lambda x: x.tolist(),
+    "ufunc": np.spacing,
+    "reduction of a ufunc": np.add.reduce,
+    "transform": np.fft.rfft,
+    "complex": lambda x: x * 1j,
     "number": lambda x: float(x[0, 0, 0]),
     "assignment": lambda x: np.zeros(x.shape).__setitem__(..., x),
-    "into a buffer": lambda x: np.add(x, 1, out=np.zeros(x.shape)),
+    "into a buffer that is then read": into_a_buffer,
+    "into an array with two names": into_an_alias,
 }
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 SCALARS = frozenset({bool, int, float, str, type(None)})
@@ -34,6 +34,14 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
         rebuild = getattr(tree, "_make", type(tree))
         return rebuild([map_leaves(function, item) for item in tree])
     return function(tree)
+
+
+def nested_as(tree: Any, items: Iterable[Any]) -> Any:
+    """Return `items` in place of the leaves of `tree`."""
+    unused = iter(items)
+    if not isinstance(tree, (tuple, list, dict)):
+        return next(unused)
+    return map_leaves(lambda _: next(unused), tree)
 
 
 def leaves_like(outline: Any, tree: Any, name: str) -> list[Any]:

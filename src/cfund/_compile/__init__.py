@@ -1,0 +1,1 @@
+"""Rewrites of operations that leave their results as they are, and save time."""

@@ -1,0 +1,1 @@
+"""Operations as data, the one place where they are intercepted, and reverse mode."""

@@ -1,0 +1,159 @@
+"""Convolution, its transpose and the linear layer: a weight and a bias, run through a `Filter`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+
+from cfund._cfund_core import retain, seal
+from cfund._checks import Array
+from cfund._convolution import ConvOptions, Filter
+from cfund._core.axes import MIXED, WINDOWED, Axes, Role, Shape, Sliding, Window, keeping
+from cfund._core.op import Gradients, Memo, Needs, Op, kept
+from cfund._ops.activations import Activate
+from cfund._ops.floats import floats
+from cfund._ops.normalization import scale_and_shift
+
+
+class Conv(Op):
+    """``activation(norm(conv(x, weight, bias)))``, in the weight's dtype.
+
+    With `norm_eps`, the operands of a `BatchNorm` follow the bias. It is folded into the weights,
+    so that then only `x` has a gradient.
+    """
+
+    for_sequences: ClassVar[bool] = True
+    options: ConvOptions
+    memo: Memo | None = None  # For packed weights, if these will always be sealed.
+    activation: Activate | None = None
+    norm_eps: float | None = None
+    channels_last: bool | None = None  # The output's layout. None follows the input.
+
+    def replace(self, **changes: Any) -> Any:
+        return super().replace(memo=self.memo and Memo(), **changes)
+
+    def _make_filter(self, weight: Array, bias: Array | None, *norm: Any) -> Filter:
+        if self.norm_eps is not None:
+            weight, bias = self._folded(weight, bias, *scale_and_shift(self.norm_eps, *norm[1:5]))
+        return Filter(weight, bias, self.options, getattr(self.activation, "kernel", None))
+
+    def _folded(
+        self, weight: Array, bias: Array | None, scale: Array, shift: Array
+    ) -> tuple[Array, Array]:
+        groups = self.options.groups
+        if self.options.transposed:  # (groups, inputs, outputs, taps)
+            grouped = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
+            scaled = grouped * scale.reshape(groups, 1, -1, 1)
+        else:
+            scaled = weight.reshape(len(weight), -1) * scale[:, None]
+        bias = shift if bias is None else bias * scale + shift
+        return scaled.reshape(weight.shape).astype(weight.dtype), bias.astype(weight.dtype)
+
+    def _filter(self, weights: tuple[Any, ...]) -> Filter:
+        if self.memo is None:
+            return self._make_filter(*weights)
+        return self.memo.get(self._make_filter, weights)
+
+    def run(self, x: Array, *weights: Any) -> Array:
+        return self._filter(weights).forward(floats(x, weights[0].dtype), self.channels_last)
+
+    def record(self, needs: Needs, x: Array, *weights: Any) -> tuple[Array, Any]:
+        product = self._filter(weights if self.memo else tuple(map(kept, weights)))
+        x = floats(x, weights[0].dtype)
+        if needs[1] or needs[2]:  # Otherwise the gradient reads only its shape and layout.
+            x = retain(x)
+        y = seal(product.forward(x, self.channels_last))
+        return y, (product, x, y if self.activation else None)
+
+    def vjp(self, dy: Array, saved: Any, needs: Needs) -> Gradients:
+        product, x, y = saved
+        if self.activation:
+            (dy,) = self.activation.vjp(dy, y, needs)
+        gradients: Gradients = product.backward(dy, x, needs[0], needs[1] or needs[2])
+        return gradients
+
+    def axes(self, shape: Shape, weight: Shape, *others: Shape) -> Axes:
+        options, kernel = self.options, weight[2:]
+        steps = {*kernel, *options.stride, *[extra + 1 for extra in options.output_padding]}
+        is_pointwise = steps == {1} and not any(map(any, options.pads(kernel, kernel)))
+        roles: dict[int, Role] = dict.fromkeys(range(-len(kernel), 0), WINDOWED)
+        return [keeping(len(shape), ({} if is_pointwise else roles) | {-1 - len(kernel): MIXED})]
+
+    def window(self, axis: int, shape: Shape, weight: Shape, *others: Shape) -> Window:
+        return self._window(axis - len(shape), weight[2:])
+
+    @functools.cached_property
+    def _window(self) -> Callable[[int, Shape], Window]:
+        return functools.cache(functools.partial(_window, self.replace()))
+
+
+def _window(op: Conv, axis: int, kernel: Shape) -> Window:
+    """Describe a spatial `axis`, which counts from the end."""
+    options = op.options
+    span, stride, mode = options.spans(kernel)[axis], options.stride[axis], options.padding_mode
+    pads = list(options.pads(kernel, kernel))
+    before, after = pads[axis]
+    # With a stride, the cells that "same" puts before a sequence depend on its length.
+    varies = options.padding == "same" and not options.transposed and max(options.stride) > 1
+    wraps = mode in ("reflect", "circular") and before + after > 0  # Its start may need the end.
+
+    def size(n: Any) -> Any:
+        if options.transposed:
+            return (n - 1) * stride + span - before - after + options.output_padding[axis]
+        return -(-n // stride) if varies else (n + before + after - span) // stride + 1
+
+    # Direct, as is the padded layer, so that no output's bits depend on later steps.
+    pads[axis] = 0, after
+    rest = op.replace(options=options._replace(padding=tuple(pads), method="direct"))
+    sliding = Sliding(
+        rest, span, stride, before, 0 if mode == "zeros" else None, options.transposed
+    )
+    return Window(
+        size,
+        passes_end=options.transposed or varies or wraps or after > 0,
+        neutral=0 if mode == "zeros" else None,
+        period=stride if varies else 1,
+        sliding=None if varies or wraps else sliding,
+    )
+
+
+class Linear(Conv):
+    """``x @ weight.T + bias`` over the last axis: a convolution with no spatial axes."""
+
+    for_sequences: ClassVar[bool] = False
+
+    def run(self, x: Array, *weights: Any) -> Array:
+        x = floats(x, weights[0].dtype)
+        if x.ndim == 2 and x.shape[1] == weights[0].shape[1]:
+            return self._filter(weights).forward(x)
+        y = self._filter(weights).forward(_rows(x, weights[0]))
+        return y.reshape(*x.shape[:-1], y.shape[1])
+
+    def record(self, needs: Needs, x: Array, *weights: Any) -> tuple[Array, Any]:
+        x = floats(x, weights[0].dtype)
+        rows = _rows(x, weights[0])
+        if rows is x:
+            return super().record(needs, x, *weights)
+        y, saved = super().record(
+            needs, rows if np.may_share_memory(rows, x) else seal(rows), *weights
+        )
+        return y.reshape(*x.shape[:-1], y.shape[1]), saved
+
+    def vjp(self, dy: Array, saved: Any, needs: Needs) -> Gradients:
+        if dy.ndim == 2:
+            return super().vjp(dy, saved, needs)
+        dx, *others = super().vjp(dy.reshape(-1, dy.shape[-1]), saved, needs)
+        return None if dx is None else dx.reshape(*dy.shape[:-1], dx.shape[1]), *others
+
+    def axes(self, shape: Shape, *others: Shape) -> Axes:
+        return [keeping(len(shape), {-1: MIXED})]
+
+
+def _rows(x: Array, weight: Array) -> Array:
+    inputs = weight.shape[1]
+    if x.ndim == 0 or x.shape[-1] != inputs:
+        raise ValueError(f"x must have shape (..., {inputs}), got {x.shape}")
+    return x if x.ndim == 2 else x.reshape(-1, inputs)

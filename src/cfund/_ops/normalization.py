@@ -1,0 +1,189 @@
+"""Batch and layer normalisation."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+
+from cfund import _layers
+from cfund._cfund_core import retain, seal
+from cfund._checks import FLOAT64, Array, integer
+from cfund._core.axes import MEASURED, MIXED, WINDOWED, Axes, Role, Shape, Window, keeping
+from cfund._core.op import Gradients, Memo, Needs, Op, kept
+from cfund._errors import NonFiniteError
+from cfund._ops.floats import floats
+
+_LAYOUTS = {2: "(N, C)", 3: "(N, C, L)", 4: "(N, C, H, W)", 5: "(N, C, D, H, W)"}
+
+
+def scale_and_shift(
+    eps: float, weight: Array | None, bias: Array | None, mean: Array, variance: Array
+) -> tuple[Array, Array]:
+    """Return (a, b) in float64, such that normalising with these statistics is ``a * x + b``."""
+    scale = (1 if weight is None else weight) / np.sqrt(variance.astype(FLOAT64) + eps)
+    return scale, (0 if bias is None else bias) - mean * scale
+
+
+def _doubled(*arrays: Array) -> list[Array]:
+    return [array.astype(FLOAT64) for array in arrays]
+
+
+class BatchNorm(Op):
+    """Normalises each channel of ``x, lengths, weight, bias, mean, variance, batches``.
+
+    The last three are the running statistics, or None. With `updates`, their new values are
+    further outputs. `lengths` count cells of axis 2.
+    """
+
+    for_sequences: ClassVar[bool] = True
+    channels: int
+    ranks: tuple[int, ...]  # The numbers of axes that `x` may have.
+    dtype: np.dtype[Any]
+    eps: float
+    momentum: float | None
+    measures: bool  # Whether it takes the statistics of `x`, and not the running ones.
+    tracks: bool  # Whether training `updates`.
+    memo: Memo
+    updates: bool = False
+    relu: bool = False
+
+    def in_training(self, draw_key: Callable[[], int]) -> Op:
+        return self._measuring
+
+    @functools.cached_property
+    def _measuring(self) -> Op:
+        return self.replace(measures=True, updates=self.tracks)
+
+    def _start(
+        self, x: Array, lengths: Array | None, weight: Any, bias: Any, running: tuple[Any, ...]
+    ) -> tuple[_layers.BatchNormalization, int]:
+        """Set up one call, and count the values of a channel if it measures them."""
+        if x.ndim not in self.ranks or x.shape[1] != self.channels:
+            shapes = " or ".join(map(_LAYOUTS.__getitem__, self.ranks))
+            shapes = shapes.replace("C", str(self.channels))
+            raise ValueError(f"x must have shape {shapes}, got {x.shape}")
+        mean = variance = None
+        count = 0
+        if self.measures:
+            lengths = None if lengths is None else lengths * math.prod(x.shape[3:])
+            count = x.size // self.channels if lengths is None else int(lengths.sum())
+            if count == 1:
+                raise ValueError(
+                    "x must have more than one value in each channel to measure their variance, "
+                    f"got shape {x.shape}; use a larger batch, or freeze the layer"
+                )
+        else:
+            mean, variance = self.memo.get(_doubled, running[:2])
+        call = _layers.BatchNormalization(
+            x, weight, bias, self.eps, mean, variance, lengths, self.relu
+        )
+        return call, count
+
+    def _outputs(self, y: Array, call: Any, count: int, running: tuple[Any, ...]) -> Any:
+        if not (self.updates and count):
+            return (y, *running) if self.updates else y
+        batches = running[2].item() + 1
+        share = 1 / batches if self.momentum is None else self.momentum
+        measured = call.mean, call.variance * (count / (count - 1))
+        try:
+            with np.errstate(over="raise", invalid="ignore"):
+                mean, variance = (
+                    (np.multiply(old, 1 - share, dtype=FLOAT64) + share * new).astype(self.dtype)
+                    for old, new in zip(running, measured, strict=False)
+                )
+        except FloatingPointError:
+            raise NonFiniteError(
+                f"channel {np.nanargmax(measured[1])} of a BatchNorm has a variance too large for "
+                f"{self.dtype}, perhaps from a value that stands for missing data"
+            ) from None
+        return y, seal(mean), seal(variance), np.array(batches, np.int64)
+
+    def run(self, x: Array, lengths: Any, weight: Any, bias: Any, *running: Any) -> Any:
+        call, count = self._start(floats(x, self.dtype), lengths, weight, bias, running)
+        y = call.forward()
+        return self._outputs(y, call, count, running) if self.updates else y
+
+    def record(
+        self, needs: Needs, x: Array, lengths: Any, weight: Any, bias: Any, *running: Any
+    ) -> tuple[Any, Any]:
+        x = retain(floats(x, self.dtype))
+        call, count = self._start(x, lengths, kept(weight), kept(bias), running)
+        return self._outputs(seal(call.forward()), call, count, running), call
+
+    def vjp(self, dy: Any, saved: _layers.BatchNormalization, needs: Needs) -> Gradients:
+        dx, dweight, dbias = saved.backward(
+            dy[0] if self.updates else dy, needs[0], needs[2] or needs[3]
+        )
+        return dx, None, dweight, dbias
+
+    def axes(self, shape: Shape, *others: Shape) -> Axes:
+        roles: dict[int, Role] = dict.fromkeys(range(2, len(shape) * self.measures), MEASURED)
+        if self.measures and len(shape) == 2:
+            roles[0] = MIXED
+        return [keeping(len(shape), roles | {1: MIXED})]
+
+
+class LayerNorm(Op):
+    """Normalises ``x, weight, bias`` over its last axes, which have `shape`."""
+
+    shape: Shape
+    dtype: np.dtype[Any] | None
+    eps: float
+
+    def run(self, x: Array, weight: Array | None, bias: Array | None) -> Array:
+        x = floats(x, self.dtype)
+        if x.shape[-len(self.shape) :] != self.shape:
+            raise ValueError(f"x must have a shape that ends in {self.shape}, got {x.shape}")
+        return _layers.layer_norm(x, math.prod(self.shape), weight, bias, self.eps)
+
+    def record(self, needs: Needs, x: Array, weight: Any, bias: Any) -> tuple[Array, Any]:
+        x = retain(floats(x, self.dtype))
+        return seal(self.run(x, weight, bias)), (x, kept(weight))
+
+    def vjp(self, dy: Array, saved: Any, needs: Needs) -> Gradients:
+        x, weight = saved
+        dx, *others = _layers.layer_norm_backward(
+            dy, x, math.prod(self.shape), weight, self.eps, needs[1] or needs[2]
+        )
+        return dx, *[None if flat is None else flat.reshape(self.shape) for flat in others]
+
+    def axes(self, shape: Shape, *others: Shape) -> Axes:
+        return [keeping(len(shape), dict.fromkeys(range(-len(self.shape), 0), MIXED))]
+
+    def is_singular(self) -> bool:
+        return self.eps == 0
+
+
+class Standardize(Op):
+    """Gives the last `count` axes, of any size, a mean of 0 and a variance of 1."""
+
+    count: int
+    eps: float
+
+    def _norm(self, shape: Shape) -> LayerNorm:
+        return LayerNorm(shape[-self.count :], None, self.eps)
+
+    def run(self, x: Array) -> Array:
+        return self._norm(x.shape).run(x, None, None)
+
+    def record(self, needs: Needs, x: Array) -> tuple[Array, Any]:
+        return self._norm(x.shape).record(needs, x, None, None)
+
+    def vjp(self, dy: Array, saved: Any, needs: Needs) -> Gradients:
+        return self._norm(dy.shape).vjp(dy, saved, (True, False, False))
+
+    def axes(self, shape: Shape) -> Axes:
+        return [keeping(len(shape), dict.fromkeys(range(-self.count, 0), WINDOWED))]
+
+    def window(self, axis: int, shape: Shape) -> Window:
+        return Window(lambda size: size)
+
+
+def trailing_shape(sizes: Any) -> Shape:
+    """Check a ``normalized_shape``."""
+    sizes = sizes if isinstance(sizes, (tuple, list)) and sizes else [sizes]
+    return tuple(integer(size, "normalized_shape") for size in sizes)

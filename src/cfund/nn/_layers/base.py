@@ -1,0 +1,192 @@
+"""What the built-in layers share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+import numpy as np
+
+from cfund._cfund_core import retain
+from cfund._checks import Array, Seed, flag, generator
+from cfund._core.op import Op
+from cfund._core.tracer import Tracer, Value, apply, operand
+from cfund.nn._calling import check_held
+from cfund.nn._holder import CHANGING
+from cfund.nn._module import Module, is_provided, provided
+from cfund.nn._run import Run, current_run, draw_key, within
+from cfund.nn._slots import converted
+from cfund.nn._trace import cotangent
+
+Grads: TypeAlias = dict[str, Array]
+
+
+class Shaped(Module):
+    """A module whose arrays keep their shapes: an assignment is checked, and converted."""
+
+    dtype: np.dtype[Any] | None = None  # Set it first. None computes in the input's precision.
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        old, shape = self._cfund.arrays.get(name), self._shape_of(name)
+        is_given = value is not None or (old is not None and name != "bias")
+        if shape is not None and is_given and type(value) is not Tracer:
+            dtype = np.dtype(self.dtype) if old is None else old.dtype
+            if not (type(value) is np.ndarray and (value.shape, value.dtype) == (shape, dtype)):
+                value = converted(value, name, shape, dtype)
+        super().__setattr__(name, value)
+
+    def _shape_of(self, name: str) -> tuple[int, ...] | None:
+        """Return the shape that the attribute `name` must have, if it is one of the arrays."""
+        return getattr(self._cfund.arrays.get(name), "shape", None)
+
+
+class Bound(NamedTuple):
+    """A layer's operation with the operands that the layer holds."""
+
+    op: Op
+    operands: tuple[Array | None, ...]
+    names: tuple[str, ...]
+    needs: tuple[bool, ...]  # Whether each is a parameter that trains.
+
+
+class Layer(Shaped):
+    """A layer that is one operation. Having it as data lets a model fuse it with its neighbours.
+
+    A subclass writes `_operation`, and lists the attributes that follow `x` among its operands.
+    Outputs after the first replace the last of those, as running statistics do. A layer that
+    draws random numbers keeps a generator in ``self.rng``, where checkpoints find it.
+    """
+
+    _is_kernel = True
+    _operand_names: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if cls._has_own_vjp or not is_provided(cls.forward):  # Then it is a module like any other.
+            cls._is_kernel = False
+            cls.__call__ = Module.__call__  # type: ignore[method-assign]
+            if not cls._has_own_vjp:
+                cls.vjp = Module.vjp  # type: ignore[method-assign]
+
+    def _operation(self) -> Op:
+        """Check the options, and return the operation as inference runs it."""
+        raise NotImplementedError
+
+    def _bound(self) -> Bound:
+        held = self._cfund
+        bound: Bound | None = held.bound
+        if bound is None:
+            with CHANGING:
+                held.plan = held.plan or self._operation()
+                names = self._operand_names
+                operands = tuple(map(held.arrays.get, names))
+                if held.computed:
+                    values = [within(None, getattr, self, name, None) for name in names]
+                    operands = tuple(x if x is None else retain(x) for x in values)
+                needs = tuple(
+                    name in held.arrays and not (held.is_frozen or name in held.buffers)
+                    for name in names
+                )
+                bound = held.bound = Bound(held.plan, operands, names, needs)
+        return bound
+
+    def _operands(self, run: Run | None) -> tuple[Value, ...]:
+        """Return the operands as `run` has them: parameters as variables, and fresh statistics."""
+        held, (_, operands, names, _) = self._cfund, self._bound()
+        if run is None or not operands:
+            return operands
+        if run.tape is not None and not held.is_frozen:
+            if held.computed:
+                return tuple(getattr(self, name, None) for name in names)
+            check_held(run, self)
+            operands = tuple(map(run.variable, operands))
+        if run.updates and held.buffers:
+            pairs = zip(names, operands, strict=True)
+            operands = tuple(run.updates.get((held, name), x) for name, x in pairs)
+        return operands
+
+    def _as_run(self, run: Run | None, op: Op) -> Op:
+        """Return `op` for the mode that this layer is in."""
+        if run is None or not run.training or self._cfund.is_frozen:
+            return op
+        return op.in_training(lambda: run.draw_key(self.rng))
+
+    def _apply(self, run: Run | None, op: Op, x: Value, operands: tuple[Value, ...]) -> Value:
+        """Apply this layer's operation, or one that has taken others on."""
+        outer = run and run.module
+        try:
+            if run is None:
+                return apply(op, x, *operands)
+            run.module = self
+            y = apply(self._as_run(run, op), x, *operands)
+        except (TypeError, ValueError) as error:
+            raise self._blamed(error) from error.__cause__
+        finally:
+            if run is not None:
+                run.module = outer
+        if type(y) is tuple:
+            for name, value in zip(self._operand_names[1 - len(y) :], y[1:], strict=True):
+                run.updates[self._cfund, name] = value
+            return y[0]
+        return y
+
+    def _blamed(self, error: Exception) -> Exception:
+        error.add_note(f"The layer is {self!r}.")  # No frame of the traceback tells.
+        return error
+
+    @provided
+    def forward(self, x: Any) -> Any:
+        """Return the output."""
+        run = current_run()
+        return self._apply(run, self._bound().op, operand(x), self._operands(run))
+
+    # A layer that is called by itself on an array takes about a microsecond. So the two methods
+    # below go straight to the operation, where no interpreter could have anything to add.
+
+    @provided
+    def __call__(self, x: Any, **kwargs: Any) -> Any:
+        """Run inference. Pass ``lengths=`` for a padded batch of sequences."""
+        if kwargs or type(x) is not np.ndarray or current_run() is not None:
+            return Module.__call__(self, operand(x), **kwargs)
+        bound = self._cfund.bound or self._bound()
+        try:
+            return bound[0].run(x, *bound[1])
+        except (TypeError, ValueError) as error:
+            raise self._blamed(error) from error.__cause__
+
+    @provided
+    def vjp(  # type: ignore[override]
+        self, x: Any, *, training: bool = True, rng: Seed = None, **kwargs: Any
+    ) -> tuple[Array, Callable[..., tuple[Any, Grads]]]:
+        """Return the read-only output, and ``backward(dy) -> (dx, grads)``; see `Module.vjp`."""
+        held = self._cfund
+        if kwargs or held.computed or current_run() is not None:
+            return Module.vjp(self, operand(x), training=training, rng=rng, **kwargs)
+        op, operands, names, needs = held.bound or self._bound()
+        op, wanted = self._alone(op, training, rng), (True, *needs)
+        y, saved = op.record(wanted, x, *operands)
+        states = len(y) - 1 if type(y) is tuple else 0
+        if states:
+            for name, value in zip(names[-states:], y[1:], strict=True):
+                held.store(name, retain(value))
+            y = y[0]
+        shape, dtype = y.shape, y.dtype
+
+        def backward(dy: Any) -> tuple[Any, Grads]:
+            dy = cotangent(dy, shape, dtype)
+            gradients = op.vjp([dy] if states else dy, saved, wanted)
+            return gradients[0], named_gradients(names, needs, gradients[1:]) if names else {}
+
+        return retain(y), backward
+
+    def _alone(self, op: Op, training: bool, rng: Seed) -> Op:
+        """Return `op` for a `vjp` of this layer by itself."""
+        source = None if rng is None else generator(rng)
+        if (training is True or flag(training, "training")) and not self._cfund.is_frozen:
+            return op.in_training(lambda: draw_key(source or self.rng))
+        return op
+
+
+def named_gradients(names: tuple[str, ...], needs: tuple[bool, ...], gradients: Any) -> Grads:
+    """Return the gradients of the operands that are parameters and train."""
+    return {name: g for name, need, g in zip(names, needs, gradients, strict=False) if need}

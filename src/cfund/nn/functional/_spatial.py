@@ -1,0 +1,151 @@
+"""Padding, pooling and resizing of (N, C, *spatial)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cfund._checks import flag, integer, one_of, real
+from cfund._core.tracer import Value, apply, operand
+from cfund._ops.indexing import along
+from cfund._ops.joining import Pad
+from cfund._ops.resampling import Sizes, adaptive_pool, pool
+from cfund._ops.resizing import resize
+from cfund.nn.functional._linear import named
+
+_NUMPY_MODES = {
+    "constant": "constant",
+    "reflect": "reflect",
+    "replicate": "edge",
+    "circular": "wrap",
+}
+
+
+def pad(
+    input: Any, pad: Sequence[int], mode: str = "constant", value: float | None = None
+) -> Value:
+    """Add cells to the ends of the last axes, or take some off.
+
+    Parameters
+    ----------
+    input : array_like
+    pad : sequence of int
+        The cells before and after the last axis, then the one before it, and so on. A negative
+        number trims.
+    mode : {"constant", "reflect", "replicate", "circular"}
+    value : float, optional
+        What constant padding holds, if not zeros.
+
+    Examples
+    --------
+    >>> pad([[1.0, 2.0, 3.0]], (2, -1), "reflect")
+    array([[3., 2., 1., 2.]])
+    """
+    x = y = operand(input, "input")
+    numpy_mode = _NUMPY_MODES[one_of(mode, "mode", _NUMPY_MODES)]
+    if not isinstance(pad, (tuple, list)) or len(pad) % 2 or len(pad) > 2 * x.ndim:
+        raise ValueError(f"pad must have two numbers for each of up to {x.ndim} axes, got {pad!r}")
+    if value and mode != "constant":
+        raise ValueError(f"value is for constant padding, but mode is {mode!r}")
+    fill = 0 if value is None else value if isinstance(value, float) else real(value, "value")
+    for axis, *pair in zip(range(x.ndim)[::-1], pad[::2], pad[1::2], strict=False):
+        before, after = (integer(width, "pad", -(2**31)) for width in pair)
+        size = int(x.shape[axis])
+        widest = {"reflect": size - 1, "circular": size, "replicate": size and 2**62}.get(
+            mode, 2**62
+        )
+        if max(before, after) > max(widest, 0) or size + before + after < 0:
+            raise ValueError(f"{mode} padding of {tuple(pair)} does not fit an axis of {size}")
+        if before > 0 or after > 0:
+            y = apply(Pad(axis, max(before, 0), max(after, 0), numpy_mode, (fill, fill)), y)
+        if before < 0 or after < 0:
+            y = y[along(axis, slice(max(-before, 0), after if after < 0 else None))]
+    return y.copy() if y is x else y
+
+
+def interpolate(
+    input: Any,
+    size: Sizes | None = None,
+    scale_factor: float | Sequence[float] | None = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+) -> Value:
+    """Resize (N, C, *spatial); `nn.Upsample` describes the arguments."""
+    op = resize(size, scale_factor, mode, align_corners, recompute_scale_factor)
+    return apply(op, operand(input, "input"))
+
+
+def pixel_shuffle(input: Any, upscale_factor: int) -> Value:
+    """Turn (..., C * r * r, H, W) into (..., C, H * r, W * r)."""
+    x, r = operand(input, "input"), integer(upscale_factor, "upscale_factor")
+    if x.ndim < 3 or x.shape[-3] % (r * r):
+        raise ValueError(f"input must have shape (..., C * {r * r}, H, W), got {x.shape}")
+    *batch, channels, height, width = x.shape
+    cells = x.reshape(*batch, channels // (r * r), r, r, height, width)
+    cells = cells.transpose(*range(len(batch) + 1), -2, -4, -1, -3)
+    return cells.reshape(*batch, channels // (r * r), height * r, width * r)
+
+
+def pixel_unshuffle(input: Any, downscale_factor: int) -> Value:
+    """Turn (..., C, H * r, W * r) into (..., C * r * r, H, W)."""
+    x, r = operand(input, "input"), integer(downscale_factor, "downscale_factor")
+    if x.ndim < 3 or x.shape[-2] % r or x.shape[-1] % r:
+        raise ValueError(f"input must have shape (..., C, H * {r}, W * {r}), got {x.shape}")
+    *batch, channels, height, width = x.shape
+    cells = x.reshape(*batch, channels, height // r, r, width // r, r)
+    cells = cells.transpose(*range(len(batch) + 1), -3, -1, -4, -2)
+    return cells.reshape(*batch, channels * r * r, height // r, width // r)
+
+
+def _max_pool(rank: int) -> Callable[..., Value]:
+    def function(
+        input: Any,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
+        dilation: Sizes = 1,
+        ceil_mode: bool = False,
+    ) -> Value:
+        """Return the maximum of each window; `nn.MaxPool1d` describes the arguments."""
+        op = pool(rank, kernel_size, stride, padding, dilation, ceil_mode)
+        return apply(op, operand(input, "input"))
+
+    return named(function, f"max_pool{rank}d")
+
+
+def _avg_pool(rank: int) -> Callable[..., Value]:
+    def function(
+        input: Any,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+    ) -> Value:
+        """Return the mean of each window; `nn.AvgPool1d` describes the arguments."""
+        counts = flag(count_include_pad, "count_include_pad")
+        op = pool(rank, kernel_size, stride, padding, 1, ceil_mode, counts, divisor_override)
+        return apply(op, operand(input, "input"))
+
+    return named(function, f"avg_pool{rank}d")
+
+
+def _adaptive_pool(rank: int, kind: str) -> Callable[..., Value]:
+    def function(input: Any, output_size: int | Sequence[int | None]) -> Value:
+        """Pool each axis to a given size, in the windows of `nn.AdaptiveAvgPool1d`."""
+        return apply(adaptive_pool(rank, output_size, kind == "max"), operand(input, "input"))
+
+    return named(function, f"adaptive_{kind}_pool{rank}d")
+
+
+_RANKS = (1, 2, 3)
+max_pool1d, max_pool2d, max_pool3d = map(_max_pool, _RANKS)
+avg_pool1d, avg_pool2d, avg_pool3d = map(_avg_pool, _RANKS)
+adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = (
+    _adaptive_pool(rank, "avg") for rank in _RANKS
+)
+adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = (
+    _adaptive_pool(rank, "max") for rank in _RANKS
+)

@@ -1,0 +1,70 @@
+"""Random draws, and holding a gradient back.
+
+Under `vjp` and `fit`, every draw comes from their ``rng=``. Otherwise it comes from the function's
+own `rng`, and is unseeded without one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from cfund._checks import Seed, flag, generator, real
+from cfund._core.tracer import Tracer, Value, apply, operand
+from cfund._ops.elementwise import Detach
+from cfund._ops.floats import float_operand
+from cfund._ops.random import Dropout, Noise
+from cfund.nn._run import Run, current_run, draw_key
+from cfund.nn.functional._linear import named
+
+
+def detach(input: Any) -> Value:
+    """Return a copy through which no gradient passes."""
+    return apply(Detach(), operand(input, "input"))
+
+
+def _run_of(x: Value) -> Run | None:
+    return current_run() or (x.interpreter.context if type(x) is Tracer else None)
+
+
+def _drawn(kind: str, input: Any, rng: Seed) -> Value:
+    x = float_operand(input)
+    run = _run_of(x)
+    source = (run and run.rng) or generator(rng)
+    return apply(Noise(np.asarray(getattr(source, kind)(x.shape, x.dtype))), x)
+
+
+def randn_like(input: Any, *, rng: Seed = None) -> Value:
+    """Return standard normal draws, in the shape and precision of `input`."""
+    return _drawn("standard_normal", input, rng)
+
+
+def rand_like(input: Any, *, rng: Seed = None) -> Value:
+    """Return uniform draws from [0, 1), in the shape and precision of `input`."""
+    return _drawn("random", input, rng)
+
+
+def _dropout(rank: int) -> Callable[..., Value]:
+    def function(
+        input: Any,
+        p: float = 0.5,
+        training: bool = True,
+        inplace: bool = False,
+        *,
+        rng: Seed = None,
+    ) -> Value:
+        """Drop as the layer of this name does. Pass it the `training` that `forward` is given."""
+        x, op = operand(input, "input"), Dropout(real(p, "p", 0, 1), rank)
+        if not flag(training, "training"):
+            return apply(op, x)
+        run, own = _run_of(x), None if rng is None else generator(rng)
+        return apply(
+            op.in_training(lambda: run.draw_key(own) if run else draw_key(generator(own))), x
+        )
+
+    return named(function, f"dropout{rank}d" if rank else "dropout")
+
+
+dropout, dropout1d, dropout2d, dropout3d = map(_dropout, range(4))
