@@ -27,7 +27,8 @@ typedef enum {
     CFUND_TOO_LARGE,       /* a size that would overflow */
     CFUND_SMALL_WORKSPACE, /* less workspace than was asked for, or not aligned */
     CFUND_UNSUPPORTED_ISA, /* an instruction set that this CPU lacks */
-    CFUND_NO_MEMORY
+    CFUND_NO_MEMORY,
+    CFUND_INTERRUPTED /* from cfund_watch_end alone */
 } cfund_status;
 
 typedef enum { CFUND_FLOAT32, CFUND_FLOAT64 } cfund_dtype;
@@ -53,6 +54,26 @@ cfund_status cfund_set_num_threads(cfund_context *context, int threads);
 
 /* The index-th best instruction set that this CPU runs, or NULL past the last. */
 const char *cfund_supported_isa(int index);
+
+/* ---- Interrupting long calls ---- */
+
+/* The caller supplies the memory, and leaves the fields alone. */
+typedef struct cfund_watch {
+    int (*should_stop)(void *argument);
+    void *argument;
+    struct cfund_watch *outer;
+    const void *thread;
+    uint64_t fp_control;
+    double due;
+    volatile int64_t stopped;
+} cfund_watch;
+
+/* Between these two, any number of calls on this thread can be interrupted. While they compute,
+ * should_stop runs on this thread about ten times a second; it may use the library itself. Once it
+ * returns nonzero, the calls skip their work, whatever they write is meaningless, and
+ * cfund_watch_end returns CFUND_INTERRUPTED. Watches nest, and only the innermost counts. */
+void cfund_watch_begin(cfund_watch *watch, int (*should_stop)(void *argument), void *argument);
+cfund_status cfund_watch_end(cfund_watch *watch);
 
 /* ---- Tensors and activations ---- */
 
@@ -234,7 +255,10 @@ cfund_status cfund_activate(const cfund_context *context, cfund_dtype dtype, ptr
                             void *y);
 
 /* `saved` is the output for sigmoid and tanh, and the input for the rest. For ReLU, ReLU6, and
- * leaky ReLU with a slope that is not negative, either serves. */
+ * leaky ReLU with a slope that is not negative, either serves. A sigmoid whose output has rounded
+ * to 0 or 1 has the slope CFUND_SATURATED_SLOPE, so that a loss can divide by it as by any other.
+ */
+#define CFUND_SATURATED_SLOPE 1e-30
 cfund_status cfund_activate_backward(const cfund_context *context, cfund_dtype dtype,
                                      ptrdiff_t count, cfund_activation activation, const void *dy,
                                      const void *saved, void *dx);
@@ -461,6 +485,10 @@ cfund_status cfund_filter_spectra(const cfund_context *context, const cfund_spec
  * tell whether a transform is safe, and bound its error. */
 cfund_status cfund_filter_range(const cfund_context *context, cfund_dtype dtype, const void *x,
                                 ptrdiff_t count, double range[2]);
+
+/* How many of the values have a magnitude below each of three limits. */
+cfund_status cfund_filter_census(const cfund_context *context, cfund_dtype dtype, const void *x,
+                                 ptrdiff_t count, const double limits[3], ptrdiff_t below[3]);
 
 /* Lends the pool for the caller's transforms: calls run(job, task, worker) for each task below
  * count. `worker` is below `workers`, and can index scratch memory. */

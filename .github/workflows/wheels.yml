@@ -37,7 +37,7 @@ jobs:
       - uses: actions/download-artifact@v5
         with:
           name: dist-sdist
-      - run: pipx run cibuildwheel cfund-*.tar.gz
+      - run: pipx run cibuildwheel==4.4.0 cfund-*.tar.gz
         shell: bash
       - uses: actions/upload-artifact@v4
         with:

@@ -6,6 +6,7 @@ from numpy.typing import DTypeLike
 from cfund._checks import Array
 
 MAX_THREADS: int
+SATURATED_SLOPE: float
 ACTIVATIONS: tuple[str, ...]
 
 @final

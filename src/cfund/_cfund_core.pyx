@@ -3,7 +3,11 @@
 threadpoolctl finds libraries by file name, hence this module's.
 """
 
+import _thread
+import gc
 import os
+import threading
+import time
 
 import numpy as np
 
@@ -15,7 +19,13 @@ from libc.stdint cimport uintptr_t
 cnp.import_array()
 
 
+cdef extern from "Python.h":
+    int PyErr_CheckSignals()  # Declared without `except`, so that its exception stays pending.
+    unsigned long PyThread_get_thread_ident() nogil
+
+
 cdef extern from "cfund.h" nogil:
+    const double CFUND_SATURATED_SLOPE
     const int CFUND_ALIGNMENT
     const int CFUND_MAX_THREADS
     const char *cfund_status_message(cfund_status status)
@@ -24,12 +34,16 @@ cdef extern from "cfund.h" nogil:
     const char *cfund_supported_isa(int index)
     int cfund_get_num_threads(const cfund_context *context)
     cfund_status cfund_set_num_threads(cfund_context *context, int threads)
+    void cfund_watch_begin(
+        cfund_watch *watch, int (*should_stop)(void *) noexcept nogil, void *argument)
+    cfund_status cfund_watch_end(cfund_watch *watch)
     cfund_status cfund_copy(
         const cfund_context *context, cfund_dtype dtype, const cfund_tensor *source,
         const cfund_tensor *target)
 
 
 MAX_THREADS = CFUND_MAX_THREADS
+SATURATED_SLOPE = CFUND_SATURATED_SLOPE
 
 # In the order of cfund_activation_kind.
 ACTIVATIONS = (
@@ -50,6 +64,8 @@ cdef cfund_context *context() noexcept nogil:
 cdef int check(cfund_status status) except -1:
     if status == CFUND_OK:
         return 0
+    if status == CFUND_INTERRUPTED:
+        return -1  # The signal handler's exception is pending.
     message = cfund_status_message(status).decode()
     if status in (CFUND_TOO_LARGE, CFUND_NO_MEMORY):
         raise MemoryError(message)
@@ -93,17 +109,46 @@ cdef create_context():
 create_context()
 
 
+# ---- Ctrl-C ----
+#
+# A call that can take long goes between begin_watch and end_watch, and its status to `check`.
+# Python's signal handlers then run during it, and an exception from one ends it.
+
+cdef unsigned long main_thread = threading.main_thread().ident
+
+
+cdef int handler_raises(void *unused) noexcept with gil:
+    return PyErr_CheckSignals()
+
+
+cdef void begin_watch(cfund_watch *watch) noexcept nogil:
+    if PyThread_get_thread_ident() == main_thread:
+        cfund_watch_begin(watch, handler_raises, NULL)
+    else:  # It runs no handlers, so it need not wait for the GIL.
+        cfund_watch_begin(watch, NULL, NULL)
+
+
+cdef cfund_status end_watch(cfund_watch *watch, cfund_status status) noexcept nogil:
+    return CFUND_INTERRUPTED if cfund_watch_end(watch) != CFUND_OK else status
+
+
 # ---- Memory ----
 #
 # The first touch of a fresh page costs more than most kernels spend on it, and malloc hands large
 # blocks back to the system. So large blocks wait in `spare` for the next call. The GIL guards it.
+#
+# Much memory waits only during a *burst* of large calls. That ends when the calls pause, or when
+# the garbage collector makes a full pass, so that other code can have the memory.
 
 cdef Py_ssize_t SMALLEST_SPARE = 1 << 16
-cdef Py_ssize_t MOST_SPARE_BYTES = 1 << 29
-cdef Py_ssize_t MOST_SPARE_BLOCKS = 256
+cdef Py_ssize_t IDLE_SPARE_BYTES = 1 << 24, BURST_SPARE_BYTES = 1 << 29
+cdef Py_ssize_t MOST_SPARE_BLOCKS = 256, MOST_WORKSPACE_BYTES = 1 << 26
+cdef double PAUSE_SECONDS = 1
 
 cdef list spare = []  # arrays of bytes, the longest unused first
 cdef Py_ssize_t spare_bytes = 0, live_bytes = 0, peak_bytes = 0
+cdef bint in_burst = False, was_used = False
+cdef Block kept_workspace = None  # Calls take turns with it, so it stays in cache.
 
 
 cdef inline Py_ssize_t length(memory) noexcept:
@@ -116,6 +161,54 @@ cdef drop_spares(Py_ssize_t keep_bytes):
         spare_bytes -= length(spare.pop(0))
 
 
+cdef release_memory():
+    global kept_workspace
+    if kept_workspace is not None and kept_workspace.size > IDLE_SPARE_BYTES:
+        kept_workspace = None
+    drop_spares(IDLE_SPARE_BYTES)
+
+
+def _release_after_collection(phase, info):
+    if phase == "stop" and info["generation"] == 2:
+        release_memory()
+
+
+cdef begin_burst():
+    global in_burst
+    in_burst = True
+    gc.callbacks.append(_release_after_collection)
+    try:
+        _thread.start_new_thread(_end_burst_at_pause, ())
+    except RuntimeError:  # There is no room for a thread, or Python is exiting.
+        end_burst()
+
+
+def _end_burst_at_pause():
+    global was_used
+    while was_used:
+        was_used = False
+        time.sleep(PAUSE_SECONDS)
+    end_burst()
+
+
+cdef end_burst():
+    global in_burst
+    in_burst = False
+    if _release_after_collection in gc.callbacks:
+        gc.callbacks.remove(_release_after_collection)
+    release_memory()
+
+
+def _after_fork():
+    global main_thread
+    main_thread = PyThread_get_thread_ident()
+    end_burst()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
 @cython.final
 @cython.no_gc
 @cython.auto_pickle(False)
@@ -124,18 +217,22 @@ cdef class Block:
 
     def __dealloc__(self):
         global spare_bytes, live_bytes
+        cdef Py_ssize_t room = BURST_SPARE_BYTES if in_burst else IDLE_SPARE_BYTES
         if self.size >= SMALLEST_SPARE and spare is not None:
             live_bytes -= length(self.memory)
-            if length(self.memory) <= MOST_SPARE_BYTES:
+            if length(self.memory) <= room:
                 spare_bytes += length(self.memory)
                 spare.append(self.memory)
-                drop_spares(MOST_SPARE_BYTES)
+                drop_spares(room)
 
 
 cdef take_spare(cnp.npy_intp size):
     """Return the latest spare that wastes at most an eighth, or else fresh memory."""
-    global spare_bytes, live_bytes, peak_bytes
+    global spare_bytes, live_bytes, peak_bytes, was_used
     cdef Py_ssize_t i
+    was_used = True
+    if not in_burst and live_bytes + spare_bytes + size > IDLE_SPARE_BYTES:
+        begin_burst()
     for i in range(len(spare) - 1, -1, -1):
         if 0 <= length(spare[i]) - size <= size // 8:
             memory = spare.pop(i)
@@ -143,7 +240,7 @@ cdef take_spare(cnp.npy_intp size):
             break
     else:
         # Spares may take the process only so far past what it has needed at one time.
-        drop_spares(max(peak_bytes + peak_bytes // 4 - live_bytes - size, 1 << 24))
+        drop_spares(max(peak_bytes + peak_bytes // 4 - live_bytes - size, IDLE_SPARE_BYTES))
         try:
             memory = cnp.PyArray_EMPTY(1, &size, cnp.NPY_UINT8, 0)
         except MemoryError:
@@ -167,6 +264,24 @@ cdef Block allocate(Py_ssize_t size):
     block.data = cnp.PyArray_BYTES(<cnp.ndarray>block.memory)
     block.data += -<uintptr_t>block.data % CFUND_ALIGNMENT
     return block
+
+
+cdef Block borrow_workspace(Py_ssize_t size):
+    """Return at least `size` bytes, to `give_back` after one call."""
+    global kept_workspace
+    cdef Block workspace = kept_workspace
+    if size > MOST_WORKSPACE_BYTES:
+        return allocate(size)
+    kept_workspace = None
+    if workspace is not None and workspace.size >= size:
+        return workspace
+    return allocate(min(2 * size, MOST_WORKSPACE_BYTES))
+
+
+cdef void give_back(Block workspace) noexcept:
+    global kept_workspace
+    if workspace.size <= (MOST_WORKSPACE_BYTES if in_burst else IDLE_SPARE_BYTES):
+        kept_workspace = workspace
 
 
 cdef cnp.ndarray view(
@@ -203,7 +318,8 @@ cdef cnp.ndarray new_array(int ndim, const cnp.npy_intp *shape, int typenum, bin
 
 cdef int number_type(dtype) except -1:
     cdef cnp.dtype descriptor = dtype if isinstance(dtype, cnp.dtype) else np.dtype(dtype)
-    if not cnp.PyTypeNum_ISNUMBER(descriptor.type_num):
+    # A dtype from another package can have the number -1.
+    if descriptor.type_num < 0 or not cnp.PyTypeNum_ISNUMBER(descriptor.type_num):
         raise TypeError(f"expected a dtype of numbers, got {descriptor}")
     return descriptor.type_num
 

@@ -10,14 +10,19 @@ from cfund._cfund_core cimport (
     CFUND_FLOAT64,
     Block,
     allocate,
+    begin_watch,
+    borrow_workspace,
     cfund_activation,
     cfund_context,
     cfund_dtype,
     cfund_status,
     cfund_tensor,
+    cfund_watch,
     check,
     context,
     dtype_of,
+    end_watch,
+    give_back,
     new_array,
     to_activation,
     to_tensor,
@@ -69,28 +74,6 @@ cdef extern from "cfund.h" nogil:
 FORWARD = CFUND_CONV_FORWARD
 TRANSPOSED = CFUND_CONV_TRANSPOSED
 WEIGHT_GRADIENT = CFUND_CONV_WEIGHT_GRADIENT
-
-
-# Calls take turns with one workspace, which therefore stays in cache. The GIL guards it.
-cdef Py_ssize_t MOST_KEPT_BYTES = 1 << 26
-cdef Block kept = None
-
-
-cdef Block borrow_workspace(Py_ssize_t size):
-    global kept
-    cdef Block workspace = kept
-    if size > MOST_KEPT_BYTES:
-        return allocate(size)
-    kept = None
-    if workspace is not None and workspace.size >= size:
-        return workspace
-    return allocate(min(2 * size, MOST_KEPT_BYTES))
-
-
-cdef void give_back(Block workspace) noexcept:
-    global kept
-    if workspace.size <= MOST_KEPT_BYTES:
-        kept = workspace
 
 
 cdef int to_three_axes(ptrdiff_t *axes, tuple values, int rank, ptrdiff_t missing) except -1:
@@ -203,11 +186,14 @@ cdef class Plan:
         to_tensor(target, self.shape.dtype, &target_tensor)
         cdef Block workspace = borrow_workspace(self.workspace_bytes)
         cdef cfund_status status
+        cdef cfund_watch watch
         with nogil:
+            begin_watch(&watch)
             status = cfund_conv_run(
                 self.plan, &source_tensor, weights.w, weights.bias, weights.packed,
                 weights.activation, &target_tensor, workspace.data, workspace.size,
             )
+            status = end_watch(&watch, status)
         give_back(workspace)
         check(status)
         return target
@@ -223,11 +209,14 @@ cdef class Plan:
         cdef void *dbias_data = cnp.PyArray_DATA(dbias) if with_bias else NULL
         cdef Block workspace = borrow_workspace(self.workspace_bytes)
         cdef cfund_status status
+        cdef cfund_watch watch
         with nogil:
+            begin_watch(&watch)
             status = cfund_conv_weight_gradient(
                 self.plan, &x_tensor, &dy_tensor, dw_data, dbias_data, workspace.data,
                 workspace.size,
             )
+            status = end_watch(&watch, status)
         give_back(workspace)
         check(status)
         return dw, dbias if with_bias else None

@@ -6,8 +6,9 @@ from libc.stddef cimport ptrdiff_t
 from libc.stdint cimport uint64_t
 
 from cfund._cfund_core cimport (
-    Block, allocate, cfund_activation, cfund_context, cfund_dtype, cfund_status, check, context,
-    dtype_of, is_channels_last, new_array, to_activation,
+    CFUND_BAD_SHAPE, Block, allocate, begin_watch, cfund_activation, cfund_context, cfund_dtype,
+    cfund_status, cfund_watch, check, context, dtype_of, end_watch, is_channels_last, new_array,
+    to_activation,
 )
 
 from cfund._cfund_core import copy
@@ -330,10 +331,13 @@ cdef class Resampling:
         cdef ptrdiff_t size = 0
         check(cfund_resample_workspace(context(), source.dtype, &layer, False, &size))
         cdef Block workspace = allocate(size)
+        cdef cfund_watch watch
         with nogil:
+            begin_watch(&watch)
             status = cfund_resample(
                 context(), source.dtype, &layer, source.data, out, marks, workspace.data, size)
-        if status and winners is not None:  # The size query has checked all else.
+            status = end_watch(&watch, status)
+        if status == CFUND_BAD_SHAPE:  # The size query has checked all else.
             raise ValueError("a maximum in float32 has gradients for windows of up to 2**24 cells")
         check(status)
         return y, winners
@@ -349,9 +353,12 @@ cdef class Resampling:
         cdef ptrdiff_t size = 0
         check(cfund_resample_workspace(context(), source.dtype, &layer, True, &size))
         cdef Block workspace = allocate(size)
+        cdef cfund_watch watch
         with nogil:
+            begin_watch(&watch)
             status = cfund_resample_backward(
                 context(), source.dtype, &layer, source.data, marks, out, workspace.data, size)
+            status = end_watch(&watch, status)
         check(status)
         return dx
 

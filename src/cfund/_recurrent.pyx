@@ -9,12 +9,15 @@ from cfund._cfund_core cimport (
     CFUND_FLOAT32,
     Block,
     allocate,
+    begin_watch,
     cfund_context,
     cfund_dtype,
     cfund_status,
+    cfund_watch,
     check,
     context,
     dtype_of,
+    end_watch,
     new_array,
 )
 
@@ -369,11 +372,14 @@ cdef Block forward(
         if record:
             gates = allocate(sizes.tape_bytes)
             tape = gates.data
+    cdef cfund_watch watch
     with nogil:
+        begin_watch(&watch)
         status = cfund_rnn_forward(
             context(), &layer.spec, batch, layer.packed.data, values, tape, workspace,
             workspace_bytes,
         )
+        status = end_watch(&watch, status)
     check(status)
     return gates
 
@@ -436,10 +442,13 @@ cdef class Tape:
         gradients.truncate = truncate
         check(cfund_rnn_measure(context(), &layer.spec, &shapes.batch, &sizes))
         cdef Block workspace = allocate(sizes.backward_workspace_bytes)
+        cdef cfund_watch watch
         with nogil:
+            begin_watch(&watch)
             status = cfund_rnn_backward(
                 context(), &layer.spec, &shapes.batch, layer.weights, &self.values, self.gates.data,
                 &gradients, workspace.data, workspace.size,
             )
+            status = end_watch(&watch, status)
         check(status)
         return dx, grads, flow

@@ -12,12 +12,15 @@ from cfund._cfund_core cimport (
     CFUND_OK,
     Block,
     allocate,
+    begin_watch,
     cfund_context,
     cfund_dtype,
     cfund_status,
+    cfund_watch,
     check,
     context,
     dtype_of,
+    end_watch,
     new_array,
 )
 
@@ -59,6 +62,10 @@ cdef extern from "cfund.h" nogil:
     cfund_status cfund_filter_range(
         const cfund_context *context, cfund_dtype dtype, const void *x, ptrdiff_t count,
         double *range,
+    )
+    cfund_status cfund_filter_census(
+        const cfund_context *context, cfund_dtype dtype, const void *x, ptrdiff_t count,
+        const double *limits, ptrdiff_t *below,
     )
     cfund_status cfund_filter_tasks(
         const cfund_context *context, int workers, ptrdiff_t count,
@@ -146,8 +153,11 @@ cdef int apply(
     cdef cfund_status status
     check(cfund_filter_needs(context(), filter, &size, &cycles))
     cdef Block workspace = allocate(size)
+    cdef cfund_watch watch
     with nogil:
+        begin_watch(&watch)
         status = cfund_filter_apply(context(), filter, x, kernel, y, workspace.data, size)
+        status = end_watch(&watch, status)
     return check(status)
 
 
@@ -199,7 +209,8 @@ cdef cnp.ndarray as_real_array(value):
         except ValueError:
             return None
     cdef cnp.ndarray array = <cnp.ndarray>value
-    return array if cnp.PyArray_TYPE(array) <= cnp.NPY_FLOAT64 else None  # bool, integers, floats
+    # Booleans, integers and floats. A dtype from another package can have the number -1.
+    return array if cnp.NPY_BOOL <= cnp.PyArray_TYPE(array) <= cnp.NPY_FLOAT64 else None
 
 
 cdef cnp.ndarray as_plain(cnp.ndarray array, int number):
@@ -352,6 +363,22 @@ def value_range(cnp.ndarray array not None):
         status = cfund_filter_range(context(), dtype, data, count, bounds)
     check(status)
     return bounds[0], bounds[1]
+
+
+def census(cnp.ndarray array not None, tuple limits not None):
+    """Count the values whose magnitude is below each of three limits."""
+    cdef cnp.ndarray dense = cnp.PyArray_Ravel(array, cnp.NPY_KEEPORDER)
+    cdef cfund_dtype dtype = dtype_of(dense)
+    cdef const char *data = dense.data
+    cdef ptrdiff_t count = dense.shape[0]
+    cdef double bounds[3]
+    cdef ptrdiff_t below[3]
+    cdef cfund_status status
+    bounds[0], bounds[1], bounds[2] = limits
+    with nogil:
+        status = cfund_filter_census(context(), dtype, data, count, bounds, below)
+    check(status)
+    return below[0], below[1], below[2]
 
 
 def filter_spectra(cnp.ndarray x not None, cnp.ndarray kernel not None):

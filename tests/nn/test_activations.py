@@ -93,7 +93,7 @@ def test_softmax(shape, dtype):
 
 def test_softmax_of_infinities_and_nan():
     x = np.array([[0, -np.inf, 0], [np.nan, 1, 2], [-np.inf] * 3, [np.inf, 0, 0]])
-    expected = np.array([[0.5, 0, 0.5], *[[np.nan] * 3] * 3])
+    expected = np.array([[0.5, 0, 0.5], *[[np.nan] * 3] * 2, [1, 0, 0]])
     np.testing.assert_allclose(nn.Softmax(1)(x), expected)
     np.testing.assert_allclose(np.exp(nn.LogSoftmax(0)(x.T.copy())), expected.T)
     assert nn.Softmax(1)(np.ones((0, 3))).shape == (0, 3)

@@ -16,7 +16,7 @@
 #include "cfund/runtime/context.h"
 
 /* The batch is axis 0, with a kernel of one tap. */
-enum { CONV_AXES = 4, CONV_WIDTH_AXIS = 3, WINOGRAD_POINTS = 6, WINOGRAD_MOST_OUTPUTS = 32 };
+enum { CONV_AXES = 4, CONV_WIDTH_AXIS = 3, WINOGRAD_POINTS = 6 };
 
 /* So few channels are read straight from their planes, since they would not fill a transpose. */
 enum { FEW_CHANNELS = 4 };
@@ -56,7 +56,8 @@ typedef struct {
 /* A Winograd tile of a block: where it starts, and its outputs on each transformed axis. */
 typedef struct {
     ptrdiff_t source, target;
-    int outputs[2], is_safe;
+    int outputs[2];
+    double energy; /* the sum of the squares of its cells */
 } winograd_tile;
 
 /* The taps that one transform covers. Terms are summed like further source channels. */
@@ -105,6 +106,9 @@ struct cfund_conv_plan {
         /* Elements between the points of a transformed tile, between tiles, and between the points
          * of the transformed weights. */
         ptrdiff_t plane, pitch, weight_plane;
+        /* Between the energies of two tiles or two panels; where a matrix has those of its panels.
+         */
+        ptrdiff_t energy_pitch, weight_energies;
     } winograd;
 
     /* A slice is some whole groups, or part of one. Only a weight gradient slices the sources. */
@@ -125,7 +129,8 @@ struct cfund_conv_plan {
     /* Offsets in bytes into one worker's scratch memory. */
     struct {
         ptrdiff_t source, target, source_list, target_list, tap_list;
-        ptrdiff_t tiles, terms, runs, planes, target_planes, sums, exact, weights, packed, bytes;
+        ptrdiff_t tiles, terms, runs, planes, target_planes, sums, weights, packed;
+        ptrdiff_t energies, target_energies, direct_panel, bytes;
     } scratch;
     ptrdiff_t workspace_bytes, packed_bytes;
 };
@@ -141,6 +146,7 @@ typedef struct {
     cfund_activation activation;
     char *workspace, *shared; /* the workers' scratch; the packed weights or the chunks' sums */
     ptrdiff_t worker_stride;
+    int direct; /* a Winograd plan's weight gradient is being taken again, by the direct sum */
 } conv_call;
 
 struct conv_kernels {

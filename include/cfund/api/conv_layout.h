@@ -106,6 +106,11 @@ static ptrdiff_t target_size(const conv_plan *p) {
 /* Rows of one point's matrix of transformed weights, in a slice. */
 static ptrdiff_t winograd_depth(const conv_plan *p) { return p->winograd.terms * p->slice_sources; }
 
+/* A tile's row of those is written in whole vectors, since some CPUs take long over part of one. */
+static ptrdiff_t winograd_row(const conv_plan *p) {
+    return winograd_depth(p) + (p->slice_sources % p->kernels->lanes ? p->kernels->lanes - 1 : 0);
+}
+
 /* Packed weights between one source channel and one target channel. */
 static ptrdiff_t weights_per_pair(const conv_plan *p) {
     return p->algorithm == CONV_WINOGRAD && !p->winograd.compact
@@ -128,6 +133,12 @@ static void lay_out_weights(conv_plan *p) {
         if (!is_gradient(p))
             p->matrix.size = p->phases * p->winograd.points * p->winograd.weight_plane;
     }
+    if (p->algorithm == CONV_WINOGRAD) {
+        p->winograd.energy_pitch = round_up(winograd_row(p), p->kernels->lanes);
+        p->winograd.weight_energies = p->matrix.size;
+        const ptrdiff_t panels = is_gradient(p) ? 0 : ceil_div(p->matrix.cols, p->matrix.panel);
+        p->matrix.size += p->phases * panels * p->winograd.energy_pitch;
+    }
     p->packed_bias = round_up(capped_product(p->matrix.count, p->matrix.size), p->kernels->lanes);
     const ptrdiff_t biases = p->groups * most(p->targets, is_gradient(p) ? p->sources : 0);
     p->chunk_size = spread(p, p->packed_bias + biases + p->kernels->lanes);
@@ -139,7 +150,7 @@ static void lay_out_winograd_scratch(conv_plan *p, ptrdiff_t *bytes) {
     const ptrdiff_t item = item_bytes(p), points = p->winograd.points;
     const ptrdiff_t lanes = p->kernels->lanes, targets = round_up(p->slice_targets, lanes);
     const ptrdiff_t tiles = least(p->winograd.most_tiles, block_tiles(p));
-    p->winograd.plane = pixel_pitch(p, most(winograd_depth(p), targets));
+    p->winograd.plane = pixel_pitch(p, most(winograd_row(p), targets));
     p->winograd.pitch = spread(p, (points + 1) * p->winograd.plane);
     p->scratch.tiles = reserve(bytes, block_tiles(p), sizeof(winograd_tile));
     p->scratch.terms = reserve(bytes, p->winograd.terms, sizeof(winograd_term));
@@ -147,9 +158,13 @@ static void lay_out_winograd_scratch(conv_plan *p, ptrdiff_t *bytes) {
     p->scratch.planes = reserve(bytes, p->winograd.pitch, tiles * item);
     if (is_gradient(p) || p->winograd.compact)
         p->scratch.target_planes = reserve(bytes, p->winograd.pitch, tiles * item);
-    if (is_gradient(p))
+    p->scratch.energies = reserve(bytes, p->winograd.energy_pitch, block_tiles(p) * item);
+    if (is_gradient(p)) {
+        p->scratch.target_energies = reserve(bytes, targets, tiles * item);
         p->scratch.sums = reserve(bytes, p->winograd.weight_plane, points * p->slice_groups * item);
-    p->scratch.exact = reserve(bytes, p->slice_sources + targets, WINOGRAD_MOST_OUTPUTS * item);
+    } else {
+        p->scratch.direct_panel = reserve(bytes, p->taps * p->sources, panel_cols(p) * item);
+    }
 }
 
 static void lay_out_workspace(conv_plan *p) {
@@ -175,6 +190,7 @@ static void lay_out_workspace(conv_plan *p) {
     reserve(&p->workspace_bytes, p->workers, bytes);
     const ptrdiff_t shared = is_gradient(p) ? p->chunks : !p->shape.prepacked && !p->packs_by_slice;
     reserve(&p->workspace_bytes, capped_product(shared, p->chunk_size), item);
+    if (is_gradient(p)) reserve(&p->workspace_bytes, p->chunks * p->slices, sizeof(double));
 }
 
 #endif

@@ -2,13 +2,16 @@
 #ifndef CFUND_LAYERS_H
 #define CFUND_LAYERS_H
 
+#include <float.h>
+#include <math.h>
+
 #include "cfund/runtime/context.h"
 
 /* A task takes about this many elements: it stays in L1, and outweighs the cost of claiming it. */
 #define LAYER_CHUNK 4096
 /* What an element costs a pass that only waits for memory. */
 #define STREAM_CYCLES 0.25
-/* A sum along a window's row starts afresh after this many cells, to keep its rounding small. */
+/* A window of more cells than this is summed in double, to keep its rounding small. */
 #define GATHER_DEPTH 256
 
 /* A batch of matrices. Rows are the axis along which `to` varies fastest. */
@@ -62,6 +65,7 @@ typedef struct {
      * channels first, it transposes `width` of the planes into such an image, on its stage. */
     ptrdiff_t planes, width, band, bands;
     int axis;
+    int is_slow;  /* windows are so large that one task can take seconds */
     char *stages; /* or NULL, for channels-last */
     ptrdiff_t stage_bytes, staged_target;
 
@@ -70,16 +74,17 @@ typedef struct {
     cell_span regular; /* the targets in a row that meet whole windows only */
 } gather_job;
 
-/* With c = x - pivot, z = c scale + shift, and g = dy wherever a ReLU of z lets it through: */
+/* With c = x unit - pivot, z = c scale + shift, and g = dy wherever a ReLU of z lets it through: */
 typedef enum {
     NORM_MOMENTS,   /* sums c and c c */
     NORM_GRADIENTS, /* sums g and g c */
     NORM_OUTPUT,    /* writes z */
-    NORM_FIXED_DX,  /* writes g scale */
-    NORM_DX         /* writes g scale + c slope + offset */
+    NORM_FIXED_DX,  /* writes g scale unit */
+    NORM_DX         /* writes (g scale + c slope + offset) unit */
 } norm_pass;
 
-enum { NORM_PIVOT, NORM_SCALE, NORM_SHIFT, NORM_SLOPE, NORM_OFFSET, NORM_TERMS };
+/* The unit is a power of two. It is 1 unless squares of the data would overflow or vanish. */
+enum { NORM_UNIT, NORM_PIVOT, NORM_SCALE, NORM_SHIFT, NORM_SLOPE, NORM_OFFSET, NORM_TERMS };
 
 /* A task takes a part of the batch's positions, and a group of the channels. */
 typedef struct {
@@ -134,9 +139,39 @@ static inline cfund_status check_layout(cfund_dtype dtype, cfund_layout layout) 
     return most(longest, layout_size(layout)) < CFUND_SIZE_LIMIT ? CFUND_OK : CFUND_TOO_LARGE;
 }
 
-/* Sums about a pivot give the variance as a difference. Is it free of cancellation and overflow? */
-static inline int is_near_pivot(double distance, double variance) {
-    return distance * distance <= 16 * variance && variance - variance == 0;
+/* The values of x unit have the mean pivot + rest, and this variance. */
+typedef struct {
+    double unit, pivot, rest, variance;
+} norm_moments;
+
+/* Sweeps of NORM_MOMENTS that refine_moments can ask for: plain, in a new unit, and about the mean.
+ */
+#define NORM_ATTEMPTS 3
+
+/* The unit for values of this mean square. */
+static inline double norm_unit(cfund_dtype dtype, double mean_square) {
+    const int single = dtype == CFUND_FLOAT32;
+    if (!(mean_square < (single ? 0x1p100 : 0x1p900))) return single ? 0x1p-72 : 0x1p-540;
+    return mean_square > (single ? 0x1p-60 : 0x1p-900) ? 1 : single ? 0x1p72 : 0x1p540;
+}
+
+/* Takes in the means of c and c c. They give the variance as a difference: returns whether that is
+ * free of overflow and cancellation, and if not, sets the unit or the pivot for another sweep. */
+static inline int refine_moments(norm_moments *m, cfund_dtype dtype, double eps, double mean,
+                                 double mean_square) {
+    m->rest = mean;
+    m->variance = mean_square < mean * mean ? 0 : mean_square - mean * mean;
+    if (m->pivot != 0) return 1;
+    if (m->unit == 1 && (m->unit = norm_unit(dtype, mean_square + eps)) != 1) return 0;
+    if (!(mean * mean > 16 * m->variance)) return 1;
+    m->pivot = dtype == CFUND_FLOAT32 ? (float)mean : mean;
+    return 0;
+}
+
+/* The reciprocal of the deviation of x unit. A small unit must not make eps vanish. */
+static inline double inverse_deviation(norm_moments m, double eps) {
+    const double square = m.variance + eps * m.unit * m.unit;
+    return 1 / sqrt(square == 0 && eps > 0 ? DBL_MIN : square);
 }
 
 static inline double get_real(cfund_dtype dtype, const void *array, ptrdiff_t index) {

@@ -298,6 +298,14 @@ cfund_status cfund_filter_range(const cfund_context *context, cfund_dtype dtype,
     return CFUND_OK;
 }
 
+cfund_status cfund_filter_census(const cfund_context *context, cfund_dtype dtype, const void *x,
+                                 ptrdiff_t count, const double limits[3], ptrdiff_t below[3]) {
+    if (!context || !is_dtype(dtype) || !x || !limits || !below) return CFUND_BAD_ARGUMENT;
+    if (!is_within(count, 0)) return CFUND_BAD_SHAPE;
+    context->kernels[dtype]->signal->census(context, x, count, limits, below);
+    return CFUND_OK;
+}
+
 cfund_status cfund_filter_tasks(const cfund_context *context, int workers, ptrdiff_t count,
                                 cfund_task *run, void *job) {
     if (!context || !run || workers < 1 || !is_within(count, 0)) return CFUND_BAD_ARGUMENT;

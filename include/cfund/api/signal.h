@@ -49,6 +49,8 @@ struct signal_kernels {
     void (*spectra)(const cfund_context *context, const cfund_spectra *spectra, void *x,
                     const void *kernel);
     void (*range)(const cfund_context *context, const void *x, ptrdiff_t count, double range[2]);
+    void (*census)(const cfund_context *context, const void *x, ptrdiff_t count,
+                   const double limits[3], ptrdiff_t below[3]);
     void (*run_tasks)(cfund_pool *pool, int workers, ptrdiff_t count, cfund_task *run, void *job);
 };
 

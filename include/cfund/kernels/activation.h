@@ -70,6 +70,9 @@ CFUND_INLINE vec hard_sigmoid(vec x) {
     return vmul(vclamp(vadd(x, vset(3)), 0, 6), vset((real)1 / 6));
 }
 
+/* x times a gate that closes faster than x falls, so that the limit at minus infinity is zero. */
+CFUND_INLINE vec gated(vec x, vec gate) { return vmul(vmax(vset(-REAL_MAX), x), gate); }
+
 /* `kind` must be a constant once inlined. */
 CFUND_INLINE vec vactivate(vec x, cfund_activation_kind kind, real parameter) {
     const vec zero = vset(0), p = vset(parameter);
@@ -80,11 +83,11 @@ CFUND_INLINE vec vactivate(vec x, cfund_activation_kind kind, real parameter) {
     case CFUND_ELU: return vselect(vless(zero, x), x, vmul(p, vexpm1(x)));
     case CFUND_SIGMOID: return vsigmoid(x);
     case CFUND_TANH: return vtanh(x);
-    case CFUND_SILU: return vmul(x, vsigmoid(x));
+    case CFUND_SILU: return gated(x, vsigmoid(x));
     case CFUND_GELU:
-        if (parameter != 0) return vmul(x, vsigmoid(vmul(x, gelu_gain(x, 1))));
-        return vmul(x, BY_DTYPE(vsigmoid(normal_logit(x)), normal_cdf(x, normal_bell(x))));
-    case CFUND_HARDSWISH: return vmul(x, hard_sigmoid(x));
+        if (parameter != 0) return gated(x, vsigmoid(vmul(x, gelu_gain(x, 1))));
+        return gated(x, BY_DTYPE(vsigmoid(normal_logit(x)), normal_cdf(x, normal_bell(x))));
+    case CFUND_HARDSWISH: return gated(x, hard_sigmoid(x));
     case CFUND_HARDSIGMOID: return hard_sigmoid(x);
     case CFUND_SOFTPLUS: {
         const vec z = vmul(p, x), excess = log1p_of_fraction(vexp(vsub(zero, vabs(z))));
@@ -102,12 +105,17 @@ CFUND_INLINE vec where_between(vec x, real low, real high, vec inside, vec below
 /* dy times the derivative. x is the input, except that it is the output for sigmoid and tanh. */
 CFUND_INLINE vec vactivate_backward(vec dy, vec x, cfund_activation_kind kind, real parameter) {
     const vec zero = vset(0), one = vset(1), p = vset(parameter);
+    /* Their slopes are 0 and 1 well within these bounds, and far outside the terms overflow. */
+    if (kind == CFUND_SILU || kind == CFUND_GELU) x = vclamp(x, -1000, 1000);
     switch (kind) {
     case CFUND_RELU: return vselect(vequal(vmax(zero, x), zero), zero, dy);
     case CFUND_RELU6: return where_between(x, 0, 6, dy, zero, zero);
     case CFUND_LEAKY_RELU: return vselect(vless(zero, x), dy, vmul(p, dy));
     case CFUND_ELU: return vselect(vless(zero, x), dy, vmul(dy, vmul(p, vexp(x))));
-    case CFUND_SIGMOID: return vmul(dy, vmul(x, vsub(one, x)));
+    case CFUND_SIGMOID: {
+        const vec slope = vmul(x, vsub(one, x));
+        return vmul(dy, vselect(vequal(slope, zero), vset((real)CFUND_SATURATED_SLOPE), slope));
+    }
     case CFUND_TANH: return vmul(dy, vfnma(x, x, one));
     case CFUND_SILU: {
         const vec s = vsigmoid(x);
@@ -143,7 +151,7 @@ CFUND_INLINE void activation_loop(real *to, const real *dy, const real *x, ptrdi
         vec logit = normal_logit(vload(x)), next = normal_logit(vload(x + LANES));
         for (; i + 3 * LANES <= count; i += LANES) {
             const vec later = normal_logit(vload(x + i + 2 * LANES));
-            vstore(to + i, vmul(vload(x + i), vsigmoid(logit)));
+            vstore(to + i, gated(vload(x + i), vsigmoid(logit)));
             logit = next, next = later;
         }
     }
@@ -164,6 +172,7 @@ CFUND_INLINE void activation_switch(real *to, const real *dy, const real *x, ptr
                                     cfund_activation activation, int backward) {
     real parameter = (real)activation.parameter;
     if (activation.kind == CFUND_SOFTPLUS && parameter == 0) parameter = 1;
+    if (activation.kind == CFUND_LEAKY_RELU && parameter == 0) activation.kind = CFUND_RELU;
 #define CASE(kind)                                                                                 \
     case kind: activation_loop(to, dy, x, count, kind, parameter, backward); break
     switch (activation.kind) {

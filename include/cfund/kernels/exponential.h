@@ -37,6 +37,11 @@ CFUND_INLINE vec vexp(vec x) {
     return vselect(vless(x, vset(lowest)), vset(0), vscale(vadd(half, half), vsub(n, vset(1))));
 }
 
+/* x - top, where top is the largest logit of a softmax. An infinite one takes all the weight. */
+CFUND_INLINE vec below_top(vec x, vec top) {
+    return vselect(vequal(x, top), vset(0), vsub(x, top));
+}
+
 /* exp(x) - 1 for x up to 80, accurate near zero. */
 CFUND_INLINE vec vexpm1(vec x) {
     const vec t = vclamp(vmul(x, vset(LOG2_E)), -SATURATING_EXPONENT, 120);

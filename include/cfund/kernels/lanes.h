@@ -26,4 +26,12 @@ CFUND_INLINE vmask lanes_between(ptrdiff_t begin, ptrdiff_t end) {
     return vless(distance, vset((real)(end - begin) / 2));
 }
 
+/* The greatest lane, in every lane. A NaN may be passed over. */
+CFUND_INLINE vec greatest_lane(vec x) {
+    CFUND_UNROLL
+    for (int stage = 0; stage < 4; stage++)
+        if (LANES >> stage > 1) x = vmax(vzip_low(x, x), vzip_high(x, x));
+    return x;
+}
+
 #endif

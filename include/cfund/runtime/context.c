@@ -79,6 +79,7 @@ const char *cfund_status_message(cfund_status status) {
     case CFUND_SMALL_WORKSPACE: return "the workspace is too small or not aligned";
     case CFUND_UNSUPPORTED_ISA: return "this CPU lacks the instruction set";
     case CFUND_NO_MEMORY: return "out of memory";
+    case CFUND_INTERRUPTED: return "the call was interrupted";
     }
     return "unknown status";
 }

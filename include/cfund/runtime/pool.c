@@ -16,6 +16,8 @@
  * core between jobs: once it has waited this long, or worked for a turn shorter than a slice. */
 #define EAGER_SECONDS 20e-6
 #define TURN_SECONDS 1e-3
+/* Between two questions to a watch. An answer may have to wait for a lock, such as Python's. */
+#define WATCH_SECONDS 0.1
 /* Added to `inside` while workers may join the job. */
 #define OPEN ((int64_t)1 << 32)
 
@@ -41,6 +43,7 @@ struct cfund_pool {
     void *job;
     int job_workers;
     uint64_t fp_control;
+    cfund_watch *watch;
     char own_cache_lines_too[64];
 
     worker workers[CFUND_MAX_THREADS];
@@ -50,10 +53,46 @@ struct cfund_pool {
 static cfund_atomic generation;
 static void next_generation(void) { cfund_atomic_add(&generation, 1); }
 
+/* The watch over the call that this thread works for, or NULL. Its address names the thread. */
+static CFUND_THREAD_LOCAL cfund_watch *watching;
+
+void cfund_watch_begin(cfund_watch *watch, int (*should_stop)(void *argument), void *argument) {
+    *watch = (cfund_watch){should_stop, argument, watching, &watching, cfund_fp_get(), 0, 0};
+    watching = watch;
+}
+
+cfund_status cfund_watch_end(cfund_watch *watch) {
+    watching = watch->outer;
+    return watch->stopped ? CFUND_INTERRUPTED : CFUND_OK;
+}
+
+/* The answer comes from the caller's own code, which must not see the state of the kernel. */
+static void ask(cfund_watch *watch) {
+    const uint64_t control = cfund_fp_get();
+    watching = NULL;
+    cfund_fp_set(watch->fp_control);
+    if (watch->should_stop(watch->argument)) cfund_atomic_store(&watch->stopped, 1);
+    cfund_fp_set(control);
+    watching = watch;
+    watch->due = seconds_now() + WATCH_SECONDS;
+}
+
+int cfund_is_interrupted(void) {
+    cfund_watch *watch = watching;
+    if (!watch) return 0;
+    if (watch->thread == &watching && watch->should_stop && !watch->stopped) {
+        const double now = seconds_now();
+        if (watch->due == 0) watch->due = now + WATCH_SECONDS;
+        if (now > watch->due) ask(watch);
+    }
+    return (int)cfund_atomic_load(&watch->stopped);
+}
+
 static void run_tasks(cfund_pool *pool, int index) {
     for (int i = 0; i < pool->job_workers; i++) {
         worker *from = &pool->workers[(index + i) % pool->job_workers];
         while (cfund_atomic_load(&from->next) < from->end) {
+            if (cfund_is_interrupted()) return;
             const ptrdiff_t task = (ptrdiff_t)cfund_atomic_add(&from->next, 1);
             if (task < from->end) pool->run(pool->job, task, index);
         }
@@ -88,6 +127,7 @@ static void worker_main(void *argument) {
         /* A late worker may find the job closed, or a later and narrower one open. */
         if (cfund_atomic_add(&pool->inside, 1) >= OPEN && index < pool->job_workers) {
             cfund_fp_set(pool->fp_control);
+            watching = pool->watch;
             run_tasks(pool, index);
         }
         cfund_atomic_add(&pool->inside, -1);
@@ -134,13 +174,14 @@ void cfund_pool_spin(unsigned spins) {
 void cfund_pool_run(cfund_pool *pool, int workers, ptrdiff_t count, cfund_task *run, void *job) {
     workers = (int)least(least(workers, count), CFUND_MAX_THREADS);
     if (workers < 2 || !acquire(pool, workers)) {
-        for (ptrdiff_t task = 0; task < count; task++) run(job, task, 0);
+        for (ptrdiff_t task = 0; task < count && !cfund_is_interrupted(); task++) run(job, task, 0);
         return;
     }
     pool->run = run;
     pool->job = job;
     pool->job_workers = workers;
     pool->fp_control = cfund_fp_get();
+    pool->watch = watching;
     for (int i = 0; i < workers; i++) {
         pool->workers[i].next = count * i / workers;
         pool->workers[i].end = count * (i + 1) / workers;
@@ -152,7 +193,10 @@ void cfund_pool_run(cfund_pool *pool, int workers, ptrdiff_t count, cfund_task *
 
     /* Only workers that have joined are waited for, so a sleeping or starved one delays nobody. */
     cfund_atomic_add(&pool->inside, -OPEN);
-    for (unsigned spins = 1; cfund_atomic_load(&pool->inside) != 0; spins++) cfund_pool_spin(spins);
+    for (unsigned spins = 1; cfund_atomic_load(&pool->inside) != 0; spins++) {
+        if (spins % SPINS_PER_CHECK == 0) cfund_is_interrupted(); /* Only this thread can ask. */
+        cfund_pool_spin(spins);
+    }
     cfund_atomic_store(&pool->owner, 0);
 }
 

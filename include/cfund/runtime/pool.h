@@ -16,8 +16,14 @@ void cfund_pool_destroy(cfund_pool *pool);
 /* Runs tasks 0 to count - 1 on at most `workers` threads, the caller among them, under the
  * caller's floating-point control word. Each worker starts on its own stretch of the tasks, so
  * successive jobs find their data in the same core's cache, and then takes what others have left.
- * The caller may end up running every task, so a task must never wait for one yet to start. */
+ * The caller may end up running every task, so a task must never wait for one yet to start.
+ * Once cfund_is_interrupted, the tasks that have not started are skipped. */
 void cfund_pool_run(cfund_pool *pool, int workers, ptrdiff_t count, cfund_task *run, void *job);
+
+/* Whether the call that this thread works for has been told to stop (see cfund_watch). The pool
+ * asks between tasks, so only a task that can run for long need ask too. It costs a look at the
+ * clock. */
+int cfund_is_interrupted(void);
 
 /* One turn of a loop that waits for a running task. `spins` counts the turns, from 1. */
 void cfund_pool_spin(unsigned spins);

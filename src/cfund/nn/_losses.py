@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from cfund import _training
+from cfund._cfund_core import SATURATED_SLOPE
 from cfund._checks import Array, as_array, c_ordered, compute_dtype, integer, one_of, real
 from cfund._time.steps import check_lengths
 
@@ -135,6 +136,7 @@ def _against_distributions(
     if weights is not None:
         q *= weights
     log_p = rows - rows.max(axis=1, keepdims=True)
+    log_p[rows == np.inf] = 0  # An infinite logit takes all the weight.
     log_p -= np.log(np.exp(log_p).sum(axis=1, keepdims=True))
     losses = -(q * log_p).sum(axis=1, where=q != 0)  # 0 log 0 is 0, for classes masked by -inf.
     return losses, (np.exp(log_p) * q.sum(axis=1, keepdims=True) - q) * scale
@@ -193,7 +195,8 @@ def binary_cross_entropy(
 ) -> tuple[Any, Array]:
     """Return the mean of ``-y log p - (1 - y) log(1 - p)`` for probabilities, and its gradient.
 
-    `binary_cross_entropy_with_logits` stays accurate where a sigmoid would round to 0 or 1.
+    Each logarithm stops at -100. After a sigmoid, the logit's gradient is ``p - y`` even where p
+    has rounded to 0 or 1.
 
     Parameters
     ----------
@@ -220,11 +223,13 @@ def binary_cross_entropy(
     _check_unit_range(p, "input", "; for logits, use binary_cross_entropy_with_logits")
     _check_unit_range(y, "target")
     losses = (y - 1) * np.maximum(np.log1p(-p), _LOG_FLOOR) - y * np.maximum(np.log(p), _LOG_FLOOR)
-    slopes = (p - y) / np.maximum(p * (1 - p), 1e-12)
+    # The divisor is the very slope that a sigmoid's backward pass multiplies by.
+    spread, limits = p * (1 - p), np.finfo(p.dtype)
+    slopes = (p - y) / np.where(spread < limits.tiny, SATURATED_SLOPE, spread)
     if (weights := terms.weights(weight, "weight")) is not None:
         losses, slopes = losses * weights, slopes * weights
     value = losses if reduction == "none" else float(losses.sum(dtype=float))
-    return terms.result(value, slopes * terms.scale)
+    return terms.result(value, np.clip(slopes * terms.scale, limits.min, limits.max))
 
 
 def binary_cross_entropy_with_logits(

@@ -1,6 +1,4 @@
 /* Batch and layer normalisation. Kernels sweep the data; what is per channel is here, in double. */
-#include <math.h>
-
 #include "cfund/api/layers.h"
 
 /* The rows that share a set of partial sums: enough that adding the sets costs little. */
@@ -83,36 +81,51 @@ static void sweep(const cfund_context *context, cfund_dtype dtype, batch_norm_jo
     if (pass <= NORM_GRADIENTS) add_parts(job->sums, job->parts, 2 * job->layout.channels);
 }
 
-/* One pass about zero serves most data. Where a mean is large, a second goes about the means. */
+/* One sweep serves most data. Channels that are done keep their terms, and so their results. */
 static void measure(const cfund_context *context, cfund_dtype dtype, const cfund_batch_norm *layer,
                     batch_norm_job *job, double count) {
     const ptrdiff_t channels = layer->layout.channels;
-    for (int attempt = 0, accurate = 0; attempt < 2 && !accurate; attempt++) {
-        for (ptrdiff_t c = 0; c < channels; c++)
-            put_real(dtype, job->terms, c, attempt ? layer->mean[c] : 0);
+    for (ptrdiff_t c = 0; c < channels; c++) {
+        put_real(dtype, job->terms, NORM_UNIT * channels + c, 1);
+        put_real(dtype, job->terms, NORM_PIVOT * channels + c, 0);
+    }
+    for (int attempt = 0, accurate = 0; attempt < NORM_ATTEMPTS && !accurate; attempt++) {
         sweep(context, dtype, job, NORM_MOMENTS);
         accurate = 1;
         for (ptrdiff_t c = 0; c < channels; c++) {
-            const double distance = job->sums[c] / count;
-            const double variance = job->sums[channels + c] / count - distance * distance;
-            accurate &= is_near_pivot(distance, variance);
-            layer->mean[c] = get_real(dtype, job->terms, c) + distance;
-            layer->variance[c] = variance < 0 ? 0 : variance;
+            norm_moments m = {get_real(dtype, job->terms, NORM_UNIT * channels + c),
+                              get_real(dtype, job->terms, NORM_PIVOT * channels + c), 0, 0};
+            accurate &= refine_moments(&m, dtype, layer->eps, job->sums[c] / count,
+                                       job->sums[channels + c] / count);
+            put_real(dtype, job->terms, NORM_UNIT * channels + c, m.unit);
+            put_real(dtype, job->terms, NORM_PIVOT * channels + c, m.pivot);
+            const double size = 1 / m.unit, variance = m.variance * size * size;
+            layer->mean[c] = (m.pivot + m.rest) * size;
+            /* An infinite variance would pass for a result, by making every output the bias. */
+            layer->variance[c] = variance <= DBL_MAX ? variance : NAN;
         }
     }
 }
 
-/* The pivot is the mean, rounded. The shift makes up for the rounding. */
+/* A channel's statistics as the kernels take them. The pivot is the mean, rounded. */
+static norm_moments moments_of(cfund_dtype dtype, const cfund_batch_norm *layer, ptrdiff_t c) {
+    const double mean = layer->mean[c], variance = layer->variance[c];
+    const double unit = norm_unit(dtype, mean * mean + variance + layer->eps);
+    const double pivot = dtype == CFUND_FLOAT32 ? (float)(mean * unit) : mean * unit;
+    return (norm_moments){unit, pivot, mean * unit - pivot, variance * unit * unit};
+}
+
 static void set_output_terms(cfund_dtype dtype, const cfund_batch_norm *layer, void *terms) {
     const ptrdiff_t channels = layer->layout.channels;
     for (ptrdiff_t c = 0; c < channels; c++) {
+        const norm_moments m = moments_of(dtype, layer, c);
         const double weight = layer->weight ? get_real(dtype, layer->weight, c) : 1;
         const double bias = layer->bias ? get_real(dtype, layer->bias, c) : 0;
-        const double scale = weight / sqrt(layer->variance[c] + layer->eps);
-        put_real(dtype, terms, NORM_PIVOT * channels + c, layer->mean[c]);
-        const double rest = layer->mean[c] - get_real(dtype, terms, NORM_PIVOT * channels + c);
+        const double scale = weight * inverse_deviation(m, layer->eps);
+        put_real(dtype, terms, NORM_UNIT * channels + c, m.unit);
+        put_real(dtype, terms, NORM_PIVOT * channels + c, m.pivot);
         put_real(dtype, terms, NORM_SCALE * channels + c, scale);
-        put_real(dtype, terms, NORM_SHIFT * channels + c, bias - rest * scale);
+        put_real(dtype, terms, NORM_SHIFT * channels + c, bias - m.rest * scale);
     }
 }
 
@@ -147,9 +160,8 @@ cfund_status cfund_batch_norm_backward(const cfund_context *context, cfund_dtype
         const ptrdiff_t channels = layer->layout.channels;
         sweep(context, dtype, &job, NORM_GRADIENTS);
         for (ptrdiff_t c = 0; c < channels; c++) {
-            const double inverse = 1 / sqrt(layer->variance[c] + layer->eps);
-            const double rest =
-                layer->mean[c] - get_real(dtype, job.terms, NORM_PIVOT * channels + c);
+            const norm_moments m = moments_of(dtype, layer, c);
+            const double inverse = inverse_deviation(m, layer->eps), rest = m.rest;
             const double share = get_real(dtype, job.terms, NORM_SCALE * channels + c) / count;
             const double sum = job.sums[c], along = (job.sums[channels + c] - rest * sum) * inverse;
             const double slope = -share * along * inverse;

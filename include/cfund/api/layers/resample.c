@@ -114,6 +114,7 @@ static cell_span whole_windows(const cfund_resampling *layer) {
 static int suits_rows(const cfund_resampling *layer, int lanes) {
     return layer->windows == CFUND_SLIDING && (!layer->channels_last || layer->channels == 1) &&
            layer->samples * layer->channels < lanes && layer->kernel[2] <= GATHER_DEPTH &&
+           (layer->maximum || layer->kernel[0] * layer->kernel[1] <= GATHER_DEPTH) &&
            layer->stride[2] <= GATHER_DEPTH && whole_windows(layer).count >= 2 * lanes;
 }
 
@@ -192,6 +193,7 @@ static resample_plan make_plan(const cfund_context *context, cfund_dtype dtype,
                         layer->windows == CFUND_ADAPTIVE && cells_from(layer->output, 0) == 1;
     const int staged = !layer->channels_last && !plan.whole_planes && job->planes > 1;
 
+    job->is_slow = layer->windows == CFUND_SLIDING && cells_from(layer->kernel, 0) > LAYER_CHUNK;
     while (job->axis < 2 && job->from[job->axis] == 1 && job->to[job->axis] == 1) job->axis++;
     const ptrdiff_t length = job->to[job->axis];
     job->width = staged ? least(job->planes, 2 * context->kernels[dtype]->lanes) : layer->channels;

@@ -101,13 +101,13 @@ static void planar_block(const conv_task *t, conv_view target, const ptrdiff_t *
     }
 }
 
-/* sums[c, tap][o] += source[pixel + tap, c] * target[pixel, o], over the block's pixels. */
-static void direct_gradient_block(const conv_task *t, const conv_window *w, conv_view target,
-                                  real *sums, int accumulate) {
+/* sums[c, tap][o] += source[pixel + tap, c] * target[pixel, o], for one group. The `count` pixels
+ * are those of source_list, and lie `target_step` apart in the target. */
+static void sum_over_pixels(const conv_task *t, const conv_window *w, const real *source,
+                            const real *target, ptrdiff_t target_step, ptrdiff_t count, real *sums,
+                            int accumulate) {
     const conv_plan *p = t->plan;
-
     ptrdiff_t *rows = CONV_SCRATCH(t, ptrdiff_t, tap_list);
-    ptrdiff_t *pixels = CONV_SCRATCH(t, ptrdiff_t, source_list);
 
     /* Rows go tap by tap, so that a tile's rows share a cache line of the source. A transposed walk
      * takes the weights' taps backwards. */
@@ -119,22 +119,30 @@ static void direct_gradient_block(const conv_task *t, const conv_window *w, conv
                                               p->taps * pitch};
     ptrdiff_t *sum_rows = rows + p->taps * t->sources;
     list_offsets(sum_rows, counts, sum_strides);
-    if (p->transposed) sums += (p->taps - 1) * pitch;
-    product job = {.kind = A_LISTED,
-                   .rows = list_offsets(rows, counts, strides),
-                   .cols = t->targets,
-                   .depth = list_offsets(pixels, t->points, w->step),
-                   .steps = pixels,
-                   .a_rows = rows,
-                   .b_step = target.stride[CONV_WIDTH_AXIS],
-                   .c_rows = sum_rows,
-                   .accumulate = accumulate};
-    for (ptrdiff_t g = 0; g < t->groups; g++) {
-        job.a = w->data + g * p->sources * w->channel;
-        job.b = target.data + g * p->targets;
-        job.c = sums + g * p->matrix.size;
-        multiply(&job);
-    }
+    const product job = {.kind = A_LISTED,
+                         .rows = list_offsets(rows, counts, strides),
+                         .cols = t->targets,
+                         .depth = count,
+                         .steps = CONV_SCRATCH(t, ptrdiff_t, source_list),
+                         .a = source,
+                         .a_rows = rows,
+                         .b = target,
+                         .b_step = target_step,
+                         .c = sums + (p->transposed ? (p->taps - 1) * pitch : 0),
+                         .c_rows = sum_rows,
+                         .accumulate = accumulate};
+    multiply(&job);
+}
+
+static void direct_gradient_block(const conv_task *t, const conv_window *w, conv_view target,
+                                  real *sums, int accumulate) {
+    const conv_plan *p = t->plan;
+    const ptrdiff_t count =
+        list_offsets(CONV_SCRATCH(t, ptrdiff_t, source_list), t->points, w->step);
+    for (ptrdiff_t g = 0; g < t->groups; g++)
+        sum_over_pixels(t, w, w->data + g * p->sources * w->channel, target.data + g * p->targets,
+                        target.stride[CONV_WIDTH_AXIS], count, sums + g * p->matrix.size,
+                        accumulate);
 }
 
 #endif

@@ -59,7 +59,8 @@ static void block_task(void *job, ptrdiff_t index, int worker) {
 static void slice_task(void *job, ptrdiff_t slice, int worker) {
     conv_task t = begin_task(job, slice, worker);
     pack_slice(&t);
-    for (ptrdiff_t block = 0; block < t.plan->blocks; block++) run_block(&t, block);
+    for (ptrdiff_t block = 0; block < t.plan->blocks && !cfund_is_interrupted(); block++)
+        run_block(&t, block);
 }
 
 static void conv_run(conv_call *call) {
@@ -79,6 +80,11 @@ static void conv_run(conv_call *call) {
 
 static real *chunk_sums(const conv_call *call, ptrdiff_t chunk) {
     return (real *)call->shared + chunk * call->plan->chunk_size;
+}
+
+/* One for each task, after the chunks' sums: see gradient_stands. */
+static double *task_scales(const conv_call *call) {
+    return (double *)chunk_sums(call, call->plan->chunks);
 }
 
 /* The block's target as one list of evenly spaced pixels, which can be read in whole vectors. */
@@ -145,7 +151,8 @@ static void gradient_task(void *job, ptrdiff_t index, int worker) {
     const ptrdiff_t chunk = index / p->slices;
     const ptrdiff_t first = p->blocks * chunk / p->chunks,
                     end = p->blocks * (chunk + 1) / p->chunks;
-    const int winograd = p->algorithm == CONV_WINOGRAD;
+    const int winograd = p->algorithm == CONV_WINOGRAD && !call->direct;
+    double scale = 0;
     conv_task t = begin_task(call, index % p->slices, worker);
     real *all_sums = chunk_sums(call, chunk);
     real *sums = (p->sums_in_place ? (real *)call->weight_gradient : all_sums) +
@@ -154,7 +161,8 @@ static void gradient_task(void *job, ptrdiff_t index, int worker) {
 
     for (ptrdiff_t row = 0; winograd && row < t.groups * t.sources * p->taps; row++)
         fill(sums + row * p->matrix.pitch, 0, round_up(t.targets, LANES));
-    for (ptrdiff_t block = first; block < end; block++) {
+    for (ptrdiff_t block = first; block < end && scale <= REAL_MAX && !cfund_is_interrupted();
+         block++) {
         move_to_block(&t, block);
         const conv_view target = stage_target(&t);
         if (p->algorithm == CONV_DEPTHWISE) {
@@ -164,13 +172,13 @@ static void gradient_task(void *job, ptrdiff_t index, int worker) {
         }
         const conv_window w = stage_source(&t, !winograd);
         if (winograd)
-            winograd_gradient_block(&t, &w, target, sums, block > first);
-
+            scale += winograd_gradient_block(&t, &w, target, sums, block > first);
         else
             direct_gradient_block(&t, &w, target, sums, block > first);
         if (call->bias_gradient) sum_bias(&t, &w, target, all_sums + p->packed_bias, block > first);
     }
     if (winograd) finish_winograd_gradient(&t, sums);
+    task_scales(call)[index] = scale;
 }
 
 /* Adds the other chunks' sums to the first's, in their order. */
@@ -204,7 +212,7 @@ static void gather_task(void *job, ptrdiff_t index, int worker) {
                     1, taps, p->matrix.cols);
 }
 
-static void conv_weight_gradient(conv_call *call) {
+static void sum_weight_gradient(conv_call *call) {
     const conv_plan *p = call->plan;
     cfund_pool *pool = p->context->pool;
     if (p->blocks == 0) fill(chunk_sums(call, 0), 0, p->chunk_size);
@@ -219,6 +227,14 @@ static void conv_weight_gradient(conv_call *call) {
         add_chunks(p, sums, p->shape.out_channels);
         copy_run(call->bias_gradient, sums, p->shape.out_channels);
     }
+}
+
+static void conv_weight_gradient(conv_call *call) {
+    const conv_plan *p = call->plan;
+    sum_weight_gradient(call);
+    if (p->algorithm != CONV_WINOGRAD || p->blocks == 0 || cfund_is_interrupted()) return;
+    call->direct = !gradient_stands(p, call->weight_gradient, task_scales(call));
+    if (call->direct) sum_weight_gradient(call);
 }
 
 static const struct conv_kernels CONV_KERNELS = {conv_pack, conv_run, conv_weight_gradient};

@@ -6,6 +6,7 @@
  *   Winograd            [phase][point][panel][term, source channel][target channel]
  *   compact Winograd    [vector of target channels][term, source channel][tap][target channel]
  *
+ * Both kinds of Winograd matrix end in energies: [panel][phase][term, source channel].
  * The bias follows the last matrix. */
 #ifndef CFUND_CONV_WEIGHTS_H
 #define CFUND_CONV_WEIGHTS_H
@@ -99,11 +100,38 @@ static void pack_compact(const weight_strip *s, const term_list *list) {
     }
 }
 
+/* Widens the panel's energies by those of the strip. */
+CFUND_INLINE void pack_energies(const weight_strip *s, real *energies, const term_list *list,
+                                int rows, int r) {
+    const conv_plan *p = s->plan;
+    const ptrdiff_t down = list->weight[0] * LANES, across = list->weight[1] * LANES;
+    for (ptrdiff_t n = 0; n < list->count; n++) {
+        const winograd_term term = list->terms[n];
+        real *to = energies + n * p->sources + s->first_source;
+        for (ptrdiff_t c = 0; c < s->sources; c++) {
+            const real *from = s->turned + (c * p->taps + term.weight) * LANES;
+            vec squares = vset(LOST_ENERGY);
+            CFUND_UNROLL
+            for (int k = 0; k < patch_size(rows, r); k++) {
+                const int i = k / r, j = k % r;
+                if (i >= term.taps[0] || j >= term.taps[1]) continue;
+                const vec w = vload(from + i * down + j * across);
+                squares = vfma(w, w, squares);
+            }
+            real lanes[LANES];
+            vstore(lanes, greatest_lane(s->col ? vmax(vset(to[c]), squares) : squares));
+            to[c] = lanes[0];
+        }
+    }
+}
+
 static void pack_winograd(const conv_task *t, const weight_strip *s) {
     const conv_plan *p = t->plan;
     for (ptrdiff_t index = 0; index < p->phases; index++) {
         const block_phase phase = phase_taps(p, index);
         const term_list list = list_terms(t, &phase, NULL);
+        WITH_CONSTANT_SIZES(p, p->winograd.taps, pack_energies, s,
+                            s->matrix + panel_energies(p, &phase, s->panel), &list);
         if (p->winograd.compact)
             pack_compact(s, &list);
         else
@@ -154,6 +182,16 @@ static void pack_panel(const conv_task *t, const real *weights, real *matrix, pt
                 pack_direct(&s, places);
         }
     }
+}
+
+/* Packs one panel as the direct algorithm would, whichever the plan has. */
+static void pack_direct_panel(const conv_task *t, const real *weights, real *to, ptrdiff_t cols) {
+    conv_plan plan = *t->plan;
+    conv_task task = *t;
+    plan.algorithm = CONV_DIRECT;
+    plan.matrix.pitch = round_up(cols, LANES);
+    task.plan = &plan;
+    pack_panel(&task, weights, to, 0, cols, 0, plan.sources);
 }
 
 static void pack_bias(const conv_call *call, real *packed, ptrdiff_t first, ptrdiff_t count) {

@@ -3,6 +3,7 @@
 #define CFUND_WINOGRAD_H
 
 #include "cfund/kernels/conv/winograd_compact.h"
+#include "cfund/kernels/conv/winograd_fallback.h"
 
 /* ---- Forward and transposed ---- */
 
@@ -41,42 +42,6 @@ CFUND_INLINE void collect_outputs(const winograd_block *b, const winograd_tile *
     }
 }
 
-/* The direct sum for a tile that is not safe. Its outputs go across the vectors, which lets it read
- * the weights as the caller has them. */
-CFUND_NOINLINE void sum_tile_directly(const winograd_block *b, const winograd_tile *at,
-                                      const real *source, const real *weights, const real *bias,
-                                      real *target) {
-    enum { WIDE = WINOGRAD_MOST_OUTPUTS };
-    const conv_task *t = b->task;
-    const int height = at->outputs[0], width = at->outputs[1];
-    real *sums = CONV_SCRATCH(t, real, exact), *cells = sums + t->targets * WIDE;
-    for (ptrdiff_t o = 0; o < t->targets; o++) fill(sums + o * WIDE, bias[o], WIDE);
-    product job = {.rows = t->targets,
-                   .cols = round_up(height * width, LANES),
-                   .depth = t->sources,
-                   .a_row = t->plan->target_stride,
-                   .a_step = t->plan->source_stride,
-                   .b = cells,
-                   .b_step = WIDE,
-                   .c = sums,
-                   .c_row = WIDE,
-                   .accumulate = 1};
-    for (const winograd_term *term = b->list.terms; term < b->list.terms + b->list.count; term++) {
-        for (int tap = 0; tap < term->taps[0] * term->taps[1]; tap++) {
-            const int i = tap / term->taps[1], j = tap % term->taps[1];
-            const real *from = source + at->source + term->source + i * b->cell[0] + j * b->cell[1];
-            for (int y = 0; y < height; y++)
-                copy_matrix(cells + y * width, 1, WIDE, from + y * b->cell[0], b->cell[1], 1, width,
-                            t->sources);
-            job.a = weights + term->weight + i * b->list.weight[0] + j * b->list.weight[1];
-            multiply(&job);
-        }
-    }
-    for (int y = 0; y < height; y++)
-        copy_matrix(target + at->target + y * b->target[0], b->target[1], 1, sums + y * width, 1,
-                    WIDE, width, t->targets);
-}
-
 /* Each point's product overwrites the source of the point before it, which is in cache. */
 static void multiply_points(const winograd_block *b, const real *weights, real *planes,
                             ptrdiff_t tiles) {
@@ -102,7 +67,7 @@ static void multiply_points(const winograd_block *b, const real *weights, real *
 
 static void winograd_phase(const conv_task *t, const conv_window *w, const block_phase *phase) {
     const conv_plan *p = t->plan;
-    const winograd_block b = begin_winograd(t, w, phase);
+    winograd_block b = begin_winograd(t, w, phase);
     real *planes = CONV_SCRATCH(t, real, planes), *transformed = planes + p->winograd.plane;
     real *products = p->winograd.compact ? CONV_SCRATCH(t, real, target_planes) : planes;
 
@@ -111,23 +76,19 @@ static void winograd_phase(const conv_task *t, const conv_window *w, const block
         const real *source = phase_source(w, phase) + g * p->sources;
         const real *packed = t->packed + group * p->matrix.size + first_plane(p, phase);
         const real *bias = t->packed + p->packed_bias + group * p->targets + t->packed_target;
-        const real *weights = (const real *)t->call->weights + t->first_target * p->target_stride +
-                              group * p->sources * p->targets * p->taps;
         real *out = phase->target.data + g * p->targets;
-        for (ptrdiff_t first = 0, count; first < b.tile_count; first += count) {
-            winograd_tile *tiles = b.tiles + first;
-            count = tiles_in_round(p, b.tile_count - first);
-            transform_source(&b, tiles, count, source, transformed);
+        b.kept = b.tile_count;
+        for (ptrdiff_t first = 0, count;
+             (count = transform_source(&b, first, source, transformed)) > 0; first += count) {
             if (p->winograd.compact)
                 multiply_compact(t, packed + t->packed_target * p->taps * p->sources, transformed,
                                  products, count);
             else
                 multiply_points(&b, packed, planes, count);
-            WITH_CONSTANT_SIZES(p, p->winograd.outputs, collect_outputs, &b, tiles, count, products,
-                                bias, out);
-            for (ptrdiff_t i = 0; i < count; i++)
-                if (!tiles[i].is_safe) sum_tile_directly(&b, &tiles[i], source, weights, bias, out);
+            WITH_CONSTANT_SIZES(p, p->winograd.outputs, collect_outputs, &b, b.tiles + first, count,
+                                products, bias, out);
         }
+        mend_outputs(&b, w, phase, g);
     }
 }
 
@@ -142,107 +103,81 @@ static void winograd_forward_block(const conv_task *t, conv_view target, const p
 
 /* ---- Weight gradient ---- */
 
-/* Fills planes[tile][point][channel] from the staged dy. */
+/* Fills planes[tile][point][channel] and target_energies[tile][channel] from the staged dy. */
 CFUND_INLINE void evaluate_targets(const winograd_block *b, const winograd_tile *tiles,
                                    ptrdiff_t count, const real *target, real *planes, int rows,
                                    int m) {
     const ptrdiff_t channels = b->task->targets, pitch = b->task->plan->winograd.pitch;
     const ptrdiff_t plane = b->task->plan->winograd.plane;
     const ptrdiff_t down = b->target[0], across = b->target[1];
+    real *energies = CONV_SCRATCH(b->task, real, target_energies);
     for (const winograd_tile *at = tiles; at < tiles + count; at++, planes += pitch) {
-        const int height = at->is_safe ? at->outputs[0] : 0, width = at->outputs[1];
-        for (ptrdiff_t c = 0; c < channels; c += LANES) {
+        const int height = at->outputs[0], width = at->outputs[1];
+        for (ptrdiff_t c = 0; c < channels; c += LANES, energies += LANES) {
             const real *corner = target + at->target + c;
             CFUND_OPAQUE(corner);
             patch dy;
+            vec squares[2] = {vset(LOST_ENERGY), vset(0)};
             CFUND_UNROLL
             for (int k = 0; k < patch_size(rows, m); k++) {
                 const int i = k / m, j = k % m;
                 dy[6 * i + j] =
                     i < height && j < width ? vload(corner + i * down + j * across) : vset(0);
+                squares[k % 2] = vfma(dy[6 * i + j], dy[6 * i + j], squares[k % 2]);
             }
+            vstore(energies, vadd(squares[0], squares[1]));
             evaluate_patch(dy, rows, m);
             store_patch(planes + c, plane, dy, rows);
         }
     }
 }
 
-/* Adds the share of a tile that is not safe to sums[c, tap][o], by the direct sum. */
-CFUND_NOINLINE void add_tile_directly(const winograd_block *b, const winograd_tile *at,
-                                      const real *source, const real *target, real *sums) {
+static void add_products(const winograd_block *b, ptrdiff_t g, ptrdiff_t count, int accumulate) {
     const conv_task *t = b->task;
     const conv_plan *p = t->plan;
-    const ptrdiff_t width = at->outputs[1], pixels = at->outputs[0] * width;
     const ptrdiff_t pitch = round_up(t->targets, LANES);
-    real *dy = CONV_SCRATCH(t, real, exact);
-    ptrdiff_t steps[WINOGRAD_MOST_OUTPUTS];
-    for (ptrdiff_t k = 0; k < pixels; k++) {
-        steps[k] = k / width * b->cell[0] + k % width * b->cell[1];
-        copy_run(dy + k * pitch,
-                 target + at->target + k / width * b->target[0] + k % width * b->target[1],
-                 t->targets);
-    }
-    product job = {.kind = A_LISTED,
-                   .rows = t->sources,
-                   .cols = t->targets,
-                   .depth = pixels,
-                   .steps = steps,
+    product job = {.cols = pitch,
+                   .depth = count,
                    .a_row = 1,
-                   .b = dy,
-                   .b_step = pitch,
-                   .c_row = p->taps * p->matrix.pitch,
-                   .accumulate = 1};
-    for (const winograd_term *term = b->list.terms; term < b->list.terms + b->list.count; term++) {
-        for (int tap = 0; tap < term->taps[0] * term->taps[1]; tap++) {
-            const int i = tap / term->taps[1], j = tap % term->taps[1];
-            job.a = source + at->source + term->source + i * b->cell[0] + j * b->cell[1];
-            job.c = sums + (term->weight + i * b->list.weight[0] + j * b->list.weight[1]) *
-                               p->matrix.pitch;
-            multiply(&job);
-        }
+                   .a_step = p->winograd.pitch,
+                   .b_step = p->winograd.pitch,
+                   .c_row = pitch,
+                   .accumulate = accumulate};
+    for (int point = 0; point < p->winograd.points && (count > 0 || !accumulate); point++) {
+        job.rows = terms_at(b, point) * t->sources;
+        job.a = CONV_SCRATCH(t, real, planes) + point * p->winograd.plane;
+        job.b = CONV_SCRATCH(t, real, target_planes) + point * p->winograd.plane;
+        job.c = CONV_SCRATCH(t, real, sums) +
+                (g * p->winograd.points + point) * p->winograd.weight_plane;
+        multiply(&job);
     }
 }
 
 /* Adds one block to the transformed sums in scratch: [group][point][term, c][o]. Tiles that are
- * not safe go to `sums`, which must have been cleared. */
-static void winograd_gradient_block(const conv_task *t, const conv_window *w, conv_view target,
-                                    real *sums, int accumulate) {
+ * not safe go to `sums`, which must have been cleared. Returns what the block adds to the square of
+ * the greatest scale. If that is not finite the sums will not stand, so it leaves them unfinished.
+ */
+static double winograd_gradient_block(const conv_task *t, const conv_window *w, conv_view target,
+                                      real *sums, int accumulate) {
     const conv_plan *p = t->plan;
     const block_phase phase = begin_phase(t, target, t->points, 0);
-    const winograd_block b = begin_winograd(t, w, &phase);
-    const ptrdiff_t plane = p->winograd.plane, pitch = round_up(t->targets, LANES);
-    real *planes = CONV_SCRATCH(t, real, planes), *dy_planes = CONV_SCRATCH(t, real, target_planes);
-
+    winograd_block b = begin_winograd(t, w, &phase);
+    double greatest = 0;
     for (ptrdiff_t g = 0; g < t->groups; g++) {
         const real *source = w->data + g * p->sources, *dy = target.data + g * p->targets;
-        for (ptrdiff_t first = 0, count; first < b.tile_count; first += count) {
-            winograd_tile *tiles = b.tiles + first;
-            count = tiles_in_round(p, b.tile_count - first);
-            transform_source(&b, tiles, count, source, planes);
-            WITH_CONSTANT_SIZES(p, p->winograd.outputs, evaluate_targets, &b, tiles, count, dy,
-                                dy_planes);
-            for (ptrdiff_t i = 0; i < count; i++) {
-                if (tiles[i].is_safe) continue;
-                add_tile_directly(&b, &tiles[i], source, dy, sums + g * p->matrix.size);
-                fill(planes + i * p->winograd.pitch, 0, p->winograd.pitch);
-            }
-            product job = {.cols = pitch,
-                           .depth = count,
-                           .a_row = 1,
-                           .a_step = p->winograd.pitch,
-                           .b_step = p->winograd.pitch,
-                           .c_row = pitch,
-                           .accumulate = accumulate || first > 0};
-            for (int point = 0; point < p->winograd.points; point++) {
-                job.rows = terms_at(&b, point) * t->sources;
-                job.a = planes + point * plane;
-                job.b = dy_planes + point * plane;
-                job.c = CONV_SCRATCH(t, real, sums) +
-                        (g * p->winograd.points + point) * p->winograd.weight_plane;
-                multiply(&job);
-            }
+        double scale = 0;
+        b.kept = b.tile_count;
+        for (ptrdiff_t first = 0, count; first < b.kept; first += count) {
+            count = transform_source(&b, first, source, CONV_SCRATCH(t, real, planes));
+            WITH_CONSTANT_SIZES(p, p->winograd.outputs, evaluate_targets, &b, b.tiles + first,
+                                count, dy, CONV_SCRATCH(t, real, target_planes));
+            if (!((scale += round_scale(&b, first, count)) <= REAL_MAX)) return scale;
+            add_products(&b, g, count, accumulate || first > 0);
         }
+        add_unsafe_tiles(&b, w, source, dy, sums + g * p->matrix.size);
+        if (scale > greatest) greatest = scale;
     }
+    return greatest;
 }
 
 /* Adds one group's transformed sums to sums[c, tap][o]. */

@@ -2,7 +2,9 @@
  *
  * The transform mixes all the cells of a tile. A NaN, or a value that dwarfs its neighbours, would
  * reach outputs whose window misses it. So a tile is *safe* only if its cells are finite and every
- * window in it is of about the tile's own magnitude. Other tiles take the direct sum. */
+ * window in it is of about the tile's own magnitude. Other tiles take the direct sum.
+ *
+ * The *energy* of some values is the sum of their squares. */
 #ifndef CFUND_WINOGRAD_TILES_H
 #define CFUND_WINOGRAD_TILES_H
 
@@ -28,7 +30,8 @@ typedef struct {
     winograd_tile *tiles;
     ptrdiff_t run_count, tile_count;
     ptrdiff_t cell[2], target[2]; /* strides within a tile, along its two axes */
-    double witness_share;         /* all terms, over those that hold witnesses */
+    double cell_ratio;            /* cells of a tile, over those of a window */
+    ptrdiff_t kept;               /* tiles that have not been found unsafe; they come first */
 } winograd_block;
 
 /* `tap` holds the source's stride for a tap along each axis, or is NULL. */
@@ -57,33 +60,55 @@ static term_list list_terms(const conv_task *task, const block_phase *phase, con
     return list;
 }
 
-/* Where a phase's transformed weights start. They lie in the order of the taps' remainders, which
- * does not depend on the padding. */
-static ptrdiff_t first_plane(const conv_plan *p, const block_phase *phase) {
+/* The phases' packed weights lie in the order of the taps' remainders, which does not depend on the
+ * padding. */
+static ptrdiff_t phase_place(const conv_plan *p, const block_phase *phase) {
     ptrdiff_t index = 0;
     for (int i = 1; i < CONV_AXES; i++)
         index = index * p->axes[i].period + phase->first_weight[i] % p->axes[i].period;
-    return index * p->winograd.points * p->winograd.weight_plane;
+    return index;
 }
+
+/* Where a phase's transformed weights start in their matrix. */
+static ptrdiff_t first_plane(const conv_plan *p, const block_phase *phase) {
+    return phase_place(p, phase) * p->winograd.points * p->winograd.weight_plane;
+}
+
+/* Where the matrix has, for each term and source channel, the greatest energy of its taps among
+ * the panel that starts at column `col`. */
+static ptrdiff_t panel_energies(const conv_plan *p, const block_phase *phase, ptrdiff_t col) {
+    return p->winograd.weight_energies +
+           (col / PANEL * p->phases + phase_place(p, phase)) * p->winograd.energy_pitch;
+}
+
+/* A tile's energy in each term and source channel. */
+static inline real *tile_energies(const winograd_block *b, ptrdiff_t index) {
+    return CONV_SCRATCH(b->task, real, energies) + index * b->task->plan->winograd.energy_pitch;
+}
+
+/* Squares of tiny values are flushed to zero. With this added, an energy is still an upper bound.
+ */
+#define LOST_ENERGY (WINOGRAD_POINTS * WINOGRAD_POINTS * REAL_MIN)
 
 /* Joins terms whose channels adjoin in memory, so that few channels still fill a vector. */
 static void list_runs(winograd_block *b, winograd_run *runs) {
     const conv_plan *p = b->task->plan;
     const ptrdiff_t channels = b->task->sources;
     const int enough = (int)least(p->winograd.taps, 3); /* taps, to hold the witnesses */
-    ptrdiff_t count = 0, witnesses = 0;
+    ptrdiff_t count = 0, taps = 0;
     for (const winograd_term *term = b->list.terms; term < b->list.terms + b->list.count; term++) {
         if (count == 0 || runs[count - 1].source + runs[count - 1].length != term->source)
             runs[count++] = (winograd_run){term->source, 0, 0};
         winograd_run *run = &runs[count - 1];
         if (run->witnesses == run->length && term->taps[1] >= enough &&
             (term->taps[0] >= enough || !p->winograd.axis[0]))
-            run->witnesses += channels, witnesses++;
+            run->witnesses += channels;
         run->length += channels;
+        taps += term->taps[0] * term->taps[1];
     }
     b->runs = runs;
     b->run_count = count;
-    b->witness_share = (double)b->list.count / (double)most(witnesses, 1);
+    b->cell_ratio = (double)(p->winograd.points * b->list.count) / (double)taps;
 }
 
 static winograd_block begin_winograd(const conv_task *t, const conv_window *w,
@@ -123,8 +148,8 @@ static winograd_block begin_winograd(const conv_task *t, const conv_window *w,
     return b;
 }
 
-static inline int is_within_ratio(double tile_energy, double part_energy, double cell_ratio) {
-    return tile_energy <= REAL_MAX && tile_energy <= part_energy * cell_ratio * SAFE_ENERGY_RATIO;
+static inline int is_within_ratio(const winograd_block *b, double tile_energy, double part_energy) {
+    return tile_energy <= part_energy * b->cell_ratio * SAFE_ENERGY_RATIO;
 }
 
 /* The definition of safe: compares each window's energy with the tile's. */
@@ -132,9 +157,8 @@ CFUND_NOINLINE int has_safe_windows(const winograd_block *b, const winograd_tile
                                     const real *source) {
     const conv_plan *p = b->task->plan;
     const int rows = p->winograd.points / 6;
-    double total = 0, taps = 0, windows[5][5] = {{0}};
+    double total = 0, windows[5][5] = {{0}};
     for (const winograd_term *term = b->list.terms; term < b->list.terms + b->list.count; term++) {
-        taps += term->taps[0] * term->taps[1];
         for (int i = 0; i < rows; i++) {
             double energy[6];
             for (int j = 0; j < 6; j++) {
@@ -154,36 +178,37 @@ CFUND_NOINLINE int has_safe_windows(const winograd_block *b, const winograd_tile
             }
         }
     }
-    const double cell_ratio = (double)(p->winograd.points * b->list.count) / taps;
     for (int y = 0; y < at->outputs[0]; y++)
         for (int x = 0; x < at->outputs[1]; x++)
-            if (!is_within_ratio(total, windows[y][x], cell_ratio)) return 0;
+            if (!is_within_ratio(b, total, windows[y][x])) return 0;
     return 1;
 }
 
-/* Transforms one vector of channels. Returns the squares at points 0, P and infinity, which between
- * them depend on every cell.  */
+/* Transforms one vector of channels. Stores the energy of each, and returns it. */
 CFUND_INLINE vec transform_vector(const real *from, const ptrdiff_t *cell, real *to,
-                                  ptrdiff_t plane, int rows, ptrdiff_t lanes) {
+                                  ptrdiff_t plane, real *energies, int rows, ptrdiff_t lanes) {
     const ptrdiff_t down = cell[0], across = cell[1];
     patch x;
+    vec squares[2] = {vset(0), vset(0)};
     CFUND_UNROLL
     for (int j = 0; j < 6; j++, from += across) {
         CFUND_OPAQUE(from);
         CFUND_UNROLL
-        for (int i = 0; i < rows; i++) x[6 * i + j] = load_lanes(from + i * down, lanes);
+        for (int i = 0; i < rows; i++) {
+            const vec value = x[6 * i + j] = load_lanes(from + i * down, lanes);
+            squares[j % 2] = vfma(value, value, squares[j % 2]);
+        }
         if (rows > 1) transform_cells(x + j, 6);
     }
-    vec energy = vset(0);
+    const vec energy = vadd(squares[0], squares[1]);
+    vstore(energies, vadd(energy, vset(LOST_ENERGY)));
     CFUND_UNROLL
     for (int i = 0; i < rows; i++, to += 6 * plane) {
         vec *row = x + 6 * i;
         transform_cells(row, 1);
         CFUND_OPAQUE(to);
         CFUND_UNROLL
-        for (int j = 0; j < 6; j++) store_lanes(to + j * plane, row[j], lanes);
-        if (i < 2 || i == 5)
-            energy = vadd(energy, vfma(row[0], row[0], vfma(row[1], row[1], vmul(row[5], row[5]))));
+        for (int j = 0; j < 6; j++) vstore(to + j * plane, row[j]);
     }
     return energy;
 }
@@ -220,42 +245,59 @@ CFUND_INLINE real weakest_witness(const winograd_block *b, const winograd_tile *
     return weakest;
 }
 
-CFUND_INLINE void transform_tiles(const winograd_block *b, winograd_tile *tiles, ptrdiff_t count,
-                                  const real *source, real *planes, int rows) {
+/* Transforms one tile, and returns whether it is safe. */
+CFUND_INLINE int transform_tile(const winograd_block *b, ptrdiff_t index, const real *source,
+                                real *to, int rows) {
     const conv_plan *p = b->task->plan;
+    winograd_tile *at = &b->tiles[index];
     const ptrdiff_t plane = p->winograd.plane, cell[2] = {b->cell[0], b->cell[1]};
-    for (winograd_tile *at = tiles; at < tiles + count; at++, planes += p->winograd.pitch) {
-        const real *corner = source + at->source;
-        real *to = planes;
-        vec energy = vset(0);
-        for (const winograd_run *run = b->runs, *end = run + b->run_count; run < end; run++) {
-            const real *from = corner + run->source;
-            ptrdiff_t c = 0, length = run->length;
-            for (; c + LANES <= length; c += LANES)
-                energy = vadd(energy, transform_vector(from + c, cell, to + c, plane, rows, LANES));
-            if (c < length)
-                energy =
-                    vadd(energy, transform_vector(from + c, cell, to + c, plane, rows, length - c));
-            to += length;
-        }
-        const real witness = p->winograd.taps == 2   ? weakest_witness(b, at, corner, rows, 2)
-                             : p->winograd.taps == 3 ? weakest_witness(b, at, corner, rows, 3)
-                                                     : weakest_witness(b, at, corner, rows, 4);
-        /* Along an axis, the three points hold 26 times a cell's energy, for noise. A quarter of
-         * that leaves room for the cells that they weigh least. */
-        const double gain = (rows > 1 ? 26 * 26 / 16 : 26 / 4) * b->witness_share;
-        at->is_safe =
-            is_within_ratio(vsum(energy), witness, gain) || has_safe_windows(b, at, corner);
+    const real *corner = source + at->source;
+    real *energies = tile_energies(b, index);
+    vec squares = vset(0);
+    for (const winograd_run *run = b->runs, *end = run + b->run_count; run < end; run++) {
+        const real *from = corner + run->source;
+        ptrdiff_t c = 0, length = run->length;
+        for (; c + LANES <= length; c += LANES)
+            squares = vadd(squares, transform_vector(from + c, cell, to + c, plane, energies + c,
+                                                     rows, LANES));
+        if (c < length)
+            squares = vadd(squares, transform_vector(from + c, cell, to + c, plane, energies + c,
+                                                     rows, length - c));
+        to += length, energies += length;
     }
+    const real energy = vsum(squares);
+    at->energy = energy + LOST_ENERGY * (double)b->task->sources;
+    if (!(energy <= REAL_MAX)) return 0;
+    const real witness = p->winograd.taps == 2   ? weakest_witness(b, at, corner, rows, 2)
+                         : p->winograd.taps == 3 ? weakest_witness(b, at, corner, rows, 3)
+                                                 : weakest_witness(b, at, corner, rows, 4);
+    return is_within_ratio(b, energy, witness) || has_safe_windows(b, at, corner);
 }
 
-/* Fills planes[tile][point][term, channel] for `count` tiles of one group, and tests each. */
-CFUND_NOINLINE void transform_source(const winograd_block *b, winograd_tile *tiles, ptrdiff_t count,
-                                     const real *source, real *planes) {
-    if (b->task->plan->winograd.points > WINOGRAD_POINTS)
-        transform_tiles(b, tiles, count, source, planes, 6);
-    else
-        transform_tiles(b, tiles, count, source, planes, 1);
+/* How many of the `left` tiles go in the next round. The last takes in a small remainder. */
+static inline ptrdiff_t tiles_in_round(const conv_plan *p, ptrdiff_t left) {
+    return left <= p->winograd.most_tiles ? left : p->winograd.tiles_at_once;
+}
+
+/* Fills planes[tile][point][term, channel] for a round of safe tiles of one group, from tile
+ * `first` on, and returns how many it has. Each unsafe one that it meets goes behind the kept ones.
+ */
+CFUND_NOINLINE ptrdiff_t transform_source(winograd_block *b, ptrdiff_t first, const real *source,
+                                          real *planes) {
+    const conv_plan *p = b->task->plan;
+    const ptrdiff_t end = first + tiles_in_round(p, b->kept - first);
+    ptrdiff_t i = first;
+    while (i < least(end, b->kept)) {
+        if (p->winograd.points > WINOGRAD_POINTS ? transform_tile(b, i, source, planes, 6)
+                                                 : transform_tile(b, i, source, planes, 1)) {
+            i++, planes += p->winograd.pitch;
+        } else {
+            const winograd_tile unsafe = b->tiles[i];
+            b->tiles[i] = b->tiles[--b->kept];
+            b->tiles[b->kept] = unsafe;
+        }
+    }
+    return i - first;
 }
 
 /* How many terms count at a point. At infinity a term's weight is its last tap, and the last terms
@@ -268,11 +310,6 @@ static inline ptrdiff_t terms_at(const winograd_block *b, int point) {
         if ((point / 6 < 5 || taps[0] == r) && (point % 6 < 5 || taps[1] == r)) break;
     }
     return count;
-}
-
-/* How many of the `left` tiles go in the next round. The last takes in a small remainder. */
-static inline ptrdiff_t tiles_in_round(const conv_plan *p, ptrdiff_t left) {
-    return left <= p->winograd.most_tiles ? left : p->winograd.tiles_at_once;
 }
 
 #endif

@@ -3,6 +3,8 @@
  * a band at a time, which costs less than the trip to memory. */
 
 #define GATHER_MAX_VECS 4
+/* The sum over a large window moves to double after this many cells. */
+#define GATHER_RUN 32
 
 /* Channels-last cells of `width` channels. Indices are those of the whole image, less the origin.
  */
@@ -60,6 +62,36 @@ CFUND_INLINE vec gather_value(const gather_job *job, gather_mode mode, ptrdiff_t
     return vset(is_mark ? deep[d] + high[h] + wide[w] : deep[d] * high[h] * wide[w]);
 }
 
+/* The sum over a large box of source cells, for n channels from `first` on. */
+CFUND_NOINLINE void gather_large_sum(const gather_job *job, const gather_image *image,
+                                     ptrdiff_t first, ptrdiff_t n, const cell_span *box,
+                                     real *result) {
+    double totals[GATHER_MAX_VECS * LANES] = {0};
+    const ptrdiff_t end = box[2].first + box[2].count;
+    for (ptrdiff_t z = box[0].first; z < box[0].first + box[0].count; z++) {
+        for (ptrdiff_t y = box[1].first; y < box[1].first + box[1].count; y++) {
+            const ptrdiff_t row = (z * job->from[1] + y) * job->from[2];
+            for (ptrdiff_t start = box[2].first; start < end; start += GATHER_RUN) {
+                for (ptrdiff_t c = 0; c < n; c += LANES) {
+                    vec part = vset(0);
+                    for (ptrdiff_t x = start; x < least(start + GATHER_RUN, end); x++) {
+                        const ptrdiff_t at = (row + x) * image->width + first + c;
+                        const vec cell =
+                            load_lanes(image->source + (at - image->source_origin), n - c);
+                        part = job->mode == GATHER_MEAN
+                                   ? vadd(part, cell)
+                                   : vfma(cell, gather_value(job, GATHER_SHARE, z, y, x), part);
+                    }
+                    real lanes[LANES];
+                    vstore(lanes, part);
+                    for (int lane = 0; lane < LANES; lane++) totals[c + lane] += lanes[lane];
+                }
+            }
+        }
+    }
+    for (int c = 0; c < GATHER_MAX_VECS * LANES; c++) result[c] = (real)totals[c];
+}
+
 /* Target cell (d, h, w), from its box of source cells. */
 CFUND_INLINE void gather_cell(const gather_job *job, gather_image image, gather_lanes lanes,
                               ptrdiff_t d, ptrdiff_t h, ptrdiff_t w, cell_span deep, cell_span high,
@@ -78,23 +110,30 @@ CFUND_INLINE void gather_cell(const gather_job *job, gather_image image, gather_
         winner[v] = value;
     }
 
-    for (ptrdiff_t i = 0, z = deep.first; i < deep.count; i++, z += job->step[0]) {
+    const int is_large = sums && deep.count * high.count * wide.count > GATHER_DEPTH;
+    if (is_large) {
+        const cell_span box[3] = {deep, high, wide};
+        const gather_job own_job = *job; /* Copies, so that the originals can stay in registers. */
+        const gather_image own_image = image;
+        real totals[GATHER_MAX_VECS * LANES];
+        gather_large_sum(&own_job, &own_image, lanes.first,
+                         (lanes.vecs - 1) * LANES + least(lanes.last, LANES), box, totals);
+        CFUND_UNROLL
+        for (int v = 0; v < lanes.vecs; v++) result[v] = vload(totals + v * LANES);
+    }
+    for (ptrdiff_t i = 0, z = deep.first; !is_large && i < deep.count; i++, z += job->step[0]) {
         for (ptrdiff_t j = 0, y = high.first; j < high.count; j++, y += job->step[1]) {
             const ptrdiff_t row = (z * job->from[1] + y) * job->from[2];
-            for (ptrdiff_t left = wide.count, x = wide.first; left > 0;) {
-                vec part[GATHER_MAX_VECS] = {vset(0), vset(0), vset(0), vset(0)};
-                const ptrdiff_t stop = sums ? most(left - GATHER_DEPTH, 0) : 0;
-                do {
-                    if (mode == GATHER_WINNER || mode == GATHER_SHARE)
-                        value = gather_value(job, mode, z, y, x);
-                    gather_tap(image, lanes, (row + x) * image.width + lanes.first, value,
-                               sums ? part : result, winner);
-                    x += job->step[2];
-                } while (--left > stop);
-                CFUND_UNROLL
-                for (int v = 0; v < lanes.vecs; v++)
-                    if (sums) result[v] = vadd(result[v], part[v]);
+            vec part[GATHER_MAX_VECS] = {vset(0), vset(0), vset(0), vset(0)};
+            for (ptrdiff_t k = 0, x = wide.first; k < wide.count; k++, x += job->step[2]) {
+                if (mode == GATHER_WINNER || mode == GATHER_SHARE)
+                    value = gather_value(job, mode, z, y, x);
+                gather_tap(image, lanes, (row + x) * image.width + lanes.first, value,
+                           sums ? part : result, winner);
             }
+            CFUND_UNROLL
+            for (int v = 0; v < lanes.vecs; v++)
+                if (sums) result[v] = vadd(result[v], part[v]);
         }
     }
 
@@ -143,16 +182,20 @@ static void gather_band(const gather_job *shared, gather_image image, ptrdiff_t 
     ptrdiff_t low[3] = {0, 0, 0}, high[3] = {job->to[0], job->to[1], job->to[2]};
     low[job->axis] = first;
     high[job->axis] = end;
+    const ptrdiff_t stretch = job->is_slow ? 1 : high[2];
 #define CASE(mode)                                                                                 \
-    case mode: gather_row(job, image, mode, d, h, low[2], high[2]); break
+    case mode: gather_row(job, image, mode, d, h, w, least(w + stretch, high[2])); break
     for (ptrdiff_t d = low[0]; d < high[0]; d++) {
         for (ptrdiff_t h = low[1]; h < high[1]; h++) {
-            switch (job->mode) {
-                CASE(GATHER_MAX);
-                CASE(GATHER_WINNER);
-                CASE(GATHER_MEAN);
-                CASE(GATHER_ROUTE);
-                CASE(GATHER_SHARE);
+            for (ptrdiff_t w = low[2]; w < high[2]; w += stretch) {
+                if (job->is_slow && cfund_is_interrupted()) return;
+                switch (job->mode) {
+                    CASE(GATHER_MAX);
+                    CASE(GATHER_WINNER);
+                    CASE(GATHER_MEAN);
+                    CASE(GATHER_ROUTE);
+                    CASE(GATHER_SHARE);
+                }
             }
         }
     }
@@ -207,7 +250,7 @@ static void plane_mean_task(void *argument, ptrdiff_t task, int worker) {
     const ptrdiff_t cells = shape[0] * shape[1] * shape[2];
     const ptrdiff_t end = least((task + 1) * job->band, job->planes);
     const double share = 1 / (double)cells;
-    const norm_view view = {job->source, .relu = 0};
+    const norm_view view = {job->source, .terms = {vset(1)}};
     real *target = job->target;
     (void)worker;
     for (ptrdiff_t plane = task * job->band; plane < end; plane++) {

@@ -19,7 +19,8 @@ CFUND_INLINE int norm_term_count(norm_pass pass) {
 CFUND_INLINE void norm_step(const norm_view *view, norm_pass pass, ptrdiff_t at, ptrdiff_t n,
                             vec *sums) {
     const vec *terms = view->terms;
-    vec centred = vsub(load_lanes(view->x + at, n), terms[NORM_PIVOT]), value;
+    const vec x = load_lanes(view->x + at, n);
+    vec centred = vfma(x, terms[NORM_UNIT], vsub(vset(0), terms[NORM_PIVOT])), value;
     if (pass == NORM_MOMENTS) {
         value = centred = keep_lanes(centred, n, 0);
     } else {
@@ -38,7 +39,7 @@ CFUND_INLINE void norm_step(const norm_view *view, norm_pass pass, ptrdiff_t at,
     if (pass == NORM_DX)
         value =
             vfma(value, terms[NORM_SCALE], vfma(centred, terms[NORM_SLOPE], terms[NORM_OFFSET]));
-    store_lanes(view->out + at, value, n);
+    store_lanes(view->out + at, pass == NORM_OUTPUT ? value : vmul(value, terms[NORM_UNIT]), n);
 }
 
 /* `count` vectors, `stride` apart. Two sets of sums hide the latency of each. */
@@ -155,25 +156,16 @@ static void batch_norm_task(void *argument, ptrdiff_t task, int worker) {
 
 /* ---- Layer normalisation ---- */
 
-/* A row's mean is pivot + rest. */
-typedef struct {
-    real pivot;
-    double rest, variance;
-} row_moments;
-
-CFUND_INLINE row_moments measure_row(const real *x, ptrdiff_t count) {
+CFUND_INLINE norm_moments measure_row(const real *x, ptrdiff_t count, double eps) {
+    const cfund_dtype dtype = BY_DTYPE(CFUND_FLOAT32, CFUND_FLOAT64);
     const double share = 1 / (double)count;
-    row_moments row = {0, 0, 0};
-    for (int attempt = 0; attempt < 2; attempt++) {
-        row.pivot = (real)row.rest;
-        const norm_view view = {x, .terms = {vset(row.pivot)}};
+    norm_moments row = {1, 0, 0, 0};
+    for (int attempt = 0; attempt < NORM_ATTEMPTS; attempt++) {
+        const norm_view view = {x, .terms = {vset((real)row.unit), vset((real)row.pivot)}};
         double sum = 0, squares = 0;
         norm_run(&view, NORM_MOMENTS, 0, count, &sum, &squares);
-        row.rest = sum * share;
-        row.variance = squares * share - row.rest * row.rest;
-        if (is_near_pivot(row.rest, row.variance)) break;
+        if (refine_moments(&row, dtype, eps, sum * share, squares * share)) break;
     }
-    if (row.variance < 0) row.variance = 0;
     return row;
 }
 
@@ -189,12 +181,13 @@ static void layer_norm_task(void *argument, ptrdiff_t task, int worker) {
     for (ptrdiff_t i = task * job->part; i < end; i++) {
         const real *x = (const real *)job->x + i * count;
         real *out = (real *)job->out + i * count;
-        const row_moments row = measure_row(x, count);
-        const double inverse = 1 / sqrt(row.variance + job->layer->eps);
+        const norm_moments row = measure_row(x, count, job->layer->eps);
+        const double inverse = inverse_deviation(row, job->layer->eps);
+        const real unit = (real)row.unit, pivot = (real)row.pivot;
         const real scale = (real)inverse, shift = (real)(-row.rest * inverse);
         if (!job->dy) {
             for (ptrdiff_t j = 0; j < count; j++) {
-                const real normal = (x[j] - row.pivot) * scale + shift;
+                const real normal = (x[j] * unit - pivot) * scale + shift;
                 out[j] = (weight ? normal * weight[j] : normal) + (bias ? bias[j] : 0);
             }
             continue;
@@ -205,9 +198,9 @@ static void layer_norm_task(void *argument, ptrdiff_t task, int worker) {
         for (ptrdiff_t j = 0; j < count; j++) out[j] = weight ? dy[j] * weight[j] : dy[j];
         for (ptrdiff_t j = 0; totals && j < count; j++) {
             totals[j] += dy[j];
-            totals[count + j] += dy[j] * ((x[j] - row.pivot) * scale + shift);
+            totals[count + j] += dy[j] * ((x[j] * unit - pivot) * scale + shift);
         }
-        norm_view view = {x, out, out, .terms = {vset(row.pivot), vset(scale)}};
+        norm_view view = {x, out, out, .terms = {vset(unit), vset(pivot), vset(scale)}};
         double sum = 0, along = 0;
         norm_run(&view, NORM_GRADIENTS, 0, count, &sum, &along);
         const double share = inverse / (double)count;

@@ -46,12 +46,7 @@ CFUND_INLINE void softmax_add(vec *total, vec *lost, vec term, softmax_series se
 CFUND_INLINE vec softmax_top(const real *x, softmax_series series) {
     vec top = vset(-REAL_MAX);
     FOR_SERIES(series, top = vmax(top, keep_lanes(load_lanes(x + at, n), n, -REAL_MAX)));
-    if (series.folded) {
-        CFUND_UNROLL
-        for (int stage = 0; stage < 4; stage++)
-            if (LANES >> stage > 1) top = vmax(vzip_low(top, top), vzip_high(top, top));
-    }
-    return top;
+    return series.folded ? greatest_lane(top) : top;
 }
 
 /* Sums exp(x - top). Without `logarithm`, the terms are left in y. */
@@ -59,7 +54,7 @@ CFUND_INLINE vec softmax_sum(real *y, const real *x, softmax_series series, int 
                              vec top) {
     vec total = vset(0), lost = vset(0);
     FOR_SERIES(series, {
-        const vec term = keep_lanes(vexp(vsub(load_lanes(x + at, n), top)), n, 0);
+        const vec term = keep_lanes(vexp(below_top(load_lanes(x + at, n), top)), n, 0);
         softmax_add(&total, &lost, term, series);
         if (!logarithm) store_lanes(y + at, term, n);
     });
@@ -75,7 +70,8 @@ CFUND_INLINE vec softmax_norm(vec total, int logarithm) {
 CFUND_INLINE void softmax_finish(real *y, const real *x, softmax_series series, int logarithm,
                                  vec top, vec norm) {
     if (logarithm)
-        FOR_SERIES(series, store_lanes(y + at, vsub(vsub(load_lanes(x + at, n), top), norm), n));
+        FOR_SERIES(series,
+                   store_lanes(y + at, vsub(below_top(load_lanes(x + at, n), top), norm), n));
     else
         FOR_SERIES(series, store_lanes(y + at, vmul(load_lanes(y + at, n), norm), n));
 }

@@ -155,11 +155,13 @@ static void for_each_chunk(rnn_group *group, const chunk_work *work) {
     chunk_job job = {work, group, NULL};
     group->chunk_offset = group->chunk_rows = 0;
     if (!pass->pipelined) {
-        while (work->advance(group)) cfund_team_run(pool, pass->team, run_both_parts, &job);
+        while (work->advance(group) && !cfund_is_interrupted())
+            cfund_team_run(pool, pass->team, run_both_parts, &job);
         return;
     }
     rnn_group before;
     while ((job.entering = work->advance(group) ? group : NULL) != NULL || job.leaving) {
+        if (cfund_is_interrupted()) return;
         cfund_pool_run(pool, job.entering && job.leaving ? 2 : 1, 2, run_one_part, &job);
         before = *group;
         job.leaving = job.entering ? &before : NULL;

@@ -122,6 +122,7 @@ static void filter_block(void *argument, ptrdiff_t task, int worker) {
         /* A piece that meets only zeros is skipped, unless the block would stay unwritten. */
         if (outside && plan->boundary == CFUND_BOUNDARY_ZEROS && (part.add || piece < end - 1))
             continue;
+        if (part.add && cfund_is_interrupted()) return;
         filter_piece(plan, &part);
         part.add = 1;
     }

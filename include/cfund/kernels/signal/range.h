@@ -1,11 +1,13 @@
-/* The least and the greatest of many values, in one pass. */
+/* How large many values are: the least and the greatest, and how many are small. */
 #ifndef CFUND_SIGNAL_RANGE_H
 #define CFUND_SIGNAL_RANGE_H
 
 #include "cfund/api/signal.h"
+#include "cfund/kernels/lanes.h"
 
 #define RANGE_TASKS 16
 #define RANGE_CHAINS 4
+#define CENSUS_SHARE 16384 /* values in a task: few enough to count exactly in `real` */
 
 typedef struct {
     const real *x;
@@ -60,6 +62,37 @@ static void range_run(const cfund_context *context, const void *x, ptrdiff_t cou
         range_widen(&low, &high, job.high[task]);
     }
     range[0] = low, range[1] = high;
+}
+
+typedef struct {
+    const real *x;
+    ptrdiff_t count;
+    const double *limits;
+    cfund_atomic below[3];
+} census_job;
+
+static void census_task(void *argument, ptrdiff_t task, int worker) {
+    census_job *job = argument;
+    const ptrdiff_t end = least((task + 1) * CENSUS_SHARE, job->count);
+    const real *x = job->x;
+    vec limits[3], below[3];
+    (void)worker;
+    for (int k = 0; k < 3; k++) limits[k] = vset((real)job->limits[k]), below[k] = vset(0);
+    for (ptrdiff_t i = task * CENSUS_SHARE; i < end; i += LANES) {
+        const vec size = keep_lanes(vabs(load_lanes(x + i, end - i)), end - i, (real)INFINITY);
+        CFUND_UNROLL
+        for (int k = 0; k < 3; k++)
+            below[k] = vadd(below[k], vselect(vless(size, limits[k]), vset(1), vset(0)));
+    }
+    for (int k = 0; k < 3; k++) cfund_atomic_add(&job->below[k], (int64_t)vsum(below[k]));
+}
+
+static void census_run(const cfund_context *context, const void *x, ptrdiff_t count,
+                       const double limits[3], ptrdiff_t below[3]) {
+    census_job job = {x, count, limits, {0}};
+    cfund_pool_run(context->pool, workers_for(context, 3.0 * (double)count / LANES),
+                   ceil_div(count, CENSUS_SHARE), census_task, &job);
+    for (int k = 0; k < 3; k++) below[k] = (ptrdiff_t)job.below[k];
 }
 
 #endif

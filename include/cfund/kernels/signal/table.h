@@ -10,5 +10,6 @@ static const struct signal_kernels signal_table = {
     .filter = filter_run,
     .spectra = spectra_run,
     .range = range_run,
+    .census = census_run,
     .run_tasks = cfund_pool_run,
 };

@@ -21,8 +21,8 @@ static inline real cross_entropy_peak(const real *z, ptrdiff_t classes) {
         z = lanes;
         classes = LANES;
     }
-    real peak = z[0];
-    for (ptrdiff_t c = 1; c < classes; c++) peak = peak > z[c] ? peak : z[c];
+    real peak = -REAL_MAX;
+    for (ptrdiff_t c = 0; c < classes; c++) peak = peak > z[c] ? peak : z[c];
     return peak;
 }
 
@@ -31,10 +31,10 @@ CFUND_INLINE real cross_entropy_row(real *dz, const real *z, ptrdiff_t classes, 
                                     real factor) {
     const ptrdiff_t body = (classes - 1) / LANES * LANES, tail = classes - body;
     const real peak = cross_entropy_peak(z, classes);
-    const vec last = keep_lanes(vexp(vsub(vload_part(z + body, tail), vset(peak))), tail, 0);
+    const vec last = keep_lanes(vexp(below_top(vload_part(z + body, tail), vset(peak))), tail, 0);
     vec sums = last;
     for (ptrdiff_t c = 0; c < body; c += LANES) {
-        const vec e = vexp(vsub(vload(z + c), vset(peak)));
+        const vec e = vexp(below_top(vload(z + c), vset(peak)));
         vstore(dz + c, e);
         sums = vadd(sums, e);
     }
@@ -42,7 +42,7 @@ CFUND_INLINE real cross_entropy_row(real *dz, const real *z, ptrdiff_t classes, 
     const vec scale = vset(factor / sum);
     for (ptrdiff_t c = 0; c < body; c += LANES) vstore(dz + c, vmul(vload(dz + c), scale));
     vstore_part(dz + body, vmul(last, scale), tail);
-    const real loss = BY_DTYPE(logf, log)(sum) + (peak - z[label]);
+    const real loss = BY_DTYPE(logf, log)(sum) + (z[label] == peak ? 0 : peak - z[label]);
     dz[label] -= factor;
     return loss;
 }
@@ -58,7 +58,7 @@ static void cross_entropy_task(void *argument, ptrdiff_t task, int worker) {
     for (ptrdiff_t row = task * job->task_rows; row < end; row++) {
         const ptrdiff_t label = batch.labels[row];
         real *dz = gradient + row * classes;
-        if (label < 0 || label >= classes) {
+        if (label < 0 || label >= classes || (weights && weights[label] == 0)) {
             fill(dz, 0, classes);
             losses[row] = 0;
         } else {

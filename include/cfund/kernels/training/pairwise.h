@@ -5,6 +5,11 @@
 #include "cfund/kernels/activation.h"
 #include "cfund/kernels/training/streams.h"
 
+/* A term of weight zero counts for nothing, even if it is infinite. */
+CFUND_INLINE vec weighted(vec weight, vec term) {
+    return vselect(vequal(weight, vset(0)), weight, vmul(weight, term));
+}
+
 /* Writes the gradient of n elements from i on, and returns their losses. */
 CFUND_INLINE vec pairwise_vector(const cfund_pairs *pairs, ptrdiff_t i, ptrdiff_t n) {
     const real *weights = pairs->weights, *positive_weights = pairs->positive_weights;
@@ -22,13 +27,13 @@ CFUND_INLINE vec pairwise_vector(const cfund_pairs *pairs, ptrdiff_t i, ptrdiff_
         const vec high = vdiv(one, vadd(one, e)), low = vmul(e, high), no = vsub(one, y);
         const vec yes = positive_weights ? vmul(y, load_lanes(positive_weights + i, n)) : y;
         const vmask below = vless(z, zero);
-        loss = vfma(vadd(yes, no), excess, vmul(vselect(below, yes, no), vabs(z)));
+        loss = vfma(vadd(yes, no), excess, weighted(vselect(below, yes, no), vabs(z)));
         slope = vfnma(yes, vselect(below, high, low), vmul(no, vselect(below, low, high)));
     }
     if (weights) {
         const vec weight = load_lanes(weights + i, n);
-        loss = vmul(loss, weight);
-        slope = vmul(slope, weight);
+        loss = weighted(weight, loss);
+        slope = weighted(weight, slope);
     }
     store_lanes((real *)pairs->gradient + i, vmul(slope, vset((real)pairs->scale)), n);
     if (pairs->losses) store_lanes((real *)pairs->losses + i, loss, n);

@@ -1,0 +1,190 @@
+/* Where Winograd's method is not accurate enough, and the direct sums that replace it there.
+ *
+ * Its rounding error follows the size that a result would have if the signs of its terms were
+ * random: the *scale*, sqrt(sum of w^2 x^2). That harms only results whose terms cancel, such as
+ * the derivative of a field with an offset. So results stand if some of them reach a share of their
+ * scale. Overflow and underflow fail the same test, since they make the scale huge beside them. */
+#ifndef CFUND_WINOGRAD_FALLBACK_H
+#define CFUND_WINOGRAD_FALLBACK_H
+
+#include "cfund/kernels/conv/direct.h"
+#include "cfund/kernels/conv/weights.h"
+
+/* The square of that share: the largest errors, in units of the scale, over the error that is
+ * promised. Those are 2e-5 in float32, and 1e-12 in float64. */
+static inline double least_square(const conv_plan *p) {
+    const double error =
+        (p->winograd.points > WINOGRAD_POINTS ? 256 : 96) * BY_DTYPE(0x1p-24, 0x1p-53);
+    const double share = error / BY_DTYPE(2e-5, 1e-12);
+    return share * share;
+}
+
+typedef enum { ALL_ZERO, TOO_SMALL, LARGE_ENOUGH } result_size;
+
+/* Compares the squares of n results with a limit. Those that are not finite come from the direct
+ * sum, or else the limit is not finite either, so they count as zeros. */
+static inline result_size size_of_results(const real *results, ptrdiff_t n, real limit) {
+    result_size size = ALL_ZERO;
+    for (ptrdiff_t i = 0; i < n; i += LANES) {
+        vec y = vabs(load_lanes(results + i, n - i));
+        y = vselect(vless(y, vset((real)INFINITY)), y, vset(0));
+        if (vany(vless(vset(limit), vmul(y, y)))) return LARGE_ENOUGH;
+        if (vany(vless(vset(0), y))) size = TOO_SMALL;
+    }
+    return size;
+}
+
+/* The greatest of n channels' energies, each summed over `count` tiles. A NaN comes through. */
+static double greatest_energy(const real *energies, ptrdiff_t pitch, ptrdiff_t count, ptrdiff_t n) {
+    vec greatest = vset(0), zero = vset(0);
+    for (ptrdiff_t c = 0; c < n; c += LANES) {
+        vec sum = vset(0);
+        for (ptrdiff_t i = 0; i < count; i++)
+            sum = vadd(sum, load_lanes(energies + i * pitch + c, n - c));
+        greatest = vmax(greatest, sum);
+        zero = vfma(sum, vset(0), zero);
+    }
+    return (double)vsum(greatest_lane(greatest)) / LANES + vsum(zero);
+}
+
+/* Lists a tile's pixels in source_list and target_list from place `count` on; returns the end. */
+static inline ptrdiff_t list_pixels(const winograd_block *b, const winograd_tile *at,
+                                    ptrdiff_t count) {
+    ptrdiff_t *sources = CONV_SCRATCH(b->task, ptrdiff_t, source_list);
+    ptrdiff_t *targets = CONV_SCRATCH(b->task, ptrdiff_t, target_list);
+    for (int y = 0; y < at->outputs[0]; y++) {
+        for (int x = 0; x < at->outputs[1]; x++, count++) {
+            sources[count] = at->source + y * b->cell[0] + x * b->cell[1];
+            targets[count] = at->target + y * b->target[0] + x * b->target[1];
+        }
+    }
+    return count;
+}
+
+/* ---- Forward and transposed ---- */
+
+/* Whether the outputs of a safe tile stand, in one panel of `cols` target channels. Blocks and
+ * slices hold whole tiles and panels, so the answer does not depend on the threads. */
+CFUND_NOINLINE int outputs_stand(const winograd_block *b, ptrdiff_t index,
+                                 const real *weight_energies, const real *target, ptrdiff_t cols,
+                                 real share) {
+    const winograd_tile *at = &b->tiles[index];
+    const real *energies = tile_energies(b, index);
+    const ptrdiff_t depth = b->list.count * b->task->sources;
+    vec sum = vset(0);
+    ptrdiff_t k = 0;
+    for (; k + LANES <= depth; k += LANES)
+        sum = vfma(vload(energies + k), vload(weight_energies + k), sum);
+    if (k < depth)
+        sum = vfma(vload_part(energies + k, depth - k), vload_part(weight_energies + k, depth - k),
+                   sum);
+    const real limit = share * vsum(sum);
+
+    int stands = limit <= REAL_MAX;
+    for (int y = 0; y < at->outputs[0]; y++) {
+        for (int x = 0; x < at->outputs[1]; x++) {
+            const real *pixel = target + at->target + y * b->target[0] + x * b->target[1];
+            const result_size size = size_of_results(pixel, cols, limit);
+            if (size == LARGE_ENOUGH) return 1;
+            stands &= size == ALL_ZERO;
+        }
+    }
+    return stands;
+}
+
+/* A quick test clears most tiles: one vector of outputs, against a bound on the limit. */
+CFUND_INLINE int clearly_stand(const winograd_tile *at, const real *target, ptrdiff_t cols,
+                               double bound) {
+    const vec y = load_lanes(target + at->target, cols);
+    return vany(vless(vset((real)(at->energy * bound)), vmul(y, y)));
+}
+
+/* Gives one group's unsafe tiles, and those whose outputs do not stand, the direct sum. */
+CFUND_NOINLINE void mend_outputs(const winograd_block *b, const conv_window *w,
+                                 const block_phase *phase, ptrdiff_t g) {
+    const conv_task *t = b->task;
+    const conv_plan *p = t->plan;
+    const ptrdiff_t group = t->first_group + g;
+    const real share = (real)(least_square(p) / p->winograd.points);
+    const real *weights = (const real *)t->call->weights + t->first_target * p->target_stride +
+                          group * p->sources * p->targets * p->taps;
+    real *panel = CONV_SCRATCH(t, real, direct_panel);
+    ptrdiff_t unsafe_pixels = 0;
+    for (ptrdiff_t i = b->kept; i < b->tile_count; i++)
+        unsafe_pixels = list_pixels(b, &b->tiles[i], unsafe_pixels);
+
+    for (ptrdiff_t o = 0; o < t->targets; o += PANEL) {
+        const ptrdiff_t cols = least(PANEL, t->targets - o), col = t->packed_target + o;
+        const real *energies = t->packed + group * p->matrix.size + panel_energies(p, phase, col);
+        real *target = phase->target.data + g * p->targets + o;
+        const double bound = share * greatest_energy(energies, 0, 1, b->list.count * t->sources);
+        ptrdiff_t pixels = unsafe_pixels;
+        for (ptrdiff_t i = 0; i < b->kept; i++)
+            if (!clearly_stand(&b->tiles[i], target, cols, bound) &&
+                !outputs_stand(b, i, energies, target, cols, share))
+                pixels = list_pixels(b, &b->tiles[i], pixels);
+        if (pixels == 0) continue;
+
+        pack_direct_panel(t, weights + o * p->target_stride, panel, cols);
+        const product job = {.kind = A_LISTED,
+                             .rows = pixels,
+                             .cols = cols,
+                             .depth = list_steps(t, w, phase),
+                             .steps = CONV_SCRATCH(t, ptrdiff_t, tap_list),
+                             .a = phase_source(w, phase) + g * p->sources,
+                             .a_rows = CONV_SCRATCH(t, ptrdiff_t, source_list),
+                             .b = panel + phase->first_row * round_up(cols, LANES),
+                             .c = target,
+                             .c_rows = CONV_SCRATCH(t, ptrdiff_t, target_list),
+                             .bias = t->packed + p->packed_bias + group * p->targets + col};
+        multiply(&job);
+    }
+}
+
+/* ---- Weight gradient ---- */
+
+/* Adds the share of one group's unsafe tiles to sums[c, tap][o], by the direct sum. */
+CFUND_NOINLINE void add_unsafe_tiles(const winograd_block *b, const conv_window *w,
+                                     const real *source, const real *target, real *sums) {
+    const conv_task *t = b->task;
+    const ptrdiff_t pitch = round_up(t->targets, LANES);
+    const ptrdiff_t *targets = CONV_SCRATCH(t, ptrdiff_t, target_list);
+    real *dy = CONV_SCRATCH(t, real, target_planes); /* It has room for a round's pixels. */
+    for (ptrdiff_t i = b->kept; i < b->tile_count;) {
+        ptrdiff_t pixels = 0;
+        for (const ptrdiff_t end = i + tiles_in_round(t->plan, b->tile_count - i); i < end; i++)
+            pixels = list_pixels(b, &b->tiles[i], pixels);
+        for (ptrdiff_t k = 0; k < pixels; k++)
+            copy_run(dy + k * pitch, target + targets[k], t->targets);
+        sum_over_pixels(t, w, source, dy, pitch, pixels, sums, 1);
+    }
+}
+
+/* What a round of safe tiles adds to the square of the greatest scale in dw. */
+static double round_scale(const winograd_block *b, ptrdiff_t first, ptrdiff_t count) {
+    const conv_task *t = b->task;
+    const conv_plan *p = t->plan;
+    const double x = greatest_energy(tile_energies(b, first), p->winograd.energy_pitch, count,
+                                     b->list.count * t->sources);
+    const double dy = greatest_energy(CONV_SCRATCH(t, real, target_energies),
+                                      round_up(t->targets, LANES), count, t->targets);
+    return count ? x * dy / (double)(count * p->winograd.points) + DBL_MIN : 0;
+}
+
+/* Terms can cancel between tasks, so this tests the whole of dw. scales[chunk][slice] are squares.
+ */
+static int gradient_stands(const conv_plan *p, const real *dw, const double *scales) {
+    double greatest = 0;
+    for (ptrdiff_t slice = 0; slice < p->slices; slice++) {
+        double sum = 0;
+        for (ptrdiff_t chunk = 0; chunk < p->chunks; chunk++)
+            sum += scales[chunk * p->slices + slice];
+        if (!(sum <= REAL_MAX)) return 0;
+        if (sum > greatest) greatest = sum;
+    }
+    const ptrdiff_t count = p->groups * p->sources * p->targets * p->taps;
+    return greatest == 0 ||
+           size_of_results(dw, count, (real)(least_square(p) * greatest)) != TOO_SMALL;
+}
+
+#endif
