@@ -1,7 +1,8 @@
 """The one rule by which `cfund.bayes` and `cfund.causal` match labels.
 
 1. A label finds its equal among known labels. Failing that, it finds the only one with the same
-   `spelling`, which ignores padding and capitals and reads ``"1.0"`` as 1 and ``"true"`` as True.
+   `spelling`, which ignores padding and capitals, and reads ``"1.0"`` as 1, ``"true"`` as True
+   and ``"(0, 5]"`` as pandas' interval.
 2. Blank text is missing. Text such as ``"NA"`` is missing among known labels that lack it.
 3. Where no labels are known, a column's own are used. Those that differ only in padding are one,
    as are ``"Yes"`` and ``"yes"``. Others that differ only in capitals are refused, since ``"Ill"``
@@ -19,6 +20,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import numbers
 import re
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -35,6 +37,7 @@ _PANDAS_GAPS = frozenset(
 )
 _NO_YES = ((0, 1), ("no", "yes"), ("n", "y"))
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")
+_BIN = re.compile(r"([(\[])([^,]+),([^,]+)([)\]])")
 _AMOUNT = re.compile(r"[-+]?[$€£]?\s?[-+]?\.?\d[\d,. ]*(e[-+]?\d+)?\s?[%$€£]?")
 _DATE = re.compile(r"(\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d{1,2}[- ]?[a-z]{3,9}[- ]?\d{2,4})([ t].*)?")
 KEEP_WORDS = "pandas.read_csv(..., keep_default_na=False, na_values=[''])"
@@ -42,9 +45,13 @@ KEEP_WORDS = "pandas.read_csv(..., keep_default_na=False, na_values=[''])"
 
 def spelling(label: Any) -> Any:
     """Return what all the ways to write `label` have in common."""
-    if not isinstance(label, str):
+    if isinstance(label, tuple):
+        return tuple(map(spelling, label))
+    if isinstance(label, (numbers.Number, np.bool_)):
         return label
-    text = " ".join(label.split()).casefold()
+    text = " ".join(str(label).split()).casefold()  # Files hold a date or a bin as its text.
+    if bounds := _BIN.fullmatch(text):
+        return tuple(map(spelling, bounds.groups()))
     if _NUMBER.fullmatch(text):
         with contextlib.suppress(ValueError):
             return int(text)  # A long identifier would lose digits as a float.
@@ -87,6 +94,8 @@ def lost_by_pandas(labels: Sequence[Any]) -> list[str]:
 def recode(column: Column, labels: Sequence[Any], name: str) -> Array:
     """Return the cells as indices into the known `labels` of `name`, with -1 where missing."""
     codes, found = column.categories()
+    if found == labels:
+        return codes
     known = {label: index for index, label in enumerate(labels)}
     indices = []
     for label in found:
@@ -130,8 +139,8 @@ def own_labels(column: Column, *, gap_words: bool = True) -> Categories:
         if not plain and len(set(map(_unpadded, twins))) > 1:
             raise ValueError(
                 f"{column.name} has {listing(twins)}, which differ only in how they are written; "
-                "spell them alike or, if they are different things, declare them as the column's "
-                "categories (pandas.Categorical or polars.Enum)"
+                "spell them alike or, if they are different things, list them in labels= or "
+                "states=, or as the column's categories (pandas.Categorical or polars.Enum)"
             )
         for index in members:
             indices[index] = len(labels)

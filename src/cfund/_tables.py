@@ -63,6 +63,7 @@ class Column:
                 raise ValueError(f"{name} must be one-dimensional, got shape {values.shape}")
             values = values.tolist() if values.dtype.kind in "OT" else values
         self._values: Array | nw.Series[Any] | Sequence[Any] = values
+        self._categories: Categories | None = None
 
     def __len__(self) -> int:
         return len(self._values)
@@ -131,7 +132,12 @@ class Column:
         return weights
 
     def categories(self) -> Categories:
-        """Return the distinct labels, and each cell's index among them."""
+        """Return the distinct labels, and each cell's index among them. Callers share the codes."""
+        if self._categories is None:
+            self._categories = self._code()
+        return self._categories
+
+    def _code(self) -> Categories:
         values = self._values
         if not len(values):
             return Categories(np.zeros(0, np.int8), ())

@@ -62,7 +62,7 @@ def test_extreme_log_likelihoods():
         (lambda: Belief({}), "at least one"),
         (lambda: Belief({"a": -1, "b": 2}), r"probabilities\['a'\]"),
         (lambda: Belief.from_weights({"a": 0}), "above 0"),
-        (lambda: Belief({"a": 1}).update({"A": 1}), "each of 'a'; got 'A'"),
+        (lambda: Belief({"a": 1}).update({"b": 1}), "each of 'a'; got 'b'"),
         (lambda: Belief({"a": 1}).update({"a": math.nan}), r"likelihood\['a'\]"),
         (lambda: Belief({"a": 1}).update(log_likelihood={"a": math.inf}), "log_likelihood"),
         (lambda: Belief({"a": 1}).update(), "either"),
@@ -85,8 +85,8 @@ def test_probabilities_from_rows(frame):
 
 
 def test_conditions_that_no_row_meets():
-    with pytest.raises(ValueError, match=r"no label 'Open'.*'open'"):
-        bayes.conditional(ROWS, "success", given={"treatment": "Open"})
+    with pytest.raises(ValueError, match=r"no label 'opem'.*'open'"):
+        bayes.conditional(ROWS, "success", given={"treatment": "opem"})
     with pytest.raises(ImpossibleEvidenceError, match="no row has"):
         bayes.conditional(ROWS, "count", given={"treatment": "none", "success": True})
 

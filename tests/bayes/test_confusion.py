@@ -137,14 +137,18 @@ def test_a_perfect_sample_still_has_uncertainty():
     ("true", "predicted", "options", "message"),
     [
         ([0, 1], [1, 1], {}, "pass positive="),
-        (["a", "b"], ["a", "b"], {"positive": "A"}, "one of 'a', 'b', got 'A'"),
-        ([0, 1], ["0", "0"], {"positive": 1}, "one kind of label"),
-        (["a", "b"], ["A", "B"], {"positive": "a"}, "no label in common"),
+        (["a", "b"], ["a", "b"], {"positive": "c"}, "one of 'a', 'b', got 'c'"),
+        ([0, 1], ["x", "x"], {"positive": 1}, "one kind of label"),
+        (["a", "b"], ["c", "d"], {"positive": "a"}, "no label in common"),
         ([0, 1], [0.2, 0.9], {"positive": 1}, "must hold class labels"),
         ([0, None], [0, 1], {"positive": 1}, "true is missing in 1 of 2"),
         ([0, 1], [0], {"positive": 1}, "predicted has 1 rows"),
         ([0, 1], [0, 1], {"positive": 1, "weights": [1, -1]}, "weights"),
         ([0, 1], [0, 3], {"labels": [0, 1, 2]}, "no label 3"),
+        (["ill", " "], ["ill", "ill"], {"positive": "ill"}, "true is missing in 1 of 2"),
+        (["yes", "no", "NA"], ["no"] * 3, {"positive": "yes"}, "true is missing in 1 of 3"),
+        (["ill", "well", "NA"], ["ill"] * 3, {"positive": "ill"}, "label or a missing value"),
+        (["ill", "Ill"], ["ill", "ill"], {"positive": "ill"}, "differ only in how"),
         ([], [], {}, "at least one row"),
     ],
 )
@@ -194,12 +198,12 @@ def test_thresholds_at_the_edges():
         threshold_for_recall([True], [np.nan], 0.5)
 
 
-def test_two_spellings_of_one_label_are_refused():
-    with pytest.raises(ValueError, match="true has 'ill' where predicted has 'Ill '"):
-        ConfusionMatrix.from_labels(["ill", "well"], ["Ill ", "well"], positive="ill")
-    with pytest.raises(ValueError, match="positive must be one of 'ill'"):
-        ConfusionMatrix.from_labels(["ill"], ["ill"], positive="Ill")
-    assert ConfusionMatrix.from_labels(["a", "A", "b"], ["a", "a", "b"]).labels == ("A", "a", "b")
+def test_another_spelling_of_the_positive_label_is_no_negative():
+    from_labels = ConfusionMatrix.from_labels
+    assert from_labels(["ill", "ill ", "well"], ["Ill ", "Ill", "well"], positive="ILL").tp == 2
+    assert from_labels(["ill", "Ill"], ["ill"] * 2, positive="ill", labels=["ill", "well"]).tp == 2
+    assert from_labels(["Yes", "yes", "no"], ["yes"] * 3, positive="yes").tp == 2
+    assert threshold_for_recall(["ill", "ill ", "well"], [3, 1, 2], 1, positive="ill").value == 1
     assert ConfusionMatrix.from_labels(["a"], ["A"], labels=["a", "A"], positive="a").fn == 1
 
 

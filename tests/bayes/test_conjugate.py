@@ -90,7 +90,7 @@ def test_dirichlet():
         (lambda: Gamma(1, 1).update([1, 2, 3], [1, 2]), "exposure"),
         (lambda: Normal(0, 1, noise=1).update([1, np.nan]), "1 of 2 are NaN"),
         (lambda: Dirichlet({"a": 1, "b": 1}).update(["z"]), "no label 'z'"),
-        (lambda: Dirichlet({"a": 1, "b": 1}).update({"z": 1}), "'z', not among"),
+        (lambda: Dirichlet({"a": 1, "b": 1}).update({"z": 1}), "each of 'a', 'b'; got 'z'"),
     ],
 )
 def test_bad_input_is_refused(call, message):

@@ -1,7 +1,9 @@
 import gzip
 import re
+import warnings
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -166,22 +168,89 @@ def test_size_limits(read):
         read(text)
 
 
+@pytest.mark.filterwarnings("ignore:cfund will read every label back")
+@pytest.mark.parametrize("name", ["n.bif", "n.bifxml"])
 @pytest.mark.parametrize(
     "states",
     [
         ["(0, 5]", "(5, 10]"],
         ["", " é // ;"],
         ["}", "property"],
+        ["table", "1e3"],
+        ["<5", "lt_5"],
+        ['5"', "a\nb\0"],
+        ["a b", "a,b"],
         [2, -1],
         [True, False],
         [0.5, 1e30],
     ],
 )
-def test_labels_survive_writing(tmp_path, states):
+def test_labels_survive_writing_and_pyagrum_reads_them(tmp_path, states, name):
     table = [[1 / 3, 2 / 3], [1e-300, 1]]
     net = Network([Variable("b c", states, table, ["|"]), Variable("|", states, table[0])])
-    net.write(tmp_path / "n.bif")
-    assert_same(Network.read(tmp_path / "n.bif"), net)
+    net.write(tmp_path / name)
+    assert_same(Network.read(tmp_path / name), net)
+    peer = pytest.importorskip("pyagrum").loadBN(str(tmp_path / name))
+    assert_allclose(peer.cpt(0).toarray(), table, atol=1e-6)
+
+
+def test_only_bif_needs_stand_ins_and_says_so(tmp_path):
+    with pytest.warns(UserWarning, match="'lt_5' for '<5'.*bifxml") as caught:
+        DEMO.write(tmp_path / "n.bif")
+    assert caught[0].filename == __file__
+    with warnings.catch_warnings(action="error"):
+        DEMO.write(tmp_path / "n.bifxml")
+    peer = pytest.importorskip("pyagrum").loadBN(str(tmp_path / "n.bifxml"))
+    assert peer.variable("b").labels() == DEMO.states("b")
+
+
+def test_quoted_and_typed_labels_of_format_version_1(read):
+    net = read(
+        'network unknown {\n}\nvariable "b c" {\n  type discrete [ 2 ] { "0.5", "1e+30" };\n'
+        "  property cfund_label_type float;\n}\n"
+        'variable "|" { type discrete [ 2 ] { "(0, 5]", "" }; }\n'
+        'probability ( "b c" | "|" ) {\n  ("(0, 5]") 1.0, 0.0;\n  ("") 0.5, 0.5;\n}\n'
+        'probability ( "|" ) {\n  table 0.25, 0.75;\n}\n'
+    )
+    assert (net.states("b c"), net.states("|")) == ((0.5, 1e30), ("(0, 5]", ""))
+    assert net.query("b c")[0.5] == 0.625
+
+
+@pytest.mark.parametrize(
+    "states",
+    [
+        ["corner shop", "street stall"],
+        ["(0, 5]", "(5, 10]"],
+        ["rent (social)", "own"],
+        ["a|b", "c"],
+    ],
+)
+def test_bif_as_pgmpy_writes_it(read, states):
+    a, b = states
+    net = read(
+        f"network my net {{\n}}\nvariable shop type {{\n    type discrete [ 2 ] {{ {a}, {b} }};\n"
+        "    property weight = None ;\n}\n"
+        "variable shop {\n    type discrete [ 1 ] { very busy };\n}\n"
+        "variable y {\n    type discrete [ 2 ] { 0, 1 };\n}\n"
+        "probability ( shop type ) {\n    table 0.25, 0.75 ;\n}\n"
+        f"probability ( shop | shop type ) {{\n    ( {a} ) 1.0;\n    ( {b} ) 1.0;\n\n}}\n"
+        "probability ( y | shop type, shop ) {\n"
+        f"    ( {b}, very busy ) 0.5, 0.5;\n    ( {a}, very busy ) 1.0, 0.0;\n\n}}\n"
+    )
+    assert net.states("shop type") == (a, b)
+    assert net.parents("y") == ("shop type", "shop")
+    assert net.query("y")[0] == 0.625
+
+
+@pytest.mark.filterwarnings("ignore:cfund will read every label back")
+@pytest.mark.parametrize("name", ["n.bif", "n.xml.gz"])
+def test_a_network_on_bins_is_saved_and_still_finds_them(tmp_path, name):
+    frame = pd.DataFrame({"age": pd.cut([1, 7, 8, np.nan], [0, 5, 10]), "y": [0, 1, 1, 0]})
+    net = Network.fit(frame, [("age", "y")], missing="drop")
+    net.write(tmp_path / name)
+    found = Network.read(tmp_path / name)
+    assert_array_equal(found.predict_proba(frame, "y"), net.predict_proba(frame, "y"))
+    assert found.query("age")[pd.Interval(0, 5)] == net.query("age")["(0, 5]"]
 
 
 def test_random_networks_survive_writing(tmp_path, random_network):
@@ -190,7 +259,7 @@ def test_random_networks_survive_writing(tmp_path, random_network):
     assert_same(Network.read(tmp_path / "n.bif.gz"), net)
 
 
-@pytest.mark.parametrize("states", [['5"', "6"], ["a\nb", "c"], [1, "1"], [(0, 1), (1, 2)]])
+@pytest.mark.parametrize("states", [[1, "1"], [(0, 1), (1, 2)]])
 def test_a_refusal_to_write_keeps_the_old_file(tmp_path, states):
     (path := tmp_path / "n.bif").write_text("old")
     with pytest.raises(ValueError, match="BIF cannot hold"):

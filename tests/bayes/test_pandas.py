@@ -1,7 +1,6 @@
 """What pandas users pass: series for mappings, declared categories and files read by default."""
 
 import io
-import warnings
 
 import networkx as nx
 import pandas as pd
@@ -9,7 +8,8 @@ import polars as pl
 import pytest
 from numpy.testing import assert_allclose
 
-from cfund.bayes import Belief, Dirichlet, Network, Variable, conditional
+from cfund import bayes
+from cfund.bayes import Belief, Dirichlet, HiddenMarkov, Network, Variable, conditional
 
 
 def test_a_series_stands_for_a_mapping(asia):
@@ -47,7 +47,7 @@ def test_a_digraph_is_a_structure():
     assert (net.variables, net.edges) == (("a", "b", "c"), [("a", "b")])
 
 
-def test_a_state_that_read_csv_took_for_missing_is_reported():
+def test_a_state_that_read_csv_took_for_missing_is_refused():
     net = Network(
         [
             Variable("claim", ["yes", "no"], [0.5, 0.5]),
@@ -55,10 +55,69 @@ def test_a_state_that_read_csv_took_for_missing_is_reported():
         ]
     )
     text = "id,damage\n7,None\n8,Mild\n9,\n"
-    with pytest.warns(UserWarning, match="never the state 'None'.*keep_default_na") as caught:
-        net.predict_proba(pd.read_csv(io.StringIO(text)), "claim")
-    assert caught[0].filename == __file__
-    kept = pd.read_csv(io.StringIO(text), keep_default_na=False, na_values=[""])
-    with warnings.catch_warnings(action="error"):
-        for frame in (kept, pl.read_csv(text.encode())):
-            assert_allclose(net.predict_proba(frame, "claim")[:, 0], [0.1, 0.9, 0.5])
+    lost = pd.read_csv(io.StringIO(text)).assign(claim="yes")
+    states = {name: net.states(name) for name in net.variables}
+    for call in (
+        lambda: net.predict_proba(lost, "claim"),
+        lambda: net.log_likelihood(lost.to_dict("list")),
+        lambda: net.update(lost, prior_rows=1, missing="drop"),
+        lambda: Network.fit(lost, net),
+        lambda: Network.fit(lost, net, states=states, missing="em"),
+        lambda: Network.learn(lost[list(states)], states, missing="drop"),
+        lambda: Dirichlet({"None": 1, "Mild": 1}).update(lost.damage),
+        lambda: HiddenMarkov([1], [[1]], [{"None": 0.5, "Mild": 0.5}]).filter(lost.damage),
+        lambda: conditional(lost, "damage"),
+    ):
+        with pytest.raises(ValueError, match="keep_default_na"):
+            call()
+    kept = pd.read_csv(io.StringIO(text), keep_default_na=False)
+    for frame in (kept, pl.read_csv(text.encode())):
+        assert_allclose(net.predict_proba(frame, "claim")[:, 0], [0.1, 0.9, 0.5])
+
+
+def test_a_series_of_counts_is_not_read_as_labels():
+    frame = pd.DataFrame({"stars": [3, 3, 3, 2, 1], "n": [9, 1, 1, 2, 1]})
+    prior = Dirichlet({1: 1, 2: 1, 3: 1})
+    for observed in (frame.groupby("stars").size(), frame.stars, frame.stars.sort_values()):
+        assert prior.update(observed).alpha == {1: 2, 2: 2, 3: 4}
+    assert prior.update(frame.groupby("stars").n.sum()).alpha == {1: 2, 2: 3, 3: 12}
+    with pytest.raises(ValueError, match="could be labels or counts"):
+        prior.update(frame.groupby("stars").n.count())
+    with pytest.raises(ValueError, match="shares, not counts"):
+        prior.update(frame.stars.value_counts(normalize=True))
+
+
+def test_a_labelled_table_is_read_by_its_labels():
+    root = pd.Series({"no": 0.9, "yes": 0.1})
+    child = pd.DataFrame([[0.8, 0.2], [0.3, 0.7]], ["no", "yes"], ["no", "yes"])
+    states = ["yes", "no"]
+    net = Network([Variable("a", states, root), Variable("b", states, child, ["a"])])
+    assert_allclose(net.table("a"), [0.1, 0.9])
+    assert_allclose(net.table("b"), [[0.7, 0.3], [0.2, 0.8]])
+    assert_allclose(HiddenMarkov({"yes": 1, "no": 0}, child).transition, net.table("b"))
+
+
+@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame])
+def test_results_export_as_columns(asia, frame):
+    def row(result, index):
+        columns = result.to_dict()
+        assert frame(columns).shape[1] == len(columns)
+        return {name: column[index] for name, column in columns.items()}
+
+    assert row(asia.query("smoke"), 1) == {"hypothesis": "no", "probability": 0.5}
+    assert row(asia.marginals(), 4) == {
+        "variable": "smoke",
+        "state": "yes",
+        "probability": pytest.approx(0.5),
+    }
+    assert list(row(asia, -3).values()) == ["dysp", "bronc=no, either=yes", "no", 1 - 0.7]
+    assert row(bayes.Beta(), 0) == pytest.approx({"mean": 0.5, "low": 0.025, "high": 0.975})
+    assert row(Dirichlet({"a": 1, "b": 1}), 1)["high"] == pytest.approx(0.975)
+    matrix = bayes.ConfusionMatrix(tp=9, fp=0, fn=1, tn=0)
+    assert list(row(matrix, 1).values()) == ["recall", 0.9, *matrix.interval("recall")]
+    classes = bayes.ConfusionMatrix.from_labels([1, 2, 3], [1, 2, 2])
+    assert list(row(classes, 1).values())[:3] == [1, "recall", 1]
+    assert row(bayes.threshold_for_recall([True, False], [2, 1], 1), 0)["value"] == 2
+    assert row(bayes.shift_prevalence([0.5], 0.5, 0.25), 0) == {"probability": 0.25}
+    chain = HiddenMarkov({"a": 1}, [[1]], {"a": {"x": 1}})
+    assert row(chain, 2) == {"part": "emission", "state": "a", "outcome": "x", "value": 1}

@@ -52,6 +52,7 @@ PRIORS = {
     bayes.NormalGamma: ({"mean": 0, "count": 1, "shape": 1, "rate": 1}, {"values": [1, 2]}),
     bayes.Dirichlet: ({"alpha": EVEN}, {"observed": ["t"]}),
 }
+CHAIN = bayes.HiddenMarkov(EVEN, [[0.9, 0.1], [0.2, 0.8]], [[0.7, 0.3], [0.1, 0.9]])
 CALLS = [  # Each function, some good arguments, and the names of its other ones.
     (Belief, {"probabilities": EVEN}, ""),
     (Belief.from_weights, {"weights": EVEN}, ""),
@@ -88,6 +89,16 @@ CALLS = [  # Each function, some good arguments, and the names of its other ones
     (Network.read, {"path": "net.bif"}, "encoding max_bytes"),
     (NET.write, {"path": "net.bif"}, ""),
     (Network.fit, ROWS | {"parents": EDGES}, f"states pseudocount {COUNTED}"),
+    (Network.fit, ROWS | {"parents": EDGES, "missing": "em"}, "rng weights"),
+    (Network.learn, ROWS | {"max_parents": 1}, f"states required forbidden rng {COUNTED}"),
+    (NET.log_likelihood, ROWS, "ignore"),
+    (bayes.HiddenMarkov, {"initial": EVEN, "transition": np.eye(2)}, "emission"),
+    *((m, {"observations": [0, 1]}, "") for m in (CHAIN.smooth, CHAIN.most_probable)),
+    *((m, {}, "likelihood log_likelihood") for m in (CHAIN.filter, CHAIN.log_likelihood)),
+    (CHAIN.step, {"belief": CHAIN.initial, "observation": 0}, ""),
+    (CHAIN.predict, {"belief": CHAIN.initial}, "steps"),
+    (CHAIN.fit, {"sequences": [0, 1, 1]}, "fixed prior_rows"),
+    (bayes.shift_prevalence, {"probabilities": [0.2, 0.7, 0.6]}, "source target labels"),
     (NET.update, ROWS, f"prior_rows {COUNTED}"),
     *((method, {"variable": "t"}, "") for method in (NET.states, NET.parents, NET.table)),
     (NET.query, {"target": "y"}, "evidence do"),
@@ -98,6 +109,7 @@ CALLS = [  # Each function, some good arguments, and the names of its other ones
 ]
 TABLE_CALLS = [call for call in CALLS if call[1].get("table") is TABLE]
 COLUMN_ARGUMENTS = {"true", "predicted", "scores", "weights", "counts", "values", "observed"}
+COLUMN_ARGUMENTS |= {"observations", "sequences", "probabilities"}
 
 
 def each(calls):

@@ -1,3 +1,4 @@
+import itertools
 import pickle
 
 import numpy as np
@@ -6,6 +7,7 @@ from numpy.testing import assert_allclose
 from scipy.special import logsumexp
 
 from cfund.bayes import ImpossibleEvidenceError, Network, QueryTooLargeError, Variable
+from cfund.bayes._inference import queries
 
 
 def random_states(net, rng, most):
@@ -108,7 +110,7 @@ def test_labels_are_never_positions():
     assert net.probability({"x": 1}) == pytest.approx(0.7)
     assert net.probability({"y": 1}) == pytest.approx(0.1)
     assert net.probability({"y": False}) == pytest.approx(0.9)
-    for label in (0, "1", None, [1], np.array([1, 2])):
+    for label in (0, "0", None, [0], {1, 3}):
         with pytest.raises(ValueError, match=r"no label .* 2, 1"):
             net.query("y", {"x": label})
     with pytest.raises(ValueError, match="no variable 'z'; it has 'x', 'y'"):
@@ -180,7 +182,7 @@ def test_marginals_fall_back_to_pruned_queries_when_the_whole_is_too_wide():
         ([("a", [0], [[1]], ["b"])], "parent 'b'"),
         ([("a", [0], [[1]], ["b"]), ("b", [0], [[1]], ["a"])], "cycle: a -> b -> a"),
         ([("a", [0], [1]), ("b", [0, 1], [0.5, 0.5], ["a"])], r"shape \(1, 2\)"),
-        ([("a", [0, 1], [1, 0]), ("b", [0], {0: [1]}, ["a"])], "no row for 1"),
+        ([("a", [0, 1], [1, 0]), ("b", [0], {0: [1]}, ["a"])], "each of 0, 1; got 0"),
     ],
 )
 def test_faulty_definitions_are_refused(variables, message):
@@ -206,3 +208,51 @@ def test_a_sample_too_large_for_memory_is_refused(asia):
 def test_a_misspelt_name_gets_a_suggestion(asia):
     with pytest.raises(ValueError, match="did you mean 'xray'"):
         asia.query("X-Ray")
+
+
+def test_likelihoods_and_sets_equal_enumeration(random_network, log_enumeration):
+    for seed in range(25):
+        rng = np.random.default_rng(seed)
+        net = random_network(rng)
+        a, b, c = net.variables[:3]
+        weights, allowed = rng.random(len(net.states(a))) * 1e200, net.states(b)[-2:]
+        evidence = {a: dict(zip(net.states(a), weights, strict=True)), b: set(allowed)}
+        do = {(a if seed % 3 else c): "s0"}
+        joint = np.exp(log_enumeration(net, do=do))
+        joint = np.einsum("a,b,ab...->ab...", weights, np.isin(net.states(b), allowed), joint)
+        assert net.probability(evidence, do) == pytest.approx(joint.sum())
+        if not joint.any():
+            with pytest.raises(ImpossibleEvidenceError, match=f"{b} in "):
+                net.marginals(evidence, do)
+            continue
+        for axis, belief in enumerate(net.marginals(evidence, do).values()):
+            expected = np.einsum(joint, range(joint.ndim), [axis]) / joint.sum()
+            assert list(belief.values()) == pytest.approx(expected)
+        best = net.most_probable(evidence, do) | do
+        assert joint[tuple(net.states(n).index(best[n]) for n in net.variables)] == pytest.approx(
+            joint.max()
+        )
+        assert set(net.sample(20, evidence, do, rng=0)[b]) <= set(allowed)
+
+
+def test_doubtful_soft_evidence_is_refused(asia):
+    for seen, message in (([0.9, 0.1], "could be a likelihood"), (asia.query("xray"), "twice")):
+        with pytest.raises(TypeError, match=message):
+            asia.query("tub", {"xray": seen})
+    with pytest.raises(ValueError, match="one value for each"):
+        asia.query("tub", {"xray": {"yes": 0.9}})
+    with pytest.raises(ValueError, match="no label"):
+        asia.query("tub", do={"xray": {"yes", "no"}})
+
+
+def test_marginals_that_are_too_large_are_refused_before_any_arithmetic(monkeypatch):
+    roots = [Variable(f"r{i}", range(4), [0.25] * 4) for i in range(8)]
+    pairs = itertools.combinations([root.name for root in roots], 2)
+    links = [Variable(a + b, [0, 1], np.full((4, 4, 2), 0.5), [a, b]) for a, b in pairs]
+    net = Network(roots + links)
+    net.max_memory = 1 << 20
+    assert net.marginals()["r0r1"][0] == pytest.approx(0.5)  # Each is small once it is pruned.
+    net.max_memory = 1 << 16
+    monkeypatch.setattr(queries, "sum_product", None)
+    with pytest.raises(QueryTooLargeError):
+        net.marginals({link.name: 0 for link in links[1:]})

@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from cfund._checks import Array, real
+from cfund._labels import find
 from cfund._tables import listing
 from cfund.bayes import _plots
-from cfund.bayes._counting import as_mapping
+from cfund.bayes._arguments import as_mapping, in_order
 from cfund.bayes._errors import ImpossibleEvidenceError
+from cfund.bayes._export import columns
 from cfund.bayes._logspace import exp, log
 
 if TYPE_CHECKING:
@@ -118,11 +120,7 @@ class Belief(Mapping[Any, float]):
         if callable(given):
             return {key: given(key) for key in self}
         given = as_mapping(given, name, "hypotheses to numbers, or be a function")
-        if given.keys() != self._probabilities.keys():
-            raise ValueError(
-                f"{name} must have one value for each of {listing(self)}; got {listing(given)}"
-            )
-        return {key: given[key] for key in self}
+        return dict(zip(self, in_order(given, list(self), name), strict=True))
 
     @property
     def log_evidence(self) -> float:
@@ -155,14 +153,20 @@ class Belief(Mapping[Any, float]):
         """The most probable hypothesis; the first, in a tie."""
         return next(islice(self, int(self._logs.argmax()), None))
 
+    def to_dict(self) -> dict[str, list[Any]]:
+        """Return the columns ``hypothesis`` and ``probability``, for a frame."""
+        return {"hypothesis": list(self), "probability": list(self.values())}
+
     def plot(self, ax: Axes | None = None) -> Axes:
         """Draw the probabilities as bars, beside the prior's."""
         return _plots.bars(self, self.prior, ax)
 
     def __getitem__(self, hypothesis: Any) -> float:
-        if hypothesis not in self._probabilities:
+        if hypothesis in self._probabilities:
+            return self._probabilities[hypothesis]
+        if (index := find(hypothesis, keys := list(self))) is None:
             raise KeyError(f"{hypothesis!r} is not one of {listing(self)}")
-        return self._probabilities[hypothesis]
+        return self._probabilities[keys[index]]
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._probabilities)
@@ -173,6 +177,18 @@ class Belief(Mapping[Any, float]):
     def __repr__(self) -> str:
         items = [f"{key!r}: {value:.6g}" for key, value in islice(self.items(), _SHOWN)]
         return f"Belief({{{', '.join(items + ['...'] * (len(self) > _SHOWN))}}})"
+
+
+class Marginals(dict[str, Belief]):
+    """A dict of each variable's `Belief`, from `Network.marginals`."""
+
+    def to_dict(self) -> dict[str, list[Any]]:
+        """Return the columns ``variable``, ``state`` (as text) and ``probability``, for a frame."""
+        return columns(
+            {"variable": name, "state": str(state), "probability": probability}
+            for name, belief in self.items()
+            for state, probability in belief.items()
+        )
 
 
 def belief_from_logs(keys: Iterable[Any], logs: Array, log_scale: float = 0.0) -> Belief:

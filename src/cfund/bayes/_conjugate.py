@@ -15,13 +15,15 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-from narwhals.dependencies import is_pandas_series
 
 from cfund._checks import Array, as_array, integer, real
+from cfund._labels import find, position, recode
 from cfund._tables import Column, listing
 from cfund.bayes import _plots
+from cfund.bayes._arguments import as_mapping, in_order, is_keyed
 from cfund.bayes._belief import Belief, masses
-from cfund.bayes._counting import complete, position, recode, tally
+from cfund.bayes._counting import require_complete, tally
+from cfund.bayes._export import columns
 from cfund.bayes._logspace import exp
 
 if TYPE_CHECKING:
@@ -73,6 +75,11 @@ class _Scalar(_Conjugate, ABC):
         """Return the equal-tailed credible interval that holds `level` of the probability."""
         low, high = self.distribution.interval(real(level, "level", 0, 1))
         return float(low), float(high)
+
+    def to_dict(self, level: float = 0.95) -> dict[str, list[Any]]:
+        """Return one row, with the columns ``mean``, ``low`` and ``high``, for a frame."""
+        low, high = self.interval(level)
+        return {"mean": [float(self.distribution.mean())], "low": [low], "high": [high]}
 
     def plot(self, ax: Axes | None = None) -> Axes:
         """Draw the density with its 95% interval, over the prior's."""
@@ -271,16 +278,15 @@ class Dirichlet(_Conjugate):
     def update(self, observed: Any) -> Dirichlet:
         """Return the posterior after a column of labels, or a mapping from labels to counts."""
         labels, before = list(self.alpha), self._values()
-        # As a column of labels, pandas' `value_counts` would be misread when those are integers.
-        if is_pandas_series(observed) and observed.name == "count":
-            observed = observed.to_dict()
-        if isinstance(observed, Mapping):
-            if unknown := [label for label in observed if label not in self.alpha]:
-                raise ValueError(f"observed has {listing(unknown)}, not among {listing(labels)}")
-            every = masses({label: observed.get(label, 0) for label in labels}, "observed")
+        if is_keyed(observed) and _holds_counts(observed, labels):
+            given = in_order(
+                as_mapping(observed, "observed", "labels to counts"), labels, "observed", 0
+            )
+            every = masses(dict(zip(labels, given, strict=True)), "observed")
             counts = _finite(list(every.values()), "observed")
         else:
-            codes = recode(complete(Column(observed, "observed")), labels, "the prior")
+            column = Column(observed, "observed")
+            codes = require_complete(column, recode(column, labels, "the prior"))
             counts = tally([codes], [len(labels)], None, "observed")
         after, gammaln = before + counts, _scipy().special.gammaln
         evidence = (gammaln(after) - gammaln(before)).sum()
@@ -311,12 +317,42 @@ class Dirichlet(_Conjugate):
         """Return the counts in `trials` more draws, as `scipy.stats.dirichlet_multinomial`."""
         return _scipy().stats.dirichlet_multinomial(self._values(), integer(trials, "trials"))
 
+    def to_dict(self, level: float = 0.95) -> dict[str, list[Any]]:
+        """Return the columns ``label``, ``mean``, ``low`` and ``high``, for a frame."""
+        mean = self.mean
+        return columns(
+            {"label": label, "mean": mean[label], "low": low, "high": high}
+            for label, (low, high) in self.interval(level).items()
+        )
+
     def plot(self, ax: Axes | None = None) -> Axes:
         """Draw the expected shares with their 95% intervals, beside the prior's."""
         return _plots.bars(self.mean, getattr(self.prior, "mean", None), ax, self.interval())
 
     def _values(self) -> Array:
         return np.array(list(self.alpha.values()))
+
+
+def _holds_counts(observed: Any, labels: list[Any]) -> bool:
+    """Return whether a mapping or a pandas Series holds counts of `labels`, rather than labels."""
+    if isinstance(observed, Mapping):
+        return True
+    index, name = observed.index, observed.name
+    if observed.dtype.kind not in "iuf" or not index.is_unique:
+        return False
+    if name == "proportion":
+        raise ValueError("observed holds shares, not counts; use value_counts(normalize=False)")
+    if name == "count" or (name is None and index.name is not None):  # value_counts; groupby.size
+        return True
+    numbered = type(index).__name__ == "RangeIndex" and index.start == 0 and index.name is None
+    if numbered or any(find(key, labels) is None for key in index):
+        return False
+    if all(find(value, labels) is not None for value in observed):
+        raise ValueError(
+            "observed could be labels or counts of them, since both its index and its values are "
+            "labels; pass observed.to_list() for labels, or observed.to_dict() for counts"
+        )
+    return True
 
 
 def _positive(value: float, name: str) -> float:

@@ -10,11 +10,12 @@ from typing import Any, Literal
 import numpy as np
 
 from cfund._checks import one_of
-from cfund._tables import Table
+from cfund._labels import position
+from cfund._tables import Categories, Column, Table
+from cfund.bayes._arguments import as_mapping, distinct
 from cfund.bayes._belief import Belief, belief_from_weights
-from cfund.bayes._counting import as_mapping, position, table_column, tally
+from cfund.bayes._counting import labels_found, require_complete, tally
 from cfund.bayes._errors import ImpossibleEvidenceError
-from cfund.bayes._model import distinct
 
 
 def conditional(
@@ -57,10 +58,10 @@ def conditional(
     names = column if isinstance(column, (list, tuple)) else [column]
     if not names:
         raise ValueError("column must name at least one column")
-    codes, labels = zip(*(table_column(rows[name], missing) for name in names), strict=True)
+    codes, labels = zip(*(_categories(rows[name], missing) for name in names), strict=True)
     matches, incomplete = np.ones(len(rows), np.int8), np.zeros(len(rows), bool)
     for name, label in given.items():
-        condition = table_column(rows[name], missing)
+        condition = _categories(rows[name], missing)
         matches &= condition.codes == position(label, condition.labels, rows[name].name)
         incomplete |= condition.codes < 0
     matches[incomplete] = -1
@@ -97,3 +98,10 @@ def joint(
 ) -> Belief:
     """Return the share of each tuple of labels. The options are those of `conditional`."""
     return conditional(table, distinct(columns, "columns"), weights=weights, missing=missing)
+
+
+def _categories(column: Column, missing: str) -> Categories:
+    categories = labels_found(column, with_gaps=missing == "drop")
+    if missing == "raise":
+        require_complete(column, categories.codes, '; pass missing="drop" to leave those rows out')
+    return categories

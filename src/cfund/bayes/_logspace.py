@@ -4,6 +4,8 @@ import numpy as np
 
 from cfund._checks import Array
 
+_LOWEST = float(np.finfo(np.float64).min)
+
 
 def log(values: Array) -> Array:
     """Return the logarithms of probabilities."""
@@ -18,10 +20,14 @@ def exp(value: float) -> float:
         return float(np.exp(value))
 
 
+def peak(logs: Array, axis: int | tuple[int, ...]) -> Array:
+    """Return the maxima, with `axis` kept. They are finite, so subtracting them gives no NaN."""
+    largest: Array = logs.max(axis, keepdims=True, initial=_LOWEST)
+    return largest
+
+
 def log_sum(logs: Array, axis: int | tuple[int, ...]) -> Array:
     """Return log Σ exp, as SciPy's `logsumexp` does with ten times the overhead on short axes."""
-    peak = logs.max(axis, keepdims=True)
-    peak[peak == -np.inf] = 0
-    terms = logs - peak
-    total: Array = log(np.exp(terms, out=terms).sum(axis, keepdims=True)) + peak
+    terms = logs - (largest := peak(logs, axis))
+    total: Array = log(np.exp(terms, out=terms).sum(axis, keepdims=True)) + largest
     return total.squeeze(axis)

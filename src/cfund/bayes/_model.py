@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import graphlib
 import math
-from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from cfund._checks import Array, as_array
+from cfund._labels import position
 from cfund._tables import is_missing, listing
+from cfund.bayes._arguments import as_mapping, distinct, labelled_array, lookalike
 from cfund.bayes._belief import SUM_TOLERANCE
-from cfund.bayes._counting import as_mapping, lookalike, position
 from cfund.bayes._errors import DefinitionError
 
 MAX_PARENTS = 32
@@ -34,8 +35,8 @@ class Variable:
         Distinct labels, such as text, integers or booleans.
     table : array_like or mapping
         An axis for each parent, in the order of `parents`, and a last axis for `states`. Or a
-        mapping from the parents' states (a tuple, if there are several) to a row. Each row must
-        sum to 1, within 0.001.
+        mapping from the parents' states (a tuple, if there are several) to a row. A row may map
+        states to probabilities. Each row must sum to 1, within 0.001.
     parents : sequence of str
         The variables that it depends on.
     """
@@ -64,6 +65,12 @@ class Model:
         self.floors = [log_floor(table) for table in self.tables]
         # A variable with one state is as good as observed, and then needs no axis.
         self.certain = {v: 0 for v, size in enumerate(self.sizes) if size == 1}
+
+    def with_tables(self, tables: Sequence[Array]) -> Model:
+        """Return the same variables with other tables, which are not checked."""
+        model = copy.copy(self)
+        model.tables, model.floors = list(tables), [log_floor(table) for table in tables]
+        return model
 
     def find(self, name: Any) -> int:
         """Return the index of the variable called `name`."""
@@ -109,9 +116,7 @@ class Model:
 
     def _table(self, v: int, given: Any) -> Array:
         name, shape = self.names[v], tuple(self.sizes[u] for u in self.families[v])
-        if isinstance(given, Mapping):
-            given = self._rows(v, given)
-        table = as_array(given, f"the table of {name!r}").astype(np.float64, order="C")
+        table = self._in_order(v, given).astype(np.float64, order="C")
         if table.shape != shape:
             axes = listing(self.names[u] for u in self.families[v])
             message = f"the table of {name!r} must have shape {shape} for {axes}, got {table.shape}"
@@ -128,18 +133,18 @@ class Model:
         table.flags.writeable = False
         return table
 
-    def _rows(self, v: int, given: Mapping[Any, Any]) -> Array:
-        """Return a table from its rows, which are keyed by the parents' states."""
-        name, axes = self.names[v], [self.states[u] for u in self.parents[v]]
-        rows = []
-        for key in axes[0] if len(axes) == 1 else product(*axes):
-            if key not in given:
-                raise DefinitionError(f"the table of {name!r} has no row for {key!r}", name)
-            rows.append(given[key])
-        if len(given) != len(rows):
-            message = f"the table of {name!r} must have {len(rows)} rows, got {listing(given)}"
-            raise DefinitionError(message, name)
-        return as_array(rows, f"the table of {name!r}").reshape(*map(len, axes), -1)
+    def _in_order(self, v: int, given: Any) -> Array:
+        """Return a table as an array, from one whose rows or columns may be keyed by states."""
+        name, axes = f"the table of {self.names[v]!r}", [self.states[u] for u in self.parents[v]]
+        if isinstance(given, np.ndarray):
+            return as_array(given, name)
+        if not axes:
+            given = given.get((), given) if isinstance(given, dict) else given
+            return labelled_array(given, None, self.states[v], name)
+        keys = axes[0] if len(axes) == 1 else list(product(*axes))
+        table = labelled_array(given, keys, self.states[v], name)
+        keyed = not isinstance(given, (list, tuple)) and table.shape[:-1] == (len(keys),)
+        return table.reshape(*map(len, axes), -1) if keyed else table
 
     def _row_error(self, v: int, rows: Array, wrong: Array, rule: str) -> DefinitionError:
         row = int(wrong.argmax())
@@ -149,21 +154,6 @@ class Model:
         got = listing(rows[row].tolist()) if rows[row].any() else "a row that is all zero"
         message = f"P({self.names[v]}{' | ' * bool(given)}{given}) {rule}, got {got}"
         return DefinitionError(message, self.names[v], row)
-
-
-def distinct(items: Iterable[Any], name: str, variable: str = "") -> tuple[Any, ...]:
-    """Return `items`, which must have an order and no repeats."""
-    if isinstance(items, (str, bytes, set, frozenset)) or not np.iterable(items):
-        raise TypeError(f"{name} must be a list, got {items!r}")
-    found = tuple(items.tolist() if isinstance(items, np.ndarray) else items)
-    try:
-        repeats = len(found) - len(set(found))
-    except TypeError as error:
-        raise TypeError(f"{name} must be a list of single labels: {error}") from None
-    if repeats:
-        repeated = Counter(found).most_common(1)[0][0]
-        raise DefinitionError(f"{name} must differ, but {repeated!r} is repeated", variable)
-    return found
 
 
 def check_states(states: Iterable[Any], variable: str) -> tuple[Any, ...]:

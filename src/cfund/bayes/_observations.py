@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
-from cfund._checks import Array
-from cfund._tables import Column, Table, listing
-from cfund.bayes._counting import lookalike, position, recode
-from cfund.bayes._model import Model
+import numpy as np
 
-_MISSING_TO_PANDAS = frozenset(["None", "NA", "N/A", "n/a", "NULL", "null", "NaN", "nan"])
+from cfund._checks import Array
+from cfund._labels import find, is_gap, recode
+from cfund._tables import Column, Table, listing
+from cfund.bayes._arguments import distinct, lookalike
+from cfund.bayes._model import Model
 
 
 def observed_columns(
-    model: Model, rows: Table, target: str, ignored: Collection[Any]
+    model: Model, rows: Table, target: str | None, ignore: Collection[Any]
 ) -> dict[int, Array]:
     """Return the states of each variable that has a column, with -1 where missing."""
+    several = np.iterable(ignore) and not isinstance(ignore, str)
+    ignored = set(distinct(list(ignore) if several else [ignore], "ignore"))
     names = [name for name in rows.names if name != target and name not in ignored]
     strays = [name for name in names if name not in model.index]
     if strays and not any(name in model.index for name in rows.names):
@@ -35,34 +37,17 @@ def observed_columns(
     columns = {}
     for name in names:
         if (v := model.index.get(name)) is not None:
-            columns[v] = _codes(rows[name], name, model.states[v])
+            columns[v] = recode(rows[name], model.states[v], f"variable {name!r}")
     return columns
 
 
 def _holds_states(column: Column, variables: dict[str, tuple[Any, ...]]) -> str | None:
     """Return a variable among whose states are all the column's labels."""
     try:
-        labels = column.categories().labels
+        labels = [label for label in column.categories().labels if not is_gap(label)]
     except TypeError:  # Lists, say.
         return None
     for name, states in variables.items():
-        if 0 < len(labels) <= len(states):
-            try:
-                for label in labels:
-                    position(label, states, name)
-            except ValueError:
-                continue
+        if 0 < len(labels) <= len(states) and all(find(x, states) is not None for x in labels):
             return name
     return None
-
-
-def _codes(column: Column, name: str, states: Sequence[Any]) -> Array:
-    categories = column.categories()
-    lost = _MISSING_TO_PANDAS.intersection(states).difference(categories.labels, column.declared)
-    if lost and column.is_pandas and categories.codes.min() < 0:
-        warnings.warn(
-            f"{column.name} has missing cells and never the state {min(lost)!r}, which pandas "
-            'reads as missing. If the file has it, read with keep_default_na=False, na_values=[""]',
-            stacklevel=4,
-        )
-    return recode(categories, states, f"variable {name!r}")

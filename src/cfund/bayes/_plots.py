@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cfund._checks import Array
+from cfund._optional import require
 from cfund._plotting import axes, literal
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _PRIOR_COLOR, _COLOR = "0.7", "tab:blue"
+_MOST_STEPS = 1000
 _MOST_TICKS = 30
 _MOST_WRITTEN_CLASSES = 15
 
@@ -79,10 +81,12 @@ def densities(belief: Any, prior: Any, ax: Axes | None) -> Axes:
 def matrix(counts: Array, labels: Sequence[Any], ax: Axes | None) -> Axes:
     """Draw counts, shaded by their share of each true class so that rare classes show."""
     side = min(3 + 0.4 * len(labels), 10)
-    ax = axes(ax, (side + 0.3, side))
+    ax = axes(ax, (side + 1.2, side))
     totals = counts.sum(1, keepdims=True)
     shares = counts / np.where(totals > 0, totals, 1)
-    ax.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    image = ax.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    key = ax.inset_axes((1.04, 0, 0.05, 1))
+    ax.figure.colorbar(image, key, label="share of the true class (row)")
     if len(labels) <= _MOST_WRITTEN_CLASSES:
         for (row, column), count in np.ndenumerate(counts):
             text = f"{count:,.0f}" if count >= 1000 else f"{count:.3g}"
@@ -113,6 +117,36 @@ def precision_curve(
     ax.plot(prevalence, here, "o", color="black", label=f"{here:.3g} at {prevalence:.3g}")
     ax.set(xscale="log", xlabel="prevalence", ylabel="precision", ylim=(0, 1.03))
     ax.legend()
+    return ax
+
+
+def states_through_time(shares: Array, path: Array, states: Sequence[Any], ax: Axes | None) -> Axes:
+    """Draw `shares`, of shape (states, steps), as stacked bands under a strip for the `path`."""
+    ax, steps = axes(ax, (8, 3.5)), len(path)
+    # More steps than pixels are averaged, so that the picture stays small and true.
+    edges = np.linspace(0, steps, min(steps, _MOST_STEPS) + 1).round().astype(np.intp)
+    on_path = (path == np.arange(len(states))[:, None]).astype(np.float64)
+    palette = require("matplotlib", "plot").colormaps["tab10" if len(states) <= 10 else "turbo"]
+    colors = palette(np.linspace(0, 1, max(len(states), 10)))
+    bands = []
+    for values, bottom, height in ((shares, 0, 1), (on_path, 1.04, 0.08)):
+        means = np.add.reduceat(values, edges[:-1], axis=1) / np.diff(edges)
+        levels = bottom + height * np.vstack([np.zeros(len(edges) - 1), means.cumsum(0)])
+        bands += [
+            ax.stairs(top, edges - 0.5, baseline=base, fill=True, color=color, linewidth=0)
+            for base, top, color in zip(levels, levels[1:], colors, strict=False)
+        ]
+    ax.set(xlabel="step", ylabel="probability", xlim=(-0.5, steps - 0.5), ylim=(0, 1.12))
+    ax.set_yticks([0, 0.5, 1, 1.08], ["0", "0.5", "1", "best path"])
+    ax.locator_params("x", integer=True)
+    ax.legend(
+        bands[: len(states)][::-1],
+        list(map(_text, states))[::-1],
+        loc="center left",
+        bbox_to_anchor=(1, 0.5),
+        ncols=len(states) // 14 + 1,
+        frameon=False,
+    )
     return ax
 
 

@@ -6,7 +6,9 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from cfund._checks import Array
-from cfund._tables import Column, is_missing, listing
+from cfund._labels import find, own_labels, refuse_gap_words
+from cfund._tables import Categories, Column, is_missing, listing
+from cfund.bayes._counting import require_complete
 
 
 def row_weights(true: Column, other: Column, weights: Any) -> Array | None:
@@ -28,27 +30,21 @@ def positive_index(positive: Any, classes: Sequence[Any]) -> int:
         positive = True
     if not isinstance(positive, Hashable) or is_missing(positive):
         raise TypeError(f"positive must be one label, got {positive!r}")
-    if positive in classes:
-        return classes.index(positive)
-    other_kind = isinstance(positive, str) != isinstance(classes[0], str)
-    if len(classes) > 1 or other_kind or _folded(positive) == _folded(classes[0]):
+    if (index := find(positive, classes)) is not None:
+        return index
+    if len(classes) > 1 or isinstance(positive, str) != isinstance(classes[0], str):
         raise ValueError(f"positive must be one of {listing(classes)}, got {positive!r}")
     return -1
 
 
-def _folded(label: Any) -> Any:
-    return label.strip().casefold() if isinstance(label, str) else label
-
-
-def require_one_spelling(true: Sequence[Any], predicted: Sequence[Any]) -> None:
-    """Refuse "ill" on one side only and "Ill " on the other, which would count as two classes."""
-    spellings = {_folded(label): label for label in set(true) - set(predicted)}
-    for label in set(predicted) - set(true):
-        if twin := spellings.get(_folded(label)):
-            raise ValueError(
-                f"true has {twin!r} where predicted has {label!r}; spell them alike or, if they "
-                "are two classes, list both in labels="
-            )
+def class_labels(column: Column, positive: Any) -> Categories:
+    """Return the classes in a column, none of whose cells may be a gap that passes for a no."""
+    codes, labels = own_labels(column)
+    require_complete(column, codes)
+    if positive is not None:
+        index = find(positive, labels)
+        refuse_gap_words(column, [label for at, label in enumerate(labels) if at != index])
+    return Categories(codes, labels)
 
 
 def classes_of(true: tuple[Any, ...], predicted: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -59,6 +55,12 @@ def classes_of(true: tuple[Any, ...], predicted: tuple[Any, ...]) -> tuple[Any, 
                 f"{name} must hold class labels, got {listing(scores, 3)}; threshold_for_cost and "
                 "threshold_for_recall take scores"
             )
+    # A predicted label is a true one written otherwise, unless both are among the predictions.
+    others, known = list(set(true) - set(predicted)), set(true)
+    matches = [None if x in known else find(x, others) for x in predicted]
+    predicted = tuple(
+        x if at is None else others[at] for x, at in zip(predicted, matches, strict=True)
+    )
     if min(len(true), len(predicted)) > 1 and set(true).isdisjoint(predicted):
         raise ValueError(
             f"true and predicted have no label in common: {listing(true, 5)} and "

@@ -10,14 +10,11 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 import numpy as np
 
 from cfund._checks import Array, one_of, real
+from cfund._labels import find, recode
 from cfund._tables import Column, listing
 from cfund.bayes import _plots
-from cfund.bayes._classifiers.classes import (
-    classes_of,
-    positive_index,
-    require_one_spelling,
-    row_weights,
-)
+from cfund.bayes._arguments import distinct
+from cfund.bayes._classifiers.classes import class_labels, classes_of, positive_index, row_weights
 from cfund.bayes._classifiers.metrics import (
     ALIASES,
     LIKELIHOOD_RATIOS,
@@ -26,8 +23,8 @@ from cfund.bayes._classifiers.metrics import (
     mixed_quantile,
     share_quantile,
 )
-from cfund.bayes._counting import complete, recode, tally
-from cfund.bayes._model import distinct
+from cfund.bayes._counting import require_complete, tally
+from cfund.bayes._export import columns
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -113,17 +110,13 @@ class ConfusionMatrix:
         ConfusionMatrix or MulticlassMatrix
             The second, for three or more classes and no `positive`.
         """
-        columns = Column(true, "true"), Column(predicted, "predicted")
-        weights = row_weights(*columns, weights)
-        actual, guessed = map(complete, columns)
-        found = classes_of(actual.labels, guessed.labels)
+        both = Column(true, "true"), Column(predicted, "predicted")
+        weights = row_weights(*both, weights)
         if labels is None:
-            require_one_spelling(actual.labels, guessed.labels)
-        classes = found if labels is None else distinct(labels, "labels")
-        codes = [
-            column.codes if column.labels == classes else recode(column, classes, "labels")
-            for column in (actual, guessed)
-        ]
+            classes = classes_of(*(class_labels(column, positive).labels for column in both))
+        else:
+            classes = distinct(labels, "labels")
+        codes = [require_complete(column, recode(column, classes, "labels")) for column in both]
         counted = weights is None or bool((np.rint(weights) == weights).all())
         if positive is None and len(classes) > 2:
             counts = tally(codes, [len(classes)] * 2, weights, "the matrix")
@@ -270,6 +263,16 @@ class ConfusionMatrix:
 
     sensitivity, type_i_error, type_ii_error = recall, false_alarm, miss_rate
 
+    def to_dict(self, level: float = 0.95) -> dict[str, list[Any]]:
+        """Return the columns ``metric``, ``value``, ``low`` and ``high``; NaN where undefined."""
+        return columns(self._rows(level))
+
+    def _rows(self, level: float) -> Iterator[dict[str, Any]]:
+        for name in METRICS:
+            bounded = not math.isnan(value := self._value(name)) and self._counted
+            low, high = self.interval(name, level) if bounded else (math.nan, math.nan)
+            yield {"metric": name, "value": value, "low": low, "high": high}
+
     def plot(self, ax: Axes | None = None) -> Axes:
         """Draw the four cells."""
         cells = np.array([[self.tp, self.fn], [self.fp, self.tn]])
@@ -393,12 +396,19 @@ class MulticlassMatrix(Mapping[Any, ConfusionMatrix]):
             for label, value in values.items()
         }
 
+    def to_dict(self, level: float = 0.95) -> dict[str, list[Any]]:
+        """Return each class's `ConfusionMatrix.to_dict`, after a column ``label``."""
+        return columns(
+            {"label": label, **row} for label, matrix in self.items() for row in matrix._rows(level)
+        )
+
     def plot(self, ax: Axes | None = None) -> Axes:
         """Draw the counts."""
         return _plots.matrix(self.counts, self.labels, ax)
 
     def __getitem__(self, label: Any) -> ConfusionMatrix:
-        return self._classes[label]
+        index = None if label in self._classes else find(label, self.labels)
+        return self._classes[label if index is None else self.labels[index]]
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.labels)

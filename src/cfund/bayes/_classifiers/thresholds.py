@@ -9,9 +9,8 @@ import numpy as np
 
 from cfund._checks import Array, real
 from cfund._tables import Column
-from cfund.bayes._classifiers.classes import positive_index, row_weights
+from cfund.bayes._classifiers.classes import class_labels, positive_index, row_weights
 from cfund.bayes._classifiers.confusion import ConfusionMatrix, from_cells
-from cfund.bayes._counting import complete
 
 _ROUNDING = 1e-12  # Sums of weights that differ by less than this share count as equal.
 
@@ -33,6 +32,12 @@ class Threshold:
     value: float
     matrix: ConfusionMatrix
     cost: float | None = None
+
+    def to_dict(self) -> dict[str, list[Any]]:
+        """Return one row, with the cut, its cost, the four cells and the main metrics."""
+        names = ("tp", "fp", "fn", "tn", "recall", "specificity", "precision")
+        outcomes = {name: [getattr(self.matrix, name)] for name in names}
+        return {"value": [self.value], "cost": [self.cost], **outcomes}
 
 
 class _Cuts(NamedTuple):
@@ -108,7 +113,7 @@ def _cuts(true: Any, scores: Any, positive: Any, weights: Any) -> _Cuts:
     values = column.numbers()
     if count := np.count_nonzero(~np.isfinite(values)):
         raise ValueError(f"scores must be finite, but {count} are missing or infinite")
-    codes, classes = complete(labels)
+    codes, classes = class_labels(labels, positive)
     order = np.argsort(values)[::-1]
     values, is_positive = values[order], codes[order] == positive_index(positive, classes)
     mass = np.ones(len(values)) if weights is None else weights[order]

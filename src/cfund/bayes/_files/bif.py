@@ -1,26 +1,28 @@
-"""Reading and writing the Bayesian Interchange Format, as bnlearn, aGrUM and JavaBayes use it.
+"""Reading and writing the Bayesian Interchange Format, of bnlearn, aGrUM, pgmpy and JavaBayes.
 
     variable grass { type discrete [ 2 ] { wet, dry }; property anything; }
     probability ( grass | rain ) { (yes) 0.9, 0.1; default 0.1, 0.9; }
     probability ( "grass" "rain" ) { table 0.9 0.1 0.1 0.9; }
 
-Commas count as spaces. In a flat ``table`` the child varies slowest, and the last parent fastest.
+Commas count as spaces, except where the words would then not fit: pgmpy writes labels with spaces
+and no quotes. In a flat ``table`` the child varies slowest, and the last parent fastest.
 """
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice, product
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
 from cfund._checks import Array
 from cfund._tables import listing
 from cfund.bayes._errors import DefinitionError, LineError
+from cfund.bayes._files.labels import read_property, restore, spell
 from cfund.bayes._model import Model, Variable, check_parents, check_states
 
 # Nothing backtracks, and an unclosed comment takes the rest, so the time is linear in the size.
@@ -32,15 +34,14 @@ _TOKEN = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
+_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _PUNCTUATION = frozenset([*'{}()[];|"', ""])
-_BARE = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]*|[0-9][A-Za-z0-9_]*")
-# BIF knows only text. This property, which other programs skip, restores the labels' type.
-_LABEL_TYPE = "cfund_label_type"
-_CONVERTERS: dict[str, Callable[[str], Any]] = {
-    "int": int,
-    "float": float,
-    "bool": {"False": False, "True": True}.__getitem__,
-}
+_SYNTAX = frozenset(["{", "}", ";", '"', ""])  # Never part of a label without quotes.
+# What aGrUM reads, which is the least of any program: no quotes, and no word like a float's start.
+_KEYWORDS = "network|variable|probability|property|type|discrete|default|table"
+_NAME = re.compile(rf"(?!({_KEYWORDS})\Z)([A-Za-z_]|[0-9]+[A-DF-Za-df-z_])[A-Za-z0-9_.-]*")
+_STATE = re.compile(rf"-?[0-9]+|{_NAME.pattern}")
+_Span: TypeAlias = tuple[int, int]
 
 
 @dataclass
@@ -48,10 +49,11 @@ class _Block:
     """A ``probability`` block. Positions are indices of tokens."""
 
     position: int
-    parents: tuple[str, ...]
-    keys: list[tuple[str, ...]] = field(default_factory=list)  # The parents' states in each row.
-    spans: list[tuple[int, int]] = field(default_factory=list)  # Where each row's numbers are.
-    whole: dict[str, tuple[int, int]] = field(default_factory=dict)  # "table" and "default".
+    family: _Span  # Which words make a name is known once all the variables are declared.
+    parents: tuple[str, ...] = ()
+    keys: list[_Span] = field(default_factory=list)  # Where each row's parents' states are.
+    spans: list[_Span] = field(default_factory=list)  # Where each row's numbers are.
+    whole: dict[str, _Span] = field(default_factory=dict)  # "table" and "default".
     rows: list[int] = field(default_factory=list)  # Each row's index in the table.
 
 
@@ -68,7 +70,10 @@ class _Parser:
         self.declared: dict[str, int] = {}
         self.spellings: dict[str, dict[str, int]] = {}
         self.states: dict[str, tuple[Any, ...]] = {}
+        self.true_names: dict[str, str] = {}
+        self.unnamed: list[_Block] = []
         self.blocks: dict[str, _Block] = {}
+        self.spaced_names = False
 
     def network(self) -> Model:
         readers = {"network": self.header, "variable": self.variable, "probability": self.block}
@@ -77,78 +82,102 @@ class _Parser:
                 readers[self.expect(*readers)]()
         except DefinitionError as error:
             self.fail(error, self.at - 1)
-        for name, block in self.blocks.items():
-            for member in (name, *block.parents):
-                if member not in self.declared:
-                    self.fail(f"variable {member!r} is not declared", block.position)
+        for block in self.unnamed:
+            self.name_block(block)
         if not self.declared:
             self.fail("the file declares no variable")
         variables = [self.assemble(name) for name in self.declared]
         try:
             return Model(variables)
         except DefinitionError as error:
-            block = self.blocks[error.variable]
+            blocks = {self.true_names[name]: block for name, block in self.blocks.items()}
+            block = blocks.get(error.variable, self.unnamed[0])
             spans = dict(zip(block.rows, block.spans, strict=True))
             span = spans.get(-1 if error.row is None else error.row)
             self.fail(error, span[0] if span else block.position)
 
     def header(self) -> None:
-        while self.tokens[self.at] not in _PUNCTUATION:
-            self.at += 1
-        self.expect("{")
+        self.until("{")
         while self.expect("property", "}") != "}":
             self.property_words()
 
     def variable(self) -> None:
-        position, names = self.at, self.names("{")
+        position, span = self.at, self.until("{")
+        self.spaced_names |= (spaced := span[1] - position > 1)
+        names = self.phrases(span) if spaced else self.words(span)
         if len(names) != 1:
             self.fail(f"expected one variable's name, got {listing(names) or 'none'}", position)
         if (name := names[0]) in self.declared:
             self.fail(f"variable {name!r} is declared twice", position)
         states: tuple[str, ...] = ()
-        convert: Callable[[str], Any] = str
+        properties: dict[str, str] = {}
         while (word := self.expect("property", "}" if states else "type")) != "}":
             if word == "type":
                 states = self.discrete(name)
-            elif len(words := self.property_words()) == 2 and words[0] == _LABEL_TYPE:
-                convert = _CONVERTERS.get(words[1], str)
+            else:
+                properties |= read_property(self.property_words())
         self.declared[name] = position
         self.spellings[name] = {state: index for index, state in enumerate(states)}
         try:
-            self.states[name] = tuple(map(convert, states))
-        except (KeyError, ValueError):
-            self.fail(f"the states of {name!r} are not of its {_LABEL_TYPE}", position)
+            self.true_names[name], self.states[name] = restore(name, states, properties)
+        except ValueError as error:
+            self.fail(error, position)
 
     def discrete(self, name: str) -> tuple[str, ...]:
         self.expect("discrete")
         self.expect("[")
-        position, count = self.at, self.names("]")
+        position, count = self.at, self.words(self.until("]"))
         self.expect("{")
-        states = check_states(self.names("}"), name)
+        span = self.until("}")
+        states = self.words(span)
+        if count != (str(len(states)),) or not _PUNCTUATION.isdisjoint(self.tokens[slice(*span)]):
+            phrases = self.phrases(span)
+            states = phrases if len(phrases) > 1 or count == ("1",) else states
         if count != (str(len(states)),):
             message = f"{name!r} declares {' '.join(count)[:20]} states but lists {len(states)}"
             self.fail(f"{message}: {listing(states)}", position)
         self.at += self.tokens[self.at] == ";"
-        return states
+        return check_states(states, name)
+
+    def name_block(self, block: _Block) -> None:
+        """Find the child and the parents of a block, among the declared variables."""
+        start, stop = block.family
+        bar = next((at for at in range(start, stop) if self.tokens[at] == "|"), stop)
+        sides = [(start, bar), (bar + 1, stop)]
+        family = [name for side in sides for name in self.words(side)]
+        if self.spaced_names:
+            phrases = [name for side in sides for name in self.phrases(side)]
+            family = phrases if bar < stop or set(phrases) <= self.declared.keys() else family
+        elif bar < stop and bar != start + 1:
+            self.fail("expected one variable's name before '|'", start)
+        if not family:
+            self.fail("expected a variable's name", start)
+        if (name := family[0]) in self.blocks:
+            self.fail(f"{name!r} has two probability blocks", start)
+        for member in family:
+            if member not in self.declared:
+                self.fail(f"variable {member!r} is not declared", start)
+        try:
+            self.blocks[name], block.parents = block, check_parents(family[1:], name)
+        except DefinitionError as error:
+            self.fail(error, start)
 
     def block(self) -> None:
         self.expect("(")
-        position = self.at
-        child = self.names("|") if self.tokens[position + 1 : position + 2] == ["|"] else ()
-        if not (family := child + self.names(")")):
-            self.fail("expected a variable's name", position)
-        if (name := family[0]) in self.blocks:
-            self.fail(f"{name!r} has two probability blocks", position)
-        block = self.blocks[name] = _Block(position, check_parents(family[1:], name))
+        self.unnamed.append(block := _Block(self.at, self.until(")")))
         self.expect("{")
         while (word := self.expect("(", "table", "default", "property", "}")) != "}":
             if word == "(":
-                block.keys.append(self.names(")"))
-                block.spans.append(self.statement())
+                start, stop = self.statement()
+                if ")" not in (backwards := self.tokens[stop - 1 : start - 1 : -1]):
+                    self.unexpected("')'", stop)
+                numbers = stop - backwards.index(")")  # The last, since a label may hold one.
+                block.keys.append((start, numbers - 1))
+                block.spans.append((numbers, stop))
             elif word == "property":
                 self.property_words()
             elif word in block.whole:
-                self.fail(f"{name!r} has a second {word}", self.at - 1)
+                self.fail(f"this block has a second {word}", self.at - 1)
             else:
                 block.whole[word] = self.statement()
 
@@ -167,12 +196,17 @@ class _Parser:
             self.fail(f"{name!r} has both a table and rows", block.position)
         else:
             table = self.numbers([block.whole["table"]], rows * size, name).reshape(size, rows).T
-        return Variable(name, self.states[name], table.reshape(*shape, size), block.parents)
+        parents = [self.true_names[parent] for parent in block.parents]
+        return Variable(
+            self.true_names[name], self.states[name], table.reshape(*shape, size), parents
+        )
 
     def from_rows(self, name: str, block: _Block, rows: int, size: int) -> Array:
         axes = [self.spellings[parent] for parent in block.parents]
         seen: set[int] = set()
-        for key, (position, _) in zip(block.keys, block.spans, strict=True):
+        for span, (position, _) in zip(block.keys, block.spans, strict=True):
+            if len(key := self.words(span)) != len(axes):
+                key = self.phrases(span)
             row = 0
             try:
                 for state, axis in zip(key, axes, strict=True):
@@ -194,7 +228,7 @@ class _Parser:
         table[block.rows] = self.numbers(block.spans, size, name).reshape(-1, size)
         return table
 
-    def numbers(self, spans: list[tuple[int, int]], count: int, name: str) -> Array:
+    def numbers(self, spans: list[_Span], count: int, name: str) -> Array:
         """Return the numbers in `spans`, each of which must have `count`."""
         values: list[float] = []
         for start, stop in spans:
@@ -213,16 +247,43 @@ class _Parser:
         self.at += 1
         return token
 
-    def names(self, end: str) -> tuple[str, ...]:
-        """Read names up to and including `end`."""
-        names: list[str] = []
-        while (token := self.tokens[self.at + len(names)]) not in _PUNCTUATION:
-            names.append(token[1:-1] if token[0] == '"' else token)
-        self.at += len(names)
+    def until(self, end: str) -> _Span:
+        """Pass the next `end`, and return the span before it. A label may hold brackets."""
+        start, tokens = self.at, self.tokens
+        stop = at = start
+        while (token := tokens[at]) not in _SYNTAX:
+            stop = at if token == end else stop
+            at += 1
+            if token == end == "]":
+                break
+        self.at = stop if tokens[stop] == end else at
         self.expect(end)
-        return tuple(names)
+        return start, self.at - 1
 
-    def statement(self) -> tuple[int, int]:
+    def words(self, span: _Span) -> tuple[str, ...]:
+        """Return each token as a label."""
+        return tuple([t[1:-1] if t[0] == '"' else t for t in self.tokens[span[0] : span[1]]])
+
+    def phrases(self, span: _Span) -> tuple[str, ...]:
+        """Return the labels between commas, other than those inside brackets as in ``(0, 5]``."""
+        phrases: list[str] = []
+        depth = 0
+        for at, word in enumerate(self.words(span), span[0]):
+            gap = self.gaps[at]
+            if not phrases or (depth <= 0 and "," in gap):
+                phrases.append(word)
+            else:
+                phrases[-1] += gap + word
+            depth += (self.tokens[at] in ("(", "[")) - (self.tokens[at] in (")", "]"))
+        return tuple(phrases)
+
+    @cached_property
+    def gaps(self) -> list[str]:
+        """The spaces and commas before each token, which few files need."""
+        gaps = (self.text[found.start() : found.start(1)] for found in _TOKEN.finditer(self.text))
+        return [_COMMENT.sub("", gap) if "/" in gap else gap for gap in gaps]
+
+    def statement(self) -> _Span:
         """Pass the next semicolon, and return the span before it."""
         start = self.at
         try:
@@ -254,14 +315,14 @@ class _Parser:
 
 def format_model(model: Model) -> str:
     """Return `model` as BIF, with every digit of its probabilities."""
-    names = [_quoted(name) for name in model.names]
-    states = [[_quoted(str(state)) for state in states] for states in model.states]
+    advice = ". A path that ends in .bifxml keeps them as they are, as XMLBIF"
+    variables = spell(model, _NAME.fullmatch, _STATE.fullmatch, advice)
+    names, states = [v.name for v in variables], [v.states for v in variables]
     lines = ["network unknown {", "}"]
     for v, name in enumerate(names):
         lines.append(f"variable {name} {{")
         lines.append(f"  type discrete [ {model.sizes[v]} ] {{ {', '.join(states[v])} }};")
-        if (kind := _label_type(model.names[v], model.states[v])) != "str":
-            lines.append(f"  property {_LABEL_TYPE} {kind};")
+        lines += [f"  property {text};" for text in variables[v].properties]
         lines.append("}")
     for v, parents in enumerate(model.parents):
         given = ", ".join(names[u] for u in parents)
@@ -272,19 +333,3 @@ def format_model(model: Model) -> str:
             lines.append(f"  {start} {', '.join(map(repr, row))};")
         lines.append("}")
     return "\n".join(lines) + "\n"
-
-
-def _label_type(name: str, states: tuple[Any, ...]) -> str:
-    kinds = {type(s.item() if isinstance(s, np.generic) else s).__name__ for s in states}
-    if len(kinds) > 1 or not kinds <= {"str", *_CONVERTERS}:
-        raise ValueError(
-            f"BIF cannot hold the states of {name!r}, {listing(states)}: they must be all text, "
-            "all integers, all floats or all booleans"
-        )
-    return kinds.pop()
-
-
-def _quoted(label: str) -> str:
-    if re.search(r'["\r\n]', label):
-        raise ValueError(f"BIF cannot hold {label!r}, since it has a double quote or a line break")
-    return label if _BARE.fullmatch(label) else f'"{label}"'

@@ -19,7 +19,7 @@ _BLOCK = 1 << 20
 
 def read(path: str | os.PathLike[str], encoding: str | None, max_bytes: int) -> Model:
     """Return the network in a file. Every fault in it is a ValueError that names the file."""
-    suffix, zipped = _kind(path, _SUFFIXES)
+    suffix, zipped = _kind(path)
     try:
         with (gzip.open if zipped else open)(path, "rb") as file:
             # One read would reserve all of a generous limit, however small the file.
@@ -39,20 +39,21 @@ def read(path: str | os.PathLike[str], encoding: str | None, max_bytes: int) -> 
 
 
 def write(model: Model, path: str | os.PathLike[str]) -> None:
-    """Replace the file at `path` with `model` as BIF."""
-    zipped = _kind(path, (".bif",))[1]
-    data = bif.format_model(model).encode()
+    """Replace the file at `path` with `model`, as BIF or XMLBIF."""
+    suffix, zipped = _kind(path)
+    data = (bif.format_model if suffix == ".bif" else xmlbif.format_model)(model).encode()
     with atomic_write(path) as file:
         file.write(gzip.compress(data, mtime=0) if zipped else data)
 
 
-def _kind(path: str | os.PathLike[str], suffixes: tuple[str, ...]) -> tuple[str, bool]:
+def _kind(path: str | os.PathLike[str]) -> tuple[str, bool]:
     if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f"path must be a file's path, got {type(path).__name__}")
     name = Path(path).name.lower()
-    if (suffix := Path(name.removesuffix(".gz")).suffix) not in suffixes:
+    if (suffix := Path(name.removesuffix(".gz")).suffix) not in _SUFFIXES:
         raise ValueError(
-            f"path must end in {', '.join(suffixes)}, and then perhaps .gz; got {os.fspath(path)!r}"
+            f"path must end in {', '.join(_SUFFIXES)}, and then perhaps .gz; "
+            f"got {os.fspath(path)!r}"
         )
     return suffix, name.endswith(".gz")
 

@@ -1,14 +1,17 @@
-"""Reading XMLBIF 0.3, in whose tables the child varies fastest and the first parent slowest."""
+"""XMLBIF 0.3, in whose tables the child varies fastest and the first parent slowest."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
+from xml.etree import ElementTree
 from xml.parsers import expat
 
 import numpy as np
 
 from cfund.bayes._errors import DefinitionError, LineError
+from cfund.bayes._files.labels import read_property, restore, spell
 from cfund.bayes._model import Model, Variable, check_parents, check_states
 
 _MAX_DEPTH = 32
@@ -54,11 +57,39 @@ def parse(source: str | bytes) -> Model:
     for name, element in (definitions | declared).items():
         if name not in declared or name not in definitions:
             raise LineError(element.line, f"{name!r} needs both a <VARIABLE> and a <DEFINITION>")
-    states = {name: _states(name, element) for name, element in declared.items()}
+    labels = {name: _labels(name, element) for name, element in declared.items()}
     try:
-        return Model([_variable(name, definitions[name], states) for name in declared])
+        return Model([_variable(name, definitions[name], labels) for name in declared])
     except DefinitionError as error:
-        raise LineError(definitions[error.variable].line, error) from None
+        lines = {labels[name][0]: element.line for name, element in definitions.items()}
+        raise LineError(lines.get(error.variable, network.line), error) from None
+
+
+def format_model(model: Model) -> str:
+    """Return `model` as XMLBIF, with every digit of its probabilities."""
+
+    def add(parent: ElementTree.Element, tag: str, *texts: str) -> None:
+        for text in texts:
+            ElementTree.SubElement(parent, tag).text = text
+
+    variables = spell(model, _is_carried, _is_carried, "")
+    root = ElementTree.Element("BIF", VERSION="0.3")
+    add(network := ElementTree.SubElement(root, "NETWORK"), "NAME", "unknown")
+    for name, states, properties in variables:
+        add(element := ElementTree.SubElement(network, "VARIABLE", TYPE="nature"), "NAME", name)
+        add(element, "OUTCOME", *states)
+        add(element, "PROPERTY", *properties)
+    for variable, parents, table in zip(variables, model.parents, model.tables, strict=True):
+        add(element := ElementTree.SubElement(network, "DEFINITION"), "FOR", variable.name)
+        add(element, "GIVEN", *(variables[u].name for u in parents))
+        add(element, "TABLE", " ".join(map(repr, table.ravel().tolist())))
+    ElementTree.indent(root)
+    return f'<?xml version="1.0" encoding="UTF-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
+
+
+def _is_carried(text: str) -> bool:
+    """Return whether readers, which trim and squeeze white space, would get `text` back."""
+    return bool(text) and text.isprintable() and text == " ".join(text.split())
 
 
 def _named(network: _Element, tag: str, name_tag: str) -> dict[str, _Element]:
@@ -69,21 +100,27 @@ def _named(network: _Element, tag: str, name_tag: str) -> dict[str, _Element]:
     return found
 
 
-def _states(name: str, element: _Element) -> tuple[str, ...]:
+def _labels(name: str, element: _Element) -> tuple[str, tuple[Any, ...]]:
     if (kind := element.attributes.get("TYPE", "nature")).lower() not in ("nature", "chance"):
         raise LineError(element.line, f"{name!r} is a {kind} node; only chance nodes can be read")
+    properties: dict[str, str] = {}
+    for child in element.every("PROPERTY"):
+        properties |= read_property(child.text.split())
     try:
-        return check_states([outcome.text for outcome in element.every("OUTCOME")], name)
-    except DefinitionError as error:
+        states = check_states([outcome.text for outcome in element.every("OUTCOME")], name)
+        return restore(name, states, properties)
+    except ValueError as error:
         raise LineError(element.line, error) from None
 
 
-def _variable(name: str, definition: _Element, states: dict[str, tuple[str, ...]]) -> Variable:
+def _variable(
+    name: str, definition: _Element, labels: dict[str, tuple[str, tuple[Any, ...]]]
+) -> Variable:
     for given in definition.every("GIVEN"):
-        if given.text not in states:
+        if given.text not in labels:
             raise LineError(given.line, f"variable {given.text!r} is not declared")
     parents = check_parents([given.text for given in definition.every("GIVEN")], name)
-    shape = [len(states[member]) for member in (*parents, name)]
+    shape = [len(labels[member][1]) for member in (*parents, name)]
     table = definition.only("TABLE")
     try:
         values = np.array(table.text.replace(",", " ").split(), np.float64)
@@ -91,7 +128,7 @@ def _variable(name: str, definition: _Element, states: dict[str, tuple[str, ...]
         raise LineError(table.line, f"the table of {name!r}: {str(error)[:80]}") from None
     if len(values) != (count := math.prod(shape)):
         raise LineError(table.line, f"expected {count} numbers for {name!r}, got {len(values)}")
-    return Variable(name, states[name], values.reshape(shape), parents)
+    return Variable(*labels[name], values.reshape(shape), [labels[u][0] for u in parents])
 
 
 def _document(source: str | bytes) -> _Element:

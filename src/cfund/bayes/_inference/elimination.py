@@ -18,7 +18,7 @@ import numpy as np
 
 from cfund._checks import Array
 from cfund.bayes._inference.plan import Plan, Step, too_large
-from cfund.bayes._logspace import log, log_sum
+from cfund.bayes._logspace import log, log_sum, peak
 from cfund.bayes._model import log_floor
 
 _LOWEST_FLOOR = -650.0  # Floats lose precision below e to the -708.
@@ -42,17 +42,27 @@ class Outcome(NamedTuple):
 
 def sum_product(plan: Plan, factors: Factors, limit: int, *, retain: bool = False) -> Outcome:
     """Return the plan's results. `retain` is for plans that read a factor twice."""
-    _check_memory(plan, factors.rows, limit, logs=False, retain=retain)
-    with np.errstate(divide="ignore"):
-        outcome = _in_probabilities(plan, factors, retain)
-    return outcome or in_logs(plan, factors, limit, log_sum, retain=retain)
+    check_memory(plan, factors.rows, limit, retain=retain)
+    if (plain := _in_probabilities(plan, factors, retain)) is None:
+        return in_logs(plan, factors, limit, log_sum, retain=retain)
+    return Outcome({slot: log(result) for slot, result in plain[0].items()}, plain[1])
+
+
+def proportions(plan: Plan, factors: Factors, limit: int) -> tuple[list[Array], Array]:
+    """Return a two-pass plan's results, each up to a scale for each row, and the log of its sum."""
+    check_memory(plan, factors.rows, limit, retain=True)
+    if (plain := _in_probabilities(plan, factors, True)) is not None:
+        return list(plain[0].values()), plain[1]
+    logs, log_scale = in_logs(plan, factors, limit, log_sum, retain=True)
+    results = [logs[slot] for slot in plan.results]
+    return [np.exp(x - peak(x, tuple(range(x.ndim - 1)))) for x in results], log_scale
 
 
 def in_logs(
     plan: Plan, factors: Factors, limit: int, reduce: Callable[..., Array], *, retain: bool
 ) -> Outcome:
     """Run the plan on logarithms, with `reduce` (`log_sum` or ``np.max``) to remove a variable."""
-    _check_memory(plan, factors.rows, limit, logs=True, retain=retain)
+    check_memory(plan, factors.rows, limit, logs=True, retain=retain)
     logs = {slot: log(factors.load(slot)) for slot in range(plan.given)}
     fetch = logs.__getitem__ if retain else logs.pop
     for step in plan.steps:
@@ -66,31 +76,36 @@ def in_logs(
     return Outcome(logs, sum((logs[slot] for slot in plan.constants), np.zeros(1)))
 
 
-def _in_probabilities(plan: Plan, factors: Factors, retain: bool) -> Outcome | None:
-    """Run the plan on plain numbers, or return None if a product could underflow."""
+def _in_probabilities(
+    plan: Plan, factors: Factors, retain: bool
+) -> tuple[dict[int, Array], Array] | None:
+    """Return the results as plain numbers and their log scale, or None if one could underflow."""
     values: dict[int, Array] = {}
     floors = list(factors.floors)
     log_scale: Any = np.zeros(1)
     take = values.__getitem__ if retain else values.pop
 
     def fetch(slot: int) -> Array:
-        return factors.load(slot) if slot < plan.given else take(slot)
+        if slot < plan.given and slot not in values:
+            values[slot] = factors.load(slot)
+        return take(slot)
 
-    for step in plan.steps:
+    for number, step in enumerate(plan.steps):
         inputs = [fetch(slot) for slot in step.inputs]
         floor = sum([floors[slot] for slot in step.inputs])
         if floor < _LOWEST_FLOOR:
             # Dividing by the sum, rather than the maximum, keeps every later sum below 1.
             totals = [x.reshape(-1, x.shape[-1]).sum(0) for x in inputs]
             inputs = [x / np.where(t > 0, t, 1) for x, t in zip(inputs, totals, strict=True)]
-            log_scale = sum(map(np.log, totals), log_scale)
+            if number < plan.forward:
+                log_scale = sum(map(log, totals), log_scale)
             if (floor := sum(map(log_floor, inputs))) < _LOWEST_FLOOR:
                 return None
         values[step.output] = _contract(plan, step, inputs, factors.rows)
         floors.append(floor)
     for slot in plan.constants:
-        log_scale = log_scale + np.log(fetch(slot))
-    return Outcome({slot: np.log(values[slot]) for slot in plan.results}, log_scale)
+        log_scale = log_scale + log(fetch(slot))
+    return {slot: values[slot] for slot in plan.results}, log_scale
 
 
 def _contract(plan: Plan, step: Step, inputs: list[Array], rows: int) -> Array:
@@ -109,7 +124,8 @@ def _aligned(factor: Array, scope: Sequence[int], variables: Sequence[int]) -> A
     return factor.transpose(*axes, -1)[spread]
 
 
-def _check_memory(plan: Plan, rows: int, limit: int, *, logs: bool, retain: bool) -> None:
+def check_memory(plan: Plan, rows: int, limit: int, *, logs: bool = False, retain: bool) -> None:
+    """Raise if running the plan would take more than `limit` bytes."""
     # No plan needs 128 bytes for each entry that it visits, which spares most the exact count.
     if 128 * (plan.work + plan.given) * rows > limit:
         needed = plan.peak_bytes(logs=logs, retain=retain) * rows

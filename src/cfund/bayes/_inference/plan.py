@@ -6,9 +6,10 @@ A factor is an array with an axis for each variable of its *scope*. Factors are 
 
 from __future__ import annotations
 
+import copy
 import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from cfund.bayes._errors import QueryTooLargeError
@@ -78,25 +79,43 @@ class Plan:
         if keep:
             inputs = self._merge(buckets[last], entries[last])
             self.results.append(self._add(inputs, keep, deferred[last] + keep, entries[last]))
+        self.forward = len(self.steps)  # Any later steps pass back down.
+
+    def copy(self) -> Plan:
+        """Return a plan that can be added to without changing this one."""
+        plan = copy.copy(self)
+        plan.scopes, plan.steps, plan.results = self.scopes[:], self.steps[:], self.results[:]
+        return plan
 
     def add_marginals(self) -> None:
-        """Add the pass back down, with a result for each variable of `eliminates`, in order.
-
-        The *outside* of a factor is the sum of the product of everything that did not go into it.
-        """
-        outside: dict[int, int] = {}
-        forward = self.steps[:]
-        for step in reversed(forward):
-            above = [outside[step.output]] if step.output in outside else []
-            for slot in step.inputs:
-                others = [other for other in step.inputs if other != slot] + above
-                if slot >= self.given and others:
-                    variables = self._union(others)
-                    scope = tuple(v for v in variables if v in self.scopes[slot])
-                    outside[slot] = self._add(others, scope, variables, self._entries(variables))
+        """Add the pass back down, with a result for each variable of `eliminates`, in order."""
+        outside = self._pass_down()
         for v, step in self.eliminates.items():
             above = [outside[step.output]] if step.output in outside else []
             self.results.append(self._add([*step.inputs, *above], (v,), *step[2:]))
+
+    def add_posteriors(self, slots: Sequence[int]) -> None:
+        """Add the pass back down, with a result over the scope of each given factor in `slots`."""
+        outside = self._pass_down(set(slots))
+        for slot in slots:
+            scope, inputs = self.scopes[slot], [slot, outside[slot]] if slot in outside else [slot]
+            self.results.append(self._add(inputs, scope, scope, self._entries(scope)))
+
+    def _pass_down(self, also: Collection[int] = ()) -> dict[int, int]:
+        """Return the slot of the *outside* of each step's result, and of the given slots in `also`.
+
+        The outside of a factor is the sum of the product of everything that did not go into it.
+        """
+        outside: dict[int, int] = {}
+        for step in reversed(self.steps[: self.forward]):
+            above = [outside[step.output]] if step.output in outside else []
+            for slot in step.inputs:
+                others = [other for other in step.inputs if other != slot] + above
+                if (slot >= self.given or slot in also) and others:
+                    variables = self._union(others)
+                    scope = tuple(v for v in variables if v in self.scopes[slot])
+                    outside[slot] = self._add(others, scope, variables, self._entries(variables))
+        return outside
 
     @property
     def work(self) -> int:

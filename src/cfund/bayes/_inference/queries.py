@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -10,11 +12,12 @@ import numpy as np
 from cfund._checks import Array
 from cfund._tables import listing
 from cfund.bayes._errors import ImpossibleEvidenceError, QueryTooLargeError
-from cfund.bayes._inference.elimination import Factors, Outcome, in_logs, sum_product
+from cfund.bayes._inference.elimination import Factors, Outcome, check_memory, in_logs, sum_product
+from cfund.bayes._inference.evidence import read_evidence
 from cfund.bayes._inference.ordering import Scope, choose_order
 from cfund.bayes._inference.plan import Plan
-from cfund.bayes._logspace import log_sum
-from cfund.bayes._model import Model
+from cfund.bayes._logspace import log, log_sum
+from cfund.bayes._model import Model, log_floor
 
 _ALL = slice(None)
 _QUERY_COST = 100_000  # Table entries that take about as long as planning one more query.
@@ -31,50 +34,78 @@ class Situation:
         limit: int,
     ) -> None:
         self.model, self.limit = model, limit
-        self.observed, self.forced = (
-            model.assignment(evidence, "evidence"),
-            model.assignment(do, "do"),
-        )
+        self.observed, self.likelihoods = read_evidence(model, evidence)
+        self.forced = model.assignment(do, "do")
         self.known = model.certain | self.observed | self.forced
         self._contradictory = any(self.known[v] != state for v, state in self.observed.items())
+        # Factors stay at or below 1, so each likelihood's largest value is set aside.
+        self._largest = {v: weights.max() or 1.0 for v, weights in self.likelihoods.items()}
 
     def log_joint(self, targets: Scope) -> Array:
         """Return log P(targets, evidence), with an axis for each target."""
         hidden = tuple(v for v in targets if v not in self.known)
-        plan, factors = self._plan(targets, hidden, fuse=True)
-        outcome = sum_product(plan, factors, self.limit)
-        logs = outcome.logs[plan.results[0]][..., 0] if hidden else 0.0
         joint = np.full([self.model.sizes[v] for v in targets], -np.inf)
-        joint[self._index(targets)] = logs + self._log_scale(outcome)
+        joint[self._index(targets)] = self._run(*self._plan(targets, hidden, fuse=True))
         return joint
 
     def log_marginals(self) -> dict[int, Array]:
-        """Return log P(variable, evidence) for every variable."""
-        everything = range(len(self.model.names))
-        self.require_possible(log_evidence := self.log_joint(()))
-        try:
-            shared = self._marginals_in_two_passes()
-        except QueryTooLargeError:
-            shared = {}
-        marginals = {}
-        for v in everything:
-            if v in self.known:
-                marginals[v] = np.full(self.model.sizes[v], -np.inf)
-                marginals[v][self.known[v]] = log_evidence
-            elif v in shared:
-                marginals[v] = shared[v] - log_sum(shared[v], 0) + log_evidence
-            else:
-                marginals[v] = self.log_joint((v,))
-        return marginals
+        """Return log P(variable, evidence) for every variable.
 
-    def _marginals_in_two_passes(self) -> dict[int, Array]:
-        """Return unscaled log marginals, or none if separate queries, each pruned, cost less."""
-        plan, factors = self._plan(range(len(self.model.names)))
-        if plan.work > _QUERY_COST * len(plan.eliminates):
-            return {}
-        plan.add_marginals()
-        logs = sum_product(plan, factors, self.limit, retain=True).logs
-        return {v: logs[slot][:, 0] for v, slot in zip(plan.eliminates, plan.results, strict=True)}
+        Two passes over the whole network give them all, but a query for each, pruned to its
+        ancestors, may cost less. All the plans are checked before any of them runs.
+        """
+        hidden = [v for v in range(len(self.model.names)) if v not in self.known]
+        separate = None
+        with contextlib.suppress(QueryTooLargeError):
+            plan, factors = self._plan(hidden)
+            plan.add_marginals()
+            check_memory(plan, 1, self.limit, retain=True)
+            if (separate := self._plan_each(hidden, plan.work)) is None:
+                outcome = sum_product(plan, factors, self.limit, retain=True)
+                results = zip(plan.eliminates, plan.results, strict=True)
+                found = {v: outcome.logs[slot][:, 0] for v, slot in results}
+                return self._scaled(found, self._log_scale(outcome))
+        separate = separate or self._plan_each(hidden, math.inf) or {}
+        self.require_possible(log_evidence := float(self.log_joint(())))
+        return self._scaled({v: self._run(*query) for v, query in separate.items()}, log_evidence)
+
+    def _plan_each(
+        self, hidden: list[int], budget: float
+    ) -> dict[int, tuple[Plan, Factors]] | None:
+        """Return a query for each variable, or None if they cannot be done within `budget`."""
+        if (work := _QUERY_COST * len(hidden)) >= budget:
+            return None
+        queries = {}
+        # Those with the most ancestors come first, being the likeliest to end the search.
+        for v in sorted(hidden, key=lambda v: -len(self._relevant([v]))):
+            try:
+                plan, _ = queries[v] = self._plan((v,), (v,), fuse=True)
+                check_memory(plan, 1, self.limit, retain=False)
+            except QueryTooLargeError:
+                if budget == math.inf:
+                    raise
+                return None
+            if (work := work + plan.work) >= budget:
+                return None
+        return queries
+
+    def _scaled(self, found: dict[int, Array], log_evidence: float) -> dict[int, Array]:
+        """Return every variable's marginal, summing to the evidence, from the hidden ones'."""
+        self.require_possible(log_evidence)
+        return {
+            v: log_evidence
+            + (
+                found[v] - log_sum(found[v], 0)
+                if v in found
+                else log(np.eye(1, size, self.known[v])[0])
+            )
+            for v, size in enumerate(self.model.sizes)
+        }
+
+    def _run(self, plan: Plan, factors: Factors) -> Array:
+        outcome = sum_product(plan, factors, self.limit)
+        logs = outcome.logs[plan.results[0]][..., 0] if plan.results else 0.0
+        return np.asarray(logs + self._log_scale(outcome))
 
     def most_probable(self) -> dict[int, int]:
         """Return the joint maximum of all the variables."""
@@ -103,10 +134,13 @@ class Situation:
         """Raise unless the evidence has a probability above zero."""
         if np.max(log_joint) == -np.inf:
             names, states = self.model.names, self.model.states
-            observed = listing(f"{names[v]}={states[v][s]}" for v, s in self.observed.items())
+            seen = [f"{names[v]}={states[v][s]}" for v, s in self.observed.items()]
+            for v, weights in self.likelihoods.items():
+                allowed = ", ".join(str(states[v][s]) for s in np.flatnonzero(weights))
+                seen.append(f"{names[v]} in {{{allowed}}}")
             under = " under this intervention" if self.forced else ""
             raise ImpossibleEvidenceError(
-                f"the evidence is impossible: {observed} has probability 0{under}"
+                f"the evidence is impossible: {listing(seen)} has probability 0{under}"
             )
 
     def _trace_back(
@@ -134,10 +168,14 @@ class Situation:
         Any other table sums to 1. An intervention removes its variable's table.
         """
         model, known = self.model, self.known
-        variables = model.ancestors([*wanted, *self.observed], self.forced)
+        given = [
+            (model.families[v], model.tables[v], model.floors[v]) for v in self._relevant(wanted)
+        ]
+        for v, weights in self.likelihoods.items():
+            given.append(((v,), scaled := weights / self._largest[v], log_floor(scaled)))
         scopes, tables = [], []
-        for v in variables:
-            scope, table = model.families[v], model.tables[v][..., None]
+        for scope, whole, _ in given:
+            table = whole[..., None]
             if not known.keys().isdisjoint(scope):
                 scope, table = (
                     tuple([u for u in scope if u not in known]),
@@ -146,10 +184,14 @@ class Situation:
             scopes.append(scope)
             tables.append(table)
         plan = Plan(scopes, model.sizes, choose_order(scopes, model.sizes, keep), keep, fuse=fuse)
-        return plan, Factors(tables.__getitem__, [model.floors[v] for v in variables])
+        return plan, Factors(tables.__getitem__, [floor for _, _, floor in given])
+
+    def _relevant(self, wanted: Iterable[int]) -> list[int]:
+        return self.model.ancestors([*wanted, *self.observed, *self.likelihoods], self.forced)
 
     def _index(self, scope: Scope) -> tuple[int | slice, ...]:
         return tuple([self.known.get(v, _ALL) for v in scope])
 
     def _log_scale(self, outcome: Outcome) -> float:
-        return -np.inf if self._contradictory else float(outcome.log_scale[0])
+        set_aside = sum(map(math.log, self._largest.values()))
+        return -np.inf if self._contradictory else float(outcome.log_scale[0]) + set_aside

@@ -12,15 +12,18 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from cfund._checks import Array
-from cfund.bayes._inference.elimination import Factors, sum_product
+from cfund.bayes._counting import cell_indices
+from cfund.bayes._inference.elimination import Factors, check_memory, proportions, sum_product
 from cfund.bayes._inference.ordering import Order, Scope, choose_order
 from cfund.bayes._inference.plan import Plan
 from cfund.bayes._model import Model
+
+_Indices: TypeAlias = list[Array | None]
 
 _BLOCK_BYTES = 1 << 26
 _BLOCK_ROWS = (64, 8192)  # Enough for long inner loops, and few enough for the cache.
@@ -31,68 +34,155 @@ _MAX_CASES = 1024  # For each row, on average.
 
 
 class _Source(NamedTuple):
-    """A table with the axes of `scope`, then one that `observed` index together."""
+    """A factor with the axes of `scope`, then one that the `observed` variables index together."""
 
-    table: Array
+    variable: int | None  # Whose table it is; None for the states that a row allows.
     scope: Scope
     observed: Scope
-    floor: float
+    padded: bool = False  # It ends with ones, which a missing cell's -1 wraps around to.
 
 
-def log_posteriors(
-    model: Model, target: int, columns: dict[int, Array], rows: int, limit: int
+class _Group(NamedTuple):
+    """Rows that share a plan."""
+
+    rows: Array
+    columns: dict[int, Array]
+    sources: list[_Source]
+    plan: Plan
+    enumerated: list[int]
+    cases: Array  # How many each row has.
+
+
+def log_joints(
+    model: Model, keep: Scope, columns: dict[int, Array], rows: int, limit: int
 ) -> Array:
-    """Return log P(target, row) as (states, rows), up to a finite constant for each row.
+    """Return log P(keep, row), with an axis for the one variable in `keep`, if any, and the rows.
 
-    `columns` holds each observed variable's states, with -1 where missing.
+    With a variable to keep, it is up to a finite constant for each row. `columns` holds each
+    observed variable's states, with -1 where missing.
     """
+    result = np.empty([*(model.sizes[v] for v in keep), rows])
+    for group in _groups(model, keep, columns, np.arange(rows)):
+        result[..., group.rows] = _log_joints(model, group, limit)
+    return result
+
+
+class Expectation:
+    """The expected counts of incomplete rows, planned once for any tables of the same structure."""
+
+    def __init__(self, model: Model, columns: dict[int, Array], weights: Array, limit: int) -> None:
+        self._weights, self._limit = weights, limit
+        self._groups = []
+        for group in _groups(model, (), columns, np.arange(len(weights))):
+            both_ways = group.plan.copy()
+            both_ways.add_posteriors([i for i, s in enumerate(group.sources) if _is_hidden(s)])
+            check_memory(both_ways, 1, limit, retain=True)
+            self._groups.append((group, both_ways))
+
+    def __call__(self, model: Model) -> list[Array]:
+        """Return the expected count of each cell of each table.
+
+        Cells that are missing along with all their descendants may be left out: their expected
+        counts follow the table itself, and so would only slow its change.
+        """
+        counts = [np.zeros(table.shape) for table in model.tables]
+        for group, plan in self._groups:
+            self._add(counts, model, group, plan)
+        return counts
+
+    def _add(self, counts: list[Array], model: Model, group: _Group, plan: Plan) -> None:
+        weights, tables = self._weights[group.rows], [_table(model, s) for s in group.sources]
+        sums = [np.zeros(table.shape) for table in tables]
+        # A row's cases may fall in several blocks, so their total is needed beforehand.
+        logs = _log_joints(model, group, self._limit) if group.enumerated else None
+        for owners, indices in _blocks(model, group, _block_rows(plan, self._limit, retain=True)):
+            factors = _factors(model, group, tables, indices, len(owners))
+            results, log_scale = proportions(plan, factors, self._limit)
+            shares, posteriors = weights[owners], iter(results)
+            if logs is not None:
+                shares = shares * np.exp(log_scale - logs[owners])
+            for source, total, index in zip(group.sources, sums, indices, strict=True):
+                if source.variable is not None:
+                    posterior = next(posteriors) if source.scope else np.ones(1)
+                    _accumulate(total, posterior, shares, index)
+        for source, total in zip(group.sources, sums, strict=True):
+            if source.variable is not None:
+                laid_out = counts[source.variable].transpose(_axes(model, source))
+                cells = laid_out.size // math.prod(total.shape[:-1])
+                laid_out += total[..., :cells].reshape(laid_out.shape)
+
+
+def _is_hidden(source: _Source) -> bool:
+    return source.variable is not None and bool(source.scope)
+
+
+def _accumulate(total: Array, posterior: Array, shares: Array, index: Array | None) -> None:
+    """Spread each row's share over its slice of `total`, in proportion to its `posterior`."""
+    posterior = posterior.reshape(-1, posterior.shape[-1])
+    sums = posterior.sum(0)
+    scales = shares / np.where(sums > 0, sums, 1)
+    flat, slices = total.reshape(len(posterior), -1), total.shape[-1]
+    if index is None:
+        flat[:, 0] += np.broadcast_to(posterior, (len(flat), len(scales))) @ scales
+    else:
+        cells = index % slices + np.arange(0, total.size, slices)[:, None]
+        flat += np.bincount(cells.ravel(), (posterior * scales).ravel(), total.size).reshape(
+            flat.shape
+        )
+
+
+def _groups(model: Model, keep: Scope, columns: dict[int, Array], rows: Array) -> Iterator[_Group]:
+    """Yield one plan for all the `rows`, or one for each set that lacks the same cells."""
     columns = {v: codes for v, codes in columns.items() if codes.max() >= 0}
-    variables = model.ancestors([target, *columns])
-    columns |= {v: np.zeros(rows, np.int8) for v in model.certain if v != target}
+    variables = model.ancestors([*keep, *columns])
+    columns |= {v: np.zeros(len(rows), np.int8) for v in model.certain if v not in keep}
     partial = {v for v, codes in columns.items() if codes.min() < 0}
     # A missing leaf needs no axis: its table, summed over its states, is a slice of ones.
     leaves = partial.difference(*[model.parents[v] for v in variables])
     sliced = (columns.keys() - partial) | leaves
-    variables = _informative(model, variables, sliced, target)
+    if keep:
+        variables = _informative(model, variables, sliced, *keep)
     gaps = {v: columns[v] < 0 for v in variables if v in partial and v not in leaves}
-    order, enumerated, cases = _choose_enumerated(model, variables, sliced, target, gaps, rows)
+    order, enumerated, cases = _choose_enumerated(model, variables, sliced, keep, gaps, len(rows))
     if gaps and (order.hopeless or order.work * cases.mean() > _PLANNING_COST * len(variables)):
-        typical = sliced | {v for v, gap in gaps.items() if not gap[rows // 2]}
-        alone = choose_order(_scopes(model, variables, typical), model.sizes, (target,)).work
+        typical = sliced | {v for v, gap in gaps.items() if not gap[len(rows) // 2]}
+        alone = choose_order(_scopes(model, variables, typical), model.sizes, keep).work
         if order.hopeless or order.work * cases.mean() > 2 * alone:
-            return _by_pattern(model, target, columns, limit)
+            for members in _by_pattern(columns):
+                alike = {v: codes[members] for v, codes in columns.items()}
+                yield from _groups(model, keep, alike, rows[members])
+            return
     sliced.update(enumerated)
-
     sources = [_family_source(model, v, sliced, v in leaves) for v in variables]
-    for v in gaps.keys() - sliced:
-        size = model.sizes[v]
-        sources.append(_Source(np.c_[np.eye(size), np.ones(size)], (v,), (v,), 0.0))
-    plan = Plan([s.scope for s in sources], model.sizes, order, (target,), int(cases.sum()))
+    sources += [_Source(None, (v,), (v,), True) for v in gaps.keys() - sliced]
+    plan = Plan([s.scope for s in sources], model.sizes, order, keep, int(cases.sum()))
     used = {v: columns[v] for source in sources for v in source.observed}
-
-    result = np.full((model.sizes[target], rows), -np.inf)
-    for owners, block in _blocks(model, used, enumerated, cases, _block_rows(plan, limit)):
-        outcome = sum_product(plan, _factors(model, sources, block, len(owners)), limit)
-        logs = outcome.logs[plan.results[0]] + outcome.log_scale
-        span = result[:, owners[0] : owners[-1] + 1]
-        if enumerated:
-            starts = np.flatnonzero(np.diff(owners, prepend=-1))
-            np.logaddexp(span, np.logaddexp.reduceat(logs, starts, axis=1), out=span)
-        else:
-            span[:] = logs
-    return result
+    yield _Group(rows, used, sources, plan, enumerated, cases)
 
 
-def _by_pattern(model: Model, target: int, columns: dict[int, Array], limit: int) -> Array:
-    """Return `log_posteriors`, with a plan for each set of rows that lack the same cells."""
+def _by_pattern(columns: dict[int, Array]) -> Iterator[Array]:
+    """Yield each set of rows that lack the same cells."""
     groups: dict[bytes, list[int]] = {}
     patterns = np.packbits([codes < 0 for codes in columns.values()], axis=0).T
     for row, pattern in enumerate(patterns):
         groups.setdefault(pattern.tobytes(), []).append(row)
-    result = np.empty((model.sizes[target], len(patterns)))
-    for rows in map(np.array, groups.values()):
-        group = {v: codes[rows] for v, codes in columns.items()}
-        result[:, rows] = log_posteriors(model, target, group, len(rows), limit)
+    return map(np.array, groups.values())
+
+
+def _log_joints(model: Model, group: _Group, limit: int) -> Array:
+    plan = group.plan
+    kept = [model.sizes[v] for slot in plan.results for v in plan.scopes[slot]]
+    result = np.full((*kept, len(group.rows)), -np.inf)
+    tables = [_table(model, source) for source in group.sources]
+    for owners, indices in _blocks(model, group, _block_rows(plan, limit, retain=False)):
+        outcome = sum_product(plan, _factors(model, group, tables, indices, len(owners)), limit)
+        logs = outcome.log_scale + (outcome.logs[plan.results[0]] if kept else 0)
+        span = result[..., owners[0] : owners[-1] + 1]
+        if group.enumerated:
+            starts = np.flatnonzero(np.diff(owners, prepend=-1))
+            np.logaddexp(span, np.logaddexp.reduceat(logs, starts, axis=-1), out=span)
+        else:
+            span[:] = logs
     return result
 
 
@@ -121,7 +211,7 @@ def _choose_enumerated(
     model: Model,
     variables: list[int],
     sliced: set[int],
-    target: int,
+    keep: Scope,
     gaps: dict[int, Array],
     rows: int,
 ) -> tuple[Order, list[int], Array]:
@@ -136,7 +226,7 @@ def _choose_enumerated(
     cases = np.ones(rows, np.int64)
     while True:
         scopes = _scopes(model, variables, sliced.union(enumerated))
-        order = choose_order(scopes, sizes, (target,), cases.sum())
+        order = choose_order(scopes, sizes, keep, cases.sum())
         cliques = [(v, *others) for v, others in order.cliques.items()]
         entries, before = list(order.entries), len(enumerated)
         while growth and not order.hopeless:
@@ -161,52 +251,66 @@ def _choose_enumerated(
 
 
 def _family_source(model: Model, v: int, sliced: set[int], padded: bool) -> _Source:
-    table, family = model.tables[v], model.families[v]
+    family = model.families[v]
     scope = tuple(u for u in family if u not in sliced)
     observed = tuple(u for u in family if u in sliced)
-    if padded:
-        # With the variable's own axis outermost, a missing cell's -1 wraps around to the ones.
-        table = np.concatenate([table, np.ones((*table.shape[:-1], 1))], axis=-1)
-        observed = (v, *observed[:-1])
-    table = table.transpose([family.index(u) for u in scope + observed])
-    table = np.ascontiguousarray(table.reshape(*table.shape[: len(scope)], -1))
-    return _Source(table, scope, observed, model.floors[v])
+    # With the variable's own axis outermost, its missing cells index from the end.
+    return _Source(v, scope, (v, *observed[:-1]) if padded else observed, padded)
 
 
-def _factors(model: Model, sources: list[_Source], block: dict[int, Array], rows: int) -> Factors:
+def _axes(model: Model, source: _Source) -> list[int]:
+    """Return the axes of a variable's table, in the order that `source` has them."""
+    assert source.variable is not None
+    return [model.families[source.variable].index(u) for u in source.scope + source.observed]
+
+
+def _table(model: Model, source: _Source) -> Array:
+    if source.variable is None:
+        table = np.eye(model.sizes[source.scope[0]])
+    else:
+        table = model.tables[source.variable].transpose(_axes(model, source))
+    if source.padded:
+        axis = len(source.scope)
+        table = np.concatenate([table, np.ones_like(table.take([0], axis))], axis)
+    return np.ascontiguousarray(table.reshape(*table.shape[: len(source.scope)], -1))
+
+
+def _factors(
+    model: Model, group: _Group, tables: list[Array], indices: _Indices, rows: int
+) -> Factors:
     def load(slot: int) -> Array:
-        table, _, observed, _ = sources[slot]
-        if not observed:
-            return table
-        index = block[observed[0]].astype(np.intp)
-        for v in observed[1:]:
-            index *= model.sizes[v]
-            index += block[v]
-        return table.take(index, axis=-1)
+        index = indices[slot]
+        return tables[slot] if index is None else tables[slot].take(index, axis=-1)
 
-    return Factors(load, [source.floor for source in sources], rows)
+    floors = [0.0 if s.variable is None else model.floors[s.variable] for s in group.sources]
+    return Factors(load, floors, rows)
 
 
-def _block_rows(plan: Plan, limit: int) -> int:
+def _block_rows(plan: Plan, limit: int, *, retain: bool) -> int:
     fewest, most = _BLOCK_ROWS
-    wanted = max(fewest, min(most, math.ceil(_STEP_ENTRIES * len(plan.steps) / plan.work)))
-    return max(1, min(wanted, min(limit, _BLOCK_BYTES) // plan.peak_bytes(logs=True, retain=False)))
+    wanted = math.ceil(_STEP_ENTRIES * len(plan.steps) / plan.work) if plan.steps else most
+    room = min(limit, _BLOCK_BYTES) // max(plan.peak_bytes(logs=True, retain=retain), 1)
+    return max(1, min(max(fewest, wanted), most, room))
 
 
-def _blocks(
-    model: Model, columns: dict[int, Array], enumerated: list[int], cases: Array, size: int
-) -> Iterator[tuple[Array, dict[int, Array]]]:
-    """Yield blocks of `size` cases: the row of each, and its states."""
-    ends = cases.cumsum()
+def _blocks(model: Model, group: _Group, size: int) -> Iterator[tuple[Array, _Indices]]:
+    """Yield blocks of `size` cases: the row of each, and the slice that it takes of each source."""
+    ends = group.cases.cumsum()
     for start in range(0, total := int(ends[-1]), size):
         owners = numbers = np.arange(start, min(start + size, total))
-        if not enumerated:
-            yield owners, {v: codes[start : start + size] for v, codes in columns.items()}
-            continue
-        owners = ends.searchsorted(numbers, side="right")
-        block = {v: codes.take(owners) for v, codes in columns.items()}
-        digits = ends[owners] - 1 - numbers  # A case's number in its row spells the missing states.
-        for v in enumerated:
-            lacking = np.flatnonzero(block[v] < 0)
-            digits[lacking], block[v][lacking] = np.divmod(digits[lacking], model.sizes[v])
-        yield owners, block
+        if group.enumerated:
+            owners = ends.searchsorted(numbers, side="right")
+            block = {v: codes.take(owners) for v, codes in group.columns.items()}
+            digits = ends[owners] - 1 - numbers  # A case's number in its row spells its states.
+            for v in group.enumerated:
+                lacking = np.flatnonzero(block[v] < 0)
+                digits[lacking], block[v][lacking] = np.divmod(digits[lacking], model.sizes[v])
+        else:
+            block = {v: codes[start : start + size] for v, codes in group.columns.items()}
+        yield (
+            owners,
+            [
+                cell_indices(block, model.sizes, s.observed) if s.observed else None
+                for s in group.sources
+            ],
+        )

@@ -1,72 +1,131 @@
-"""Estimating a network's tables from rows, with a Dirichlet prior on each row of each table."""
+"""Estimating a network's tables: by counting, or by expectation-maximisation where cells lack."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from cfund._checks import Array, one_of
-from cfund._tables import Table
-from cfund.bayes._counting import recode, table_column, tally
-from cfund.bayes._model import Variable, check_parents, check_states
+from cfund._checks import Array
+from cfund.bayes._inference.ordering import Scope
+from cfund.bayes._inference.rows import Expectation
+from cfund.bayes._learning.cases import Cases
+from cfund.bayes._model import Model, Variable
+
+PRIOR_ROWS = 4.0  # What the default prior is worth, for a whole table.
+_TOLERANCE = 1e-8  # EM ends when a step gains less log likelihood than this for each row.
+_MOST_ITERATIONS = 1000
 
 
-def parent_lists(structure: Any) -> dict[str, tuple[str, ...]]:
-    """Return every variable's parents, from such a mapping, (parent, child) pairs or a DiGraph."""
-    structure = getattr(structure, "pred", structure)
-    if not isinstance(structure, Mapping):
-        if isinstance(structure, str) or not np.iterable(structure):
-            raise TypeError(f"parents must be a mapping or a list of edges, got {structure!r}")
-        edges, structure = structure, {}
-        for edge in edges:
-            if (
-                not isinstance(edge, (tuple, list))
-                or [isinstance(n, str) for n in edge] != [True] * 2
-            ):
-                raise TypeError(f"parents must hold (parent, child) pairs of names, got {edge!r}")
-            structure.setdefault(edge[0], [])
-            structure.setdefault(edge[1], []).append(edge[0])
-    parents = {name: check_parents(given, name) for name, given in structure.items()}
-    roots = {root: () for given in parents.values() for root in given if root not in parents}
-    return roots | parents
+class Counts(NamedTuple):
+    """All that a network's tables are estimated from."""
+
+    cells: Sequence[Array | float]  # For each table: the rows so far, and any prior that was given.
+    default_prior: bool
+
+    def plus(self, more: Sequence[Array]) -> Counts:
+        """Return the counts after more rows."""
+        return self._replace(cells=[a + b for a, b in zip(self.cells, more, strict=True)])
+
+    def tables(self, names: Sequence[str]) -> list[Array]:
+        """Return each table's posterior mean."""
+        tables = []
+        for name, cells in zip(names, self.cells, strict=True):
+            counts = (
+                with_default_prior(np.asarray(cells)) if self.default_prior else np.asarray(cells)
+            )
+            if not (totals := counts.sum(-1, keepdims=True)).all():
+                raise ValueError(
+                    f"{(totals == 0).sum()} of the {totals.size} rows of the table of {name!r} "
+                    "have no data, so they cannot be estimated; pass a pseudocount above 0"
+                )
+            tables.append(counts / totals)
+        return tables
 
 
-def count_families(
-    table: Any,
-    parents: Mapping[str, Sequence[str]],
-    states: Mapping[str, Sequence[Any]],
-    weights: Any,
-    missing: str,
-) -> list[Variable]:
-    """Return variables whose tables hold counts. Those not in `states` take the labels found."""
-    one_of(missing, "missing", ("raise", "drop"))
-    rows = Table(table)
-    row_weights = rows.weights(weights)
-    labels: dict[str, tuple[Any, ...]] = {}
-    codes: dict[str, Array] = {}
-    for name in parents:
-        categories = table_column(rows[name], missing)
-        labels[name] = check_states(
-            states.get(name, rows[name].declared or categories.labels), name
-        )
-        codes[name] = recode(categories, labels[name], f"variable {name!r}")
-    counted = []
-    for name, given in parents.items():
-        family = [*given, name]
-        shape = [len(labels[member]) for member in family]
-        counts = tally([codes[m] for m in family], shape, row_weights, f"the table of {name!r}")
-        counted.append(Variable(name, labels[name], counts, given))
-    return counted
+def with_default_prior(counts: Array) -> Array:
+    """Add `PRIOR_ROWS`, split evenly over the parents' states and as the variable is over its own.
+
+    So a rare state stays rare, even under parents' states that no row has.
+    """
+    rows = counts.reshape(-1, counts.shape[-1])
+    overall = rows.sum(0) + 1 / rows.shape[1]
+    smoothed: Array = counts + PRIOR_ROWS / len(rows) * overall / overall.sum()
+    return smoothed
 
 
-def posterior_mean(counted: Variable, counts: Array) -> Variable:
-    """Return the variable with the table that `counts`, the prior's included, estimate."""
-    totals = counts.sum(-1, keepdims=True)
-    if not totals.all():
-        raise ValueError(
-            f"{(totals == 0).sum()} of the {totals.size} rows of the table of {counted.name!r} "
-            "have no data, so they cannot be estimated; pass a pseudocount above 0"
-        )
-    return Variable(counted.name, counted.states, counts / totals, counted.parents)
+def estimate(cases: Cases, families: Sequence[Scope], counts: Counts) -> Model:
+    """Return the network whose tables `counts` estimate. A family is parents, then their child."""
+    names = cases.names
+    return Model(
+        [
+            Variable(names[v], cases.states[v], table, [names[u] for u in families[v][:-1]])
+            for v, table in enumerate(counts.tables(names))
+        ]
+    )
+
+
+def observed_counts(cases: Cases, families: Sequence[Scope], prior: Counts) -> Counts:
+    """Return `prior` plus the rows that are complete for each table."""
+    return prior.plus([cases.tally(family) for family in families])
+
+
+def expected_counts(
+    cases: Cases, families: Sequence[Scope], prior: Counts, rng: np.random.Generator, limit: int
+) -> Counts:
+    """Return `prior` plus all the rows, each spread over the states that its gaps could have."""
+    incomplete = cases.incomplete()
+    settled = observed_counts(cases.where(~incomplete), families, prior)
+    if cases.weights is not None:
+        incomplete &= cases.weights > 0
+    if not incomplete.any():
+        return settled
+    model = _first_guess(cases, families, prior, rng)
+    columns, weights = _distinct_rows(cases.where(incomplete))
+    expect = Expectation(model, columns, weights, limit)
+    for _ in range(_MOST_ITERATIONS):
+        counts = settled.plus(expect(model))
+        tables = counts.tables(cases.names)
+        if sum(map(_movement, counts.cells, model.tables, tables)) <= _TOLERANCE * weights.sum():
+            return counts
+        model = model.with_tables(tables)
+    warnings.warn(
+        f"EM was still moving after {_MOST_ITERATIONS} iterations, so the rows say little about "
+        "some of the tables",
+        stacklevel=4,
+    )
+    return counts
+
+
+def _movement(counts: Array | float, before: Array, after: Array) -> float:
+    """Return about what a change to a table adds to the log likelihood of its `counts`."""
+    return float(
+        2 * (np.sum(counts, -1) * np.square(np.sqrt(after) - np.sqrt(before)).sum(-1)).sum()
+    )
+
+
+def _first_guess(
+    cases: Cases, families: Sequence[Scope], prior: Counts, rng: np.random.Generator
+) -> Model:
+    """Return tables from the complete cells; at random where a family has none, to break ties."""
+    guesses = []
+    for family, known in zip(families, prior.cells, strict=True):
+        counts = cases.tally(family)
+        if not counts.any():
+            counts = rng.gamma(4, size=counts.shape) * with_default_prior(cases.tally(family[-1:]))
+            counts /= counts.sum(-1, keepdims=True)
+            guesses.append(counts * PRIOR_ROWS + known * bool(np.ndim(known)))
+        else:
+            guesses.append(with_default_prior(counts + known))
+    return estimate(cases, families, Counts(guesses, default_prior=False))
+
+
+def _distinct_rows(cases: Cases) -> tuple[dict[int, Array], Array]:
+    """Return the columns with each row once, and the rows' weights."""
+    cells = np.column_stack(cases.codes)
+    keys = cells.view(np.dtype((np.void, cells.itemsize * cells.shape[1]))).ravel()
+    _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
+    columns = {v: codes[first] for v, codes in enumerate(cases.codes)}
+    return columns, np.bincount(inverse, cases.weights).astype(np.float64)
