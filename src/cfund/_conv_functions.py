@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, cast
 
-from cfund._checks import Array, as_array, compute_dtype
+import numpy as np
+
+from cfund._checks import FLOAT32, Array, as_array, compute_dtype
 from cfund._convolution import Filter, Padding, PerAxis, conv_options
 from cfund._core.tracer import Value, apply, operand
 from cfund._ops.conv import Conv
@@ -81,7 +83,7 @@ def conv(
         method=method,
     )
     _check_bias(bias, len(w))
-    return cast(Array, apply(Conv(options), x, w, bias))
+    return apply(Conv(options), x, w, bias)  # type: ignore[no-any-return]
 
 
 def conv_backward(
@@ -184,7 +186,7 @@ def conv_transpose(
         transposed=True,
     )
     _check_bias(bias, w.shape[1] * options.groups)
-    return cast(Array, apply(Conv(options), x, w, bias))
+    return apply(Conv(options), x, w, bias)  # type: ignore[no-any-return]
 
 
 def conv_transpose_backward(
@@ -235,13 +237,14 @@ def _gradients(dy: ArrayLike, x: ArrayLike, w: ArrayLike, **options: Any) -> Gra
 
 def _operands(x: Value, w: Value, name: str, other: Value) -> tuple[Value, Value, Value]:
     """Return `x`, `w` and a third array, or None, in the dtype that they compute in."""
-    x, w = operand(x, "x"), operand(w, "w")
+    if type(x) is not np.ndarray or type(w) is not np.ndarray:
+        x, w = operand(x, "x"), operand(w, "w")
     if not 3 <= w.ndim <= 5:
         raise ValueError(
             f"w must have two channel axes and one to three kernel axes, got shape {w.shape}"
         )
     if other is None:
-        dtype = compute_dtype(x=x, w=w)
+        dtype = FLOAT32 if x.dtype is FLOAT32 is w.dtype else compute_dtype(x=x, w=w)
     else:
         other = operand(other, name)
         dtype = compute_dtype(x=x, w=w, **{name: other})

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from operator import is_not
 from typing import Any, ClassVar, Self, TypeAlias, TypeVar, dataclass_transform
 
+import numpy as np
+
 from cfund._cfund_core import retain, seal
 from cfund._checks import Array
 from cfund._core.axes import Axes, Window
@@ -35,7 +37,7 @@ class Op:
         cls.fields += tuple(name for name, kind in own.items() if "ClassVar" not in kind)
 
     def __init__(self, *values: Any, **named: Any) -> None:
-        self.__dict__.update(zip(self.fields, values, strict=False), **named)
+        self.__dict__.update(zip(self.fields, values), **named)  # noqa: B905
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"{type(self).__name__} is frozen")
@@ -79,6 +81,10 @@ class Op:
         """Describe an axis whose role is `WINDOWED`."""
         raise NotImplementedError
 
+    def bind(self, *constants: Any, **_: Any) -> Callable[[Array], Any]:
+        """Return `run` as a function of its first operand, with what the others allow done now."""
+        return (lambda x: self.run(x, *constants)) if constants else self.run
+
     def written_back(self, x: Any, y: Any) -> Any:
         """Return `x` as it is once its view, the output, has been overwritten with `y`."""
         raise ValueError("assignment destination is read-only")
@@ -94,11 +100,7 @@ class Op:
 
 def kept(operand: Any) -> Any:
     """Return an operand in a form that nobody can change."""
-    return retain(operand) if hasattr(operand, "strides") and operand.ndim else _number(operand)
-
-
-def _number(operand: Any) -> Any:
-    return operand[()] if hasattr(operand, "strides") else operand
+    return retain(operand) if isinstance(operand, np.ndarray) else operand
 
 
 class Memo:

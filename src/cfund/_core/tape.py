@@ -53,14 +53,9 @@ class Patch(NamedTuple):
         return bool(arrays[0].min(initial=0) < 0 or len(np.unique(arrays[0])) < arrays[0].size)
 
 
-class Entry(NamedTuple):
-    """One operation on the tape."""
-
-    op: Op
-    saved: Any
-    needs: Sequence[bool]
-    inputs: Sequence[Node]
-    outputs: Any  # A node and its dtype, or a list of such pairs.
+# An operation, what it saved, its needs, its operands' nodes, and its output's node and dtype (or a
+# list of such pairs).
+Entry: TypeAlias = tuple[Op, Any, Sequence[bool], Sequence[Node], Any]
 
 
 class Tape(Interpreter):
@@ -93,13 +88,15 @@ class Tape(Interpreter):
             return self._constant(op, y)
         y, saved = op.record(needs, *values)
         if type(y) is tuple:
-            outputs: Any = [(self.new_node(), getattr(part, "dtype", None)) for part in y]
-            result: Any = tuple(map(self._variable, y, outputs))
-        else:
-            outputs = self.new_node(), y.dtype
-            result = self._variable(y, outputs)
-        self.entries.append(Entry(op, saved, needs, nodes, outputs))
-        return result
+            outputs = [(self.new_node(), getattr(part, "dtype", None)) for part in y]
+            self.entries.append((op, saved, needs, nodes, outputs))
+            pairs = zip(y, outputs, strict=True)
+            return tuple(Tracer(self, x, node) if is_float(x) else x for x, (node, _) in pairs)
+        if y.dtype.kind != "f":
+            return y
+        node = self.new_node()
+        self.entries.append((op, saved, needs, nodes, (node, y.dtype)))
+        return Tracer(self, y, node)
 
     def _constant(self, op: Op, y: Any) -> Value:
         # Floats stay tracers, since a value with a gradient may yet be written into them.
@@ -107,12 +104,9 @@ class Tape(Interpreter):
             return y
         return Tracer(self, y if op.is_view else seal(y), None)
 
-    def _variable(self, y: Any, output: tuple[int, object]) -> Value:
-        return Tracer(self, y, output[0]) if is_float(y) else y
-
     def used(self) -> set[Node]:
         """Return the nodes that some operation has taken."""
-        return {node for entry in self.entries for node in entry.inputs}
+        return {node for _, _, _, inputs, _ in self.entries for node in inputs}
 
     def gradients(self, nodes: Sequence[Node], seeds: Sequence[Array | None]) -> dict[int, Array]:
         """Return the gradients of the variables, by node, from the `seeds` of some `nodes`."""
@@ -120,7 +114,7 @@ class Tape(Interpreter):
         private: set[int] = set()  # The nodes whose gradient nothing else refers to.
 
         def accumulate(nodes: Sequence[Node], parts: Sequence[Any]) -> None:
-            for node, part in zip(nodes, parts, strict=False):
+            for node, part in zip(nodes, parts):  # noqa: B905
                 if node is None or part is None:
                     continue
                 total = found.get(node)

@@ -32,6 +32,11 @@ class Activate(Unary):
         """Whether the output alone gives the slope, so that the input need not be kept."""
         return self.kernel[0] in _SETTLED_BY_OUTPUT and self.kernel[1] >= 0
 
+    @functools.cached_property
+    def after_sum(self) -> Op:
+        """The operation that adds two arrays first."""
+        return AddActivate(self.replace())
+
     def run(self, x: Array) -> Array:
         return _layers.activate(floats(x), self.kernel)
 

@@ -60,8 +60,12 @@ class Conv(Op):
     def run(self, x: Array, *weights: Any) -> Array:
         return self._filter(weights).forward(floats(x, weights[0].dtype), self.channels_last)
 
+    def bind(self, *weights: Any) -> Callable[[Array], Array]:
+        forward, dtype, layout = self._filter(weights).forward, weights[0].dtype, self.channels_last
+        return lambda x: forward(floats(x, dtype), layout)
+
     def record(self, needs: Needs, x: Array, *weights: Any) -> tuple[Array, Any]:
-        product = self._filter(weights if self.memo else tuple(map(kept, weights)))
+        product = self._filter(tuple(map(kept, weights)) if self.memo is None else weights)
         x = floats(x, weights[0].dtype)
         if needs[1] or needs[2]:  # Otherwise the gradient reads only its shape and layout.
             x = retain(x)
@@ -76,11 +80,7 @@ class Conv(Op):
         return gradients
 
     def axes(self, shape: Shape, weight: Shape, *others: Shape) -> Axes:
-        options, kernel = self.options, weight[2:]
-        steps = {*kernel, *options.stride, *[extra + 1 for extra in options.output_padding]}
-        is_pointwise = steps == {1} and not any(map(any, options.pads(kernel, kernel)))
-        roles: dict[int, Role] = dict.fromkeys(range(-len(kernel), 0), WINDOWED)
-        return [keeping(len(shape), ({} if is_pointwise else roles) | {-1 - len(kernel): MIXED})]
+        return _axes(self.options, len(shape), weight[2:])
 
     def window(self, axis: int, shape: Shape, weight: Shape, *others: Shape) -> Window:
         return self._window(axis - len(shape), weight[2:])
@@ -88,6 +88,14 @@ class Conv(Op):
     @functools.cached_property
     def _window(self) -> Callable[[int, Shape], Window]:
         return functools.cache(functools.partial(_window, self.replace()))
+
+
+@functools.lru_cache(maxsize=256)
+def _axes(options: ConvOptions, ndim: int, kernel: Shape) -> Axes:
+    steps = {*kernel, *options.stride, *[extra + 1 for extra in options.output_padding]}
+    is_pointwise = steps == {1} and not any(map(any, options.pads(kernel, kernel)))
+    roles: dict[int, Role] = dict.fromkeys(range(-len(kernel), 0), WINDOWED)
+    return [keeping(ndim, ({} if is_pointwise else roles) | {-1 - len(kernel): MIXED})]
 
 
 def _window(op: Conv, axis: int, kernel: Shape) -> Window:
@@ -126,34 +134,41 @@ class Linear(Conv):
     for_sequences: ClassVar[bool] = False
 
     def run(self, x: Array, *weights: Any) -> Array:
-        x = floats(x, weights[0].dtype)
-        if x.ndim == 2 and x.shape[1] == weights[0].shape[1]:
-            return self._filter(weights).forward(x)
-        y = self._filter(weights).forward(_rows(x, weights[0]))
-        return y.reshape(*x.shape[:-1], y.shape[1])
+        return self.bind(*weights)(x)
+
+    def bind(self, *weights: Any) -> Callable[[Array], Array]:
+        forward, dtype = self._filter(weights).forward, weights[0].dtype
+        outputs, inputs = weights[0].shape
+
+        def run(x: Array) -> Array:
+            x = floats(x, dtype)
+            if x.ndim == 2 and x.shape[1] == inputs:
+                return forward(x)
+            return forward(_rows(x, inputs)).reshape(*x.shape[:-1], outputs)
+
+        return run
 
     def record(self, needs: Needs, x: Array, *weights: Any) -> tuple[Array, Any]:
+        outputs, inputs = weights[0].shape
+        if type(x) is np.ndarray and x.ndim == 2 and x.shape[1] == inputs:
+            return Conv.record(self, needs, x, *weights)
         x = floats(x, weights[0].dtype)
-        rows = _rows(x, weights[0])
-        if rows is x:
-            return super().record(needs, x, *weights)
-        y, saved = super().record(
-            needs, rows if np.may_share_memory(rows, x) else seal(rows), *weights
-        )
-        return y.reshape(*x.shape[:-1], y.shape[1]), saved
+        rows = _rows(x, inputs)
+        rows = rows if np.may_share_memory(rows, x) else seal(rows)
+        y, saved = Conv.record(self, needs, rows, *weights)
+        return y.reshape(*x.shape[:-1], outputs), saved
 
     def vjp(self, dy: Array, saved: Any, needs: Needs) -> Gradients:
         if dy.ndim == 2:
-            return super().vjp(dy, saved, needs)
-        dx, *others = super().vjp(dy.reshape(-1, dy.shape[-1]), saved, needs)
+            return Conv.vjp(self, dy, saved, needs)
+        dx, *others = Conv.vjp(self, dy.reshape(-1, dy.shape[-1]), saved, needs)
         return None if dx is None else dx.reshape(*dy.shape[:-1], dx.shape[1]), *others
 
     def axes(self, shape: Shape, *others: Shape) -> Axes:
         return [keeping(len(shape), {-1: MIXED})]
 
 
-def _rows(x: Array, weight: Array) -> Array:
-    inputs = weight.shape[1]
+def _rows(x: Array, inputs: int) -> Array:
     if x.ndim == 0 or x.shape[-1] != inputs:
         raise ValueError(f"x must have shape (..., {inputs}), got {x.shape}")
     return x if x.ndim == 2 else x.reshape(-1, inputs)

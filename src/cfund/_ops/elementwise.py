@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -101,8 +102,17 @@ _BOUNDED = {"add", "subtract", "multiply", "positive", "negative", "absolute", "
 _BOUNDED |= {"cos", "tanh", "maximum", "minimum", "clip", "where"}
 
 
-def _reads(slope: Callable[..., Any]) -> tuple[str, ...]:
-    return slope.__code__.co_varnames[1 : slope.__code__.co_argcount]
+@functools.cache
+def _wanted(
+    name: str, needs: tuple[bool, ...]
+) -> tuple[list[tuple[int, Any, list[int]]], set[int]]:
+    """Return each wanted slope's operand, rule and places in (y, a, b, c); and all places."""
+    rules = []
+    for i, slope in enumerate(SLOPES[name]):
+        if slope and needs[i]:
+            readings = slope.__code__.co_varnames[1 : slope.__code__.co_argcount]
+            rules.append((i, slope, list(map("yabc".index, readings))))
+    return rules, {place for _, _, places in rules for place in places}
 
 
 def summed_to(shape: Shape, gradient: Array) -> Array:
@@ -134,20 +144,17 @@ class Elementwise(Op):
                 f"{what} is not supported on an array inside this model, since its gradient would "
                 "be lost. Write it with np.where and arithmetic, or as a module with its own vjp"
             )
-        y = seal(y)
-        slopes = [slope if need else None for slope, need in zip(SLOPES[name], needs, strict=True)]
-        values = dict(zip("yabc", (y, *operands), strict=False))
-        read = {name: kept(values[name]) for name in {n for s in slopes if s for n in _reads(s)}}
-        forms = [slope and (x.shape, x.dtype) for slope, x in zip(slopes, operands, strict=True)]
-        return y, (slopes, read, forms)
+        rules, read = _wanted(name, tuple(needs))
+        values = (y := seal(y), *operands)
+        forms = [(operands[i].shape, operands[i].dtype) for i, _, _ in rules]
+        return y, (rules, {place: kept(values[place]) for place in read}, forms)
 
     def vjp(self, dy: Array, saved: Any, needs: Needs) -> Gradients:
-        slopes, read, forms = saved
-        return [
-            slope
-            and summed_to(form[0], np.asarray(slope(dy, *map(read.get, _reads(slope))), form[1]))
-            for slope, form in zip(slopes, forms, strict=True)
-        ]
+        rules, values, forms = saved
+        gradients: list[Array | None] = [None] * len(needs)
+        for (i, slope, places), (shape, dtype) in zip(rules, forms, strict=True):
+            gradients[i] = summed_to(shape, np.asarray(slope(dy, *map(values.get, places)), dtype))
+        return gradients
 
     def axes(self, *shapes: Shape) -> Axes:
         return broadcasting(*shapes)

@@ -36,7 +36,7 @@ class BatchNorm(Op):
     """Normalises each channel of ``x, lengths, weight, bias, mean, variance, batches``.
 
     The last three are the running statistics, or None. With `updates`, their new values are
-    further outputs. `lengths` count cells of axis 2.
+    further outputs. `lengths` count cells of axis 2. The arrays after those must be sealed.
     """
 
     for_sequences: ClassVar[bool] = True
@@ -58,14 +58,18 @@ class BatchNorm(Op):
     def _measuring(self) -> Op:
         return self.replace(measures=True, updates=self.tracks)
 
-    def _start(
-        self, x: Array, lengths: Array | None, weight: Any, bias: Any, running: tuple[Any, ...]
-    ) -> tuple[_layers.BatchNormalization, int]:
-        """Set up one call, and count the values of a channel if it measures them."""
+    def _checked(self, x: Array) -> Array:
+        x = floats(x, self.dtype)
         if x.ndim not in self.ranks or x.shape[1] != self.channels:
             shapes = " or ".join(map(_LAYOUTS.__getitem__, self.ranks))
             shapes = shapes.replace("C", str(self.channels))
             raise ValueError(f"x must have shape {shapes}, got {x.shape}")
+        return x
+
+    def _start(
+        self, x: Array, lengths: Array | None, weight: Any, bias: Any, running: tuple[Any, ...]
+    ) -> tuple[_layers.BatchNormalization, int]:
+        """Set up one call, and count the values of a channel if it measures them."""
         mean = variance = None
         count = 0
         if self.measures:
@@ -88,30 +92,34 @@ class BatchNorm(Op):
             return (y, *running) if self.updates else y
         batches = running[2].item() + 1
         share = 1 / batches if self.momentum is None else self.momentum
-        measured = call.mean, call.variance * (count / (count - 1))
+        unbiased = share * count / (count - 1)
+        gains = np.array(((1 - share, 0, share, 0), (0, 1 - share, 0, unbiased)))
+        statistics = np.array((running[0], running[1], call.mean, call.variance))  # In float64.
         try:
             with np.errstate(over="raise", invalid="ignore"):
-                mean, variance = (
-                    (np.multiply(old, 1 - share, dtype=FLOAT64) + share * new).astype(self.dtype)
-                    for old, new in zip(running, measured, strict=False)
-                )
+                both = seal(gains.dot(statistics).astype(self.dtype))
         except FloatingPointError:
             raise NonFiniteError(
-                f"channel {np.nanargmax(measured[1])} of a BatchNorm has a variance too large for "
-                f"{self.dtype}, perhaps from a value that stands for missing data"
+                f"channel {np.nanargmax(call.variance)} of a BatchNorm has too large a variance "
+                f"for {self.dtype}, perhaps from a value that stands for missing data"
             ) from None
-        return y, seal(mean), seal(variance), np.array(batches, np.int64)
+        return y, both[0], both[1], seal(np.array(batches, np.int64))
 
     def run(self, x: Array, lengths: Any, weight: Any, bias: Any, *running: Any) -> Any:
-        call, count = self._start(floats(x, self.dtype), lengths, weight, bias, running)
+        call, count = self._start(self._checked(x), lengths, weight, bias, running)
         y = call.forward()
         return self._outputs(y, call, count, running) if self.updates else y
+
+    def bind(self, lengths: Any, weight: Any, bias: Any, *running: Any) -> Callable[[Array], Any]:
+        if self.measures:
+            return super().bind(lengths, weight, bias, *running)
+        options: Any = weight, bias, self.eps, *_doubled(*running[:2]), None, self.relu
+        return lambda x: _layers.BatchNormalization(self._checked(x), *options).forward()
 
     def record(
         self, needs: Needs, x: Array, lengths: Any, weight: Any, bias: Any, *running: Any
     ) -> tuple[Any, Any]:
-        x = retain(floats(x, self.dtype))
-        call, count = self._start(x, lengths, kept(weight), kept(bias), running)
+        call, count = self._start(retain(self._checked(x)), lengths, weight, bias, running)
         return self._outputs(seal(call.forward()), call, count, running), call
 
     def vjp(self, dy: Any, saved: _layers.BatchNormalization, needs: Needs) -> Gradients:

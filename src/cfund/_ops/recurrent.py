@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
@@ -44,7 +45,7 @@ class Recurrent(Op):
     keys: tuple[int, ...] = ()  # Each stands for the mask that follows one layer.
     truncate: int = 0  # The gradient is cut after so many steps, unless 0.
 
-    @property
+    @functools.cached_property
     def states(self) -> int:
         """The number of arrays in a state."""
         return 2 if self.cell == "lstm" else 1
@@ -113,6 +114,11 @@ class Recurrent(Op):
     def run(self, x: Array, lengths: Array | None, *rest: Any) -> tuple[Array, ...]:
         if self.keys:  # Only a recorded pass stops between layers.
             return self.record((), x, lengths, *rest)[0]
+        if lengths is None and not (self.last_only or self.keep_cells):
+            count = self.states  # C checks the usual arguments faster.
+            stack = self.packed(rest[count:])
+            if output := stack.try_infer(x, rest[:2] if count > 1 else rest[0]):
+                return (output[0], *output[1]) if count > 1 else output
         stack, x, state, _ = self._start(x, rest)
         y, last, cells = stack.infer(x, state, lengths, not self.last_only, self.keep_cells)
         return self._outputs(y, last if self.states > 1 else (last,), cells)

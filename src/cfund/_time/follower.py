@@ -73,6 +73,10 @@ class Follower(Interpreter):
         self.evidence = 0  # How many layers for sequences have worked along this time axis.
         self.rivals: list[Follower] = [self]  # All that follow the input, each from another axis.
 
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self.rivals = []  # Or a cycle would keep the call's arrays until the collector runs.
+        super().__exit__(kind, error, traceback)
+
     def apply(self, op: Op, operands: Sequence[Any]) -> Value:
         call = call_of(self, op, operands)
         if not call.timed:

@@ -7,15 +7,17 @@ tail, and an output that still has one looks ahead.
 
 from __future__ import annotations
 
-from collections import Counter
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from cfund._cfund_core import retain
 from cfund._checks import Array
 from cfund._core.axes import Indexed, Reduced, Scanned, Shape, Sliding, Window
+from cfund._core.op import Op
 from cfund._core.tracer import Tracer, Value, apply, raw
+from cfund._core.trees import leaves, map_leaves
+from cfund._ops.elementwise import Detach
 from cfund._ops.indexing import ALL, along
 from cfund._ops.joining import Concatenate
 from cfund._time.follower import Call, Follower, output_extents
@@ -34,13 +36,49 @@ class Carry:
         self.lengths: Array | int = 0  # Each record's steps so far, in a padded batch.
         self.states: dict[object, Any] = {}  # By layer, kind of operation and use.
 
+    def outline(self) -> list[Any]:
+        """Return all that decides which operations the next chunk will need, but for its shape."""
+        states = [
+            s._replace(given=s.given > 0) if type(s) is Buffer else s for s in self.states.values()
+        ]
+        return [getattr(leaf, "shape", leaf) for leaf in leaves(states)]
+
+    def counts(self) -> list[int]:
+        """Return the counts of steps, which grow with each chunk."""
+        return [self.steps, *[s.given for s in self.states.values() if type(s) is Buffer]]
+
+    def advance(self, counts: Sequence[int], arrays: Iterable[Array]) -> None:
+        """Add to the `counts`, and replace the arrays, for chunks that were run elsewhere."""
+        more, unused = iter(counts), iter(arrays)
+        self.steps += next(more)
+        states, self.states = self.states, {}
+        for key, state in states.items():
+            state = map_leaves(lambda x: next(unused) if hasattr(x, "shape") else x, state)
+            is_buffer = type(state) is Buffer
+            self.states[key] = (
+                state._replace(given=state.given + next(more)) if is_buffer else state
+            )
+
 
 class Buffer(NamedTuple):
     """What an operation along time keeps."""
 
     pasts: tuple[Array, ...] = ()  # Of each timed operand, the last settled steps, as needed.
     given: int = 0  # The steps of output that it has settled.
+    phase: int = 0  # Where its next output lies, from the last settled step of its input.
     origin: int = 0  # For a slice, the step that it began at.
+
+
+class _Past(Op):
+    """A copy of some steps, to keep. No gradient passes from one chunk to another."""
+
+    differentiable: ClassVar[bool] = False
+    axis: int
+    start: int
+    stop: int
+
+    def run(self, x: Array) -> Array:
+        return x[along(self.axis, slice(self.start, self.stop))].copy(order="K")
 
 
 class _Sequence:
@@ -62,10 +100,11 @@ class _Sequence:
         item = slice(start - self.first, None if stop is None else max(stop - self.first, 0), step)
         return self.value[along(self.axis, item)]
 
-    def past(self, start: int) -> Array:
-        """Return a copy of the settled steps from `start` on."""
-        item = slice(max(start - self.first, 0), self.settled - self.first)
-        return raw(self.value)[along(self.axis, item)].copy(order="K")  # type: ignore[no-any-return]
+    def past(self, start: int) -> Value:
+        """Return the settled steps from `start` on."""
+        return apply(
+            _Past(self.axis, max(start - self.first, 0), self.settled - self.first), self.value
+        )
 
 
 class Streaming(Follower):
@@ -77,14 +116,13 @@ class Streaming(Follower):
         super().__init__(context, axis, batch)
         self.carry = carry
         self.states: dict[object, Any] = {}
-        self._uses: Counter[object] = Counter()
+        self._uses: dict[object, int] = {}
 
     def _recall(self, call: Call) -> tuple[object, Any]:
         """Return the key of this use of an operation, and its state (None at first)."""
         kind = self.context.module, type(call.op)
-        key = kind, self._uses[kind]
-        self._uses[kind] += 1
-        return key, self.carry.states.get(key)
+        use = self._uses[kind] = self._uses.get(kind, 0) + 1
+        return (kind, use), self.carry.states.get((kind, use))
 
     def _sequence(self, call: Call, operand: int, past: Array | None) -> _Sequence:
         x, steps = call.values[operand], call.timed[operand]
@@ -186,7 +224,10 @@ class Streaming(Follower):
                 raise self._changed("batch", state[0], x.shape)
             call.values[2 : 2 + role.states] = state[1:]
         outputs = self.scan(call, steps, role, Steps(None, latest=WHOLE))
-        self.states[key] = batch, *[retain(raw(part)) for part in outputs[1 : 1 + role.states]]
+        self.states[key] = (
+            batch,
+            *[apply(Detach(), part.value) for part in outputs[1 : 1 + role.states]],
+        )
         return outputs
 
     def joined(self, call: Call) -> Value:
@@ -219,8 +260,8 @@ class Streaming(Follower):
         if (state.given and whole.start != state.origin) or (new and new.start < x.first):
             raise self.refusal("take a slice whose start moves along the time axis")
         settled = len(range(whole.start, min(whole.stop, x.settled), whole.step))
-        past = x.past(whole.start + settled * whole.step)
-        self.states[key] = Buffer((past,), settled, whole.start)
+        following = whole.start + settled * whole.step
+        self.states[key] = Buffer((x.past(following),), settled, following - x.settled, whole.start)
         sliced = before.at(before.axis, before.batch)
         if records:
             sliced.lengths = np.array(list(map(len, records)), np.intp)
@@ -256,7 +297,10 @@ class Streaming(Follower):
         else:
             y = self._no_steps(call, sliding, x.axis)
         if x.settled:
-            self.states[key] = Buffer((x.past(first_input(settled)),), settled)
+            phase = (
+                settled - x.settled * stride if sliding.spreads else settled * stride - x.settled
+            )
+            self.states[key] = Buffer((x.past(first_input(settled)),), settled, phase)
         if steps.lengths is not None:
             steps.lengths = output_extents(window.size, steps.lengths)
         return self._given(y, steps, given, settled)

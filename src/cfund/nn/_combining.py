@@ -9,7 +9,7 @@ import numpy as np
 
 from cfund._core.tracer import apply, operand
 from cfund._ops import joining
-from cfund._ops.activations import Activate, AddActivate
+from cfund._ops.activations import Activate
 from cfund._ops.elementwise import elementwise
 from cfund.nn._layers.base import Layer
 from cfund.nn._module import Module
@@ -66,11 +66,14 @@ def add(a: Any, b: Any, activation: Module | None = None) -> Any:
     if not (activation is None or isinstance(activation, Module)):
         raise TypeError(f"activation must be a layer, such as nn.ReLU(), got {activation!r}")
     a, b = operand(a, "a"), operand(b, "b")
-    pairs = zip(a.shape[::-1], b.shape[::-1], strict=False)
-    if a.shape != b.shape and not all(1 in sizes or sizes[0] == sizes[1] for sizes in pairs):
-        raise ValueError(f"a and b must have shapes that broadcast, got {a.shape} and {b.shape}")
+    if a.shape != b.shape:
+        pairs = zip(a.shape[::-1], b.shape[::-1], strict=False)
+        if not all(1 in sizes or sizes[0] == sizes[1] for sizes in pairs):
+            raise ValueError(
+                f"a and b must have shapes that broadcast, got {a.shape} and {b.shape}"
+            )
     op = activation._bound().op if isinstance(activation, Layer) and activation._is_kernel else None
     if type(op) is Activate:
-        return apply(AddActivate(op), a, b)
+        return apply(op.after_sum, a, b)
     total = elementwise(np.add, a, b)
     return total if activation is None else activation(total)

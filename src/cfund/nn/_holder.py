@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -33,19 +33,23 @@ class Holdings:
         self.computed: dict[str, Callable[[Any], Value]] = {}  # From parameters, at each use.
         self.remembered: set[str] = set()  # The attributes that a `forward` has put floats in.
         self.is_frozen = False
+        self.stamp = object()  # A new one after every change, for what others keep of it.
         self.plan: Any = None  # What follows from the options, until one changes.
         self.bound: Any = None  # What follows from the arrays too.
+        self.kernel: Any = None  # The layer as a function of its input.
         self.fusions: dict[Any, Any] = {}  # Plans for runs of layers, which check themselves.
 
-    def store(self, name: str, sealed: Array) -> None:
-        """Replace an array that is there already, with one of its shape and dtype."""
+    def store(self, sealed: Iterable[tuple[str, Array]]) -> None:
+        """Replace some arrays, by name, with others of the same shapes and dtypes."""
         with CHANGING:
-            self.arrays[name], self.bound = sealed, None
+            self.arrays.update(sealed)
+            self.bound, self.kernel, self.stamp = None, None, object()
 
     def forget(self) -> None:
         """Drop what was worked out from the attributes, after one has changed."""
         with CHANGING:
-            self.plan, self.bound, self.fusions = None, None, {}
+            self.plan, self.fusions = None, {}
+            self.bound, self.kernel, self.stamp = None, None, object()
 
     def __getstate__(self) -> dict[str, Any]:
         arrays = {name: _Pickled.of(array) for name, array in self.arrays.items()}
@@ -80,6 +84,7 @@ class Holder:
     """The part of `Module` that sorts its attributes into parameters, buffers and children."""
 
     _is_kernel: ClassVar[bool] = False  # Whether it is a built-in layer of one operation.
+    _is_built_in: ClassVar[bool] = False  # Whether it runs no code but cfund's own.
     _cfund: Holdings
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -171,7 +176,7 @@ def _keep(module: Holder, name: str, array: Array) -> None:
     held, old = module._cfund, module._cfund.arrays.get(name)
     # What is not trained takes a copy, or it would hold back the parameter that it came from.
     may_tie = array.flags.c_contiguous and not (held.is_frozen or name in held.buffers)
-    held.store(name, retain(array) if may_tie else seal(array.copy()))
+    held.store([(name, retain(array) if may_tie else seal(array.copy()))])
     vars(module).pop(name, None)
     if old is None or (old.shape, old.dtype) != (array.shape, array.dtype):
         held.forget()

@@ -24,13 +24,13 @@ _PROVIDED: set[object] = set()
 
 
 def provided(method: _Method) -> _Method:
-    """Mark a method as the engine's own, so that a subclass's can be told from it."""
+    """Mark a method as cfund's own. Such a `forward` depends on nothing but its module."""
     _PROVIDED.add(method)
     return method
 
 
-def is_provided(method: object) -> bool:
-    """Tell whether a method has been marked as the engine's own."""
+def _is_provided(method: object) -> bool:
+    """Tell whether a method has been marked as cfund's own."""
     return method in _PROVIDED
 
 
@@ -79,9 +79,10 @@ class Module(Holder):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        if not is_provided(cls.__call__):  # `vjp` would pass it by.
+        if not _is_provided(cls.__call__):  # `vjp` would pass it by.
             raise TypeError(f"{cls.__name__} must define forward, not __call__")
-        cls._has_own_vjp = not is_provided(cls.vjp)
+        cls._has_own_vjp = not _is_provided(cls.vjp)
+        cls._is_built_in = _is_provided(cls.forward) and not cls._has_own_vjp
         author = next(base for base in cls.__mro__ if "vjp" in vars(base))
         cls._has_stale_vjp = getattr(author, "forward", None) not in (
             cls.forward,

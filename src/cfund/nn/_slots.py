@@ -30,7 +30,7 @@ class Slot:
         """Seal a C-ordered array of the same shape and dtype, and put it in every place."""
         self.value = seal(fresh)
         for held, attribute in self.places:
-            held.store(attribute, self.value)
+            held.store([(attribute, self.value)])
 
 
 def walk(model: Holder) -> list[tuple[str, Any]]:

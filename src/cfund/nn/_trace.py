@@ -94,7 +94,10 @@ def trace(
         # Before the call, which may write into them.
         ends = _outline(inputs[0] if len(inputs) == 1 else inputs)
         output, timings = _run(run, inputs, kwargs, carry, annotate, derive)
-    audit(run, modules, found, dict(kwargs))
+    if carry is not None:
+        carry.states = map_leaves(raw, carry.states)
+    if not all(module._is_built_in for _, module in modules):
+        audit(run, modules, found, dict(kwargs))
     _commit(run)
     output = map_leaves(lambda y: _output(tape, y), output)
     values = map_leaves(lambda y: y.value if type(y) is Tracer else y, output)
@@ -118,7 +121,7 @@ def _run(
 
 def _commit(run: Run) -> None:
     for (held, name), value in run.updates.items():
-        held.store(name, retain(raw(value)))
+        held.store([(name, retain(raw(value)))])
 
 
 def check_not_nested(identities: Any) -> None:
@@ -227,7 +230,10 @@ def _backward(
 
 def cotangent(dy: Any, shape: Shape, dtype: np.dtype[Any], name: str = "dy") -> Array:
     """Return the gradient of an output, which must have its shape, in its dtype."""
-    array = as_array(dy, name)
+    array = dy if type(dy) is np.ndarray else as_array(dy, name)
     if array.shape != shape:
         raise ValueError(f"{name} must have shape {shape}, got {array.shape}")
+    if array.dtype is dtype and array.flags.aligned:
+        return array
+    array = as_array(array, name)
     return as_dtype(array, dtype) if dtype.kind == "f" else array

@@ -13,7 +13,7 @@ from cfund._core.op import Op
 from cfund._core.tracer import Tracer, Value, apply, operand
 from cfund.nn._calling import check_held
 from cfund.nn._holder import CHANGING
-from cfund.nn._module import Module, is_provided, provided
+from cfund.nn._module import Module, provided
 from cfund.nn._run import Run, current_run, draw_key, within
 from cfund.nn._slots import converted
 from cfund.nn._trace import cotangent
@@ -46,7 +46,7 @@ class Bound(NamedTuple):
     op: Op
     operands: tuple[Array | None, ...]
     names: tuple[str, ...]
-    needs: tuple[bool, ...]  # Whether each is a parameter that trains.
+    needs: tuple[bool, ...]  # True for x, and then whether each is a parameter that trains.
 
 
 class Layer(Shaped):
@@ -62,7 +62,7 @@ class Layer(Shaped):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        if cls._has_own_vjp or not is_provided(cls.forward):  # Then it is a module like any other.
+        if not cls._is_built_in:  # Then it is a module like any other.
             cls._is_kernel = False
             cls.__call__ = Module.__call__  # type: ignore[method-assign]
             if not cls._has_own_vjp:
@@ -72,27 +72,39 @@ class Layer(Shaped):
         """Check the options, and return the operation as inference runs it."""
         raise NotImplementedError
 
+    def _planned(self) -> tuple[Op, tuple[str, ...], tuple[bool, ...]]:
+        """Return what `Bound` holds but the operands. It is a new tuple after an option changes."""
+        held = self._cfund
+        with CHANGING:
+            if held.plan is None:
+                names, parameters = self._operand_names, held.arrays.keys() - held.buffers
+                needs = [name in parameters and not held.is_frozen for name in names]
+                held.plan = self._operation(), names, (True, *needs)
+            return held.plan  # type: ignore[no-any-return]
+
     def _bound(self) -> Bound:
         held = self._cfund
         bound: Bound | None = held.bound
         if bound is None:
             with CHANGING:
-                held.plan = held.plan or self._operation()
-                names = self._operand_names
+                op, names, needs = held.plan or self._planned()
                 operands = tuple(map(held.arrays.get, names))
                 if held.computed:
                     values = [within(None, getattr, self, name, None) for name in names]
                     operands = tuple(x if x is None else retain(x) for x in values)
-                needs = tuple(
-                    name in held.arrays and not (held.is_frozen or name in held.buffers)
-                    for name in names
-                )
-                bound = held.bound = Bound(held.plan, operands, names, needs)
+                bound = held.bound = Bound(op, operands, names, needs)
         return bound
+
+    def _kernel_now(self) -> Callable[[Array], Any]:
+        with CHANGING:
+            op, operands, _, _ = self._bound()
+            kernel = self._cfund.kernel = op.bind(*operands)
+        return kernel
 
     def _operands(self, run: Run | None) -> tuple[Value, ...]:
         """Return the operands as `run` has them: parameters as variables, and fresh statistics."""
-        held, (_, operands, names, _) = self._cfund, self._bound()
+        held = self._cfund
+        _, operands, names, _ = held.bound or self._bound()
         if run is None or not operands:
             return operands
         if run.tape is not None and not held.is_frozen:
@@ -137,8 +149,8 @@ class Layer(Shaped):
     @provided
     def forward(self, x: Any) -> Any:
         """Return the output."""
-        run = current_run()
-        return self._apply(run, self._bound().op, operand(x), self._operands(run))
+        run, op = current_run(), (self._cfund.bound or self._bound()).op
+        return self._apply(run, op, operand(x), self._operands(run))
 
     # A layer that is called by itself on an array takes about a microsecond. So the two methods
     # below go straight to the operation, where no interpreter could have anything to add.
@@ -146,11 +158,14 @@ class Layer(Shaped):
     @provided
     def __call__(self, x: Any, **kwargs: Any) -> Any:
         """Run inference. Pass ``lengths=`` for a padded batch of sequences."""
-        if kwargs or type(x) is not np.ndarray or current_run() is not None:
+        run = current_run()
+        if run is not None and not (kwargs or run.observe):
+            return self.forward(x)
+        if kwargs or run is not None or type(x) is not np.ndarray:
             return Module.__call__(self, operand(x), **kwargs)
-        bound = self._cfund.bound or self._bound()
+        kernel = self._cfund.kernel or self._kernel_now()
         try:
-            return bound[0].run(x, *bound[1])
+            return kernel(x)
         except (TypeError, ValueError) as error:
             raise self._blamed(error) from error.__cause__
 
@@ -163,19 +178,22 @@ class Layer(Shaped):
         if kwargs or held.computed or current_run() is not None:
             return Module.vjp(self, operand(x), training=training, rng=rng, **kwargs)
         op, operands, names, needs = held.bound or self._bound()
-        op, wanted = self._alone(op, training, rng), (True, *needs)
-        y, saved = op.record(wanted, x, *operands)
+        op = self._alone(op, training, rng)
+        y, saved = op.record(needs, x, *operands)
         states = len(y) - 1 if type(y) is tuple else 0
         if states:
-            for name, value in zip(names[-states:], y[1:], strict=True):
-                held.store(name, retain(value))
+            held.store(zip(names[-states:], y[1:], strict=True))
             y = y[0]
         shape, dtype = y.shape, y.dtype
 
         def backward(dy: Any) -> tuple[Any, Grads]:
             dy = cotangent(dy, shape, dtype)
-            gradients = op.vjp([dy] if states else dy, saved, wanted)
-            return gradients[0], named_gradients(names, needs, gradients[1:]) if names else {}
+            gradients = op.vjp([dy] if states else dy, saved, needs)
+            grads = {}
+            for i, name in enumerate(names, 1):
+                if needs[i]:
+                    grads[name] = gradients[i]
+            return gradients[0], grads
 
         return retain(y), backward
 
@@ -185,8 +203,3 @@ class Layer(Shaped):
         if (training is True or flag(training, "training")) and not self._cfund.is_frozen:
             return op.in_training(lambda: draw_key(source or self.rng))
         return op
-
-
-def named_gradients(names: tuple[str, ...], needs: tuple[bool, ...], gradients: Any) -> Grads:
-    """Return the gradients of the operands that are parameters and train."""
-    return {name: g for name, need, g in zip(names, needs, gradients, strict=False) if need}

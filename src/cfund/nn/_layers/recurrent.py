@@ -17,7 +17,7 @@ from cfund._recurrent import GATES
 from cfund._time.following import has_time, with_lengths
 from cfund._time.steps import Timing, check_lengths
 from cfund.nn._calling import annotated
-from cfund.nn._layers.base import Grads, Layer, named_gradients
+from cfund.nn._layers.base import Grads, Layer
 from cfund.nn._module import Module, provided
 from cfund.nn._run import current_run
 from cfund.nn._trace import cotangent
@@ -209,7 +209,7 @@ class Recurrent(Layer):
             options = {"lengths": lengths, "truncate": truncate, "return_cells": return_cells}
             return Module.vjp(self, x, state, training=training, rng=rng, **options)
         _, weights, names, needs = self._bound()
-        wanted = (True, False, *[True] * count, *needs)
+        wanted = (True, False, *[True] * count, *needs[1:])
         (y, *others), saved = op.record(wanted, x, lengths, *parts, *weights)
         forms = [(array.shape, array.dtype) for array in (y, *others[count:])]
 
@@ -223,7 +223,8 @@ class Recurrent(Layer):
                 for given, form, name in zip((dy, dcells), forms, ("dy", "dcells"), strict=False)
             )
             dx, _, *rest = op.vjp([dy, *split_state(dstate, count, "dstate"), *more], saved, wanted)
-            return (dx, joined_state(rest[:count])), named_gradients(names, needs, rest[count:])
+            grads = dict(zip(names, rest[count:], strict=False))  # None, if it is frozen.
+            return (dx, joined_state(rest[:count])), grads
 
         return (y, joined_state(others[:count]), *others[count:]), backward
 

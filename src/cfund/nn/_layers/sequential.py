@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -15,10 +15,12 @@ from cfund._ops.conv import Conv
 from cfund.nn._holder import CHANGING, Holdings
 from cfund.nn._layers.recurrent import Recurrent
 from cfund.nn._layers.shapes import Flatten
-from cfund.nn._module import Module
+from cfund.nn._module import Module, provided
 from cfund.nn._run import Run, current_run, within
 
 _PLANS_KEPT = 16
+
+_Plan = TypeVar("_Plan")
 
 
 class _Stage(NamedTuple):
@@ -48,41 +50,69 @@ def _plan(layers: Sequence[Any], recording: bool) -> list[_Stage]:
     return stages
 
 
+def _kept(owner: Holdings, key: object, basis: list[Any], make: Callable[[], _Plan]) -> _Plan:
+    """Return what `make` gives, which `owner` keeps for as long as `basis` is the same."""
+    known, plan = owner.fusions.get(key, (None, None))
+    if known != basis:
+        plan = make()
+        if len(owner.fusions) >= _PLANS_KEPT:
+            owner.fusions.clear()
+        owner.fusions[key] = basis, plan
+    return plan  # type: ignore[no-any-return]
+
+
 def _stages(layers: Sequence[Any], recording: bool, owner: Holdings) -> list[_Stage]:
-    """Return the stages for `layers`, which `owner` keeps for as long as they are the same."""
-    # A layer gets a new operation whenever one of its options changes.
-    ops = [layer._cfund.plan if layer._is_kernel else type(layer) for layer in layers]
-    key = recording, len(layers), id(layers[-1])
-    known, stages = owner.fusions.get(key, (None, None))
-    if known != ops:
-        with CHANGING:
-            ops = [layer._bound().op if layer._is_kernel else type(layer) for layer in layers]
-            stages = _plan(layers, recording)
-            if len(owner.fusions) >= _PLANS_KEPT:
-                owner.fusions.clear()
-            owner.fusions[key] = ops, stages
-    return stages  # type: ignore[no-any-return]
+    # A layer has a new plan whenever an option changes, but not with new weights.
+    ops = [
+        (layer._cfund.plan or layer._planned()) if layer._is_kernel else type(layer)
+        for layer in layers
+    ]
+    return _kept(owner, (recording, id(layers[-1])), ops, lambda: _plan(layers, recording))
+
+
+def _operands(run: Run | None, layers: Sequence[Any], stage: _Stage) -> tuple[Any, ...]:
+    operands: tuple[Any, ...] = layers[stage.lead]._operands(run)
+    return operands if stage.ndim is None else operands + layers[stage.lead + 1]._operands(run)
+
+
+def _run_stage(run: Run | None, layers: Sequence[Any], stage: _Stage, x: Any) -> Any:
+    """Apply the layers of a stage. A recurrent layer passes on `y` alone."""
+    places, op, lead, ndim = stage
+    if op is not None and ndim in (None, getattr(x, "ndim", 0)):
+        return layers[lead]._apply(run, op, operand(x), _operands(run, layers, stage))
+    for layer in layers[places]:
+        x = layer(x)
+        if type(x) is tuple and isinstance(layer, Recurrent):
+            x = x[0]
+    return x
 
 
 def _run(run: Run | None, layers: Sequence[Any], x: Any, owner: Holdings) -> Any:
-    """Apply the layers in turn. A recurrent layer passes on `y` alone."""
-    if run is not None and run.observe:
-        stages = [_Stage(slice(None))]
-    else:
-        stages = _stages(layers, run is not None and (run.tape is not None or run.training), owner)
-    for places, op, lead, ndim in stages:
-        if op is None or (ndim is not None and getattr(x, "ndim", None) != ndim):
-            for layer in layers[places]:
-                x = layer(x)
-                if type(x) is tuple and isinstance(layer, Recurrent):
-                    x = x[0]
+    if run is None:
+        return _infer(layers, x, owner)
+    if run.observe:
+        return _run_stage(run, layers, _Stage(slice(None)), x)
+    for stage in _stages(layers, run.tape is not None or run.training, owner):
+        x = _run_stage(run, layers, stage, x)
+    return x
+
+
+def _infer(layers: Sequence[Any], x: Any, owner: Holdings) -> Any:
+    """Apply the stages with their weights bound, where no interpreter has anything to add."""
+
+    def bind() -> list[tuple[_Stage, Any]]:
+        stages = _stages(layers, False, owner)
+        return [(s, s.op and s.op.bind(*_operands(None, layers, s))) for s in stages]
+
+    stamps = [layer._cfund.stamp for layer in layers]
+    for stage, kernel in _kept(owner, id(layers[-1]), stamps, bind):
+        if kernel is None or type(x) is not np.ndarray or stage.ndim not in (None, x.ndim):
+            x = _run_stage(None, layers, stage, x)
             continue
-        layer = layers[lead]
-        if ndim is None:
-            operands = layer._operands(run)
-        else:
-            operands = layer._operands(run) + layers[lead + 1]._operands(run)
-        x = layer._apply(run, op, x if type(x) is np.ndarray else operand(x), operands)
+        try:
+            x = kernel(x)
+        except (TypeError, ValueError) as error:
+            raise layers[stage.lead]._blamed(error) from error.__cause__
     return x
 
 
@@ -153,6 +183,7 @@ class Sequential(Module):
         nested = [layer._flat() if type(layer) is Sequential else [layer] for layer in layers]
         return [layer for inner in nested for layer in inner]
 
+    @provided
     def forward(self, x: Any) -> Any:
         """Return the output of the last layer."""
         run = current_run()

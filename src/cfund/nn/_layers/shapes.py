@@ -8,7 +8,7 @@ from typing import Any
 
 from cfund._checks import axis_index, integer
 from cfund._core.tracer import operand
-from cfund.nn._module import Module
+from cfund.nn._module import Module, provided
 
 _ANY_AXIS = -64  # NumPy's arrays have at most 64 axes.
 
@@ -19,6 +19,7 @@ class Identity(Module):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
+    @provided
     def forward(self, x: Any) -> Any:
         """Return `x`."""
         return operand(x)
@@ -43,6 +44,7 @@ class Flatten(Module):
         self.start_dim = integer(start_dim, "start_dim", _ANY_AXIS)
         self.end_dim = integer(end_dim, "end_dim", _ANY_AXIS)
 
+    @provided
     def forward(self, x: Any) -> Any:
         """Return `x` with the axes merged."""
         x = operand(x)
@@ -83,6 +85,7 @@ class Unflatten(Module):
             raise ValueError(f"unflattened_size must be positive but for one -1, got {sizes}")
         self.unflattened_size = sizes
 
+    @provided
     def forward(self, x: Any) -> Any:
         """Return `x` with the axis split."""
         x = operand(x)
@@ -120,6 +123,7 @@ class Transpose(Module):
         self.dim0 = integer(dim0, "dim0", _ANY_AXIS)
         self.dim1 = integer(dim1, "dim1", _ANY_AXIS)
 
+    @provided
     def forward(self, x: Any) -> Any:
         """Return a view of `x` with the axes swapped."""
         x = operand(x)
