@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-from cfund._conv_functions import conv, conv_backward, conv_transpose, conv_transpose_backward
 from cfund._lazy import on_first_use
 from cfund._runtime import get_include, get_num_threads, info, set_num_threads
 from cfund._version import __version__
@@ -11,11 +10,23 @@ if TYPE_CHECKING:
     from cfund import bayes as bayes
     from cfund import causal as causal
     from cfund import nn as nn
+    from cfund._conv_functions import conv, conv_backward, conv_transpose, conv_transpose_backward
     from cfund._filtering.functions import convolve, correlate
 else:
     __getattr__, __dir__ = on_first_use(
         globals(),
-        {"bayes": [], "causal": [], "nn": [], "_filtering.functions": ["convolve", "correlate"]},
+        {
+            "bayes": [],
+            "causal": [],
+            "nn": [],
+            "_conv_functions": [
+                "conv",
+                "conv_backward",
+                "conv_transpose",
+                "conv_transpose_backward",
+            ],
+            "_filtering.functions": ["convolve", "correlate"],
+        },
     )
 
 __all__ = [

@@ -34,7 +34,7 @@ class Op:
 
     def __init_subclass__(cls) -> None:
         own = inspect.get_annotations(cls)
-        cls.fields += tuple(name for name, kind in own.items() if "ClassVar" not in kind)
+        cls.fields += tuple(name for name, kind in own.items() if "ClassVar" not in str(kind))
 
     def __init__(self, *values: Any, **named: Any) -> None:
         self.__dict__.update(zip(self.fields, values), **named)  # noqa: B905

@@ -4,66 +4,44 @@ from typing import TYPE_CHECKING
 
 from cfund._errors import NonFiniteError
 from cfund._lazy import on_first_use
-from cfund.nn._combining import add, concat, stack
-from cfund.nn._layers.activations import (
-    ELU,
-    GELU,
-    Hardsigmoid,
-    Hardswish,
-    LeakyReLU,
-    LogSoftmax,
-    ReLU,
-    ReLU6,
-    Sigmoid,
-    SiLU,
-    Softmax,
-    Softplus,
-    Tanh,
-)
-from cfund.nn._layers.conv import (
-    Conv1d,
-    Conv2d,
-    Conv3d,
-    ConvTranspose1d,
-    ConvTranspose2d,
-    ConvTranspose3d,
-)
-from cfund.nn._layers.dropout import Dropout, Dropout1d, Dropout2d, Dropout3d
-from cfund.nn._layers.linear import Embedding, Linear
-from cfund.nn._layers.normalization import BatchNorm1d, BatchNorm2d, BatchNorm3d, LayerNorm
-from cfund.nn._layers.pooling import (
-    AdaptiveAvgPool1d,
-    AdaptiveAvgPool2d,
-    AdaptiveAvgPool3d,
-    AdaptiveMaxPool1d,
-    AdaptiveMaxPool2d,
-    AdaptiveMaxPool3d,
-    AvgPool1d,
-    AvgPool2d,
-    AvgPool3d,
-    GlobalAvgPool1d,
-    GlobalAvgPool2d,
-    GlobalAvgPool3d,
-    MaxPool1d,
-    MaxPool2d,
-    MaxPool3d,
-)
-from cfund.nn._layers.recurrent import GRU, LSTM, RNN
-from cfund.nn._layers.resampling import Upsample
-from cfund.nn._layers.sequential import Sequential, chain
-from cfund.nn._layers.shapes import Flatten, Identity, Transpose, Unflatten
-from cfund.nn._module import Module
 
-# What building and running a model can do without is imported on first use.
+# Each family is imported on first use, so that a program pays only for those that it needs.
 if TYPE_CHECKING:
     from cfund.nn import functional, utils
+    from cfund.nn._combining import add, concat, stack
     from cfund.nn._differentiate import value_and_grad
     from cfund.nn._inspect.gradcheck import gradcheck
     from cfund.nn._inspect.gradient_flow import GradientFlow, gradient_flow
     from cfund.nn._inspect.summary import summary
     from cfund.nn._io.checkpoints import load, save
+    from cfund.nn._layers.activations import (
+        ELU,
+        GELU,
+        Hardsigmoid,
+        Hardswish,
+        LeakyReLU,
+        LogSoftmax,
+        ReLU,
+        ReLU6,
+        Sigmoid,
+        SiLU,
+        Softmax,
+        Softplus,
+        Tanh,
+    )
     from cfund.nn._layers.cells import GRUCell, LSTMCell, RNNCell
+    from cfund.nn._layers.conv import (
+        Conv1d,
+        Conv2d,
+        Conv3d,
+        ConvTranspose1d,
+        ConvTranspose2d,
+        ConvTranspose3d,
+    )
+    from cfund.nn._layers.dropout import Dropout, Dropout1d, Dropout2d, Dropout3d
     from cfund.nn._layers.gates import GLU, Mish, PReLU
+    from cfund.nn._layers.linear import Embedding, Linear
+    from cfund.nn._layers.normalization import BatchNorm1d, BatchNorm2d, BatchNorm3d, LayerNorm
     from cfund.nn._layers.padding import (
         CircularPad1d,
         CircularPad2d,
@@ -83,6 +61,23 @@ if TYPE_CHECKING:
         ZeroPad2d,
         ZeroPad3d,
     )
+    from cfund.nn._layers.pooling import (
+        AdaptiveAvgPool1d,
+        AdaptiveAvgPool2d,
+        AdaptiveAvgPool3d,
+        AdaptiveMaxPool1d,
+        AdaptiveMaxPool2d,
+        AdaptiveMaxPool3d,
+        AvgPool1d,
+        AvgPool2d,
+        AvgPool3d,
+        GlobalAvgPool1d,
+        GlobalAvgPool2d,
+        GlobalAvgPool3d,
+        MaxPool1d,
+        MaxPool2d,
+        MaxPool3d,
+    )
     from cfund.nn._layers.record_norms import (
         GroupNorm,
         InstanceNorm1d,
@@ -90,12 +85,17 @@ if TYPE_CHECKING:
         InstanceNorm3d,
         RMSNorm,
     )
+    from cfund.nn._layers.recurrent import GRU, LSTM, RNN
+    from cfund.nn._layers.resampling import Upsample
+    from cfund.nn._layers.sequential import Sequential, chain
+    from cfund.nn._layers.shapes import Flatten, Identity, Transpose, Unflatten
     from cfund.nn._losses import (
         binary_cross_entropy,
         binary_cross_entropy_with_logits,
         cross_entropy,
         mse_loss,
     )
+    from cfund.nn._module import Module
     from cfund.nn._paired_losses import ctc_loss, gaussian_nll_loss, huber_loss, l1_loss, nll_loss
     from cfund.nn._sequence_models import SequenceLogProb, generate, sequence_log_prob
     from cfund.nn._stream import Stream
@@ -111,7 +111,40 @@ else:
     __getattr__, __dir__ = on_first_use(
         globals(),
         {
+            "_combining": ["add", "concat", "stack"],
+            "_differentiate": ["value_and_grad"],
+            "_inspect.gradcheck": ["gradcheck"],
+            "_inspect.gradient_flow": ["GradientFlow", "gradient_flow"],
+            "_inspect.summary": ["summary"],
+            "_io.checkpoints": ["load", "save"],
+            "_layers.activations": [
+                "ELU",
+                "GELU",
+                "Hardsigmoid",
+                "Hardswish",
+                "LeakyReLU",
+                "LogSoftmax",
+                "ReLU",
+                "ReLU6",
+                "Sigmoid",
+                "SiLU",
+                "Softmax",
+                "Softplus",
+                "Tanh",
+            ],
+            "_layers.cells": ["GRUCell", "LSTMCell", "RNNCell"],
+            "_layers.conv": [
+                "Conv1d",
+                "Conv2d",
+                "Conv3d",
+                "ConvTranspose1d",
+                "ConvTranspose2d",
+                "ConvTranspose3d",
+            ],
+            "_layers.dropout": ["Dropout", "Dropout1d", "Dropout2d", "Dropout3d"],
             "_layers.gates": ["GLU", "Mish", "PReLU"],
+            "_layers.linear": ["Embedding", "Linear"],
+            "_layers.normalization": ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "LayerNorm"],
             "_layers.padding": [
                 "CircularPad1d",
                 "CircularPad2d",
@@ -131,6 +164,23 @@ else:
                 "ZeroPad2d",
                 "ZeroPad3d",
             ],
+            "_layers.pooling": [
+                "AdaptiveAvgPool1d",
+                "AdaptiveAvgPool2d",
+                "AdaptiveAvgPool3d",
+                "AdaptiveMaxPool1d",
+                "AdaptiveMaxPool2d",
+                "AdaptiveMaxPool3d",
+                "AvgPool1d",
+                "AvgPool2d",
+                "AvgPool3d",
+                "GlobalAvgPool1d",
+                "GlobalAvgPool2d",
+                "GlobalAvgPool3d",
+                "MaxPool1d",
+                "MaxPool2d",
+                "MaxPool3d",
+            ],
             "_layers.record_norms": [
                 "GroupNorm",
                 "InstanceNorm1d",
@@ -138,8 +188,17 @@ else:
                 "InstanceNorm3d",
                 "RMSNorm",
             ],
-            "_layers.cells": ["GRUCell", "LSTMCell", "RNNCell"],
-            "_differentiate": ["value_and_grad"],
+            "_layers.recurrent": ["GRU", "LSTM", "RNN"],
+            "_layers.resampling": ["Upsample"],
+            "_layers.sequential": ["Sequential", "chain"],
+            "_layers.shapes": ["Flatten", "Identity", "Transpose", "Unflatten"],
+            "_losses": [
+                "binary_cross_entropy",
+                "binary_cross_entropy_with_logits",
+                "cross_entropy",
+                "mse_loss",
+            ],
+            "_module": ["Module"],
             "_paired_losses": [
                 "ctc_loss",
                 "gaussian_nll_loss",
@@ -147,27 +206,17 @@ else:
                 "l1_loss",
                 "nll_loss",
             ],
-            "utils": ["utils", "weight_norm"],
-            "functional": [],
-            "_io.checkpoints": ["load", "save"],
+            "_sequence_models": ["SequenceLogProb", "generate", "sequence_log_prob"],
+            "_stream": ["Stream"],
             "_train.fit": ["fit"],
-            "_inspect.gradcheck": ["gradcheck"],
-            "_inspect.gradient_flow": ["GradientFlow", "gradient_flow"],
             "_train.gradients": ["clip_grad_norm"],
             "_train.history": ["History"],
-            "_losses": [
-                "binary_cross_entropy",
-                "binary_cross_entropy_with_logits",
-                "cross_entropy",
-                "mse_loss",
-            ],
             "_train.metrics": ["accuracy", "averaged", "binary_accuracy", "mean_absolute_error"],
             "_train.optimizers": ["SGD", "Adam", "AdamW", "Optimizer"],
             "_train.predict": ["evaluate", "predict"],
             "_train.schedules": ["CosineSchedule", "LinearSchedule", "StepSchedule"],
-            "_sequence_models": ["SequenceLogProb", "generate", "sequence_log_prob"],
-            "_stream": ["Stream"],
-            "_inspect.summary": ["summary"],
+            "functional": [],
+            "utils": ["weight_norm", "utils"],
         },
     )
 

@@ -10,6 +10,7 @@ import numpy as np
 from cfund import _training
 from cfund._cfund_core import SATURATED_SLOPE
 from cfund._checks import Array, as_array, c_ordered, compute_dtype, integer, one_of, real
+from cfund._core.tracer import Tracer
 from cfund._time.steps import check_lengths
 
 if TYPE_CHECKING:
@@ -373,6 +374,11 @@ def is_distribution(target: Array, shape: tuple[int, ...], axis: int) -> bool:
 
 
 def _as_output(input: ArrayLike) -> Array:
+    if type(input) is Tracer:
+        raise TypeError(
+            "this loss returns its value and its gradient, for plain arrays; inside a function "
+            "that is being differentiated, use the one in nn.functional"
+        )
     array = as_array(input, "input")
     return array.astype(compute_dtype(input=array), copy=False)
 
