@@ -245,3 +245,29 @@ def test_a_recurrent_stream_explains_a_change_of_batch():
         stream(x)
         with pytest.raises(ValueError, match=r"batch of the first, \(2,\).*reset the stream"):
             stream(x[:1])
+
+
+def test_repeated_chunks_between_others_and_new_weights():
+    """Chunks that repeat are replayed from a graph, which must hand its state back."""
+    model = nn.Sequential(*MODELS["pooled"](), *MODELS["strided"](), *MODELS["transposed"]())
+    x, stream = normal(2, 3, 700), nn.Stream(model)
+    sizes = [40] * 4 + [3] + [40, 80] * 3 + [7] * 5
+    assert_same(streamed(stream, x, sizes, 2), model(x))
+
+    stream, layer = nn.Stream(model := nn.Sequential(causal(3), nn.Tanh())), model[0]
+    streamed(stream, x[..., :20], [5] * 3, 2)
+    layer.bias = [1, 2, 3]
+    for each in (copy.deepcopy(stream), stream):
+        assert_same(streamed(each, x[..., 20:40], [5] * 3, 2), model(x)[..., 20:40])
+
+
+def test_an_axis_in_doubt_is_asked_for():
+    model, x = nn.Sequential(nn.Conv2d(1, 1, 2, padding="causal", **F64)), normal(2, 1, 6, 6)
+    with pytest.raises(ValueError, match=r"axis 3 or 2 .* time_axis"):
+        nn.Stream(model)(x)
+    with pytest.raises(ValueError, match="time_axis"):
+        model(x, lengths=[6, 4])
+    assert_same(streamed(nn.Stream(model, time_axis=2), x, [1, 2], 2), model(x))
+    model.time_axis = -1
+    assert_same(streamed(nn.Stream(model), x, [1, 2], 3), model(x))
+    assert_same(model(x, lengths=[6, 4])[1, ..., :4], model(x[1, ..., :4]))

@@ -17,6 +17,7 @@ class Node(NamedTuple):
     op: Op
     operands: Any  # Picks them from the values, as a sequence.
     outputs: int | slice
+    spent: list[int]  # The values that nothing after it needs.
 
 
 class Graph(NamedTuple):
@@ -29,8 +30,10 @@ class Graph(NamedTuple):
     def run(self, *inputs: Array) -> list[Any]:
         """Return the outputs for inputs of the recorded shapes and dtypes."""
         values = [*inputs, *self.constants]
-        for op, operands, outputs in self.nodes:
+        for op, operands, outputs, spent in self.nodes:
             values[outputs] = op.run(*operands(values))
+            for place in spent:
+                values[place] = None
         return [values[place] for place in self.outputs]
 
 
@@ -42,6 +45,7 @@ class Recorder(Interpreter):
         self._values: list[Any] = []
         self._nodes: list[Node] = []
         self._input_count = 0
+        self._last_uses: dict[int, list[int]] = {}  # The `spent` of each value's last node.
 
     def input(self, array: Array) -> Tracer:
         """Return the tracer of the next input. All of them come before any operation."""
@@ -64,10 +68,15 @@ class Recorder(Interpreter):
         parts = y if type(y) is tuple else (y,)
         tracers = tuple(Tracer(self, part, self._place(None)) for part in parts)
         first = tracers[0].tag
-        self._nodes.append(Node(op, pick, slice(first, first + len(y)) if parts is y else first))
+        node = Node(op, pick, slice(first, first + len(y)) if parts is y else first, [])
+        self._nodes.append(node)
+        self._last_uses.update({x.tag: node.spent for x in operands if self.owns(x)})
         return tracers if parts is y else tracers[0]
 
     def graph(self, outputs: Sequence[Value]) -> Graph:
         """Return the graph that computes `outputs`."""
         places = list(map(self._place, outputs))
+        for place, spent in self._last_uses.items():
+            if place >= self._input_count and place not in places:
+                spent.append(place)
         return Graph(self._values[self._input_count :], self._nodes, places)

@@ -18,6 +18,8 @@ from cfund._time.steps import Steps, Timing, check_lengths
 from cfund._time.streaming import Carry, Streaming
 from cfund._time.undecided import Undecided
 
+_SAY_WHICH = "say which with time_axis=, or in an attribute of the model called time_axis"
+
 
 def follow(
     function: Callable[[Tracer], Any],
@@ -28,11 +30,12 @@ def follow(
     axis: int | None = None,
     carry: Carry | None = None,
     may_guess: bool = True,
+    preferred: object = None,
 ) -> tuple[Any, list[Timing | None]]:
     """Return ``function(x)`` for a padded batch or the next chunk, and each output's time axis.
 
     Without an `axis`, time is where the function's operations need it. If several axes would do,
-    and unless it `may_guess` axis 1, that is an error. `carry` is updated if the call succeeds.
+    it takes the `preferred` one, or `may_guess` axis 1. `carry` is updated if the call succeeds.
     """
     lengths = None if lengths is None else check_lengths(lengths)
     axis = axis if carry is None else carry.axis
@@ -51,7 +54,7 @@ def follow(
         else:
             undecided = stack.enter_context(Undecided(context, followers))
             output = function(undecided.wrap(inputs))
-            follower = _decide(undecided, leaves(output), x.shape, lengths, may_guess)
+            follower = _decide(undecided, leaves(output), x.shape, may_guess, preferred)
             outputs = [undecided.inner(y) if undecided.owns(y) else y for y in leaves(output)]
         finished = [follower.finish(y) for y in outputs]
     if carry is not None and isinstance(follower, Streaming):
@@ -95,36 +98,44 @@ def _input(follower: Follower, x: Value, lengths: Array | None, carry: Carry | N
 
 
 def _decide(
-    undecided: Undecided, outputs: list[Any], shape: Shape, lengths: Array | None, may_guess: bool
+    undecided: Undecided, outputs: list[Any], shape: Shape, may_guess: bool, preferred: object
 ) -> Follower:
     """Choose among the rivals that have lasted to the end."""
     rivals = undecided.rivals
-    if isinstance(rivals[0], Streaming):
-        results = undecided.each(
-            lambda f: [f.finish(y.tag[f] if undecided.owns(y) else y) for y in outputs]
-        )
-        # With no state, the axis makes no difference. A causal model keeps the number of steps.
-        stateful = [f for f in rivals if f.states]  # type: ignore[attr-defined]
-        open_ = rivals[:1] if not stateful else stateful if rivals[0].evidence else list(rivals)
-        open_ = open_[:1] if all(shape[f.axis] == 1 and f.evidence for f in open_) else open_
-        likely = [
-            f
-            for f in open_
-            if f.evidence and any(t and y.shape[t.axis] == shape[f.axis] for y, t in results[f])
-        ]
+    if chosen := [f for f in rivals if preferred in (f.axis, f.axis - len(shape))]:
+        possible = chosen
+    elif isinstance(rivals[0], Streaming):
+        possible = _streamable(undecided, outputs, shape)
     else:
-        assert lengths is not None
-        open_ = [f for f in rivals if f.batch == rivals[0].batch]
-        open_ = open_[:1] if may_guess and open_[0].axis == 1 else open_
-        likely = [f for f in open_ if may_guess and shape[f.axis] == lengths.max(initial=0)]
-    if len(open_) > 1 and len(likely) != 1:
-        axes = " or ".join(str(follower.axis) for follower in open_)
+        possible = [f for f in rivals if f.batch == rivals[0].batch]
+        possible = possible[:1] if may_guess and possible[0].axis == 1 else possible
+    if len(possible) > 1:
+        axes = " or ".join(str(follower.axis) for follower in possible)
         raise ValueError(
             f"cannot tell whether time is on axis {axes} of x, which has shape {shape}; "
-            "say which with time_axis="
+            + _SAY_WHICH
         )
-    rivals[:] = open_ if len(open_) == 1 else likely
+    rivals[:] = possible
     return rivals[0]
+
+
+def _streamable(undecided: Undecided, outputs: list[Any], shape: Shape) -> list[Follower]:
+    """Return the rivals that a first chunk leaves open."""
+    results = undecided.each(
+        lambda f: [f.finish(y.tag[f] if undecided.owns(y) else y) for y in outputs]
+    )
+    rivals: list[Any] = undecided.rivals
+    if not any(f.states for f in rivals):  # Then the axis makes no difference.
+        return rivals[:1]
+    if not rivals[0].evidence:
+        return list(rivals)
+    if all(shape[f.axis] == 1 for f in rivals):
+        return rivals[:1]
+    # A causal model keeps the number of steps.
+    keeping = [
+        f for f in rivals if any(t and y.shape[t.axis] == shape[f.axis] for y, t in results[f])
+    ]
+    return keeping if len(keeping) == 1 else list(rivals)
 
 
 def _followed(x: Value) -> list[Tracer]:
@@ -155,7 +166,7 @@ def lengths_of(x: Value) -> Array | None:
     """Return the steps that each record has in `x`, if it is a padded batch."""
     found: list[Array] = [y.tag.within(y.value.shape) for y in _followed(x)]
     if not all(np.array_equal(found[0], other) for other in found[1:]):
-        raise ValueError("cannot tell which axis of x holds time; say which with time_axis=")
+        raise ValueError(f"cannot tell which axis of x holds time; {_SAY_WHICH}")
     return found[0] if found else None
 
 

@@ -7,13 +7,14 @@ tail, and an output that still has one looks ahead.
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from cfund._checks import Array
-from cfund._core.axes import Indexed, Reduced, Scanned, Shape, Sliding, Window
+from cfund._core.axes import MIXED, Axes, Indexed, Reduced, Scanned, Shape, Sliding, Window, keeping
 from cfund._core.op import Op
 from cfund._core.tracer import Tracer, Value, apply, raw
 from cfund._core.trees import leaves, map_leaves
@@ -80,6 +81,9 @@ class _Past(Op):
     def run(self, x: Array) -> Array:
         return x[along(self.axis, slice(self.start, self.stop))].copy(order="K")
 
+    def axes(self, shape: Shape) -> Axes:
+        return [keeping(len(shape), {self.axis: MIXED})]
+
 
 class _Sequence:
     """The steps of one operand from some earlier chunk on, by their places in the whole."""
@@ -117,9 +121,12 @@ class Streaming(Follower):
         self.carry = carry
         self.states: dict[object, Any] = {}
         self._uses: dict[object, int] = {}
+        self._thread = threading.get_ident()
 
     def _recall(self, call: Call) -> tuple[object, Any]:
         """Return the key of this use of an operation, and its state (None at first)."""
+        if threading.get_ident() != self._thread:  # Uses are told apart by their order.
+            raise self._cannot("keeps a state, and runs in another thread than the stream")
         kind = self.context.module, type(call.op)
         use = self._uses[kind] = self._uses.get(kind, 0) + 1
         return (kind, use), self.carry.states.get((kind, use))

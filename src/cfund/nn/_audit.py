@@ -52,7 +52,7 @@ def audit(run: Run, modules: list[tuple[str, Any]], slots: Mapping[str, Slot], g
             raise TypeError(
                 f"the parameter {name} was reached through a closure, another thread or a "
                 "variable that outlives the call, which keep its old value and lose its gradient; "
-                "read it from its attribute inside forward"
+                "read it from its attribute inside forward, or keep a copy if it is a constant"
             )
     if kept:
         used = tape.used() | run.read

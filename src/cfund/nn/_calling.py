@@ -104,7 +104,8 @@ def call_in_time(
         output = on(following.with_lengths(x, lengths))
         return output, [None] * len(leaves(output))
     options = {"lengths": lengths, "axis": axis, "carry": carry, "may_guess": not module.stepwise}
-    return following.follow(on, operand(x), run, **options)
+    preferred = getattr(module, "time_axis", None)
+    return following.follow(on, operand(x), run, preferred=preferred, **options)
 
 
 def check_held(run: Run, module: Holder) -> None:

@@ -14,11 +14,11 @@ from cfund.nn._trace import trace
 
 
 class _Function(Module):
-    def __init__(self, function: Callable[[Any], Any], model: Module | None) -> None:
+    def __init__(self, function: Callable[..., Any], model: Module | None) -> None:
         self._function, self.model = function, model
 
-    def forward(self, *x: Any) -> Any:
-        value = self._function(*x or [self.model])
+    def forward(self, *x: Any, args: Any, kwargs: Any) -> Any:
+        value = self._function(*x or [self.model], *args, **kwargs)
         if isinstance(value, (tuple, list, dict)) or value is None or np.size(value) != 1:
             got = f"shape {value.shape}" if hasattr(value, "shape") else type(value).__name__
             raise TypeError(f"the function must return one number, got {got}")
@@ -60,10 +60,15 @@ def value_and_grad(function: Callable[..., Any]) -> Callable[..., tuple[float, A
     def evaluate(x: Any, /, *args: Any, **kwargs: Any) -> tuple[float, Any]:
         model = x if isinstance(x, Module) else None
         is_model = model is not None
-        whole = _Function(lambda x: function(x, *args, **kwargs), model)
+        whole = _Function(function, model)
         inputs = () if is_model else (_as_floats(x),)
         value, backward, _ = trace(
-            whole, inputs, {}, record=True, training=is_model, holds_all=False
+            whole,
+            inputs,
+            {"args": args, "kwargs": kwargs},
+            record=True,
+            training=is_model,
+            holds_all=False,
         )
         dx, grads = backward(np.ones_like(value))
         if is_model:

@@ -156,8 +156,9 @@ class Holder:
         return vars(self) | {"_cfund": self._cfund.__getstate__()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._cfund.__setstate__(state["_cfund"])
-        vars(self).update(state, _cfund=self._cfund)
+        held = Holdings()
+        held.__setstate__(state["_cfund"])
+        vars(self).update(state, _cfund=held)
 
 
 def as_users_see(held: Holdings, name: str) -> Value:
