@@ -1,5 +1,7 @@
 """cfund's IPW with its interval and diagnostics, beside DoWhy's point estimate.
 
+Each table is timed with the same model as DoWhy's, and with cfund's default settings.
+
 DoWhy holds SciPy back, so give it an environment of its own, with cfund in it too. It gets its
 quickest path: the model and estimand are made beforehand, and only `estimate_effect` is timed.
 """
@@ -37,8 +39,8 @@ def make_table(rows: int, numeric: int, categorical: int) -> pd.DataFrame:
     return pd.DataFrame(columns | {"t": treated, "y": 2 * treated + risk + rng.normal(size=rows)})
 
 
-def ours(table: pd.DataFrame, method: str = "ipw") -> float:
-    return causal.effect(table, "t", "y", table.columns[:-2], method=method).estimate
+def ours(table: pd.DataFrame, method: str = "ipw", terms: str = "linear") -> float:
+    return causal.effect(table, "t", "y", table.columns[:-2], method=method, terms=terms).estimate
 
 
 def dowhy_call(table: pd.DataFrame):
@@ -63,13 +65,13 @@ def report_memory() -> None:
     size = table.memory_usage().sum()
     print(f"\n### {LARGE_ROWS:,} rows, 10 confounders: a table of {size / 1e6:.0f} MB\n")
     print("| Method | Seconds | Peak memory beyond the table |\n|---|--:|--:|")
-    for method in ("ipw", "aipw"):
+    for method, terms in (("ipw", "linear"), ("aipw", "auto")):
         tracemalloc.start()
         start = time.perf_counter()
-        check(method, ours(table, method), 2.0, 0.01)
+        check(method, ours(table, method, terms), 2.0, 0.01)
         seconds, peak = time.perf_counter() - start, tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        print(f"| {method} | {seconds:.1f} | {peak / size:.2f}× the table |", flush=True)
+        print(f"| {method}, {terms} | {seconds:.1f} | {peak / size:.2f}× the table |", flush=True)
 
 
 def run(options: argparse.Namespace) -> list[Table]:
@@ -83,8 +85,10 @@ def run(options: argparse.Namespace) -> list[Table]:
             table = make_table(rows, numeric, categorical)
             calls = {"cfund": partial(ours, table), "DoWhy": dowhy_call(table)}
             check(name, calls["cfund"](), calls["DoWhy"](), 0.02)  # DoWhy's model is penalised.
-            times = race(calls)
-            results.add(name, times.pop("cfund"), times)
+            times = race(calls | {"defaults": partial(ours, table, "aipw", "auto")})
+            linear, defaults = times.pop("cfund"), times.pop("defaults")
+            results.add(name, linear, times)
+            results.add(f"{name}, default settings", defaults, times)
     results.close()
     if re.search(options.rows, "memory") and not options.unseen:
         report_memory()

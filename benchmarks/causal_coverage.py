@@ -1,4 +1,4 @@
-"""How often cfund.causal's 95% intervals cover a known truth.
+"""How often cfund.causal's 95% intervals cover a known truth, method by method.
 
 Run it as ``python -m benchmarks.causal_coverage``. It exits with an error unless every interval
 covers 93 to 97% of the time and every estimate is unbiased, apart from the rows that show what a
@@ -70,6 +70,7 @@ def errors(
     """Yield each case's name, whether it should hold, and its estimate and interval less truth."""
     table = population(rng, rows)
     terms = {"confounders": ["x", "z", "site"], "categorical": "site", "squares": "x"}
+    terms |= {"terms": "linear"}
     for ((outcome, target), truth), method in product(
         truths.items(), ("regression", "ipw", "aipw")
     ):
@@ -80,13 +81,13 @@ def errors(
             np.r_[result.estimate, result.interval] - truth,
         )
     learners = {"propensity_model": LogisticRegression(), "outcome_model": LinearRegression()}
-    result = causal.effect(table, "t", "amount", **terms, **learners, rng=rng)
+    result = causal.effect(table, "t", "amount", **terms, **learners, repeats=1, rng=rng)
     error = np.r_[result.estimate, result.interval] - truths["amount", "ate"]
     yield "aipw, ate, amount, cross-fitted", True, error
     for wrong, relies_on_it in (("propensity", "ipw"), ("outcome", "regression")):
         table = one_wrong(rng, rows, wrong)
         for method in ("aipw", relies_on_it):
-            result = causal.effect(table, "t", "y", ["x"], method=method)
+            result = causal.effect(table, "t", "y", ["x"], method=method, terms="linear")
             error = np.r_[result.estimate, result.interval] - 2
             yield f"{method}, wrong {wrong} model", method == "aipw", error
     table = strata(rng, rows)

@@ -33,3 +33,13 @@ def test_only_the_model_on_causes_survives_the_shift(capsys):
     causes, correlates = ([float(score) for score in line.split()[-2:]] for line in lines[1:3])
     assert abs(causes[0] - causes[1]) < 0.03
     assert correlates[1] < 0 < causes[0] < correlates[0]
+
+
+def test_the_smoking_study_gives_a_table_and_a_figure(tmp_path, monkeypatch):
+    pytest.importorskip("causaldata")
+    monkeypatch.chdir(tmp_path)
+    found = run("smoking_study.py")
+    assert round(found["textbook"].estimate, 3) == 3.496
+    assert found["weight"].estimate == pytest.approx(3.496, abs=0.3)
+    assert (tmp_path / "smoking_study.csv").read_text().count("\n") == 1 + len(found["report"])
+    assert (tmp_path / "smoking_study.png").stat().st_size > 50_000

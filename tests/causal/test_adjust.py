@@ -151,3 +151,19 @@ def test_the_graph_decides_whether_to_adjust():
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         adjust(**options)
+
+
+def test_ratios_and_the_exported_table():
+    result = adjust()
+    new, old = result.adjusted["new"], result.adjusted["old"]
+    assert result.risk_ratio("new", "old") == pytest.approx(new / old)
+    assert result.odds_ratio("new", "old") == pytest.approx(new / (1 - new) * (1 - old) / old)
+    table = result.to_dict()
+    assert table["stratum"][::2] == ["crude", "stage='early'", "stage='late'", "adjusted"]
+    assert [column[-1] for column in table.values()] == [
+        "adjusted",
+        "old",
+        old,
+        old.stderr,
+        *old.interval,
+    ]

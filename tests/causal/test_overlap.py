@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from scipy import special
+from sklearn.dummy import DummyClassifier
 
 from cfund import causal
 from cfund.causal import PositivityError
@@ -70,6 +71,8 @@ def test_a_stratum_with_one_arm(site):
 )
 def test_gaps_that_the_propensity_model_smooths_over(always_treated, columns, message):
     with pytest.raises(PositivityError, match=message):
+        effect(np.where(always_treated, 1, 0.4), columns, terms="linear")
+    with pytest.raises(PositivityError):
         effect(np.where(always_treated, 1, 0.4), columns)
 
 
@@ -82,7 +85,7 @@ def test_one_row_with_most_of_the_weight():
     x = X.copy()
     x[DRAW.argmin()] = -11
     with pytest.raises(PositivityError, match=r"one treated row.*carries \d+% of"):
-        effect(special.expit(X), {"x": x}, method="ipw")
+        effect(special.expit(X), {"x": x}, method="ipw", terms="linear")
 
 
 def test_too_few_rows_for_the_terms():
@@ -97,3 +100,19 @@ def test_the_ways_on():
     result = effect(steep, method="regression", extrapolate=True)
     assert abs(result.estimate - 2) < 3 * result.stderr
     assert "Overlap fails" in repr(result)
+
+
+def test_weights_that_leave_the_arms_far_apart():
+    propensity, blind = np.where(abs(X) > 0.7, 0.8, 0.2), DummyClassifier()
+    with pytest.raises(PositivityError, match=r"leave the arms 1.\d+ SD apart in -0.6\d+ < x <="):
+        effect(propensity, propensity_model=blind, repeats=1, rng=0)
+    plain = effect(propensity, terms="linear")
+    assert abs(plain.balance["x"].after) < 0.01
+    assert "terms='auto' may mend that" in " ".join(repr(plain).split())
+    assert max(abs(each.after) for each in effect(propensity).balance.values()) < 0.1
+
+
+def test_rows_that_never_have_an_outcome():
+    table = {"x": X, "t": DRAW < 0.5, "y": np.where(X > 1, np.nan, NOISE)}
+    with pytest.raises(PositivityError, match="no chance of having an outcome"):
+        causal.effect(table, "t", "y", "x", missing="weight")

@@ -44,6 +44,29 @@ def test_effect():
     assert sorted(before) == sorted(each.before for each in result.balance.values())
 
 
+def test_subgroups_and_ratios():
+    result = causal.effect(TABLE | {Y: TABLE[Y] > 0}, T, Y, [], treated=T, by=Z)
+    ax = drawn(result.plot(measure="risk ratio"))
+    assert dots(ax)[1] == [each.risk_ratio for each in (result, *result.subgroups.values())]
+    assert ax.get_xscale() == "log"
+    with pytest.raises(ValueError, match="measure must be one of 'difference';"):
+        causal.effect(TABLE, T, Y, [], treated=T).plot(measure="risk ratio")
+
+
+def test_several_arms():
+    result = causal.effect(TABLE | {T: np.arange(200) % 3}, T, Y, [Z])
+    assert dots(drawn(result.plot()))[1] == [each.difference for each in result.contrasts.values()]
+    assert len(drawn(result.plot_overlap(arm=1)).patches) == 2
+
+
+def test_overlap_spreads_out_controls_near_zero():
+    x = RNG.normal(size=20_000)
+    table = {"x": x, "t": RNG.logistic(size=20_000) < 2 * x - 6, "y": x}
+    result = causal.effect(table, "t", "y", "x", target="att", terms="linear")
+    assert np.mean(result.propensity < 0.025) > 0.8
+    assert all(abs(each.get_data().values).max() < 0.2 for each in result.plot_overlap().patches)
+
+
 def test_graph_and_its_tests():
     graph = causal.Graph(f'"{Z}" -> "{Y}" <-> U; U [latent]; "{T}"')
     ax = drawn(graph.plot())

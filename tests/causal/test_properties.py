@@ -29,13 +29,22 @@ ODD_VALUES = [
 QUESTION = {"table": TABLE, "treatment": "t", "outcome": "y", "confounders": ["z"]}
 ENDS = {"treatment": "t", "outcome": "y"}
 CALLS = {  # Each function, some good arguments, and the names of its other ones.
-    "adjust": (causal.adjust, QUESTION, "graph weights positive missing level"),
+    "adjust": (causal.adjust, QUESTION, "graph unmeasured weights positive missing level"),
     "effect": (
         causal.effect,
         QUESTION | {"confounders": ["z", "x"]},
         "graph categorical squares interactions method target missing treated positive "
-        "propensity_model outcome_model folds rng trim clip extrapolate level",
+        "propensity_model outcome_model folds rng trim clip extrapolate level terms weights "
+        "cluster by instrument control repeats unmeasured",
     ),
+    "instrumented effect": (
+        causal.effect,
+        QUESTION | {"table": TABLE | {"z": TABLE["t"]}, "confounders": ["x"], "instrument": "z"},
+        "weights cluster by treated",
+    ),
+    "compare": (causal.effect(**QUESTION).compare, {"a": 1, "b": 0}, ""),
+    "subgroups": (causal.effect(**QUESTION, by="m").subgroup_difference, {"a": 1, "b": 0}, ""),
+    "instruments": (GRAPH.instruments, ENDS, "among"),
     "difference": (causal.adjust(**QUESTION).difference, {"a": 1, "b": 0}, ""),
     "Graph": (causal.Graph, {"source": "t -> y; z; x; m"}, "latent bidirected"),
     "read": (causal.Graph.read, {"path": __file__}, "encoding"),
@@ -46,7 +55,7 @@ CALLS = {  # Each function, some good arguments, and the names of its other ones
     "adjustment_sets": (GRAPH.adjustment_sets, ENDS, "among include"),
     "identify": (GRAPH.identify, ENDS, "among"),
     "independencies": (GRAPH.independencies, {}, "among"),
-    "test": (GRAPH.test, {"table": TABLE}, "categorical weights missing alpha"),
+    "test": (GRAPH.test, {"table": TABLE}, "unmeasured categorical weights missing alpha"),
     "evaluate": (FRONT_DOOR.evaluate, {"table": TABLE}, "do weights missing"),
     "estimand difference": (
         FRONT_DOOR.difference,
@@ -54,6 +63,7 @@ CALLS = {  # Each function, some good arguments, and the names of its other ones
         "positive weights missing level rng",
     ),
 }
+MISSING = st.sampled_from(["drop", "weight"])
 TABLE_CALLS = [name for name, (_, arguments, _) in CALLS.items() if "table" in arguments]
 
 
@@ -85,8 +95,9 @@ def test_small_odd_tables_with_mixed_options(data):
     frame = data.draw(st.sampled_from([dict, pd.DataFrame, pl.DataFrame]))
     with contextlib.suppress(TypeError, OverflowError):  # Not every library holds every cell.
         table = frame(table)
-    choices = {"missing": "drop", "weights": "n", "target": "att", "method": "ipw", "trim": 0.2}
+    choices = {"weights": "n", "target": "att", "method": "ipw", "trim": 0.2}
     choices |= {"squares": "x", "categorical": "z", "clip": 0.1, "extrapolate": True}
+    choices |= {"cluster": "n", "by": "m", "terms": "linear", "missing": data.draw(MISSING)}
     chosen = data.draw(st.lists(st.sampled_from([o for o in choices if o in others.split()])))
     answers_or_explains(function, **good | {"table": table} | {o: choices[o] for o in chosen})
 

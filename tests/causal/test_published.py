@@ -19,9 +19,10 @@ def test_nhefs(read):
     question = read("nhefs"), "qsmk", "wt82_71", ["sex", "race", *numeric, *coded]
     with pytest.raises(ValueError, match="'wt82_71' has 63 missing"):
         causal.effect(*question)
-    result = causal.effect(
-        *question, categorical=coded, squares=numeric, method="ipw", missing="drop"
-    )
+    options = {"categorical": coded, "squares": numeric, "method": "ipw", "terms": "linear"}
+    assert round(causal.effect(*question, **options, missing="weight").estimate, 3) == 3.496
+    assert causal.effect(*question, missing="drop").estimate == pytest.approx(3.44, abs=0.25)
+    result = causal.effect(*question, **options, missing="drop")
     assert (sum(result.dropped.values()), sum(result.rows.values())) == (63, 1566)
     assert round(result.crude, 3) == 2.541
     assert round(result.estimate, 4) == 3.4405
@@ -40,20 +41,21 @@ def observational(read, controls):
 
 def test_nsw_with_cps_controls(read):
     question = *observational(read, "cps_controls"), NSW
-    result = causal.effect(*question, method="ipw", target="att")
+    options = {"method": "ipw", "target": "att", "terms": "linear"}
+    result = causal.effect(*question, **options)
     assert (round(result.crude), round(result.estimate, 2)) == (-8498, 1377.12)
-    assert round(causal.effect(*question, method="ipw", target="att", clip=0.05).estimate) == -7042
+    assert round(causal.effect(*question, **options, clip=0.05).estimate) == -7042
 
 
 @pytest.mark.parametrize("controls", ["cps_controls", "psid_controls"])
 def test_nsw_has_an_effect_on_the_treated_but_no_average_one(read, controls):
     question = observational(read, controls)
-    for method in ("aipw", "ipw", "regression"):
-        for confounders in (NSW, NSW[:8]):
-            low, high = causal.effect(*question, confounders, method=method, target="att").interval
-            assert low < 1794 < high
-            with pytest.raises(causal.PositivityError, match="target='att'"):
-                causal.effect(*question, confounders, method=method)
+    cases = [(NSW, {"terms": "linear", "method": m}) for m in ("aipw", "ipw", "regression")]
+    for confounders, options in [*cases, (NSW[:8], {})]:
+        low, high = causal.effect(*question, confounders, target="att", **options).interval
+        assert low < 1794 < high
+        with pytest.raises(causal.PositivityError, match="target='att'"):
+            causal.effect(*question, confounders, **options)
 
 
 def test_kidney_stones(read):

@@ -2,9 +2,15 @@
 
 from cfund.causal._adjust.adjust import adjust
 from cfund.causal._adjust.result import Adjustment, LabelAdjustment
+from cfund.causal._effects.adjusted_result import Contrast, Effect
 from cfund.causal._effects.effect import effect
-from cfund.causal._effects.result import Effect
-from cfund.causal._errors import NoAdjustmentSetError, NotIdentifiableError, PositivityError
+from cfund.causal._effects.instrument import InstrumentEffect
+from cfund.causal._errors import (
+    NoAdjustmentSetError,
+    NotIdentifiableError,
+    PositivityError,
+    WeakInstrumentError,
+)
 from cfund.causal._graphs.backdoor import Objection
 from cfund.causal._graphs.estimand import Estimand
 from cfund.causal._graphs.graph import Graph, Instrument
@@ -13,6 +19,7 @@ from cfund.causal._report import Estimate
 
 __all__ = [
     "Adjustment",
+    "Contrast",
     "Effect",
     "Estimand",
     "Estimate",
@@ -21,11 +28,13 @@ __all__ = [
     "IndependenceTest",
     "IndependenceTests",
     "Instrument",
+    "InstrumentEffect",
     "LabelAdjustment",
     "NoAdjustmentSetError",
     "NotIdentifiableError",
     "Objection",
     "PositivityError",
+    "WeakInstrumentError",
     "adjust",
     "effect",
 ]

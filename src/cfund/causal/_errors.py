@@ -11,3 +11,7 @@ class NoAdjustmentSetError(ValueError):
 
 class PositivityError(ValueError):
     """Part of the target population has no comparable rows under one of the treatments."""
+
+
+class WeakInstrumentError(ValueError):
+    """An instrument moves the treatment too little to tell its effect."""

@@ -6,8 +6,6 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from scipy import special
-
 from cfund._checks import real
 from cfund._plotting import axes, literal
 
@@ -61,19 +59,14 @@ def fraction(value: Any, name: str) -> float:
     return number
 
 
-def symmetric(value: float, variance: float, level: float, dof: float = math.inf) -> Estimate:
-    """Return `value` with Student's interval, which at infinite `dof` is the normal one."""
-    stderr = math.sqrt(variance)
-    half = -special.stdtrit(dof, (1 - level) / 2) * stderr
-    return Estimate(value, stderr, (value - half, value + half))
-
-
-def proportion(value: float, variance: float, count: float, level: float) -> Estimate:
-    """Return `value` with Wilson's interval for `count` trials, which stays within [0, 1]."""
-    pull = special.ndtri((1 - level) / 2) ** 2 / count
-    centre = (value + pull / 2) / (1 + pull)
-    half = math.sqrt(pull * max(value * (1 - value), 0) + pull**2 / 4) / (1 + pull)
-    return Estimate(value, math.sqrt(variance), (max(centre - half, 0), min(centre + half, 1)))
+def estimate_columns(estimates: Sequence[Estimate]) -> dict[str, list[Any]]:
+    """Return the columns that every exported table ends with."""
+    return {
+        "estimate": [float(each) for each in estimates],
+        "stderr": [each.stderr for each in estimates],
+        "low": [each.interval[0] for each in estimates],
+        "high": [each.interval[1] for each in estimates],
+    }
 
 
 def aligned(rows: Sequence[Sequence[object]]) -> list[str]:

@@ -16,7 +16,7 @@ from cfund._tables import Categories, Column, Table, listing
 Node: TypeAlias = Hashable  # A column's name, and a graph's node.
 Variable: TypeAlias = Array | Categories
 
-_FEW_VALUES = 10
+FEW_VALUES = 10
 _SAMPLE = 256
 _LARGEST = 1e50  # Between this and its inverse, fourth powers neither overflow nor vanish.
 
@@ -94,12 +94,12 @@ class Rows:
         if self.all_weights is not None and (most := self.all_weights.max(initial=0)) > _LARGEST:
             raise ValueError(f"weights must be at most {_LARGEST:g}, got {most:g}")
         counted = np.ones(len(table), bool) if self.all_weights is None else self.all_weights > 0
-        self._coded = {n: own_labels(table[n]) for n in names if not table[n].is_numeric}
+        self._coded: dict[Node, Categories] = {}
+        self.kept = np.ones(len(table), bool)
         self.incomplete = np.zeros(len(table), bool)
         gaps = []
         for name in names:
-            absent = self._coded[name].codes < 0 if name in self._coded else table[name].missing()
-            if count := int(np.count_nonzero(absent := absent & counted)):
+            if count := int(np.count_nonzero(absent := ~self.present(name) & counted)):
                 gaps.append(f"column {name!r} has {count} missing value{'s' * (count > 1)}")
                 self.incomplete |= absent
         if gaps and missing == "raise":
@@ -136,6 +136,14 @@ class Rows:
         rows.kept[self.kept] = keep
         return rows
 
+    def present(self, name: Node) -> Array:
+        """Return which of the rows in use have a value in a column, which may be any."""
+        column = self.table[name]
+        if not (column.is_numeric or name in self._coded):
+            self._coded[name] = own_labels(column)
+        absent = self._coded[name].codes < 0 if name in self._coded else column.missing()
+        return self._select(~absent)
+
     def numbers(self, name: Node) -> Array:
         """Return a column as finite float64."""
         values = self._select(self.table[name].numbers())
@@ -154,6 +162,10 @@ class Rows:
             return Categories(codes, labels)
         codes, present = _renumber(codes[self.kept], len(labels))
         return Categories(codes, tuple(labels[index] for index in present))
+
+    def codes(self, name: Node) -> Array:
+        """Return a column as codes that mean the same in every subset of the table's rows."""
+        return self._select(self._all_categories(name).codes).astype(np.intp)
 
     def levels(self, name: Node) -> Categories:
         """Return the `categories` of a treatment, among which a gap must not pass for a label."""
@@ -232,10 +244,10 @@ def as_discrete(variable: Variable) -> Categories | None:
     """Return categories as they are and numbers with few distinct values as categories."""
     if isinstance(variable, Categories):
         return variable
-    if len(np.unique(variable[:: len(variable) // _SAMPLE + 1])) > _FEW_VALUES:
+    if len(np.unique(variable[:: len(variable) // _SAMPLE + 1])) > FEW_VALUES:
         return None
     codes, labels = Column(variable, "").categories()
-    if len(labels) > _FEW_VALUES:
+    if len(labels) > FEW_VALUES:
         return None
     return Categories(codes, tuple(int(x) if x.is_integer() else x for x in labels))
 

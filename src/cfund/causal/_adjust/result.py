@@ -11,20 +11,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cfund._checks import Array
-from cfund._labels import find
+from cfund._labels import find, position
 from cfund._plotting import literal
 from cfund._tables import listing
 from cfund.causal._adjust.strata import Cells
+from cfund.causal._intervals import Pair, correlation, proportion, symmetric
 from cfund.causal._report import (
     MOST_LINES,
     Estimate,
     aligned,
     draw_intervals,
     dropped_note,
+    estimate_columns,
     labelled_rows,
-    proportion,
     show,
-    symmetric,
 )
 from cfund.causal._rows import describe, key_of, percent, values_at
 
@@ -92,23 +92,31 @@ class Adjustment:
 
     def difference(self, a: Any, b: Any) -> Estimate:
         """Return the adjusted mean under `a` less that under `b`: the effect of `a` against `b`."""
-        levels = self._cells.levels
-        i, j = find(a, levels), find(b, levels)
-        if i is None or j is None or i == j:
-            raise ValueError(f"a and b must be two of {listing(levels)}; got {a!r} and {b!r}")
-        a, b = levels[i], levels[j]
-        gaps = self._cells.mean[:, i] - self._cells.mean[:, j]
-        variance = self._within[i] + self._within[j] + self._between(gaps)
+        pair = self._pair(a, b)
         if self._cells.binary:  # Newcombe's interval, which keeps a width at rates of 0 and 1.
-            first, second = self.adjusted[a], self.adjusted[b]
-            apart = first.stderr**2 + second.stderr**2
-            scale = math.sqrt(variance / apart) if apart else 1.0
-            down = math.hypot(first - first.interval[0], second.interval[1] - second) * scale
-            up = math.hypot(first.interval[1] - first, second - second.interval[0]) * scale
-            value = first - second
-            return Estimate(value, math.sqrt(variance), (value - down, value + up))
-        dof = self._cells.count[:, [i, j]].sum() - 2
-        return symmetric(self.adjusted[a] - self.adjusted[b], variance, self.level, dof)
+            return pair.difference()
+        arms = [position(label, self._cells.levels, "treatment") for label in (a, b)]
+        variance, dof = pair.difference().stderr ** 2, self._cells.count[:, arms].sum() - 2
+        return symmetric(pair.first - pair.second, variance, self.level, dof)
+
+    def risk_ratio(self, a: Any, b: Any) -> Estimate:
+        """Return the adjusted rate under `a` over that under `b`, for an outcome of 0 and 1."""
+        return self._pair(a, b, of_rates=True).risk_ratio()
+
+    def odds_ratio(self, a: Any, b: Any) -> Estimate:
+        """Return the ratio of the odds of those rates."""
+        return self._pair(a, b, of_rates=True).odds_ratio()
+
+    def to_dict(self) -> dict[str, list[Any]]:
+        """Return the crude, per-stratum and adjusted means as a dict of columns.
+
+        They are ``stratum``, ``treatment``, ``estimate``, ``stderr``, ``low`` and ``high``.
+        """
+        rows = self._rows(most=len(self._cells.share))
+        return {
+            "stratum": [label for label, _, means in rows for _ in means],
+            "treatment": [level for _, _, means in rows for level in means],
+        } | estimate_columns([mean for _, _, means in rows for mean in means.values()])
 
     def __repr__(self) -> str:
         cells = self._cells
@@ -149,10 +157,23 @@ class Adjustment:
         ax.legend(dots, names, title=title, loc="upper left", bbox_to_anchor=(1, 1))
         return ax
 
-    def _rows(self) -> list[tuple[str, str, dict[Any, Estimate]]]:
+    def _pair(self, a: Any, b: Any, of_rates: bool = False) -> Pair:
+        cells = self._cells
+        i, j = find(a, cells.levels), find(b, cells.levels)
+        if i is None or j is None or i == j:
+            raise ValueError(f"a and b must be two of {listing(cells.levels)}; got {a!r} and {b!r}")
+        if of_rates and not cells.binary:
+            raise ValueError("a ratio needs an outcome of 0 and 1, or a label to count")
+        first, second = (self.adjusted[cells.levels[index]] for index in (i, j))
+        # The two means are correlated through the strata's shares alone.
+        own = self._between(cells.mean[:, i]) + self._between(cells.mean[:, j])
+        shared = (own - self._between(cells.mean[:, i] - cells.mean[:, j])) / 2
+        return Pair(first, second, correlation(first.stderr**2, second.stderr**2, shared))
+
+    def _rows(self, most: int = MOST_LINES) -> list[tuple[str, str, dict[Any, Estimate]]]:
         """Return the label, share and means of each line that is shown."""
         share = self._cells.share
-        shown = np.sort(np.argsort(-share, kind="stable")[: MOST_LINES if self.confounders else 0])
+        shown = np.sort(np.argsort(-share, kind="stable")[: most if self.confounders else 0])
         middle = [
             (describe(values_at(self._cells.keys, i)), percent(share[i]), self._stratum(i))
             for i in shown
@@ -233,6 +254,12 @@ class LabelAdjustment:
     def difference(self, a: Any, b: Any) -> dict[str, Estimate]:
         """Return each label's adjusted rate under `a` less that under `b`."""
         return {label: each.difference(a, b) for label, each in self.by_label.items()}
+
+    def to_dict(self) -> dict[str, list[Any]]:
+        """Return the columns of `Adjustment.to_dict` for every label, after a column ``label``."""
+        tables = [each.to_dict() for each in self.by_label.values()]
+        labels = [label for label in self.by_label for _ in tables[0]["estimate"]]
+        return {"label": labels} | {n: [x for each in tables for x in each[n]] for n in tables[0]}
 
     def __repr__(self) -> str:
         return "\n\n".join(map(repr, self.by_label.values()))

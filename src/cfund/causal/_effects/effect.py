@@ -1,34 +1,36 @@
-"""The effect of a binary treatment, adjusted by models of the treatment and the outcome."""
+"""The effect of a treatment: the public call, which checks its arguments and runs each analysis."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from cfund._checks import Array, Seed, flag, generator, integer, one_of, real
-from cfund._labels import find, spelling, the_yes
-from cfund._tables import Categories, Table, listing
-from cfund.causal._effects.equations import arm_mean, weigh
-from cfund.causal._effects.overlap import Positivity, balance
-from cfund.causal._effects.result import Effect
-from cfund.causal._effects.study import Models, Sample
-from cfund.causal._errors import PositivityError
+from cfund._tables import Table, listing
+from cfund.causal._effects.adjusted import adjusted_effect
+from cfund.causal._effects.adjusted_result import Effect
+from cfund.causal._effects.instrument import instrumented_effect
+from cfund.causal._effects.plan import Plan, choose_arms, clip_bounds, product_list
+from cfund.causal._effects.result import Result
 from cfund.causal._graphs.graph import Graph
 from cfund.causal._graphs.question import Question
-from cfund.causal._report import Estimate, fraction, symmetric
+from cfund.causal._report import fraction
 from cfund.causal._rows import (
     Node,
     Rows,
-    Variable,
     column_names,
+    describe,
     is_binary,
-    name_list,
-    pair_list,
+    key_of,
+    one_row_each,
+    strata,
+    values_at,
 )
 
-_CONTROLS = ("control", "placebo", "untreated", "unexposed")
+_MOST_SUBGROUPS = 50
 
 
 def effect(
@@ -39,37 +41,47 @@ def effect(
     *,
     graph: Graph | str | None = None,
     unmeasured: Any = None,
+    terms: str = "auto",
     categorical: Any = None,
     squares: Any = None,
     interactions: Iterable[Sequence[Node]] = (),
     method: str = "aipw",
     target: str = "ate",
+    weights: Any = None,
+    cluster: Node | None = None,
+    by: Any = None,
+    instrument: Any = None,
     missing: str = "raise",
     treated: Any = None,
+    control: Any = None,
     positive: Any = None,
     propensity_model: Any = "logistic",
     outcome_model: Any = "auto",
     folds: int = 5,
+    repeats: int = 5,
     rng: Seed = None,
     trim: float | None = None,
     clip: float | tuple[float, float] | None = None,
     extrapolate: bool = False,
     level: float = 0.95,
-) -> Effect:
-    """Estimate how much a binary treatment changes the mean outcome.
+) -> Effect | Any:  # With Any, type checkers let callers use either result unchecked.
+    """Estimate how much a treatment changes the mean outcome.
 
     Parameters
     ----------
     table : table
     treatment, outcome : str
-        Column names.
+        Column names. The treatment may have up to 10 values or, with an instrument, be any number.
     confounders : names, optional
         Columns to adjust for; ``[]`` for a randomised experiment.
     graph : Graph or str, optional
-        Chooses the confounders among the nodes that have a column or, if they are given, checks
-        them.
+        Chooses the confounders or, if they are given, checks them.
     unmeasured : names, optional
         Nodes of `graph` that have no column, besides those that it marks latent.
+    terms : {"auto", "linear"}
+        ``"auto"`` makes columns of few values categories, and adds the curves, spikes, jumps and
+        interactions that the data show, as far as the rows support. ``"linear"`` is the textbook
+        analysis: only the terms given, and the plain sandwich as the standard error.
     categorical : names, optional
         Confounders whose numbers are codes. Text, boolean and categorical columns need no mention.
     squares : names, optional
@@ -81,19 +93,33 @@ def effect(
         either one.
     target : {"ate", "att"}
         The average effect over all rows, or over the treated ones.
-    missing : {"raise", "drop"}
-        What to do about rows with a missing cell.
-    treated : optional
-        The treated arm's value. It is needed unless the values are 0 and 1, false and true or no
-        and yes, or one of them is control, placebo, untreated or unexposed.
+    weights : str or array, optional
+        Survey weights. Their scale does not matter: a row is one case, whatever its weight.
+    cluster : str, optional
+        A column that says which rows are not independent, such as those of one school or patient.
+    by : names, optional
+        Columns, fixed before the treatment, whose values are subgroups. Each subgroup gets an
+        analysis of its own, and the overall one adjusts for them.
+    instrument : names, optional
+        Columns that move the treatment and have no other tie to the outcome, given the confounders.
+        The estimate is then that of two-stage least squares.
+    missing : {"raise", "drop", "weight"}
+        What to do about rows with a missing cell. ``"weight"`` allows missing outcomes alone, and
+        weights the other rows to stand for them.
+    treated, control : optional
+        The values to compare. One is needed unless the values are 0 and 1, false and true or no and
+        yes, or one of them is a word such as control or placebo. With more than two values, each
+        is compared with the control, and `treated` says which comparison is the ``estimate``.
     positive : optional
         The label to count, where the outcome holds labels other than no and yes.
     propensity_model : "logistic" or classifier
     outcome_model : "auto", "linear", "logistic" or estimator
-        Each arm gets its own; ``"auto"`` is logistic for an outcome of 0 and 1. scikit-learn
-        estimators need AIPW, and are cross-fitted. They see the confounders in order, numbers as
-        they are and an indicator for every category, then any squares and interactions.
-    folds : int
+        Each arm gets its own; ``"auto"`` is logistic for an outcome of 0 and 1 with enough of
+        each. scikit-learn estimators need AIPW, and are cross-fitted. They see the confounders in
+        order, numbers as they are and an indicator for every category, then any squares and
+        interactions.
+    folds, repeats : int
+        Cross-fitting splits the rows into `folds`, `repeats` times, and averages the predictions.
     rng : int or numpy.random.Generator, optional
         Draws the folds, and seeds estimators that have no ``random_state``.
     trim : float, optional
@@ -106,12 +132,18 @@ def effect(
     level : float
         The intervals' coverage.
 
+    Returns
+    -------
+    Effect or InstrumentEffect
+
     Raises
     ------
     PositivityError
         If part of the target population has no comparable rows in one arm.
     NoAdjustmentSetError, NotIdentifiableError
         If by `graph` no set of columns removes the confounding.
+    WeakInstrumentError
+        If the instrument moves the treatment too little.
 
     Examples
     --------
@@ -123,168 +155,118 @@ def effect(
     >>> round(result.crude, 1), round(result.estimate, 1)
     (-0.5, 2.0)
     """
-    one_of(method, "method", ("aipw", "ipw", "regression"))
-    one_of(target, "target", ("ate", "att"))
-    level, extrapolate = fraction(level, "level"), flag(extrapolate, "extrapolate")
-    bounds = None if clip is None else _clip_bounds(clip)
-    models = Models(propensity_model, outcome_model, integer(folds, "folds", 2), generator(rng))
-    models.check(method)
-
+    one_of(missing, "missing", ("raise", "drop", "weight"))
     data = Table(table)
-    names = Question(data, treatment, outcome, graph, unmeasured).adjustment(confounders)
+    question = Question(data, treatment, outcome, graph, unmeasured)
+    by, instruments = question.covariates(by, "by"), question.covariates(instrument, "instrument")
+    if instruments:
+        names = question.conditions(instruments, confounders, include=by)
+    else:
+        names = question.adjustment(confounders, include=by)
     categorical = column_names(data, categorical, "categorical")
-    unused = [name for name in categorical if name not in (treatment, outcome, *names)]
-    if unused and confounders is not None:
+    used = [treatment, outcome, *names, *instruments]
+    if cluster is not None:
+        used.append(question.column(cluster, "cluster"))
+    if confounders is not None and (unused := [name for name in categorical if name not in used]):
         raise ValueError(
             f"categorical names {listing(unused)}, which confounders lacks; "
             "to adjust for a column of codes, name it in both"
         )
-    products = _products(squares, interactions)
-    rows = Rows(data, [treatment, outcome, *names], missing=missing)
-    labels = _arm_labels(rows, treatment, treated)
-
-    def sample() -> Sample:
-        variables = {name: rows.variable(name, categorical) for name in names}
-        codes, found = rows.categories(treatment)
-        _check_products(products, variables)
-        return Sample(variables, products, codes == found.index(labels[1]), models)
-
-    study, trimmed = sample(), {}
-    if trim is not None:
-        keep = _within(study, real(trim, "trim", 0, 0.5), target)
-        trimmed = dict(zip(labels, study.by_arm(~keep), strict=True))
-        rows = rows.subset(keep)
-        study = sample()
-    y = rows.outcome(outcome, positive)
-    if outcome in categorical and not is_binary(y):
-        raise ValueError(f"the codes in {outcome!r} have no mean; name one to count with positive=")
-
-    lenient = extrapolate or (bounds is not None and method != "regression")
-    checks = Positivity(study.variables, study.treated, target, lenient, trim is not None)
-    checks.check_categories()
-    if models.fits_a_regression:
-        checks.check_terms(study.design, study.grams)
-    propensity = study.propensity
-    checks.check_propensity(propensity.prediction, study.design)
-    checks.check_gaps(propensity.prediction)
-    weighting = weigh(propensity.prediction, study.treated, target, bounds)
-    if method != "regression":
-        checks.check_weights(propensity.prediction, weighting.weights)
-
-    means = []
-    for is_treated in (False, True):
-        arm = study.treated == is_treated
-        observed = target == "att" and is_treated  # Their own mean needs no model.
-        fit = None if method == "ipw" or observed else study.fit_outcome(y, is_treated)
-        weighted = weighting if method != "regression" or observed else None
-        means.append(arm_mean(y, arm, checks.target, fit, propensity, weighted))
-    control, exposed = means
-    crude = _crude(y, study.treated, level)
-    variance = np.square(exposed.influence - control.influence).sum()
-    difference = symmetric(exposed.value - control.value, variance, level) if names else crude
-    known = np.linalg.norm(exposed.influence_at_known_weights - control.influence_at_known_weights)
-
-    return Effect(
-        estimate=float(difference),
-        stderr=difference.stderr,
-        interval=difference.interval,
-        stderr_known_weights=float(known) if names else crude.stderr,
-        level=level,
-        crude=crude,
-        means={
-            label: symmetric(mean.value, float(mean.influence @ mean.influence), level)
-            for label, mean in zip(labels, means, strict=True)
-        },
-        method=method,
-        target=target,
+    plan = Plan(
         treatment=treatment,
         outcome=outcome,
-        positive=rows.counted_label(outcome, positive),
-        outcome_scale=None if is_binary(y) else float(y.std(ddof=1)),
-        confounders=tuple(names),
+        confounders=names,
         from_graph=confounders is None,
-        columns=study.describe_columns(),
-        models=models.describe(method, y),
-        dropped=dict.fromkeys(labels, 0) | rows.dropped(treatment),
-        trimmed=trimmed,
-        clipped=0 if bounds is None else _count_outside(propensity.prediction, bounds),
-        overlap_failures=tuple(checks.waived),
-        balance=balance(study.new_design(all_labels=True), study.treated, weighting.weights),
-        used=rows.kept,
-        treated=study.treated,
-        propensity=propensity.prediction,
-        weights=weighting.weights,
+        instruments=instruments,
+        categorical=[*categorical, *by],
+        products=product_list(squares, interactions),
+        flexible=one_of(terms, "terms", ("auto", "linear")) == "auto",
+        method=one_of(method, "method", ("aipw", "ipw", "regression")),
+        target=one_of(target, "target", ("ate", "att")),
+        cluster=cluster,
+        treated=treated,
+        control=control,
+        positive=positive,
+        propensity_model=propensity_model,
+        outcome_model=outcome_model,
+        folds=integer(folds, "folds", 2),
+        repeats=integer(repeats, "repeats", 1),
+        rng=generator(rng),
+        trim=None if trim is None else real(trim, "trim", 0, 0.5),
+        clip=None if clip is None else clip_bounds(clip),
+        extrapolate=flag(extrapolate, "extrapolate"),
+        level=fraction(level, "level"),
     )
+    rows = _rows(data, used, outcome, weights, missing)
+    plan = _with_arms(plan, rows)
+    groups = _subgroups(rows, by)
+    with rows.blaming_measurements(name for name in names if name not in categorical):
+        result = _analyse(rows, plan)[0]
+    return _with_subgroups(result, groups, by, plan) if by else result
 
 
-def _arm_labels(rows: Rows, treatment: Node, treated: Any) -> tuple[Any, Any]:
-    """Return the control arm's value and the treated arm's."""
-    codes, labels = rows.categories(treatment)
-    if len(labels) != 2:
+def _rows(data: Table, names: list[Node], outcome: Node, weights: Any, missing: str) -> Rows:
+    """Return the rows to use. Under ``missing="weight"``, they need not have an outcome."""
+    if missing == "weight":
+        names, missing = [name for name in names if name != outcome], "raise"
+    return Rows(data, list(dict.fromkeys(names)), weights=weights, missing=missing)
+
+
+def _with_arms(plan: Plan, rows: Rows) -> Plan:
+    """Return `plan` with the treatment's values in order, unless it is a dose."""
+    name = plan.treatment
+    variable = rows.variable(name, plan.categorical)
+    unnamed = plan.treated is None and plan.control is None
+    if (
+        plan.instruments
+        and unnamed
+        and isinstance(variable, np.ndarray)
+        and not is_binary(variable)
+    ):
+        return plan
+    labels = rows.levels(name).labels
+    treated, control = choose_arms(name, labels, plan.treated, plan.control)
+    if treated is None and plan.target == "att":
+        raise ValueError(f"target='att' needs treated=, since {name!r} has {len(labels)} values")
+    arms = (control, *(label for label in labels if label is not control))
+    return replace(plan, treated=treated, control=control, arms=arms)
+
+
+def _analyse(rows: Rows, plan: Plan) -> tuple[Result, Array]:
+    """Return the result on `rows`, and each cluster's influence on its estimate."""
+    return (instrumented_effect if plan.instruments else adjusted_effect)(rows, plan)
+
+
+def _subgroups(rows: Rows, by: Sequence[Node]) -> list[tuple[dict[Node, Any], Rows]]:
+    """Return each combination of the values of `by` that occurs, with its rows."""
+    if not by:
+        return []
+    columns = {name: rows.categories(name) for name in by}
+    stratum, count = strata(columns.values(), len(rows))
+    if count > _MOST_SUBGROUPS:
         raise ValueError(
-            f"the treatment {treatment!r} must have two values, but has {len(labels):,} "
-            f"({listing(labels)}); for more levels use causal.adjust, or compare two at a time"
+            f"by={listing(by)} gives {count:,} subgroups, and the most is {_MOST_SUBGROUPS}; "
+            "group a measurement into a few bands"
         )
-    if treated is None:
-        others = [label for label in labels if spelling(label) not in _CONTROLS]
-        treated = others[0] if len(others) == 1 else the_yes(labels)
-    if (index := find(treated, labels)) is None:
-        raise ValueError(
-            f"treated= must say which value of {treatment!r} is the treatment: "
-            f"{labels[0]!r} or {labels[1]!r}; got {treated!r}"
-        )
-    if (counts := np.bincount(codes)).min() < 2:
-        raise ValueError(
-            f"only one row has {treatment}={labels[counts.argmin()]!r}; two are needed"
-        )
-    return labels[1 - index], labels[index]
+    keys = one_row_each(columns, stratum)
+    return [(values_at(keys, index), rows.subset(stratum == index)) for index in range(count)]
 
 
-def _products(squares: Any, interactions: Any) -> list[tuple[Node, Node]]:
-    """Return the squares and interactions as distinct pairs of names."""
-    products = [(name, name) for name in name_list(squares, "squares")]
-    products += pair_list(interactions, "interactions")
-    return list({frozenset(pair): pair for pair in products}.values())
-
-
-def _check_products(products: list[tuple[Node, Node]], variables: Mapping[Node, Variable]) -> None:
-    for first, second in products:
-        for name in (first, second):
-            if name not in variables:
-                raise ValueError(
-                    f"squares and interactions must name confounders ({listing(variables)}), got "
-                    f"{name!r}. Each arm has its own outcome model, so the treatment needs none"
-                )
-        if first == second and isinstance(variables[first], Categories):
-            raise ValueError(f"{first!r} is categorical, and has no square")
-
-
-def _clip_bounds(clip: Any) -> tuple[float, float]:
-    if not isinstance(clip, (tuple, list)):
-        clip = (clip, 1 - real(clip, "clip", 0, 0.5))
-    if len(clip) != 2 or not real(clip[0], "clip", 0, 1) < real(clip[1], "clip", 0, 1):
-        raise ValueError(f"clip must be a number below 0.5, or (low, high); got {clip!r}")
-    return float(clip[0]), float(clip[1])
-
-
-def _count_outside(values: Array, bounds: tuple[float, float]) -> int:
-    return int(np.count_nonzero(values != values.clip(*bounds)))
-
-
-def _within(study: Sample, trim: float, target: str) -> Array:
-    """Return which rows `trim` keeps."""
-    propensity = study.propensity.prediction
-    keep: Array = (propensity <= 1 - trim) & (propensity >= (trim if target == "ate" else 0))
-    controls, treated = study.by_arm(keep)
-    if min(controls, treated) < 2:
-        raise PositivityError(f"trim={trim} leaves {treated} treated rows and {controls} controls")
-    return keep
-
-
-def _crude(y: Array, treated: Array, level: float) -> Estimate:
-    """Return the difference in means, with Welch's interval."""
-    arms = [y[~treated] - y[0], y[treated] - y[0]]  # A constant outcome then gives exactly 0.
-    parts = np.array([arm.var(ddof=1) / len(arm) for arm in arms])
-    shares = parts / parts.sum() if parts.any() else np.ones(2)
-    dof = 1 / sum(share**2 / (len(arm) - 1) for share, arm in zip(shares, arms, strict=True))
-    return symmetric(arms[1].mean() - arms[0].mean(), parts.sum(), level, dof)
+def _with_subgroups(
+    overall: Result, groups: list[tuple[dict[Node, Any], Rows]], by: Sequence[Node], plan: Plan
+) -> Result:
+    products = [each for each in plan.products if each.column not in by and each.other not in by]
+    names = [name for name in plan.confounders if name not in by]
+    within = replace(plan, confounders=names, products=products)
+    results, influences = {}, []
+    for values, rows in groups:
+        try:
+            result, influence = _analyse(rows, within)
+        except ValueError as error:
+            raise type(error)(f"in the subgroup {describe(values)}, {error}") from None
+        results[key_of(list(values.values()))] = result
+        influences.append(influence)
+    # Subgroups are independent, unless they share clusters.
+    padded = [np.pad(each, (0, max(map(len, influences)) - len(each))) for each in influences]
+    covariance = np.inner(padded, padded)
+    return replace(overall, by=tuple(by), subgroups=results, _subgroup_covariance=covariance)

@@ -1,21 +1,24 @@
 """Whether the rows in each arm can stand for the whole target population.
 
-The average effect needs both arms everywhere. The effect on the treated needs only controls, and
+The average effect needs every arm everywhere. The effect on the treated needs only controls, and
 only where there are treated rows.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from cfund._checks import Array
 from cfund._tables import Categories
+from cfund.causal._effects.balance import Balance, balance
+from cfund.causal._effects.equations import mean
+from cfund.causal._effects.study import Study
 from cfund.causal._errors import PositivityError
-from cfund.causal._models.design import Design, aliased
-from cfund.causal._rows import Node, Variable, as_discrete, describe, percent, strata, values_at
+from cfund.causal._models.design import Design, Term, aliased, term_name
+from cfund.causal._rows import Node, as_discrete, describe, percent, strata, values_at
 
 EXTREME = 0.01  # A chance of being in an arm is extreme below this,
 EXTREME_OF_SHARE = 0.05  # and below this part of the arm's share, since an arm may just be rare.
@@ -23,184 +26,229 @@ ENOUGH_ROWS = 30  # This many rows of an arm can stand for even an extreme regio
 MOST_UNCOVERED = 0.05  # Of the target population.
 MOST_WEIGHT = 0.5  # Of an arm, on one row with an extreme chance.
 NO_ACCIDENT = 10  # Finding no row of an arm where the model expects this many is not chance.
-
-
-class Balance(NamedTuple):
-    """Treated less control mean, in pooled standard deviations, before and after weighting."""
-
-    before: float
-    after: float
-
-
-def balance(design: Design, treated: Array, weights: Array) -> dict[str, Balance]:
-    """Return the balance of each term of `design`."""
-    sums = np.zeros((3, len(design), 2))  # Plain, of squares and weighted; by term and arm.
-    for rows, block in design.blocks():
-        arms = np.array([~treated[rows], treated[rows]], np.float64)
-        sums += [block @ arms.T, block**2 @ arms.T, block @ (arms * weights[rows]).T]
-    mean, square, weighted = sums[:, 1:] / sums[:, :1]
-    spread = np.sqrt(np.maximum(square - mean**2, 0).mean(1))
-    spread[spread <= 1e-7 * np.abs(mean).max(1)] = np.inf  # A constant, but for rounding.
-    before, after = ((np.diff(each)[:, 0] / spread).tolist() for each in (mean, weighted))
-    return {
-        design.name(i + 1): Balance(*pair) for i, pair in enumerate(zip(before, after, strict=True))
-    }
-
-
-class _Arm(NamedTuple):
-    name: str
-    rows: Array
-    is_treated: bool
-
-    def chance(self, propensity: Array) -> Array:
-        return propensity if self.is_treated else 1 - propensity
-
-    @property
-    def floor(self) -> float:
-        return min(EXTREME, EXTREME_OF_SHARE * float(self.rows.mean()))
+FAR_APART = 0.25  # Standard deviations between the weighted arms,
+BEYOND_CHANCE = 4  # which must also be this many standard errors.
 
 
 class Positivity:
-    """The checks for one treatment and target. Each raises `PositivityError`, or passes.
+    """The checks of one study. Each raises `PositivityError`, or passes.
 
-    If `lenient`, a failure that the models can extrapolate over is only added to `waived`.
+    With `extrapolate` or `clip`, a failure that the models can cover is only added to `waived`.
     """
 
-    def __init__(
-        self,
-        variables: Mapping[Node, Variable],
-        treated: Array,
-        target: str,
-        lenient: bool,
-        trimmed: bool,
-    ) -> None:
-        self.or_trim = "" if trimmed else " or with trim=0.05"
-        self.variables, self.treated, self.lenient = variables, treated, lenient
+    def __init__(self, study: Study) -> None:
+        self.study, plan = study, study.plan
+        self.lenient = plan.extrapolate or (plan.clip is not None and plan.method != "regression")
         self.waived: list[str] = []
-        self.arms = [_Arm("control", ~treated, False)]
-        if target == "ate":
-            self.arms.append(_Arm("treated", treated, True))
-        self.target = np.ones_like(treated) if target == "ate" else treated
-        self.size = np.count_nonzero(self.target)
-        self.whom = "rows" if target == "ate" else "treated rows"
+        self.size = np.count_nonzero(study.target)
+        self.whom = "rows" if plan.target == "ate" else "treated rows"
         self.discrete = {
             name: column
-            for name, variable in variables.items()
+            for name, variable in study.variables.items()
             if (column := as_discrete(variable)) is not None
         }
 
-    def check_categories(self) -> None:
+    def check(self) -> dict[str, Balance]:
+        """Run the checks, the cheapest first, and return the balance that the weights give."""
+        study = self.study
+        self._check_categories()
+        if study.plan.fits_a_regression:
+            self._check_terms()
+        self._check_propensity()
+        self._check_gaps()
+        if study.is_censored:
+            self._check_censoring()
+        found = balance(study, study.weights)
+        if study.plan.method != "regression":
+            self._check_weights()
+            self._check_balance(found)
+        return {term_name(term): each for term, each in found.items()}
+
+    def _check_categories(self) -> None:
         """Refuse a category, or a value of a two-valued column, that an arm lacks."""
         for name, column in self.discrete.items():
-            if len(column.labels) == 2 or isinstance(self.variables[name], Categories):
-                self._check_strata({name: column}, None)
+            if len(column.labels) == 2 or isinstance(self.study.variables[name], Categories):
+                self._check_strata({name: column}, unless_by_chance=False)
 
-    def check_terms(self, design: Design, grams: Array) -> None:
+    def _check_terms(self) -> None:
         """Refuse a model whose terms an arm cannot tell apart, although the whole table can."""
-        for arm in self.arms:
-            if (count := np.count_nonzero(arm.rows)) <= len(design):
+        study, design = self.study, self.study.model_terms.design
+        for arm, gram in zip(study.compared, study.model_terms.grams, strict=False):
+            if (count := np.count_nonzero(study.members[arm])) <= len(design):
                 raise PositivityError(
-                    f"{count} {arm.name} rows are too few for a model of {len(design)} terms; "
+                    f"{count} {self._rows(arm)} are too few for a model of {len(design)} terms; "
                     "use fewer confounders, squares or interactions, or merge categories"
                 )
-            if terms := aliased(grams[int(arm.is_treated)]):
+            if terms := aliased(gram):
                 self._fail(
-                    f"among the {arm.name} rows, {design.name(terms[0])} is constant or fixed by "
-                    "the other confounders, so they cannot stand for rows where it is not",
+                    f"among the {self._rows(arm)}, {term_name(design.terms[terms[0]])} is constant "
+                    "or fixed by the other confounders, so they cannot stand for rows where it is "
+                    "not",
                     arm,
                 )
 
-    def check_propensity(self, propensity: Array, design: Design) -> None:
+    def _check_propensity(self) -> None:
         """Refuse if too much of the target has next to no chance of being in an arm."""
-        uncovered = [self._uncovered(arm, propensity) for arm in self.arms]
-        if sum(uncovered) > MOST_UNCOVERED * self.size:
-            found = [(arm, count) for arm, count in zip(self.arms, uncovered, strict=True) if count]
+        study = self.study
+        uncovered = {arm: self._uncovered(study.chance(arm), arm) for arm in study.compared}
+        if sum(uncovered.values()) > MOST_UNCOVERED * self.size:
             causes = [
-                f"{self._part(count)} have a propensity "
-                + (f"below {arm.floor:.2g}" if arm.is_treated else f"above {1 - arm.floor:.6g}")
-                + f", and next to no {arm.name} rows like them"
-                for arm, count in found
+                f"{self._part(count)} have {self._extreme(arm)}, and next to no {self._rows(arm)} "
+                "like them"
+                for arm, count in uncovered.items()
+                if count
             ]
-            terms = balance(design, self.treated, np.ones(len(propensity)))
+            terms = balance(study, study.survey)
             worst = sorted(terms, key=lambda term: -abs(terms[term].before))[:3]
-            causes.append(f"the arms differ most in {', '.join(worst)}")
-            treated_are_covered = uncovered[0] <= MOST_UNCOVERED * np.count_nonzero(self.treated)
-            arm = self.arms[-1 if treated_are_covered else 0]
+            causes.append(f"the arms differ most in {', '.join(map(term_name, worst))}")
+            treated_are_covered = uncovered[0] <= MOST_UNCOVERED * np.count_nonzero(study.arm)
+            arm = max(uncovered, key=uncovered.__getitem__) if treated_are_covered else 0
             self._fail("; ".join(causes), arm, can_extrapolate=True)
 
-    def check_gaps(self, propensity: Array) -> None:
+    def _check_gaps(self) -> None:
         """Refuse a stratum, or the end of a range, that an arm lacks and the model smooths over."""
+        study = self.study
         for name, column in self.discrete.items():
-            if len(column.labels) > 2 and not isinstance(self.variables[name], Categories):
-                self._check_strata({name: column}, propensity)
+            if len(column.labels) > 2 and not isinstance(study.variables[name], Categories):
+                self._check_strata({name: column}, unless_by_chance=True)
         if len(self.discrete) > 1:
-            self._check_strata(self.discrete, propensity)
-        for arm in self.arms:
-            members, chance = np.flatnonzero(arm.rows), arm.chance(propensity)
-            for name, values in self.variables.items():
+            self._check_strata(self.discrete, unless_by_chance=True)
+        for arm in study.compared:
+            members, chance = np.flatnonzero(study.members[arm]), self._expected(arm)
+            for name, values in study.variables.items():
                 if isinstance(values, Categories):
                     continue
                 own = values.take(members)
                 low, high = own.min(), own.max()
-                beyond = ((values < low) | (values > high)) & self.target
+                beyond = ((values < low) | (values > high)) & study.target
                 count = int(np.count_nonzero(beyond))
                 if count > MOST_UNCOVERED * self.size and chance[beyond].sum() >= NO_ACCIDENT:
                     self._fail(
                         f"{self._part(count)} have {name} outside [{low:.6g}, {high:.6g}], the "
-                        f"range of the {arm.name} rows",
+                        f"range of the {self._rows(arm)}",
                         arm,
                         can_extrapolate=True,
                     )
 
-    def check_weights(self, propensity: Array, weights: Array) -> None:
+    def _check_censoring(self) -> None:
+        """Refuse if too much of the target has next to no chance of having an outcome."""
+        count = self._uncovered(self.study.censoring.prediction[0], None)
+        if count > MOST_UNCOVERED * self.size:
+            cause = f"{self._part(count)} have next to no chance of having an outcome"
+            self._fail(cause, 0, can_extrapolate=True)
+
+    def _check_weights(self) -> None:
         """Refuse if an arm's weighted mean rests on one row that should not be in that arm."""
-        for arm in self.arms:
-            own = weights * arm.rows
+        study = self.study
+        for arm in study.compared:
+            own = study.weights * study.members[arm]
             row = own.argmax()
             share = own[row] / own.sum()
-            if share > MOST_WEIGHT and arm.chance(propensity[row]) < arm.floor:
+            if share > MOST_WEIGHT and study.chance(arm)[row] < self._floor(arm):
                 self._fail(
-                    f"one {arm.name} row, with a propensity of {propensity[row]:.6g}, carries "
-                    f"{share:.0%} of its arm's weight",
+                    f"one {self._rows(arm, 'row')}, with {self._extreme(arm)}, carries {share:.0%} "
+                    "of its arm's weight",
                     arm,
                     can_extrapolate=True,
                 )
 
-    def _uncovered(self, arm: _Arm, propensity: Array) -> int:
-        """Count the extreme rows, from the most extreme until enough of `arm` are expected."""
-        chance = arm.chance(propensity)
-        extreme = np.sort(chance[(chance < arm.floor) & self.target])
-        return int(np.searchsorted(extreme.cumsum(), ENOUGH_ROWS))
+    def _check_balance(self, terms: Mapping[Term, Balance]) -> None:
+        """Refuse weights that leave the arms further apart than chance would."""
+        study = self.study
+        gaps = {term: abs(each.after) for term, each in terms.items()}
+        far = [t for t, gap in gaps.items() if gap > FAR_APART and self._is_beyond_chance(t)]
+        if not far:
+            return
+        worst = max(far, key=gaps.__getitem__)
+        cause = f"the weights leave the arms {gaps[worst]:.2f} SD apart in {term_name(worst)}"
+        if study.plan.flexible:
+            self._fail(cause, 0, can_extrapolate=True)
+        else:  # The caller chose the model.
+            self.waived.append(f"{cause}; terms='auto' may mend that")
 
-    def _check_strata(self, columns: Mapping[Node, Categories], propensity: Array | None) -> None:
-        """Refuse a stratum that an arm lacks; given `propensity`, only if that is no accident."""
-        stratum, count = strata(columns.values(), len(self.treated))
-        by_arm = np.bincount(2 * stratum + self.treated, minlength=2 * count).reshape(-1, 2).T
-        sizes = by_arm.sum(0) if len(self.arms) == 2 else by_arm[1]
-        for arm in self.arms:
-            lacking = (by_arm[int(arm.is_treated)] == 0) & (sizes > 0)
-            if propensity is not None and lacking.any():
-                lacking &= np.bincount(stratum, arm.chance(propensity)) >= NO_ACCIDENT
+    def _is_beyond_chance(self, term: Term) -> bool:
+        """Return whether some arm's weighted mean of `term` is surely not the control's."""
+        study = self.study
+        values = Design([term], len(study)).matrix()[1]
+        means = [mean(values, study.weights * members, study.units) for members in study.members]
+        # An arm that happens to lack a rare value has no spread of its own to show for it.
+        control, *others = (
+            (each.value, max(each.noise, values.var() / each.rows)) for each in means
+        )
+        return any(
+            (value - control[0]) ** 2 > BEYOND_CHANCE**2 * (variance + control[1])
+            for value, variance in others
+        )
+
+    def _check_strata(self, columns: Mapping[Node, Categories], unless_by_chance: bool) -> None:
+        """Refuse a stratum of the target that an arm lacks."""
+        study = self.study
+        stratum, count = strata(columns.values(), len(study))
+        sizes = np.bincount(stratum[study.target], minlength=count)
+        for arm in study.compared:
+            lacking = (np.bincount(stratum[study.members[arm]], minlength=count) == 0) & (sizes > 0)
+            if unless_by_chance and lacking.any():
+                lacking &= np.bincount(stratum, self._expected(arm)) >= NO_ACCIDENT
             if lacking.any():
                 worst = np.argmax(sizes * lacking)
                 values: dict[Node, Any] = values_at(columns, int(np.argmax(stratum == worst)))
                 more = f" ({lacking.sum():,} strata have none)" * bool(lacking.sum() > 1)
                 self._fail(
                     f"the stratum {describe(values)}, which is {self._part(sizes[worst])}, has no "
-                    f"{arm.name} rows{more}",
+                    f"{self._rows(arm)}{more}",
                     arm,
-                    can_extrapolate=propensity is not None,
+                    can_extrapolate=unless_by_chance,
                 )
+
+    def _expected(self, arm: int) -> Array:
+        """Return about how many independent rows of `arm`, with an outcome, each row should give.
+
+        Where whole clusters are treated, a cluster is one chance and not many.
+        """
+        study = self.study
+        chance = study.chance(arm)
+        if study.is_censored:
+            chance = chance * study.censoring.prediction[0]
+        if study.units.codes is not None:
+            units = sum(study.count_units(members) for members in study.members)
+            if units == study.count_units(study.observed):
+                chance = chance * units / len(study)
+        return chance
+
+    def _floor(self, arm: int | None) -> float:
+        rows = self.study.observed if arm is None else self.study.arm == arm
+        return min(EXTREME, EXTREME_OF_SHARE * float(rows.mean()))
+
+    def _uncovered(self, chance: Array, arm: int | None) -> int:
+        """Count the extreme rows, from the most extreme until enough of `arm` are expected."""
+        extreme = np.sort(chance[(chance < self._floor(arm)) & self.study.target])
+        return int(np.searchsorted(extreme.cumsum(), ENOUGH_ROWS))
+
+    def _rows(self, arm: int, noun: str = "rows") -> str:
+        study = self.study
+        name = f"{study.plan.treatment}={study.labels[arm]!r}"
+        name = ("control", "treated")[arm] if len(study.labels) == 2 else name
+        return f"{name} {noun}" + " with an outcome" * study.is_censored
+
+    def _extreme(self, arm: int) -> str:
+        floor, labels = self._floor(arm), self.study.labels
+        if len(labels) > 2:
+            return f"a propensity for {labels[arm]!r} below {floor:.2g}"
+        return f"a propensity below {floor:.2g}" if arm else f"a propensity above {1 - floor:.6g}"
 
     def _part(self, count: int) -> str:
         return f"{count:,} of the {self.size:,} {self.whom} ({percent(count / self.size)})"
 
-    def _fail(self, cause: str, arm: _Arm, can_extrapolate: bool = False) -> None:
+    def _fail(self, cause: str, arm: int, can_extrapolate: bool = False) -> None:
         if can_extrapolate and self.lenient:
             self.waived.append(cause)
             return
-        ways = ["ask for the effect on the treated, with target='att'"] * arm.is_treated
-        ways.append(f"narrow the population, by leaving those rows out{self.or_trim}")
+        plan = self.study.plan
+        ways = []
+        if arm and plan.target == "ate":
+            ways.append("ask for the effect on the treated, with target='att'")
+        or_trim = " or with trim=0.05" * (plan.trim is None)
+        ways.append(f"narrow the population, by leaving those rows out{or_trim}")
         if can_extrapolate:
             ways.append("trust the models where there are no data, with extrapolate=True")
         else:

@@ -1,259 +1,193 @@
-"""What `effect` returns: the estimate, and what a reader needs to judge it."""
+"""What every result of `effect` has: the estimate, its subgroups, a table and a plot."""
 
 from __future__ import annotations
 
-import math
-import textwrap
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from cfund._checks import Array
-from cfund._plotting import axes, literal
-from cfund.causal._effects.overlap import ENOUGH_ROWS, Balance
+from cfund._checks import Array, one_of
+from cfund._labels import position
+from cfund._plotting import literal
+from cfund.causal._intervals import Pair, correlation
 from cfund.causal._report import (
-    MOST_LINES,
     Estimate,
     aligned,
     draw_intervals,
-    dropped_note,
+    estimate_columns,
     labelled_rows,
     show,
     subject,
 )
-from cfund.causal._rows import Node
+from cfund.causal._rows import Node, describe
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_METHODS = {"aipw": "AIPW", "ipw": "IPW", "regression": "regression"}
-_TARGETS = {"ate": "Average effect", "att": "Effect on the treated"}
-_IMBALANCE = 0.1  # The customary bound on a standardised difference.
-_LOG_RATIO_PER_SD = 0.91  # VanderWeele and Ding (2017), for a continuous outcome.
+MEASURES = ("difference", "risk ratio", "odds ratio")
+
+
+class Figure(NamedTuple):
+    """One line of a result's table: a measure of one arm, or of one arm against another."""
+
+    measure: str
+    treatment: Any
+    versus: Any
+    value: Estimate
+    rows: int
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Effect:
-    """An effect, with its uncertainty and diagnostics.
+class Result(ABC):
+    """The attributes that `Effect` and `InstrumentEffect` share. `Effect` describes them."""
 
-    Dicts by arm are keyed by the treatment's two values, the control's first.
-
-    Attributes
-    ----------
-    estimate, stderr : float
-        The difference in mean outcome, and its sandwich standard error, which allows for the
-        fitting of the models.
-    interval : (float, float)
-        It covers the effect with probability `level`, if no confounder is missing.
-    stderr_known_weights : float
-        The standard error were the propensities known, as weighted regression reports it.
-    crude : Estimate
-        The difference in means with no adjustment.
-    means : dict of Estimate
-        The target population's mean outcome under each arm.
-    positive : object
-        The outcome's label that was counted; None if it holds numbers.
-    outcome_scale : float or None
-        The outcome's standard deviation; None if it is 0 or 1.
-    confounders : tuple
-        The columns adjusted for; `from_graph` says whether a graph chose them.
-    columns, models : dict of str
-        How each confounder was treated, and which models were fitted.
-    dropped, trimmed : dict
-        Rows left out by arm, for a missing cell (under None if it is the treatment) or by `trim`.
-    clipped : int
-        Rows whose propensity `clip` changed.
-    overlap_failures : tuple of str
-        What would have been an error without `extrapolate` or `clip`.
-    balance : dict
-        Each term's standardised difference between the arms, ``.before`` and ``.after`` weighting.
-    used : array of bool
-        Which of the table's rows were used.
-    treated, propensity, weights : array
-        For each row that was used.
-    """
-
-    estimate: float
-    stderr: float
-    interval: tuple[float, float]
-    stderr_known_weights: float
     level: float
-    crude: Estimate
-    means: dict[Any, Estimate]
-    method: str
-    target: str
     treatment: Node
     outcome: Node
     positive: Any
-    outcome_scale: float | None
     confounders: tuple[Node, ...]
     from_graph: bool
     columns: dict[Node, str]
-    models: dict[str, str]
     dropped: dict[Any, float]
-    trimmed: dict[Any, int]
-    clipped: int
-    overlap_failures: tuple[str, ...]
-    balance: dict[str, Balance]
     used: Array
-    treated: Array
-    propensity: Array
-    weights: Array
+    clusters: int | None
+    has_survey_weights: bool
+    by: tuple[Node, ...] = ()
+    subgroups: dict[Any, Self] = field(default_factory=dict)
+    _subgroup_covariance: Array = field(default_factory=lambda: np.zeros((0, 0)))
 
     @property
-    def rows(self) -> dict[Any, int]:
-        """The number of rows used, by arm."""
-        return {label: len(rows) for label, rows in self._by_arm(self.treated).items()}
+    @abstractmethod
+    def difference(self) -> Estimate:
+        """The estimate, with its standard error and interval."""
+
+    @abstractmethod
+    def _figures(self) -> Iterator[Figure]: ...
+
+    @abstractmethod
+    def _title(self) -> str: ...
+
+    @abstractmethod
+    def _method(self) -> str: ...
 
     @property
-    def overlap(self) -> dict[Any, tuple[float, float]]:
-        """The lowest and highest propensity, by arm."""
-        arms = self._by_arm(self.propensity)
-        return {label: (float(each.min()), float(each.max())) for label, each in arms.items()}
+    def estimate(self) -> float:
+        """The difference that the treatment makes to the mean outcome."""
+        return float(self.difference)
 
     @property
-    def effective_sample_size(self) -> dict[Any, float]:
-        """(Σw)² / Σw² by arm: the number of unweighted rows that would be as precise."""
-        arms = self._by_arm(self.weights)
-        return {label: float(w.sum() ** 2 / (w @ w)) for label, w in arms.items()}
+    def stderr(self) -> float:
+        """The estimate's standard error, which allows for the fitting of the models."""
+        return self.difference.stderr
 
     @property
-    def e_value(self) -> float:
-        """How strong an unmeasured confounder would have to be to explain the estimate away.
+    def interval(self) -> tuple[float, float]:
+        """Limits that hold the effect with probability `level`, if the assumptions hold."""
+        return self.difference.interval
 
-        It is a risk ratio, with both the treatment and the outcome. For an outcome that is not 0
-        or 1, it rests on an approximate conversion of the standardised effect.
+    def subgroup_difference(self, a: Any, b: Any) -> Estimate:
+        """Return the effect in subgroup `a` less that in `b`, which tests whether they differ."""
+        if not self.subgroups:
+            raise ValueError("there are no subgroups; pass by= to effect")
+        keys, results = list(self.subgroups), list(self.subgroups.values())
+        i, j = (position(key, keys, "subgroups") for key in (a, b))
+        if i == j:
+            raise ValueError(f"a and b must be different subgroups, but both are {a!r}")
+        covariance = self._subgroup_covariance
+        shared = correlation(covariance[i, i], covariance[j, j], covariance[i, j])
+        return Pair(results[i].difference, results[j].difference, shared).difference()
+
+    def to_dict(self) -> dict[str, list[Any]]:
+        """Return the estimates as a dict of columns, which pandas, Polars and PyArrow all take.
+
+        The columns are ``subgroup`` (with `by`), ``measure``, ``treatment``, ``versus``, ``rows``,
+        ``estimate``, ``stderr``, ``low`` and ``high``.
         """
-        return _e_value(self._log_ratio()[0])
+        lines = [(name, each) for name, result in self._analyses() for each in result._figures()]
+        table: dict[str, list[Any]] = {"subgroup": [name for name, _ in lines]} if self.by else {}
+        for column in ("measure", "treatment", "versus", "rows"):
+            table[column] = [getattr(each, column) for _, each in lines]
+        return table | estimate_columns([each.value for _, each in lines])
 
-    @property
-    def e_value_interval(self) -> float:
-        """The E-value of the interval's end nearest to no effect; 1 if it includes no effect."""
-        log_ratio, half_width = self._log_ratio()
-        if self.interval[0] <= 0 <= self.interval[1]:
-            return 1.0
-        return _e_value(max(abs(log_ratio) - half_width, 0))
+    def plot(self, ax: Axes | None = None, *, measure: str = "difference") -> Axes:
+        """Plot the effect and that in each subgroup, with their intervals.
 
-    def __repr__(self) -> str:
-        control, treated = self.means
-        models = "; ".join(f"{role} model {model}" for role, model in self.models.items())
+        `measure` may also be ``"risk ratio"`` or ``"odds ratio"``, for an outcome of 0 and 1.
+        """
+        own = list(self._figures())
+        one_of(measure, "measure", [m for m in MEASURES if any(m == each.measure for each in own)])
+        is_one = sum(each.measure == measure for each in own) == 1
+        analyses = [("crude", f"crude {measure}", self), (self._method(), measure, self)]
+        analyses += [(name, measure, result) for name, result in self._analyses()[1:]]
         lines = [
-            f"{_TARGETS[self.target]} of {self.treatment} ({treated!r} against {control!r}) on "
-            f"the {subject(self.outcome, self.positive)}, by {_METHODS[self.method]}",
-            *aligned(
-                [
-                    ["  estimate", f"{self._estimate!r} ({self.level * 100:g}% interval)"],
-                    ["  standard error", f"{self.stderr:.4g} ({self._stderr_kind})"],
-                    ["  crude difference", show(self.crude, like=self._estimate)],
-                    ["  E-value", f"{self.e_value:.2f} (interval {self.e_value_interval:.2f})"],
-                ]
-            ),
-            "",
-            *aligned(self._arm_table()),
-            "",
+            (name if is_one else f"{name}: {each.treatment!r} against {each.versus!r}", each)
+            for name, wanted, result in analyses
+            for each in result._figures()
+            if each.measure == wanted
         ]
-        source = ", chosen by the graph" * self.from_graph
-        if not self.confounders:
-            lines.append(f"No adjustment{' is needed, by the graph' * self.from_graph}.")
-        else:
-            lines.append(f"Confounders{source} ({models})")
+        ax = labelled_rows(ax, [name for name, _ in lines], 6.5, 0.35)
+        values = [each.value for _, each in lines]
+        crude = sum(each.measure != measure for _, each in lines)
+        draw_intervals(ax, values[:crude], range(crude), color="0.5")
+        draw_intervals(ax, values[crude:], range(crude, len(lines)))
+        ax.axvline(measure != "difference", color="0.7", linewidth=0.8, zorder=0)
+        figures = ax.secondary_yaxis("right")
+        figures.set_ticks(range(len(lines)), [show(v, like=values[crude]) for v in values])
+        figures.tick_params(length=0)
+        name = f"Difference in the {subject(self.outcome, self.positive)}"
+        if measure != "difference":
+            name = f"{measure.capitalize()} for {self.outcome}"
+            name += f"={self.positive!r}" * (self.positive is not None)
+            _ratio_axis(ax)
+        ax.set_xlabel(literal(f"{name} ({self.level * 100:g}% interval)"))
+        ax.set_title(literal(self._title()))
+        return ax
+
+    def _analyses(self) -> list[tuple[str, Self]]:
+        """Return this result and each subgroup's, with their names."""
+        found: list[tuple[str, Self]] = [("all", self)]
+        for key, result in self.subgroups.items():
+            values = key if len(self.by) > 1 else [key]
+            found.append((describe(dict(zip(self.by, values, strict=True))), result))
+        return found
+
+    def _subgroup_lines(self) -> list[str]:
+        rows = [
+            [f"  {name}", f"{each.rows:,} rows", _arms(each), repr(each.value)]
+            for name, result in self._analyses()[1:]
+            for each in result._figures()
+            if each.measure == "difference"
+        ]
+        return ["", "Subgroups", *aligned(rows)] if rows else []
+
+    def _design_lines(self, models: str) -> list[str]:
+        """Return what was adjusted for, and how the rows were sampled."""
+        lines = [f"No adjustment{' is needed, by the graph' * self.from_graph}."]
+        if self.confounders:
+            lines = [f"Confounders{', chosen by the graph' * self.from_graph} ({models})"]
             lines += aligned([[f"  {name}", how] for name, how in self.columns.items()])
-            before, after = (max(abs(each[i]) for each in self.balance.values()) for i in (0, 1))
-            lines.append(f"Largest imbalance: {before:.2f} SD before weighting, {after:.2f} after.")
-        if None in self.dropped:
-            lines.append(
-                f"Also dropped: {dropped_note({None: self.dropped[None]}, self.treatment)}."
-            )
-        if self.confounders and (fewest := min(self.effective_sample_size.values())) < ENOUGH_ROWS:
-            lines.append(f"An arm has {fewest:.0f} effective rows: the interval may be too narrow.")
-        if self.clipped:
-            lines.append(f"Clipping changed {self.clipped:,} propensities, which biases weights.")
-        for cause in self.overlap_failures:
-            lines.append(textwrap.fill(f"Overlap fails: {cause}.", 100, subsequent_indent="  "))
-        return "\n".join(lines)
-
-    def plot(self, ax: Axes | None = None) -> Axes:
-        """Plot the crude difference and the effect, with their intervals."""
-        ax = labelled_rows(ax, ["crude", _METHODS[self.method]], 5.5, 0.4)
-        ax.axvline(0, color="0.7", linewidth=0.8)
-        draw_intervals(ax, [self.crude], [0], color="0.5")
-        draw_intervals(ax, [self._estimate], [1])
-        ax.set_xlabel(literal(f"Difference in the {subject(self.outcome, self.positive)}"))
-        ax.set_title(literal(f"{_TARGETS[self.target]} of {self.treatment}"))
-        return ax
-
-    def plot_overlap(self, ax: Axes | None = None) -> Axes:
-        """Plot each arm's propensities, the treated upwards and the controls downwards."""
-        ax = axes(ax, (6, 3.6))
-        edges = np.linspace(0, 1, 41)
-        arms = self._by_arm(self.propensity)
-        bars = [
-            ax.stairs(sign * np.histogram(values, edges)[0] / len(values), edges, fill=True)
-            for sign, values in zip((-1, 1), arms.values(), strict=True)
-        ]
-        ax.yaxis.set_major_formatter(lambda value, _: f"{abs(value):.0%}")
-        ax.set(xlim=(0, 1), xlabel="Propensity", ylabel="Share of the arm")
-        ax.legend(bars[::-1], [literal(f"{self.treatment}={label!r}") for label in reversed(arms)])
-        return ax
-
-    def plot_balance(self, ax: Axes | None = None) -> Axes:
-        """Plot the least balanced terms' standardised differences, before and after weighting."""
-        terms = sorted(self.balance, key=lambda t: -max(map(abs, self.balance[t])))[:MOST_LINES]
-        ax = labelled_rows(ax, terms, 5, 0.25)
-        ax.axvspan(-_IMBALANCE, _IMBALANCE, color="0.92")
-        ax.axvline(0, color="0.7", linewidth=0.8)
-        heights = range(len(terms))
-        before, after = ([self.balance[term][i] for term in terms] for i in (0, 1))
-        ax.plot(before, heights, "o", color="0.4", markerfacecolor="none", label="before weighting")
-        ax.plot(after, heights, "o", label="after")
-        ax.set_xlabel("Treated less control, in standard deviations")
-        ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
-        return ax
-
-    @property
-    def _estimate(self) -> Estimate:
-        return Estimate(self.estimate, self.stderr, self.interval)
-
-    @property
-    def _stderr_kind(self) -> str:
-        if not self.confounders:
-            return "Welch"
-        if self.method != "ipw":
-            return "sandwich"
-        return f"sandwich, weights as estimated; {self.stderr_known_weights:.4g} if taken as known"
-
-    def _arm_table(self) -> list[list[str]]:
-        figures = {
-            "rows": [f"{count:,}" for count in self.rows.values()],
-            "dropped as incomplete": [f"{self.dropped[label]:,}" for label in self.means],
-            "trimmed": [f"{count:,}" for count in self.trimmed.values()],
-            "effective rows": [f"{size:,.0f}" for size in self.effective_sample_size.values()],
-            "propensities": [f"{low:.3g} to {high:.3g}" for low, high in self.overlap.values()],
-            "adjusted mean": [show(mean, like=self._estimate) for mean in self.means.values()],
-        }
-        heading = ["", *(f"{self.treatment}={label!r}" for label in self.means)]
-        return [heading, *([f"  {name}", *cells] for name, cells in figures.items() if cells)]
-
-    def _by_arm(self, values: Array) -> dict[Any, Array]:
-        return dict(zip(self.means, (values[~self.treated], values[self.treated]), strict=True))
-
-    def _log_ratio(self) -> tuple[float, float]:
-        """Return the effect as a log risk ratio, and half the width of its interval."""
-        half_width = (self.interval[1] - self.interval[0]) / 2
-        if self.outcome_scale is not None:
-            scale = _LOG_RATIO_PER_SD / self.outcome_scale if self.outcome_scale else 0.0
-            return scale * self.estimate, scale * half_width
-        control, treated = self.means.values()
-        if min(control, treated) <= 0 or not self.stderr:
-            return math.nan, math.nan
-        covariance = (control.stderr**2 + treated.stderr**2 - self.stderr**2) / 2
-        variance = (control.stderr / control) ** 2 + (treated.stderr / treated) ** 2
-        variance = max(variance - 2 * covariance / (control * treated), 0)
-        return math.log(treated / control), math.sqrt(variance) * half_width / self.stderr
+        if self.has_survey_weights:
+            lines.append("The rows have survey weights.")
+        if self.clusters is not None:
+            lines.append(f"The intervals allow for {self.clusters:,} clusters.")
+        return lines
 
 
-def _e_value(log_ratio: float) -> float:
-    with np.errstate(over="ignore"):
-        ratio = np.exp(abs(log_ratio))
-        return float(ratio + np.sqrt(ratio * (ratio - 1)))
+def _arms(figure: Figure) -> str:
+    return "" if figure.versus is None else f"{figure.treatment!r} against {figure.versus!r}"
+
+
+def _ratio_axis(ax: Axes) -> None:
+    """Make the horizontal axis logarithmic, with plain numbers at its ticks."""
+    ax.set_xscale("log")
+    low, high = ax.get_xlim()
+    steps = [1] if high > 300 * low else [1, 2, 5] if high > 8 * low else [1, 1.5, 2, 3, 5, 7]
+    ticks = np.outer(10.0 ** np.arange(-9, 10), steps).ravel()
+    if high < 2.5 * low:
+        ticks = np.arange(0.4, 2.55, 0.2 if high > 1.8 * low else 0.1)
+    ticks = ticks[(ticks >= low) & (ticks <= high)]
+    ax.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+    ax.minorticks_off()

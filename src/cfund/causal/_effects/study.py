@@ -1,143 +1,218 @@
-"""The rows that `effect` uses, and the models that its caller chose to fit to them."""
+"""The arms of a sample, the models fitted to them, and the mean outcome under each."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 import numpy as np
 
-from cfund._checks import Array, one_of
-from cfund._optional import require
-from cfund._tables import Categories, listing
-from cfund.causal._models.design import Design, aliased
-from cfund.causal._models.regression import CrossFitter, Fit, linear, logistic
-from cfund.causal._rows import Node, Variable, is_binary
+from cfund._checks import Array
+from cfund._tables import Categories
+from cfund.causal._effects.equations import Mean, mean
+from cfund.causal._effects.plan import Plan
+from cfund.causal._effects.sample import Sample, Terms
+from cfund.causal._errors import PositivityError
+from cfund.causal._models.design import Design
+from cfund.causal._models.learners import CrossFitter
+from cfund.causal._models.regression import Fit, regress, suits_logistic
+from cfund.causal._models.score_tests import Response
+from cfund.causal._models.terms import factors
+from cfund.causal._rows import Rows
 
+_SMALLEST_CHANCE = 1e-50  # Keeps the fourth powers of the weights finite.
 _SEPARATED = 1e-3  # A logistic fit that is this close on every row has no optimum.
 
 
-@dataclass
-class Models:
-    """What the caller chose for each model: a name, or a scikit-learn estimator."""
+class Study(Sample):
+    """A sample whose rows are in arms. Arm 0 is the control, and each has its label in `labels`.
 
-    propensity: Any
-    outcome: Any
-    folds: int
-    rng: np.random.Generator
+    Attributes
+    ----------
+    arm : array of int
+    treated : int or None
+        The treated arm, if there is just one.
+    target : array of bool
+        The rows that the effect is about.
+    compared : list of int
+        The arms that must stand for the target. Under "att", the treated are the target itself.
+    """
 
-    @property
-    def fits_a_regression(self) -> bool:
-        return isinstance(self.propensity, str) or isinstance(self.outcome, str)
-
-    def check(self, method: str) -> None:
-        for name, model, options, needed in (
-            ("propensity_model", self.propensity, ["logistic"], "predict_proba"),
-            ("outcome_model", self.outcome, ["auto", "linear", "logistic"], "predict"),
-        ):
-            if isinstance(model, str):
-                one_of(model, name, options)
-            elif isinstance(model, type) or not hasattr(model, needed):
-                raise TypeError(
-                    f"{name} must be {listing(options)} or an instance of a scikit-learn "
-                    f"estimator with {needed}, got {model!r}"
-                )
-            elif method != "aipw":
+    def __init__(self, rows: Rows, plan: Plan) -> None:
+        super().__init__(rows, plan)
+        self.labels = labels = plan.arms
+        codes, found = rows.categories(plan.treatment)
+        self.arm = np.array([labels.index(label) for label in found], np.int8)[codes]
+        self.treated = None if plan.treated is None else labels.index(plan.treated)
+        self.members = [(self.arm == arm) & self.observed for arm in range(len(labels))]
+        for label, members in zip(labels, self.members, strict=True):
+            if (count := self.count_units(members)) < 2:
+                unit = "row" if plan.cluster is None else "cluster"
                 raise ValueError(
-                    f"an estimator as {name} needs method='aipw': under {method!r} its bias "
-                    "passes into the estimate, and no interval would hold"
+                    f"{'only one' if count else 'no'} {unit} has {plan.treatment}={label!r} and an "
+                    "outcome; two are needed"
                 )
-
-    def outcome_for(self, y: Array) -> Any:
-        """Return the outcome model, once it is known to suit `y`."""
-        if isinstance(self.outcome, str) and self.outcome == "auto":
-            return "logistic" if is_binary(y) else "linear"
-        if isinstance(self.outcome, str):
-            classifies = self.outcome == "logistic"
-        else:
-            classifies = require("sklearn.base", "sklearn").is_classifier(self.outcome)
-            if classifies and not hasattr(self.outcome, "predict_proba"):
-                raise TypeError(f"outcome_model needs predict_proba, which {self.outcome!r} lacks")
-        if classifies and not is_binary(y):
-            raise ValueError(f"outcome_model={self.outcome!r} needs an outcome of 0 and 1")
-        return self.outcome
-
-    def describe(self, method: str, y: Array) -> dict[str, str]:
-        chosen = {"propensity": self.propensity}
-        if method != "ipw":
-            chosen["outcome"] = self.outcome_for(y)
-        return {
-            role: model
-            if isinstance(model, str)
-            else f"{type(model).__name__}, cross-fitted in {self.folds} folds"
-            for role, model in chosen.items()
-        }
-
-
-@dataclass
-class Sample:
-    """The confounders and the treatment on the rows in use, and the models fitted to them."""
-
-    variables: Mapping[Node, Variable]
-    products: Sequence[Sequence[Node]]
-    treated: Array
-    models: Models
-
-    def __post_init__(self) -> None:
-        self.design = self.new_design()
-        self.redundant: list[tuple[Node, str]] = []  # Each is a column, and a term of it.
-        if self.models.fits_a_regression:
-            grams = self.design.split_gram(self.treated)
-            extra = aliased(grams.sum(0))
-            self.redundant = [(self.design.terms[i][0].column, self.design.name(i)) for i in extra]
-            self.design.drop(extra)
-            self.grams = np.delete(np.delete(grams, extra, 1), extra, 2)  # Controls', treated's.
-
-    def by_arm(self, rows: Array) -> list[int]:
-        return [int(np.count_nonzero(rows & arm)) for arm in (~self.treated, self.treated)]
-
-    def new_design(self, **options: bool) -> Design:
-        return Design(self.variables, self.products, len(self.treated), **options)
+        self.is_censored = not self.observed.all()
+        on_treated = plan.target == "att"
+        self.target = self.arm == self.treated if on_treated else np.ones(len(self), bool)
+        self.compared = [
+            arm for arm in range(len(labels)) if not np.array_equal(self.members[arm], self.target)
+        ]
+        self.outcome_models: dict[str, None] = {}  # The names of those fitted, in order.
 
     @cached_property
-    def cross_fitter(self) -> CrossFitter:
-        if not self.variables:
-            raise ValueError("an estimator needs at least one confounder to learn from")
-        features = self.new_design(raw=True, all_labels=True).features()
-        return CrossFitter(features, self.treated, self.models.folds, self.models.rng)
+    def model_terms(self) -> Terms:
+        """The terms of the regressions, with a Gram matrix for each compared arm."""
+        responses = [
+            Response(self.arm == arm, (self.arm == arm) | (self.arm == 0), True)
+            for arm in range(1, len(self.labels))
+        ]
+        responses += [Response(self.y, self.members[arm], self.is_binary) for arm in self.compared]
+        if self.is_censored:
+            responses += [Response(self.observed, self.arm == arm, True) for arm in self.compared]
+        groups = [self.members[arm] for arm in self.compared]
+        return self.terms(responses, self.arm, [*groups, ~np.any(groups, 0)])
 
     @cached_property
     def propensity(self) -> Fit:
-        everyone = np.ones_like(self.treated)
-        if isinstance(self.models.propensity, str):
-            return logistic(self.design, self.treated, everyone, self.grams.sum(0))
-        return self.cross_fitter.fit(self.models.propensity, self.treated, everyone)
+        """The chance of each arm after the control."""
+        arms = self.arm == np.arange(1, len(self.labels))[:, None]
+        if not isinstance(model := self.plan.propensity_model, str):
+            return self._learner.fit_chances(model, self._features, arms, self.survey)
+        design, gram = self.model_terms.design, self.model_terms.grams.sum(0)
+        return regress(design, arms, self.survey, logistic=True, units=self.units, gram=gram)
 
-    def fit_outcome(self, y: Array, treated: bool) -> Fit:
-        model, arm = self.models.outcome_for(y), self.treated == treated
+    @cached_property
+    def censoring(self) -> Fit:
+        """The chance of having an outcome, given the confounders and the row's own arm."""
+        observed = self.observed[None]
+        if not isinstance(model := self.plan.propensity_model, str):
+            features = np.column_stack([self._features, np.eye(len(self.labels))[self.arm]])
+            return self._learner.fit_chances(model, features, observed, self.survey)
+        design = self.model_terms.design
+        arms = factors(self.plan.treatment, Categories(self.arm, self.labels))
+        own_slopes = self.plan.flexible and suits_logistic(
+            self.observed, np.ones(len(self), bool), len(design) * len(self.labels)
+        )
+        varying = design.terms if own_slopes else design.terms[:1]
+        design = design.plus((arm, *term) for arm, term in product(arms, varying))
+        return regress(design, observed, self.survey, logistic=True, units=self.units)
+
+    def chance(self, arm: int) -> Array:
+        """Return each row's propensity for `arm`."""
+        chances = self.propensity.prediction
+        return np.asarray(chances[arm - 1] if arm else np.maximum(1 - chances.sum(0), 0))
+
+    def clipped_chance(self, arm: int) -> Array:
+        """Return `chance` within `clip`, which between two arms bounds the treated one's."""
+        if self.plan.clip is None:
+            return self.chance(arm)
+        low, high = self.plan.clip
+        is_mirrored = arm == 0 and len(self.labels) == 2
+        return self.chance(arm).clip(*((1 - high, 1 - low) if is_mirrored else (low, high)))
+
+    @cached_property
+    def weights(self) -> Array:
+        """What makes each arm's rows with an outcome resemble the target population."""
+        own = np.choose(self.arm, [self.clipped_chance(arm) for arm in range(len(self.labels))])
+        if self.is_censored:
+            own = np.where(self.observed, own * self.censoring.prediction[0], np.inf)
+        if count := np.count_nonzero(own < _SMALLEST_CHANCE):
+            raise PositivityError(
+                f"the propensity model gives {count:,} rows no chance of the treatment that they "
+                "had, so their weights are infinite; use a smoother model, trim= or clip="
+            )
+        weights: Array = self.survey / own
+        if self.plan.target == "att":
+            weights *= self.clipped_chance(self.labels.index(self.plan.treated))
+        return weights
+
+    def crude_mean(self, arm: int) -> Mean:
+        """Return the mean outcome of an arm's own rows."""
+        return mean(self.y, self.survey * self.members[arm], self.units)
+
+    def adjusted_mean(self, arm: int) -> Mean:
+        """Return μ, the target's mean outcome under `arm`."""
+        if not (self.variables and arm in self.compared):
+            return self.crude_mean(arm)
+        method, members = self.plan.method, self.members[arm]
+        # One value must give exactly that value, or rounding could pass for a certain effect.
+        if method == "ipw" or not np.ptp(self.y[members]):
+            weights = (self.survey if method == "regression" else self.weights) * members
+            in_weights = self._weight_slopes(arm) if method == "ipw" else ()
+            return mean(self.y, weights, self.units, in_weights=in_weights)
+        fit = self._fit_outcome(arm)
+        (predicted,), slope = fit.prediction, fit.slope()
+        standardised = mean(predicted, self.survey * self.target, self.units, [(fit, slope)])
+        residual = self.y - predicted
+        if method == "regression":  # The arm's residuals still tell how well the variance is known.
+            plain = mean(residual, self.survey * members, self.units)
+            return replace(plain, value=standardised.value, influence=standardised.influence)
+        weights = self.weights * members
+        return mean(residual, weights, self.units, [(fit, -slope)], self._weight_slopes(arm)).add(
+            standardised
+        )
+
+    def describe_models(self) -> dict[str, str]:
+        """Return the name of the model in each role, once the means have been found."""
+        models = {"propensity": self._name(self.plan.propensity_model)}
+        if self.is_censored:
+            models["censoring"] = models["propensity"]
+        if self.outcome_models:
+            models["outcome"] = " and ".join(self.outcome_models)
+        return models
+
+    def _weight_slopes(self, arm: int) -> Iterator[tuple[Fit, Array]]:
+        """Yield each model in an arm's weights, with the derivative of their logarithms."""
+
+        def log_chance(arm: int) -> Array:
+            slopes = (np.arange(1, len(self.labels)) == arm)[:, None] - self.propensity.prediction
+            if self.plan.clip is not None:
+                slopes *= self.clipped_chance(arm) == self.chance(arm)
+            return np.asarray(slopes)
+
+        on_treated = self.plan.target == "att"
+        tilt = log_chance(self.labels.index(self.plan.treated)) if on_treated else 0
+        yield self.propensity, tilt - log_chance(arm)
+        if self.is_censored:
+            yield self.censoring, self.censoring.prediction - 1
+
+    def _fit_outcome(self, arm: int) -> Fit:
+        model, members = self.plan.outcome_model, self.members[arm]
+        y, weights = self.y[None], self.survey * members
         if not isinstance(model, str):
-            return self.cross_fitter.fit(model, y, arm)
-        if model == "linear":
-            return linear(self.design, y, arm, self.grams[int(treated)])
-        fit = logistic(self.design, y, arm, self.grams[int(treated)])
-        if np.ptp(y[arm]) and np.abs(y - fit.prediction).max(where=arm, initial=0) < _SEPARATED:
+            self.outcome_models[self._name(model)] = None
+            return self._learner.fit(model, self._features, y, weights)
+        design, gram = self.model_terms.design, self.model_terms.grams[self.compared.index(arm)]
+        if model == "auto":
+            # On a few events a logistic model overfits. AIPW can do with a line, by its weights.
+            may_be_linear = self.plan.flexible and self.plan.method == "aipw"
+            too_few = may_be_linear and not suits_logistic(self.y, members, len(design))
+            model = "logistic" if self.is_binary and not too_few else "linear"
+        self.outcome_models[model] = None
+        fit = regress(design, y, weights, logistic=model == "logistic", units=self.units, gram=gram)
+        if (
+            fit.is_logistic
+            and np.abs(y - fit.prediction).max(where=members, initial=0) < _SEPARATED
+        ):
             raise ValueError(
                 "in one arm the confounders separate the outcome's 0s from its 1s, so a logistic "
                 "model has no standard error; use fewer terms, or outcome_model='linear'"
             )
         return fit
 
-    def describe_columns(self) -> dict[Node, str]:
-        notes: dict[Node, list[str]] = {}
-        for name, variable in self.variables.items():
-            if isinstance(variable, Categories):
-                notes[name] = [f"categorical ({listing(variable.labels, 6)})"]
-            else:
-                notes[name] = ["numeric"]
-        for first, *others in self.products:
-            notes[first].append("squared" if others == [first] else f"times {listing(others)}")
-        for column, term in self.redundant:
-            notes[column].append(f"{term} is redundant and left out")
-        return {name: ", ".join(parts) for name, parts in notes.items()}
+    def _name(self, model: Any) -> str:
+        if isinstance(model, str):
+            return model
+        return f"{type(model).__name__}, cross-fitted {self.plan.repeats} x {self.plan.folds} folds"
+
+    @cached_property
+    def _learner(self) -> CrossFitter:
+        return CrossFitter(self.arm, self.units, self.plan.folds, self.plan.repeats, self.plan.rng)
+
+    @cached_property
+    def _features(self) -> Array:
+        return Design(self.given_terms(centred=False, all_labels=True), len(self)).matrix()[1:].T

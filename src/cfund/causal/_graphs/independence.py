@@ -11,17 +11,13 @@ from scipy import special
 
 from cfund._checks import Array
 from cfund._tables import Categories, Table
-from cfund.causal._models.design import MOST_TERMS, Design, aliased, inverse
+from cfund.causal._graphs.contingency import ChiSquared, contingency_test
+from cfund.causal._graphs.residuals import Conditions
 from cfund.causal._report import MOST_LINES, aligned, fraction, labelled_rows
-from cfund.causal._rows import Node, Rows, Variable, as_discrete, column_names, strata
+from cfund.causal._rows import Node, Rows, Variable, as_discrete, column_names
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-_MOST_STRATA = 100  # Up to this many, discrete conditions get a term for each combination.
-_ROWS_PER_STRATUM = 20
-_EXPLAINED = 1e-16  # A residual with less than this share of the sum of squares is rounding.
-_BLOCK_ROWS = 4096
 
 
 class Independence(NamedTuple):
@@ -37,12 +33,15 @@ class Independence(NamedTuple):
 
 
 class IndependenceTest(NamedTuple):
-    """One claim's chi-squared test. `adjusted_p_value` is Holm's, over all the claims."""
+    """One claim's chi-squared test.
+
+    `adjusted_p_value` is Holm's, over the testable claims. An untestable one has a `dof` of 0.
+    """
 
     claim: Independence
     method: str
     statistic: float
-    dof: int
+    dof: float
     p_value: float
     adjusted_p_value: float
 
@@ -68,6 +67,22 @@ class IndependenceTests:
         """The claims that the table contradicts. Each points to a missing arrow or cause."""
         return [test.claim for test in self.tests if test.adjusted_p_value < self.alpha]
 
+    @property
+    def untestable(self) -> list[Independence]:
+        """The claims that these rows could not have contradicted, being too few or too alike."""
+        return [test.claim for test in self.tests if not test.dof]
+
+    def to_dict(self) -> dict[str, list[Any]]:
+        """Return a dict of columns: the fields of each `IndependenceTest`, and its ``verdict``."""
+        table = {name: [getattr(test, name) for test in self] for name in IndependenceTest._fields}
+        claims = [repr(test.claim) for test in self]
+        return table | {"claim": claims, "verdict": [self._verdict(test) for test in self]}
+
+    def _verdict(self, test: IndependenceTest) -> str:
+        if not test.dof:
+            return "untestable"
+        return "rejected" if test.adjusted_p_value < self.alpha else "not rejected"
+
     def __iter__(self) -> Iterator[IndependenceTest]:
         return iter(self.tests)
 
@@ -79,13 +94,20 @@ class IndependenceTests:
             return "The graph implies no independence among these columns, so none can be tested."
         title = f"The table contradicts {len(self.rejected)} of {len(self)} implied independencies"
         rows: list[list[Any]] = [["claim", "test", "chi^2", "dof", "p", "Holm's p", ""]]
-        for claim, method, statistic, dof, p_value, adjusted in self.tests[:MOST_LINES]:
-            verdict = "rejected" if adjusted < self.alpha else "" if dof else "untestable"
-            figures = [f"{statistic:.1f}", dof, f"{p_value:.2g}", f"{adjusted:.2g}"]
-            rows.append([claim, method, *figures, verdict])
+        for test in self.tests[:MOST_LINES]:
+            claim, method, statistic, dof, p_value, adjusted = test
+            figures = [
+                f"{statistic:.1f}",
+                f"{round(dof, 1):g}",
+                f"{p_value:.2g}",
+                f"{adjusted:.2g}",
+            ]
+            rows.append([claim, method, *figures, self._verdict(test)])
         lines = [f"{title} (alpha={self.alpha:g})", *aligned(rows)]
         if len(self) > MOST_LINES:
             lines.append(f"({len(self) - MOST_LINES:,} more)")
+        if self.untestable:
+            lines.append(f"These rows cannot test {len(self.untestable):,} of the claims.")
         if self.dropped:
             lines.append(f"Dropped as incomplete: {self.dropped:,} rows.")
         return "\n".join(lines)
@@ -112,83 +134,44 @@ def run_tests(
     alpha, categorical = fraction(alpha, "alpha"), column_names(table, categorical, "categorical")
     names = list(dict.fromkeys(name for a, b, given in claims for name in (a, b, *given)))
     rows = Rows(table, names, weights=weights, missing=missing)
+    rows.refuse_measurements(name for name in names if name not in categorical)
     counts = rows.counts()
     variables = {name: rows.variable(name, categorical) for name in names}
     variables = {name: as_discrete(each) or each for name, each in variables.items()}
 
     results = []
-    for claim in claims:
-        a, b, *given = involved = [variables[name] for name in (claim.a, claim.b, *claim.given)]
-        discrete = [each for each in involved if isinstance(each, Categories)]
-        if len(discrete) == len(involved):
-            method, (statistic, dof) = "contingency", _contingency(discrete, counts)
+    for claim, method, (statistic, dof, largest) in _statistics(claims, variables, counts):
+        if dof and special.chdtrc(dof, largest) < alpha:
+            p_value = float(special.chdtrc(dof, statistic))
         else:
-            conditions = _conditions(dict(zip(claim.given, given, strict=True)), len(rows))
-            pair = {claim.a: a}, {claim.b: b}
-            method, (statistic, dof) = "residuals", _residual_products(pair, conditions, counts)
-        p_value = float(special.chdtrc(dof, statistic)) if dof else 1.0
+            statistic, dof, p_value = 0.0, 0, 1.0
         results.append(IndependenceTest(claim, method, statistic, dof, p_value, p_value))
-    results.sort(key=lambda test: test.p_value)
-    scaled = [test.p_value * (len(results) - rank) for rank, test in enumerate(results)]
+    results.sort(key=lambda test: (not test.dof, test.p_value))
+    testable = sum(bool(test.dof) for test in results)
+    scaled = [test.p_value * max(testable - rank, 1) for rank, test in enumerate(results)]
     holm = np.minimum(np.maximum.accumulate(scaled), 1).tolist()
     tests = tuple(t._replace(adjusted_p_value=p) for t, p in zip(results, holm, strict=True))
     return IndependenceTests(tests, alpha, int(np.count_nonzero(rows.incomplete)))
 
 
-def _contingency(columns: Sequence[Categories], counts: Array) -> tuple[float, int]:
-    """Return Pearson's statistic for the first two columns, summed over strata of the others.
-
-    Each stratum's is scaled by (n − 1) / n, which makes its mean its degrees of freedom exactly.
-    """
-    a, b, *given = columns
-    stratum, row, column, cell = (
-        strata([*given, *extra], len(counts))[0] for extra in ([], [a], [b], [a, b])
-    )
-    in_stratum, in_row, in_column, in_cell = (
-        np.bincount(index, counts)[index] for index in (stratum, row, column, cell)
-    )
-
-    def per_stratum(values: Array) -> Array:
-        return np.bincount(stratum, counts * values)
-
-    # χ² = n (Σ O² / (row total · column total) − 1), and a cell's rows have counts that sum to O.
-    pearson = (per_stratum(1 - 1 / in_stratum)) * (per_stratum(in_cell / in_row / in_column) - 1)
-    dof = (per_stratum(1 / in_row).round() - 1) @ (per_stratum(1 / in_column).round() - 1)
-    return max(float(pearson.sum()), 0.0), int(dof)
-
-
-def _conditions(given: Mapping[Node, Variable], rows: int) -> Design:
-    """Return a design that is quadratic in numbers and, if rows allow, saturated in categories."""
-    numeric = {name: each for name, each in given.items() if not isinstance(each, Categories)}
-    index, count = strata((each for each in given.values() if isinstance(each, Categories)), rows)
-    if count <= min(_MOST_STRATA, rows / _ROWS_PER_STRATUM):
-        given = {**numeric, object(): Categories(index, tuple(range(count)))}
-    return Design(given, [(name, name) for name in numeric], rows)
-
-
-def _residual_products(
-    pair: Sequence[Mapping[Node, Variable]], conditions: Design, counts: Array
-) -> tuple[float, int]:
-    """Test that the products of two variables' residuals have mean 0 (Shah and Peters 2020).
-
-    It holds if the regression on `conditions` is right for either variable.
-    """
-    solver = inverse(conditions.gram(counts))
-    residuals = []
-    for variable in pair:
-        values = Design(variable, [], len(counts)).features().T
-        residual = values - conditions.dot(conditions.project(values * counts) @ solver)
-        residuals.append(residual[residual**2 @ counts > _EXPLAINED * (values**2 @ counts)])
-    a, b = residuals
-    if (size := len(a) * len(b)) > MOST_TERMS:
-        names = " and ".join(repr(name) for variable in pair for name in variable)
-        raise ValueError(f"{names} have too many categories to test; merge some")
-    if not size:
-        return 0.0, 0
-    total, covariance = np.zeros(size), np.zeros((size, size))
-    for start in range(0, len(counts), _BLOCK_ROWS):
-        rows = slice(start, start + _BLOCK_ROWS)
-        products = (a[:, None, rows] * b[:, rows]).reshape(size, -1)
-        total += products @ counts[rows]
-        covariance += (products * counts[rows]) @ products.T
-    return float(total @ inverse(covariance) @ total), size - len(aliased(covariance))
+def _statistics(
+    claims: Sequence[Independence], variables: Mapping[Node, Variable], counts: Array
+) -> Iterator[tuple[Independence, str, ChiSquared]]:
+    """Yield each claim's test. Claims with the same conditions share their regressions."""
+    discrete = {name: each for name, each in variables.items() if isinstance(each, Categories)}
+    groups: dict[tuple[Node, ...], list[Independence]] = {}
+    for claim in claims:
+        groups.setdefault(claim.given, []).append(claim)
+    for given, group in groups.items():
+        conditions = None
+        for claim in group:
+            pair = {name: variables[name] for name in (claim.a, claim.b)}
+            try:
+                if discrete.keys() >= {*pair, *given}:
+                    a, b, *others = (discrete[name] for name in (*pair, *given))
+                    yield claim, "contingency", contingency_test(a, b, others, counts)
+                else:
+                    conditions = conditions or Conditions({n: variables[n] for n in given}, counts)
+                    yield claim, "residuals", conditions.test(pair)
+            except ValueError as error:
+                raise ValueError(f"cannot test {claim!r}: {error}") from None

@@ -2,100 +2,77 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import product
-from math import prod
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from cfund._checks import Array
-from cfund._tables import Categories
-from cfund.causal._rows import Node, Variable
+from cfund.causal._rows import Node
 
-MOST_TERMS = 2000
 _BLOCK_CELLS = 1 << 16  # A block and one scaled copy of it stay in L2.
 _FEWEST_ROWS = 4096  # In a block; with fewer, the calls cost more than the arithmetic.
 _ALIASED = 1e-12  # A term adds nothing if earlier ones leave less of its sum of squares than this.
 
 
-class _Part(NamedTuple):
-    """A numeric column, or the indicator of the category `code`."""
+class Factor(NamedTuple):
+    """A function of one column. `at` gives its values on a slice of the rows."""
 
     column: Node
-    code: int | None
+    name: str
+    at: Callable[[slice], Array]
+
+
+Term: TypeAlias = tuple[Factor, ...]  # A product. With no factor, it is the intercept.
+
+
+def term_name(term: Term) -> str:
+    """Return a name such as ``age^2`` or ``age * sex='f'``."""
+    names = [factor.name for factor in term]
+    return f"{names[0]}^2" if names[1:] == names[:1] else " * ".join(names)
 
 
 class Design:
-    """An intercept, the `variables`, and `products` of them, on `rows` rows.
+    """An intercept and `terms`, on `rows` rows."""
 
-    Unless `raw`, numbers are centred, which keeps the normal equations well conditioned and
-    changes no fitted value. A category's first label has no term unless `all_labels`.
-    """
-
-    def __init__(
-        self,
-        variables: Mapping[Node, Variable],
-        products: Iterable[Sequence[Node]],
-        rows: int,
-        *,
-        raw: bool = False,
-        all_labels: bool = False,
-    ) -> None:
-        self.variables, self.rows = variables, rows
-        parts: dict[Node, list[_Part]] = {}
-        self._centres: dict[Node, float] = {}
-        for name, variable in variables.items():
-            if isinstance(variable, Categories):
-                codes = range(0 if all_labels else 1, len(variable.labels))
-                parts[name] = [_Part(name, code) for code in codes]
-            else:
-                parts[name] = [_Part(name, None)]
-                self._centres[name] = 0.0 if raw else float(variable.mean())
-        groups = [[parts[name] for name in group] for group in [*zip(variables), *products]]
-        sizes = [prod(map(len, group)) for group in groups]
-        if sum(sizes) > MOST_TERMS:
-            largest = " * ".join(repr(part[0].column) for part in groups[np.argmax(sizes)])
-            raise ValueError(
-                f"the model would have {sum(sizes):,} terms, and at most {MOST_TERMS:,} fit; "
-                f"{largest} gives {max(sizes):,}. Merge categories, or convert text to numbers"
-            )
-        self.terms: list[tuple[_Part, ...]] = [(), *(t for g in groups for t in product(*g))]
+    def __init__(self, terms: Iterable[Term], rows: int) -> None:
+        self.terms: list[Term] = [(), *terms]
+        self.rows = rows
+        self._step = max(_BLOCK_CELLS // len(self), _FEWEST_ROWS)
+        self._only_block: Array | None = None
 
     def __len__(self) -> int:
         return len(self.terms)
 
-    def name(self, index: int) -> str:
-        """Return a term's name, such as ``age^2`` or ``age * sex='f'``."""
-        names = []
-        for column, code in self.terms[index]:
-            variable: Any = self.variables[column]
-            names.append(str(column) if code is None else f"{column}={variable.labels[code]!r}")
-        return f"{names[0]}^2" if names[1:] == names[:1] else " * ".join(names)
+    def plus(self, terms: Iterable[Term]) -> Design:
+        """Return a design with more terms."""
+        return Design([*self.terms[1:], *terms], self.rows)
 
-    def drop(self, indices: Sequence[int]) -> None:
-        """Go on without some terms."""
-        self.terms = [term for index, term in enumerate(self.terms) if index not in indices]
+    def without(self, indices: Collection[int]) -> Design:
+        """Return a design with fewer terms."""
+        kept = [term for index, term in enumerate(self.terms) if index and index not in indices]
+        return Design(kept, self.rows) if indices else self
 
     def blocks(self) -> Iterator[tuple[slice, Array]]:
         """Yield rows, and their block of shape (terms, rows). The next block overwrites it."""
-        step = max(_BLOCK_CELLS // len(self), _FEWEST_ROWS)
-        buffer = np.ones((len(self), min(step, self.rows)))
-        for start in range(0, self.rows, step):
-            rows = slice(start, start + step)
-            block = buffer[:, : self.rows - start]
-            for line, (first, *others) in zip(block[1:], self.terms[1:], strict=True):
-                self._fill(line, first, rows)
-                for part in others:
-                    line *= self._fill(np.empty_like(line), part, rows)
-            yield rows, block
+        if self.rows <= self._step:
+            if self._only_block is None:
+                self._only_block = self.matrix()
+            yield slice(None), self._only_block
+            return
+        buffer = np.empty((len(self), self._step))
+        for start in range(0, self.rows, self._step):
+            rows = slice(start, start + self._step)
+            yield rows, _fill(buffer[:, : self.rows - start], self.terms, rows)
 
-    def features(self) -> Array:
-        """Return the whole matrix but for the intercept, of shape (rows, terms - 1)."""
-        matrix = np.empty((self.rows, len(self) - 1))
-        for rows, block in self.blocks():
-            matrix[rows] = block[1:].T
-        return matrix
+    def matrix(self) -> Array:
+        """Return the whole matrix, of shape (terms, rows)."""
+        return _fill(np.empty((len(self), self.rows)), self.terms, slice(None))
+
+    def columns(self) -> Iterator[Array]:
+        """Yield each term's values on all the rows."""
+        for term in self.terms:
+            yield _fill(np.empty((1, self.rows)), [term], slice(None))[0]
 
     def dot(self, coefficients: Array) -> Array:
         """Return X b, with the rows on the last axis."""
@@ -108,35 +85,34 @@ class Design:
         """Return Xᵀ v, for values with the rows on their last axis."""
         return np.asarray(sum(values[..., rows] @ block.T for rows, block in self.blocks()))
 
-    def gram(self, weights: Array) -> Array:
-        """Return Xᵀ diag(weights) X."""
-        return np.asarray(sum((block * weights[rows]) @ block.T for rows, block in self.blocks()))
-
-    def split_gram(self, group: Array) -> Array:
-        """Return XᵀX for the rows outside `group`, and for those inside it."""
-        grams = np.zeros((2, len(self), len(self)))
+    def grams(self, weights: Collection[Array]) -> Array:
+        """Return Xᵀ diag(w) X for each of `weights`, which may be masks."""
+        grams = np.zeros((len(weights), len(self), len(self)))
         for rows, block in self.blocks():
-            for gram, members in zip(grams, (~group[rows], group[rows]), strict=True):
-                part = block.compress(members, axis=1)
+            for gram, each in zip(grams, weights, strict=True):
+                used = each[rows] > 0
+                part = block if used.all() else block.compress(used, axis=1)
+                if each.dtype != bool:
+                    part = part * np.sqrt(each[rows].compress(used))
                 gram += part @ part.T
         return grams
 
-    def _fill(self, line: Array, part: _Part, rows: slice) -> Array:
-        variable = self.variables[part.column]
-        if isinstance(variable, Categories):
-            line[:] = (variable.codes[rows] == part.code).view(np.uint8)  # Bytes convert faster.
-        else:
-            np.subtract(variable[rows], self._centres[part.column], out=line)
-        return line
+
+def _fill(block: Array, terms: Iterable[Term], rows: slice) -> Array:
+    for line, term in zip(block, terms, strict=True):
+        line[:] = term[0].at(rows) if term else 1
+        for factor in term[1:]:
+            line *= factor.at(rows)
+    return block
 
 
-def aliased(gram: Array) -> list[int]:
+def aliased(gram: Array, tolerance: float = _ALIASED) -> list[int]:
     """Return the terms that are linear combinations of earlier ones, by Cholesky's method."""
     factor = np.zeros_like(gram)
     found = []
     for index in range(len(gram)):
         rest = gram[index:, index] - factor[index:, :index] @ factor[index, :index]
-        if rest[0] > _ALIASED * gram[index, index]:
+        if rest[0] > tolerance * gram[index, index]:
             factor[index:, index] = rest / np.sqrt(rest[0])
         else:
             found.append(index)
@@ -147,5 +123,7 @@ def inverse(gram: Array) -> Array:
     """Return a pseudo-inverse that does not depend on the terms' scales."""
     scale = np.sqrt(np.diag(gram))
     scale[scale == 0] = 1
-    outer = np.outer(scale, scale)
-    return np.asarray(np.linalg.pinv(gram / outer, rtol=1e-14, hermitian=True) / outer)
+    sizes, directions = np.linalg.eigh(gram / scale / scale[:, None])
+    kept = sizes > 1e-14 * sizes[-1]
+    root = directions[:, kept] / np.sqrt(sizes[kept]) / scale[:, None]
+    return np.asarray(root @ root.T)

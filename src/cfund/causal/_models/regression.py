@@ -1,20 +1,51 @@
-"""Models of the treatment and the outcome: unpenalised regressions, or cross-fitted learners."""
+"""Unpenalised linear and logistic regressions, and each row's influence on what is built on them.
+
+Responses, predictions and derivatives have shape (responses, rows). A logistic model of several
+classes has a response for each but the first.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from itertools import combinations
 
 import numpy as np
-from scipy import special
 
 from cfund._checks import Array
-from cfund._optional import require
 from cfund.causal._models.design import Design, inverse
 
+MOST_LEVERAGE = 0.9  # Beyond this, dividing by 1 − leverage would only magnify noise.
+_EXACTLY_FITTED = 1 - 1e-6  # A row with more leverage has a term of its own, and no residual.
+_EVENTS_PER_TERM = 5
 _MOST_STEPS = 200
 _CONVERGED = 1e-12  # Newton's decrement per row: about the mean square of the logits' last step.
 _LARGEST_LOGIT = 300.0  # Beyond this, a probability is 0 or 1 to any precision.
+
+
+@dataclass(frozen=True)
+class Units:
+    """What was sampled independently: rows, or the clusters that `codes` numbers."""
+
+    codes: Array | None = None
+
+    def total(self, values: Array) -> Array:
+        """Return the sum of the rows' values in each unit."""
+        return values if self.codes is None else np.bincount(self.codes, values)
+
+    def spread(self, values: Array) -> Array:
+        """Return the value of each row's unit."""
+        return values if self.codes is None else values[self.codes]
+
+    def dof(self, weights: Array) -> float:
+        """Return Satterthwaite's degrees of freedom for the variance of a weighted mean."""
+        squares = np.square(self.total(weights) / weights.max(), dtype=np.float64)
+        effective = squares.sum() ** 2 / (squares @ squares)
+        return float(max(effective * (1 - 1 / np.count_nonzero(squares)), 1))
+
+
+ROWS = Units()
 
 
 @dataclass
@@ -23,122 +54,181 @@ class Fit:
 
     prediction: Array
 
-    def influence(self, sensitivity: Array) -> Array | float:
-        """Return how far each row moves an estimate by way of this model's fit.
+    def slope(self) -> Array:
+        """Return a prediction's derivative by its linear predictor."""
+        return np.ones((1, 1))
 
-        `sensitivity` is the estimate's derivative by each prediction. Under AIPW a cross-fitted
-        learner has no first-order influence.
+    def add_influence(self, sensitivity: Array, left_out: Array, limit: Array) -> None:
+        """Add how far each row moves an estimate by way of this model's fit.
+
+        `sensitivity` is the estimate's derivative by each linear predictor. `left_out` gets the
+        influence were the row's unit left out, and `limit` that in large samples: the sandwich's.
+        Under AIPW a cross-fitted learner has no first-order influence.
         """
-        return 0.0
 
 
 @dataclass
 class Regression(Fit):
-    """A linear or logistic regression of `y` on the rows that `used` marks."""
+    """A regression of `y` on `design`, with a weight for each row."""
 
     design: Design
     y: Array
-    used: Array
+    weights: Array
     inverse_hessian: Array
     is_logistic: bool
+    units: Units
 
-    def influence(self, sensitivity: Array) -> Array:
-        """Return residual · x H⁻¹ Xᵀ(slope · sensitivity): this model's part of the sandwich."""
+    def slope(self) -> Array:
+        return self.prediction * (1 - self.prediction) if self.is_logistic else super().slope()
+
+    def add_influence(self, sensitivity: Array, left_out: Array, limit: Array) -> None:
+        direction = self._solve(self.design.project(sensitivity))
+        pull, own = self._left_out
+        for rows, block in self.design.blocks():
+            reach = direction @ block  # x H⁻¹ Xᵀs
+            limit[..., rows] += _inner(reach, self._residual(rows))
+            # A unit that is left out takes its own predictions with it.
+            left_out[rows] += _inner(reach, pull[:, rows]) - _inner(
+                sensitivity[:, rows], own[:, rows]
+            )
+
+    def _residual(self, rows: slice = slice(None)) -> Array:
+        return np.asarray((self.y[:, rows] - self.prediction[:, rows]) * self.weights[rows])
+
+    def _solve(self, scores: Array) -> Array:
+        """Return H⁻¹ times scores of shape (responses, terms, ...)."""
+        flat = scores.reshape(len(self.inverse_hessian), -1)
+        return np.asarray(self.inverse_hessian @ flat).reshape(scores.shape)
+
+    @cached_property
+    def _left_out(self) -> tuple[Array, Array]:
+        """Return the residuals were each unit left out, and how far it moves its own predictors.
+
+        Leaving a unit out changes the coefficients by (H − its part of H)⁻¹ times its score. That
+        is taken to lie along H⁻¹ score, which is exact for a row with one response: r / (1 − h).
+        """
+        units, move, pull = self.units, self._mover(), self._residual()
+        pull += 1e-100 * self.weights  # A residual of exactly 0 would hide its row's leverage.
+        own = move(pull)
+        curvature = _inner(own, own * self.prediction if self.is_logistic else own)
         if self.is_logistic:
-            sensitivity = sensitivity * self.prediction * (1 - self.prediction)
-        result = self.design.dot(self.inverse_hessian @ self.design.project(sensitivity))
-        result *= self.y - self.prediction
-        result *= self.used
-        return result
+            curvature -= _inner(own, self.prediction) ** 2
+        leverage = units.total(curvature * self.weights) / (units.total(_inner(own, pull)) + 1e-300)
+        leverage = units.spread(leverage)
+        if (exact := leverage > _EXACTLY_FITTED).any():  # Such a row borrows the others' spread.
+            spread = np.sqrt(np.square(pull).sum(1, keepdims=True) / np.square(self.weights).sum())
+            pull[:, exact], leverage[exact] = spread * self.weights[exact], 0
+        pull /= 1 - leverage.clip(0, MOST_LEVERAGE)
+        return pull, move(pull)
+
+    def _mover(self) -> Callable[[Array], Array]:
+        """Return the map from residuals to x H⁻¹ (the score of the row's unit)."""
+        design, units, count = self.design, self.units, len(self.y)
+        if units.codes is None:
+            blocks = self.inverse_hessian.reshape(count, len(design), count, -1).swapaxes(1, 2)
+            forms = np.empty((count, count, design.rows))
+            for rows, block in design.blocks():
+                forms[..., rows] = np.einsum("abjn,jn->abn", blocks @ block, block)
+            return lambda residual: np.einsum("abn,bn->an", forms, residual)
+
+        def move(residual: Array) -> Array:
+            scores = [[units.total(x * line) for x in design.columns()] for line in residual]
+            steps = self._solve(np.array(scores)).swapaxes(0, 1)
+            pairs = zip(design.columns(), steps, strict=True)
+            return np.asarray(sum(x * step[:, units.codes] for x, step in pairs))
+
+        return move
 
 
-def linear(design: Design, y: Array, used: Array, gram: Array) -> Regression:
-    """Fit by least squares; `gram` is XᵀX on the rows `used`."""
+def suits_logistic(y: Array, used: Array, terms: int) -> bool:
+    """Return whether the rows `used` have enough 0s and 1s for a logistic model not to overfit."""
+    ones = np.count_nonzero(np.logical_and(y, used))
+    return bool(min(ones, np.count_nonzero(used) - ones) >= _EVENTS_PER_TERM * terms)
+
+
+def regress(
+    design: Design,
+    y: Array,
+    weights: Array,
+    *,
+    logistic: bool = False,
+    units: Units = ROWS,
+    gram: Array | None = None,
+) -> Regression:
+    """Fit by least squares or maximum likelihood. `gram` is Xᵀ diag(weights) X, if it is known."""
+    gram = design.grams([weights])[0] if gram is None else gram
+    prediction, inverse_hessian = (_newton if logistic else _least_squares)(
+        design, y, weights, gram
+    )
+    return Regression(prediction, design, y, weights, inverse_hessian, logistic, units)
+
+
+def _inner(a: Array, b: Array) -> Array:
+    return np.asarray(np.einsum("kn,kn->n", a, b))
+
+
+def _least_squares(design: Design, y: Array, weights: Array, gram: Array) -> tuple[Array, Array]:
     inverse_hessian = inverse(gram)
-    centre = y.mean(where=used)
-    prediction = centre + design.dot(inverse_hessian @ design.project((y - centre) * used))
-    return Regression(prediction, design, y, used, inverse_hessian, is_logistic=False)
+    centre = (y * weights).sum(1, keepdims=True) / gram[0, 0]
+    coefficients = design.project((y - centre) * weights) @ inverse_hessian
+    return centre + design.dot(coefficients), inverse_hessian
 
 
-def logistic(design: Design, y: Array, used: Array, gram: Array) -> Regression:
+def _newton(design: Design, y: Array, weights: Array, gram: Array) -> tuple[Array, Array]:
     """Fit by Newton's method, halving any step that lowers the likelihood.
 
     Where the classes separate, the coefficients grow without bound but the predictions converge.
     """
-    # At a constant rate, the Hessian is a multiple of `gram`, so the first step is nearly free.
-    count, ones = gram[0, 0], np.count_nonzero(np.logical_and(y, used))
-    rate = (ones + 0.5) / (count + 1)
-    best = -ones * np.log(rate) - (count - ones) * np.log1p(-rate)
-    coefficients = np.zeros(len(design))
-    coefficients[0] = special.logit(rate)
-    step = inverse(gram) @ design.project((y - rate) * used) / (rate * (1 - rate))
+    # At constant rates, the Hessian is a multiple of `gram`, so the first step is nearly free.
+    count, ones = weights.sum(), (y * weights).sum(1)
+    counts = np.r_[count - ones.sum(), ones]
+    rates = (counts + 0.5) / (count + len(counts) / 2)
+    best = -counts @ np.log(rates)
+    coefficients = np.zeros((len(y), len(design)))
+    coefficients[:, 0] = np.log(rates[1:] / rates[0])
+    gradient = design.project((y - rates[1:, None]) * weights)
+    step = (np.diag(1 / rates[1:]) + 1 / rates[0]) @ gradient @ inverse(gram)
     for _ in range(_MOST_STEPS):
-        loss, gradient, hessian = _derivatives(design, y, used, coefficients + step)
-        if loss > best * (1 + 1e-12):
+        loss, gradient, hessian = _derivatives(design, y, weights, coefficients + step)
+        if loss > best + _CONVERGED * count:
             step /= 2
             continue
         best, coefficients = loss, coefficients + step
         inverse_hessian = inverse(hessian)
-        step = inverse_hessian @ gradient
-        if step @ gradient < _CONVERGED * count:
-            prediction = special.expit(design.dot(coefficients + step))
-            return Regression(prediction, design, y, used, inverse_hessian, is_logistic=True)
+        step = (inverse_hessian @ gradient.ravel()).reshape(step.shape)
+        if np.vdot(step, gradient) < _CONVERGED * count:
+            return _softmax(design.dot(coefficients + step))[0], inverse_hessian
     raise ValueError(
         f"a logistic model did not converge in {_MOST_STEPS} steps; look for extreme values "
         "among the confounders, or use fewer terms"
     )
 
 
+def _softmax(logits: Array) -> tuple[Array, Array]:
+    """Return the chances of the classes after the first, and −log of the first one's."""
+    top = np.maximum(logits.max(0), 0)
+    odds = np.exp(np.maximum(logits - top, -_LARGEST_LOGIT))
+    total = sum(odds, start=np.exp(np.maximum(-top, -_LARGEST_LOGIT)))
+    odds /= total
+    return odds, top + np.log(total)
+
+
 def _derivatives(
-    design: Design, y: Array, used: Array, coefficients: Array
+    design: Design, y: Array, weights: Array, coefficients: Array
 ) -> tuple[float, Array, Array]:
     """Return the log likelihood's negative, its gradient, and its Hessian's negative."""
-    loss, gradient, hessian = 0.0, np.zeros(len(design)), np.zeros((len(design), len(design)))
+    loss, gradient = 0.0, np.zeros_like(coefficients)
+    hessian = np.zeros(coefficients.shape * 2)
     for rows, block in design.blocks():
-        sign = 2.0 * y[rows] - 1
-        logits = np.clip(sign * (coefficients @ block), -_LARGEST_LOGIT, _LARGEST_LOGIT)
-        root = np.exp(logits / -2) * used[rows]
-        odds = root**2  # Against the class that the row has; 0 for a row that is not used.
-        right = 1 / (1 + odds)
-        loss -= np.log(right).sum()
-        gradient += block @ (sign * odds * right)
-        scaled = block * (root * right)
-        hessian += scaled @ scaled.T
-    return loss, gradient, hessian
-
-
-class CrossFitter:
-    """Predicts each row with a scikit-learn estimator that was trained on the other folds."""
-
-    def __init__(self, features: Array, treated: Array, folds: int, rng: np.random.Generator):
-        smaller = min(np.count_nonzero(treated), np.count_nonzero(~treated))
-        if folds > smaller:
-            raise ValueError(f"folds must be at most the smaller arm's {smaller} rows, got {folds}")
-        self.features, self.folds, self.rng = features, folds, rng
-        self.fold = np.empty(len(treated), np.intp)
-        for arm in (treated, ~treated):  # Every fold gets its share of each arm.
-            self.fold[arm] = rng.permutation(np.count_nonzero(arm)) % folds
-
-    def fit(self, estimator: Any, y: Array, used: Array) -> Fit:
-        """Return predictions of `y`: probabilities of 1, if `estimator` is a classifier."""
-        clone = require("sklearn.base", "sklearn").clone
-        prediction = np.empty(len(y))
-        for fold in range(self.folds):
-            model = clone(estimator)
-            unseeded = [
-                name
-                for name, value in model.get_params().items()
-                if name.rpartition("__")[2] == "random_state" and value is None
-            ]
-            model.set_params(**{name: int(self.rng.integers(2**31)) for name in unseeded})
-            held_out = self.fold == fold
-            training = used & ~held_out
-            if hasattr(model, "predict_proba"):
-                model.fit(self.features[training], y[training].astype(np.intp))
-                prediction[held_out] = model.predict_proba(self.features[held_out]) @ model.classes_
-            else:
-                model.fit(self.features[training], y[training])
-                prediction[held_out] = model.predict(self.features[held_out]).ravel()
-        if not np.isfinite(prediction).all():
-            raise ValueError(f"{estimator!r} predicted values that are not finite")
-        return Fit(prediction)
+        logits, weight = coefficients @ block, weights[rows].astype(np.float64)
+        chances, log_total = _softmax(logits)
+        seen, expected = y[:, rows] * weight, chances * weight
+        loss += weight @ log_total - np.vdot(seen, logits)
+        gradient += (seen - expected) @ block.T
+        for a, root in enumerate(np.sqrt(expected * (1 - chances))):
+            scaled = block * root
+            hessian[a, :, a] += scaled @ scaled.T
+        for a, b in combinations(range(len(y)), 2):
+            scaled = block * np.sqrt(expected[a] * chances[b])
+            hessian[[a, b], :, [b, a]] -= scaled @ scaled.T
+    return loss, gradient, hessian.reshape(gradient.size, -1)

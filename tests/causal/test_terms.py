@@ -1,0 +1,79 @@
+"""With default settings, `effect` finds the shapes in the confounders, and no others."""
+
+import numpy as np
+import pytest
+from scipy import special
+
+from cfund import causal
+
+ROWS = 3000
+RNG = np.random.default_rng(0)
+Z, OTHER, NOISE = RNG.normal(size=(3, ROWS))
+DRAW = RNG.random(ROWS)
+CODE = RNG.integers(1, 25, ROWS)
+
+
+def effect(columns, score, **options):
+    """The effect is 0, and `score` confounds it."""
+    table = columns | {"t": special.expit(score - np.mean(score)) > DRAW, "y": 2 * score + NOISE}
+    return causal.effect(table, "t", "y", list(columns), **options)
+
+
+@pytest.mark.parametrize(
+    ("columns", "score", "note"),
+    [
+        ({"x": CODE % 4 + 1}, 2.0 * np.isin(CODE % 4, [1, 2]), "categorical (1, 2, 3, 4)"),
+        ({"x": CODE}, 1.5 * (CODE % 3 == 0), "categorical (1, 2, 3, 4, 5, 6, ...)"),
+        ({"x": 50 + 12 * Z}, np.minimum(Z**2, 4) / 2, "a spline"),
+        ({"x": np.exp(10 + 2 * Z)}, Z, "a spline"),
+        ({"x": np.exp(Z) * (OTHER > -0.5)}, np.where(OTHER > -0.5, Z / 2, 1), "a spike at 0"),
+        ({"x": np.round(Z, 2)}, 2.0 * (np.round(Z, 2) > 0.3), "a jump above 0.3"),
+        ({"x": Z, "w": OTHER > 0}, Z * np.sign(OTHER) / 2, "times 'w'"),
+    ],
+    ids=["coded", "many codes", "curved", "skewed", "spiked", "stepped", "interacting"],
+)
+@pytest.mark.parametrize("method", ["aipw", "ipw"])
+def test_a_shape_that_a_line_misses(columns, score, note, method):
+    result = effect(columns, score, method=method)
+    assert abs(result.estimate) < 3 * result.stderr < 0.3
+    assert note in result.columns["x"]
+    line = effect(columns, score, method="regression", terms="linear", extrapolate=True)
+    assert abs(line.estimate) > 4 * result.stderr
+
+
+def test_a_line_is_left_alone():
+    result, line = (effect({"x": Z, "w": OTHER}, Z / 2, terms=each) for each in ("auto", "linear"))
+    assert result.columns == {"x": "numeric", "w": "numeric"}
+    assert result.interval == pytest.approx(line.interval)
+    assert np.diff(result.interval) < 1.02 * 2 * 1.96 * line.stderr
+
+
+def test_few_values_are_the_categories_that_could_be_declared():
+    columns, score = {"x": CODE % 4, "w": Z}, Z / 2 + (CODE % 4 == 1)
+    declared = effect(columns, score, categorical="x")
+    assert effect(columns, score).interval == pytest.approx(declared.interval)
+
+
+def test_a_rare_value_that_an_arm_lacks_goes_with_its_neighbour():
+    children = np.where(np.arange(ROWS) == 0, 9, CODE % 4)
+    result, merged = (effect({"x": x}, children % 4 / 2) for x in (children, children.clip(0, 3)))
+    assert result.interval == pytest.approx(merged.interval)
+
+
+def test_a_small_arm_limits_the_terms():
+    table = {"x": Z, "w": OTHER, "t": np.arange(ROWS) < 12, "y": Z**2 + OTHER**2 + NOISE}
+    assert set(causal.effect(table, "t", "y", ["x", "w"]).columns.values()) == {"numeric"}
+
+
+def test_clusters_are_not_mistaken_for_a_shape():
+    rng, school = np.random.default_rng(0), np.arange(ROWS) % 60
+    wealth, shared, draw = rng.normal(size=(3, 60))[:, school]
+    table = {"x": wealth, "t": draw > 0, "y": shared + NOISE, "school": school}
+    assert causal.effect(table, "t", "y", "x", cluster="school").columns == {"x": "numeric"}
+
+
+def test_a_shape_found_on_a_sample_applies_to_all_of_a_large_table():
+    z, noise = np.random.default_rng(0).normal(size=(2, 60_000))
+    t = np.random.default_rng(1).logistic(size=60_000) < z
+    result = causal.effect({"x": np.exp(z), "t": t, "y": z + noise}, "t", "y", "x")
+    assert abs(result.estimate) < 3 * result.stderr < 0.04
