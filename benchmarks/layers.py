@@ -62,6 +62,22 @@ WORKLOADS = [
     ("MLP", (4, 64, 64, 2), (1, 4)),
     ("MLP", (784, 256, 128, 10), (64, 784)),
     ("MLP", (2, 50, 50, 1), (2000, 2), "float64"),
+    ("GroupNorm", (8, 64), (8, 64, 32, 32)),
+    ("GroupNorm", (1, 128), (4, 128, 1000)),
+    ("InstanceNorm2d", (32, 1e-5, 0.1, True), (4, 32, 64, 64)),
+    ("RMSNorm", (256,), (32, 100, 256)),
+    ("PReLU", (), (4, 128, 1000)),
+    ("PReLU", (64,), (8, 64, 28, 28)),
+    ("Mish", (), (8, 64, 28, 28)),
+    ("GLU", (1,), (8, 128, 500)),
+    ("Upsample", (None, 2, "bilinear"), (4, 64, 32, 32)),
+    ("PixelShuffle", (2,), (4, 64, 32, 32)),
+    ("ZeroPad2d", (1,), (8, 64, 32, 32)),
+    ("ReflectionPad2d", (3,), (4, 32, 64, 64)),
+    ("LSTMCell", (64, 128), (1, 64)),
+    ("LSTMCell", (128, 256), (32, 128)),
+    ("GRUCell", (128, 256), (32, 128)),
+    ("CTC", (20,), (100, 32, 40)),
 ]
 UNSEEN = [
     ("Hardswish", (), (5, 88, 29, 29)),
@@ -101,9 +117,21 @@ UNSEEN = [
     ("LayerNorm", (50,), (999, 50), "float64"),
     ("MLP", (29, 100, 40, 1), (200, 29)),
     ("MLP", (376, 256, 256, 17), (1, 376), "float64"),
+    ("GroupNorm", (4, 36), (3, 36, 45, 45)),
+    ("InstanceNorm1d", (80,), (6, 80, 333)),
+    ("RMSNorm", (96,), (7, 211, 96)),
+    ("PReLU", (24,), (2, 24, 75, 75)),
+    ("Mish", (), (300, 411)),
+    ("GLU", (), (9, 77, 392)),
+    ("Upsample", (None, 4, "linear"), (3, 40, 700)),
+    ("Upsample", (None, 2, "trilinear", True), (1, 12, 10, 18, 18)),
+    ("ReplicationPad1d", (7,), (5, 48, 900)),
+    ("RNNCell", (30, 70), (11, 30)),
+    ("CTC", (45,), (333, 6, 29)),
 ]
 
-WEIGHTED = "Linear|Embedding|Conv|Norm"  # The names of layers that have a dtype.
+WEIGHTED = "Linear|Embedding|Conv|Norm|PReLU|Cell"  # The names of layers that have a dtype.
+BY_ROWS = ("Linear", "LayerNorm", "RMSNorm", "CTC")  # These have no axis of channels.
 
 Calls = dict[str, Callable[[], object]]
 
@@ -112,12 +140,33 @@ def laid_out(array: np.ndarray, last: bool) -> np.ndarray:
     return np.moveaxis(np.moveaxis(array, 1, -1).copy(), -1, 1) if last else array
 
 
+def ctc(library: ModuleType, count: int) -> Any:
+    """Return a layer that gives each record's loss, for texts of `count` labels."""
+
+    class CTC(library.Module):
+        def forward(self, x: Any) -> Any:
+            steps, batch, classes = x.shape
+            labels = np.arange(batch * count).reshape(batch, -1) * 7 % (classes - 1) + 1
+            labels = labels if library is nn else torch.from_numpy(labels)
+            log_probs = library.functional.log_softmax(x, 2)
+            lengths = [steps] * batch, [count] * batch
+            return library.functional.ctc_loss(log_probs, labels, *lengths, reduction="none")
+
+    return CTC()
+
+
+def first(output: Any) -> Any:
+    return output[0] if isinstance(output, tuple) else output
+
+
 def build(library: ModuleType, name: str, arguments: tuple, dtype: object) -> Any:
     """Return a layer of `nn` or `torch.nn`. The arguments of an "MLP" are its widths."""
     if name == "MLP":
         linears = [build(library, "Linear", pair, dtype) for pair in itertools.pairwise(arguments)]
         layers = [layer for linear in linears for layer in (linear, library.ReLU())]
         return library.Sequential(*layers[:-1])
+    if name == "CTC":
+        return ctc(library, *arguments)
     kind = getattr(library, name)
     return kind(*arguments, dtype=dtype) if re.search(WEIGHTED, name) else kind(*arguments)
 
@@ -141,7 +190,7 @@ def contenders(
     else:
         # Inside a model, a layer's input is the read-only output of another, which needs no copy.
         x = nn.LeakyReLU(1).vjp(laid_out(rng.standard_normal(shape, dtype), last))[0]
-    dy = laid_out(rng.standard_normal(ours(x).shape, dtype), last)
+    dy = laid_out(rng.standard_normal(first(ours(x)).shape, dtype), last)
     plain, their_dy = torch.tensor(x), torch.tensor(dy)
     tracked = torch.tensor(x, requires_grad=name != "Embedding")
     sources = [source for source in (tracked, *learning.parameters()) if source.requires_grad]
@@ -149,19 +198,24 @@ def contenders(
     inference = {"cfund": lambda: ours(x), "PyTorch": lambda: fixed(plain)}
     training = {
         "cfund": lambda: ours.vjp(x)[1](dy),
-        "PyTorch": lambda: torch.autograd.grad(learning(tracked), sources, their_dy),
+        "PyTorch": lambda: torch.autograd.grad(first(learning(tracked)), sources, their_dy),
     }
     if name != "Dropout":
-        check(name, ours(x), fixed(plain).detach(), 1e-4)
+        check(name, first(ours(x)), first(fixed(plain)).detach(), 1e-4)
         dx, grads = training["cfund"]()
-        check(name, grads["weight"] if dx is None else dx, training["PyTorch"]()[0], 1e-4)
+        check(
+            name,
+            grads["weight"] if dx is None else dx,
+            training["PyTorch"]()[0],
+            1e-3 if name == "CTC" else 1e-4,
+        )
     return inference, training
 
 
 def run(options: argparse.Namespace) -> list[Table]:
     rows = {}
     for name, arguments, shape, *double in UNSEEN if options.unseen else WORKLOADS:
-        has_channels = len(shape) > 2 and shape[1] > 1 and name not in ("Linear", "LayerNorm")
+        has_channels = len(shape) > 2 and shape[1] > 1 and name not in BY_ROWS
         for last in [False, True] if has_channels else [False]:
             label = f"{name}({', '.join(map(str, arguments))}) {'×'.join(map(str, shape))}"
             label = ", ".join([label, *double, *["channels last"] * last])

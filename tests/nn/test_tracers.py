@@ -58,7 +58,7 @@ SUPPORTED = {
 
 UNSUPPORTED = {
     "asarray": np.asarray,
-    "function": np.median,
+    "function": lambda x: np.percentile(x, 30),
     "method": lambda x: x.tolist(),
     "ufunc": np.spacing,
     "reduction of a ufunc": np.add.reduce,

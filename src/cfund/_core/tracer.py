@@ -7,6 +7,7 @@ NumPy's functions, operators and methods reach `apply` through the table that `i
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
 import math
 import weakref
@@ -262,6 +263,9 @@ class Tracer:
     __neg__, __pos__ = _operator(np.negative), _operator(np.positive)
     __abs__, __invert__ = _operator(np.absolute), _operator(np.invert)
 
+    def __divmod__(self, other: Any) -> tuple[Value, Value]:
+        return self // other, self % other
+
     def __getitem__(self, key: Any) -> Value:
         return RULES[np.ndarray.__getitem__](self, key)
 
@@ -275,7 +279,9 @@ class Tracer:
         rule = RULES.get(member) or (name != "sort" and RULES.get(getattr(np, name, None)))
         if not rule:
             return getattr(concrete(self, f".{name}"), name)
-        return functools.partial(rule, self) if callable(member) else rule(self)
+        return (
+            functools.partial(_by_rule, rule, f".{name}", self) if callable(member) else rule(self)
+        )
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         (out,) = options.pop("out", [None])[:1]
@@ -298,9 +304,12 @@ class Tracer:
         return result
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if rule := RULES.get(function):
-            return rule(*args, **kwargs)
+        rule = RULES.get(function)
+        if rule and not kwargs:
+            return rule(*args)
         name = f"{function.__module__.replace('numpy', 'np')}.{function.__name__}"
+        if rule:
+            return _by_rule(rule, name, *args, **kwargs)
         return _on_arrays(function, name, args, kwargs)
 
     # ---- Leaving the model ----
@@ -325,6 +334,20 @@ class Tracer:
 
     def __reduce__(self) -> Any:
         return concrete(self, "pickling").__reduce__()
+
+
+@functools.cache
+def _keywords(rule: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(rule).parameters)
+
+
+def _by_rule(rule: Callable[..., Any], name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a rule. Of the options that it lacks, those that are None mean nothing."""
+    for option in kwargs and kwargs.keys() - _keywords(rule):
+        if kwargs.pop(option) is not None:
+            use = f"{name} with {option}="
+            raise Unsupported(f"{use} is not supported inside a model. {nearest(use, RULES)}")
+    return rule(*args, **kwargs)
 
 
 def _on_arrays(function: Callable[..., Any], use: str, args: Any, kwargs: Any) -> Any:

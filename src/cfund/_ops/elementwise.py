@@ -12,10 +12,10 @@ import numpy as np
 from cfund._cfund_core import seal
 from cfund._checks import FLOAT64, Array
 from cfund._core.advice import Unsupported
-from cfund._core.axes import Axes, Reduced, Shape, broadcasting
+from cfund._core.axes import Axes, Shape, broadcasting
 from cfund._core.op import Gradients, Needs, Op, kept
-from cfund._core.tape import add
-from cfund._core.tracer import Value, apply, concrete, implements, operand
+from cfund._core.tape import Tape, add
+from cfund._core.tracer import Tracer, Value, apply, concrete, implements, operand
 
 _LN2, _LN10 = math.log(2), math.log(10)
 
@@ -23,6 +23,11 @@ _LN2, _LN10 = math.log(2), math.log(10)
 def _share(a: Any, b: Any) -> Any:
     """Return 1 where `a` is the larger, and a half where they tie."""
     return (a > b) + np.float32(0.5) * (a == b)
+
+
+def _part(a: Any, y: Any) -> Any:
+    """Return ``exp(a) / exp(y)``, for a term `a` of a sum `y`, also where `a` is infinite."""
+    return np.where(np.isinf(a), a > 0, np.exp(a - y))
 
 
 # For each function, the gradient of each operand. A rule names what it reads, among the operands
@@ -33,6 +38,7 @@ SLOPES: dict[str, list[Callable[..., Any] | None]] = {
     "multiply": [lambda dy, b: dy * b, lambda dy, a: dy * a],
     "divide": [lambda dy, b: dy / b, lambda dy, y, b: -dy * y / b],
     "remainder": [lambda dy: dy, lambda dy, a, b: -dy * (a // b)],
+    "fmod": [lambda dy: dy, lambda dy, a, b: -dy * np.trunc(a / b)],
     "power": [
         lambda dy, a, b: dy * np.where(b == 0, 0, b * a ** (b - 1)),
         lambda dy, y, a: dy * np.where(a == 0, 0, y * np.log(a)),
@@ -57,8 +63,8 @@ SLOPES: dict[str, list[Callable[..., Any] | None]] = {
     "log10": [lambda dy, a: dy / (a * _LN10)],
     "log1p": [lambda dy, a: dy / (1 + a)],
     "logaddexp": [
-        lambda dy, y, a: dy * np.where(a == -np.inf, 0, np.exp(a - y)),
-        lambda dy, y, b: dy * np.where(b == -np.inf, 0, np.exp(b - y)),
+        lambda dy, y, a: dy * _part(a, y),
+        lambda dy, y, b: dy * _part(b, y),
     ],
     "sin": [lambda dy, a: dy * np.cos(a)],
     "cos": [lambda dy, a: -dy * np.sin(a)],
@@ -74,7 +80,6 @@ SLOPES: dict[str, list[Callable[..., Any] | None]] = {
     "cosh": [lambda dy, a: dy * np.sinh(a)],
     "tanh": [lambda dy, y: dy * (1 - y * y)],
     "arcsinh": [lambda dy, a: dy / np.hypot(a, 1)],
-    "arccosh": [lambda dy, a: dy / np.sqrt(a * a - 1)],
     "arctanh": [lambda dy, a: dy / (1 - a * a)],
     "deg2rad": [lambda dy: dy * (math.pi / 180)],
     "rad2deg": [lambda dy: dy * (180 / math.pi)],
@@ -95,6 +100,7 @@ SLOPES: dict[str, list[Callable[..., Any] | None]] = {
     "erf": [lambda dy, a: dy * np.exp(-a * a) * (2 / math.sqrt(math.pi))],
 }
 _SYNONYMS = {"fabs": "absolute", "float_power": "power", "radians": "deg2rad", "degrees": "rad2deg"}
+_SYNONYMS |= {"conjugate": "positive"}
 SLOPES |= {name: SLOPES[other] for name, other in _SYNONYMS.items()}
 
 # These give finite values and slopes for any finite operands.
@@ -196,7 +202,7 @@ class Detach(Unary):
         return x.copy(order="K")
 
 
-class Full(Op):
+class Full(Unary):
     """An array of one number, in the operand's shape unless it has one of its own."""
 
     differentiable: ClassVar[bool] = False
@@ -207,8 +213,20 @@ class Full(Op):
     def run(self, x: Array) -> Array:
         return np.full_like(x, self.fill, self.dtype, shape=self.shape)
 
-    def axes(self, shape: Shape) -> Axes:
-        return [range(len(shape)) if self.shape is None else [Reduced(0)] * len(shape)]
+
+class Require(Unary):
+    """Raises `message` unless its operand is true at every step. Padding does not count."""
+
+    differentiable: ClassVar[bool] = False
+    message: str
+
+    def run(self, is_valid: Array) -> Array:
+        if not is_valid.all():
+            raise ValueError(self.message)
+        return is_valid
+
+    def is_singular(self) -> bool:
+        return True  # So padding is made true.
 
 
 def number_or_array(x: Any) -> Value:
@@ -245,6 +263,40 @@ def clip(
         a = a if np.all(low == -math.inf) else np.maximum(a, low)
         return a if np.all(high == math.inf) else np.minimum(a, high)
     return elementwise(np.clip, a, low, high)
+
+
+@implements(np.select)
+def select(condlist: Any, choicelist: Any, default: Any = 0) -> Value:
+    """As `numpy.select`."""
+    for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
+        default = where(condition, choice, default)
+    return default
+
+
+@implements(np.isclose)
+def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Value:
+    """As `numpy.isclose`."""
+    close = elementwise(np.isclose, a, b, rtol, atol)
+    return close | (np.isnan(a) & np.isnan(b)) if equal_nan else close
+
+
+@implements(np.arccosh)
+def arccosh(x: Value) -> Value:
+    """As `numpy.arccosh`, through functions whose domain has the 0.5 that padding is given."""
+    return 2 * np.arcsinh(np.sqrt((x - 1) / 2))
+
+
+@implements(np.logaddexp2)
+def logaddexp2(a: Any, b: Any) -> Value:
+    """As `numpy.logaddexp2`."""
+    return np.logaddexp(number_or_array(a) * _LN2, number_or_array(b) * _LN2) / _LN2
+
+
+@implements(np.sinc)
+def sinc(x: Value) -> Value:
+    """As `numpy.sinc`."""
+    angle = math.pi * np.where(x == 0, 1, x)
+    return np.where(x == 0, 1, np.sin(angle) / angle)
 
 
 @implements(np.fmax)
@@ -290,6 +342,9 @@ def copy(a: Value, order: str = "K") -> Value:
     return apply(Cast(a.dtype), a)
 
 
+implements(np.ndarray.conj)(np.conjugate)
+
+
 @implements(np.real, np.ndarray.real)
 def real(val: Value) -> Value:
     """As `numpy.real`."""
@@ -299,6 +354,8 @@ def real(val: Value) -> Value:
 @implements(np.full_like)
 def full_like(a: Value, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Value:
     """As `numpy.full_like`."""
+    while shape is not None and type(a) is Tracer and not isinstance(a.interpreter, Tape):
+        a = a.interpreter.inner(a)  # In another shape, it has no share in the time axis.
     if type(fill_value) in (bool, int, float):
         return apply(Full(fill_value, dtype, shape), a)
     filled = full_like(a, 0, dtype, shape=shape)
@@ -326,8 +383,5 @@ def _without_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 # Their results are integers or truths.
-for _function in (
-    *(np.argsort, np.nonzero, np.count_nonzero, np.searchsorted, np.digitize),
-    *(np.isclose, np.allclose, np.array_equal),
-):
+for _function in (np.nonzero, np.searchsorted, np.digitize, np.allclose, np.array_equal):
     implements(_function)(_without_gradient(_function))

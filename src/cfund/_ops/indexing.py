@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
@@ -12,10 +12,10 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from cfund import _embedding
 from cfund._cfund_core import seal
 from cfund._checks import Array, as_array
-from cfund._core.axes import Axes, Indexed, Mixed, Shape, keeping
+from cfund._core.axes import WINDOWED, Axes, Indexed, Mixed, Shape, Window, keeping
 from cfund._core.op import Gradients, Needs, Op
 from cfund._core.tape import Patch
-from cfund._core.tracer import Tracer, Value, apply, implements, operand
+from cfund._core.tracer import Tracer, Value, apply, implements, operand, raw
 from cfund._ops.elementwise import number_or_array, summed_to
 from cfund._ops.shapes import View
 
@@ -172,6 +172,7 @@ class TakeAlong(Op):
     """``np.take_along_axis(x, indices, axis)``."""
 
     axis: int
+    picks_one: bool  # Whether it takes one cell of the axis, by its place from the start.
 
     def run(self, x: Array, indices: Array) -> Array:
         return np.take_along_axis(x, indices, self.axis)
@@ -185,7 +186,24 @@ class TakeAlong(Op):
         return [Patch(saved[0], saved[1], dy)]
 
     def axes(self, shape: Shape, indices: Shape) -> Axes:
-        return [keeping(len(shape), {self.axis: Mixed("take along")}), range(len(indices))]
+        role = WINDOWED if self.picks_one else Mixed("take along")
+        return [keeping(len(shape), {self.axis: role}), range(len(indices))]
+
+    def window(self, axis: int, *shapes: Shape) -> Window:
+        return Window(None, neutral=0)
+
+
+class ArgSort(Op):
+    """The places that put an axis in order, with equal cells as they were."""
+
+    differentiable: ClassVar[bool] = False
+    axis: int
+
+    def run(self, x: Array) -> Array:
+        return np.argsort(x, self.axis, kind="stable")
+
+    def axes(self, shape: Shape) -> Axes:
+        return [keeping(len(shape), {self.axis: Mixed("sort along")})]
 
 
 class Lookup(Op):
@@ -278,13 +296,22 @@ def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Value:
     """As `numpy.take_along_axis`."""
     x = operand(arr)
     x, axis = (x.reshape(-1), 0) if axis is None else (x, normalize_axis_index(axis, x.ndim))
-    return apply(TakeAlong(axis), x, operand(indices, "indices", "iu"))
+    indices = operand(indices, "indices", "iu")
+    picks_one = indices.shape[axis : axis + 1] == (1,) and raw(indices).min(initial=0) >= 0
+    return apply(TakeAlong(axis, picks_one), x, indices)
+
+
+@implements(np.argsort)
+def argsort(a: Value, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Value:
+    """As `numpy.argsort`. It is always stable."""
+    a, axis = (a.reshape(-1), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
+    return apply(ArgSort(axis), a)
 
 
 @implements(np.sort)
-def sort(a: Value, axis: int | None = -1) -> Value:
+def sort(a: Value, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Value:
     """As `numpy.sort`."""
-    return take_along_axis(a, np.argsort(a, axis, kind="stable"), axis)
+    return take_along_axis(a, argsort(a, axis), axis)
 
 
 @implements(np.flip)
@@ -296,6 +323,14 @@ def flip(m: Value, axis: Any = None) -> Value:
 
 implements(np.flipud)(lambda m: flip(m, 0))
 implements(np.fliplr)(lambda m: flip(m, 1))
+
+
+@implements(np.rot90)
+def rot90(m: Value, k: int = 1, axes: tuple[int, int] = (0, 1)) -> Value:
+    """As `numpy.rot90`."""
+    for _ in range(k % 4):
+        m = np.swapaxes(flip(m, axes[1]), *axes)
+    return m
 
 
 @implements(np.diagonal)

@@ -64,6 +64,8 @@ class Pad(AlongAxis):
         borders = slice(self.before), slice(self.before + size, None)
         if self.mode == "constant":
             return list(zip(borders, self.fills, strict=True))
+        if not size:
+            raise ValueError("an empty axis has no cells to pad it with; use constant padding")
         sources = np.pad(np.arange(size), (self.before, self.after), self.mode)
         return [(border, sources[border]) for border in borders]
 
@@ -81,7 +83,9 @@ class Pad(AlongAxis):
         if self.mode != "constant":
             dx = dx.copy(order="K")
             for border, source in self._borders(saved):
-                np.add.at(dx, along(self.axis, source), dy[along(self.axis, border)])
+                # A cell at a time, since sources may repeat, and `np.add.at` is far slower.
+                for place, cell in enumerate(source.tolist(), border.start or 0):
+                    dx[along(self.axis, cell)] += dy[along(self.axis, place)]
         return [dx]
 
     def window(self, axis: int, shape: Shape) -> Window:
@@ -182,6 +186,12 @@ def hstack(tup: Any) -> Value:
 def vstack(tup: Any) -> Value:
     """As `numpy.vstack`."""
     return concatenate([np.atleast_2d(x) for x in _parts(tup)])
+
+
+@implements(np.dstack)
+def dstack(tup: Any) -> Value:
+    """As `numpy.dstack`."""
+    return concatenate([x if x.ndim > 2 else np.atleast_2d(x)[..., None] for x in _parts(tup)], 2)
 
 
 @implements(np.column_stack)

@@ -12,7 +12,7 @@ import numpy as np
 from cfund import _layers
 from cfund._cfund_core import retain, seal
 from cfund._checks import FLOAT64, Array, integer
-from cfund._core.axes import MEASURED, MIXED, WINDOWED, Axes, Role, Shape, Window, keeping
+from cfund._core.axes import MEASURED, MIXED, Axes, Role, Shape, keeping
 from cfund._core.op import Gradients, Memo, Needs, Op, kept
 from cfund._errors import NonFiniteError
 from cfund._ops.floats import floats
@@ -164,31 +164,6 @@ class LayerNorm(Op):
 
     def is_singular(self) -> bool:
         return self.eps == 0
-
-
-class Standardize(Op):
-    """Gives the last `count` axes, of any size, a mean of 0 and a variance of 1."""
-
-    count: int
-    eps: float
-
-    def _norm(self, shape: Shape) -> LayerNorm:
-        return LayerNorm(shape[-self.count :], None, self.eps)
-
-    def run(self, x: Array) -> Array:
-        return self._norm(x.shape).run(x, None, None)
-
-    def record(self, needs: Needs, x: Array) -> tuple[Array, Any]:
-        return self._norm(x.shape).record(needs, x, None, None)
-
-    def vjp(self, dy: Array, saved: Any, needs: Needs) -> Gradients:
-        return self._norm(dy.shape).vjp(dy, saved, (True, False, False))
-
-    def axes(self, shape: Shape) -> Axes:
-        return [keeping(len(shape), dict.fromkeys(range(-self.count, 0), WINDOWED))]
-
-    def window(self, axis: int, shape: Shape) -> Window:
-        return Window(lambda size: size)
 
 
 def trailing_shape(sizes: Any) -> Shape:

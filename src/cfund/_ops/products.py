@@ -147,9 +147,12 @@ def inner(a: Any, b: Any) -> Value:
     return tensordot(a, b, (-1, -1)) if np.ndim(a) and np.ndim(b) else np.multiply(a, b)
 
 
-@implements(np.vecdot)
-def vecdot(a: Any, b: Any) -> Value:
+@implements(np.vecdot, np.linalg.vecdot)
+def vecdot(a: Any, b: Any, *, axis: int = -1) -> Value:
     """As `numpy.vecdot`."""
+    a, b = np.moveaxis(a, axis, -1), np.moveaxis(b, axis, -1)
+    if a.shape[-1] != b.shape[-1]:
+        raise ValueError(f"the vectors must have one size, got {a.shape[-1]} and {b.shape[-1]}")
     return einsum("...i,...i", a, b)
 
 

@@ -94,49 +94,131 @@ def _in_dtype(a: Value, dtype: Any) -> Value:
     return a if dtype is None else a.astype(dtype, copy=False)
 
 
-def _accumulating(function: Callable[..., Any]) -> Callable[..., Value]:
-    def rule(a: Value, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
-        return _reduce(function, _in_dtype(a, dtype), axis, keepdims)
+def _only(where: Any, a: Value, function: Callable[..., Any]) -> Value:
+    """Return `a` with what `function` passes over in each cell outside `where`."""
+    if where is True:
+        return a
+    neutral = _NEUTRAL[function]
+    if math.isinf(neutral) and a.dtype.kind != "f":
+        neutral = np.iinfo(a.dtype).max if neutral > 0 else np.iinfo(a.dtype).min
+    return np.where(where, a, a.dtype.type(neutral))
 
-    rule.__qualname__ = f"np.{function.__name__} inside a model"
+
+def _accumulating(function: Callable[..., Any], combine: np.ufunc) -> Callable[..., Value]:
+    def rule(
+        a: Any,
+        axis: Any = None,
+        dtype: Any = None,
+        *,
+        keepdims: bool = False,
+        initial: Any = None,
+        where: Any = True,
+    ) -> Value:
+        y = _reduce(function, _only(where, _in_dtype(operand(a), dtype), function), axis, keepdims)
+        return y if initial is None else combine(y, y.dtype.type(initial))
+
     return rule
 
 
-def _selecting(function: Callable[..., Any]) -> Callable[..., Value]:
+def _selecting(function: Callable[..., Any], combine: np.ufunc) -> Callable[..., Value]:
+    accumulate = _accumulating(function, combine)
+
+    def rule(
+        a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
+    ) -> Value:
+        return accumulate(a, axis, keepdims=keepdims, initial=initial, where=where)
+
+    return rule
+
+
+def _locating(function: Callable[..., Any]) -> Callable[..., Value]:
     def rule(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
-        if axis is None and function in (np.argmax, np.argmin):
-            found = _reduce(function, a.reshape(-1), 0, False)
-            return found.reshape([1] * a.ndim) if keepdims else found
-        return _reduce(function, a, axis, keepdims)
+        if axis is not None:
+            return _reduce(function, a, axis, keepdims)
+        found = _reduce(function, a.reshape(-1), 0, False)
+        return found.reshape([1] * a.ndim) if keepdims else found
 
-    rule.__qualname__ = f"np.{function.__name__} inside a model"
     return rule
 
 
-for _function in _NEUTRAL:
-    _make = _accumulating if _function in (np.sum, np.mean, np.prod) else _selecting
-    implements(_function)(_make(_function))
-implements(np.amax)(_selecting(np.max))
-implements(np.amin)(_selecting(np.min))
+implements(np.sum)(_accumulating(np.sum, np.add))
+implements(np.prod)(_accumulating(np.prod, np.multiply))
+implements(np.max, np.amax)(_selecting(np.max, np.maximum))
+implements(np.min, np.amin)(_selecting(np.min, np.minimum))
+implements(np.any)(_selecting(np.any, np.logical_or))
+implements(np.all)(_selecting(np.all, np.logical_and))
+implements(np.argmax)(_locating(np.argmax))
+implements(np.argmin)(_locating(np.argmin))
 
 
-@implements(np.var)
-def var(
-    a: Value, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
+@implements(np.mean)
+def mean(
+    a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True
 ) -> Value:
-    """As `numpy.var`."""
-    a = _in_dtype(a, dtype)
-    squares = np.square(a - a.mean(axis, keepdims=True))
-    if not ddof:
-        return squares.mean(axis, keepdims=keepdims)
-    count = np.ones_like(squares).sum(axis, keepdims=keepdims)  # This leaves out any padding.
-    return squares.sum(axis, keepdims=keepdims) / np.maximum(count - ddof, 0)
+    """As `numpy.mean`."""
+    a = _in_dtype(operand(a), dtype)
+    if where is True:
+        return _reduce(np.mean, a, axis, keepdims)
+    options: Any = {"keepdims": keepdims, "where": where}
+    return np.sum(a, axis, **options) / np.sum(np.ones_like(a), axis, **options)
 
 
-@implements(np.std)
-def std(a: Value, axis: Any = None, dtype: Any = None, **options: Any) -> Value:
-    """As `numpy.std`."""
-    return np.sqrt(var(a, axis, dtype, **options))
+@implements(np.nansum)
+def nansum(a: Value, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
+    """As `numpy.nansum`."""
+    return a.sum(axis, dtype, keepdims=keepdims, where=~np.isnan(a))
+
+
+@implements(np.nanmean)
+def nanmean(a: Value, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
+    """As `numpy.nanmean`."""
+    return mean(a, axis, dtype, keepdims=keepdims, where=~np.isnan(a))
+
+
+@implements(np.count_nonzero)
+def count_nonzero(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+    """As `numpy.count_nonzero`."""
+    return (a != 0).sum(axis, keepdims=keepdims)
+
+
+@implements(np.median)
+def median(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+    """As `numpy.median`."""
+    over = tuple(range(a.ndim)) if axis is None else normalize_axis_tuple(axis, a.ndim)
+    a = np.moveaxis(a, over, range(-len(over), 0))
+    count = math.prod(map(int, a.shape[a.ndim - len(over) :]))
+    ordered = np.sort(a.reshape(*a.shape[: a.ndim - len(over)], count))
+    y = ordered[..., (count - 1) // 2 : count // 2 + 1].mean(-1)
+    y = np.where(np.isnan(ordered[..., -1]), np.nan, y)  # Sorting puts any NaN last.
+    return np.expand_dims(y, over) if keepdims else y
+
+
+def _variance(root: bool) -> Callable[..., Value]:
+    def rule(
+        a: Value,
+        axis: Any = None,
+        dtype: Any = None,
+        *,
+        ddof: float = 0,
+        keepdims: bool = False,
+        correction: float = 0,
+    ) -> Value:
+        a, ddof = _in_dtype(a, dtype), ddof or correction
+        squares = np.square(a - a.mean(axis, keepdims=True))
+        if ddof:
+            count = np.ones_like(squares).sum(axis, keepdims=keepdims)  # Without any padding.
+            # A record that is all padding gets 0, as its mean does.
+            divisor = np.where(count == 0, 1, np.maximum(count - ddof, 0))
+            y = squares.sum(axis, keepdims=keepdims) / divisor
+        else:
+            y = squares.mean(axis, keepdims=keepdims)
+        return np.sqrt(y) if root else y
+
+    return rule
+
+
+implements(np.var)(_variance(root=False))
+implements(np.std)(_variance(root=True))
 
 
 @implements(np.ptp)

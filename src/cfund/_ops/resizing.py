@@ -1,22 +1,24 @@
-"""Resizing (N, C, *spatial), by the nearest cell or by a line between two."""
+"""Resizing (N, C, *spatial), by the nearest cell, by a line between two, or from channels."""
 
 from __future__ import annotations
 
 import functools
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from cfund._cfund_core import empty, is_channels_last, seal
 from cfund._checks import Array, as_array, flag, one_of, per_axis, real
-from cfund._core.axes import WINDOWED, Axes, Shape, Sliding, Window, keeping
+from cfund._core.axes import MIXED, WINDOWED, Axes, Shape, Sliding, Window, keeping
 from cfund._core.op import Gradients, Needs, Op
 from cfund._layers import Resampling
 from cfund._ops.floats import floats
+from cfund._ops.indexing import along
 from cfund._ops.resampling import LONGEST_AXIS, Resample
 
 _LINEAR_RANKS = {"linear": 1, "bilinear": 2, "trilinear": 3}
+_BLOCK_ROWS = 16
 
 
 class Resize(Op):
@@ -107,67 +109,133 @@ class Nearest(Resize):
         return self._windows[dy.ndim - 2].vjp(dy, saved, needs)
 
 
-Taps = tuple[Array, Array]  # For each tap and each output: the input's cell, and its weight.
+class _Banded(NamedTuple):
+    """A matrix whose entries lie near a line, as dense blocks of rows for matrix products."""
+
+    cells: Array  # (blocks, width): the columns of each block.
+    weights: Array  # (blocks, rows, width)
+    size: int  # The rows in all. The last block may have more.
 
 
-@functools.lru_cache(maxsize=64)
-def _linear_taps(n: int, size: int, scale: float, align_corners: bool) -> tuple[Taps, Taps]:
-    """Return the taps that resize an axis of `n` cells, and those of the transposed map."""
+def _banded(rows: Array, columns: Array, values: Array, size: int) -> _Banded:
+    count = -(-size // _BLOCK_ROWS)
+    height = -(-size // count)
+    blocks, last = rows // height, columns.max()
+    starts = np.full(count, last)
+    np.minimum.at(starts, blocks, columns)
+    offsets = columns - starts[blocks]
+    weights = np.zeros((count, height, offsets.max() + 1))
+    np.add.at(weights, (blocks, rows % height, offsets), values)
+    return _Banded(np.minimum(starts[:, None] + np.arange(weights.shape[2]), last), weights, size)
+
+
+@functools.lru_cache(maxsize=32)
+def _lines(n: int, size: int, scale: float, align_corners: bool, transposed: bool) -> _Banded:
+    """Return the matrix that resizes an axis of `n` cells."""
     if align_corners:
         places = np.arange(size) * ((n - 1) / max(size - 1, 1))
     else:
         places = np.maximum((np.arange(size) + 0.5) * scale - 0.5, 0)
     left = np.minimum(places.astype(np.intp), n - 1)
     share = np.clip(places - left, 0, 1)
-    cells, weights = np.stack([left, np.minimum(left + 1, n - 1)]), np.stack([1 - share, share])
+    outputs, inputs = np.tile(np.arange(size), 2), np.append(left, np.minimum(left + 1, n - 1))
+    values = np.append(1 - share, share)
+    return (
+        _banded(inputs, outputs, values, n)
+        if transposed
+        else _banded(outputs, inputs, values, size)
+    )
 
-    order = np.argsort(cells, axis=None, kind="stable")
-    inputs = cells.flat[order]
-    turns = np.arange(2 * size) - np.searchsorted(inputs, inputs)  # Among the uses of one input.
-    outputs, back = np.zeros((turns.max() + 1, n), np.intp), np.zeros((turns.max() + 1, n))
-    outputs[turns, inputs], back[turns, inputs] = order % size, weights.flat[order]
-    return (cells, weights), (outputs, back)
+
+def _times(matrix: _Banded, x: Array, axis: int) -> Array:
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    outer, inner = math.prod(before), math.prod(after)
+    weights, (count, height, _) = matrix.weights.astype(x.dtype), matrix.weights.shape
+    cells = x.reshape(outer, x.shape[axis], inner)
+    cells = cells.take(matrix.cells, 1)
+    y = empty((outer, count, height, inner), x.dtype)
+    if inner == 1:  # One product for each block, in place of one for each of its vectors.
+        np.matmul(cells[..., 0].swapaxes(0, 1), weights.mT.copy(), out=y[..., 0].swapaxes(0, 1))
+    else:
+        np.matmul(weights, cells, out=y)
+    return y.reshape(*before, count * height, *after)[along(axis, slice(matrix.size))]
 
 
-def _through(x: Array, taps: list[Taps]) -> Array:
-    """Return the weighted sums of cells along each spatial axis, in the layout of `x`."""
-    # Picking cells is slowest along the last axis, so that is done where the array is smallest.
-    growing = math.prod(cells.shape[1] for cells, _ in taps) > math.prod(x.shape[2:])
+def _through(x: Array, matrices: list[_Banded]) -> Array:
+    """Multiply each spatial axis by its matrix, and keep the layout of `x`."""
+    if not np.isfinite(x).all():  # The zeros of a block would spread such a value to all its rows.
+        y = _through(np.nan_to_num(x, posinf=0, neginf=0), matrices)
+        for value, found in ((np.inf, x == np.inf), (-np.inf, x == -np.inf), (np.nan, x != x)):
+            with np.errstate(invalid="ignore"):
+                y[_through(found.astype(x.dtype), matrices) > 0] += value
+        return y
+    # The last axis is the slowest to work along, so that is done where the array is smallest.
+    growing = math.prod(matrix.size for matrix in matrices) > math.prod(x.shape[2:])
     channels_last = is_channels_last(x)
     x = np.moveaxis(x, 1, -1) if channels_last else x
-    for axis, (cells, weights) in list(enumerate(taps, 2 - channels_last))[:: -1 if growing else 1]:
-        shape = (*x.shape[:axis], cells.shape[1], *x.shape[axis + 1 :])
-        total, part = empty(shape, x.dtype), empty(shape, x.dtype)
-        weights = weights.astype(x.dtype).reshape(*weights.shape, *[1] * (x.ndim - axis - 1))
-        for tap, (cell, weight) in enumerate(zip(cells, weights, strict=True)):
-            term = np.take(x, cell, axis, out=part if tap else total, mode="clip")
-            term *= weight
-            if tap:
-                total += term
-        x = total
+    for axis, matrix in list(enumerate(matrices, 2 - channels_last))[:: -1 if growing else 1]:
+        x = _times(matrix, x, axis)
+    x = np.ascontiguousarray(x)
     return np.moveaxis(x, -1, 1) if channels_last else x
 
 
 class Interpolate(Resize):
     """Each output lies on the line between the two nearest cells, along one axis after another."""
 
-    def _taps(self, shape: Shape) -> list[tuple[Taps, Taps]]:
+    def _matrices(self, shape: Shape, transposed: bool) -> list[_Banded]:
         self._rank(len(shape))
         sizes, scales = self.scales(shape[2:])
         scales = scales or tuple(n / size for n, size in zip(shape[2:], sizes, strict=True))
         axes = zip(shape[2:], sizes, scales, strict=True)
         empty((*shape[:2], *sizes), np.float32)  # Too large an output fails here, and at once.
-        return [_linear_taps(*axis, self.align_corners) for axis in axes]
+        return [_lines(*axis, self.align_corners, transposed) for axis in axes]
 
     def run(self, x: Array) -> Array:
         x = floats(x)
-        return _through(x, [forward for forward, _ in self._taps(x.shape)])
+        return _through(x, self._matrices(x.shape, False))
 
     def record(self, needs: Needs, x: Array) -> tuple[Array, Shape]:
         return seal(self.run(x)), np.shape(x)
 
     def vjp(self, dy: Array, saved: Shape, needs: Needs) -> Gradients:
-        return [_through(dy, [transposed for _, transposed in self._taps(saved)])]
+        return [_through(dy, self._matrices(saved, True))]
+
+
+class Shuffle(Op):
+    """Turns each ``factor²`` channels into a square of cells if it `spreads`, and else back."""
+
+    factor: int
+    spreads: bool
+
+    def run(self, x: Array) -> Array:
+        r, (*batch, channels, height, width) = self.factor, x.shape
+        if self.spreads:
+            y = np.empty_like(x, shape=(*batch, channels // r**2, height * r, width * r))
+        else:
+            y = np.empty_like(x, shape=(*batch, channels * r**2, height // r, width // r))
+        stacked, spread = (x, y) if self.spreads else (y, x)
+        rows, columns = stacked.shape[-2] * r, stacked.shape[-1] * r
+        # One copy of six axes would move only `r` cells at a time.
+        for place in range(r * r if y.size else 0):
+            planes = stacked[..., place :: r * r, :, :]
+            cells = spread[..., place // r : rows : r, place % r : columns : r]
+            np.copyto(*(cells, planes) if self.spreads else (planes, cells))
+        return y
+
+    def record(self, needs: Needs, x: Array) -> tuple[Array, Shape]:
+        return seal(self.run(x)), x.shape
+
+    def vjp(self, dy: Array, saved: Shape, needs: Needs) -> Gradients:
+        dx = Shuffle(self.factor, not self.spreads).run(dy)
+        unused = [(0, size - used) for size, used in zip(saved, dx.shape, strict=True)]
+        return [dx if dx.shape == saved else np.pad(dx, unused)]  # A chunk may end within a square.
+
+    def axes(self, shape: Shape) -> Axes:
+        return [keeping(len(shape), {-3: MIXED, -2: WINDOWED, -1: WINDOWED})]
+
+    def window(self, axis: int, shape: Shape) -> Window:
+        r, sliding = self.factor, Sliding(self, self.factor, self.factor, spreads=self.spreads)
+        return Window(lambda n: n * r if self.spreads else n // r, False, sliding=sliding)
 
 
 def resize(

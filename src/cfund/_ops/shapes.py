@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, ClassVar
 
@@ -201,8 +202,11 @@ def broadcast_to(array: Value, shape: Any) -> Value:
 @implements(np.broadcast_arrays)
 def broadcast_arrays(*args: Any) -> tuple[Value, ...]:
     """As `numpy.broadcast_arrays`."""
-    shape = np.broadcast_shapes(*map(np.shape, args))
-    return tuple(np.broadcast_to(x, shape) for x in args)
+    if len({np.shape(x) for x in args}) == 1:
+        return args
+    # Made of all of them, this has the time axis of any, which a shape would not pass on.
+    everywhere = functools.reduce(np.logical_and, [np.ones_like(x, bool) for x in args])
+    return tuple(np.where(everywhere, x, x) for x in args)
 
 
 implements(np.shape)(lambda a: a.shape)

@@ -9,8 +9,10 @@ import numpy as np
 
 from cfund._checks import Array
 from cfund._core.axes import JOINED, UNKNOWN, Indexed, Reduced, Scanned, Shape, Window
-from cfund._core.tracer import Tracer, Value, apply
-from cfund._ops.indexing import ALL, Assemble
+from cfund._core.tracer import Tracer, Value, apply, raw
+from cfund._ops.elementwise import Elementwise, Full
+from cfund._ops.indexing import ALL, Assemble, Assign
+from cfund._ops.joining import Pad
 from cfund._time.follower import Call, Follower, output_extents
 from cfund._time.sizes import extents_of, selected
 from cfund._time.steps import WHOLE, Steps
@@ -28,6 +30,15 @@ def _gathered(x: Value, steps: Steps, places: Array) -> Value:
     places = np.clip(places, 0, x.shape[steps.axis] - 1)
     picked = np.moveaxis(x, axes, (0, 1))[np.arange(len(places))[:, None], places]
     return np.moveaxis(picked, (0, 1), axes)
+
+
+def _has_infinite_constant(call: Call) -> bool:
+    op, constants = call.op, [x for i, x in enumerate(call.values) if i not in call.timed]
+    if isinstance(op, (Full, Pad)):
+        constants = [op.fill] if isinstance(op, Full) else list(op.fills)
+    elif not isinstance(op, (Elementwise, Assign)):
+        return False
+    return not all(np.isfinite(raw(x)).all() for x in constants)
 
 
 class Padding(Follower):
@@ -55,6 +66,14 @@ class Padding(Follower):
         if not all(np.array_equal(its.lengths, steps.lengths) for its in call.timed.values()):  # type: ignore[arg-type]
             raise self.refusal("join arrays whose time axes or lengths differ")
         return steps
+
+    def kept(self, call: Call, axis: int) -> Value:
+        y = super().kept(call, axis)
+        # A constant such as the -inf of a mask may have reached the padding.
+        if self.owns(y) and y.tag.axis is not None and _has_infinite_constant(call):
+            steps = y.tag.at(y.tag.axis, y.tag.batch)
+            y, steps.is_clean = Tracer(self, self.masked(y.value, y.tag), steps), True
+        return y
 
     def meet_constant(self, call: Call, operand: int, axis: int, steps: Steps) -> None:
         # One with the records and their steps, as a second input has, is taken to be padded too.

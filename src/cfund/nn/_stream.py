@@ -149,7 +149,8 @@ class Stream:
             # One step cannot show a constant that varies over time, as positions do.
             shape = (*x.shape[: carry.axis], 2, *x.shape[carry.axis + 1 :])
             twice = np.broadcast_to(x, shape) if x.size else np.zeros(shape, x.dtype)
-            trace(self._model, (twice.copy(),), {}, carry=Carry(carry.axis))
+            with np.errstate(all="ignore"):  # The zeros are not the user's.
+                trace(self._model, (twice.copy(),), {}, carry=Carry(carry.axis))
         self._carry = carry
         return output
 

@@ -98,13 +98,20 @@ class _InstanceNorm(Tracking):
         mean, variance = self.running_mean, self.running_var
         if mean is None or variance is None or training:
             y = functional.instance_norm(x, weight=self.weight, bias=self.bias, eps=self.eps)
-            if mean is not None and variance is not None and len(x):
-                x, space, share = functional.detach(x), tuple(range(2, x.ndim)), self.momentum
-                self.running_mean = mean + share * (x.mean(space).mean(0) - mean)
-                self.running_var = variance + share * (x.var(space, ddof=1).mean(0) - variance)
+            if mean is not None and variance is not None:
+                self._track(functional.detach(x), mean, variance)
             return y
         scale = 1 / np.sqrt(variance + self.eps)
         return by_channel(by_channel(x, scale, -mean * scale), self.weight, self.bias)
+
+    def _track(self, x: Any, mean: Any, variance: Any) -> None:
+        """Move the running statistics towards those of the records that have several values."""
+        space = tuple(range(2, x.ndim))
+        counts = np.ones_like(x[:, :1]).sum(space)  # This leaves out any padding.
+        shares = self.momentum * (counts > 1) / max(int(np.sum(counts > 1)), 1)
+        unbiased = x.var(space) * counts / np.maximum(counts - 1, 1)
+        self.running_mean = mean + (shares * (x.mean(space) - mean)).sum(0)
+        self.running_var = variance + (shares * (unbiased - variance)).sum(0)
 
     def extra_repr(self) -> str:
         """Return the number of channels and the options."""

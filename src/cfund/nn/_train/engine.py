@@ -101,10 +101,11 @@ def find_time_axis(model: Module, x: Array, steps: int) -> int:
 def keeps_length(model: Module, x: Array, axis: int) -> bool:
     """Tell whether a model that streams gives one time step for each that it takes."""
     step, carry = x[:1][(slice(None),) * axis + (slice(1),)], Carry(axis)
-    results = [trace(model, (step,), {}, carry=carry) for _ in range(2)]
+    # Single steps show a delay. Padding can hide a stride from those, but not from a longer chunk.
+    results = [(n, trace(model, (step.repeat(n, axis),), {}, carry=carry)) for n in (1, 1, 16)]
     return all(
-        time is None or y.shape[time.axis] == 1
-        for output, _, timings in results
+        time is None or y.shape[time.axis] == count
+        for count, (output, _, timings) in results
         for y, time in zip(leaves(output), timings, strict=True)
     )
 

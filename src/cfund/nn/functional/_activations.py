@@ -8,7 +8,7 @@ import numpy as np
 
 from cfund._checks import axis_index, real
 from cfund._core.tracer import Value, apply, operand
-from cfund._ops import activations
+from cfund._ops import activations, gates
 from cfund._ops.activations import Activate
 from cfund._ops.elementwise import Detach
 from cfund._ops.floats import float_operand
@@ -89,9 +89,7 @@ def logsigmoid(input: Any) -> Value:
 
 def mish(input: Any, inplace: bool = False) -> Value:
     """Return ``x * tanh(softplus(x))``."""
-    x = float_operand(input)
-    x = np.clip(x, np.finfo(x.dtype).min, None)  # Minus infinity times zero would be NaN.
-    return x * tanh(softplus(x))
+    return apply(gates.Mish(), operand(input, "input"))
 
 
 def prelu(input: Any, weight: Any) -> Value:
@@ -102,17 +100,16 @@ def prelu(input: Any, weight: Any) -> Value:
         raise ValueError(
             f"weight must have 1 value, or one for each of {channels} channels; got {slopes.shape}"
         )
-    slopes = slopes.reshape(() if slopes.size == 1 else (-1, *[1] * (x.ndim - 2)))
-    return relu(x) - slopes.astype(x.dtype, copy=False) * relu(-x)
+    return apply(gates.PReLU(), x, slopes.astype(x.dtype))
 
 
 def glu(input: Any, dim: int = -1) -> Value:
     """Return ``a * sigmoid(b)``, where `a` and `b` are the two halves of the axis `dim`."""
     x = float_operand(input)
-    if x.shape[axis_index(dim, "dim", x.ndim)] % 2:
+    axis = axis_index(dim, "dim", x.ndim)
+    if x.shape[axis] % 2:
         raise ValueError(f"axis {dim} of input must have an even size, got shape {x.shape}")
-    values, gates = np.split(x, 2, dim)
-    return values * sigmoid(gates)
+    return apply(gates.GLU(axis), x)
 
 
 def softmax(input: Any, dim: int | None = None) -> Value:

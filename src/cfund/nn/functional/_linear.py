@@ -12,6 +12,7 @@ from cfund._conv_functions import conv, conv_transpose
 from cfund._convolution import Padding, PerAxis, conv_options
 from cfund._core.tracer import Value, apply, operand
 from cfund._ops.conv import Linear
+from cfund._ops.elementwise import Require
 from cfund._ops.floats import float_operand
 from cfund._ops.indexing import Lookup
 
@@ -45,10 +46,12 @@ def embedding(input: Any, weight: Any, padding_idx: int | None = None) -> Value:
 def one_hot(input: Any, num_classes: int = -1) -> Value:
     """Return integers with a new last axis of `num_classes`, by default as many as occur."""
     labels = operand(input, "input", "iu")
-    highest = int(labels.max()) if labels.size else -1
-    count = highest + 1 if num_classes == -1 else integer(num_classes, "num_classes")
-    if labels.size and (highest >= count or labels.min() < 0):
-        raise ValueError(f"input must hold labels from 0 to {count - 1}")
+    if type(num_classes) is int and num_classes == -1:
+        count = int(labels.max()) + 1 if labels.size else 0
+    else:
+        count = integer(num_classes, "num_classes")
+    is_valid = operand((labels >= 0) & (labels < count))
+    apply(Require(f"input must hold labels from 0 to {count - 1}"), is_valid)
     return (labels[..., None] == np.arange(count)).astype(np.int64)
 
 

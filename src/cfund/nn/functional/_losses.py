@@ -16,8 +16,9 @@ import numpy as np
 from cfund._checks import FLOAT64, Array, as_array, compute_dtype, flag, integer, one_of, real
 from cfund._core.tracer import Tracer, Value, apply, operand
 from cfund._ops.ctc import CTC
-from cfund._ops.elementwise import Detach
+from cfund._ops.elementwise import Detach, Require
 from cfund._ops.floats import in_dtype
+from cfund._ops.indexing import take
 from cfund._ops.opaque import Losses
 from cfund._time.steps import check_lengths
 from cfund.nn import _losses as with_gradients
@@ -87,7 +88,7 @@ def binary_cross_entropy_with_logits(
 
 def _label_weights(labels: Value, weight: Any, ignore_index: int) -> Value:
     counts = labels != ignore_index
-    return counts if weight is None else counts * np.take(weight, np.where(counts, labels, 0))
+    return counts if weight is None else counts * take(weight, np.where(counts, labels, 0))
 
 
 def cross_entropy(
@@ -143,8 +144,8 @@ def nll_loss(
         raise ValueError(f"weight must have shape ({classes},), one a class, got {weight.shape}")
     counts = labels != integer(ignore_index, "ignore_index", -(2**62))
     chosen = np.where(counts, labels, 0).astype(np.intp)
-    if np.any((chosen < 0) | (chosen >= classes)):
-        raise ValueError(f"target must hold labels from 0 to {classes - 1}")
+    is_valid = operand((chosen >= 0) & (chosen < classes))
+    apply(Require(f"target must hold labels from 0 to {classes - 1}"), is_valid)
     log_p = np.squeeze(np.take_along_axis(x, np.expand_dims(chosen, axis), axis), axis)
     weights = _label_weights(chosen, weight, -1) * counts
     return _reduced(np.where(counts, -log_p, 0) * weights.astype(x.dtype), reduction, weights)
@@ -201,8 +202,7 @@ def gaussian_nll_loss(
     fits = var.ndim == x.ndim and all(n in (1, m) for n, m in zip(var.shape, x.shape, strict=True))
     if var.ndim and not fits:
         raise ValueError(f"var must have the shape of input, {x.shape}, got {var.shape}")
-    if np.any(var < 0):
-        raise ValueError("var must not be negative")
+    apply(Require("var must not be negative"), operand(~(var < 0)))
     held = apply(Detach(), var)
     var = np.where(held < real(eps, "eps", 0), eps + (var - held), var)
     constant = math.log(2 * math.pi) * flag(full, "full")

@@ -13,7 +13,8 @@ from cfund._core.axes import Shape
 from cfund._core.tracer import Value, apply
 from cfund._ops.elementwise import Detach
 from cfund._ops.floats import float_operand
-from cfund._ops.normalization import LayerNorm, Standardize, trailing_shape
+from cfund._ops.normalization import LayerNorm, trailing_shape
+from cfund._ops.record_norms import ByChannel, RMSNorm, Standardize
 
 
 def _factor(array: Any, name: str, shape: Shape, dtype: np.dtype[Any]) -> Value:
@@ -28,11 +29,10 @@ def _factor(array: Any, name: str, shape: Shape, dtype: np.dtype[Any]) -> Value:
 
 def by_channel(x: Value, weight: Any, bias: Any) -> Value:
     """Return ``x * weight + bias`` along axis 1, where either may be None."""
-    for name, array, combine in (("weight", weight, np.multiply), ("bias", bias, np.add)):
-        if array is not None:
-            array = _factor(array, name, x.shape[1:2], x.dtype)
-            x = combine(x, array.reshape(-1, *[1] * (x.ndim - 2)))
-    return x
+    if weight is None and bias is None:
+        return x
+    form = x.shape[1:2], x.dtype
+    return apply(ByChannel(), x, _factor(weight, "weight", *form), _factor(bias, "bias", *form))
 
 
 def layer_norm(
@@ -53,13 +53,11 @@ def group_norm(
 ) -> Value:
     """Normalise each group of channels of each record, then scale and shift each channel."""
     x, groups = float_operand(input), integer(num_groups, "num_groups")
-    if x.ndim < 2 or x.shape[1] % groups or not math.prod(x.shape[1:]):
+    if x.ndim < 2 or x.shape[1] % groups or not x.shape[1]:
         raise ValueError(
             f"input must be (N, C, *spatial), with a multiple of {groups} channels; got {x.shape}"
         )
-    grouped = x.reshape(len(x), groups, x.shape[1] // groups, *x.shape[2:])
-    y = apply(Standardize(x.ndim - 1, real(eps, "eps", 0)), grouped)
-    return by_channel(y.reshape(x.shape), weight, bias)
+    return by_channel(apply(Standardize(groups, real(eps, "eps", 0)), x), weight, bias)
 
 
 def instance_norm(input: Any, *, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Value:
@@ -69,12 +67,7 @@ def instance_norm(input: Any, *, weight: Any = None, bias: Any = None, eps: floa
         raise ValueError(
             f"input must be (N, C, *spatial), with several values in each channel; got {x.shape}"
         )
-    return by_channel(apply(Standardize(x.ndim - 2, real(eps, "eps", 0)), x), weight, bias)
-
-
-def _scale(x: Value, axes: Any, floor: float) -> Value:
-    """Return a constant by which `x` can be divided so that its squares do not overflow."""
-    return np.maximum(abs(apply(Detach(), x)).max(axes, keepdims=True), floor)
+    return group_norm(x, max(x.shape[1], 1), weight, bias, eps)
 
 
 def rms_norm(
@@ -85,20 +78,19 @@ def rms_norm(
     if x.shape[-len(shape) :] != shape:
         raise ValueError(f"input must have a shape that ends in {shape}, got {x.shape}")
     eps = float(np.finfo(x.dtype).eps) if eps is None else real(eps, "eps", 0)
-    axes = tuple(range(-len(shape), 0))
-    scale = _scale(x, axes, 1)
-    x = x / scale
-    y = x / np.sqrt(np.square(x).mean(axes, keepdims=True) + eps / scale / scale)
-    return y if weight is None else y * _factor(weight, "weight", shape, x.dtype)
+    return apply(RMSNorm(shape, eps), x, _factor(weight, "weight", shape, x.dtype))
 
 
 def normalize(input: Any, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Value:
     """Return ``x / max(norm(x), eps)``, with the `p`-norm along the axis `dim`."""
     x = float_operand(input)
     axis = axis_index(dim, "dim", x.ndim)
-    scale = _scale(x, axis, 1)
+    # Divided by this constant, its powers do not overflow.
+    scale = abs(apply(Detach(), x)).max(axis, keepdims=True, initial=1)
     x = x / scale
-    norms = np.linalg.vector_norm(x, axis=axis, keepdims=True, ord=p)
+    norms = np.linalg.vector_norm(
+        x, axis=axis, keepdims=True, ord=p if p == math.inf else real(p, "p")
+    )
     return x / np.maximum(norms, real(eps, "eps", 0) / scale)
 
 

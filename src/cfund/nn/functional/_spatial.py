@@ -10,7 +10,9 @@ from cfund._core.tracer import Value, apply, operand
 from cfund._ops.indexing import along
 from cfund._ops.joining import Pad
 from cfund._ops.resampling import Sizes, adaptive_pool, pool
-from cfund._ops.resizing import resize
+from cfund._ops.resizing import Shuffle, resize
+from cfund._time.following import is_streamed
+from cfund._time.sizes import Size
 from cfund.nn.functional._linear import named
 
 _NUMPY_MODES = {
@@ -19,6 +21,11 @@ _NUMPY_MODES = {
     "replicate": "edge",
     "circular": "wrap",
 }
+
+
+def _is_chunked(x: Value, axis: int) -> bool:
+    """Tell whether an axis holds a part of a stream, whose size therefore says nothing."""
+    return isinstance(x.shape[axis], Size) and is_streamed(x)
 
 
 def pad(
@@ -54,7 +61,8 @@ def pad(
         widest = {"reflect": size - 1, "circular": size, "replicate": size and 2**62}.get(
             mode, 2**62
         )
-        if max(before, after) > max(widest, 0) or size + before + after < 0:
+        fits = max(before, after) <= max(widest, 0) and size + before + after >= 0
+        if not (fits or _is_chunked(x, axis)):
             raise ValueError(f"{mode} padding of {tuple(pair)} does not fit an axis of {size}")
         if before > 0 or after > 0:
             y = apply(Pad(axis, max(before, 0), max(after, 0), numpy_mode, (fill, fill)), y)
@@ -81,21 +89,15 @@ def pixel_shuffle(input: Any, upscale_factor: int) -> Value:
     x, r = operand(input, "input"), integer(upscale_factor, "upscale_factor")
     if x.ndim < 3 or x.shape[-3] % (r * r):
         raise ValueError(f"input must have shape (..., C * {r * r}, H, W), got {x.shape}")
-    *batch, channels, height, width = x.shape
-    cells = x.reshape(*batch, channels // (r * r), r, r, height, width)
-    cells = cells.transpose(*range(len(batch) + 1), -2, -4, -1, -3)
-    return cells.reshape(*batch, channels // (r * r), height * r, width * r)
+    return apply(Shuffle(r, True), x)
 
 
 def pixel_unshuffle(input: Any, downscale_factor: int) -> Value:
     """Turn (..., C, H * r, W * r) into (..., C * r * r, H, W)."""
     x, r = operand(input, "input"), integer(downscale_factor, "downscale_factor")
-    if x.ndim < 3 or x.shape[-2] % r or x.shape[-1] % r:
+    if x.ndim < 3 or any(x.shape[i] % r and not _is_chunked(x, i) for i in (-2, -1)):
         raise ValueError(f"input must have shape (..., C, H * {r}, W * {r}), got {x.shape}")
-    *batch, channels, height, width = x.shape
-    cells = x.reshape(*batch, channels, height // r, r, width // r, r)
-    cells = cells.transpose(*range(len(batch) + 1), -3, -1, -4, -2)
-    return cells.reshape(*batch, channels * r * r, height // r, width // r)
+    return apply(Shuffle(r, False), x)
 
 
 def _max_pool(rank: int) -> Callable[..., Value]:

@@ -1,0 +1,112 @@
+"""The parts of the normalisations that measure each record by itself."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from cfund import _layers
+from cfund._cfund_core import retain, seal
+from cfund._checks import Array
+from cfund._core.axes import MIXED, WINDOWED, Axes, Role, Shape, Window, keeping
+from cfund._core.op import Gradients, Needs, Op, kept
+
+
+def scaling(x: Array, weight: Array | None, bias: Array | None) -> _layers.BatchNormalization:
+    """Set up ``x * weight + bias`` along axis 1: a batch norm whose statistics change nothing."""
+    channels = x.shape[1]
+    return _layers.BatchNormalization(x, weight, bias, 0, np.zeros(channels), np.ones(channels))
+
+
+class ByChannel(Op):
+    """``x * weight + bias`` along axis 1, where either may be None."""
+
+    def run(self, x: Array, weight: Any, bias: Any) -> Array:
+        return scaling(x, weight, bias).forward()
+
+    def record(self, needs: Needs, x: Array, weight: Any, bias: Any) -> tuple[Array, Any]:
+        call = scaling(retain(x), kept(weight), kept(bias))
+        return seal(call.forward()), call
+
+    def vjp(self, dy: Array, saved: _layers.BatchNormalization, needs: Needs) -> Gradients:
+        return saved.backward(dy, needs[0], needs[1] or needs[2])
+
+    def axes(self, shape: Shape, *others: Shape) -> Axes:
+        return [keeping(len(shape), {1: MIXED})]
+
+
+class Standardize(Op):
+    """Gives each of the `groups` of channels of each record a mean of 0 and a variance of 1."""
+
+    groups: int
+    eps: float
+
+    def _columns(self, x: Array) -> int:
+        return max(math.prod(x.shape[1:]) // self.groups, 1)
+
+    def run(self, x: Array) -> Array:
+        return _layers.layer_norm(x, self._columns(x), None, None, self.eps)
+
+    def record(self, needs: Needs, x: Array) -> tuple[Array, Array]:
+        x = retain(x)
+        return seal(self.run(x)), x
+
+    def vjp(self, dy: Array, saved: Array, needs: Needs) -> Gradients:
+        return _layers.layer_norm_backward(dy, saved, self._columns(dy), None, self.eps, False)[:1]
+
+    def axes(self, shape: Shape) -> Axes:
+        roles: dict[int, Role] = dict.fromkeys(range(2, len(shape)), WINDOWED)
+        return [keeping(len(shape), roles | {1: MIXED})]
+
+    def window(self, axis: int, shape: Shape) -> Window:
+        return Window(lambda size: size)
+
+    def is_singular(self) -> bool:
+        return self.eps == 0
+
+
+class RMSNorm(Op):
+    """``x / sqrt(mean(x²) + eps) * weight``, over the last axes, which have `shape`."""
+
+    shape: Shape
+    eps: float
+
+    def _rows(self, x: Array) -> Array:
+        return x.reshape(-1, math.prod(self.shape))
+
+    def _inverses(self, rows: Array) -> Array:
+        """Return a column with the factor of each row."""
+        with np.errstate(all="ignore"):
+            roots = np.sqrt(np.vecdot(rows, rows) / rows.shape[1] + self.eps)
+            if (overflows := np.isinf(roots)).any():
+                roots[overflows] = np.hypot.reduce(rows[overflows] / math.sqrt(rows.shape[1]), 1)
+            return np.asarray(1 / roots[:, None])
+
+    def run(self, x: Array, weight: Array | None) -> Array:
+        rows = self._rows(x)
+        with np.errstate(invalid="ignore"):
+            y = rows * self._inverses(rows)
+        return (y if weight is None else np.multiply(y, weight.ravel(), out=y)).reshape(x.shape)
+
+    def record(self, needs: Needs, x: Array, weight: Array | None) -> tuple[Array, Any]:
+        rows = self._rows(x)
+        inverses = self._inverses(rows)
+        with np.errstate(invalid="ignore"):
+            units = rows * inverses
+        call = scaling(units, None if weight is None else weight.flatten(), None)
+        return seal(call.forward()).reshape(x.shape), (call, units, inverses)
+
+    def vjp(self, dy: Array, saved: Any, needs: Needs) -> Gradients:
+        call, units, inverses = saved
+        dx, dweight, _ = call.backward(self._rows(dy), True, needs[1])
+        dx -= units * (np.vecdot(dx, units) / units.shape[1])[:, None]
+        dx *= inverses
+        return dx.reshape(dy.shape), dweight.reshape(self.shape) if needs[1] else None
+
+    def axes(self, shape: Shape, weight: Shape) -> Axes:
+        return [keeping(len(shape), dict.fromkeys(range(-len(self.shape), 0), MIXED))]
+
+    def is_singular(self) -> bool:
+        return self.eps == 0
