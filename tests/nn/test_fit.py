@@ -306,6 +306,14 @@ def test_models_that_cannot_be_fitted():
         train(nn.Sequential(mlp(), nn.Transpose(0, 1)))
 
 
+def test_a_model_may_transpose_for_a_layer_that_takes_time_first():
+    swap, x = nn.Transpose(0, 1), X.reshape(10, 5, 5)
+    time_first = nn.Sequential(swap, nn.GRU(5, 5, rng=0), swap)
+    batch_first = nn.GRU(5, 5, batch_first=True, rng=0)
+    losses = [fit(m, x, x, loss=nn.mse_loss, rng=0)["loss"] for m in (time_first, batch_first)]
+    np.testing.assert_allclose(*losses, rtol=1e-6)
+
+
 @pytest.mark.parametrize("call", [partial(fit, y=Y, loss=nn.cross_entropy), nn.predict])
 def test_samples_are_never_taken_for_time_or_channels(call):
     with pytest.raises(ValueError, match="batch_first=True"):

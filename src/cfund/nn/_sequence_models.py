@@ -14,7 +14,7 @@ from cfund.nn._layers.activations import Softmax
 from cfund.nn._layers.sequential import Sequential
 from cfund.nn._module import Module
 from cfund.nn._stream import Stream
-from cfund.nn._train.engine import check_model
+from cfund.nn._train.engine import check_model, check_time_first_layers
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -84,6 +84,7 @@ def _check_tokens(tokens: ArrayLike, name: str) -> Array:
 
 def _token_stream(model: Module) -> Stream:
     check_model(model)
+    check_time_first_layers(model, (np.zeros((1, 2), np.intp),), None)
     last = model
     while type(last) is Sequential and len(last):
         last = last[-1]

@@ -127,15 +127,9 @@ def buffer_reader(model: Module) -> Callable[[], Buffers]:
 
 
 def check_model(model: Module) -> None:
-    """Refuse a model that would not take axis 0 for the samples."""
+    """Refuse what is no model."""
     if not isinstance(model, Module):
         raise TypeError(f"model must be a Module, got {type(model).__name__}")
-    for name, layer in model.named_modules().items():
-        if isinstance(layer, Recurrent) and not layer.batch_first:
-            raise ValueError(
-                f"samples lie on axis 0, where {layer!r}{name and f' (layer {name})'} takes time; "
-                "build it with batch_first=True"
-            )
 
 
 # Gives the inputs and the lengths of the first so many rows of a batch, or with None of all.
@@ -155,6 +149,34 @@ def unbatched_layer(model: Module, first_rows: FirstRows) -> Module | None:
     # One row is enough, unless a layer wants as many channels as the batch has rows.
     calls = _layer_inputs(model, first_rows, (1, None))
     return next((layer for layer, shape in calls if len(shape) == unbatched_ndim(layer)), None)
+
+
+def check_time_first_layers(model: Module, inputs: tuple[Tree, ...], lengths: Array | None) -> None:
+    """Refuse a recurrent layer that takes the samples for time, given the inputs of one sample.
+
+    One without `batch_first` is right where the model transposes for it. Then a second sample
+    gives it no more steps.
+    """
+    layers = {
+        name: layer
+        for name, layer in model.named_modules().items()
+        if isinstance(layer, Recurrent) and not layer.batch_first
+    }
+    if not layers:
+        return
+
+    def repeated(count: Any) -> tuple[tuple[Tree, ...], Array | None]:
+        rows = map_leaves(lambda x: x.repeat(count, axis=0), inputs)
+        return rows, None if lengths is None else lengths.repeat(count)
+
+    trials = [_layer_inputs(model, repeated, (count,)) for count in (1, 2)]
+    for name, layer in layers.items():
+        one, two = ([shape[0] for seen, shape in calls if seen is layer] for calls in trials)
+        if not one or one != two:
+            raise ValueError(
+                f"samples lie on axis 0, where {layer!r}{name and f' (layer {name})'} takes time; "
+                "build it with batch_first=True"
+            )
 
 
 def needs_two_rows(model: Module, first_rows: FirstRows) -> bool:

@@ -29,7 +29,7 @@ class Runner:
         self._sample_axes: dict[tuple[int, int], int] = {}  # By count of outputs and position.
 
     def check_batch_axis(self, batch: Batch) -> None:
-        """Refuse inputs that a layer would take for one sample."""
+        """Refuse inputs that a layer would take for one sample, or for one sequence."""
         first = batch.first_input
         if first.ndim == self._checked_ndim:
             return
@@ -38,7 +38,9 @@ class Runner:
                 f"{layer!r} would take a whole batch of x, of shape {first.shape}, for "
                 "one sample; x needs one more axis, for its channels or features"
             )
-        self._checked_ndim = first.ndim
+        if len(batch.rows):
+            engine.check_time_first_layers(self.model, *batch.first_rows(1))
+            self._checked_ndim = first.ndim
 
     def __call__(self, inputs: tuple[Tree, ...], lengths: Array | None, **options: Any) -> Forward:
         """Return the outputs that count. `options` are those of `engine.forward`."""
