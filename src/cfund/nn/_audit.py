@@ -43,7 +43,9 @@ def audit(run: Run, modules: list[tuple[str, Any]], slots: Mapping[str, Slot], g
                 "trained nor saved; give each parameter an attribute of its own, or mark "
                 "constants by starting the name with an underscore"
             )
-        if name in module._cfund.remembered or any(map(_is_output, arrays)):
+        held = module._cfund
+        is_cached = name in held.remembered or (is_operand and name in held.caches)
+        if is_cached or any(map(_is_output, arrays)):
             kept = place
 
     trained = {name: slot.value for name, slot in slots.items() if slot.trainable}
@@ -56,7 +58,9 @@ def audit(run: Run, modules: list[tuple[str, Any]], slots: Mapping[str, Slot], g
             )
     if kept:
         used = tape.used() | run.read
-        if unused := [name for name, x in trained.items() if run.parameters[id(x)] not in used]:
+        # What has never been used cannot have gone into the array.
+        sources = [name for name in trained if any(held.was_used for held, _ in slots[name].places)]
+        if unused := [name for name in sources if run.parameters[id(trained[name])] not in used]:
             raise TypeError(
                 f"{unused[0]} gets no gradient, and {kept} holds what was computed before this "
                 "call, perhaps from it; compute that anew in each call, or freeze the layer"

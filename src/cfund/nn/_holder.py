@@ -31,7 +31,9 @@ class Holdings:
         self.arrays: dict[str, Array] = {}  # Parameters and buffers, sealed.
         self.buffers: set[str] = set()
         self.computed: dict[str, Callable[[Any], Value]] = {}  # From parameters, at each use.
-        self.remembered: set[str] = set()  # The attributes that a `forward` has put floats in.
+        self.remembered: set[str] = set()  # Attributes whose floats a layer may have computed.
+        self.caches: set[str] = set()  # Lists and dicts that were empty when they were assigned.
+        self.was_used = False  # Whether it has been run, or one of its arrays has been read.
         self.is_frozen = False
         self.stamp = object()  # A new one after every change, for what others keep of it.
         self.plan: Any = None  # What follows from the options, until one changes.
@@ -53,10 +55,9 @@ class Holdings:
 
     def __getstate__(self) -> dict[str, Any]:
         arrays = {name: _Pickled.of(array) for name, array in self.arrays.items()}
-        copied = {
-            name: getattr(self, name).copy() for name in ("buffers", "computed", "remembered")
-        }
-        return copied | {"arrays": arrays, "is_frozen": self.is_frozen}
+        names = "buffers", "caches", "computed", "remembered"
+        copied = {name: getattr(self, name).copy() for name in names}
+        return copied | {"arrays": arrays, "is_frozen": self.is_frozen, "was_used": self.was_used}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -116,7 +117,10 @@ class Holder:
         elif name in held.arrays and value is not None:
             _replace(self, name, value)
         else:
-            if type(value) not in SCALARS and any(map(is_float, leaves(value))) and _in_forward():
+            if isinstance(value, (list, dict)) and not value:
+                held.caches.add(name)
+            has_floats = type(value) not in SCALARS and any(map(is_float, leaves(value)))
+            if has_floats and (_in_forward() or _has_run_a_layer(self)):
                 held.remembered.add(name)
             if is_float(value) and name[0] != "_":
                 _keep(self, name, as_array(value, name))
@@ -136,6 +140,7 @@ class Holder:
     def __getattr__(self, name: str) -> Any:
         held = vars(self)["_cfund"]
         if name in held.arrays:
+            held.was_used = True
             return as_users_see(held, name)
         if name in held.computed:
             return held.computed[name](self)
@@ -200,6 +205,15 @@ def _replace(module: Holder, name: str, value: Any) -> None:
         run.updates[held, name] = seal(array.copy())
     else:
         _keep(module, name, array)
+
+
+def _has_run_a_layer(module: Holder, above: tuple[Holder, ...] = ()) -> bool:
+    """Tell whether a layer with arrays, inside `module`, has been planned for a call."""
+    children = [child for _, child in module.named_children() if child not in above]
+    return any(
+        (child._cfund.plan and child._cfund.arrays) or _has_run_a_layer(child, (*above, module))
+        for child in children
+    )
 
 
 def _in_forward() -> bool:

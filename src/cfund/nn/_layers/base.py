@@ -79,7 +79,7 @@ class Layer(Shaped):
             if held.plan is None:
                 names, parameters = self._operand_names, held.arrays.keys() - held.buffers
                 needs = [name in parameters and not held.is_frozen for name in names]
-                held.plan = self._operation(), names, (True, *needs)
+                held.plan, held.was_used = (self._operation(), names, (True, *needs)), True
             return held.plan  # type: ignore[no-any-return]
 
     def _bound(self) -> Bound:
