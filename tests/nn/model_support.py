@@ -4,6 +4,7 @@ import numpy as np
 from numpy.testing import assert_allclose
 
 from cfund import nn
+from cfund.nn._slots import slots
 
 F64 = {"dtype": np.float64, "rng": 0}
 
@@ -33,11 +34,22 @@ def randomize(model):
     """Move every array off its initial value, which for BatchNorm would hide mistakes."""
     rng = np.random.default_rng(1)
     state = {
-        name: array + rng.uniform(0, 0.3, array.shape)
-        for name, array in model.state_dict().items()
-        if array.dtype.kind == "f" and array.ndim == 1
+        name: slot.value + rng.uniform(0, 0.3, slot.value.shape)
+        for name, slot in slots(model).items()
+        if slot.value.dtype.kind == "f" and slot.value.ndim == 1
     }
     model.load_state_dict(state, strict=False)
+    return model
+
+
+def widened(model):
+    """Turn a model to float64, where its class has no ``dtype=``."""
+    for slot in slots(model).values():
+        if slot.value.dtype.kind == "f":
+            slot.replace(slot.value.astype(np.float64))
+    for module in model.named_modules().values():
+        if "dtype" in vars(module):
+            module.dtype = np.dtype(np.float64)
     return model
 
 
