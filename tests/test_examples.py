@@ -15,6 +15,14 @@ def test_digits_reach_97_percent():
     assert run("digits.py")["accuracy"] >= 0.97
 
 
+def test_the_crnn_reads_most_held_out_strings(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["crnn.py", "--strings", "2400", "--epochs", "1"])
+    run("crnn.py")
+    characters, strings = map(float, re.findall(r"([\d.]+)%", capsys.readouterr().out))
+    assert characters > 90
+    assert strings > 70
+
+
 def test_the_forecast_beats_every_naive_one():
     pytest.importorskip("statsmodels")
     errors = run("forecast.py")["errors"]
