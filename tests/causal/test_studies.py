@@ -136,6 +136,10 @@ class TestSubgroups:
         gap = effect(table, [], by="sex", cluster="school").subgroup_difference("m", "f")
         assert (gap, gap.stderr) == pytest.approx((fit.params[3], fit.bse[3]), rel=0.02)
 
+    def test_one_with_no_events_counts_the_same_label(self):
+        result = effect(TABLE | {"y": np.where((SEX == "m") & (Y > 1), "yes", "no")}, by="sex")
+        assert (result.subgroups["f"].estimate, result.subgroups["f"].positive) == (0, "yes")
+
     def test_a_refusal_names_its_subgroup(self):
         with pytest.raises(causal.PositivityError, match="in the subgroup sex='m', overlap fails"):
             effect(

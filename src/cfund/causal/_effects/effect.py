@@ -257,7 +257,7 @@ def _with_subgroups(
 ) -> Result:
     products = [each for each in plan.products if each.column not in by and each.other not in by]
     names = [name for name in plan.confounders if name not in by]
-    within = replace(plan, confounders=names, products=products)
+    within = replace(plan, confounders=names, products=products, positive=overall.positive)
     results, influences = {}, []
     for values, rows in groups:
         try:
