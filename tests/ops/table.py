@@ -205,6 +205,7 @@ NOT_IN_CHUNKS = [
     F.max_pool1d(x, 3, 2, 1); F.avg_pool1d(x, 2, ceil_mode=True); F.adaptive_avg_pool1d(x, 1)
     F.adaptive_max_pool1d(x, 3); F.interpolate(x, scale_factor=2, mode="linear")
     F.interpolate(x, 5); F.interpolate(x, scale_factor=1.5); F.group_norm(x, 2, v, v)
+    F.max_pool1d(x, x.shape[2]); F.avg_pool2d(x[:, None], x.shape[1:])
     F.instance_norm(x, weight=v, bias=v); both_ways(x.mT)[0]; F.pad(x, (1, 2), "circular")
     """),
 ]
@@ -221,6 +222,8 @@ ONLY_WHOLE = rows("""
     x.reshape(len(x), -1); x.ravel(); x.argmax(); x / x.shape[2]; x * np.sqrt(x.shape[2], dtype="f")
     np.sort(x, a); np.argsort(x, a); np.take_along_axis(x, np.full((1, 1, 1), -1), a)
     x.mT @ x; x[x > 0]; written(x, at(a, 1), 0); x.cumsum()
+    np.roll(x, x.shape[2] // 2, 2); F.avg_pool1d(x, x.shape[2] // 2)
+    F.interpolate(x[..., ::2], x.shape[2:]); F.adaptive_avg_pool1d(x, x.shape[2] - 1)
     np.median(x, a); F.glu(x[..., :2])
     F.ctc_loss(x.transpose(2, 0, 1), [[1, 2]] * 4, [3, 5, 2, 4], [2, 1, 2, 0], reduction="none")
 """)

@@ -167,6 +167,8 @@ def test_any_stack_streams_rightly_or_is_refused(seed):
 def test_fit_in_windows_sees_the_loss_of_each_whole_record(seed):
     stacker = Stacker(seed)
     model, x, axis = stacker.stack(stacker.causal), stacker.input(), stacker.axis
+    if stacker.rank == 2:
+        model.time_axis = axis
     for layer in model.named_modules().values():
         if "BatchNorm" in type(layer).__name__:
             layer.freeze()
@@ -179,3 +181,9 @@ def test_fit_in_windows_sees_the_loss_of_each_whole_record(seed):
     options |= {"lengths": lengths, "truncate": stacker.pick(1, 4, 7, 50)}
     history = nn.fit(model, nan_padded(x, lengths, axis), y, epochs=1, **options)
     assert_same(history["loss"][0], np.mean(np.square(errors)))
+
+
+def test_a_stream_does_not_take_the_only_causal_axis_of_an_image_for_time():
+    stream = nn.Stream(nn.Conv2d(1, 1, 3, padding=(0, 1)))
+    with pytest.raises(ValueError, match="time_axis="):
+        stream(np.ones((1, 1, 8, 4)))

@@ -20,8 +20,9 @@ _SOFTPLUS, _TANH = Activate(("softplus", 1.0)), Activate(("tanh", 0.0))
 _SATURATED = 1000  # Beyond this on either side, Mish's gate is exactly 0 or 1.
 
 
-def _below_zero(x: Array) -> Array:
-    return np.clip(x, -np.inf, 0, out=empty_like(x))  # It is quicker than np.minimum.
+def _lower_branch(x: Array, weights: Array) -> _layers.BatchNormalization:
+    """Set up ``weights * min(x, 0)``, as ``-weights * relu(-x)``."""
+    return scaling(scaling(x, np.full_like(weights, -1), None, relu=True).forward(), -weights, None)
 
 
 class PReLU(Op):
@@ -30,7 +31,7 @@ class PReLU(Op):
     def run(self, x: Array, weight: Array) -> Array:
         if weight.size == 1:
             return _layers.activate(x, ("leaky_relu", weight.item()))
-        return _layers.add(RELU.run(x), scaling(_below_zero(x), weight, None).forward())
+        return _layers.add(RELU.run(x), _lower_branch(x, weight).forward())
 
     def record(self, needs: Needs, x: Array, weight: Array) -> tuple[Array, Any]:
         return seal(self.run(x, weight)), (retain(x), kept(weight))
@@ -40,15 +41,15 @@ class PReLU(Op):
         # One weight is that of a single channel.
         as_channels = (None, None, ...) if x.ndim < 2 else (...,)
         weights = np.resize(weight, x[as_channels].shape[1])
-        below = scaling(_below_zero(x[as_channels]), weights, None)
+        below = _lower_branch(x[as_channels], weights)
         dx, dweight, _ = below.backward(dy[as_channels], weight.size > 1, True)
         assert dweight is not None
         if dx is None:
             dx = _layers.activate_backward(dy, x, ("leaky_relu", weight.item()))
-            return dx, dweight.sum().reshape(weight.shape)
-        # Where x is positive, the gradient of the lower branch gives way to dy.
-        dx -= _layers.activate_backward(dx, x, RELU.kernel)
-        return _layers.add(dx, _layers.activate_backward(dy, x, RELU.kernel)), dweight
+            return dx, -dweight.sum().reshape(weight.shape)
+        # So far it is -weight * dy, which gives way to dy where x is positive.
+        dx = np.subtract(_layers.activate_backward(dx, x, RELU.kernel), dx, out=dx)
+        return _layers.add(dx, _layers.activate_backward(dy, x, RELU.kernel)), -dweight
 
     def axes(self, shape: Shape, weight: Shape) -> Axes:
         return [keeping(len(shape), {} if weight in ((), (1,)) else {1: MIXED})]

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from cfund._cfund_core import seal
+from cfund._cfund_core import copy_into, seal
 from cfund._checks import Array, axis_index, integer
 from cfund._core.advice import Unsupported
 from cfund._core.axes import JOINED, WINDOWED, Axes, Shape, Sliding, Window, keeping
 from cfund._core.op import Gradients, Needs, Op
 from cfund._core.tracer import Value, apply, implements, operand
+from cfund._ops.elementwise import number_or_array
 from cfund._ops.indexing import along
 
 _PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
@@ -73,7 +74,7 @@ class Pad(AlongAxis):
         axis, size = self.axis, x.shape[self.axis]
         shape = (*x.shape[:axis], self.before + size + self.after, *x.shape[axis + 1 :])
         y = np.empty_like(x, shape=shape)
-        y[along(axis, slice(self.before, self.before + size))] = x
+        copy_into(y[along(axis, slice(self.before, self.before + size))], x)
         for border, source in self._borders(size):
             y[along(axis, border)] = source if self.mode == "constant" else x[along(axis, source)]
         return y
@@ -277,6 +278,7 @@ def roll(a: Value, shift: Any, axis: Any = None) -> Value:
     if axis is None:
         return roll(a.reshape(-1), shift, 0).reshape(a.shape)
     axes = normalize_axis_tuple(axis, a.ndim, allow_duplicate=True)
-    for each, by in np.broadcast(axes, shift):
+    shifts = shift if np.iterable(shift) else [shift]
+    for each, by in np.broadcast(axes, list(map(number_or_array, shifts))):
         a = apply(Roll(int(each), int(by)), a)
     return a

@@ -14,10 +14,12 @@ from cfund._core.axes import MIXED, WINDOWED, Axes, Role, Shape, Window, keeping
 from cfund._core.op import Gradients, Needs, Op, kept
 
 
-def scaling(x: Array, weight: Array | None, bias: Array | None) -> _layers.BatchNormalization:
+def scaling(
+    x: Array, weight: Array | None, bias: Array | None, relu: bool = False
+) -> _layers.BatchNormalization:
     """Set up ``x * weight + bias`` along axis 1: a batch norm whose statistics change nothing."""
-    channels = x.shape[1]
-    return _layers.BatchNormalization(x, weight, bias, 0, np.zeros(channels), np.ones(channels))
+    mean, variance = np.zeros(x.shape[1]), np.ones(x.shape[1])
+    return _layers.BatchNormalization(x, weight, bias, 0, mean, variance, None, relu)
 
 
 class ByChannel(Op):

@@ -121,6 +121,7 @@ def _decide(
 
 def _streamable(undecided: Undecided, outputs: list[Any], shape: Shape) -> list[Follower]:
     """Return the rivals that a first chunk leaves open."""
+    worked_along = [f for f in undecided.rivals if f.evidence]
     results = undecided.each(
         lambda f: [f.finish(y.tag[f] if undecided.owns(y) else y) for y in outputs]
     )
@@ -135,7 +136,8 @@ def _streamable(undecided: Undecided, outputs: list[Any], shape: Shape) -> list[
     keeping = [
         f for f in rivals if any(t and y.shape[t.axis] == shape[f.axis] for y, t in results[f])
     ]
-    return keeping if len(keeping) == 1 else list(rivals)
+    # If none does, the model may as well look ahead on another axis that its layers work along.
+    return keeping if len(keeping) == 1 else list(rivals) if keeping else worked_along
 
 
 def _followed(x: Value) -> list[Tracer]:

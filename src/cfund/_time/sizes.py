@@ -93,6 +93,21 @@ def extents_of(number: Any, follower: object) -> Any:
     return getattr(number, "extents", {}).get(follower, _plain(number))
 
 
+def is_same(a: Any, b: Any) -> bool:
+    """Tell whether two whole numbers are equal for each record, and not only for the array."""
+    followers = {f for number in (a, b) for f in getattr(number, "extents", ())}
+    return a == b and all(np.all(extents_of(a, f) == extents_of(b, f)) for f in followers)
+
+
+def check_fixed(*options: Any) -> None:
+    """Refuse options, or sequences of them, that follow from the size of a time axis."""
+    for option in options:
+        if isinstance(option, (tuple, list)):
+            check_fixed(*option)
+        elif isinstance(option, _OfTime):
+            float(option)
+
+
 def selected(item: slice, extents: Array, follower: object) -> list[range]:
     """Return the steps that a slice of time takes, from each of `extents`."""
     columns = [

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from cfund._checks import flag, integer, one_of, real
-from cfund._core.tracer import Value, apply, operand
+from cfund._core.tracer import Tracer, Value, apply, operand
 from cfund._ops.indexing import along
 from cfund._ops.joining import Pad
-from cfund._ops.resampling import Sizes, adaptive_pool, pool
+from cfund._ops.resampling import Pool, Sizes, adaptive_pool, pool
 from cfund._ops.resizing import Shuffle, resize
 from cfund._time.following import is_streamed
-from cfund._time.sizes import Size
+from cfund._time.sizes import Size, check_fixed, is_same
 from cfund.nn.functional._linear import named
 
 _NUMPY_MODES = {
@@ -80,6 +80,7 @@ def interpolate(
     recompute_scale_factor: bool | None = None,
 ) -> Value:
     """Resize (N, C, *spatial); `nn.Upsample` describes the arguments."""
+    check_fixed(size, scale_factor)
     op = resize(size, scale_factor, mode, align_corners, recompute_scale_factor)
     return apply(op, operand(input, "input"))
 
@@ -100,6 +101,19 @@ def pixel_unshuffle(input: Any, downscale_factor: int) -> Value:
     return apply(Shuffle(r, False), x)
 
 
+def _pooled(op: Pool, input: Any, kernel_size: Sizes, *options: Any) -> Value:
+    """Apply a pooling. A window of ``x.shape[-1]`` steps stands for the whole of each record."""
+    x = operand(input, "input")
+    if type(x) is Tracer and x.ndim > op.rank:
+        kernel = kernel_size if isinstance(kernel_size, (tuple, list)) else [kernel_size] * op.rank
+        is_plain = op.spans() == op.kernel and not (any(op.padding) or op.divisor)
+        is_of_time = any(isinstance(size, Size) for size in kernel)
+        if is_plain and is_of_time and all(map(is_same, kernel, x.shape[-op.rank :])):
+            return apply(adaptive_pool(op.rank, 1, op.maximum), x)
+        check_fixed(kernel_size, *options)
+    return apply(op, x)
+
+
 def _max_pool(rank: int) -> Callable[..., Value]:
     def function(
         input: Any,
@@ -111,7 +125,7 @@ def _max_pool(rank: int) -> Callable[..., Value]:
     ) -> Value:
         """Return the maximum of each window; `nn.MaxPool1d` describes the arguments."""
         op = pool(rank, kernel_size, stride, padding, dilation, ceil_mode)
-        return apply(op, operand(input, "input"))
+        return _pooled(op, input, kernel_size, stride, padding, dilation)
 
     return named(function, f"max_pool{rank}d")
 
@@ -129,7 +143,7 @@ def _avg_pool(rank: int) -> Callable[..., Value]:
         """Return the mean of each window; `nn.AvgPool1d` describes the arguments."""
         counts = flag(count_include_pad, "count_include_pad")
         op = pool(rank, kernel_size, stride, padding, 1, ceil_mode, counts, divisor_override)
-        return apply(op, operand(input, "input"))
+        return _pooled(op, input, kernel_size, stride, padding, divisor_override)
 
     return named(function, f"avg_pool{rank}d")
 
@@ -137,6 +151,7 @@ def _avg_pool(rank: int) -> Callable[..., Value]:
 def _adaptive_pool(rank: int, kind: str) -> Callable[..., Value]:
     def function(input: Any, output_size: int | Sequence[int | None]) -> Value:
         """Pool each axis to a given size, in the windows of `nn.AdaptiveAvgPool1d`."""
+        check_fixed(output_size)
         return apply(adaptive_pool(rank, output_size, kind == "max"), operand(input, "input"))
 
     return named(function, f"adaptive_{kind}_pool{rank}d")
