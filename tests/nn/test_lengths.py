@@ -29,6 +29,11 @@ class Reverse(nn.Module):
         return self(x), lambda dy: (self(dy), {})
 
 
+def by_source(self, x):
+    y = self.b(self.a(x).reshape(3 * len(x), 1, -1))
+    return y.reshape(len(x), 6, -1)
+
+
 def gated(self, x):
     y = self.a(x)
     both = nn.concat([y[:, [2, 0]] * x[:, :2], 1 + y[:, 2:]], axis=1)
@@ -59,6 +64,9 @@ MODELS = {
     "from the size": lambda: [conv(2), Custom(lambda _, x: x[..., x.shape[-1] - 1])],
     "image": lambda: [
         *(nn.Unflatten(1, (1, 3)), nn.Conv2d(1, 2, 3, 2, 1, **F64), nn.Flatten(1, 2))
+    ],
+    "sources in the batch": lambda: [
+        Custom(by_source, a=conv(3), b=nn.Conv1d(1, 2, 3, 1, 1, **F64))
     ],
     "own vjp": lambda: [conv(3), Reverse(), conv(3, padding=1)],
     "bidirectional": lambda: [

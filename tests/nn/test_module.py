@@ -273,3 +273,17 @@ def test_forward_may_come_from_a_mixin_but_call_cannot_be_replaced():
     assert nn.Sequential(Doubled()).vjp([1.0])[1]([1.0])[0] == 2
     with pytest.raises(TypeError, match="must define forward"):
         type("Called", (nn.Module,), {"__call__": lambda self, x: x})
+
+
+def test_a_vjp_does_not_pass_to_another_forward():
+    class Shifted(Cube):
+        def forward(self, x):
+            return super().forward(x) + x
+
+    class Derived(Shifted):
+        vjp = nn.Module.vjp
+
+    for model in (Shifted(), nn.Sequential(type("Child", (Shifted,), {})())):
+        with pytest.raises(TypeError, match="written for another"):
+            model.vjp(normal(2, 3))
+    assert_gradients(nn.Sequential(Derived()), normal(2, 3))

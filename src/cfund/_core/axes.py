@@ -29,6 +29,8 @@ class Mixed(NamedTuple):
     """The result depends on the axis's very size, as through a weight for each cell."""
 
     action: str = ""  # What an error calls it, if not the name of the layer.
+    # The output's axis and its size, if this one is just merged with later axes, or split.
+    regrouped: tuple[int, int] | None = None
 
 
 MIXED = Mixed()

@@ -56,7 +56,11 @@ class Reshape(View):
             fits = [j for j, other in enumerate(new) if other == mark]
             fits = [j for j in fits if j not in roles] or fits
             # Axes of size 1 look the same: the last one stays last, and others keep their order.
-            roles.append(fits[-(0 < i == len(old) - 1)] if fits else Mixed("reshape"))
+            if fits:
+                roles.append(fits[-(0 < i == len(old) - 1)])
+            else:
+                starts = [(j, n) for j, (before, n, _) in enumerate(new) if before == mark[0]]
+                roles.append(Mixed("reshape", starts[0] if starts else None))
         return [roles]
 
 

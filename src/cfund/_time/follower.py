@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cfund._checks import Array
 from cfund._core.axes import (
     JOINED,
     MEASURED,
@@ -57,6 +58,19 @@ def call_of(follower: Interpreter, op: Op, operands: Sequence[Any]) -> Call:
             values[i] = x.value
             (timeless if x.tag.axis is None else timed)[i] = x.tag
     return Call(op, values, op.axes(*[getattr(x, "shape", ()) for x in values]), timed, timeless)
+
+
+def _regrouped(steps: Steps, role: Mixed) -> Array | None:
+    """Return the lengths once each record has become several, or several of one length one."""
+    if role.regrouped is None or steps.lengths is None:
+        return None
+    lengths, (_, count) = steps.lengths, role.regrouped
+    if not (count and len(lengths)):
+        return None
+    if count % len(lengths) == 0:
+        return np.repeat(lengths, count // len(lengths))
+    groups = lengths.reshape(count, -1) if len(lengths) % count == 0 else None
+    return groups[:, 0] if groups is not None and (groups == groups[:, :1]).all() else None
 
 
 class Follower(Interpreter):
@@ -200,6 +214,9 @@ class Follower(Interpreter):
             result = steps.at(steps.axis, role.to)
             assert steps.lengths is not None
             result.lengths = steps.lengths[role.item]
+        elif type(role) is Mixed and (lengths := _regrouped(steps, role)) is not None:
+            result = steps.at(steps.axis, role.regrouped and role.regrouped[0])
+            result.lengths = lengths
         else:
             role = Mixed("index") if type(role) is Indexed else role
             raise self.mixing(role, "the batch", steps.batch, call.values[operand].ndim)

@@ -122,11 +122,6 @@ def check_held(run: Run, module: Holder) -> None:
 
 def _call_own_vjp(run: Run, module: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call a module that has its own `vjp` on plain arrays, as one operation."""
-    if module._has_stale_vjp and run.tape is not None:
-        raise TypeError(
-            f"{type(module).__name__} changes forward, but inherits a vjp that was written for "
-            "another; write one for it, or set vjp = nn.Module.vjp in the class to derive it"
-        )
     is_stepwise = module.stepwise or "lengths" in kwargs
     if args and following.is_streamed(args[0]) and not module.stepwise:
         if run.tape is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
 
@@ -84,11 +85,12 @@ class Module(Holder):
         cls._has_own_vjp = not _is_provided(cls.vjp)
         cls._is_built_in = _is_provided(cls.forward) and not cls._has_own_vjp
         author = next(base for base in cls.__mro__ if "vjp" in vars(base))
-        cls._has_stale_vjp = getattr(author, "forward", None) not in (
-            cls.forward,
-            Module.forward,
-            None,
-        )
+        written_for = getattr(author, "forward", Module.forward)
+        is_stale = cls._has_own_vjp and written_for not in (cls.forward, Module.forward)
+        if is_stale:
+            cls.vjp = _refusing(cls.vjp)  # type: ignore[method-assign]
+        if is_stale or author is cls:
+            cls._has_stale_vjp = is_stale
 
     # ---- Running ----
 
@@ -217,6 +219,21 @@ class Module(Holder):
 
     def __repr__(self) -> str:
         return _described(self, ())
+
+
+def _refusing(inherited: _Method) -> _Method:
+    """Wrap a hand-written `vjp` for a class that has changed the `forward` that it goes with."""
+
+    @functools.wraps(inherited)
+    def vjp(self: Module, *args: Any, **kwargs: Any) -> Any:
+        if self._has_stale_vjp:
+            raise TypeError(
+                f"{type(self).__name__} changes forward, but inherits a vjp that was written for "
+                "another; write one for it, or set vjp = nn.Module.vjp in the class to derive it"
+            )
+        return inherited(self, *args, **kwargs)
+
+    return vjp  # type: ignore[return-value]
 
 
 def _set_frozen(model: Module, is_frozen: bool) -> None:
