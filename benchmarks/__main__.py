@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 DEFAULT_SUITES = ["conv", "rnn", "signal"]
-SUITES = [*DEFAULT_SUITES, "training", "models", "layers", "bayes", "causal"]
+SUITES = [*DEFAULT_SUITES, "training", "models", "layers", "bayes", "bayes_learning", "causal"]
 
 
 @contextlib.contextmanager

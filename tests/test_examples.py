@@ -29,6 +29,14 @@ def test_the_forecast_beats_every_naive_one():
     assert min(errors, key=errors.get) == "LSTM"
 
 
+def test_the_learned_network_predicts_votes_and_the_chain_finds_recessions():
+    pytest.importorskip("statsmodels")
+    results = run("bayes_learning.py")
+    assert results["accuracy"] > 0.85
+    assert {1974, 1982, 2008} <= set(results["years"])
+    assert {1965, 1985, 1998}.isdisjoint(results["years"])
+
+
 def test_most_positives_in_screening_are_false(capsys):
     run("screening.py")
     percent = re.search(r"malignant with probability ([\d.]+)%", capsys.readouterr().out)[1]

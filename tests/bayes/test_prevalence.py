@@ -82,6 +82,7 @@ def test_classes_are_matched_by_label():
     ("arguments", "message"),
     [
         (([0.7] * 100, 0.5), "do not vary"),
+        (([0, 1, 1], 0.5), "predict_proba"),
         (([0.2, 1.5], 0.5, 0.1), "got 1.5 in row 1"),
         (([[0.2, 0.2]], 0.5, 0.1), "sum to 1"),
         (([0.2], 0, 0.1), "source must be above 0"),

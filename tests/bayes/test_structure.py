@@ -38,7 +38,7 @@ def bdeu(frame, weights, child, parents):
 
 @pytest.mark.parametrize("weighted", [False, True])
 def test_scores_equal_their_formula(monkeypatch, weighted):
-    monkeypatch.setattr(scores, "_BLOCK_ROWS", 70)
+    monkeypatch.setattr(scores, "_BLOCK_CASES", 70)
     rng = np.random.default_rng(0)
     frame = pd.DataFrame(
         {n: rng.integers(size, size=200) for n, size in enumerate([2, 9, 8, 7, 3])}

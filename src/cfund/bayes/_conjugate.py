@@ -342,12 +342,13 @@ def _holds_counts(observed: Any, labels: list[Any]) -> bool:
         return False
     if name == "proportion":
         raise ValueError("observed holds shares, not counts; use value_counts(normalize=False)")
-    if name == "count" or (name is None and index.name is not None):  # value_counts; groupby.size
+    if name == "count":  # From value_counts.
         return True
     numbered = type(index).__name__ == "RangeIndex" and index.start == 0 and index.name is None
     if numbered or any(find(key, labels) is None for key in index):
         return False
-    if all(find(value, labels) is not None for value in observed):
+    grouped = name is None and index.name is not None  # From groupby.size; a column has a name.
+    if not grouped and all(find(value, labels) is not None for value in observed):
         raise ValueError(
             "observed could be labels or counts of them, since both its index and its values are "
             "labels; pass observed.to_list() for labels, or observed.to_dict() for counts"

@@ -135,9 +135,10 @@ class Model:
 
     def _in_order(self, v: int, given: Any) -> Array:
         """Return a table as an array, from one whose rows or columns may be keyed by states."""
-        name, axes = f"the table of {self.names[v]!r}", [self.states[u] for u in self.parents[v]]
+        name = f"the table of {self.names[v]!r}"
         if isinstance(given, np.ndarray):
             return as_array(given, name)
+        axes = [self.states[u] for u in self.parents[v]]
         if not axes:
             given = given.get((), given) if isinstance(given, dict) else given
             return labelled_array(given, None, self.states[v], name)

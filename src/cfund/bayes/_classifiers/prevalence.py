@@ -101,6 +101,11 @@ def shift_prevalence(
     before = _shares(source, names, "source")
     if not (before > 1e-100).all():
         raise ValueError(f"source must be above 0 for every class, got {listing(before.tolist())}")
+    if target is None and flat and np.isin(given, (0, 1)).all():
+        raise ValueError(
+            "probabilities holds only 0 and 1, and the share of predicted labels is a biased "
+            "estimate of the prevalence; pass the classifier's predict_proba"
+        )
     likelihoods = given / before[:, None]
     after = _estimate(likelihoods) if target is None else _shares(target, names, "target")
     joint = likelihoods * after[:, None]

@@ -34,7 +34,7 @@ _TOKEN = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
-_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
+_BLANK = re.compile(r"(?:\s|//[^\n]*|/\*.*?\*/)+", re.DOTALL)
 _PUNCTUATION = frozenset([*'{}()[];|"', ""])
 _SYNTAX = frozenset(["{", "}", ";", '"', ""])  # Never part of a label without quotes.
 # What aGrUM reads, which is the least of any program: no quotes, and no word like a float's start.
@@ -73,7 +73,7 @@ class _Parser:
         self.true_names: dict[str, str] = {}
         self.unnamed: list[_Block] = []
         self.blocks: dict[str, _Block] = {}
-        self.spaced_names = False
+        self.spaced_names, self.quotes = False, '"' in text
 
     def network(self) -> Model:
         readers = {"network": self.header, "variable": self.variable, "probability": self.block}
@@ -142,9 +142,9 @@ class _Parser:
     def name_block(self, block: _Block) -> None:
         """Find the child and the parents of a block, among the declared variables."""
         start, stop = block.family
-        bar = next((at for at in range(start, stop) if self.tokens[at] == "|"), stop)
+        bar = start + [*self.tokens[start:stop], "|"].index("|")
         sides = [(start, bar), (bar + 1, stop)]
-        family = [name for side in sides for name in self.words(side)]
+        family = [*self.words(sides[0]), *self.words(sides[1])]
         if self.spaced_names:
             phrases = [name for side in sides for name in self.phrases(side)]
             family = phrases if bar < stop or set(phrases) <= self.declared.keys() else family
@@ -262,7 +262,8 @@ class _Parser:
 
     def words(self, span: _Span) -> tuple[str, ...]:
         """Return each token as a label."""
-        return tuple([t[1:-1] if t[0] == '"' else t for t in self.tokens[span[0] : span[1]]])
+        tokens = self.tokens[span[0] : span[1]]
+        return tuple([t[1:-1] if t[0] == '"' else t for t in tokens] if self.quotes else tokens)
 
     def phrases(self, span: _Span) -> tuple[str, ...]:
         """Return the labels between commas, other than those inside brackets as in ``(0, 5]``."""
@@ -281,7 +282,7 @@ class _Parser:
     def gaps(self) -> list[str]:
         """The spaces and commas before each token, which few files need."""
         gaps = (self.text[found.start() : found.start(1)] for found in _TOKEN.finditer(self.text))
-        return [_COMMENT.sub("", gap) if "/" in gap else gap for gap in gaps]
+        return [_BLANK.sub(" ", gap) for gap in gaps]
 
     def statement(self) -> _Span:
         """Pass the next semicolon, and return the span before it."""

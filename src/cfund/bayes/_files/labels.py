@@ -1,8 +1,8 @@
 """Names and states as a file's text, with properties that restore what the text cannot carry.
 
-    property cfund_label_type int;          the states are integers, floats or booleans
-    property cfund_labels = "%3C5,a%20b";   the true states, where the file has stand-ins
-    property cfund_name = "age%20group";    the true name
+    property cfund_label_type int;                   the states are integers, floats or booleans
+    property cfund_labels = "lt_5:%3C5,a_b:a%20b";   each stand-in, and its true state
+    property cfund_name = "age_group:age%20group";   the same for the variable's name
 
 Other programs skip properties, and see the stand-ins.
 """
@@ -56,14 +56,15 @@ def spell(
         if len(kinds) == 1 and kinds <= _CONVERTERS.keys():
             properties.append(f"{LABEL_TYPE} {kinds.pop()}")
         for key, true, given in ((_NAME, [name], [word]), (_LABELS, texts, words)):
-            if true != given:
-                properties.append(f'{key} = "{",".join(quote(text, "") for text in true)}"')
-                replaced += [pair for pair in zip(true, given, strict=True) if pair[0] != pair[1]]
+            if pairs := [(a, b) for a, b in zip(given, true, strict=True) if a != b]:
+                listed = ",".join(f"{stand_in}:{quote(text, '')}" for stand_in, text in pairs)
+                properties.append(f'{key} = "{listed}"')
+                replaced += pairs
         variables.append(Written(word, words, properties))
     if replaced:
         warnings.warn(
             "cfund will read every label back, but other programs will see stand-ins, such as "
-            f"{replaced[0][1]!r} for {replaced[0][0]!r}{advice}",
+            f"{replaced[0][0]!r} for {replaced[0][1]!r}{advice}",
             stacklevel=5,
         )
     return variables
@@ -73,15 +74,21 @@ def restore(
     name: str, states: Sequence[str], properties: Mapping[str, str]
 ) -> tuple[str, tuple[Any, ...]]:
     """Return a variable's true name and states, from those in a file and its properties."""
-    if _LABELS in properties:
-        if len(true := properties[_LABELS].split(",")) != len(states):
-            raise ValueError(f"{name!r} has {len(states)} states, but {len(true)} {_LABELS}")
-        states = list(map(unquote, true))
+    if not properties:
+        return name, tuple(states)
+
+    def true(key: str, words: Sequence[str]) -> list[str]:
+        if key not in properties:
+            return list(words)
+        texts = dict(pair.partition(":")[::2] for pair in properties[key].split(","))
+        return [unquote(texts[word]) if word in texts else word for word in words]
+
+    states = true(_LABELS, states)
     try:
         converted = tuple(map(_CONVERTERS.get(properties.get(LABEL_TYPE, ""), str), states))
     except (KeyError, ValueError):
         raise ValueError(f"the states of {name!r} are not of its {LABEL_TYPE}") from None
-    return unquote(properties[_NAME]) if _NAME in properties else name, converted
+    return true(_NAME, [name])[0], converted
 
 
 def read_property(words: Sequence[str]) -> dict[str, str]:

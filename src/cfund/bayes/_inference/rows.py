@@ -23,7 +23,7 @@ from cfund.bayes._inference.ordering import Order, Scope, choose_order
 from cfund.bayes._inference.plan import Plan
 from cfund.bayes._model import Model
 
-_Indices: TypeAlias = list[Array | None]
+_Block: TypeAlias = dict[int, Array]  # Each variable's state in some cases.
 
 _BLOCK_BYTES = 1 << 26
 _BLOCK_ROWS = (64, 8192)  # Enough for long inner loops, and few enough for the cache.
@@ -95,16 +95,16 @@ class Expectation:
         sums = [np.zeros(table.shape) for table in tables]
         # A row's cases may fall in several blocks, so their total is needed beforehand.
         logs = _log_joints(model, group, self._limit) if group.enumerated else None
-        for owners, indices in _blocks(model, group, _block_rows(plan, self._limit, retain=True)):
-            factors = _factors(model, group, tables, indices, len(owners))
+        for owners, block in _blocks(model, group, _block_rows(plan, self._limit, retain=True)):
+            factors = _factors(model, group, tables, block, len(owners))
             results, log_scale = proportions(plan, factors, self._limit)
             shares, posteriors = weights[owners], iter(results)
             if logs is not None:
                 shares = shares * np.exp(log_scale - logs[owners])
-            for source, total, index in zip(group.sources, sums, indices, strict=True):
+            for source, total in zip(group.sources, sums, strict=True):
                 if source.variable is not None:
                     posterior = next(posteriors) if source.scope else np.ones(1)
-                    _accumulate(total, posterior, shares, index)
+                    _accumulate(total, posterior, shares, _slices(model, source, block))
         for source, total in zip(group.sources, sums, strict=True):
             if source.variable is not None:
                 laid_out = counts[source.variable].transpose(_axes(model, source))
@@ -174,8 +174,8 @@ def _log_joints(model: Model, group: _Group, limit: int) -> Array:
     kept = [model.sizes[v] for slot in plan.results for v in plan.scopes[slot]]
     result = np.full((*kept, len(group.rows)), -np.inf)
     tables = [_table(model, source) for source in group.sources]
-    for owners, indices in _blocks(model, group, _block_rows(plan, limit, retain=False)):
-        outcome = sum_product(plan, _factors(model, group, tables, indices, len(owners)), limit)
+    for owners, block in _blocks(model, group, _block_rows(plan, limit, retain=False)):
+        outcome = sum_product(plan, _factors(model, group, tables, block, len(owners)), limit)
         logs = outcome.log_scale + (outcome.logs[plan.results[0]] if kept else 0)
         span = result[..., owners[0] : owners[-1] + 1]
         if group.enumerated:
@@ -275,11 +275,16 @@ def _table(model: Model, source: _Source) -> Array:
     return np.ascontiguousarray(table.reshape(*table.shape[: len(source.scope)], -1))
 
 
+def _slices(model: Model, source: _Source, block: _Block) -> Array | None:
+    """Return each case's index on the last axis of `source`, if the cases differ in it."""
+    return cell_indices(block, model.sizes, source.observed) if source.observed else None
+
+
 def _factors(
-    model: Model, group: _Group, tables: list[Array], indices: _Indices, rows: int
+    model: Model, group: _Group, tables: list[Array], block: _Block, rows: int
 ) -> Factors:
     def load(slot: int) -> Array:
-        index = indices[slot]
+        index = _slices(model, group.sources[slot], block)
         return tables[slot] if index is None else tables[slot].take(index, axis=-1)
 
     floors = [0.0 if s.variable is None else model.floors[s.variable] for s in group.sources]
@@ -293,8 +298,8 @@ def _block_rows(plan: Plan, limit: int, *, retain: bool) -> int:
     return max(1, min(max(fewest, wanted), most, room))
 
 
-def _blocks(model: Model, group: _Group, size: int) -> Iterator[tuple[Array, _Indices]]:
-    """Yield blocks of `size` cases: the row of each, and the slice that it takes of each source."""
+def _blocks(model: Model, group: _Group, size: int) -> Iterator[tuple[Array, _Block]]:
+    """Yield blocks of `size` cases: the row of each, and its states."""
     ends = group.cases.cumsum()
     for start in range(0, total := int(ends[-1]), size):
         owners = numbers = np.arange(start, min(start + size, total))
@@ -307,10 +312,4 @@ def _blocks(model: Model, group: _Group, size: int) -> Iterator[tuple[Array, _In
                 digits[lacking], block[v][lacking] = np.divmod(digits[lacking], model.sizes[v])
         else:
             block = {v: codes[start : start + size] for v, codes in group.columns.items()}
-        yield (
-            owners,
-            [
-                cell_indices(block, model.sizes, s.observed) if s.observed else None
-                for s in group.sources
-            ],
-        )
+        yield owners, block

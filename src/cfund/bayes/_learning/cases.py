@@ -46,6 +46,21 @@ class Cases(NamedTuple):
         weights = None if self.weights is None else self.weights[rows]
         return self._replace(codes=[codes[rows] for codes in self.codes], weights=weights)
 
+    def distinct(self) -> tuple[list[Array], Array]:
+        """Return the columns with each different row once, and each such row's total weight."""
+        keys, span = np.zeros(len(self.codes[0]), np.int64), 1
+        for codes, size in zip(self.codes, self.sizes, strict=True):
+            if span * (size + 1) >= 1 << 62:
+                keys, span = np.unique(keys, return_inverse=True)[1], len(keys)
+            keys *= size + 1
+            keys += codes
+            span *= size + 1
+        inverse = np.unique(keys, return_inverse=True)[1]
+        weights = np.bincount(inverse, self.weights).astype(np.float64)
+        examples = np.empty(len(weights), np.intp)
+        examples[inverse] = np.arange(len(inverse))
+        return [codes.take(examples) for codes in self.codes], weights
+
     def tally(self, family: Sequence[int]) -> Array:
         """Count the rows that are complete for `family`, with an axis for each member."""
         codes, shape = [self.codes[v] for v in family], [len(self.states[v]) for v in family]

@@ -25,8 +25,9 @@ from cfund.bayes._learning.cases import Cases
 _PRIOR_ROWS = 1.0
 _MOST_CELLS = 1 << 16  # Of a table that the search may make.
 _MOST_CASES = 1e15
-_BLOCK_ROWS = (1 << 16) - 1  # So that a block's counts fit in 16 bits, which add fastest.
+_BLOCK_CASES = 1 << 15  # With no row heavier, a block's counts fit in 16 bits, which add fastest.
 _LANES = 8  # Rows of the product are padded to whole vectors.
+_FEW_COUNTS = 500  # Among more, it pays to skip the zeros.
 _SMALL_TABLE = 256  # In a larger one, the cells that no row has are first squeezed out.
 
 
@@ -34,7 +35,8 @@ class Scores:
     """The scores of families on complete `cases`, each worked out once."""
 
     def __init__(self, cases: Cases) -> None:
-        self._cases, self._sizes = cases, np.array(cases.sizes)
+        self._names, self._sizes = cases.names, np.array(cases.sizes)
+        self._codes, weights = cases.distinct()
         self._known: dict[tuple[int, Scope], tuple[float, Array]] = {}
         # The product has a column of ones, and one for each state but a variable's first. The
         # counts of first states are what the others leave.
@@ -43,25 +45,28 @@ class Scores:
         self._starts = (1 + extra.cumsum() - extra)[self._varying]
         self._owners = np.r_[np.repeat(np.arange(len(extra)), extra), self._varying]
         self._width = 1 + int(extra.sum())
-        rows = len(cases.codes[0])
-        weights = np.ones(rows, np.uint16) if cases.weights is None else cases.weights
+        self._owner_shares = 1 / self._sizes[self._owners]
+        self._whole = not (weights % 1).any()
         if (total := float(weights.sum())) > _MOST_CASES:
             raise ValueError(f"weights must sum to at most {_MOST_CASES:g}, got {total:g}")
         # A smaller gain may be rounding, on which a search could go round in circles.
         self.least_gain = 1e-6 + 1e-12 * total * math.log1p(total)
+        cuts = []
+        if self._whole and weights.max() <= _BLOCK_CASES and total < _BLOCK_CASES + 4 * len(weights):
+            cuts = (np.flatnonzero(np.diff(weights.cumsum() // _BLOCK_CASES)) + 1).tolist()
+            weights = weights.astype(np.uint16)
         self._blocks = []
-        for start in range(0, rows, _BLOCK_ROWS):
-            block = slice(start, start + _BLOCK_ROWS)
+        for block in map(slice, [0, *cuts], [*cuts, None]):
             marks = self._marks(block).T.astype(weights.dtype, order="C")
             pointers = np.arange(len(marks) + 1, dtype=np.int32)
             self._blocks.append((block, weights[block], pointers, marks))
 
     def _marks(self, block: slice) -> Array:
-        rows = len(self._cases.codes[0][block])
+        rows = len(self._codes[0][block])
         marks = np.zeros((-(-self._width // _LANES) * _LANES, rows), bool)
         marks[0] = True
         for v, start in zip(self._varying.tolist(), self._starts, strict=True):
-            codes = self._cases.codes[v][block]
+            codes = self._codes[v][block]
             states = np.arange(1, self._sizes[v], dtype=codes.dtype)
             marks[start : start + len(states)] = codes == states[:, None]
         return marks
@@ -75,7 +80,7 @@ class Scores:
     def _work_out(self, v: int, parents: Scope) -> tuple[float, Array]:
         shape = self._sizes[[*parents, v]].tolist()
         if (size := math.prod(shape)) > MAX_CELLS:
-            name = self._cases.names[v]
+            name = self._names[v]
             raise ValueError(
                 f"the table of {name!r} would have {size:,} cells; the limit is {MAX_CELLS:,}"
             )
@@ -93,10 +98,10 @@ class Scores:
     def _count(self, family: Scope, shape: list[int]) -> tuple[Array, Array]:
         """Return the family's cells that have rows, and their counts in each column."""
         height = math.prod(shape)
-        cells = np.zeros(len(self._cases.codes[0]), np.min_scalar_type(-height - 1))
+        cells = np.zeros(len(self._codes[0]), np.min_scalar_type(-height - 1))
         for u, size in zip(family, shape, strict=True):
             cells *= size
-            cells += self._cases.codes[u]
+            cells += self._codes[u]
         occupied = np.arange(height)
         if height > _SMALL_TABLE:
             present = np.bincount(cells, minlength=height) > 0
@@ -111,18 +116,20 @@ class Scores:
     def _with_each(self, occupied: Array, counts: Array, shape: list[int]) -> Array:
         """Return the family's score with each variable that varies added to the parents."""
         firsts = counts[:, :1] - np.add.reduceat(counts, self._starts, axis=1)
-        if self._cases.weights is not None:  # Rounding must not pass for a count.
+        if not self._whole:  # Rounding must not pass for a count.
             firsts[firsts < 1e-10 * counts[:, :1]] = 0
         joint = np.concatenate([counts[:, 1:], firsts], axis=1)
         rows = occupied // shape[-1]
-        by_parents = np.add.reduceat(joint, np.flatnonzero(np.r_[True, rows[1:] != rows[:-1]]))
-        prior = _PRIOR_ROWS / math.prod(shape) / self._sizes[self._owners]
+        by_parents = np.add.reduceat(joint, np.flatnonzero(np.append(True, rows[1:] != rows[:-1])))
+        prior = _PRIOR_ROWS / math.prod(shape) * self._owner_shares
         terms = _log_rising(joint, prior) - _log_rising(by_parents, prior * shape[-1])
         return np.bincount(self._owners, terms)[self._varying]
 
 
 def _log_rising(counts: Array, prior: Array) -> Array:
     """Return Σ log Γ(count + prior) / Γ(prior) down each column."""
+    if counts.size <= _FEW_COUNTS:
+        return np.asarray(gammaln(counts + prior).sum(0) - len(counts) * gammaln(prior))
     cells = np.flatnonzero(counts > 0)  # Zeros add nothing.
     columns = cells % len(prior)
     terms = gammaln(counts.take(cells) + prior.take(columns)) - gammaln(prior).take(columns)

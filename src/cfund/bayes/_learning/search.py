@@ -5,7 +5,7 @@ typically with a few arrows the wrong way round and extra ones to make up for th
 move lead out of it, each followed by another climb:
 
 - Turning a *covered* arrow, whose ends have the same other parents. That leaves the score as it is.
-- Turning all the arrows into one variable. That is kept only if the climb makes up for it.
+- Turning all the arrows into a variable of a triangle. That is kept if the climb makes up for it.
 """
 
 from __future__ import annotations
@@ -45,13 +45,8 @@ def explore(
     graph.climb()
     graph.turn_covered(rng)
     for v in rng.permutation(len(start)).tolist():
-        if turned := [u for u in graph.parents[v] if graph.may_turn(v, u)]:
+        if graph.in_triangle(v) and (turned := graph.turnable_parents(v)):
             trial = graph.copy()
-            # An arrow that is left, being fixed, could close a cycle with those that are turned.
-            if any(
-                graph.descends(w, u) for w in set(graph.parents[v]) - set(turned) for u in turned
-            ):
-                continue
             trial.toggle([pair for u in turned for pair in ((v, u), (u, v))])
             trial.climb(unturned=v)
             trial.climb()
@@ -82,8 +77,16 @@ class _Graph:
         graph._gains, graph._family_scores = self._gains.copy(), self._family_scores.copy()
         return graph
 
-    def descends(self, v: int, u: int) -> bool:
-        return bool(self._ancestors[v, u])
+    def in_triangle(self, v: int) -> bool:
+        """Return whether two neighbours of `v` are joined: the mark of a needless arrow."""
+        neighbours = np.flatnonzero(self._arrows[v] | self._arrows[:, v])
+        return bool(self._arrows[np.ix_(neighbours, neighbours)].any())
+
+    def turnable_parents(self, v: int) -> list[int]:
+        """Return the parents whose arrows may all be turned at once, with no cycle."""
+        staying = [u for u in self.parents[v] if not self.may_turn(v, u)]
+        above = self._ancestors[staying].any(0)
+        return [u for u in self.parents[v] if u not in staying and not above[u]]
 
     def may_turn(self, v: int, u: int) -> bool:
         """Return whether the constraints allow the arrow from `u` to `v` to be turned."""

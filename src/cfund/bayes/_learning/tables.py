@@ -83,8 +83,8 @@ def expected_counts(
     if not incomplete.any():
         return settled
     model = _first_guess(cases, families, prior, rng)
-    columns, weights = _distinct_rows(cases.where(incomplete))
-    expect = Expectation(model, columns, weights, limit)
+    columns, weights = cases.where(incomplete).distinct()
+    expect = Expectation(model, dict(enumerate(columns)), weights, limit)
     for _ in range(_MOST_ITERATIONS):
         counts = settled.plus(expect(model))
         tables = counts.tables(cases.names)
@@ -120,12 +120,3 @@ def _first_guess(
         else:
             guesses.append(with_default_prior(counts + known))
     return estimate(cases, families, Counts(guesses, default_prior=False))
-
-
-def _distinct_rows(cases: Cases) -> tuple[dict[int, Array], Array]:
-    """Return the columns with each row once, and the rows' weights."""
-    cells = np.column_stack(cases.codes)
-    keys = cells.view(np.dtype((np.void, cells.itemsize * cells.shape[1]))).ravel()
-    _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
-    columns = {v: codes[first] for v, codes in enumerate(cases.codes)}
-    return columns, np.bincount(inverse, cases.weights).astype(np.float64)

@@ -24,7 +24,7 @@ from cfund.bayes._markov.emissions import (
     probability_rows,
     read_emission,
 )
-from cfund.bayes._markov.passes import Passes, propagate
+from cfund.bayes._markov.passes import Passes, propagator
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -160,7 +160,7 @@ class HiddenMarkov:
         moves, left = self._transition, integer(steps, "steps", 0)
         while left:
             if left & 1:
-                logs = propagate(logs - (top := logs.max()), moves) + top
+                logs = propagator(moves)(logs - (top := logs.max())) + top
             if left := left >> 1:
                 moves = moves @ moves
                 moves /= moves.sum(1, keepdims=True)

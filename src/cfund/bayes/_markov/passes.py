@@ -7,7 +7,7 @@ shifted so that its largest logarithm is 0, so precision does not fall as a sequ
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
@@ -17,20 +17,28 @@ from cfund.bayes._logspace import log, log_sum, peak
 from cfund.bayes._markov.recurrence import unroll
 
 _SMALL = 1e-280  # A sum below this may have lost terms to underflow, and is redone on logarithms.
+_FEW_TERMS = 400  # Up to here, one slow call on logarithms beats several fast ones.
 _BLOCK_CELLS = 1 << 18
 
 
-def propagate(logs: Array, transition: Array) -> Array:
-    """Return log Σ_i exp(logs[i]) transition[i, j] for each column, whose largest log is 0."""
-    sums = transition.T @ np.exp(logs)
-    if sums.min() >= _SMALL:
-        return np.asarray(np.log(sums))
-    # With no way in from a possible state, a sum is a true zero.
-    states, columns = np.nonzero((sums < _SMALL) & (transition.T @ (logs > -np.inf) > 0))
-    result = log(sums)
-    if len(states):
-        result[states, columns] = log_sum(logs[:, columns] + log(transition[:, states]), 0)
-    return result
+def propagator(transition: Array) -> Callable[[Array], Array]:
+    """Return the function log Σ_i exp(logs[i]) transition[i, j], of columns whose largest is 0."""
+    moves = log(transition)
+
+    def propagate(logs: Array) -> Array:
+        if logs.size * len(logs) <= _FEW_TERMS:
+            result: Array = np.logaddexp.reduce(logs[:, None] + moves[..., None])
+            return result
+        sums = transition.T @ np.exp(logs)
+        if sums.min() >= _SMALL:
+            return np.asarray(np.log(sums))
+        # With no way in from a possible state, a sum is a true zero.
+        states, columns = np.nonzero((sums < _SMALL) & (transition.T @ (logs > -np.inf) > 0))
+        result = log(sums)
+        result[states, columns] = log_sum(logs[:, columns] + moves[:, states], 0)
+        return result
+
+    return propagate
 
 
 class Passes:
@@ -80,9 +88,10 @@ class Passes:
         moves = log(self._transition)
 
         def best_way_in(logs: Array) -> Array:
-            size = max(1, _BLOCK_CELLS // moves.size)
-            parts = [logs[:, None, start : start + size] for start in range(0, logs.shape[1], size)]
-            return np.concatenate([(part + moves[..., None]).max(0) for part in parts], axis=1)
+            if logs.shape[1] <= (size := max(1, _BLOCK_CELLS // moves.size)):
+                return np.asarray((logs[:, None] + moves[..., None]).max(0))
+            parts = [logs[:, start : start + size] for start in range(0, logs.shape[1], size)]
+            return np.concatenate(list(map(best_way_in, parts)), axis=1)
 
         def step_back(state: Array, earlier: Array) -> Array:
             return np.asarray((earlier + moves[:, state[0]]).argmax(0, keepdims=True))
@@ -95,7 +104,7 @@ class Passes:
     @cached_property
     def _forward(self) -> Array:
         """Return log P(state, the observations so far), less the largest of each step before."""
-        advance = partial(propagate, transition=self._transition)
+        advance = propagator(self._transition)
         return np.asarray(
             self._before(advance, self._logs, self._starts, self._log_initial) + self._logs
         )
@@ -103,7 +112,7 @@ class Passes:
     @cached_property
     def _backward(self) -> Array:
         """Return log P(the later observations | state), up to a constant for each step."""
-        retreat = partial(propagate, transition=self._transition.T)
+        retreat = propagator(self._transition.T)
         certain = np.zeros(len(self._logs))
         return self._before(retreat, self._logs[:, ::-1], self._ends[::-1], certain)[:, ::-1]
 

@@ -15,10 +15,10 @@ import numpy as np
 
 from cfund._checks import Array
 
-_SHORTEST_BLOCK = 32
-_CHECK_EVERY = 8  # Steps between looks at whether the runs have met.
+_SHORTEST_BLOCK = 128  # A chain takes about this long to forget.
+_CHECK_EVERY = 16  # Steps between looks at whether the runs have met.
 _AGREEMENT = 1e-14
-_CALL_CELLS = 256  # Numbers that take about as long as the NumPy calls around them.
+_CALL_CELLS = 200  # Numbers that take about as long as the NumPy calls around them.
 
 
 def unroll(
@@ -30,7 +30,7 @@ def unroll(
     marks the steps at which a sequence starts; they take the columns of `first` in turn.
     """
     steps = inputs.shape[1]
-    length = min(steps, max(_SHORTEST_BLOCK, math.isqrt(steps)))
+    length = min(steps, max(_SHORTEST_BLOCK, math.isqrt(steps) // 2))
     count = -(-steps // length)
 
     def blocks(values: Array) -> Array:  # (length, size, count)
@@ -42,26 +42,32 @@ def unroll(
     any_restart = (restarts.max(1) > 0).tolist()
 
     def run(state: Array, chosen: slice, again: bool) -> None:
+        seen, kept = inputs[..., chosen], states[..., chosen]
         for t in range(length):
             if any_restart[t]:
                 sequence = restarts[t, chosen]
                 state = np.where(sequence, first[:, sequence - 1], state)
-            if again and not t % _CHECK_EVERY and _agree(state, states[t, :, chosen]).all():
+            if again and not t % _CHECK_EVERY and _agree(state, kept[t]).all():
                 return
-            states[t, :, chosen] = state
-            state = step(state, inputs[t, :, chosen])
-        states[length, :, chosen] = state
+            kept[t] = state
+            state = step(state, seen[t])
+        kept[length] = state
 
     run(np.repeat(guess[:, None], count, 1), slice(None), again=False)
-    # Rounds of all the blocks may cost about as much as running them one by one, and no more.
-    rounds = count // (2 + count * len(guess) // _CALL_CELLS) + 2
-    while True:
-        joined = _agree(states[length, :, :-1], states[0, :, 1:]) | (restarts[0, 1:] > 0)
-        if not len(broken := np.flatnonzero(~joined)):
-            return states[:length].transpose(1, 2, 0).reshape(len(guess), -1)[:, :steps]
-        rounds -= 1
-        low, high = broken[0], broken[-1 if rounds >= 0 else 0] + 1
+    # Rounds of all the blocks may cost half as much as taking each in turn, at 4 for each.
+    budget = 2 * count
+    while len(broken := _broken_joins(states, restarts)):
+        low, high = broken[0], broken[-1] + 1
+        budget -= 4 + (high - low) * len(guess) // _CALL_CELLS
+        high = high if budget > 0 else low + 1
         run(states[length, :, low:high].copy(), slice(low + 1, high + 1), again=True)
+    return states[:length].transpose(1, 2, 0).reshape(len(guess), -1)[:, :steps]
+
+
+def _broken_joins(states: Array, restarts: Array) -> Array:
+    """Return the blocks whose end is not where the next one starts."""
+    joined = _agree(states[-1, :, :-1], states[0, :, 1:]) | (restarts[0, 1:] > 0)
+    return np.flatnonzero(~joined)
 
 
 def _agree(a: Array, b: Array) -> Array:
