@@ -25,7 +25,9 @@ def read(options, name):
     """Return a network with plain labels, which pyAgrum takes as they are."""
     net = bayes.Network.read(options.data / "networks" / f"{name}.bif.gz")
     return bayes.Network(
-        bayes.Variable(v, [f"s{i}" for i in range(len(net.states(v)))], net.table(v), net.parents(v))
+        bayes.Variable(
+            v, [f"s{i}" for i in range(len(net.states(v)))], net.table(v), net.parents(v)
+        )
         for v in net.variables
     )
 
@@ -40,7 +42,7 @@ def timed(call):
 
 
 def learn(options, name):
-    """pyAgrum's time leaves out reading the frame and fitting the tables; ours has both."""
+    """PyAgrum's time leaves out reading the frame and fitting the tables; ours has both."""
     net = read(options, name)
     rows, held_out = pd.DataFrame(net.sample(ROWS, rng=5)), net.sample(ROWS, rng=6)
     ours = partial(bayes.Network.learn, rows, states_of(net))
@@ -90,7 +92,9 @@ def markov(task, states, steps=STEPS, one_way=False):
     seen = chain.sample(steps, rng=rng)["observation"]
 
     def peer(implementation):
-        model = CategoricalHMM(states, init_params="", n_iter=3, tol=0, implementation=implementation)
+        model = CategoricalHMM(
+            states, init_params="", n_iter=3, tol=0, implementation=implementation
+        )
         model.startprob_, model.transmat_, model.emissionprob_ = initial, transition, emission
         if task == "fit":
             return model.fit(seen[:, None]).transmat_
@@ -129,5 +133,7 @@ def run(options):
         for states in (2, 8, 32)
     }
     workloads["smooth, 8 states, 100 steps"] = partial(markov, "smooth", 8, steps=100)
-    workloads["smooth, 8 states, one way"] = partial(markov, "smooth", 8, one_way=True)
+    workloads["smooth, 8 states, 10,000 steps, one way"] = partial(
+        markov, "smooth", 8, 10_000, True
+    )
     return tables + measure("HiddenMarkov", workloads, options.rows)

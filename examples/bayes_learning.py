@@ -46,7 +46,8 @@ def recessions():
         [stats.norm(1, 0.7), stats.norm(-0.5, 0.7)],
     )
     chain = guess.fit(growth, fixed="emission")
-    years = sorted({int(year) for year in quarters.year[chain.most_probable(growth) == "recession"]})
+    path = chain.most_probable(growth)
+    years = sorted({int(year) for year in quarters.year[path == "recession"]})
     print("Years with a quarter in recession:", years)
     return years
 

@@ -280,9 +280,7 @@ def _slices(model: Model, source: _Source, block: _Block) -> Array | None:
     return cell_indices(block, model.sizes, source.observed) if source.observed else None
 
 
-def _factors(
-    model: Model, group: _Group, tables: list[Array], block: _Block, rows: int
-) -> Factors:
+def _factors(model: Model, group: _Group, tables: list[Array], block: _Block, rows: int) -> Factors:
     def load(slot: int) -> Array:
         index = _slices(model, group.sources[slot], block)
         return tables[slot] if index is None else tables[slot].take(index, axis=-1)

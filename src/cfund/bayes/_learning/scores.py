@@ -52,7 +52,11 @@ class Scores:
         # A smaller gain may be rounding, on which a search could go round in circles.
         self.least_gain = 1e-6 + 1e-12 * total * math.log1p(total)
         cuts = []
-        if self._whole and weights.max() <= _BLOCK_CASES and total < _BLOCK_CASES + 4 * len(weights):
+        if (
+            self._whole
+            and weights.max() <= _BLOCK_CASES
+            and total < _BLOCK_CASES + 4 * len(weights)
+        ):
             cuts = (np.flatnonzero(np.diff(weights.cumsum() // _BLOCK_CASES)) + 1).tolist()
             weights = weights.astype(np.uint16)
         self._blocks = []

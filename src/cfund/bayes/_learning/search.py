@@ -85,7 +85,7 @@ class _Graph:
     def turnable_parents(self, v: int) -> list[int]:
         """Return the parents whose arrows may all be turned at once, with no cycle."""
         staying = [u for u in self.parents[v] if not self.may_turn(v, u)]
-        above = self._ancestors[staying].any(0)
+        above = self._ancestors[staying].sum(0)
         return [u for u in self.parents[v] if u not in staying and not above[u]]
 
     def may_turn(self, v: int, u: int) -> bool:

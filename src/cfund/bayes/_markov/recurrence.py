@@ -30,7 +30,7 @@ def unroll(
     marks the steps at which a sequence starts; they take the columns of `first` in turn.
     """
     steps = inputs.shape[1]
-    length = min(steps, max(_SHORTEST_BLOCK, math.isqrt(steps) // 2))
+    length = min(steps, max(_SHORTEST_BLOCK, math.isqrt(steps)))
     count = -(-steps // length)
 
     def blocks(values: Array) -> Array:  # (length, size, count)
