@@ -486,9 +486,11 @@ cfund_status cfund_filter_spectra(const cfund_context *context, const cfund_spec
 cfund_status cfund_filter_range(const cfund_context *context, cfund_dtype dtype, const void *x,
                                 ptrdiff_t count, double range[2]);
 
-/* How many of the values have a magnitude below each of three limits. */
+/* How many of the values have a magnitude below each limit. */
+#define CFUND_CENSUS_LIMITS 4
 cfund_status cfund_filter_census(const cfund_context *context, cfund_dtype dtype, const void *x,
-                                 ptrdiff_t count, const double limits[3], ptrdiff_t below[3]);
+                                 ptrdiff_t count, const double limits[CFUND_CENSUS_LIMITS],
+                                 ptrdiff_t below[CFUND_CENSUS_LIMITS]);
 
 /* Lends the pool for the caller's transforms: calls run(job, task, worker) for each task below
  * count. `worker` is below `workers`, and can index scratch memory. */

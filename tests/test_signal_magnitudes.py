@@ -43,10 +43,11 @@ def test_fill_values_spare_other_outputs(shapes, dtype, mode, offset, density, s
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
-def test_a_quiet_stretch_beside_a_loud_one(dtype):
+@pytest.mark.parametrize(("gain", "offset"), [(1e7, 0), (0, -999), (0, -9999)])
+def test_a_quiet_stretch_beside_a_loud_one(gain, offset, dtype):
     rng = np.random.default_rng(0)
     a, kernel = rng.standard_normal(8000).astype(dtype), rng.standard_normal(500).astype(dtype)
-    a[4000:] *= 1e7
+    a[4000:] = gain * a[4000:] + offset
     result, expected = cfund.convolve(a, kernel, method="fft"), exact(a, kernel)
     np.testing.assert_allclose(result[:4000], expected[:4000], atol=1e-4)
 

@@ -30,6 +30,7 @@ cnp.import_array()
 cdef extern from "cfund.h" nogil:
     enum:
         CFUND_ALIGNMENT
+        CFUND_CENSUS_LIMITS
         CFUND_FILTER_MAX_RANK
 
     ctypedef enum cfund_boundary:
@@ -366,19 +367,19 @@ def value_range(cnp.ndarray array not None):
 
 
 def census(cnp.ndarray array not None, tuple limits not None):
-    """Count the values whose magnitude is below each of three limits."""
+    """Count the values whose magnitude is below each of four limits."""
     cdef cnp.ndarray dense = cnp.PyArray_Ravel(array, cnp.NPY_KEEPORDER)
     cdef cfund_dtype dtype = dtype_of(dense)
     cdef const char *data = dense.data
     cdef ptrdiff_t count = dense.shape[0]
-    cdef double bounds[3]
-    cdef ptrdiff_t below[3]
+    cdef double bounds[CFUND_CENSUS_LIMITS]
+    cdef ptrdiff_t below[CFUND_CENSUS_LIMITS]
     cdef cfund_status status
-    bounds[0], bounds[1], bounds[2] = limits
+    bounds[0], bounds[1], bounds[2], bounds[3] = limits
     with nogil:
         status = cfund_filter_census(context(), dtype, data, count, bounds, below)
     check(status)
-    return below[0], below[1], below[2]
+    return below[0], below[1], below[2], below[3]
 
 
 def filter_spectra(cnp.ndarray x not None, cnp.ndarray kernel not None):

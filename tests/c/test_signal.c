@@ -138,11 +138,11 @@ static void test_range(cfund_context *context, cfund_dtype dtype, ptrdiff_t coun
         put(dtype, x, at, 0);
     }
 
-    const double limits[3] = {0, 0.25, 2};
-    ptrdiff_t below[3], small = 0;
+    const double limits[CFUND_CENSUS_LIMITS] = {0, 0.25, 2, INFINITY};
+    ptrdiff_t below[CFUND_CENSUS_LIMITS], small = 0;
     for (ptrdiff_t i = 0; i < count; i++) small += fabs(get(dtype, x, i)) < limits[1];
     CHECK(cfund_filter_census(context, dtype, x, count, limits, below) == CFUND_OK);
-    CHECK(below[0] == 0 && below[1] == small && below[2] == count);
+    CHECK(below[0] == 0 && below[1] == small && below[2] == count && below[3] == count);
 }
 
 static void mark(void *job, ptrdiff_t task, int worker) { (void)worker, ((int *)job)[task]++; }

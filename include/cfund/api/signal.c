@@ -299,7 +299,8 @@ cfund_status cfund_filter_range(const cfund_context *context, cfund_dtype dtype,
 }
 
 cfund_status cfund_filter_census(const cfund_context *context, cfund_dtype dtype, const void *x,
-                                 ptrdiff_t count, const double limits[3], ptrdiff_t below[3]) {
+                                 ptrdiff_t count, const double limits[CFUND_CENSUS_LIMITS],
+                                 ptrdiff_t below[CFUND_CENSUS_LIMITS]) {
     if (!context || !is_dtype(dtype) || !x || !limits || !below) return CFUND_BAD_ARGUMENT;
     if (!is_within(count, 0)) return CFUND_BAD_SHAPE;
     context->kernels[dtype]->signal->census(context, x, count, limits, below);

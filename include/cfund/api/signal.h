@@ -50,7 +50,7 @@ struct signal_kernels {
                     const void *kernel);
     void (*range)(const cfund_context *context, const void *x, ptrdiff_t count, double range[2]);
     void (*census)(const cfund_context *context, const void *x, ptrdiff_t count,
-                   const double limits[3], ptrdiff_t below[3]);
+                   const double limits[CFUND_CENSUS_LIMITS], ptrdiff_t below[CFUND_CENSUS_LIMITS]);
     void (*run_tasks)(cfund_pool *pool, int workers, ptrdiff_t count, cfund_task *run, void *job);
 };
 

@@ -87,7 +87,10 @@ CFUND_INLINE vec vactivate(vec x, cfund_activation_kind kind, real parameter) {
     case CFUND_GELU:
         if (parameter != 0) return gated(x, vsigmoid(vmul(x, gelu_gain(x, 1))));
         return gated(x, BY_DTYPE(vsigmoid(normal_logit(x)), normal_cdf(x, normal_bell(x))));
-    case CFUND_HARDSWISH: return gated(x, hard_sigmoid(x));
+    case CFUND_HARDSWISH: {
+        const vec above = vmax(vset(-3), x);
+        return vmul(above, vmul(vmin(vset(6), vadd(above, vset(3))), vset((real)1 / 6)));
+    }
     case CFUND_HARDSIGMOID: return hard_sigmoid(x);
     case CFUND_SOFTPLUS: {
         const vec z = vmul(p, x), excess = log1p_of_fraction(vexp(vsub(zero, vabs(z))));

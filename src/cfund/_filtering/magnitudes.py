@@ -63,8 +63,12 @@ def _band_limit(array: Array, peak: float) -> float | None:
     reals = as_reals(array)
     limit = peak / _SPAN[reals.itemsize]
     least = float(np.finfo(reals.dtype).smallest_subnormal)
-    zeros, small, near = _signal.census(reals, (least, max(limit, least), _NEAR * limit))
+    limits = least, max(limit, least), _NEAR * limit, _NEAR**2 * limit
+    zeros, small, near, far = _signal.census(reals, limits)
     neighbours = near - small
+    # A fill value such as -999 dwarfs the data by less than the span, but stands well clear of it.
+    if reals.itemsize == 4 and neighbours > 0 and near - zeros > _NEAR * (far - near):
+        return math.inf
     # Beside a huge value, zeros are ordinary values that its error would swamp.
     is_huge = limit > 1
     small -= 0 if is_huge else zeros

@@ -100,27 +100,39 @@ static void pack_compact(const weight_strip *s, const term_list *list) {
     }
 }
 
-/* Widens the panel's energies by those of the strip. */
+/* The energy of one term's taps, for each target channel of a vector. */
+CFUND_INLINE vec term_energy(const real *from, const term_list *list, winograd_term term, int rows,
+                             int r) {
+    vec squares = vset(LOST_ENERGY);
+    CFUND_UNROLL
+    for (int k = 0; k < patch_size(rows, r); k++) {
+        const int i = k / r, j = k % r;
+        if (i >= term.taps[0] || j >= term.taps[1]) continue;
+        const vec w =
+            vload(from + (term.weight + i * list->weight[0] + j * list->weight[1]) * LANES);
+        squares = vfma(w, w, squares);
+    }
+    return squares;
+}
+
+/* Widens the panel's energies by those of the strip. A transpose takes the greatest lane of a
+ * vector's worth of source channels at once. */
 CFUND_INLINE void pack_energies(const weight_strip *s, real *energies, const term_list *list,
                                 int rows, int r) {
     const conv_plan *p = s->plan;
-    const ptrdiff_t down = list->weight[0] * LANES, across = list->weight[1] * LANES;
+    real by_source[LANES * LANES], by_target[LANES * LANES];
     for (ptrdiff_t n = 0; n < list->count; n++) {
-        const winograd_term term = list->terms[n];
-        real *to = energies + n * p->sources + s->first_source;
-        for (ptrdiff_t c = 0; c < s->sources; c++) {
-            const real *from = s->turned + (c * p->taps + term.weight) * LANES;
-            vec squares = vset(LOST_ENERGY);
-            CFUND_UNROLL
-            for (int k = 0; k < patch_size(rows, r); k++) {
-                const int i = k / r, j = k % r;
-                if (i >= term.taps[0] || j >= term.taps[1]) continue;
-                const vec w = vload(from + i * down + j * across);
-                squares = vfma(w, w, squares);
-            }
-            real lanes[LANES];
-            vstore(lanes, greatest_lane(s->col ? vmax(vset(to[c]), squares) : squares));
-            to[c] = lanes[0];
+        for (ptrdiff_t first = 0; first < s->sources; first += LANES) {
+            const ptrdiff_t count = least(LANES, s->sources - first);
+            const real *from = s->turned + first * p->taps * LANES;
+            for (ptrdiff_t c = 0; c < count; c++, from += p->taps * LANES)
+                vstore(by_source + c * LANES, term_energy(from, list, list->terms[n], rows, r));
+            copy_matrix(by_target, 1, LANES, by_source, LANES, 1, count, LANES);
+            real *to = energies + n * p->sources + s->first_source + first;
+            vec greatest = s->col ? load_lanes(to, count) : vset(0);
+            for (int o = 0; o < LANES; o++)
+                greatest = vmax(greatest, load_lanes(by_target + o * LANES, count));
+            store_lanes(to, greatest, count);
         }
     }
 }

@@ -152,36 +152,56 @@ static inline int is_within_ratio(const winograd_block *b, double tile_energy, d
     return tile_energy <= part_energy * b->cell_ratio * SAFE_ENERGY_RATIO;
 }
 
-/* The definition of safe: compares each window's energy with the tile's. */
-CFUND_NOINLINE int has_safe_windows(const winograd_block *b, const winograd_tile *at,
-                                    const real *source) {
-    const conv_plan *p = b->task->plan;
-    const int rows = p->winograd.points / 6;
-    double total = 0, windows[5][5] = {{0}};
-    for (const winograd_term *term = b->list.terms; term < b->list.terms + b->list.count; term++) {
-        for (int i = 0; i < rows; i++) {
-            double energy[6];
+/* Adds one term's cells to the energies of the tile's m by m windows. */
+CFUND_INLINE void add_window_energies(const winograd_block *b, const winograd_term *term,
+                                      const real *corner, vec *windows, int rows, int m) {
+    const ptrdiff_t channels = b->task->sources;
+    const int r = WINOGRAD_POINTS + 1 - m;
+    CFUND_UNROLL
+    for (int i = 0; i < rows; i++) {
+        const real *row = corner + term->source + i * b->cell[0];
+        vec cells[6] = {vset(0), vset(0), vset(0), vset(0), vset(0), vset(0)};
+        for (ptrdiff_t c = 0; c < channels; c += LANES) {
+            CFUND_UNROLL
             for (int j = 0; j < 6; j++) {
-                const real *cell = source + term->source + i * b->cell[0] + j * b->cell[1];
-                vec squares = vset(0);
-                for (ptrdiff_t c = 0; c < b->task->sources; c += LANES) {
-                    const vec x = load_lanes(cell + c, b->task->sources - c);
-                    squares = vfma(x, x, squares);
-                }
-                total += energy[j] = vsum(squares);
-            }
-            for (int x = 0; x < at->outputs[1]; x++) {
-                double across = 0;
-                for (int j = 0; j < term->taps[1]; j++) across += energy[x + j];
-                for (int y = (int)most(i - term->taps[0] + 1, 0); y <= i && y < 5; y++)
-                    windows[y][x] += across;
+                const vec x = load_lanes(row + j * b->cell[1] + c, channels - c);
+                cells[j] = vfma(x, x, cells[j]);
             }
         }
+        CFUND_UNROLL
+        for (int x = 0; x < m; x++) {
+            vec across = cells[x];
+            CFUND_UNROLL
+            for (int j = 1; j < r; j++)
+                if (j < term->taps[1]) across = vadd(across, cells[x + j]);
+            CFUND_UNROLL
+            for (int y = 0; y < m; y++)
+                if (y <= i && i - y < r && i - y < term->taps[0])
+                    windows[y * m + x] = vadd(windows[y * m + x], across);
+        }
     }
-    for (int y = 0; y < at->outputs[0]; y++)
+}
+
+CFUND_INLINE void compare_windows(const winograd_block *b, const winograd_tile *at,
+                                  const real *corner, double energy, int *is_safe, int rows,
+                                  int m) {
+    vec windows[5 * 5];
+    CFUND_UNROLL
+    for (int k = 0; k < patch_size(rows, m); k++) windows[k] = vset(0);
+    for (const winograd_term *term = b->list.terms; term < b->list.terms + b->list.count; term++)
+        add_window_energies(b, term, corner, windows, rows, m);
+    for (int y = 0; y < at->outputs[0] && *is_safe; y++)
         for (int x = 0; x < at->outputs[1]; x++)
-            if (!is_within_ratio(b, total, windows[y][x])) return 0;
-    return 1;
+            *is_safe &= is_within_ratio(b, energy, vsum(windows[y * m + x]));
+}
+
+/* The definition of safe: compares each window's energy with the tile's. */
+CFUND_NOINLINE int has_safe_windows(const winograd_block *b, const winograd_tile *at,
+                                    const real *corner, double energy) {
+    const conv_plan *p = b->task->plan;
+    int is_safe = 1;
+    WITH_CONSTANT_SIZES(p, p->winograd.outputs, compare_windows, b, at, corner, energy, &is_safe);
+    return is_safe;
 }
 
 /* Transforms one vector of channels. Stores the energy of each, and returns it. */
@@ -271,7 +291,7 @@ CFUND_INLINE int transform_tile(const winograd_block *b, ptrdiff_t index, const 
     const real witness = p->winograd.taps == 2   ? weakest_witness(b, at, corner, rows, 2)
                          : p->winograd.taps == 3 ? weakest_witness(b, at, corner, rows, 3)
                                                  : weakest_witness(b, at, corner, rows, 4);
-    return is_within_ratio(b, energy, witness) || has_safe_windows(b, at, corner);
+    return is_within_ratio(b, energy, witness) || has_safe_windows(b, at, corner, energy);
 }
 
 /* How many of the `left` tiles go in the next round. The last takes in a small remainder. */

@@ -62,33 +62,45 @@ CFUND_INLINE vec gather_value(const gather_job *job, gather_mode mode, ptrdiff_t
     return vset(is_mark ? deep[d] + high[h] + wide[w] : deep[d] * high[h] * wide[w]);
 }
 
-/* The sum over a large box of source cells, for n channels from `first` on. */
+/* Adds cells `first` to `end` of source row (z, y) to the totals. */
+CFUND_INLINE void gather_run(const gather_job *job, gather_image image, gather_lanes lanes,
+                             ptrdiff_t z, ptrdiff_t y, ptrdiff_t first, ptrdiff_t end,
+                             double *totals) {
+    const ptrdiff_t row = (z * job->from[1] + y) * job->from[2];
+    vec part[GATHER_MAX_VECS] = {vset(0), vset(0), vset(0), vset(0)}, unused[GATHER_MAX_VECS];
+    for (ptrdiff_t x = first; x < end; x++) {
+        const vec weight =
+            job->mode == GATHER_MEAN ? vset(1) : gather_value(job, GATHER_SHARE, z, y, x);
+        gather_tap(image, lanes, (row + x) * image.width + lanes.first, weight, part, unused);
+    }
+    real sums[GATHER_MAX_VECS * LANES];
+    CFUND_UNROLL
+    for (int v = 0; v < lanes.vecs; v++) vstore(sums + v * LANES, part[v]);
+    for (int c = 0; c < lanes.vecs * LANES; c++) totals[c] += sums[c];
+}
+
+/* The sum over a large box of source cells. */
 CFUND_NOINLINE void gather_large_sum(const gather_job *job, const gather_image *image,
-                                     ptrdiff_t first, ptrdiff_t n, const cell_span *box,
-                                     real *result) {
+                                     gather_lanes lanes, const cell_span *box, real *result) {
     double totals[GATHER_MAX_VECS * LANES] = {0};
     const ptrdiff_t end = box[2].first + box[2].count;
+#define CASE(vecs)                                                                                 \
+    case vecs:                                                                                     \
+        gather_run(job, *image, (gather_lanes){GATHER_SHARE, vecs, lanes.first, lanes.last}, z, y, \
+                   x, least(x + GATHER_RUN, end), totals);                                         \
+        break
     for (ptrdiff_t z = box[0].first; z < box[0].first + box[0].count; z++) {
         for (ptrdiff_t y = box[1].first; y < box[1].first + box[1].count; y++) {
-            const ptrdiff_t row = (z * job->from[1] + y) * job->from[2];
-            for (ptrdiff_t start = box[2].first; start < end; start += GATHER_RUN) {
-                for (ptrdiff_t c = 0; c < n; c += LANES) {
-                    vec part = vset(0);
-                    for (ptrdiff_t x = start; x < least(start + GATHER_RUN, end); x++) {
-                        const ptrdiff_t at = (row + x) * image->width + first + c;
-                        const vec cell =
-                            load_lanes(image->source + (at - image->source_origin), n - c);
-                        part = job->mode == GATHER_MEAN
-                                   ? vadd(part, cell)
-                                   : vfma(cell, gather_value(job, GATHER_SHARE, z, y, x), part);
-                    }
-                    real lanes[LANES];
-                    vstore(lanes, part);
-                    for (int lane = 0; lane < LANES; lane++) totals[c + lane] += lanes[lane];
+            for (ptrdiff_t x = box[2].first; x < end; x += GATHER_RUN) {
+                switch (lanes.vecs) {
+                    CASE(1);
+                    CASE(2);
+                    CASE(4);
                 }
             }
         }
     }
+#undef CASE
     for (int c = 0; c < GATHER_MAX_VECS * LANES; c++) result[c] = (real)totals[c];
 }
 
@@ -116,8 +128,7 @@ CFUND_INLINE void gather_cell(const gather_job *job, gather_image image, gather_
         const gather_job own_job = *job; /* Copies, so that the originals can stay in registers. */
         const gather_image own_image = image;
         real totals[GATHER_MAX_VECS * LANES];
-        gather_large_sum(&own_job, &own_image, lanes.first,
-                         (lanes.vecs - 1) * LANES + least(lanes.last, LANES), box, totals);
+        gather_large_sum(&own_job, &own_image, lanes, box, totals);
         CFUND_UNROLL
         for (int v = 0; v < lanes.vecs; v++) result[v] = vload(totals + v * LANES);
     }
@@ -243,6 +254,20 @@ static void gather_band_task(void *argument, ptrdiff_t task, int worker) {
                 (end - first) * target_slab, width);
 }
 
+/* Two chains of sums hide each other's latency. */
+CFUND_INLINE double plane_sum(const real *x, ptrdiff_t count) {
+    double total = 0;
+    for (ptrdiff_t i = 0; i < count;) {
+        const ptrdiff_t end = least(i + 2 * GATHER_RUN * LANES, count);
+        vec even = vset(0), odd = vset(0);
+        for (; i + 2 * LANES <= end; i += 2 * LANES)
+            even = vadd(even, vload(x + i)), odd = vadd(odd, vload(x + i + LANES));
+        for (; i < end; i += LANES) even = vadd(even, load_lanes(x + i, end - i));
+        total += vsum(vadd(even, odd));
+    }
+    return total;
+}
+
 /* The mean of whole planes in C order, or its gradient. A task takes `band` planes. */
 static void plane_mean_task(void *argument, ptrdiff_t task, int worker) {
     const gather_job *job = argument;
@@ -250,16 +275,14 @@ static void plane_mean_task(void *argument, ptrdiff_t task, int worker) {
     const ptrdiff_t cells = shape[0] * shape[1] * shape[2];
     const ptrdiff_t end = least((task + 1) * job->band, job->planes);
     const double share = 1 / (double)cells;
-    const norm_view view = {job->source, .terms = {vset(1)}};
+    const real *source = job->source;
     real *target = job->target;
     (void)worker;
     for (ptrdiff_t plane = task * job->band; plane < end; plane++) {
         if (job->mode == GATHER_MEAN) {
-            double sum = 0, squares = 0;
-            norm_run(&view, NORM_MOMENTS, plane * cells, cells, &sum, &squares);
-            target[plane] = (real)(sum * share);
+            target[plane] = (real)(plane_sum(source + plane * cells, cells) * share);
         } else {
-            fill(target + plane * cells, (real)(view.x[plane] * share), cells);
+            fill(target + plane * cells, (real)(source[plane] * share), cells);
         }
     }
 }

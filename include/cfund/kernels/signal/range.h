@@ -68,31 +68,34 @@ typedef struct {
     const real *x;
     ptrdiff_t count;
     const double *limits;
-    cfund_atomic below[3];
+    cfund_atomic below[CFUND_CENSUS_LIMITS];
 } census_job;
 
 static void census_task(void *argument, ptrdiff_t task, int worker) {
     census_job *job = argument;
     const ptrdiff_t end = least((task + 1) * CENSUS_SHARE, job->count);
     const real *x = job->x;
-    vec limits[3], below[3];
+    vec limits[CFUND_CENSUS_LIMITS], below[CFUND_CENSUS_LIMITS];
     (void)worker;
-    for (int k = 0; k < 3; k++) limits[k] = vset((real)job->limits[k]), below[k] = vset(0);
+    for (int k = 0; k < CFUND_CENSUS_LIMITS; k++)
+        limits[k] = vset((real)job->limits[k]), below[k] = vset(0);
     for (ptrdiff_t i = task * CENSUS_SHARE; i < end; i += LANES) {
         const vec size = keep_lanes(vabs(load_lanes(x + i, end - i)), end - i, (real)INFINITY);
         CFUND_UNROLL
-        for (int k = 0; k < 3; k++)
+        for (int k = 0; k < CFUND_CENSUS_LIMITS; k++)
             below[k] = vadd(below[k], vselect(vless(size, limits[k]), vset(1), vset(0)));
     }
-    for (int k = 0; k < 3; k++) cfund_atomic_add(&job->below[k], (int64_t)vsum(below[k]));
+    for (int k = 0; k < CFUND_CENSUS_LIMITS; k++)
+        cfund_atomic_add(&job->below[k], (int64_t)vsum(below[k]));
 }
 
 static void census_run(const cfund_context *context, const void *x, ptrdiff_t count,
-                       const double limits[3], ptrdiff_t below[3]) {
+                       const double limits[CFUND_CENSUS_LIMITS],
+                       ptrdiff_t below[CFUND_CENSUS_LIMITS]) {
     census_job job = {x, count, limits, {0}};
-    cfund_pool_run(context->pool, workers_for(context, 3.0 * (double)count / LANES),
+    cfund_pool_run(context->pool, workers_for(context, 4.0 * (double)count / LANES),
                    ceil_div(count, CENSUS_SHARE), census_task, &job);
-    for (int k = 0; k < 3; k++) below[k] = (ptrdiff_t)job.below[k];
+    for (int k = 0; k < CFUND_CENSUS_LIMITS; k++) below[k] = (ptrdiff_t)job.below[k];
 }
 
 #endif
