@@ -31,9 +31,9 @@ def test_normalisation_at_any_scale(kind, power, offset, fill, seed):
     if fill:
         x[1, 2, 3] = -3e38
     dy = rng.standard_normal(x.shape, np.float32)
-    layer = nn.LayerNorm(70, eps=eps) if kind == "layer" else nn.BatchNorm1d(5, eps=eps)
-    with np.errstate(over="ignore"):
-        y, backward = layer.vjp(channels_last(x) if "last" in kind else x)
+    batch_norm = nn.BatchNorm1d(5, eps=eps, track_running_stats=False)
+    layer = nn.LayerNorm(70, eps=eps) if kind == "layer" else batch_norm
+    y, backward = layer.vjp(channels_last(x) if "last" in kind else x)
 
     def mean(array):
         return array.mean(2 if kind == "layer" else (0, 2), keepdims=True, dtype=float)
