@@ -211,7 +211,7 @@ cdef cnp.ndarray as_real_array(value):
             return None
     cdef cnp.ndarray array = <cnp.ndarray>value
     # Booleans, integers and floats. A dtype from another package can have the number -1.
-    return array if cnp.NPY_BOOL <= cnp.PyArray_TYPE(array) <= cnp.NPY_FLOAT64 else None
+    return array if 0 <= cnp.PyArray_TYPE(array) <= <int>cnp.NPY_FLOAT64 else None
 
 
 cdef cnp.ndarray as_plain(cnp.ndarray array, int number):
