@@ -381,3 +381,48 @@ def test_a_nested_forward_is_told_whether_it_is_training():
     assert not model.vjp(X, training=False)[0].any()
     model[1].freeze()
     assert not model.vjp(X)[0].any()
+
+
+class Weighing(nn.Module):
+    def __init__(self):
+        self.log_var = np.array(0.5)
+
+    def forward(self, output, target):
+        return np.mean((output - target) ** 2) * np.exp(-self.log_var) + self.log_var
+
+
+def test_fit_trains_the_parameters_that_the_loss_reads():
+    class Model(nn.Module):
+        def __init__(self):
+            self.body, self.head = (nn.Linear(3, 3, dtype=np.float64) for _ in range(2))
+            self.criterion = Weighing()
+
+        def forward(self, x):
+            return self.body(x)
+
+    def loss(output, target):
+        return model.criterion(model.head(output), target) + np.sum(model.body.weight**2)
+
+    model, x = Model(), np.random.default_rng(0).standard_normal((8, 3))
+    before = model.state_dict()
+    _, grads = nn.value_and_grad(lambda model: loss(model(x), x))(model)
+    nn.fit(model, x, x, loss=loss, optimizer=nn.SGD(model, lr=1), progress=False)
+    for name, array in model.state_dict().items():
+        assert grads[name].all()
+        np.testing.assert_allclose(before[name] - array, grads[name])
+
+
+def test_a_loss_with_parameters_of_its_own_must_be_held_or_frozen():
+    model, x = nn.Linear(3, 3), np.ones((4, 3))
+    with pytest.raises(ValueError, match="log_var, that would not be trained"):
+        nn.fit(model, x, x, loss=Weighing(), progress=False)
+    nn.fit(model, x, x, loss=Weighing().freeze(), progress=False)
+
+
+def test_a_penalty_on_a_gradient_is_refused():
+    def penalised(critic):
+        _, slope = nn.value_and_grad(lambda x: critic(x).sum())(np.ones(3))
+        return critic(np.ones(3)).sum() + np.sum(slope**2)
+
+    with pytest.raises(TypeError, match="no second derivatives"):
+        nn.value_and_grad(penalised)(nn.Linear(3, 1))

@@ -154,7 +154,8 @@ def foreign(x: Tracer) -> Any:
         if isinstance(interpreter, Tape) and inner.tag is not None:
             raise ValueError(
                 "an array was kept from another call of the model, whose gradients it belongs to; "
-                "compute it again, or keep nn.functional.detach(x)"
+                "compute it again, return it from forward if the loss needs it, or keep "
+                "nn.functional.detach(x)"
             )
         inner = interpreter.inner(inner)
     return raw(x)

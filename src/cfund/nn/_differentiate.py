@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from cfund._checks import Array
 from cfund._core.tracer import Tracer
 from cfund.nn._module import Module
 from cfund.nn._trace import trace
@@ -58,24 +59,23 @@ def value_and_grad(function: Callable[..., Any]) -> Callable[..., tuple[float, A
 
     @functools.wraps(function, updated=())
     def evaluate(x: Any, /, *args: Any, **kwargs: Any) -> tuple[float, Any]:
-        model = x if isinstance(x, Module) else None
-        is_model = model is not None
-        whole = _Function(function, model)
-        inputs = () if is_model else (_as_floats(x),)
-        value, backward, _ = trace(
-            whole,
-            inputs,
-            {"args": args, "kwargs": kwargs},
-            record=True,
-            training=is_model,
-            holds_all=False,
-        )
-        dx, grads = backward(np.ones_like(value))
-        if is_model:
-            return float(value.item()), {k.removeprefix("model."): g for k, g in grads.items()}
-        return float(value.item()), dx
+        if not isinstance(x, Module):
+            return differentiate(function, x, args, kwargs, {})[:2]
+        whole, options = _Function(function, x), {"args": args, "kwargs": kwargs}
+        value, backward, _ = trace(whole, (), options, record=True, training=True, borrowed={})
+        _, grads = backward(np.ones_like(value))
+        return float(value.item()), {k.removeprefix("model."): g for k, g in grads.items()}
 
     return evaluate
+
+
+def differentiate(
+    function: Callable[..., Any], x: Any, args: Any, kwargs: Any, parameters: Mapping[str, Array]
+) -> tuple[float, Any, dict[str, Array]]:
+    """Return ``function(x, *args, **kwargs)``, `dx`, and the gradients of `parameters` it uses."""
+    whole, options = _Function(function, None), {"args": args, "kwargs": kwargs}
+    value, backward, _ = trace(whole, (_as_floats(x),), options, record=True, borrowed=parameters)
+    return float(value.item()), *backward(np.ones_like(value))
 
 
 def _as_floats(x: Any) -> Any:

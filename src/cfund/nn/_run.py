@@ -58,6 +58,7 @@ class Run:
         self.truncate = truncate
         self.observe = observe
         self.parameters: dict[int, Node] = {}  # By the identity of the array.
+        self.constants: set[int] = set()  # Likewise, the modules' other arrays that it has used.
         self.read: set[Node] = set()  # The parameters that users' code has had in its hands.
         self.updates: dict[tuple[Any, str], Value] = {}  # For buffers, if the call succeeds.
         self._keys: set[int] = set()
@@ -65,7 +66,10 @@ class Run:
     def variable(self, array: Any) -> Value:
         """Return a parameter as a tracer if its gradient is wanted."""
         node = self.parameters.get(id(array))
-        return array if node is None else Tracer(self.tape, array, node)  # type: ignore[arg-type]
+        if node is None:
+            self.constants.add(id(array))
+            return array
+        return Tracer(self.tape, array, node)  # type: ignore[arg-type]
 
     def draw_key(self, own: np.random.Generator | None) -> int:
         """Return a key that no other mask of this call has, even in a copy of the same layer."""

@@ -48,7 +48,7 @@ def trace(
     observe: Observer | None = None,
     annotate: bool = False,
     derive: bool = False,
-    holds_all: bool = True,
+    borrowed: Mapping[str, Array] | None = None,
 ) -> Traced:
     """Run ``model(*args, **kwargs)``. This is the one way in for `vjp`, `fit` and streams.
 
@@ -70,12 +70,13 @@ def trace(
         Find `timings` even where the model hands `lengths` to its layers by itself.
     derive
         Run `forward` even if the model has its own `vjp`.
-    holds_all
-        If False, the parameters of other models that it calls are constants.
+    borrowed
+        Allows the use of other models. Of their parameters, these get a gradient if they reach the
+        output, and the rest are constants.
     """
     truncate = None if truncate is None else integer(truncate, "truncate")
     run = Run(model, training, None if rng is None else generator(rng), truncate, observe)
-    run.holds_all = holds_all
+    run.holds_all = borrowed is None
     if not record:
         output, timings = _run(run, tuple(_input(x) for x in args), kwargs, carry, annotate, derive)
         _commit(run)
@@ -89,11 +90,16 @@ def trace(
             node = run.parameters[id(slot.value)] = tape.new_node() if slot.trainable else None
             if node is not None:
                 parameters[name] = _End(node, slot.value.shape, slot.value.dtype)
+        optional = {}
+        for name, array in (borrowed or {}).items():
+            node = run.parameters[id(array)] = tape.new_node()
+            optional[name] = _End(node, array.shape, array.dtype)
         check_not_nested(run.parameters)
         inputs = tuple(_input(x, tape, need_dx) for x in args)
         # Before the call, which may write into them.
         ends = _outline(inputs[0] if len(inputs) == 1 else inputs)
         output, timings = _run(run, inputs, kwargs, carry, annotate, derive)
+    check_not_nested(run.constants)
     if carry is not None:
         carry.states = map_leaves(raw, carry.states)
     if not all(module._is_built_in for _, module in modules):
@@ -101,7 +107,8 @@ def trace(
     _commit(run)
     output = map_leaves(lambda y: _output(tape, y), output)
     values = map_leaves(lambda y: y.value if type(y) is Tracer else y, output)
-    return Traced(values, _backward(tape, ends, parameters, run.read, _outline(output)), timings)
+    backward = _backward(tape, ends, parameters, optional, run.read, _outline(output))
+    return Traced(values, backward, timings)
 
 
 def _run(
@@ -129,7 +136,8 @@ def check_not_nested(identities: Any) -> None:
     outer = current_run()
     if outer is not None and any(outer.parameters.get(key) is not None for key in identities):
         raise TypeError(
-            "vjp inside forward would keep that module's gradients from the model; call it instead"
+            "vjp inside forward would keep that module's gradients from the model, as would "
+            "value_and_grad, since there are no second derivatives; call it instead"
         )
 
 
@@ -194,6 +202,7 @@ def _backward(
     tape: Tape,
     inputs: tuple[Any, list[_End | None]],
     parameters: dict[str, _End],
+    optional: dict[str, _End],
     read: set[Node],
     outputs: tuple[Any, list[_End | None]],
 ) -> Backward:
@@ -222,7 +231,8 @@ def _backward(
             return np.asarray(found, dtype) if is_own else np.array(found, dtype, order="C")
 
         dx = [None if not end or end.node is None else gradient(end) for end in input_ends]
-        grads = {name: gradient(end, end.dtype) for name, end in parameters.items()}
+        reached = {name: end for name, end in optional.items() if end.node in gradients}
+        grads = {name: gradient(end, end.dtype) for name, end in (parameters | reached).items()}
         return nested_as(input_tree, dx), grads
 
     return backward

@@ -13,9 +13,10 @@ import numpy as np
 
 from cfund._checks import Array, as_array
 from cfund._core.trees import leaves, leaves_like
-from cfund.nn._differentiate import value_and_grad
+from cfund.nn._differentiate import differentiate
 from cfund.nn._losses import WeightedMean
-from cfund.nn._train.engine import Seeds, Tagged, Tree
+from cfund.nn._module import Module
+from cfund.nn._train.engine import Grads, Seeds, Tagged, Tree
 from cfund.nn._train.metrics import Metric, is_built_in, is_mean
 from cfund.nn._train.outputs import count_of
 from cfund.nn._train.pairs import Pair, join_batches, padded_again, stack_rows, stack_windows
@@ -60,14 +61,18 @@ def _requires_lengths(function: Callable[..., Any]) -> bool:
 class Objective(Scoring):
     """The loss. One that returns a number is differentiated, and any other gives its gradient."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], model: Module) -> None:
         if not callable(function):
             raise TypeError(f"loss must be a function such as nn.cross_entropy, got {function!r}")
         super().__init__(function)
+        self.model = model
         self._returns_number = False  # Learned from its first call, which is on plain arrays.
 
-    def __call__(self, pair: Pair, needs_gradient: bool) -> tuple[Any, Seeds]:
-        """Return the value and, if it is needed, the gradient of each output."""
+    def __call__(self, pair: Pair, needs_gradient: bool) -> tuple[Any, Seeds, Grads]:
+        """Return the value and, if needed, the gradients of the outputs and of what else it reads.
+
+        The latter are parameters of the model, as in a penalty on its weights.
+        """
         if self.is_built_in and not (self.takes_padding or isinstance(pair.target, np.ndarray)):
             raise TypeError(
                 "a built-in loss takes one array as y; for several targets, write a "
@@ -82,13 +87,27 @@ class Objective(Scoring):
             if not isinstance(value, float) and as_array(value, "the loss").ndim:
                 raise TypeError("loss must return one number, or a pair of it and its gradient")
         if not needs_gradient:
-            return value, ()
+            return value, (), {}
+        grads: Grads = {}
         if self._returns_number:
-            value, gradient = value_and_grad(function)(output, target)
+            parameters = self.model.parameters()
+            _check_held(self.function, parameters)
+            value, gradient, grads = differentiate(function, output, (target,), {}, parameters)
         seeds = _seeds(output, gradient)
         if self.takes_padding:
-            return value, seeds
-        return value, list(map(padded_again, seeds, leaves(pair.output)))
+            return value, seeds, grads
+        return value, list(map(padded_again, seeds, leaves(pair.output))), grads
+
+
+def _check_held(loss: object, parameters: Mapping[str, Array]) -> None:
+    """Refuse a loss that is a module, if it has a parameter that is not among the model's."""
+    if isinstance(loss, Module):
+        held = set(map(id, parameters.values()))
+        if lost := [name for name, array in loss.parameters().items() if id(array) not in held]:
+            raise ValueError(
+                f"the loss has a parameter, {lost[0]}, that would not be trained; keep the loss "
+                "in an attribute of the model, or freeze it"
+            )
 
 
 def _seeds(output: Tree, gradient: Tree) -> Seeds:
@@ -118,11 +137,11 @@ class Tally:
         self._windows: list[Pair] = []  # Of the present batch.
         self._batches: list[Pair] = []
 
-    def add(self, pair: Pair, needs_gradient: bool = False) -> tuple[float, Seeds]:
-        """Score one batch or window, and return its loss and the gradient of that."""
+    def add(self, pair: Pair, needs_gradient: bool = False) -> tuple[float, Seeds, Grads]:
+        """Score one batch or window, and return its loss and the gradients of that."""
         if len(self._means) < len(self.metrics):
             self._windows.append(copy.deepcopy(pair))  # A view would keep a larger array alive.
-        value, seeds = self.loss(pair, needs_gradient)
+        value, seeds, grads = self.loss(pair, needs_gradient)
         self._count("loss", float(value), self.loss.weight(pair, value))
         for name, metric in self._means.items():
             part = pair.first() if metric.is_built_in else pair
@@ -130,7 +149,7 @@ class Tally:
             score = _one_number(function(output, target), name)
             if not math.isnan(score):  # It is undefined, as for labels that are all ignored.
                 self._count(name, float(score), metric.weight(part, score))
-        return float(value), seeds
+        return float(value), seeds, grads
 
     def _count(self, name: str, score: float, weight: float) -> None:
         self._sums[name] += score * weight

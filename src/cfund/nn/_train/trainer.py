@@ -41,7 +41,7 @@ class Scorer:
         truncate: int | None,
         ranks: Ranks,
     ) -> None:
-        self.model, self.loss, self.ranks = model, Objective(loss), ranks
+        self.model, self.loss, self.ranks = model, Objective(loss, model), ranks
         self.metrics = {name: Scoring(metric) for name, metric in by_name(metrics, loss).items()}
         self._runner = Runner(model, first_only=self.loss.is_built_in)
         self._windows = None
@@ -129,11 +129,13 @@ class Trainer:
         pair = self.ranks.gather(share and share.pair)
         if not size_of(pair):
             return
-        value, seeds = tally.add(pair, needs_gradient=True)
+        value, seeds, direct = tally.add(pair, needs_gradient=True)
         grads = None
         if share and math.isfinite(value):
             grads = share.backward(self.ranks.own_rows(seeds, share.pair))
         value, grads = self.ranks.total(value, grads)
+        if direct and math.isfinite(value):  # After the sum, since each rank has the whole loss.
+            grads = grads | {name: grads[name] + part for name, part in direct.items()}
         try:
             if not math.isfinite(value):
                 raise NonFiniteError(f"the loss is {value}")
