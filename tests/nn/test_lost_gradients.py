@@ -419,6 +419,38 @@ def test_a_loss_with_parameters_of_its_own_must_be_held_or_frozen():
     nn.fit(model, x, x, loss=Weighing().freeze(), progress=False)
 
 
+def test_numbers_and_taken_slices_share_nothing_with_their_source():
+    def forward(self, x):
+        h = self.layer(x)
+        first, row = h[0, 0], h.take(1, 0)
+        total = part = np.mean(h**2)
+        total += first
+        h *= 2
+        row += part
+        return h * first + row * total
+
+    model = Custom(forward, layer=linear())
+    np.testing.assert_allclose(model.vjp(X)[0], model(X))
+    assert nn.gradcheck(model, X)
+
+
+def test_a_parameter_cannot_be_replaced_once_forward_has_read_it():
+    def forward(self, x):
+        self.gain = np.clip(F.detach(self.gain), 0, 1)
+        return x * self.gain
+
+    with pytest.raises(TypeError, match="gain is a parameter, and replacing it"):
+        gradients(Custom(forward, gain=np.full(3, 2.0)))
+
+
+def test_a_default_in_the_class_cannot_hide_a_parameter():
+    class Shift(nn.Module):
+        bias = None
+
+    with pytest.raises(TypeError, match="attribute bias, which would hide"):
+        Shift().bias = np.zeros(3)
+
+
 def test_a_penalty_on_a_gradient_is_refused():
     def penalised(critic):
         _, slope = nn.value_and_grad(lambda x: critic(x).sum())(np.ones(3))

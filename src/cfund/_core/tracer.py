@@ -155,7 +155,12 @@ def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
 def _operators(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
     """Return the plain, the reflected and the in-place form."""
     plain = _operator(ufunc)
-    return plain, _operator(ufunc, True), lambda self, other: self.overwrite(plain(self, other))
+
+    def in_place(self: Tracer, other: Any) -> Value:
+        is_number = not self.ndim and self.source is None  # In NumPy, a scalar never changes.
+        return plain(self, other) if is_number else self.overwrite(plain(self, other))
+
+    return plain, _operator(ufunc, True), in_place
 
 
 class Tracer:

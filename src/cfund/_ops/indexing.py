@@ -269,7 +269,8 @@ def getitem(x: Value, key: Any) -> Value:
     """As ``x[key]``."""
     if type(key) is Tracer and key.dtype.kind in "iu":
         return take(x, key, 0)
-    return apply(Index(_as_key(key, x.shape)), x)
+    y = apply(Index(_as_key(key, x.shape)), x)
+    return y if y.ndim else y.copy()  # One element is a number, and no view.
 
 
 @implements(np.ndarray.__setitem__)
@@ -288,7 +289,9 @@ def take(a: Any, indices: Any, axis: int | None = None) -> Value:
     a, axis = (a.reshape(-1), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
     if type(indices) is Tracer:
         return apply(Take(axis), a, indices)
-    return a[along(axis, as_array(indices, "indices", "iu") if np.ndim(indices) else indices)]
+    if np.ndim(indices):
+        return a[along(axis, as_array(indices, "indices", "iu"))]
+    return a[along(axis, indices)].copy()
 
 
 @implements(np.take_along_axis)

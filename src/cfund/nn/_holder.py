@@ -180,6 +180,11 @@ def as_users_see(held: Holdings, name: str) -> Value:
 def _keep(module: Holder, name: str, array: Array) -> None:
     """Keep a sealed, C-ordered array. Two parameters are tied by being one such array."""
     held, old = module._cfund, module._cfund.arrays.get(name)
+    if old is None and any(name in vars(kind) for kind in type(module).__mro__):
+        raise TypeError(
+            f"the class {type(module).__name__} has an attribute {name}, which would hide the "
+            "array of that name; set its default in __init__, or rename one of them"
+        )
     # What is not trained takes a copy, or it would hold back the parameter that it came from.
     may_tie = array.flags.c_contiguous and not (held.is_frozen or name in held.buffers)
     held.store([(name, retain(array) if may_tie else seal(array.copy()))])
@@ -203,6 +208,11 @@ def _replace(module: Holder, name: str, value: Any) -> None:
     )
     if run is not None and name in held.buffers:
         run.updates[held, name] = seal(array.copy())
+    elif run is not None and run.parameters.get(id(held.arrays[name])) in run.read - {None}:
+        raise TypeError(
+            f"{name} is a parameter, and replacing it inside forward would lose its gradient; "
+            "compute with a changed copy, or assign it between steps"
+        )
     else:
         _keep(module, name, array)
 
