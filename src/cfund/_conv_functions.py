@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from cfund._checks import FLOAT32, Array, as_array, compute_dtype
+from cfund._checks import FLOAT32, FLOAT64, Array, as_array, compute_dtype
 from cfund._convolution import Filter, Padding, PerAxis, conv_options
 from cfund._core.tracer import Value, apply, operand
 from cfund._ops.conv import Conv
@@ -237,19 +237,20 @@ def _gradients(dy: ArrayLike, x: ArrayLike, w: ArrayLike, **options: Any) -> Gra
 
 def _operands(x: Value, w: Value, name: str, other: Value) -> tuple[Value, Value, Value]:
     """Return `x`, `w` and a third array, or None, in the dtype that they compute in."""
-    if type(x) is not np.ndarray or type(w) is not np.ndarray:
-        x, w = operand(x, "x"), operand(w, "w")
+    arrays = {"x": x, "w": w} if other is None else {"x": x, "w": w, name: other}
+    dtype = getattr(w, "dtype", None)
+    for array in arrays.values():  # Converting takes longer than a small convolution.
+        is_ready = type(array) is np.ndarray and array.dtype is dtype and array.flags.aligned
+        if not (is_ready and (dtype is FLOAT32 or dtype is FLOAT64)):
+            given = {name: operand(array, name) for name, array in arrays.items()}
+            common = compute_dtype(**given)
+            x, w, other = (*[in_dtype(array, common) for array in given.values()], None)[:3]
+            break
     if not 3 <= w.ndim <= 5:
         raise ValueError(
             f"w must have two channel axes and one to three kernel axes, got shape {w.shape}"
         )
-    if other is None:
-        dtype = FLOAT32 if x.dtype is FLOAT32 is w.dtype else compute_dtype(x=x, w=w)
-    else:
-        other = operand(other, name)
-        dtype = compute_dtype(x=x, w=w, **{name: other})
-        other = in_dtype(other, dtype)
-    return in_dtype(x, dtype), in_dtype(w, dtype), other
+    return x, w, other
 
 
 def _check_bias(bias: Array | None, outputs: int) -> None:
