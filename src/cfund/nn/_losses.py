@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,7 +15,6 @@ from cfund._time.steps import check_lengths
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-Loss: TypeAlias = Callable[[Array, Array], tuple[float, Array]]
 
 _REDUCTIONS = ("mean", "sum", "none")
 _LOG_FLOOR = -100.0  # PyTorch's floor under log p, which keeps a certain mistake finite.
