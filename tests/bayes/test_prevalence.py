@@ -94,3 +94,15 @@ def test_bad_input_is_refused(arguments, message):
         shift_prevalence(*arguments)
     with pytest.raises(ImpossibleEvidenceError):
         shift_prevalence([1.0], 0.5, 0)
+
+
+def test_the_positive_class_is_not_guessed_from_the_order_of_names():
+    rare, frame = {"ill": 0.01, "well": 0.99}, pd.DataFrame({"ill": [0.5], "well": [0.5]})
+    with pytest.raises(ValueError, match="could be for either of 'ill', 'well'"):
+        shift_prevalence([0.5], 0.5, rare)
+    with pytest.raises(ValueError, match="could be the share of either"):
+        shift_prevalence(frame, 0.5, 0.01)
+    assert_allclose(shift_prevalence([0.5], 0.5, rare, labels=["well", "ill"]).probabilities, 0.01)
+    assert_allclose(shift_prevalence(frame, 0.5, rare).prevalence, [0.01, 0.99])
+    assert_allclose(shift_prevalence([0.5], 0.5, {"no": 0.99, "yes": 0.01}).probabilities, 0.01)
+    assert shift_prevalence([[0.5, 0.5]], 0.5, {10: 0.9, 9: 0.1}).labels == (9, 10)

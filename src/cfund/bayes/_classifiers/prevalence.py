@@ -9,12 +9,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
 import numpy as np
 from narwhals.dependencies import is_into_dataframe, is_into_series
 
 from cfund._checks import Array, as_array, real
+from cfund._labels import the_yes
 from cfund._tables import Column, Table, listing
 from cfund.bayes._arguments import as_mapping, distinct, in_order, is_keyed
 from cfund.bayes._belief import SUM_TOLERANCE
@@ -33,7 +35,8 @@ class Shifted:
     probabilities : ndarray
         Of the shape that was given.
     prevalence : float or ndarray
-        The target's, given or estimated. It is one number if `source` was, or else one a class.
+        The target's, given or estimated. It is the positive class's if `source` was one number and
+        the positive class is clear, or else a share for each class.
     labels : tuple
         The classes, in the order of the columns.
     """
@@ -83,7 +86,8 @@ def shift_prevalence(
         P(positive) for each row, or a column for each of two or more classes.
     source : float, sequence or mapping
         The prevalence that the classifier was trained at, after any balancing or class weights:
-        that of the positive (second) class, or of each class.
+        that of the positive (second) class, or of each class. Where names such as "ill" and "well"
+        do not show that the second is the positive one, give each class's.
     target : float, sequence or mapping, optional
         The prevalence to move to. By default, it is estimated from these rows, which must then be
         a fair sample of the new population.
@@ -98,6 +102,18 @@ def shift_prevalence(
     """
     given, names, flat = _read(probabilities)
     names = _labels(labels, names, [source, target], len(given))
+    # One column, or one share, is the second class's. Sorted by name, that is "well", not "ill".
+    clear = len(names) != 2 or not isinstance(names[1], str) or the_yes(names) == names[1]
+    if not clear and flat and labels is None:
+        raise ValueError(
+            f"probabilities has one column, which could be for either of {listing(names)}; pass "
+            "labels=[negative, positive], or the positive class's shares as numbers"
+        )
+    if not (clear or flat) and any(isinstance(p, Real) and p != 0.5 for p in (source, target)):
+        raise ValueError(
+            f"one number could be the share of either of {listing(names)}; give source and target "
+            "as {class: share}"
+        )
     before = _shares(source, names, "source")
     if not (before > 1e-100).all():
         raise ValueError(f"source must be above 0 for every class, got {listing(before.tolist())}")
@@ -115,7 +131,7 @@ def shift_prevalence(
             "prevalence in target is 0"
         )
     joint /= joint.sum(0)
-    single = not is_keyed(source) and np.ndim(source) == 0
+    single = (clear or flat) and not is_keyed(source) and np.ndim(source) == 0
     return Shifted(
         joint[1] if flat else np.ascontiguousarray(joint.T),
         float(after[1]) if single else after,
@@ -154,7 +170,7 @@ def _labels(labels: Any, names: Any, prevalences: Sequence[Any], count: int) -> 
     if labels is None and names is None and keyed:
         # Columns are sorted by class in scikit-learn, but `value_counts` sorts by frequency.
         names = list(keyed[0])
-        if set(names) == set(range(count)):
+        if all(isinstance(name, (Real, np.bool_)) for name in names):
             names.sort()
         elif list(map(str, names)) != sorted(map(str, names)):
             raise ValueError(f"pass labels= to say which column is each of {listing(names)}")
