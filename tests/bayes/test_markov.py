@@ -160,3 +160,25 @@ def test_an_impossible_step_is_named():
 def test_bad_input_is_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_vague_guess_does_not_widen_the_fitted_distributions():
+    start, moves = [0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]]
+    run = HiddenMarkov(start, moves, [stats.norm(0, 1), stats.norm(100, 1)]).sample(600, rng=0)
+    guess = HiddenMarkov(start, moves, [stats.norm(30, 30), stats.norm(70, 30)])
+    for state, fitted in guess.fit(run["observation"]).emission.items():
+        own = run["observation"][run["state"] == state]
+        assert_allclose([fitted.mean(), fitted.std()], [own.mean(), own.std()], atol=0.02)
+
+
+def test_a_column_as_nested_lists_is_not_fitted_as_many_sequences():
+    chain = HiddenMarkov([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], [[0.8, 0.2], [0.3, 0.7]])
+    with pytest.raises(ValueError, match="each of the 3 sequences has one step"):
+        chain.fit([[0], [1], [1]])
+
+
+def test_step_takes_a_row_of_the_likelihoods_that_filter_takes():
+    rows, belief = np.array([[0.9, 0.2], [0.1, 0.6]]), None
+    for row in rows:
+        belief = WEATHER.step(belief, likelihood=row)
+    assert_allclose(list(belief.values()), WEATHER.filter(likelihood=rows)[-1])

@@ -7,8 +7,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import narwhals.stable.v2 as nw
 import numpy as np
-from narwhals.dependencies import is_pandas_dataframe, is_pandas_series
+from narwhals.dependencies import is_into_dataframe, is_pandas_dataframe, is_pandas_series
 
 from cfund._checks import Array, as_array
 from cfund._labels import find
@@ -68,9 +69,12 @@ def labelled_array(
 
     A column that a keyed row lacks is 0. Without `rows` there is one row, and no axis for it.
     """
-    if rows is not None and is_pandas_dataframe(given) and _names(given.columns, columns):
-        by_label = given.index.is_unique and _names(given.index, rows)
-        given = given.to_dict("index" if by_label else "records")
+    if rows is not None and is_pandas_dataframe(given):
+        if _names(given.columns, columns):
+            by_label = given.index.is_unique and _names(given.index, rows)
+            given = given.to_dict("index" if by_label else "records")
+    elif is_into_dataframe(given) and _names((frame := nw.from_native(given)).columns, columns):
+        given = frame.rows(named=True)
     if rows is None:
         if isinstance(given, Mapping) or (is_pandas_series(given) and _names(given.index, columns)):
             given = in_order(as_mapping(given, name, "labels to numbers"), columns, name, 0.0)

@@ -15,7 +15,7 @@ from cfund._checks import Array, Seed, as_array, generator, integer, one_of, rea
 from cfund._tables import Column, Table, listing
 from cfund.bayes import _plots
 from cfund.bayes._arguments import in_order, is_keyed
-from cfund.bayes._belief import Belief, Likelihood, belief_from_logs, belief_from_weights
+from cfund.bayes._belief import Belief, belief_from_logs, belief_from_weights
 from cfund.bayes._export import columns, label_array
 from cfund.bayes._logspace import log
 from cfund.bayes._markov.emissions import (
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _PARTS = ("initial", "transition", "emission")
+_ROWS = (list, tuple, np.ndarray)
 _TOLERANCE = 1e-8  # A fit ends when the log likelihood moves less than this for each step.
 _MOST_ITERATIONS = 1000
 
@@ -129,14 +130,14 @@ class HiddenMarkov:
         belief: Belief | None,
         observation: Any = None,
         *,
-        likelihood: Likelihood | None = None,
-        log_likelihood: Likelihood | None = None,
+        likelihood: Any = None,
+        log_likelihood: Any = None,
     ) -> Belief:
         """Return the belief one step after `belief`, given that step's observation, if any.
 
         This is `filter`, a step at a time. Pass None as `belief` for the first step. The result's
         `log_evidence` is the log likelihood of the sequence so far. `likelihood` and
-        `log_likelihood` are as in `Belief.update`.
+        `log_likelihood` are a number for each state, in order or as in `Belief.update`.
         """
         if belief is None:  # Whatever evidence led to `initial` is no part of this sequence.
             prior = belief_from_logs(self._states, self._log_weights(self._initial))
@@ -149,6 +150,10 @@ class HiddenMarkov:
             log_likelihood = dict(zip(self._states, logs, strict=True))
         elif observation is not None:
             raise TypeError("pass one of observation, likelihood and log_likelihood")
+        elif isinstance(likelihood, _ROWS) or isinstance(log_likelihood, _ROWS):
+            name, row = _the_one(likelihood=likelihood, log_likelihood=log_likelihood)
+            logs = self._given_logs([row], name)[:, 0].tolist()
+            likelihood, log_likelihood = None, dict(zip(self._states, logs, strict=True))
         return prior.update(likelihood, log_likelihood=log_likelihood)
 
     def predict(self, belief: Belief, steps: int = 1) -> Belief:
@@ -220,6 +225,11 @@ class HiddenMarkov:
             parts = [self._given_logs(part, name).T for part in _split(given, 2)]
             logs = np.concatenate(parts).T
         starts = np.concatenate([np.arange(len(part)) == 0 for part in parts])
+        if len(parts) > 1 and starts.all() and "transition" not in kept:
+            raise ValueError(
+                f"each of the {len(parts):,} sequences has one step, so they show no transition; "
+                'pass one sequence as a flat list, or fixed="transition"'
+            )
 
         chain, previous = copy.copy(self), -np.inf
         for _ in range(most):

@@ -10,11 +10,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-from narwhals.dependencies import is_pandas_dataframe
+from narwhals.dependencies import is_into_dataframe
 
 from cfund._checks import Array, as_array
 from cfund._labels import recode
-from cfund._tables import Column, listing
+from cfund._tables import Column, Table, listing
 from cfund.bayes._arguments import in_order, is_keyed, labelled_array
 from cfund.bayes._belief import SUM_TOLERANCE, Belief, belief_from_weights
 from cfund.bayes._export import label_array
@@ -94,7 +94,7 @@ Emission: TypeAlias = Symbols | Distributions
 
 def read_emission(given: Any, states: Sequence[Any]) -> Emission:
     """Return what an ``emission=`` argument stands for."""
-    rows = in_order(given, states, "emission") if isinstance(given, Mapping) else given
+    rows: Any = in_order(given, states, "emission") if isinstance(given, Mapping) else given
     listed = isinstance(rows, (list, tuple)) and len(rows) == len(states)
     if listed and all(hasattr(row, "dist") and hasattr(row, "args") for row in rows):
         if len({hasattr(row.dist, "pmf") for row in rows}) > 1:
@@ -103,8 +103,8 @@ def read_emission(given: Any, states: Sequence[Any]) -> Emission:
     if listed and all(map(is_keyed, rows)):
         symbols = list(dict.fromkeys(symbol for row in rows for symbol in dict(row)))
         rows = [[dict(row).get(symbol, 0.0) for symbol in symbols] for row in rows]
-    elif is_pandas_dataframe(rows):
-        symbols = rows.columns.tolist()
+    elif is_into_dataframe(rows):
+        symbols = list(Table(rows, "emission").names)
     else:
         if (rows := as_array(rows, "emission")).ndim != 2:
             raise ValueError(f"emission must have shape (states, symbols), got {rows.shape}")
@@ -138,19 +138,22 @@ def _log_density(distribution: Any) -> Any:
 
 
 def _refit(start: Any, values: Array, weights: Array, prior_rows: float) -> Any:
-    """Return the distribution of weighted `values`, pulled `prior_rows` towards `start`."""
+    """Return the distribution of weighted `values`, pulled a little towards `start`."""
     family = start.dist
     if family.name not in ("norm", "poisson") or (family.name == "poisson" and start.support()[0]):
         raise ValueError(
             f"fit can estimate scipy.stats.norm and poisson (from 0), not this {family.name}; pass "
             'fixed="emission" to fit the rest'
         )
-    if not (total := weights.sum() + prior_rows):
+    if not (steps := weights.sum()):
         return start
-    mean = float((weights @ values + prior_rows * start.mean()) / total)
+    # The guess fades as steps come in: even one step at its distance and width could swamp them.
+    worth = prior_rows * prior_rows / (prior_rows + steps)
+    total = steps + worth
+    mean = float((weights @ values + worth * start.mean()) / total)
     if family.name == "poisson":
         return family(mean)
-    squares = weights @ (values - mean) ** 2 + prior_rows * start.var()
+    squares = weights @ (values - mean) ** 2 + worth * start.var()
     if not squares > 0:
         raise ValueError("a state has narrowed to a single value; pass prior_rows above 0")
     return family(mean, float(np.sqrt(squares / total)))
