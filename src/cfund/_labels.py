@@ -10,7 +10,9 @@
 4. pandas reads ``None`` and ``NA`` in a file as missing. Where such a word is a known label and a
    pandas column has gaps in its place, the column is refused.
 
-The categories that a column's type declares count as known: that is how a user insists on a label.
+The categories that a column's type declares keep their capitals and words such as ``"NA"``: that is
+how a user insists on a label. But ``astype("category")`` declares every slip too, so padding,
+blanks, yes and no are still tidied there, and ``"Ill"`` never counts against a positive ``"ill"``.
 
 `position` finds one label, `recode` a column among known labels, and `own_labels` a column among
 its own. `indicator` makes a column 1 and 0, and `refuse_measurements` guards any of them.
@@ -120,16 +122,18 @@ def own_labels(column: Column, *, gap_words: bool = True) -> Categories:
     no. Otherwise it stays a label, for it may be North America; `is_gap` finds it there.
     """
     codes, found = categories = column.categories()
-    if column.declared or not any(isinstance(label, str) for label in found):
+    if not any(isinstance(label, str) for label in found):
         return categories
+    declared = bool(column.declared)
     others = {spelling(label) for label in found if not is_gap(label)}
     plain = _yes_among(others) is not None or not any(isinstance(x, str) for x in others)
     groups: dict[Any, list[int]] = {}
     for index, label in enumerate(found):
-        if _unpadded(label) != "" and not (gap_words and plain and is_gap(label)):
+        if _unpadded(label) != "" and not (gap_words and plain and not declared and is_gap(label)):
             # "01" and "1", or "1.1" and "1.10", may be two codes; but among 0 and 1 they are not.
             exact = isinstance(label, str) and _NUMBER.fullmatch(label.strip()) and others - {0, 1}
-            groups.setdefault(label.strip() if exact else spelling(label), []).append(index)
+            form = _unpadded if exact or (declared and not plain) else spelling
+            groups.setdefault(form(label), []).append(index)
     if len(groups) == len(found):
         return categories
     indices = [MISSING] * len(found)
@@ -148,6 +152,12 @@ def own_labels(column: Column, *, gap_words: bool = True) -> Categories:
     return Categories(_renumbered(codes, indices, len(labels)), tuple(labels))
 
 
+def declared_labels(column: Column) -> tuple[Any, ...]:
+    """Return the categories of a column's type, less those that `own_labels` tidies away."""
+    slips = set(column.categories().labels) - set(own_labels(column).labels)
+    return tuple(label for label in column.declared if label not in slips)
+
+
 def the_yes(labels: Sequence[Any]) -> Any:
     """Return the label that means yes, if `labels` are one yes and one no; otherwise None."""
     words = [spelling(label) for label in labels]
@@ -162,8 +172,21 @@ def indicator(column: Column, positive: Any) -> Array:
         raise ValueError(
             f"positive must be a value of {column.name} ({listing(labels)}), got {positive!r}"
         )
-    refuse_gap_words(column, [*labels[:index], *labels[index + 1 :]])
+    refuse_doubtful_negatives(column, labels, positive)
     return np.append(np.arange(len(labels)) == index, np.nan).take(codes)
+
+
+def refuse_doubtful_negatives(column: Column, labels: Sequence[Any], positive: Any) -> None:
+    """Refuse a label that would count as a no, but may be a gap or `positive` in other capitals."""
+    index = find(positive, labels)
+    negatives = [label for at, label in enumerate(labels) if at != index]
+    refuse_gap_words(column, negatives)
+    folded = _unpadded(str(positive)).casefold()
+    if twins := [x for x in negatives if isinstance(x, str) and _unpadded(x).casefold() == folded]:
+        raise ValueError(
+            f"{column.name} has {listing(twins)}, which would count against positive={positive!r}; "
+            f"spell them alike or, if they are different things, pass column == {positive!r}"
+        )
 
 
 def refuse_gap_words(column: Column, labels: Sequence[Any]) -> None:

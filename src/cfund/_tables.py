@@ -53,6 +53,8 @@ class Column:
         if isinstance(values, Mapping):
             raise TypeError(f'{name} must be a list, got a mapping; pandas has to_dict("list")')
         if not isinstance(values, (np.ndarray, *_SEQUENCES)):
+            if (pandas := nw.dependencies.get_pandas()) and isinstance(values, pandas.Categorical):
+                values = pandas.Series(values)  # As an array, it would lose its categories.
             values = nw.from_native(values, series_only=True, pass_through=True)
         self.is_pandas = isinstance(values, nw.Series) and values.implementation.is_pandas_like()
         if isinstance(values, nw.Series):

@@ -121,3 +121,45 @@ def test_results_export_as_columns(asia, frame):
     assert row(bayes.shift_prevalence([0.5], 0.5, 0.25), 0) == {"probability": 0.25}
     chain = HiddenMarkov({"a": 1}, [[1]], {"a": {"x": 1}})
     assert row(chain, 2) == {"part": "emission", "state": "a", "outcome": "x", "value": 1}
+
+
+def test_a_column_made_categorical_does_not_turn_slips_into_negatives():
+    def precision(cells):
+        true = pd.Series(cells, dtype="category")
+        flagged = ["ill", "ill", "well"]
+        return bayes.ConfusionMatrix.from_labels(true, flagged, positive="ill").precision
+
+    assert precision(["ill", "ill ", "well"]) == 1
+    with pytest.raises(ValueError, match="missing in 1 of 3"):
+        precision(["ill", "", "well"])
+    with pytest.raises(ValueError, match="'Ill', which would count against"):
+        precision(["ill", "Ill", "well"])
+    rows = pd.DataFrame({"a": ["Yes", "yes", "no ", "no", ""]}, dtype="category")
+    net = Network.fit(rows, {"a": []}, missing="drop", pseudocount=0)
+    assert dict(net.query("a")) == {"Yes": 0.5, "no": 0.5}
+
+
+def test_a_bare_categorical_declares_its_states():
+    rows = {"gene": pd.Categorical(["aa", "Aa"], ["AA", "Aa", "aa"])}
+    assert Network.fit(rows, {"gene": []}).states("gene") == ("AA", "Aa", "aa")
+
+
+def test_a_network_given_as_the_structure_gives_its_states():
+    net = Network([Variable("pain", ["severe", "mild", "None"], [0.1, 0.3, 0.6])])
+    assert Network.fit({"pain": ["mild"]}, net).states("pain") == net.states("pain")
+    assert Network.fit({"pain": ["a"]}, net, states={"pain": ["a"]}).states("pain") == ("a",)
+    with pytest.raises(ValueError, match="keep_default_na"):
+        Network.fit(pd.read_csv(io.StringIO("pain\nNone\nmild\n")), net, missing="em")
+
+
+def test_a_polars_frame_of_probabilities_is_read_by_its_labels():
+    moves = pl.DataFrame({"b": [0.1, 0.8], "a": [0.9, 0.2]})
+    chain = HiddenMarkov({"a": 1, "b": 0}, moves, pl.DataFrame({"1": [0.9, 0.2], "0": [0.1, 0.8]}))
+    assert_allclose(chain.transition, [[0.9, 0.1], [0.2, 0.8]])
+    assert chain.emission["a"][1] == pytest.approx(0.9)
+
+
+def test_a_joint_belief_of_mixed_labels_makes_a_polars_frame():
+    rows = pd.DataFrame({"age": pd.cut([1, 7], [0, 5, 9]), "ill": [True, False]})
+    frame = pl.DataFrame(bayes.joint(rows, ["age", "ill"]).to_dict())
+    assert ["(0, 5]", "True"] in frame["hypothesis"].to_list()

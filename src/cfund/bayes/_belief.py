@@ -16,7 +16,7 @@ from cfund._tables import listing
 from cfund.bayes import _plots
 from cfund.bayes._arguments import as_mapping, in_order
 from cfund.bayes._errors import ImpossibleEvidenceError
-from cfund.bayes._export import columns
+from cfund.bayes._export import columns, label_column
 from cfund.bayes._logspace import exp, log
 
 if TYPE_CHECKING:
@@ -155,7 +155,7 @@ class Belief(Mapping[Any, float]):
 
     def to_dict(self) -> dict[str, list[Any]]:
         """Return the columns ``hypothesis`` and ``probability``, for a frame."""
-        return {"hypothesis": list(self), "probability": list(self.values())}
+        return {"hypothesis": label_column(list(self)), "probability": list(self.values())}
 
     def plot(self, ax: Axes | None = None) -> Axes:
         """Draw the probabilities as bars, beside the prior's."""

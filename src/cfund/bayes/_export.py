@@ -19,6 +19,18 @@ def columns(rows: Iterable[Mapping[str, Any]]) -> dict[str, list[Any]]:
     return table
 
 
+def label_column(labels: list[Any]) -> list[Any]:
+    """Return `labels` as any frame can hold them: as text, unless their parts are of one type."""
+    joint = all(isinstance(label, tuple) for label in labels)
+    parts = [part for label in labels for part in label] if joint else labels
+    kinds = set(map(type, parts))
+    if len(kinds) == 1 and (not joint or kinds <= {str, int, float, bool}):
+        return labels
+    if joint:
+        return [tuple(map(str, label)) for label in labels]
+    return list(map(float if kinds == {int, float} else str, labels))
+
+
 def label_array(labels: tuple[Any, ...]) -> Array:
     """Return `labels` in NumPy's own type if they share one that keeps their values."""
     if set(map(type, labels)) in ({str}, {int}, {float}, {bool}):

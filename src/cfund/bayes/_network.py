@@ -124,7 +124,7 @@ class Network:
         table : frame or dict of columns
             A column for each variable. Measurements must be cut into bins first.
         parents : mapping, iterable of (parent, child), causal.Graph, Network or networkx.DiGraph
-            The structure.
+            The structure. A Network also gives its states.
         states : mapping, optional
             The states of some variables, in order. The others take the categories of their
             column's type, or else the labels in it.
@@ -140,7 +140,8 @@ class Network:
             Where EM starts for a table that no row has all the cells of.
         """
         structure = parent_lists(parents, "parents")
-        cases = read_cases(Table(table), structure, states, weights, missing)
+        known = [(v, parents.states(v)) for v in structure] if isinstance(parents, Network) else []
+        cases = read_cases(Table(table), structure, states, weights, missing, known)
         index = {name: v for v, name in enumerate(structure)}
         families = [
             tuple(index[member] for member in (*check_parents(given, name), name))

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from cfund._checks import Array
-from cfund._labels import find, own_labels, refuse_gap_words
+from cfund._labels import find, own_labels, refuse_doubtful_negatives
 from cfund._tables import Categories, Column, is_missing, listing
 from cfund.bayes._counting import require_complete
 
@@ -42,8 +42,7 @@ def class_labels(column: Column, positive: Any) -> Categories:
     codes, labels = own_labels(column)
     require_complete(column, codes)
     if positive is not None:
-        index = find(positive, labels)
-        refuse_gap_words(column, [label for at, label in enumerate(labels) if at != index])
+        refuse_doubtful_negatives(column, labels, positive)
     return Categories(codes, labels)
 
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cfund._checks import Array, one_of
-from cfund._labels import recode, refuse_measurements
+from cfund._labels import declared_labels, recode, refuse_measurements
 from cfund._tables import Column, Table, listing
 from cfund.bayes._arguments import as_mapping
 from cfund.bayes._counting import labels_found, require_complete, tally
@@ -67,13 +67,20 @@ class Cases(NamedTuple):
         return tally(codes, shape, self.weights, f"the table of {self.names[family[-1]]!r}")
 
 
-def read_cases(rows: Table, names: Iterable[str], states: Any, weights: Any, missing: str) -> Cases:
-    """Return the columns `names`. Those not in `states` take their type's labels, or their own."""
+def read_cases(
+    rows: Table,
+    names: Iterable[str],
+    states: Any,
+    weights: Any,
+    missing: str,
+    known: Iterable[tuple[str, Any]] = (),
+) -> Cases:
+    """Return the columns `names`, with states from `states`, `known`, their type or cells."""
     one_of(missing, "missing", ("raise", "drop", "em"))
     names = list(names)
-    given: Mapping[str, Any] = (
-        {} if states is None else as_mapping(states, "states", "variables to lists")
-    )
+    given = dict(known)
+    if states is not None:
+        given.update(as_mapping(states, "states", "variables to lists"))
     if not names:
         raise ValueError("a network needs at least one variable")
     if unknown := [name for name in given if name not in names]:
@@ -82,7 +89,7 @@ def read_cases(rows: Table, names: Iterable[str], states: Any, weights: Any, mis
     for name in names:
         column = rows[name]
         if name in given or column.declared:
-            labels = check_states(given.get(name, column.declared), name)
+            labels = check_states(given[name] if name in given else declared_labels(column), name)
             codes = recode(column, labels, f"variable {name!r}")
         else:
             codes, labels = labels_found(column, with_gaps=missing != "raise")
