@@ -210,3 +210,28 @@ def test_a_stepwise_layer_alone_does_not_guess_between_time_and_channels(layer):
     with pytest.raises(ValueError, match="cannot tell whether time"):
         layer(np.ones((2, 8, 5)), lengths=[5, 3])
     assert layer(np.ones((2, 1, 5)), lengths=[5, 3])[1].tolist() == [[1, 1, 1, 0, 0]]
+
+
+@pytest.mark.parametrize(
+    "stretch",
+    [
+        lambda code, steps: np.repeat(code[:, None], steps, 1),
+        lambda code, steps: np.stack([code * t for t in range(steps)], 1),
+        lambda code, steps: np.zeros((len(code), steps, 3)) + code[:, None],
+    ],
+)
+def test_a_sequence_made_from_the_padded_size_is_refused_until_it_is_given_time(stretch):
+    def autoencoder(self, x):
+        _, steps, _ = x.shape
+        inputs = stretch(self.encode(x)[0], steps)
+        return self.decode(inputs + np.zeros_like(x[..., :1]) if self.is_timed else inputs)[0]
+
+    model = Custom(autoencoder, encode=gru(output="last"), decode=gru(), is_timed=False)
+    x = padded(LENGTHS).swapaxes(1, 2)
+    for call in (model, model.vjp):
+        with pytest.raises(ValueError, match="spans the padded size"):
+            call(x, lengths=LENGTHS)
+    model.is_timed = True
+    y = model(x, lengths=LENGTHS)
+    assert_same(y[:1, :9], model(x[:1, :9]))
+    assert not y[0, 9:].any()

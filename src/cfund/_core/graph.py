@@ -52,7 +52,7 @@ class Recorder(Interpreter):
         self._input_count += 1
         return Tracer(self, array, self._place(None))
 
-    def stake(self, tracer: Tracer, needs_gradient: bool) -> str:
+    def would_lose(self, tracer: Tracer, needs_gradient: bool) -> str:
         return "its place in the graph"
 
     def _place(self, x: Value) -> int:

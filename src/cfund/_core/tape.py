@@ -67,7 +67,7 @@ class Tape(Interpreter):
         self.constants: set[int] = set()  # The identity of each array that came with no tracer.
         self.new_node = itertools.count().__next__  # Safe in threads, as is appending an entry.
 
-    def stake(self, tracer: Tracer, needs_gradient: bool) -> str | None:
+    def would_lose(self, tracer: Tracer, needs_gradient: bool) -> str | None:
         return "its gradient" if needs_gradient and tracer.tag is not None else None
 
     def apply(self, op: Op, operands: Sequence[Any]) -> Value:
@@ -149,7 +149,7 @@ def foreign(x: Tracer) -> Any:
     inner: Value = x
     while type(inner) is Tracer:
         interpreter = inner.interpreter
-        if interpreter.active and interpreter.stake(inner, True):
+        if interpreter.active and interpreter.would_lose(inner, True):
             raise Unsupported("one call that takes gradients cannot use the arrays of another")
         if isinstance(interpreter, Tape) and inner.tag is not None:
             raise ValueError(

@@ -75,7 +75,7 @@ def concrete(x: Value, use: str, needs_gradient: bool = True) -> Any:
     """Return the array inside any tracers, or refuse a `use` that would lose what they follow."""
     while type(x) is Tracer:
         interpreter = x.interpreter
-        lost = interpreter.stake(x, needs_gradient) if interpreter.active else None
+        lost = interpreter.would_lose(x, needs_gradient) if interpreter.active else None
         if lost:
             raise Unsupported(
                 f"{use} is not supported on an array inside this model, since {lost} would be "
@@ -106,7 +106,7 @@ class Interpreter:
         """Run an operation, of whose operands some are this interpreter's tracers."""
         raise NotImplementedError
 
-    def stake(self, tracer: Tracer, needs_gradient: bool) -> str | None:
+    def would_lose(self, tracer: Tracer, needs_gradient: bool) -> str | None:
         """Name what would be lost if `tracer` were taken for the value inside it."""
         raise NotImplementedError
 
@@ -301,7 +301,7 @@ class Tracer:
         y = rule(*inputs) if rule else RULES[np.ufunc](ufunc, *inputs)
         if out is None:
             return y
-        if type(out) is Tracer or type(y) is not Tracer or not y.interpreter.stake(y, True):
+        if type(out) is Tracer or type(y) is not Tracer or not y.interpreter.would_lose(y, True):
             out[...] = y
             return out
         result: Any = np.broadcast_to(y, out.shape).astype(out.dtype, casting="same_kind")

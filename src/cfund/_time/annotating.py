@@ -31,7 +31,7 @@ class Annotating(Interpreter):
             return y, None
         return y.value, Timing(y.tag.axis, y.tag.batch, y.tag.lengths)
 
-    def stake(self, tracer: Tracer, needs_gradient: bool) -> None:
+    def would_lose(self, tracer: Tracer, needs_gradient: bool) -> None:
         return None
 
     def apply(self, op: Op, operands: Sequence[Any]) -> Value:

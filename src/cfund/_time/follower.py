@@ -25,7 +25,7 @@ from cfund._core.axes import (
 )
 from cfund._core.op import Op
 from cfund._core.tracer import Interpreter, Tracer, Value, apply
-from cfund._time.sizes import sized
+from cfund._time.sizes import WatchedShape, sized
 from cfund._time.steps import Mask, Steps, TimeAxisError, Timing
 
 
@@ -84,11 +84,14 @@ class Follower(Interpreter):
     def __init__(self, context: Any, axis: int, batch: int | None) -> None:
         super().__init__(context)
         self.axis, self.batch = axis, batch
-        self.evidence = 0  # How many layers for sequences have worked along this time axis.
-        self.rivals: list[Follower] = [self]  # All that follow the input, each from another axis.
+        self.sizes_read: set[int] = set()  # Those of time axes, from the shapes of tracers.
+        self.confirmations = 0  # How many layers for sequences have worked along this time axis.
+        self.candidates: list[Follower] = [
+            self
+        ]  # All that follow the input, each from another axis.
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self.rivals = []  # Or a cycle would keep the call's arrays until the collector runs.
+        self.candidates = []  # Or a cycle would keep the call's arrays until the collector runs.
         super().__exit__(kind, error, traceback)
 
     def apply(self, op: Op, operands: Sequence[Any]) -> Value:
@@ -105,7 +108,7 @@ class Follower(Interpreter):
             return self.kept(call, role)
         if type(role) is Mixed:
             raise self.mixing(role, "time", steps.axis, call.values[first].ndim)
-        self.evidence += op.for_sequences
+        self.confirmations += op.for_sequences
         if type(role) is Reduced:
             return self.reduced(call, role)
         if role is JOINED:
@@ -149,7 +152,7 @@ class Follower(Interpreter):
         """Return a tracer, unless nothing is left to follow."""
         return value if steps.axis is None and steps.latest < 0 else Tracer(self, value, steps)
 
-    def stake(self, tracer: Tracer, needs_gradient: bool) -> str | None:
+    def would_lose(self, tracer: Tracer, needs_gradient: bool) -> str | None:
         return "its place in time"
 
     def shape(self, tracer: Tracer) -> Shape:
@@ -157,7 +160,7 @@ class Follower(Interpreter):
         if steps.axis is None or not self.varies(steps, shape):
             return shape  # type: ignore[no-any-return]
         size = sized(shape[steps.axis], {self: steps.extents(shape)})
-        return (*shape[: steps.axis], size, *shape[steps.axis + 1 :])
+        return WatchedShape((*shape[: steps.axis], size, *shape[steps.axis + 1 :]))
 
     def masked(self, value: Value, steps: Steps, fill: float = 0) -> Value:
         """Return `value` with `fill` on its padding."""
@@ -177,7 +180,9 @@ class Follower(Interpreter):
         self.check_output(steps)
         if steps.axis is None:
             return y.value, None
-        return self.masked(y.value, steps), Timing(steps.axis, steps.batch, steps.within(y.shape))
+        return self.masked(y.value, steps), Timing(
+            steps.axis, steps.batch, steps.within(y.value.shape)
+        )
 
     # ---- Errors ----
 
@@ -185,12 +190,12 @@ class Follower(Interpreter):
         """Return the error for what cannot be done with due regard to time."""
         return ValueError(f"cannot {action} {self.setting}{advice}")
 
-    def protest(self, action: str, advice: str) -> None:
+    def rule_out(self, action: str, advice: str) -> None:
         """Refuse `action`; or if time may yet be on another axis, conclude that it is."""
-        if self.active and self in self.rivals:
-            if len(self.rivals) == 1:
+        if self.active and self in self.candidates:
+            if len(self.candidates) == 1:
                 raise self.refusal(action, advice)
-            self.rivals.remove(self)
+            self.candidates.remove(self)
 
     def mixing(self, role: Role, held: str, axis: int | None, ndim: int) -> ValueError:
         """Return the error for an operation that mixes the axis that holds time or the batch."""

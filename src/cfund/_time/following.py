@@ -42,9 +42,11 @@ def follow(
     with contextlib.ExitStack() as stack:
         followers = [
             stack.enter_context(
-                Padding(context, *axes) if carry is None else Streaming(context, *axes, carry)
+                Padding(context, *axes, x.shape[axes[1]])
+                if carry is None
+                else Streaming(context, *axes, carry)
             )
-            for axes in _candidates(x.shape, lengths, axis)
+            for axes in _fitting_axes(x.shape, lengths, axis)
         ]
         inputs = {follower: _input(follower, x, lengths, carry) for follower in followers}
         if len(followers) == 1:
@@ -64,7 +66,7 @@ def follow(
     return nested_as(output, [y for y, _ in finished]), [timing for _, timing in finished]
 
 
-def _candidates(shape: Shape, lengths: Array | None, axis: int | None) -> list[tuple[int, Any]]:
+def _fitting_axes(shape: Shape, lengths: Array | None, axis: int | None) -> list[tuple[int, Any]]:
     """Return the axes that may hold time and the batch, the likeliest first."""
     ndim = len(shape)
     if ndim < (1 if lengths is None else 2):
@@ -100,14 +102,14 @@ def _input(follower: Follower, x: Value, lengths: Array | None, carry: Carry | N
 def _decide(
     undecided: Undecided, outputs: list[Any], shape: Shape, may_guess: bool, preferred: object
 ) -> Follower:
-    """Choose among the rivals that have lasted to the end."""
-    rivals = undecided.rivals
-    if chosen := [f for f in rivals if preferred in (f.axis, f.axis - len(shape))]:
+    """Choose among the candidates that have lasted to the end."""
+    candidates = undecided.candidates
+    if chosen := [f for f in candidates if preferred in (f.axis, f.axis - len(shape))]:
         possible = chosen
-    elif isinstance(rivals[0], Streaming):
+    elif isinstance(candidates[0], Streaming):
         possible = _streamable(undecided, outputs, shape)
     else:
-        possible = [f for f in rivals if f.batch == rivals[0].batch]
+        possible = [f for f in candidates if f.batch == candidates[0].batch]
         possible = possible[:1] if may_guess and possible[0].axis == 1 else possible
     if len(possible) > 1:
         axes = " or ".join(str(follower.axis) for follower in possible)
@@ -115,29 +117,29 @@ def _decide(
             f"cannot tell whether time is on axis {axes} of x, which has shape {shape}; "
             + _SAY_WHICH
         )
-    rivals[:] = possible
-    return rivals[0]
+    candidates[:] = possible
+    return candidates[0]
 
 
 def _streamable(undecided: Undecided, outputs: list[Any], shape: Shape) -> list[Follower]:
-    """Return the rivals that a first chunk leaves open."""
-    worked_along = [f for f in undecided.rivals if f.evidence]
+    """Return the candidates that a first chunk leaves open."""
+    worked_along = [f for f in undecided.candidates if f.confirmations]
     results = undecided.each(
         lambda f: [f.finish(y.tag[f] if undecided.owns(y) else y) for y in outputs]
     )
-    rivals: list[Any] = undecided.rivals
-    if not any(f.states for f in rivals):  # Then the axis makes no difference.
-        return rivals[:1]
-    if not rivals[0].evidence:
-        return list(rivals)
-    if all(shape[f.axis] == 1 for f in rivals):
-        return rivals[:1]
+    candidates: list[Any] = undecided.candidates
+    if not any(f.states for f in candidates):  # Then the axis makes no difference.
+        return candidates[:1]
+    if not candidates[0].confirmations:
+        return list(candidates)
+    if all(shape[f.axis] == 1 for f in candidates):
+        return candidates[:1]
     # A causal model keeps the number of steps.
     keeping = [
-        f for f in rivals if any(t and y.shape[t.axis] == shape[f.axis] for y, t in results[f])
+        f for f in candidates if any(t and y.shape[t.axis] == shape[f.axis] for y, t in results[f])
     ]
     # If none does, the model may as well look ahead on another axis that its layers work along.
-    return keeping if len(keeping) == 1 else list(rivals) if keeping else worked_along
+    return keeping if len(keeping) == 1 else list(candidates) if keeping else worked_along
 
 
 def _followed(x: Value) -> list[Tracer]:
@@ -145,7 +147,7 @@ def _followed(x: Value) -> list[Tracer]:
     if type(x) is not Tracer or not x.interpreter.active:
         return []
     if isinstance(x.interpreter, Undecided):
-        return [y for follower in x.interpreter.rivals for y in _followed(x.tag[follower])]
+        return [y for follower in x.interpreter.candidates for y in _followed(x.tag[follower])]
     return [x] if isinstance(x.interpreter, Follower) and x.tag.axis is not None else []
 
 

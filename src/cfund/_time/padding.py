@@ -15,7 +15,7 @@ from cfund._ops.indexing import ALL, Assemble, Assign
 from cfund._ops.joining import Pad
 from cfund._time.follower import Call, Follower, output_extents
 from cfund._time.sizes import extents_of, selected
-from cfund._time.steps import WHOLE, Steps
+from cfund._time.steps import WHOLE, Steps, Timing
 
 
 def _along(values: Array, axis: int, ndim: int) -> Array:
@@ -46,8 +46,23 @@ class Padding(Follower):
 
     setting = "with lengths=: the result would depend on the padding"
 
+    def __init__(self, context: Any, axis: int, batch: int, records: int) -> None:
+        super().__init__(context, axis, batch)
+        self.records = records
+
     def varies(self, steps: Steps, shape: Shape) -> bool:
         return steps.is_padded(shape)
+
+    def finish(self, y: Value) -> tuple[Value, Timing | None]:
+        # No interpreter sees what NumPy builds from a number alone, as in np.repeat(code, T, 1).
+        if self.sizes_read and not self.owns(y) and getattr(y, "ndim", 0) > max(self.axis, 2):
+            shape = raw(y).shape
+            if shape[self.batch] == self.records and shape[self.axis] in self.sizes_read:
+                raise self.refusal(
+                    "return an array that spans the padded size but has no time axis",
+                    "; to give it one, add np.zeros_like(x[..., :1]) to it where it is made",
+                )
+        return super().finish(y)
 
     def check_output(self, steps: Steps) -> None:
         if steps.latest >= 0:

@@ -7,7 +7,7 @@ number carries those along through arithmetic, and an index such as ``T - 1`` is
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -49,7 +49,7 @@ class _OfTime:
     def __float__(self) -> float:
         """Refuse to enter a result, which would then depend on the padding or on the chunks."""
         for follower in self.extents:
-            follower.protest(
+            follower.rule_out(
                 "compute with the size of the time axis",
                 "; np.mean leaves padding out, and int(size) is the size of the array itself",
             )
@@ -79,6 +79,22 @@ def _plain(number: Any) -> Any:
     if isinstance(number, Ratio):
         return float.__float__(number)
     return int.__int__(number) if isinstance(number, Size) else number
+
+
+class WatchedShape(tuple[int, ...]):
+    """A shape that tells the followers of time when its `Size` is taken out of it."""
+
+    __slots__ = ()
+
+    def __getitem__(self, key: Any) -> Any:
+        taken = super().__getitem__(key)
+        for size in taken if isinstance(key, slice) else [taken]:
+            for follower in getattr(size, "extents", ()):
+                follower.sizes_read.add(int(size))
+        return taken
+
+    def __iter__(self) -> Iterator[int]:
+        yield from self[:]
 
 
 def sized(number: float, extents: dict[Any, Array]) -> Any:

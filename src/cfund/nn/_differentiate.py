@@ -25,7 +25,7 @@ class _Function(Module):
             raise TypeError(f"the function must return one number, got {got}")
         if type(value) in (int, float):  # As where a loss has nothing to count.
             return np.asarray(float(value))
-        if type(value) is not Tracer or not value.interpreter.stake(value, True):
+        if type(value) is not Tracer or not value.interpreter.would_lose(value, True):
             raise TypeError(
                 "the function's result has no gradient: it must be computed from the floats of its "
                 "first argument, and not from comparisons or an argmax alone"
