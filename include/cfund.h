@@ -257,8 +257,9 @@ cfund_status cfund_activate(const cfund_context *context, cfund_dtype dtype, ptr
 /* `saved` is the output for sigmoid and tanh, and the input for the rest. For ReLU, ReLU6, and
  * leaky ReLU with a slope that is not negative, either serves. A sigmoid whose output has rounded
  * to 0 or 1 has the slope CFUND_SATURATED_SLOPE, so that a loss can divide by it as by any other.
+ * A smaller one would make that quotient blow up in layers that do not cancel it, such as softmax.
  */
-#define CFUND_SATURATED_SLOPE 1e-30
+#define CFUND_SATURATED_SLOPE 1e-12
 cfund_status cfund_activate_backward(const cfund_context *context, cfund_dtype dtype,
                                      ptrdiff_t count, cfund_activation activation, const void *dy,
                                      const void *saved, void *dx);

@@ -73,7 +73,7 @@ def test_long_means(shape, arrange):
         (nn.LeakyReLU(0.0), [0, INF], [0, 1]),
         (nn.LeakyReLU(0.5), [-INF, INF], [0.5, 1]),
         (nn.ELU(), [-1, INF], [0, 1]),
-        (nn.Sigmoid(), [0, 1], [0, 0]),
+        (nn.Sigmoid(), [0, 1], [1e-12, 1e-12]),  # What binary cross-entropy divides by.
         (nn.Tanh(), [-1, 1], [0, 0]),
         (nn.Hardsigmoid(), [0, 1], [0, 0]),
     ],
@@ -116,3 +116,13 @@ def test_a_sigmoid_passes_on_the_gradient_of_a_confident_mistake(target, dtype):
     p, backward = nn.Sigmoid().vjp(z)
     gradient = backward(nn.binary_cross_entropy(p, np.full(z.shape, target))[1])[0]
     assert_allclose(gradient * z.size, expit(z.astype(float)) - target, atol=1e-6)
+
+
+@dtypes
+def test_probabilities_of_0_and_1_have_the_gradient_that_pytorch_gives(dtype):
+    """Only a sigmoid cancels it, so a larger one would blow up in a softmax or a clip."""
+    p, target = np.array([0, 1], dtype), np.array([1, 0], dtype)
+    assert_allclose(nn.binary_cross_entropy(p, target, reduction="sum")[1], [-1e12, 1e12], 1e-6)
+    p, backward = nn.Softmax(-1).vjp(np.array([[30, 0], [45, 0]], dtype))
+    gradient = backward(nn.binary_cross_entropy(p, np.array([[0, 1], [0, 1]], dtype))[1])[0]
+    assert np.abs(gradient).max() < 1
