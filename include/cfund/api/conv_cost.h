@@ -52,9 +52,12 @@ static double winograd_cycles(const conv_plan *p) {
     /* Transforms take about twice as long once a round's tiles no longer fit L2. */
     const ptrdiff_t row = is_gradient(p) ? depth + p->slice_targets : most(depth, p->slice_targets);
     const int spills = points * (double)(at_once * row * item_bytes(p)) > L2_BYTES / 2;
+    /* Each cell is squared for the tests of accuracy, and a part of a vector is slow to load. */
+    const int has_part = p->slice_sources % p->kernels->lanes != 0;
+    const double reading = points * (source_vectors + 2 * has_part * (double)p->winograd.terms);
     const double transforms = (1 + spills) * (source_vectors * (3 * points + 6) +
                                               vectors(p, p->slice_targets) * (4 * points + 6)) +
-                              25;
+                              reading + 25;
     if (p->winograd.compact) {
         const ptrdiff_t at_a_time = p->kernels->tile_sums / WINOGRAD_POINTS;
         const double steps = (double)(ceil_div(tiles, at_a_time) * WINOGRAD_POINTS * depth);
