@@ -59,6 +59,23 @@ def test_weights_load_without_the_count_of_batches():
         model.load_state_dict(state)
 
 
+@pytest.mark.parametrize("tracks", [True, False])
+def test_a_variance_past_float64_is_refused(tracks):
+    layer = nn.BatchNorm1d(3, track_running_stats=tracks, dtype=np.float64)
+    x = X.astype(float)
+    x[0, 0, 0], x[0, 1, 0] = np.nan, 1e200
+    with pytest.raises(nn.NonFiniteError, match=r"channel 1 .* variance for float64"):
+        layer.vjp(x) if tracks else layer(x)
+
+
+def test_instance_norm_keeps_no_infinite_variance():
+    layer, x = nn.InstanceNorm1d(3, track_running_stats=True), X.copy()
+    x[0, 1, 0] = 1e20
+    with pytest.raises(nn.NonFiniteError, match="variance for float32"):
+        layer.vjp(x)
+    assert_same(layer.running_var, np.ones(3, np.float32))
+
+
 def test_a_variance_past_float32_is_refused_and_changes_nothing():
     model, x = nn.Sequential(nn.BatchNorm1d(3, affine=False), nn.BatchNorm1d(3)), X.copy()
     before, x[0, 1, 0] = model.state_dict(), 1e30

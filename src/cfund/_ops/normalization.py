@@ -87,7 +87,18 @@ class BatchNorm(Op):
         )
         return call, count
 
+    def _too_spread(self, channel: Any) -> NonFiniteError:
+        return NonFiniteError(
+            f"channel {channel} of a BatchNorm has too large a variance for {self.dtype}, "
+            "perhaps from a value that stands for missing data"
+        )
+
     def _outputs(self, y: Array, call: Any, count: int, running: tuple[Any, ...]) -> Any:
+        # A variance past float64 comes as NaN, beside a mean that shows the data to be finite.
+        if count and math.isnan(call.variance.max()):
+            overflows = np.isnan(call.variance) & np.isfinite(call.mean)
+            if overflows.any():
+                raise self._too_spread(overflows.argmax())
         if not (self.updates and count):
             return (y, *running) if self.updates else y
         batches = running[2].item() + 1
@@ -99,16 +110,12 @@ class BatchNorm(Op):
             with np.errstate(over="raise", invalid="ignore"):
                 both = seal(gains.dot(statistics).astype(self.dtype))
         except FloatingPointError:
-            raise NonFiniteError(
-                f"channel {np.nanargmax(call.variance)} of a BatchNorm has too large a variance "
-                f"for {self.dtype}, perhaps from a value that stands for missing data"
-            ) from None
+            raise self._too_spread(np.nanargmax(call.variance)) from None
         return y, both[0], both[1], seal(np.array(batches, np.int64))
 
     def run(self, x: Array, lengths: Any, weight: Any, bias: Any, *running: Any) -> Any:
         call, count = self._start(self._checked(x), lengths, weight, bias, running)
-        y = call.forward()
-        return self._outputs(y, call, count, running) if self.updates else y
+        return self._outputs(call.forward(), call, count, running)
 
     def bind(self, lengths: Any, weight: Any, bias: Any, *running: Any) -> Callable[[Array], Any]:
         if self.measures:

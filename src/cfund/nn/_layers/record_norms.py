@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from cfund._checks import flag, integer, real
+from cfund._errors import NonFiniteError
 from cfund._ops.floats import float_operand
 from cfund._ops.normalization import trailing_shape
 from cfund.nn import functional
@@ -109,7 +110,13 @@ class _InstanceNorm(Tracking):
         space = tuple(range(2, x.ndim))
         counts = np.ones_like(x[:, :1]).sum(space)  # This leaves out any padding.
         shares = self.momentum * (counts > 1) / max(int(np.sum(counts > 1)), 1)
-        unbiased = x.var(space) * counts / np.maximum(counts - 1, 1)
+        with np.errstate(over="ignore"):
+            unbiased = x.var(space) * (counts / np.maximum(counts - 1, 1))
+        if np.isinf(unbiased).any():
+            raise NonFiniteError(
+                f"a channel of an InstanceNorm has too large a variance for {x.dtype}, "
+                "perhaps from a value that stands for missing data"
+            )
         self.running_mean = mean + (shares * (x.mean(space) - mean)).sum(0)
         self.running_var = variance + (shares * (unbiased - variance)).sum(0)
 
