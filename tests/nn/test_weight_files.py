@@ -94,6 +94,15 @@ def test_what_does_not_fit_is_not_unpacked(tmp_path, key, descr, shape):
         tracemalloc.stop()
 
 
+def test_notes_beside_the_weights_can_be_passed_over(tmp_path):
+    path, saved, model = tmp_path / "w.npz", nn.Linear(2, 2, rng=0), nn.Linear(2, 2, rng=1)
+    np.savez(path, **saved.state_dict(), note="first try", classes=["cat", "dog"])
+    with pytest.raises(ValueError, match=r"unknown keys: note"):
+        nn.load(model, path)
+    assert sorted(nn.load(model, path, strict=False).unexpected_keys) == ["classes", "note"]
+    assert_array_equal(model.weight, saved.weight)
+
+
 UNDER_A_MEMORY_CAP = """
 import resource, sys
 from cfund import nn

@@ -120,7 +120,7 @@ def read_for(model: Module, path: Path) -> dict[str, Array]:
         elif entry.is_alias and key not in shapes:
             return None
         else:
-            fits = entry.shape == shapes.get(key) or math.prod(entry.shape) <= 1
+            fits = key in shapes and (entry.shape == shapes[key] or math.prod(entry.shape) <= 1)
         return entry.read() if fits else np.broadcast_to(np.uint8(0), entry.shape)
 
     return read_arrays(path, take)

@@ -5,7 +5,7 @@ import io
 import math
 import zipfile
 from collections.abc import Iterator, Mapping
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.lib import format as npy
@@ -29,25 +29,29 @@ def entries(file: BinaryIO) -> Iterator[tuple[str, Entry]]:
     """Yield each array's key and entry."""
     with zipfile.ZipFile(file) as archive:
         for member in archive.infolist():
-            entry = Entry(_shape(archive, member), functools.partial(_read, archive, member))
-            yield member.filename.removesuffix(".npy"), entry
+            shape, dtype = _header(archive, member)
+            read = functools.partial(_read, archive, member, dtype)
+            yield member.filename.removesuffix(".npy"), Entry(shape, read)
 
 
-def _shape(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> tuple[int, ...]:
+def _header(
+    archive: zipfile.ZipFile, member: zipfile.ZipInfo
+) -> tuple[tuple[int, ...], np.dtype[Any]]:
     with archive.open(member) as stream:
         start = io.BytesIO(stream.read(_MOST_HEADER_BYTES))
     if not start.getvalue().startswith(npy.MAGIC_PREFIX):
         raise ValueError(f"its member {member.filename!r} is no NumPy array")
     shape, _, dtype = _HEADER_READERS[npy.read_magic(start)](start)
-    if dtype.kind not in "biufc":
-        held = "a pickle" if dtype.hasobject else f"dtype {dtype}"
-        raise ValueError(f"its member {member.filename!r} holds {held}")
+    if dtype.hasobject:
+        raise ValueError(f"its member {member.filename!r} holds a pickle")
     # The checksum is compared only once a member has been read to its end.
     if start.tell() + math.prod(shape) * dtype.itemsize != member.file_size:
         raise ValueError(f"its member {member.filename!r} has the wrong size for shape {shape}")
-    return shape
+    return shape, dtype
 
 
-def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
+def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo, dtype: np.dtype[Any]) -> Array:
+    if dtype.kind not in "biufc":  # One element of text can have any size.
+        raise ValueError(f"its member {member.filename!r} holds dtype {dtype}")
     with archive.open(member) as stream:
         return npy.read_array(stream, allow_pickle=False)
