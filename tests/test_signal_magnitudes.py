@@ -89,3 +89,12 @@ def test_a_dtype_from_another_package_is_refused():
     for arrays in (quad, quad), (quad, [1, 2]), ([1.0, 2.0], quad):
         with pytest.raises(TypeError, match="must hold numbers"):
             cfund.convolve(*arrays)
+
+
+@pytest.mark.parametrize("fill", [1e9, 1e10])
+def test_a_fill_value_among_positive_doubles_stays_local(fill):
+    rng = np.random.default_rng(0)
+    a, kernel = 280 + rng.standard_normal(5000), rng.random(101)
+    a[:2000] = fill
+    result = cfund.convolve(a, kernel, mode="valid", method="fft")
+    np.testing.assert_allclose(result[2000:], np.convolve(a[2000:], kernel, "valid"), 1e-13)

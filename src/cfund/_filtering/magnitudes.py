@@ -46,15 +46,15 @@ def in_bands(job: Job, x_peak: float, kernel_peak: float) -> Array:
 def _in_bands_of_x(job: Job, x_peak: float, kernel_peak: float) -> Array:
     limit = _band_limit(job.x, x_peak)
     if limit is None:
-        return scaled_fft(job, x_peak, kernel_peak)
+        return _scaled_fft(job, x_peak, kernel_peak)
     if limit == math.inf:
         return _in_double(job, x_peak, kernel_peak)
     small, large = _split(job.x, limit)
     reached = methods.counts(job, large != 0, job.kernel != 0) > 0
     if reached.all():
-        return scaled_fft(job, x_peak, kernel_peak)
+        return _scaled_fft(job, x_peak, kernel_peak)
     y = _in_bands_of_x(job.on(small, job.kernel), extremes(small)[1], kernel_peak)
-    np.add(y, scaled_fft(job.on(large, job.kernel), x_peak, kernel_peak), out=y, where=reached)
+    np.add(y, _scaled_fft(job.on(large, job.kernel), x_peak, kernel_peak), out=y, where=reached)
     return y
 
 
@@ -94,7 +94,7 @@ def _in_double(job: Job, x_peak: float, kernel_peak: float) -> Array:
     return converted(y, np.result_type(job.x, job.kernel))
 
 
-def scaled_fft(job: Job, x_peak: float, kernel_peak: float) -> Array:
+def _scaled_fft(job: Job, x_peak: float, kernel_peak: float) -> Array:
     """Run the FFT method, on values scaled by powers of two if its sums could leave the range."""
     x_power, kernel_power = math.frexp(x_peak)[1], math.frexp(kernel_peak)[1]
     if max(abs(x_power), abs(kernel_power)) < np.finfo(job.x.dtype).maxexp // 4:

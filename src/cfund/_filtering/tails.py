@@ -14,7 +14,7 @@ import numpy as np
 from cfund._checks import Array
 from cfund._filtering import methods, overlap_save
 from cfund._filtering.job import Job
-from cfund._filtering.magnitudes import extremes, scaled_fft
+from cfund._filtering.magnitudes import extremes, in_bands
 
 Box: TypeAlias = tuple[slice, ...]
 
@@ -30,7 +30,7 @@ _UNDERFLOW = -746.0  # The exponential of less than this rounds to zero.
 
 def correlate(job: Job, x_peak: float, kernel_peak: float) -> Array:
     """Run a job of finite values."""
-    y = scaled_fft(job, x_peak, kernel_peak)
+    y = in_bands(job, x_peak, kernel_peak)
     threshold = _TRUSTED * x_peak * job.kernel.sum(axis=tuple(range(job.batch, y.ndim))).max()
     if extremes(y)[0] >= threshold:
         return y
