@@ -76,6 +76,8 @@ def test_e_value_of_a_risk_ratio():
     table = {"t": np.repeat([1, 0], 1000), "y": np.repeat([1, 0, 1, 0], [390, 610, 100, 900])}
     result = effect(table, [])
     low = result.risk_ratio.interval[0]
+    katz = stats.contingency.relative_risk(390, 1000, 100, 1000).confidence_interval()
+    assert abs(low - katz.low) < 0.005  # Wilson's limits are near the delta method's.
     assert result.e_value == pytest.approx(3.9 + np.sqrt(3.9 * 2.9))
     assert result.e_value_interval == pytest.approx(low + np.sqrt(low * (low - 1)))
     assert effect(table, [], treated=0).e_value == pytest.approx(result.e_value)
@@ -147,6 +149,12 @@ def test_a_text_outcome_is_reported_with_the_label_counted():
     assert effect(table, positive="high").estimate == expected
     with pytest.raises(TypeError, match=r"'high', 'low'.*positive="):
         effect(table)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_an_event_in_every_row_is_no_effect_but_no_certainty(method):
+    result = effect(TABLE | {"y": np.ones(600)}, method=method)
+    assert result.interval[0] < result.estimate == result.crude == 0 < result.interval[1]
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -325,15 +333,12 @@ def test_bad_arguments(options, error, message):
         effect(**options)
 
 
-def test_memory_does_not_grow_with_the_terms():
-    def peak(rows, sites):
-        table = study(rows) | {"site": np.arange(rows) % sites}
-        tracemalloc.start()
-        effect(table, categorical="site")
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return peak / (8 * rows)
-
-    few, many = peak(200_000, 2), peak(200_000, 40)
-    assert few < 27  # Columns of float64.
-    assert many < few + 2
+@pytest.mark.parametrize("terms", ["auto", "linear"])
+def test_memory_does_not_grow_with_the_terms(terms):
+    rows = 100_000
+    table = study(rows) | {"site": np.arange(rows) % 60}
+    tracemalloc.start()
+    effect(table, categorical="site", terms=terms)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20 * 8 * rows

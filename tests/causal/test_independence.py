@@ -33,7 +33,7 @@ def chain(rng, rows, kinds, leak=0.0):
 @pytest.mark.parametrize("kinds", ["ccc", "nnn", "ncn", "cnc", "cnn"])
 def test_true_claims_give_uniform_p_values_and_false_ones_are_rejected(kinds):
     rng = np.random.default_rng(0)
-    p_values = [CHAIN.test(chain(rng, 600, kinds)).tests[0].p_value for _ in range(60)]
+    p_values = [CHAIN.test(chain(rng, 600, kinds)).tests[0].p_value for _ in range(100)]
     assert stats.kstest(p_values, "uniform").pvalue > 0.005
     report = CHAIN.test(chain(rng, 2000, kinds, leak=0.5))
     assert report.rejected == [("A", "C", ("B",))]

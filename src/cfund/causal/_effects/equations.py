@@ -63,22 +63,25 @@ def mean(
     of the logarithms of the weights, for `in_weights`.
     """
     share = weights / weights.sum()
+    dof, rows = units.dof(share), 1 / float(share @ share)
     start = values[share.argmax()]  # Equal values then give exactly theirs, with no influence.
-    deviation = values - start
+    influence = np.empty((3, len(share)))
+    deviation = np.subtract(values, start, out=influence[KNOWN_WEIGHTS])
+    del values, weights  # They may be the caller's temporaries, and this is the peak of memory.
     value = float(share @ deviation)
     deviation -= value
     deviation *= share
-    influence = np.tile(deviation, (3, 1))
+    influence[:KNOWN_WEIGHTS] = deviation
+    for fit, slopes in in_weights:  # These come first, since the others change `deviation`.
+        fit.add_influence(deviation, slopes, influence[SMALL_SAMPLE], influence[SANDWICH])
     for fit, slopes in in_values:
-        fit.add_influence(share * slopes, influence[SMALL_SAMPLE], influence[SANDWICH:])
-    for fit, slopes in in_weights:
-        fit.add_influence(deviation * slopes, influence[SMALL_SAMPLE], influence[SANDWICH])
+        fit.add_influence(share, slopes, influence[SMALL_SAMPLE], influence[SANDWICH:])
     if units.codes is not None:
         influence = np.array([units.total(each) for each in influence])
     # The mean has a leverage too. For equal weights, this is the familiar n / (n − 1).
     influence[SMALL_SAMPLE] /= np.sqrt(1 - np.minimum(units.total(share), MOST_LEVERAGE))
     noise = float(influence[SMALL_SAMPLE] @ influence[SMALL_SAMPLE])
-    return Mean(float(start + value), influence, noise, units.dof(share), 1 / float(share @ share))
+    return Mean(float(start + value), influence, noise, dof, rows)
 
 
 def covariances(means: Sequence[Mean], units: Units) -> Array:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cached_property
 from itertools import product
 from typing import Any
@@ -146,15 +145,15 @@ class Study(Sample):
             return mean(self.y, weights, self.units, in_weights=in_weights)
         fit = self._fit_outcome(arm)
         (predicted,), slope = fit.prediction, fit.slope()
-        standardised = mean(predicted, self.survey * self.target, self.units, [(fit, slope)])
-        residual = self.y - predicted
         if method == "regression":  # The arm's residuals still tell how well the variance is known.
-            plain = mean(residual, self.survey * members, self.units)
-            return replace(plain, value=standardised.value, influence=standardised.influence)
-        weights = self.weights * members
-        return mean(residual, weights, self.units, [(fit, -slope)], self._weight_slopes(arm)).add(
-            standardised
-        )
+            residual = mean(self.y - predicted, self.survey * members, self.units)
+            residual.value, residual.influence[:] = 0.0, 0.0
+        else:
+            in_values, in_weights = [(fit, -slope)], self._weight_slopes(arm)
+            residual = mean(
+                self.y - predicted, self.weights * members, self.units, in_values, in_weights
+            )
+        return residual.add(mean(predicted, self.survey * self.target, self.units, [(fit, slope)]))
 
     def describe_models(self) -> dict[str, str]:
         """Return the name of the model in each role, once the means have been found."""

@@ -11,7 +11,8 @@ from cfund._checks import Array
 from cfund.causal._rows import Node
 
 _BLOCK_CELLS = 1 << 16  # A block and one scaled copy of it stay in L2.
-_FEWEST_ROWS = 4096  # In a block; with fewer, the calls cost more than the arithmetic.
+_AMPLE_ROWS = 4096  # In a block; with fewer, the calls begin to cost as much as the arithmetic.
+_FEWEST_ROWS = 1024
 _ALIASED = 1e-12  # A term adds nothing if earlier ones leave less of its sum of squares than this.
 
 
@@ -38,7 +39,9 @@ class Design:
     def __init__(self, terms: Iterable[Term], rows: int) -> None:
         self.terms: list[Term] = [(), *terms]
         self.rows = rows
-        self._step = max(_BLOCK_CELLS // len(self), _FEWEST_ROWS)
+        # A wide design has shorter blocks, which take about as much memory as one column.
+        short = min(max(rows // len(self), _FEWEST_ROWS), _AMPLE_ROWS)
+        self._step = max(_BLOCK_CELLS // len(self), short)
         self._only_block: Array | None = None
 
     def __len__(self) -> int:
@@ -55,7 +58,7 @@ class Design:
 
     def blocks(self) -> Iterator[tuple[slice, Array]]:
         """Yield rows, and their block of shape (terms, rows). The next block overwrites it."""
-        if self.rows <= self._step:
+        if self.rows <= max(self._step, _AMPLE_ROWS):
             if self._only_block is None:
                 self._only_block = self.matrix()
             yield slice(None), self._only_block

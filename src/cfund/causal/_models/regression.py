@@ -6,7 +6,6 @@ classes has a response for each but the first.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
@@ -58,11 +57,11 @@ class Fit:
         """Return a prediction's derivative by its linear predictor."""
         return np.ones((1, 1))
 
-    def add_influence(self, sensitivity: Array, left_out: Array, limit: Array) -> None:
+    def add_influence(self, scale: Array, slopes: Array, left_out: Array, limit: Array) -> None:
         """Add how far each row moves an estimate by way of this model's fit.
 
-        `sensitivity` is the estimate's derivative by each linear predictor. `left_out` gets the
-        influence were the row's unit left out, and `limit` that in large samples: the sandwich's.
+        `scale` times `slopes` is the estimate's derivative by each linear predictor. `left_out`
+        gets the influence were the row's unit left out, and `limit` that in large samples.
         Under AIPW a cross-fitted learner has no first-order influence.
         """
 
@@ -81,16 +80,19 @@ class Regression(Fit):
     def slope(self) -> Array:
         return self.prediction * (1 - self.prediction) if self.is_logistic else super().slope()
 
-    def add_influence(self, sensitivity: Array, left_out: Array, limit: Array) -> None:
-        direction = self._solve(self.design.project(sensitivity))
-        pull, own = self._left_out
+    def add_influence(self, scale: Array, slopes: Array, left_out: Array, limit: Array) -> None:
+        slopes = np.broadcast_to(slopes, self.y.shape)
+        score = sum((scale[rows] * slopes[:, rows]) @ x.T for rows, x in self.design.blocks())
+        direction = self._solve(np.asarray(score))
         for rows, block in self.design.blocks():
             reach = direction @ block  # x H⁻¹ Xᵀs
             limit[..., rows] += _inner(reach, self._residual(rows))
+            if self.units.codes is None:
+                pull, own = self._left_out(rows)
+            else:
+                pull, own = (each[:, rows] for each in self._clusters_left_out)
             # A unit that is left out takes its own predictions with it.
-            left_out[rows] += _inner(reach, pull[:, rows]) - _inner(
-                sensitivity[:, rows], own[:, rows]
-            )
+            left_out[rows] += _inner(reach, pull) - scale[rows] * _inner(slopes[:, rows], own)
 
     def _residual(self, rows: slice = slice(None)) -> Array:
         return np.asarray((self.y[:, rows] - self.prediction[:, rows]) * self.weights[rows])
@@ -100,44 +102,55 @@ class Regression(Fit):
         flat = scores.reshape(len(self.inverse_hessian), -1)
         return np.asarray(self.inverse_hessian @ flat).reshape(scores.shape)
 
-    @cached_property
-    def _left_out(self) -> tuple[Array, Array]:
+    def _left_out(self, rows: slice) -> tuple[Array, Array]:
         """Return the residuals were each unit left out, and how far it moves its own predictors.
 
         Leaving a unit out changes the coefficients by (H − its part of H)⁻¹ times its score. That
         is taken to lie along H⁻¹ score, which is exact for a row with one response: r / (1 − h).
         """
-        units, move, pull = self.units, self._mover(), self._residual()
-        pull += 1e-100 * self.weights  # A residual of exactly 0 would hide its row's leverage.
-        own = move(pull)
-        curvature = _inner(own, own * self.prediction if self.is_logistic else own)
+        units, pull = self.units, self._residual(rows)
+        weights, prediction = self.weights[rows], self.prediction[:, rows]
+        pull += 1e-100 * weights  # A residual of exactly 0 would hide its row's leverage.
+        own = self._move(pull, rows)
+        curvature = _inner(own, own * prediction if self.is_logistic else own)
         if self.is_logistic:
-            curvature -= _inner(own, self.prediction) ** 2
-        leverage = units.total(curvature * self.weights) / (units.total(_inner(own, pull)) + 1e-300)
+            curvature -= _inner(own, prediction) ** 2
+        leverage = units.total(curvature * weights) / (units.total(_inner(own, pull)) + 1e-300)
         leverage = units.spread(leverage)
         if (exact := leverage > _EXACTLY_FITTED).any():  # Such a row borrows the others' spread.
-            spread = np.sqrt(np.square(pull).sum(1, keepdims=True) / np.square(self.weights).sum())
-            pull[:, exact], leverage[exact] = spread * self.weights[exact], 0
+            pull[:, exact], leverage[exact] = self._spread * weights[exact], 0
         pull /= 1 - leverage.clip(0, MOST_LEVERAGE)
-        return pull, move(pull)
+        return pull, self._move(pull, rows)
 
-    def _mover(self) -> Callable[[Array], Array]:
-        """Return the map from residuals to x H⁻¹ (the score of the row's unit)."""
-        design, units, count = self.design, self.units, len(self.y)
+    @cached_property
+    def _clusters_left_out(self) -> tuple[Array, Array]:
+        """`_left_out` on all the rows at once, since a cluster may span blocks."""
+        return self._left_out(slice(None))
+
+    @cached_property
+    def _spread(self) -> Array:
+        squares = np.square(self._residual()).sum(1, keepdims=True)
+        return np.asarray(np.sqrt(squares / np.square(self.weights).sum()))
+
+    @cached_property
+    def _forms(self) -> Array:
+        """Each row's x H⁻¹ xᵀ, of shape (responses, responses, rows)."""
+        design, count = self.design, len(self.y)
+        blocks = self.inverse_hessian.reshape(count, len(design), count, -1).swapaxes(1, 2)
+        forms = np.empty((count, count, design.rows))
+        for rows, block in design.blocks():
+            forms[..., rows] = np.einsum("abjn,jn->abn", blocks @ block, block)
+        return forms
+
+    def _move(self, residual: Array, rows: slice) -> Array:
+        """Return x H⁻¹ (the score of the row's unit), from the residuals of `rows`."""
+        design, units = self.design, self.units
         if units.codes is None:
-            blocks = self.inverse_hessian.reshape(count, len(design), count, -1).swapaxes(1, 2)
-            forms = np.empty((count, count, design.rows))
-            for rows, block in design.blocks():
-                forms[..., rows] = np.einsum("abjn,jn->abn", blocks @ block, block)
-            return lambda residual: np.einsum("abn,bn->an", forms, residual)
-
-        def move(residual: Array) -> Array:
-            scores = [[units.total(x * line) for x in design.columns()] for line in residual]
-            steps = self._solve(np.array(scores)).swapaxes(0, 1)
-            pairs = zip(design.columns(), steps, strict=True)
-            return np.asarray(sum(x * step[:, units.codes] for x, step in pairs))
-
-        return move
+            return np.asarray(np.einsum("abn,bn->an", self._forms[..., rows], residual))
+        scores = [[units.total(x * line) for x in design.columns()] for line in residual]
+        steps = self._solve(np.array(scores)).swapaxes(0, 1)
+        pairs = zip(design.columns(), steps, strict=True)
+        return np.asarray(sum(x * step[:, units.codes] for x, step in pairs))
 
 
 def suits_logistic(y: Array, used: Array, terms: int) -> bool:
