@@ -116,3 +116,12 @@ def test_rows_that_never_have_an_outcome():
     table = {"x": X, "t": DRAW < 0.5, "y": np.where(X > 1, np.nan, NOISE)}
     with pytest.raises(PositivityError, match="no chance of having an outcome"):
         causal.effect(table, "t", "y", "x", missing="weight")
+
+
+def test_collapsed_weights_are_no_excuse_for_a_gap():
+    # One row carries much of its arm, which makes the weighted means too noisy to prove anything.
+    x = X.copy()
+    x[DRAW.argmin()] = -5.2
+    result = effect(special.expit(1.5 * X), {"x": x}, terms="linear")
+    assert result.effective_sample_size[True] < 10
+    assert "SD apart in x" in result.overlap_failures[0]

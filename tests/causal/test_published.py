@@ -50,12 +50,23 @@ def test_nsw_with_cps_controls(read):
 @pytest.mark.parametrize("controls", ["cps_controls", "psid_controls"])
 def test_nsw_has_an_effect_on_the_treated_but_no_average_one(read, controls):
     question = observational(read, controls)
-    cases = [(NSW, {"terms": "linear", "method": m}) for m in ("aipw", "ipw", "regression")]
-    for confounders, options in [*cases, (NSW[:8], {})]:
-        low, high = causal.effect(*question, confounders, target="att", **options).interval
-        assert low < 1794 < high
-        with pytest.raises(causal.PositivityError, match="target='att'"):
-            causal.effect(*question, confounders, **options)
+    for method in ("aipw", "ipw", "regression"):
+        for confounders in (NSW, NSW[:8]):
+            options = {"method": method, "terms": "linear"}
+            low, high = causal.effect(*question, confounders, target="att", **options).interval
+            assert low < 1794 < high
+            with pytest.raises(causal.PositivityError, match="target='att'"):
+                causal.effect(*question, confounders, **options)
+
+
+def test_nsw_with_default_terms(read):
+    cps, psid = (observational(read, f"{name}_controls") for name in ("cps", "psid"))
+    low, high = causal.effect(*cps, NSW[:8], target="att").interval
+    assert low < 1794 < high
+    with pytest.raises(causal.PositivityError, match="target='att'"):
+        causal.effect(*cps, NSW[:8])
+    with pytest.raises(causal.PositivityError, match="SD apart"):
+        causal.effect(*psid, NSW[:8], target="att")
 
 
 def test_kidney_stones(read):

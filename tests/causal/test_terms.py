@@ -41,6 +41,26 @@ def test_a_shape_that_a_line_misses(columns, score, note, method):
     assert abs(line.estimate) > 4 * result.stderr
 
 
+MANY = {f"z{index}": column for index, column in enumerate(RNG.normal(size=(33, ROWS)))}
+COUNTY = RNG.integers(130, size=ROWS)
+
+
+@pytest.mark.parametrize(
+    ("columns", "score"),
+    [
+        ({"x": CODE % 4, "w": OTHER > 0}, np.isin(CODE % 4, [1, 2]) * np.sign(OTHER)),
+        ({"x": CODE % 4, "w": Z}, np.isin(CODE % 4, [1, 2]) * Z),
+        ({"x": Z, "w": OTHER > 0}, np.minimum(Z**2, 4) * (OTHER > 0) / 1.5),
+        ({"x": Z, "w": OTHER} | MANY, Z * OTHER / 2),
+        ({"x": COUNTY}, RNG.normal(0, 0.7, 130)[COUNTY]),
+    ],
+    ids=["code by flag", "code by number", "curve by flag", "among 35 columns", "130 codes"],
+)
+def test_a_shape_that_builds_on_another_or_hides_among_many(columns, score):
+    result = effect(columns, score)
+    assert abs(result.estimate) < 3 * result.stderr < 0.3
+
+
 def test_a_line_is_left_alone():
     result, line = (effect({"x": Z, "w": OTHER}, Z / 2, terms=each) for each in ("auto", "linear"))
     assert result.columns == {"x": "numeric", "w": "numeric"}

@@ -30,7 +30,7 @@ def balance(study: Study, weights: Array) -> dict[Term, Balance]:
     """Return the balance of each term, and of the least balanced part of each numeric column."""
     terms = study.given_terms(all_labels=True)
     if study.plan.fits_a_regression:
-        products = [each for each in study.model_terms.shapes if isinstance(each, Product)]
+        products = [s for s in study.model_terms.shapes if isinstance(s, Product) and not s.shapes]
         terms += [term for each in products for term in each.terms(study.variables)]
     parts = [
         _parts(name, values)

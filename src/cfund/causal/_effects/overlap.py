@@ -28,6 +28,7 @@ MOST_WEIGHT = 0.5  # Of an arm, on one row with an extreme chance.
 NO_ACCIDENT = 10  # Finding no row of an arm where the model expects this many is not chance.
 FAR_APART = 0.25  # Standard deviations between the weighted arms,
 BEYOND_CHANCE = 4  # which must also be this many standard errors.
+COLLAPSED = 10  # With fewer effective rows, an arm's uneven weights are no excuse for a gap.
 
 
 class Positivity:
@@ -171,6 +172,10 @@ class Positivity:
         study = self.study
         values = Design([term], len(study)).matrix()[1]
         means = [mean(values, study.weights * members, study.units) for members in study.members]
+        for each, members in zip(means, study.members, strict=True):
+            if each.rows < COLLAPSED:  # Or the worse the weights were, the more they could hide.
+                even = mean(values, study.survey * members, study.units)
+                each.noise, each.rows = even.noise, even.rows
         # An arm that happens to lack a rare value has no spread of its own to show for it.
         control, *others = (
             (each.value, max(each.noise, values.var() / each.rows)) for each in means

@@ -7,10 +7,9 @@ to be found biases by far less than a standard error (Belloni, Chernozhukov and 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import combinations
-from math import prod
 
 import numpy as np
 from scipy import special
@@ -28,6 +27,7 @@ from cfund.causal._models.terms import (
     Product,
     Shape,
     Variables,
+    own_terms,
     plain_terms,
     whole,
 )
@@ -35,10 +35,11 @@ from cfund.causal._rows import FEW_VALUES, Node, Variable
 
 _ROWS_PER_TERM = 4  # Of the smallest arm. No shape is added beyond this,
 _AMPLE_ROWS_PER_TERM = 10  # and up to this, few-valued columns are categories without a test.
-_MOST_CODES = 100  # A column with no more values than this may be codes.
+_MOST_CODES = 100  # A column with no more values than this may be codes,
+_MOST_ROUGH_CODES = 500  # or than this, once it is found to jump.
 _MOST_BENDS = 12
-_MOST_PRODUCT_TERMS = 500  # With more, no interaction is sought.
-_MOST_ROUNDS = 10
+_MOST_PRODUCT_TERMS = 2000  # Tested in one round. The pairs with the most terms are left out.
+_MOST_ROUNDS = 12
 _FALSE_ALARMS = 0.1  # The chance that a search of straight, additive data finds a shape.
 _JUMP_SCORE = 16  # The best of a column's thresholds seldom gets a χ² this far above its mean.
 _TAIL = 0.02  # A jump nearer to the end of a range would only fit outliers.
@@ -108,9 +109,10 @@ class _Search:
             tests = ScoreTests(self.plain.plus(terms), self.responses, self.units)
             if not (
                 self.add_needed([*self.levels(FEW_VALUES), *self.curves()], tests)
-                or self.add_needed(list(self.levels(_MOST_CODES)), tests)
+                or self.add_needed(list(self.levels(_MOST_CODES, _MOST_ROUGH_CODES)), tests)
+                or self.add_needed(self.products(shaped=False), tests)
+                or self.add_needed(self.products(shaped=True), tests)
                 or self.add_needed(list(self.jumps(tests)), tests)
-                or self.add_needed(self.products(), tests)
             ):
                 break
         # A term for each value leaves nothing for a curve or a jump to do.
@@ -144,10 +146,11 @@ class _Search:
     def columns_with(self, *kinds: type) -> set[Node]:
         return {shape.column for shape in self.chosen if isinstance(shape, kinds)}
 
-    def levels(self, most: int) -> Iterator[Levels]:
-        most = min(most, max(FEW_VALUES, self.plain.rows // _AMPLE_ROWS_PER_TERM))
+    def levels(self, most: int, most_if_rough: int = 0) -> Iterator[Levels]:
+        supported = max(FEW_VALUES, self.plain.rows // _AMPLE_ROWS_PER_TERM)
         for name, values in self.distinct.items():
-            if 2 < len(values) <= most and name not in self.columns_with(Levels):
+            limit = max(most, most_if_rough) if name in self.columns_with(Jump) else most
+            if 2 < len(values) <= min(limit, supported) and name not in self.columns_with(Levels):
                 for each in self.responses:  # A value that an arm lacks cannot be a category.
                     values = np.intersect1d(values, self.numbers[name][each.used])
                 if len(values) > 2:
@@ -171,16 +174,25 @@ class _Search:
             if scores.max() > len(self.responses) + _JUMP_SCORE:
                 yield Jump(name, float(thresholds[scores.argmax()]))
 
-    def products(self) -> list[Product]:
-        sizes: Mapping[Node, int] = {
-            name: len(each.labels) - 1 if isinstance(each, Categories) else 1
-            for name, each in self.variables.items()
-        }
-        if sum(sizes.values()) ** 2 - sum(n**2 for n in sizes.values()) > 2 * _MOST_PRODUCT_TERMS:
-            return []
-        pairs = [pair for pair in combinations(sizes, 2) if frozenset(pair) not in self.given]
-        shapes = [Product(*pair) for pair in pairs if prod(map(sizes.__getitem__, pair))]
-        return [shape for shape in shapes if shape not in self.chosen]
+    def products(self, shaped: bool) -> list[Product]:
+        """Return the interactions of plain columns, or of those that have levels or a curve."""
+        own: dict[Node, Shape] = {}
+        if shaped:  # Levels come last, since they replace a curve.
+            own = {s.column: s for k in (Curve, Levels) for s in self.chosen if isinstance(s, k)}
+        size = {name: len(own_terms(name, self.variables, own.values())) for name in self.variables}
+        found = {}
+        for a, b in combinations(size, 2):
+            shape = Product(a, b, tuple(own[name] for name in (a, b) if name in own))
+            is_new = shape.shapes if shaped else frozenset((a, b)) not in self.given
+            # A curve for each group has few rows at its ends, and would cost a small study dearly.
+            is_curved = any(isinstance(each, Curve) for each in shape.shapes)
+            room = self.room([a, b], _AMPLE_ROWS_PER_TERM if is_curved else _ROWS_PER_TERM)
+            if is_new and shape not in self.chosen and 0 < size[a] * size[b] <= room:
+                found[shape] = size[a] * size[b]
+        # Pairs of one size are kept or left together, so the columns' order does not matter.
+        sizes, counts = np.unique(list(found.values()), return_counts=True)
+        most = sizes[np.cumsum(sizes * counts) <= _MOST_PRODUCT_TERMS].max(initial=0)
+        return [shape for shape, terms in found.items() if terms <= most]
 
 
 def _columns(shape: Shape) -> list[Node]:

@@ -99,7 +99,7 @@ class Levels:
 
     def terms(self, variables: Mapping[Node, Any]) -> list[Term]:
         midpoints = np.convolve(self.values, [0.5, 0.5], "valid")
-        codes = np.searchsorted(midpoints, variables[self.column]).astype(np.int8)
+        codes = np.searchsorted(midpoints, variables[self.column]).astype(np.int16)
         return list(zip(factors(self.column, Categories(codes, self.values))))
 
     def __str__(self) -> str:
@@ -122,16 +122,26 @@ class Jump:
 
 @dataclass(frozen=True)
 class Product:
-    """The interaction of two columns."""
+    """The interaction of two columns. One that is among `shapes` enters in that shape."""
 
     column: Node
     other: Node
+    shapes: tuple[Shape, ...] = ()
 
     def terms(self, variables: Mapping[Node, Any]) -> list[Term]:
-        return list(product(*(factors(n, variables[n]) for n in (self.column, self.other))))
+        sides = (own_terms(name, variables, self.shapes) for name in (self.column, self.other))
+        return [(*first, *second) for first, second in product(*sides)]
 
     def __str__(self) -> str:
-        return "squared" if self.other == self.column else f"times {self.other!r}"
+        if self.other == self.column:
+            return "squared"
+        return f"times {self.other!r}" + " by level or curve" * bool(self.shapes)
+
+
+def own_terms(name: Node, variables: Variables, shapes: Iterable[Shape]) -> list[Term]:
+    """Return the terms of a column's shapes among `shapes`; if it has none, its plain ones."""
+    shaped = [term for each in shapes if each.column == name for term in each.terms(variables)]
+    return shaped or list(zip(factors(name, variables[name])))
 
 
 class Curve:
