@@ -1,4 +1,4 @@
-"""Builds the extension modules. Everything else is in pyproject.toml."""
+"""Builds the extension module. Everything else is in pyproject.toml."""
 
 import os
 import sysconfig
@@ -10,18 +10,6 @@ from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
-
-# Each module links the entry points that it wraps. They reach the kernels and the thread pool
-# through the context, which _cfund_core owns.
-C_SOURCES = {
-    "_cfund_core": ["runtime/*.c", "runtime/isa/*.c", "api/copy.c"],
-    "_layers": ["api/layers/*.c"],
-    "_embedding": ["api/embedding.c"],
-    "_conv": ["api/conv*.c"],
-    "_recurrent": ["api/recurrent.c"],
-    "_training": ["api/training.c"],
-    "_signal": ["api/signal.c"],
-}
 
 # One wheel serves Python 3.11 and later. Free-threaded Pythons have no stable ABI.
 STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
@@ -53,7 +41,7 @@ class BuildExtensions(build_ext):
     """Sets the optimisation flags, and compiles the instruction sets side by side."""
 
     def build_extensions(self) -> None:
-        """Build every module."""
+        """Build the module."""
         compiler = self.compiler
         msvc = compiler.compiler_type == "msvc"
         for extension in self.extensions:
@@ -87,20 +75,17 @@ class BuildPackage(build_py):
             self.copy_tree("include", os.path.join(self.build_lib, "cfund", "include"))
 
 
-extensions = [
-    Extension(
-        f"cfund.{name}",
-        sources=[f"src/cfund/{name}.pyx", *files(*patterns)],
-        depends=["include/cfund.h", *files("**/*.h")],
-        include_dirs=["include", numpy.get_include()],
-        define_macros=MACROS,
-        py_limited_api=STABLE_ABI,
-    )
-    for name, patterns in C_SOURCES.items()
-]
+extension = Extension(
+    "cfund._native._cfund_core",
+    sources=["src/cfund/_native/_cfund_core.pyx", *files("**/*.c")],
+    depends=["include/cfund.h", *files("**/*.h")],
+    include_dirs=["include", numpy.get_include()],
+    define_macros=MACROS,
+    py_limited_api=STABLE_ABI,
+)
 
 setup(
-    ext_modules=cythonize(extensions, build_dir="build/cython", include_path=["src"]),
+    ext_modules=cythonize([extension], build_dir="build/cython", include_path=["src"]),
     cmdclass={"build_ext": BuildExtensions, "build_py": BuildPackage},
     options={"bdist_wheel": {"py_limited_api": "cp311"}} if STABLE_ABI else {},
 )

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import cfund
-from cfund._cfund_core import supported_isas
+from cfund._native import supported_isas
 
 
 @pytest.mark.parametrize("isa", [isa for isa in supported_isas() if isa != cfund.info()["isa"]])

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import cfund
-from cfund import _cfund_core as core
+from cfund import _native as core
 
 
 def python(code, **variables):

@@ -5,7 +5,7 @@ import pytest
 from scipy import signal, stats
 
 import cfund
-from cfund import _signal
+from cfund import _native
 from cfund._filtering import blocks
 from tests.support import threads
 
@@ -317,17 +317,17 @@ def test_bad_arguments(arguments, error, message):
 def test_the_extension_checks_its_arguments():
     x, spectra = np.ones((4, 4)), np.ones((2, 3, 4), "c16")
     for call in (
-        lambda: _signal.direct(x, x.astype("f4"), (0, 0), (1, 1), "zeros", 0),
-        lambda: _signal.direct(x, x[0], (0, 0), (1, 1), "zeros", 0),
-        lambda: _signal.direct(x[:0], x, (0, 0), (1, 1), "wrap", 0),
-        lambda: _signal.direct(x, x, (0, 0), (1, -1), "zeros", 0),
-        lambda: _signal.direct(x, x, (0, 0), (5, 1), "zeros", 1),
-        lambda: _signal.filter_spectra(spectra, spectra[..., :2].copy()),
-        lambda: _signal.filter_spectra(spectra, np.ones((2, 5, 4), "c16")),
-        lambda: _signal.filter_spectra(spectra, np.ones((3, 1, 4), "c16")),
-        lambda: _signal.filter_spectra(spectra[:, ::2], spectra),
-        lambda: _signal.run_tasks(lambda task, _: int(task), ["1", "one", "2"], 2),
-        lambda: _signal.direct(x, x, (0, 0), (5, 4), "zeros", 0, x.copy()),
+        lambda: _native.direct(x, x.astype("f4"), (0, 0), (1, 1), "zeros", 0),
+        lambda: _native.direct(x, x[0], (0, 0), (1, 1), "zeros", 0),
+        lambda: _native.direct(x[:0], x, (0, 0), (1, 1), "wrap", 0),
+        lambda: _native.direct(x, x, (0, 0), (1, -1), "zeros", 0),
+        lambda: _native.direct(x, x, (0, 0), (5, 1), "zeros", 1),
+        lambda: _native.filter_spectra(spectra, spectra[..., :2].copy()),
+        lambda: _native.filter_spectra(spectra, np.ones((2, 5, 4), "c16")),
+        lambda: _native.filter_spectra(spectra, np.ones((3, 1, 4), "c16")),
+        lambda: _native.filter_spectra(spectra[:, ::2], spectra),
+        lambda: _native.run_tasks(lambda task, _: int(task), ["1", "one", "2"], 2),
+        lambda: _native.direct(x, x, (0, 0), (5, 4), "zeros", 0, x.copy()),
     ):
         with pytest.raises((TypeError, ValueError)):
             call()

@@ -4,11 +4,11 @@ import os
 import sys
 from typing import TypedDict
 
-from cfund import _cfund_core
+from cfund import _native
 from cfund._checks import integer
 from cfund._version import __version__
 
-THREADS_AT_IMPORT = _cfund_core.get_num_threads()
+THREADS_AT_IMPORT = _native.get_num_threads()
 
 
 class Info(TypedDict):
@@ -31,7 +31,7 @@ def info() -> Info:
         ``"version"``; ``"isa"``, one of ``"avx512"``, ``"avx2"``, ``"neon"`` and ``"scalar"``;
         and ``"threads"``.
     """
-    return {"version": __version__, "isa": _cfund_core.isa(), "threads": get_num_threads()}
+    return {"version": __version__, "isa": _native.isa(), "threads": get_num_threads()}
 
 
 def get_num_threads() -> int:
@@ -42,7 +42,7 @@ def get_num_threads() -> int:
     int
         By default the least of the CPU affinity, the cgroup quota and ``OMP_NUM_THREADS``.
     """
-    return _cfund_core.get_num_threads()
+    return _native.get_num_threads()
 
 
 def set_num_threads(n: int) -> None:
@@ -53,9 +53,9 @@ def set_num_threads(n: int) -> None:
     n : int
         From 1 to 256.
     """
-    if integer(n, "n") > _cfund_core.MAX_THREADS:
-        raise ValueError(f"n must be at most {_cfund_core.MAX_THREADS}, got {n}")
-    _cfund_core.set_num_threads(n)
+    if integer(n, "n") > _native.MAX_THREADS:
+        raise ValueError(f"n must be at most {_native.MAX_THREADS}, got {n}")
+    _native.set_num_threads(n)
 
 
 def get_include() -> str:
@@ -82,7 +82,7 @@ def _register_with_threadpoolctl() -> None:
         get_num_threads = staticmethod(get_num_threads)
 
         def set_num_threads(self, num_threads: int) -> None:
-            set_num_threads(min(num_threads, _cfund_core.MAX_THREADS))
+            set_num_threads(min(num_threads, _native.MAX_THREADS))
 
         def get_version(self) -> str:
             return __version__

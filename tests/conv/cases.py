@@ -3,9 +3,9 @@
 import numpy as np
 
 import cfund
-from cfund._conv import FORWARD, TRANSPOSED, WEIGHT_GRADIENT
 from cfund._convolution import conv_options
 from cfund._convolution.filter import plan_for
+from cfund._native import FORWARD, TRANSPOSED, WEIGHT_GRADIENT
 from tests.conv import reference
 from tests.support import assert_close, channels_last, threads
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from cfund import nn
-from cfund._cfund_core import is_channels_last
+from cfund._native import is_channels_last
 from tests.support import assert_close, channels_last, threads
 
 DTYPES = [np.float32, np.float64]

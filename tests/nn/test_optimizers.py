@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from cfund import _training, nn
+from cfund import _native, nn
 from tests.nn.training_support import assert_same_state, stopped_by_ctrl_c
 from tests.support import threads
 
@@ -103,10 +103,10 @@ def test_frozen_tied_and_swapped_layers():
 
 
 def test_ctrl_c_waits_for_the_end_of_the_step(monkeypatch):
-    model, expected, kernel = Pair(), Pair(), _training.adam_step
+    model, expected, kernel = Pair(), Pair(), _native.adam_step
     nn.Adam(expected).step(gradients(model))
     monkeypatch.setattr(
-        _training, "adam_step", lambda *args: signal.raise_signal(signal.SIGINT) or kernel(*args)
+        _native, "adam_step", lambda *args: signal.raise_signal(signal.SIGINT) or kernel(*args)
     )
     optimizer = nn.Adam(model)
     with stopped_by_ctrl_c():
@@ -178,13 +178,13 @@ def test_bad_options(call, message):
 def test_the_extension_refuses_arrays_that_do_not_fit(bad):
     good, labels = np.ones(4), np.zeros(1, np.intp)
     for call in (
-        lambda: _training.sgd_step(good, bad, None, 1, 0, 0, 0, False),
-        lambda: _training.sgd_step(good, good, bad, 1, 0, 0.5, 0, False),
-        lambda: _training.adam_step(bad, good, good, good, None, 1, 0, 0, 0.9, 0.9, 1, 1),
-        lambda: _training.adam_step(good, good, good, bad, None, 1, 0, 0, 0.9, 0.9, 1, 1),
-        lambda: _training.pairwise_loss(True, good, bad, None, None, 1, False),
-        lambda: _training.cross_entropy(bad, labels, None, 1),
-        lambda: _training.cross_entropy(good[None], bad, None, 1),
+        lambda: _native.sgd_step(good, bad, None, 1, 0, 0, 0, False),
+        lambda: _native.sgd_step(good, good, bad, 1, 0, 0.5, 0, False),
+        lambda: _native.adam_step(bad, good, good, good, None, 1, 0, 0, 0.9, 0.9, 1, 1),
+        lambda: _native.adam_step(good, good, good, bad, None, 1, 0, 0, 0.9, 0.9, 1, 1),
+        lambda: _native.pairwise_loss(True, good, bad, None, None, 1, False),
+        lambda: _native.cross_entropy(bad, labels, None, 1),
+        lambda: _native.cross_entropy(good[None], bad, None, 1),
     ):
         with pytest.raises((TypeError, ValueError)):
             call()

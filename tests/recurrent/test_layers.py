@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from cfund import nn
-from cfund._recurrent import Stack, Tape
+from cfund._native import Stack, Tape
 from tests.recurrent.reference import CELLS, make
 from tests.support import assert_close
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from cfund._cfund_core import copy, copy_into, empty, is_channels_last
 from cfund._checks import Array
 from cfund._convolution.options import Pads, Shape
+from cfund._native import copy, copy_into, empty, is_channels_last
 
 Index = tuple[slice, ...]
 

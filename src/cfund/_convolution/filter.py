@@ -5,11 +5,18 @@ from typing import cast
 
 import numpy as np
 
-from cfund._cfund_core import get_num_threads, is_channels_last
 from cfund._checks import Array, as_dtype
-from cfund._conv import FORWARD, TRANSPOSED, WEIGHT_GRADIENT, Plan, Weights
 from cfund._convolution import borders
 from cfund._convolution.options import ConvOptions, Pads, Shape, conv_options
+from cfund._native import (
+    FORWARD,
+    TRANSPOSED,
+    WEIGHT_GRADIENT,
+    Plan,
+    Weights,
+    get_num_threads,
+    is_channels_last,
+)
 
 # For so few rows, packing so many weights of a linear layer costs more than multiplying by them.
 _FEW_ROWS, _MANY_WEIGHTS = 32, 2**15

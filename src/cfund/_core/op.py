@@ -9,9 +9,9 @@ from typing import Any, ClassVar, Self, TypeAlias, TypeVar, dataclass_transform
 
 import numpy as np
 
-from cfund._cfund_core import retain, seal
 from cfund._checks import Array
 from cfund._core.axes import Axes, Window
+from cfund._native import retain, seal
 
 Needs: TypeAlias = Sequence[bool]  # For each operand, whether its gradient is wanted.
 Gradients: TypeAlias = Sequence[Any]  # One for each leading operand; None stands for zeros.

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from cfund import _layers
-from cfund._cfund_core import seal
+from cfund import _native
 from cfund._checks import FLOAT32, FLOAT64, Array, as_dtype
 from cfund._core.advice import Unsupported
 from cfund._core.axes import Shape
 from cfund._core.op import Op
 from cfund._core.tracer import Interpreter, Tracer, Value, raw
+from cfund._native import seal
 
 Node: TypeAlias = int | None  # A value's number, and its tracer's tag. None if it is a constant.
 
@@ -23,7 +23,7 @@ def add(a: Array, b: Array) -> Array:
     """Return ``a + b`` as a new array, in the layout of `a` if their shapes agree."""
     same = a.shape == b.shape and a.dtype == b.dtype
     if same and a.dtype in (FLOAT32, FLOAT64) and a.flags.aligned and b.flags.aligned:
-        return _layers.add(a, b)
+        return _native.add(a, b)
     return np.asarray(a + b)
 
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from cfund import _checks, _signal
-from cfund._cfund_core import empty
+from cfund import _checks, _native
 from cfund._checks import Array
 from cfund._filtering import floats, methods
 from cfund._filtering.job import Job, as_reals, converted, dense_copy
+from cfund._native import empty
 
 MODES = ("full", "same", "valid")
 METHODS = ("auto", "direct", "fft")
@@ -33,7 +33,7 @@ def run(
     """Convolve (with `flip`) or correlate."""
     _checks.one_of(mode, "mode", MODES)
     _checks.one_of(method, "method", METHODS)
-    _checks.one_of(boundary, "boundary", _signal.BOUNDARIES)
+    _checks.one_of(boundary, "boundary", _native.BOUNDARIES)
     a, kernel = _checks.as_array(a, "a", "biufc"), _checks.as_array(kernel, "kernel", "biufc")
     exact = a.dtype.kind in "biu" and kernel.dtype.kind in "biu" and spacing is None
     if not exact:
@@ -42,7 +42,7 @@ def run(
     given = kernel
     kernel, filtered = _aligned(a, kernel, axes)
     cell = None if spacing is None else _cell(spacing, len(filtered))
-    y = _signal.shortcut(a, given, mode, method, axes, boundary, max_lag, flip)
+    y = _native.shortcut(a, given, mode, method, axes, boundary, max_lag, flip)
     if y is not None:
         return _scaled(y, cell)
 
@@ -98,8 +98,8 @@ def _listed(value: Any, repeats: int) -> list[Any]:
 
 def _aligned(a: Array, kernel: Array, axes: Any) -> tuple[Array, tuple[int, ...]]:
     """Return the kernel with the rank of `a`, and the axes to filter along."""
-    if a.ndim > _signal.MAX_RANK:
-        raise ValueError(f"a has {a.ndim} axes; at most {_signal.MAX_RANK} would fit")
+    if a.ndim > _native.MAX_RANK:
+        raise ValueError(f"a has {a.ndim} axes; at most {_native.MAX_RANK} would fit")
     if axes is None:
         if kernel.ndim != a.ndim:
             raise ValueError(
@@ -191,8 +191,8 @@ def _job(
     rest = [i for i in range(x.ndim) if i not in batch]
     rest.sort(key=lambda i: -abs(x.strides[i]) if x.shape[i] > 1 and x.strides[i] else -math.inf)
     # The last axis takes the vector lanes, unless it is short and has taps too few for them.
-    if shape[rest[-1]] < _signal.NARROW and 1 < kernel.shape[rest[-1]] < 4 * _signal.NARROW:
-        rest.sort(key=lambda i: shape[i] >= _signal.NARROW)
+    if shape[rest[-1]] < _native.NARROW and 1 < kernel.shape[rest[-1]] < 4 * _native.NARROW:
+        rest.sort(key=lambda i: shape[i] >= _native.NARROW)
     order = batch + rest
     job = Job(
         x.transpose(order),

@@ -12,7 +12,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from cfund import _cfund_core
+from cfund import _native
 
 WORKERS = 2
 DIRECT_EFFICIENCY = 0.86  # The C core counts instructions, but not the waits between them.
@@ -25,7 +25,7 @@ OVERLAPS = 8  # A task is at least this many times as long as what it shares wit
 MOST_PARTITIONS = 128  # They are summed in turn, so rounding errors grow with their number.
 
 _LENGTHS = sorted({factor << shift for factor in (8, 9, 10, 12, 15) for shift in range(48)})
-_VECTOR_BYTES = {"avx512": 64, "avx2": 32}.get(_cfund_core.isa(), 16)
+_VECTOR_BYTES = {"avx512": 64, "avx2": 32}.get(_native.isa(), 16)
 
 
 class Axis(NamedTuple):

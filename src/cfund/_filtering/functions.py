@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 from cfund._checks import Array
 from cfund._filtering.arguments import run
-from cfund._signal import shortcut
+from cfund._native import shortcut
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike

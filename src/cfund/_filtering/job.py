@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cfund import _signal
-from cfund._cfund_core import empty, get_num_threads
+from cfund import _native
 from cfund._checks import Array
+from cfund._native import empty, get_num_threads
 
 # A thread copies at least this many elements, to outweigh its waits for the GIL.
 _LEAST_SHARE = 1 << 18
@@ -55,7 +55,7 @@ class Job(NamedTuple):
     def direct_cycles(self) -> float:
         """Estimate what `direct` would take on one core."""
         job = self._in_reals(self.kernel.real)
-        cycles = _signal.direct_cycles(*job[:4], self.batch)
+        cycles = _native.direct_cycles(*job[:4], self.batch)
         return 2 * cycles + 8 * math.prod(self.shape) if self.kernel.dtype.kind == "c" else cycles
 
     def direct(self, out: Array | None = None) -> Array:
@@ -64,7 +64,7 @@ class Job(NamedTuple):
             return combine(
                 *(self.on(self.x, part).direct() for part in parts(self.kernel)), out=out
             )
-        y = _signal.direct(*self._in_reals(self.kernel), None if out is None else as_reals(out))
+        y = _native.direct(*self._in_reals(self.kernel), None if out is None else as_reals(out))
         return y.view(self.x.dtype)[..., 0] if self.x.dtype.kind == "c" else y
 
     def _in_reals(self, kernel: Array) -> Job:
@@ -119,5 +119,5 @@ def dense_copy(array: Array, dtype: np.typing.DTypeLike) -> Array:
             source = array[start : start + rows][..., channel]
             np.copyto(copy[start : start + rows][..., channel], source, casting="unsafe")
 
-    _signal.run_tasks(copy_rows, range(0, len(array), rows), workers)
+    _native.run_tasks(copy_rows, range(0, len(array), rows), workers)
     return copy

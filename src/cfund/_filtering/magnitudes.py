@@ -10,7 +10,7 @@ import math
 
 import numpy as np
 
-from cfund import _signal
+from cfund import _native
 from cfund._checks import Array
 from cfund._filtering import methods, overlap_save
 from cfund._filtering.job import Job, as_reals, converted
@@ -23,7 +23,7 @@ _NEAR = 16
 
 def extremes(array: Array) -> tuple[float, float]:
     """Return the least value and the largest magnitude, which is NaN if any value is not finite."""
-    low, high = _signal.value_range(as_reals(array))
+    low, high = _native.value_range(as_reals(array))
     return low if array.dtype.kind == "f" else -math.inf, max(high, -low)
 
 
@@ -64,7 +64,7 @@ def _band_limit(array: Array, peak: float) -> float | None:
     limit = peak / _SPAN[reals.itemsize]
     least = float(np.finfo(reals.dtype).smallest_subnormal)
     limits = least, max(limit, least), _NEAR * limit, _NEAR**2 * limit
-    zeros, small, near, far = _signal.census(reals, limits)
+    zeros, small, near, far = _native.census(reals, limits)
     neighbours = near - small
     # A fill value such as -999 dwarfs the data by less than the span, but stands well clear of it.
     if reals.itemsize == 4 and neighbours > 0 and near - zeros > _NEAR * (far - near):

@@ -15,11 +15,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from cfund import _signal
-from cfund._cfund_core import empty, get_num_threads
+from cfund import _native
 from cfund._checks import Array
 from cfund._filtering import blocks
 from cfund._filtering.job import Job
+from cfund._native import empty, get_num_threads
 
 
 def _sort_axes(job: Job) -> tuple[list[int], list[int]]:
@@ -114,7 +114,7 @@ class _Run:
 
     def result(self) -> Array:
         self._forward(self._kernel_blocks(), self.kernel_spectra, share=True)
-        _signal.run_tasks(self._fill, self.boxes, self.workers)
+        _native.run_tasks(self._fill, self.boxes, self.workers)
         return self.y
 
     def _kernel_blocks(self) -> Array:
@@ -144,7 +144,7 @@ class _Run:
         overlapping = np.ndarray((items, rows_in, *self.lengths), x.dtype, samples, 0, strides)
         spectra = np.ndarray((items, rows_in, kernel.shape[2]), memory.dtype, memory)
         self._forward(overlapping, spectra, share)
-        _signal.filter_spectra(spectra, kernel if len(kernel) == 1 else kernel[box[0]])
+        _native.filter_spectra(spectra, kernel if len(kernel) == 1 else kernel[box[0]])
         kept = self._inverse(spectra[:, :rows], (lead.step, *y.shape[2:]), samples, share)
 
         whole, rest = divmod(y.shape[1], lead.step)
@@ -188,4 +188,4 @@ class _Run:
             at = (slice(None),) * across + (slice(start, start + side),)
             fft(source[at], length, axis, "ortho", out[at])
 
-        _signal.run_tasks(part, range(0, out.shape[across], side), get_num_threads())
+        _native.run_tasks(part, range(0, out.shape[across], side), get_num_threads())

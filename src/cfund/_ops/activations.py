@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from cfund import _layers
-from cfund._cfund_core import retain, seal
+from cfund import _native
 from cfund._checks import Array, axis_index, integer, one_of, real
 from cfund._core.axes import Axes, Reduced, Shape, broadcasting, keeping
 from cfund._core.op import Gradients, Needs, Op
 from cfund._core.tape import add
+from cfund._native import retain, seal
 from cfund._ops.elementwise import Unary, summed_to
 from cfund._ops.floats import floats
 
@@ -38,15 +38,15 @@ class Activate(Unary):
         return AddActivate(self.replace())
 
     def run(self, x: Array) -> Array:
-        return _layers.activate(floats(x), self.kernel)
+        return _native.activate(floats(x), self.kernel)
 
     def record(self, needs: Needs, x: Array) -> tuple[Array, Array]:
         x = floats(x)
-        y = seal(_layers.activate(x, self.kernel))
+        y = seal(_native.activate(x, self.kernel))
         return y, y if self.settled_by_output else retain(x)
 
     def vjp(self, dy: Array, saved: Array, needs: Needs) -> Gradients:
-        return [_layers.activate_backward(dy, saved, self.kernel)]
+        return [_native.activate_backward(dy, saved, self.kernel)]
 
 
 RELU = Activate(("relu", 0.0))
@@ -96,7 +96,7 @@ class AddActivate(Op):
 
     def run(self, a: Array, b: Array) -> Array:
         if a.shape == b.shape and a.dtype == b.dtype:
-            return _layers.add(floats(a), floats(b), self.activation.kernel)
+            return _native.add(floats(a), floats(b), self.activation.kernel)
         return self.activation.run(a + b)
 
     def record(self, needs: Needs, a: Array, b: Array) -> tuple[Array, Any]:
@@ -129,14 +129,14 @@ class Softmax(Op):
 
     def run(self, x: Array) -> Array:
         x = floats(x)
-        return _layers.softmax(x, self._axis(x.ndim), self.logarithm)
+        return _native.softmax(x, self._axis(x.ndim), self.logarithm)
 
     def record(self, needs: Needs, x: Array) -> tuple[Array, Array]:
         y = seal(self.run(x))
         return y, y
 
     def vjp(self, dy: Array, saved: Array, needs: Needs) -> Gradients:
-        return [_layers.softmax_backward(dy, saved, self._axis(dy.ndim), self.logarithm)]
+        return [_native.softmax_backward(dy, saved, self._axis(dy.ndim), self.logarithm)]
 
     def axes(self, shape: Shape) -> Axes:
         axis = self._axis(len(shape))

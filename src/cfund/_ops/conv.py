@@ -8,11 +8,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from cfund._cfund_core import retain, seal
 from cfund._checks import Array
 from cfund._convolution import ConvOptions, Filter
 from cfund._core.axes import MIXED, WINDOWED, Axes, Role, Shape, Sliding, Window, keeping
 from cfund._core.op import Gradients, Memo, Needs, Op, kept
+from cfund._native import retain, seal
 from cfund._ops.activations import Activate
 from cfund._ops.floats import floats
 from cfund._ops.normalization import scale_and_shift

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from cfund._cfund_core import seal
 from cfund._checks import Array
 from cfund._core.axes import Axes, Mixed, Shape
 from cfund._core.op import Gradients, Needs, Op
+from cfund._native import seal
 from cfund._ops.activations import Activate
 
 _SOFTPLUS = Activate(("softplus", 1.0))

@@ -9,13 +9,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from cfund._cfund_core import seal
 from cfund._checks import FLOAT64, Array
 from cfund._core.advice import Unsupported
 from cfund._core.axes import Axes, Shape, broadcasting
 from cfund._core.op import Gradients, Needs, Op, kept
 from cfund._core.tape import Tape, add
 from cfund._core.tracer import Tracer, Value, apply, concrete, implements, operand
+from cfund._native import seal
 
 _LN2, _LN10 = math.log(2), math.log(10)
 

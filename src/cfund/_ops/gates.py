@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from cfund import _layers
-from cfund._cfund_core import empty_like, retain, seal
+from cfund import _native
 from cfund._checks import Array
 from cfund._core.axes import MIXED, Axes, Mixed, Shape, keeping
 from cfund._core.op import Gradients, Needs, Op, kept
+from cfund._native import empty_like, retain, seal
 from cfund._ops.activations import RELU, SIGMOID, Activate
 from cfund._ops.elementwise import Unary
 from cfund._ops.floats import floats
@@ -20,7 +20,7 @@ _SOFTPLUS, _TANH = Activate(("softplus", 1.0)), Activate(("tanh", 0.0))
 _SATURATED = 1000  # Beyond this on either side, Mish's gate is exactly 0 or 1.
 
 
-def _lower_branch(x: Array, weights: Array) -> _layers.BatchNormalization:
+def _lower_branch(x: Array, weights: Array) -> _native.BatchNormalization:
     """Set up ``weights * min(x, 0)``, as ``-weights * relu(-x)``."""
     return scaling(scaling(x, np.full_like(weights, -1), None, relu=True).forward(), -weights, None)
 
@@ -30,8 +30,8 @@ class PReLU(Op):
 
     def run(self, x: Array, weight: Array) -> Array:
         if weight.size == 1:
-            return _layers.activate(x, ("leaky_relu", weight.item()))
-        return _layers.add(RELU.run(x), _lower_branch(x, weight).forward())
+            return _native.activate(x, ("leaky_relu", weight.item()))
+        return _native.add(RELU.run(x), _lower_branch(x, weight).forward())
 
     def record(self, needs: Needs, x: Array, weight: Array) -> tuple[Array, Any]:
         return seal(self.run(x, weight)), (retain(x), kept(weight))
@@ -45,11 +45,11 @@ class PReLU(Op):
         dx, dweight, _ = below.backward(dy[as_channels], weight.size > 1, True)
         assert dweight is not None
         if dx is None:
-            dx = _layers.activate_backward(dy, x, ("leaky_relu", weight.item()))
+            dx = _native.activate_backward(dy, x, ("leaky_relu", weight.item()))
             return dx, -dweight.sum().reshape(weight.shape)
         # So far it is -weight * dy, which gives way to dy where x is positive.
-        dx = np.subtract(_layers.activate_backward(dx, x, RELU.kernel), dx, out=dx)
-        return _layers.add(dx, _layers.activate_backward(dy, x, RELU.kernel)), -dweight
+        dx = np.subtract(_native.activate_backward(dx, x, RELU.kernel), dx, out=dx)
+        return _native.add(dx, _native.activate_backward(dy, x, RELU.kernel)), -dweight
 
     def axes(self, shape: Shape, weight: Shape) -> Axes:
         return [keeping(len(shape), {} if weight in ((), (1,)) else {1: MIXED})]

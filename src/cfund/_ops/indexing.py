@@ -9,13 +9,13 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from cfund import _embedding
-from cfund._cfund_core import seal
+from cfund import _native
 from cfund._checks import Array, as_array
 from cfund._core.axes import WINDOWED, Axes, Indexed, Mixed, Shape, Window, keeping
 from cfund._core.op import Gradients, Needs, Op
 from cfund._core.tape import Patch
 from cfund._core.tracer import Tracer, Value, apply, implements, operand, raw
+from cfund._native import seal
 from cfund._ops.elementwise import number_or_array, summed_to
 from cfund._ops.shapes import View
 
@@ -222,18 +222,18 @@ class Lookup(Op):
 
     def run(self, x: Any, table: Array) -> Array:
         tokens = self._tokens(x, len(table))
-        return _embedding.look_up(table, tokens).reshape(*tokens.shape, table.shape[1])
+        return _native.look_up(table, tokens).reshape(*tokens.shape, table.shape[1])
 
     def record(self, needs: Needs, x: Any, table: Array) -> tuple[Array, Any]:
         tokens = self._tokens(x, len(table))
-        y = _embedding.look_up(table, tokens).reshape(*tokens.shape, table.shape[1])
+        y = _native.look_up(table, tokens).reshape(*tokens.shape, table.shape[1])
         return seal(y), (tokens, table.shape)
 
     def vjp(self, dy: Array, saved: Any, needs: Needs) -> Gradients:
         tokens, (count, size) = saved
         if not needs[1]:
             return None, None
-        dtable = _embedding.sum_by_token(dy.reshape(-1, size), tokens, count)
+        dtable = _native.sum_by_token(dy.reshape(-1, size), tokens, count)
         if self.padding is not None:
             dtable[self.padding] = 0
         return None, dtable

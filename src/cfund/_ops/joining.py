@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from cfund._cfund_core import copy_into, seal
 from cfund._checks import Array, axis_index, integer
 from cfund._core.advice import Unsupported
 from cfund._core.axes import JOINED, WINDOWED, Axes, Shape, Sliding, Window, keeping
 from cfund._core.op import Gradients, Needs, Op
 from cfund._core.tracer import Value, apply, implements, operand
+from cfund._native import copy_into, seal
 from cfund._ops.elementwise import number_or_array
 from cfund._ops.indexing import along
 

@@ -9,12 +9,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from cfund import _layers
-from cfund._cfund_core import retain, seal
+from cfund import _native
 from cfund._checks import FLOAT64, Array, integer
 from cfund._core.axes import MEASURED, MIXED, Axes, Role, Shape, keeping
 from cfund._core.op import Gradients, Memo, Needs, Op, kept
 from cfund._errors import NonFiniteError
+from cfund._native import retain, seal
 from cfund._ops.floats import floats
 
 _LAYOUTS = {2: "(N, C)", 3: "(N, C, L)", 4: "(N, C, H, W)", 5: "(N, C, D, H, W)"}
@@ -68,7 +68,7 @@ class BatchNorm(Op):
 
     def _start(
         self, x: Array, lengths: Array | None, weight: Any, bias: Any, running: tuple[Any, ...]
-    ) -> tuple[_layers.BatchNormalization, int]:
+    ) -> tuple[_native.BatchNormalization, int]:
         """Set up one call, and count the values of a channel if it measures them."""
         mean = variance = None
         count = 0
@@ -82,7 +82,7 @@ class BatchNorm(Op):
                 )
         else:
             mean, variance = self.memo.get(_doubled, running[:2])
-        call = _layers.BatchNormalization(
+        call = _native.BatchNormalization(
             x, weight, bias, self.eps, mean, variance, lengths, self.relu
         )
         return call, count
@@ -121,7 +121,7 @@ class BatchNorm(Op):
         if self.measures:
             return super().bind(lengths, weight, bias, *running)
         options: Any = weight, bias, self.eps, *_doubled(*running[:2]), None, self.relu
-        return lambda x: _layers.BatchNormalization(self._checked(x), *options).forward()
+        return lambda x: _native.BatchNormalization(self._checked(x), *options).forward()
 
     def record(
         self, needs: Needs, x: Array, lengths: Any, weight: Any, bias: Any, *running: Any
@@ -129,7 +129,7 @@ class BatchNorm(Op):
         call, count = self._start(retain(self._checked(x)), lengths, weight, bias, running)
         return self._outputs(seal(call.forward()), call, count, running), call
 
-    def vjp(self, dy: Any, saved: _layers.BatchNormalization, needs: Needs) -> Gradients:
+    def vjp(self, dy: Any, saved: _native.BatchNormalization, needs: Needs) -> Gradients:
         dx, dweight, dbias = saved.backward(
             dy[0] if self.updates else dy, needs[0], needs[2] or needs[3]
         )
@@ -153,7 +153,7 @@ class LayerNorm(Op):
         x = floats(x, self.dtype)
         if x.shape[-len(self.shape) :] != self.shape:
             raise ValueError(f"x must have a shape that ends in {self.shape}, got {x.shape}")
-        return _layers.layer_norm(x, math.prod(self.shape), weight, bias, self.eps)
+        return _native.layer_norm(x, math.prod(self.shape), weight, bias, self.eps)
 
     def record(self, needs: Needs, x: Array, weight: Any, bias: Any) -> tuple[Array, Any]:
         x = retain(floats(x, self.dtype))
@@ -161,7 +161,7 @@ class LayerNorm(Op):
 
     def vjp(self, dy: Array, saved: Any, needs: Needs) -> Gradients:
         x, weight = saved
-        dx, *others = _layers.layer_norm_backward(
+        dx, *others = _native.layer_norm_backward(
             dy, x, math.prod(self.shape), weight, self.eps, needs[1] or needs[2]
         )
         return dx, *[None if flat is None else flat.reshape(self.shape) for flat in others]

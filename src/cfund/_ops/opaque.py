@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from cfund._cfund_core import seal
 from cfund._checks import Array
 from cfund._core.axes import Along, Axes, Mixed, Shape, dropping
 from cfund._core.op import Gradients, Needs, Op
+from cfund._native import seal
 
 
 class Opaque(Op):

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from cfund._cfund_core import seal
 from cfund._checks import Array
 from cfund._core.advice import Unsupported
 from cfund._core.axes import Axes, Reduced, Shape
 from cfund._core.op import Gradients, Needs, Op, kept
 from cfund._core.tracer import Value, apply, implements, operand
+from cfund._native import seal
 from cfund._ops.elementwise import summed_to
 
 _LETTERS = string.ascii_letters

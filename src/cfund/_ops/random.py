@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from cfund import _layers
-from cfund._cfund_core import empty_like, seal
+from cfund import _native
 from cfund._checks import Array
 from cfund._core.op import Gradients, Needs, Op
+from cfund._native import empty_like, seal
 from cfund._ops.elementwise import Unary
 from cfund._ops.floats import floats
 
@@ -39,9 +39,9 @@ class Dropout(Unary):
         if self.key is None:
             return x
         if not self.rank:
-            return _layers.dropout(x, self.p, self.key)
+            return _native.dropout(x, self.p, self.key)
         ones = np.ones(x.shape[: -self.rank] + (1,) * self.rank, x.dtype)
-        return np.multiply(x, _layers.dropout(ones, self.p, self.key), out=empty_like(x))
+        return np.multiply(x, _native.dropout(ones, self.p, self.key), out=empty_like(x))
 
     def record(self, needs: Needs, x: Array) -> tuple[Array, None]:
         y = self.run(x)

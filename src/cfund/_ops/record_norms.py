@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from cfund import _layers
-from cfund._cfund_core import retain, seal
+from cfund import _native
 from cfund._checks import Array
 from cfund._core.axes import MIXED, WINDOWED, Axes, Role, Shape, Window, keeping
 from cfund._core.op import Gradients, Needs, Op, kept
+from cfund._native import retain, seal
 
 
 def scaling(
     x: Array, weight: Array | None, bias: Array | None, relu: bool = False
-) -> _layers.BatchNormalization:
+) -> _native.BatchNormalization:
     """Set up ``x * weight + bias`` along axis 1: a batch norm whose statistics change nothing."""
     mean, variance = np.zeros(x.shape[1]), np.ones(x.shape[1])
-    return _layers.BatchNormalization(x, weight, bias, 0, mean, variance, None, relu)
+    return _native.BatchNormalization(x, weight, bias, 0, mean, variance, None, relu)
 
 
 class ByChannel(Op):
@@ -32,7 +32,7 @@ class ByChannel(Op):
         call = scaling(retain(x), kept(weight), kept(bias))
         return seal(call.forward()), call
 
-    def vjp(self, dy: Array, saved: _layers.BatchNormalization, needs: Needs) -> Gradients:
+    def vjp(self, dy: Array, saved: _native.BatchNormalization, needs: Needs) -> Gradients:
         return saved.backward(dy, needs[0], needs[1] or needs[2])
 
     def axes(self, shape: Shape, *others: Shape) -> Axes:
@@ -49,14 +49,14 @@ class Standardize(Op):
         return max(math.prod(x.shape[1:]) // self.groups, 1)
 
     def run(self, x: Array) -> Array:
-        return _layers.layer_norm(x, self._columns(x), None, None, self.eps)
+        return _native.layer_norm(x, self._columns(x), None, None, self.eps)
 
     def record(self, needs: Needs, x: Array) -> tuple[Array, Array]:
         x = retain(x)
         return seal(self.run(x)), x
 
     def vjp(self, dy: Array, saved: Array, needs: Needs) -> Gradients:
-        return _layers.layer_norm_backward(dy, saved, self._columns(dy), None, self.eps, False)[:1]
+        return _native.layer_norm_backward(dy, saved, self._columns(dy), None, self.eps, False)[:1]
 
     def axes(self, shape: Shape) -> Axes:
         roles: dict[int, Role] = dict.fromkeys(range(2, len(shape)), WINDOWED)

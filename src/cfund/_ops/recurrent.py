@@ -8,13 +8,12 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from cfund import _layers
-from cfund._cfund_core import copy, empty, seal
+from cfund import _native
 from cfund._checks import Array
 from cfund._core.axes import MIXED, Axes, Role, Scanned, Shape
 from cfund._core.op import Gradients, Memo, Needs, Op
+from cfund._native import Stack, Tape, copy, empty, seal
 from cfund._ops.floats import floats
-from cfund._recurrent import Stack, Tape
 
 State = tuple[Array | None, ...]  # (h,) or (h, c); None stands for zeros.
 
@@ -130,7 +129,7 @@ class Recurrent(Op):
         tapes, last = [], tuple(empty(shape, x.dtype) for _ in first)
         for i in range(self.layers):
             if i and self.keys:
-                x = seal(_layers.dropout(x, self.dropout, self.keys[i - 1]))
+                x = seal(_native.dropout(x, self.dropout, self.keys[i - 1]))
             keep_cells = self.keep_cells and i == self.layers - 1
             tapes.append(stack.record(i, x, first, last, lengths, keep_cells))
             x = tapes[-1].y
@@ -159,7 +158,7 @@ class Recurrent(Op):
             if flows is not None:
                 flows.append(flow)
             if i and self.keys and dx is not None:
-                dx = _layers.dropout(dx, self.dropout, self.keys[i - 1])
+                dx = _native.dropout(dx, self.dropout, self.keys[i - 1])
         return dx, None, *dfirst, *dweights
 
     def axes(self, shape: Shape, *others: Shape) -> Axes:

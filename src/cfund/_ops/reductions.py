@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from cfund._cfund_core import seal
 from cfund._checks import Array
 from cfund._core.advice import Unsupported
 from cfund._core.axes import Axes, Reduced, Scanned, Shape, dropping, keeping
 from cfund._core.op import Gradients, Needs, Op
 from cfund._core.tracer import Value, apply, implements, operand
+from cfund._native import seal
 from cfund._ops.indexing import along
 
 # What padding must hold to be left out.

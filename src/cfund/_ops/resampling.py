@@ -8,7 +8,6 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from cfund._cfund_core import is_channels_last, seal
 from cfund._checks import Array, flag, integer, per_axis
 from cfund._core.axes import (
     WINDOWED,
@@ -22,7 +21,7 @@ from cfund._core.axes import (
     keeping,
 )
 from cfund._core.op import Gradients, Needs, Op
-from cfund._layers import Resampling
+from cfund._native import Resampling, is_channels_last, seal
 from cfund._ops.floats import floats
 
 Sizes: TypeAlias = int | Sequence[int]

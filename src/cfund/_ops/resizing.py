@@ -8,11 +8,10 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from cfund._cfund_core import empty, is_channels_last, seal
 from cfund._checks import Array, as_array, flag, one_of, per_axis, real
 from cfund._core.axes import MIXED, WINDOWED, Axes, Shape, Sliding, Window, keeping
 from cfund._core.op import Gradients, Needs, Op
-from cfund._layers import Resampling
+from cfund._native import Resampling, empty, is_channels_last, seal
 from cfund._ops.floats import floats
 from cfund._ops.indexing import along
 from cfund._ops.resampling import LONGEST_AXIS, Resample

@@ -9,12 +9,12 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from cfund._cfund_core import seal
 from cfund._checks import Array
 from cfund._core.advice import Unsupported
 from cfund._core.axes import Axes, Mixed, Role, Shape, broadcasting
 from cfund._core.op import Gradients, Needs, Op
 from cfund._core.tracer import Value, apply, implements, raw
+from cfund._native import seal
 from cfund._ops.elementwise import summed_to
 
 

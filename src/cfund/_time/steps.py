@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cfund._cfund_core import copy, is_channels_last, seal
 from cfund._checks import FLOAT32, FLOAT64, Array, as_array
 from cfund._core.axes import Axes, Shape
 from cfund._core.op import Gradients, Needs, Op
+from cfund._native import copy, is_channels_last, seal
 
 _LARGE_RECORD = 512  # From this many elements, a loop over records beats a boolean index.
 

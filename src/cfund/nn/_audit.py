@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from cfund._cfund_core import Block
 from cfund._checks import Array
 from cfund._core.tape import Tape, is_float
 from cfund._core.tracer import Tracer
 from cfund._core.trees import SCALARS, leaves, named_leaves
+from cfund._native import Block
 from cfund.nn._holder import Holder
 from cfund.nn._run import Run
 from cfund.nn._slots import Slot

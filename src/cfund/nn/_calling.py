@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from cfund._cfund_core import retain
 from cfund._checks import Array
 from cfund._core.axes import STEPWISE, UNKNOWN
 from cfund._core.op import Needs
 from cfund._core.tracer import Tracer, Value, apply, concrete, operand, raw
 from cfund._core.trees import leaves, leaves_like, map_leaves, nested_as
+from cfund._native import retain
 from cfund._ops.opaque import Opaque
 from cfund._time import following
 from cfund._time.steps import Timing

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
-from cfund._cfund_core import retain, seal
 from cfund._checks import Array, as_array
 from cfund._core.tape import is_float
 from cfund._core.tracer import Tracer, Value, concrete, raw
 from cfund._core.trees import SCALARS, leaves, named_leaves
+from cfund._native import retain, seal
 from cfund.nn._run import current_run
 
 if TYPE_CHECKING:

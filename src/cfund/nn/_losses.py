@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cfund import _training
-from cfund._cfund_core import SATURATED_SLOPE
+from cfund import _native
 from cfund._checks import Array, as_array, c_ordered, compute_dtype, integer, one_of, real
 from cfund._core.tracer import Tracer
+from cfund._native import SATURATED_SLOPE
 from cfund._time.steps import check_lengths
 
 if TYPE_CHECKING:
@@ -110,7 +110,7 @@ def cross_entropy(
         losses, gradient = _against_distributions(rows, target, weights, smoothing, scale)
     else:
         rows, target = c_ordered(rows), c_ordered(target)
-        losses, gradient = _training.cross_entropy(rows, target, weights, scale)
+        losses, gradient = _native.cross_entropy(rows, target, weights, scale)
 
     gradient = _scatter(gradient, counted).reshape(moved.shape)
     if moved is not logits:
@@ -316,7 +316,7 @@ class _Terms:
     ) -> tuple[Any, Array]:
         """Return the squared or the logistic loss, and its gradient."""
         arrays = self.output, self.target, weights, positive_weights
-        value, gradient = _training.pairwise_loss(
+        value, gradient = _native.pairwise_loss(
             logistic, *arrays, self.scale, self.reduction == "none"
         )
         return self.result(value, gradient)

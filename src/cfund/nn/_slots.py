@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from cfund._cfund_core import empty, seal
 from cfund._checks import Array, as_array
+from cfund._native import empty, seal
 from cfund.nn._holder import Holder, Holdings
 
 # PyTorch loads weights without this counter, and older published ones lack it.

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cfund._cfund_core import retain
 from cfund._checks import Array, Seed, as_array, as_dtype, generator, integer
 from cfund._core.axes import Shape
 from cfund._core.tape import Node, Tape, foreign, is_float
 from cfund._core.tracer import Tracer, raw
 from cfund._core.trees import leaves, leaves_like, map_leaves, nested_as
+from cfund._native import retain
 from cfund._time.annotating import Annotating
 from cfund._time.steps import Timing
 from cfund._time.streaming import Carry

@@ -7,10 +7,10 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
-from cfund._cfund_core import retain
 from cfund._checks import Array, Seed, flag, generator
 from cfund._core.op import Op
 from cfund._core.tracer import Tracer, Value, apply, operand
+from cfund._native import retain
 from cfund.nn._calling import check_held
 from cfund.nn._holder import CHANGING
 from cfund.nn._module import Module, provided

@@ -12,8 +12,8 @@ import numpy as np
 from cfund._checks import Array, Seed, flag, float_dtype, generator, integer, one_of, real
 from cfund._core.op import Memo
 from cfund._core.tracer import Value, apply, operand
+from cfund._native import GATES
 from cfund._ops import recurrent
-from cfund._recurrent import GATES
 from cfund._time.following import has_time, with_lengths
 from cfund._time.steps import Timing, check_lengths
 from cfund.nn._calling import annotated

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cfund._cfund_core import seal
 from cfund._checks import Array, as_array, integer
 from cfund._core.trees import leaves, map_leaves
+from cfund._native import seal
 from cfund._time.steps import check_lengths
 from cfund.nn._train.disk import DiskArray, is_on_disk
 from cfund.nn._train.engine import Tree

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from cfund import _training
-from cfund._cfund_core import empty
+from cfund import _native
 from cfund._checks import Array, as_array, flag, integer, real
 from cfund._errors import NonFiniteError
+from cfund._native import empty
 from cfund.nn._module import Module
 from cfund.nn._slots import Slot, converted, slots
 from cfund.nn._train.gradients import as_gradients, finite_norm
@@ -145,7 +145,7 @@ class Optimizer:
         lr, decay = map(max, zip((0.0, 0.0), *rates.values(), strict=True))
         norm_sum = self._norm_sum + finite_norm(gradients)
         if decay and not self._decoupled:
-            squares = sum(_training.sum_of_squares(slot.value) for slot in trainable.values())
+            squares = sum(_native.sum_of_squares(slot.value) for slot in trainable.values())
             norm_sum += decay * math.sqrt(squares)
         states = {name: self._state_for(name, slot.value) for name, slot in trainable.items()}
         # The averages advance in place, except in the rare step that might fail half way.
@@ -236,7 +236,7 @@ class Optimizer:
                 try:
                     average = converted(unused.pop(key), key, slot.value.shape, slot.value.dtype)
                     state.averages.append(average)
-                    loaded._norm_sum += math.sqrt(_training.sum_of_squares(average))
+                    loaded._norm_sum += math.sqrt(_native.sum_of_squares(average))
                 except KeyError:
                     faults.append(f"missing key: {key}")
                 except (TypeError, ValueError) as error:
@@ -351,7 +351,7 @@ class SGD(Optimizer):
     ) -> Array | None:
         buffer = state.averages[0] if self.momentum else None
         dampening = self.dampening if state.step else 0.0
-        return _training.sgd_step(
+        return _native.sgd_step(
             weights,
             gradient,
             buffer,
@@ -431,7 +431,7 @@ class Adam(Optimizer):
         m, v = state.averages[:2]
         largest_v = state.averages[2] if self.amsgrad else None
         decays = (0.0, decay) if self._decoupled else (decay, 0.0)
-        return _training.adam_step(
+        return _native.adam_step(
             weights, gradient, m, v, largest_v, lr, *decays, *self.betas, self.eps, state.step + 1
         )
 

@@ -1,71 +1,4 @@
-"""Optimizer steps, gradient norms and losses. Every array is C-ordered."""
-
-cimport numpy as cnp
-from libc.stddef cimport ptrdiff_t
-
-from cfund._cfund_core cimport (
-    cfund_context, cfund_dtype, cfund_status, check, context, dtype_of, new_array,
-)
-
-cnp.import_array()
-
-
-cdef extern from "cfund.h" nogil:
-    ctypedef struct cfund_update:
-        ptrdiff_t count
-        const void *weights
-        const void *gradient
-        void *updated
-        int overflowed
-
-    ctypedef struct cfund_sgd:
-        double lr, weight_decay, momentum, dampening
-        int nesterov
-
-    ctypedef struct cfund_adam:
-        double lr, weight_decay, decoupled_decay, beta1, beta2, eps
-        ptrdiff_t step
-
-    ctypedef struct cfund_labelled_logits:
-        ptrdiff_t rows, classes
-        const void *logits
-        const ptrdiff_t *labels
-        const void *weights
-        double scale
-        void *losses
-        void *gradient
-
-    ctypedef enum cfund_pairwise_kind:
-        CFUND_SQUARED_ERROR
-        CFUND_LOGISTIC
-
-    ctypedef struct cfund_pairs:
-        cfund_pairwise_kind kind
-        ptrdiff_t count
-        const void *outputs
-        const void *targets
-        const void *weights
-        const void *positive_weights
-        double scale
-        void *losses
-        void *gradient
-
-    cfund_status cfund_pairwise_loss(
-        const cfund_context *, cfund_dtype, const cfund_pairs *, double *sum
-    )
-    cfund_status cfund_sgd_step(
-        const cfund_context *, cfund_dtype, const cfund_sgd *, cfund_update *, void *b
-    )
-    cfund_status cfund_adam_step(
-        const cfund_context *, cfund_dtype, const cfund_adam *, cfund_update *, void *m, void *v,
-        void *largest_v,
-    )
-    cfund_status cfund_sum_of_squares(
-        const cfund_context *, cfund_dtype, ptrdiff_t count, const void *x, double *sum
-    )
-    cfund_status cfund_cross_entropy(
-        const cfund_context *, cfund_dtype, const cfund_labelled_logits *
-    )
+# Optimizer steps, gradient norms and losses. Every array is C-ordered.
 
 
 cdef void *flat(cnp.ndarray array, cfund_dtype dtype, Py_ssize_t count) except NULL:
@@ -81,7 +14,7 @@ cdef void *optional(cnp.ndarray array, cfund_dtype dtype, Py_ssize_t count) exce
     return NULL if array is None else flat(array, dtype, count)
 
 
-cdef cnp.ndarray new_like(cnp.ndarray array):
+cdef cnp.ndarray new_in_c_order(cnp.ndarray array):
     return new_array(array.ndim, array.shape, cnp.PyArray_TYPE(array), False)
 
 
@@ -92,13 +25,13 @@ cdef void *average(cnp.ndarray array, cfund_dtype dtype, Py_ssize_t count) excep
     return optional(array, dtype, count)
 
 
-cdef cnp.ndarray prepare(cfund_update *update, cnp.ndarray weights, cnp.ndarray gradient):
+cdef cnp.ndarray prepare_update(cfund_update *update, cnp.ndarray weights, cnp.ndarray gradient):
     """Fill in `update`, and return the array for the new weights."""
     cdef cfund_dtype dtype = dtype_of(weights)
     update.count = cnp.PyArray_SIZE(weights)
     update.weights = flat(weights, dtype, update.count)
     update.gradient = flat(gradient, dtype, update.count)
-    cdef cnp.ndarray updated = new_like(weights)
+    cdef cnp.ndarray updated = new_in_c_order(weights)
     update.updated = cnp.PyArray_DATA(updated)
     return updated
 
@@ -110,7 +43,7 @@ def sgd_step(
     """Return the new weights, or None if they overflow. Updates `b`, unless that is None."""
     cdef cfund_sgd options = cfund_sgd(lr, weight_decay, momentum, dampening, nesterov)
     cdef cfund_update update
-    updated = prepare(&update, weights, gradient)
+    updated = prepare_update(&update, weights, gradient)
     cdef cfund_dtype dtype = dtype_of(weights)
     cdef void *b_data = average(b, dtype, update.count)
     with nogil:
@@ -127,7 +60,7 @@ def adam_step(
     """Return the new weights, or None if they overflow. Updates `m`, `v` and any `largest_v`."""
     cdef cfund_adam options = cfund_adam(lr, weight_decay, decoupled_decay, beta1, beta2, eps, step)
     cdef cfund_update update
-    updated = prepare(&update, weights, gradient)
+    updated = prepare_update(&update, weights, gradient)
     cdef cfund_dtype dtype = dtype_of(weights)
     cdef void *m_data = average(m, dtype, update.count)
     cdef void *v_data = average(v, dtype, update.count)
@@ -163,7 +96,7 @@ def cross_entropy(
     if logits.ndim != 2 or logits.shape[0] != cnp.PyArray_SIZE(labels):
         raise ValueError("expected logits of shape (rows, classes), and a label for each row")
     cdef cnp.ndarray losses = new_array(1, logits.shape, cnp.PyArray_TYPE(logits), False)
-    cdef cnp.ndarray gradient = new_like(logits)
+    cdef cnp.ndarray gradient = new_in_c_order(logits)
     cdef cfund_labelled_logits batch
     batch.rows, batch.classes, batch.scale = logits.shape[0], logits.shape[1], scale
     batch.logits = flat(logits, dtype, cnp.PyArray_SIZE(logits))
@@ -189,7 +122,7 @@ def pairwise_loss(
     pairs.targets = flat(targets, dtype, pairs.count)
     pairs.weights = optional(weights, dtype, pairs.count)
     pairs.positive_weights = optional(positive_weights, dtype, pairs.count)
-    losses, gradient = new_like(outputs) if each else None, new_like(outputs)
+    losses, gradient = new_in_c_order(outputs) if each else None, new_in_c_order(outputs)
     pairs.losses = optional(losses, dtype, pairs.count)
     pairs.gradient = cnp.PyArray_DATA(gradient)
     cdef double total = 0

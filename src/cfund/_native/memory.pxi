@@ -1,138 +1,4 @@
-"""The one context of the C library, and the memory that kernels write to.
-
-threadpoolctl finds libraries by file name, hence this module's.
-"""
-
-import _thread
-import gc
-import os
-import threading
-import time
-
-import numpy as np
-
-cimport cython
-from cpython.pyport cimport PY_SSIZE_T_MAX
-from cpython.ref cimport Py_INCREF
-from libc.stdint cimport uintptr_t
-
-cnp.import_array()
-
-
-cdef extern from "Python.h":
-    int PyErr_CheckSignals()  # Declared without `except`, so that its exception stays pending.
-    unsigned long PyThread_get_thread_ident() nogil
-
-
-cdef extern from "cfund.h" nogil:
-    const double CFUND_SATURATED_SLOPE
-    const int CFUND_ALIGNMENT
-    const int CFUND_MAX_THREADS
-    const char *cfund_status_message(cfund_status status)
-    cfund_status cfund_context_create(const char *isa, cfund_context **context)
-    const char *cfund_isa(const cfund_context *context)
-    const char *cfund_supported_isa(int index)
-    int cfund_get_num_threads(const cfund_context *context)
-    cfund_status cfund_set_num_threads(cfund_context *context, int threads)
-    void cfund_watch_begin(
-        cfund_watch *watch, int (*should_stop)(void *) noexcept nogil, void *argument)
-    cfund_status cfund_watch_end(cfund_watch *watch)
-    cfund_status cfund_copy(
-        const cfund_context *context, cfund_dtype dtype, const cfund_tensor *source,
-        const cfund_tensor *target)
-
-
-MAX_THREADS = CFUND_MAX_THREADS
-SATURATED_SLOPE = CFUND_SATURATED_SLOPE
-
-# In the order of cfund_activation_kind.
-ACTIVATIONS = (
-    "identity", "relu", "relu6", "leaky_relu", "elu", "sigmoid", "tanh", "silu", "gelu",
-    "hardswish", "hardsigmoid", "softplus",
-)
-
-
-# ---- The context ----
-
-cdef cfund_context *the_context = NULL
-
-
-cdef cfund_context *context() noexcept nogil:
-    return the_context
-
-
-cdef int check(cfund_status status) except -1:
-    if status == CFUND_OK:
-        return 0
-    if status == CFUND_INTERRUPTED:
-        return -1  # The signal handler's exception is pending.
-    message = cfund_status_message(status).decode()
-    if status in (CFUND_TOO_LARGE, CFUND_NO_MEMORY):
-        raise MemoryError(message)
-    raise ValueError(message)
-
-
-def supported_isas():
-    """List the instruction sets that this CPU runs, best first."""
-    names = []
-    while cfund_supported_isa(len(names)):
-        names.append(cfund_supported_isa(len(names)).decode())
-    return names
-
-
-def isa():
-    """Name the instruction set in use."""
-    return cfund_isa(the_context).decode()
-
-
-def get_num_threads():
-    """Return the most threads that a call may use."""
-    return cfund_get_num_threads(the_context)
-
-
-def set_num_threads(int threads):
-    """Set the most threads that a call may use."""
-    check(cfund_set_num_threads(the_context, threads))
-
-
-cdef create_context():
-    name = os.environ.get("CFUND_ISA") or supported_isas()[0]
-    if name not in supported_isas():
-        raise ValueError(f"CFUND_ISA is {name!r}, but this CPU runs {', '.join(supported_isas())}")
-    check(cfund_context_create(name.encode(), &the_context))
-    if threads := os.environ.get("CFUND_NUM_THREADS", "").strip():
-        if not (threads.isdecimal() and 1 <= int(threads) <= MAX_THREADS):
-            raise ValueError(f"CFUND_NUM_THREADS must be from 1 to {MAX_THREADS}, got {threads!r}")
-        set_num_threads(int(threads))
-
-
-create_context()
-
-
-# ---- Ctrl-C ----
-#
-# A call that can take long goes between begin_watch and end_watch, and its status to `check`.
-# Python's signal handlers then run during it, and an exception from one ends it.
-
-cdef unsigned long main_thread = threading.main_thread().ident
-
-
-cdef int handler_raises(void *unused) noexcept with gil:
-    return PyErr_CheckSignals()
-
-
-cdef void begin_watch(cfund_watch *watch) noexcept nogil:
-    if PyThread_get_thread_ident() == main_thread:
-        cfund_watch_begin(watch, handler_raises, NULL)
-    else:  # It runs no handlers, so it need not wait for the GIL.
-        cfund_watch_begin(watch, NULL, NULL)
-
-
-cdef cfund_status end_watch(cfund_watch *watch, cfund_status status) noexcept nogil:
-    return CFUND_INTERRUPTED if cfund_watch_end(watch) != CFUND_OK else status
-
-
-# ---- Memory ----
+# The memory that kernels write to.
 #
 # The first touch of a fresh page costs more than most kernels spend on it, and malloc hands large
 # blocks back to the system. So large blocks wait in `spare` for the next call. The GIL guards it.
@@ -214,6 +80,11 @@ if hasattr(os, "register_at_fork"):
 @cython.auto_pickle(False)
 cdef class Block:
     """Aligned memory. It exports no buffer, so NumPy will not make a sealed array writable."""
+
+    cdef char *data
+    cdef Py_ssize_t size
+    cdef object memory
+    cdef bint sealed
 
     def __dealloc__(self):
         global spare_bytes, live_bytes

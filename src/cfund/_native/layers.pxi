@@ -1,95 +1,4 @@
-"""Pooling, normalisation and elementwise kernels. Each result is laid out as the first input is."""
-
-cimport cython
-cimport numpy as cnp
-from libc.stddef cimport ptrdiff_t
-from libc.stdint cimport uint64_t
-
-from cfund._cfund_core cimport (
-    CFUND_BAD_SHAPE, Block, allocate, begin_watch, cfund_activation, cfund_context, cfund_dtype,
-    cfund_status, cfund_watch, check, context, dtype_of, end_watch, is_channels_last, new_array,
-    to_activation,
-)
-
-from cfund._cfund_core import copy
-
-cnp.import_array()
-
-
-cdef extern from "cfund.h" nogil:
-    ctypedef struct cfund_layout:
-        ptrdiff_t samples, channels, positions
-        int channels_last
-
-    ctypedef enum cfund_windows:
-        pass
-
-    ctypedef struct cfund_resampling:
-        ptrdiff_t samples, channels
-        ptrdiff_t input[3]
-        ptrdiff_t output[3]
-        int channels_last
-        cfund_windows windows
-        ptrdiff_t kernel[3]
-        ptrdiff_t stride[3]
-        ptrdiff_t padding[3]
-        ptrdiff_t dilation[3]
-        double scale[3]
-        int maximum, relu, count_padding
-        double divisor
-
-    ctypedef struct cfund_batch_norm:
-        cfund_layout layout
-        const ptrdiff_t *lengths
-        const void *weight
-        const void *bias
-        double *mean
-        double *variance
-        double eps
-        int measure, relu
-
-    ctypedef struct cfund_layer_norm:
-        ptrdiff_t rows, columns
-        const void *weight
-        const void *bias
-        double eps
-
-    cfund_status cfund_activate(
-        const cfund_context *, cfund_dtype, ptrdiff_t count, cfund_activation, const void *x,
-        const void *addend, void *y)
-    cfund_status cfund_activate_backward(
-        const cfund_context *, cfund_dtype, ptrdiff_t count, cfund_activation, const void *dy,
-        const void *saved, void *dx)
-    cfund_status cfund_dropout(
-        const cfund_context *, cfund_dtype, cfund_layout, double rate, uint64_t key, const void *x,
-        void *y)
-    cfund_status cfund_softmax(
-        const cfund_context *, cfund_dtype, cfund_layout, int logarithm, const void *x, void *y)
-    cfund_status cfund_softmax_backward(
-        const cfund_context *, cfund_dtype, cfund_layout, int logarithm, const void *dy,
-        const void *y, void *dx)
-    cfund_status cfund_resample_workspace(
-        const cfund_context *, cfund_dtype, const cfund_resampling *, int backward, ptrdiff_t *)
-    cfund_status cfund_resample(
-        const cfund_context *, cfund_dtype, const cfund_resampling *, const void *x, void *y,
-        void *winners, void *workspace, ptrdiff_t size)
-    cfund_status cfund_resample_backward(
-        const cfund_context *, cfund_dtype, const cfund_resampling *, const void *dy,
-        const void *winners, void *dx, void *workspace, ptrdiff_t size)
-    cfund_status cfund_batch_norm_workspace(cfund_dtype, cfund_layout, ptrdiff_t *)
-    cfund_status cfund_batch_norm_forward(
-        const cfund_context *, cfund_dtype, const cfund_batch_norm *, const void *x, void *y,
-        void *workspace, ptrdiff_t size)
-    cfund_status cfund_batch_norm_backward(
-        const cfund_context *, cfund_dtype, const cfund_batch_norm *, const void *dy, const void *x,
-        void *dx, void *dweight, void *dbias, void *workspace, ptrdiff_t size)
-    cfund_status cfund_layer_norm_workspace(const cfund_layer_norm *, ptrdiff_t *)
-    cfund_status cfund_layer_norm_forward(
-        const cfund_context *, cfund_dtype, const cfund_layer_norm *, const void *x, void *y)
-    cfund_status cfund_layer_norm_backward(
-        const cfund_context *, cfund_dtype, const cfund_layer_norm *, const void *dy, const void *x,
-        void *dx, void *dweight, void *dbias, void *workspace, ptrdiff_t size)
-
+# Pooling, normalisation and elementwise kernels. Each result is laid out as the first input is.
 
 # In the order of cfund_windows.
 WINDOWS = ("sliding", "adaptive", "nearest", "nearest-exact")
@@ -149,8 +58,8 @@ cdef cnp.ndarray new_like(Dense model):
     return new_array(array.ndim, array.shape, cnp.PyArray_TYPE(array), model.last)
 
 
-cdef void *data_of(cnp.ndarray array) noexcept:
-    return NULL if array is None else cnp.PyArray_DATA(array)
+cdef inline void *data_of(array) noexcept:
+    return NULL if array is None else cnp.PyArray_DATA(<cnp.ndarray>array)
 
 
 cdef void *vector_data(cnp.ndarray array, ptrdiff_t count, int typenum) except? NULL:

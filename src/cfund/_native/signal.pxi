@@ -1,78 +1,4 @@
-"""Direct filtering, and the parts of FFT filtering that NumPy lacks."""
-
-cimport numpy as cnp
-from libc.math cimport fabs, isfinite
-from libc.stddef cimport ptrdiff_t
-from libc.stdint cimport int64_t, uintptr_t
-from libc.string cimport memcpy
-
-from cfund._cfund_core cimport (
-    CFUND_FLOAT32,
-    CFUND_FLOAT64,
-    CFUND_OK,
-    Block,
-    allocate,
-    begin_watch,
-    cfund_context,
-    cfund_dtype,
-    cfund_status,
-    cfund_watch,
-    check,
-    context,
-    dtype_of,
-    end_watch,
-    new_array,
-)
-
-cnp.import_array()
-
-
-cdef extern from "cfund.h" nogil:
-    enum:
-        CFUND_ALIGNMENT
-        CFUND_CENSUS_LIMITS
-        CFUND_FILTER_MAX_RANK
-
-    ctypedef enum cfund_boundary:
-        CFUND_BOUNDARY_ZEROS
-
-    ctypedef struct cfund_filter_axis:
-        ptrdiff_t size, taps, outputs, first, x_stride, kernel_stride, kernel_step
-
-    ctypedef struct cfund_filter:
-        cfund_dtype dtype
-        cfund_boundary boundary
-        int rank
-        cfund_filter_axis axes[CFUND_FILTER_MAX_RANK]
-
-    ctypedef struct cfund_spectra:
-        cfund_dtype dtype
-        ptrdiff_t batch, kernels, rows, taps, bins
-
-    cfund_status cfund_filter_needs(
-        const cfund_context *context, const cfund_filter *filter, ptrdiff_t *workspace_bytes,
-        double *cycles,
-    )
-    cfund_status cfund_filter_apply(
-        const cfund_context *context, const cfund_filter *filter, const void *x,
-        const void *kernel, void *y, void *workspace, ptrdiff_t workspace_bytes,
-    )
-    cfund_status cfund_filter_spectra(
-        const cfund_context *context, const cfund_spectra *spectra, void *x, const void *kernel
-    )
-    cfund_status cfund_filter_range(
-        const cfund_context *context, cfund_dtype dtype, const void *x, ptrdiff_t count,
-        double *range,
-    )
-    cfund_status cfund_filter_census(
-        const cfund_context *context, cfund_dtype dtype, const void *x, ptrdiff_t count,
-        const double *limits, ptrdiff_t *below,
-    )
-    cfund_status cfund_filter_tasks(
-        const cfund_context *context, int workers, ptrdiff_t count,
-        void (*run)(void *, ptrdiff_t, int) noexcept nogil, void *job,
-    )
-
+# Direct filtering, and the parts of FFT filtering that NumPy lacks.
 
 # In the order of cfund_boundary.
 BOUNDARIES = ("zeros", "reflect", "symmetric", "edge", "wrap")
@@ -101,7 +27,7 @@ cdef inline ptrdiff_t stride_of(cnp.ndarray array, int axis, cfund_dtype dtype) 
     return array.strides[axis] >> (2 if dtype == CFUND_FLOAT32 else 3)
 
 
-cdef int describe(
+cdef int describe_filter(
     cfund_filter *filter, cnp.ndarray x, cnp.ndarray kernel, tuple first, tuple shape, int batch
 ) except -1:
     filter.dtype, filter.rank, filter.boundary = dtype_of(x), x.ndim, CFUND_BOUNDARY_ZEROS
@@ -138,7 +64,7 @@ cdef bint fits(const cfund_filter *filter, cnp.ndarray y) except -1:
     return all([y.shape[i] == filter.axes[i].outputs for i in range(y.ndim)])
 
 
-cdef int apply(
+cdef int apply_filter(
     const cfund_filter *filter, const char *x, const char *kernel, char *y, bint small
 ) except -1:
     cdef char stack[SMALL_WORKSPACE + CFUND_ALIGNMENT]
@@ -178,13 +104,13 @@ def direct(
     The first `batch` axes have no taps: along them there is one kernel, or one for each output.
     """
     cdef cfund_filter filter
-    describe(&filter, x, kernel, first, shape, batch)
+    describe_filter(&filter, x, kernel, first, shape, batch)
     filter.boundary = <cfund_boundary><int>BOUNDARIES.index(boundary)
     if out is None:
         out = new_output(&filter, cnp.PyArray_TYPE(x), False)
     elif not fits(&filter, out):
         raise ValueError(f"out must be a dense, writable array of {x.dtype} with shape {shape}")
-    apply(&filter, x.data, kernel.data, out.data, False)
+    apply_filter(&filter, x.data, kernel.data, out.data, False)
     return out
 
 
@@ -194,7 +120,7 @@ def direct_cycles(
 ):
     """Estimate the cycles that `direct` would take on one core."""
     cdef cfund_filter filter
-    describe(&filter, x, kernel, first, shape, batch)
+    describe_filter(&filter, x, kernel, first, shape, batch)
     return cycles_for(&filter)
 
 
@@ -344,7 +270,7 @@ def shortcut(a, kernel, mode, method, axes, boundary, max_lag, bint flip):
             return None
     elif zeros and (same or full) and not is_finite(taps, filter.dtype):
         return None  # Such a tap must not be multiplied by the zeros beyond the ends.
-    apply(&filter, x.data, first_tap, y.data, small)
+    apply_filter(&filter, x.data, first_tap, y.data, small)
     if exact:
         to_integers(y)
     return y

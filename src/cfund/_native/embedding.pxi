@@ -1,22 +1,4 @@
-"""Looking tokens up in a table, and the table's gradient."""
-
-cimport cython
-cimport numpy as cnp
-from libc.stddef cimport ptrdiff_t
-
-from cfund._cfund_core cimport (
-    CFUND_FLOAT32, cfund_context, cfund_dtype, cfund_status, check, context, dtype_of, new_array,
-)
-
-from cfund._cfund_core import copy
-
-cnp.import_array()
-
-
-cdef extern from "cfund.h" nogil:
-    cfund_status cfund_look_up(
-        const cfund_context *, cfund_dtype, ptrdiff_t rows, ptrdiff_t columns, const void *table,
-        ptrdiff_t count, const ptrdiff_t *tokens, void *y)
+# Looking tokens up in a table, and the table's gradient.
 
 
 cdef cnp.ndarray dense_matrix(cnp.ndarray array):

@@ -1,0 +1,252 @@
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias, TypeVar, final
+
+from numpy.typing import DTypeLike
+
+from cfund._checks import Array
+
+MAX_THREADS: int
+SATURATED_SLOPE: float
+ACTIVATIONS: tuple[str, ...]
+
+@final
+class Block: ...
+
+def supported_isas() -> list[str]: ...
+def isa() -> str: ...
+def get_num_threads() -> int: ...
+def set_num_threads(threads: int) -> None: ...
+def empty(shape: Sequence[int], dtype: DTypeLike, channels_last: bool = ...) -> Array: ...
+def empty_like(array: Array) -> Array: ...
+def copy(array: Array, channels_last: bool) -> Array: ...
+def copy_into(place: Array, array: Array) -> None: ...
+def is_channels_last(array: Array) -> bool: ...
+def seal(array: Array) -> Array: ...
+def retain(array: Array) -> Array: ...
+
+# conv.pxi
+
+FORWARD: int
+TRANSPOSED: int
+WEIGHT_GRADIENT: int
+
+@final
+class Weights: ...
+
+@final
+class Plan:
+    def __new__(
+        cls,
+        which: int,
+        single: bool,
+        x_shape: tuple[int, ...],
+        y_shape: tuple[int, ...],
+        kernel: tuple[int, ...],
+        stride: tuple[int, ...],
+        dilation: tuple[int, ...],
+        pad: tuple[int, ...],
+        groups: int,
+        direct: bool,
+        source_channels_last: bool,
+        target_channels_last: bool,
+        prepacked: bool,
+    ) -> Plan: ...
+    @property
+    def packing(self) -> tuple[object, ...]: ...
+    @property
+    def algorithm(self) -> str: ...
+    def prepare(
+        self, weight: Array, bias: Array | None, activation: tuple[str, float] | None
+    ) -> Weights: ...
+    def run(self, source: Array, weights: Weights) -> Array: ...
+    def weight_gradient(
+        self, x: Array, dy: Array, with_bias: bool
+    ) -> tuple[Array, Array | None]: ...
+
+# layers.pxi
+
+_Activation = tuple[str, float] | None
+_Axes = tuple[int, ...]
+
+WINDOWS: tuple[str, ...]
+
+def activate(x: Array, activation: _Activation, addend: Array | None = ...) -> Array: ...
+def add(a: Array, b: Array, activation: _Activation = ...) -> Array: ...
+def activate_backward(dy: Array, saved: Array, activation: _Activation) -> Array: ...
+def dropout(x: Array, rate: float, key: int) -> Array: ...
+def softmax(x: Array, axis: int, logarithm: bool) -> Array: ...
+def softmax_backward(dy: Array, y: Array, axis: int, logarithm: bool) -> Array: ...
+
+@final
+class Resampling:
+    def __init__(
+        self,
+        windows: str,
+        input: _Axes,
+        output: _Axes,
+        *,
+        kernel: _Axes = ...,
+        stride: _Axes = ...,
+        padding: _Axes = ...,
+        dilation: _Axes = ...,
+        scale: tuple[float, ...] = ...,
+        maximum: bool = ...,
+        count_padding: bool = ...,
+        divisor: float = ...,
+    ) -> None: ...
+    def forward(
+        self, x: Array, record: bool = ..., relu: bool = ...
+    ) -> tuple[Array, Array | None]: ...
+    def backward(self, dy: Array, winners: Array | None, channels_last: bool) -> Array: ...
+
+@final
+class BatchNormalization:
+    mean: Array
+    variance: Array
+    def __init__(
+        self,
+        x: Array,
+        weight: Array | None,
+        bias: Array | None,
+        eps: float,
+        mean: Array | None = ...,
+        variance: Array | None = ...,
+        lengths: Array | None = ...,
+        relu: bool = ...,
+    ) -> None: ...
+    def forward(self) -> Array: ...
+    def backward(
+        self, dy: Array, of_input: bool, of_parameters: bool
+    ) -> tuple[Array | None, Array | None, Array | None]: ...
+
+def layer_norm(
+    x: Array, columns: int, weight: Array | None, bias: Array | None, eps: float
+) -> Array: ...
+def layer_norm_backward(
+    dy: Array, x: Array, columns: int, weight: Array | None, eps: float, of_parameters: bool
+) -> tuple[Array, Array | None, Array | None]: ...
+
+# embedding.pxi
+
+def look_up(table: Array, tokens: Array) -> Array: ...
+def sum_by_token(rows: Array, tokens: Array, count: int) -> Array: ...
+
+# recurrent.pxi
+
+_State: TypeAlias = tuple[Array | None, ...]
+
+GATES: dict[str, int]
+
+@final
+class Stack:
+    def __new__(
+        cls, cell: str, weights: Sequence[Sequence[Sequence[Array]]], batch_first: bool
+    ) -> Stack: ...
+    def try_infer(self, x: object, state: object) -> tuple[Array, Any] | None: ...
+    def infer(
+        self, x: Array, state: _State, lengths: Array | None, keep_y: bool, keep_cells: bool
+    ) -> tuple[Array | None, Any, Array | None]: ...
+    def record(
+        self,
+        index: int,
+        x: Array,
+        first: _State,
+        last: _State,
+        lengths: Array | None,
+        keep_cells: bool,
+    ) -> Tape: ...
+
+@final
+class Tape:
+    @property
+    def y(self) -> Array: ...
+    @property
+    def cells(self) -> Array | None: ...
+    def backward(
+        self,
+        dy: Array | None,
+        dcells: Array | None,
+        dlast: _State,
+        dfirst: _State,
+        truncate: int,
+        need_dx: bool,
+        need_dw: bool,
+        need_flow: bool,
+    ) -> tuple[Array | None, list[Array], Array | None]: ...
+
+# training.pxi
+
+def sgd_step(
+    weights: Array,
+    gradient: Array,
+    b: Array | None,
+    lr: float,
+    weight_decay: float,
+    momentum: float,
+    dampening: float,
+    nesterov: bool,
+) -> Array | None: ...
+def adam_step(
+    weights: Array,
+    gradient: Array,
+    m: Array,
+    v: Array,
+    largest_v: Array | None,
+    lr: float,
+    weight_decay: float,
+    decoupled_decay: float,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    step: int,
+) -> Array | None: ...
+def sum_of_squares(x: Array) -> float: ...
+def cross_entropy(
+    logits: Array, labels: Array, weights: Array | None, scale: float
+) -> tuple[Array, Array]: ...
+def pairwise_loss(
+    logistic: bool,
+    outputs: Array,
+    targets: Array,
+    weights: Array | None,
+    positive_weights: Array | None,
+    scale: float,
+    each: bool,
+) -> tuple[float | Array, Array]: ...
+
+# signal.pxi
+
+_Task = TypeVar("_Task")
+
+BOUNDARIES: tuple[str, ...]
+NARROW: int
+MAX_RANK: int
+
+def direct(
+    x: Array,
+    kernel: Array,
+    first: tuple[int, ...],
+    shape: tuple[int, ...],
+    boundary: str,
+    batch: int,
+    out: Array | None = ...,
+) -> Array: ...
+def direct_cycles(
+    x: Array, kernel: Array, first: tuple[int, ...], shape: tuple[int, ...], batch: int
+) -> float: ...
+def shortcut(
+    a: object,
+    kernel: object,
+    mode: object,
+    method: object,
+    axes: object,
+    boundary: object,
+    max_lag: object,
+    flip: bool,
+) -> Array | None: ...
+def value_range(array: Array) -> tuple[float, float]: ...
+def census(array: Array, limits: tuple[float, ...]) -> tuple[int, ...]: ...
+def filter_spectra(x: Array, kernel: Array) -> None: ...
+def run_tasks(
+    function: Callable[[_Task, int], object], tasks: Iterable[_Task], workers: int
+) -> None: ...

@@ -1,0 +1,34 @@
+"""The C library and all its wrappers, linked once, so that one loop can call every kernel.
+
+threadpoolctl finds libraries by file name, hence this module's. The parts share these imports.
+"""
+
+import _thread
+import gc
+import os
+import threading
+import time
+
+import numpy as np
+
+cimport cython
+cimport numpy as cnp
+from cpython.pyport cimport PY_SSIZE_T_MAX
+from cpython.ref cimport Py_INCREF
+from libc.math cimport fabs, isfinite
+from libc.stddef cimport ptrdiff_t
+from libc.stdint cimport int64_t, uint64_t, uintptr_t
+from libc.string cimport memcpy
+
+from cfund._native.library cimport *
+
+cnp.import_array()
+
+include "context.pxi"
+include "memory.pxi"
+include "conv.pxi"
+include "layers.pxi"
+include "embedding.pxi"
+include "recurrent.pxi"
+include "training.pxi"
+include "signal.pxi"

@@ -1,0 +1,323 @@
+# What the wrappers use of cfund.h.
+from libc.stddef cimport ptrdiff_t
+from libc.stdint cimport uint64_t
+
+
+cdef extern from "cfund.h" nogil:
+    ctypedef enum cfund_status:
+        CFUND_OK
+        CFUND_BAD_SHAPE
+        CFUND_TOO_LARGE
+        CFUND_NO_MEMORY
+        CFUND_INTERRUPTED
+
+    ctypedef enum cfund_dtype:
+        CFUND_FLOAT32
+        CFUND_FLOAT64
+
+    ctypedef struct cfund_context:
+        pass
+
+    ctypedef struct cfund_watch:
+        pass
+
+    ctypedef struct cfund_tensor:
+        void *data
+        ptrdiff_t shape[5]
+        ptrdiff_t strides[5]
+
+    ctypedef enum cfund_activation_kind:
+        CFUND_IDENTITY
+
+    ctypedef struct cfund_activation:
+        cfund_activation_kind kind
+        double parameter
+
+    const double CFUND_SATURATED_SLOPE
+    const int CFUND_MAX_THREADS
+    const char *cfund_status_message(cfund_status status)
+    cfund_status cfund_context_create(const char *isa, cfund_context **context)
+    const char *cfund_isa(const cfund_context *context)
+    const char *cfund_supported_isa(int index)
+    int cfund_get_num_threads(const cfund_context *context)
+    cfund_status cfund_set_num_threads(cfund_context *context, int threads)
+    void cfund_watch_begin(
+        cfund_watch *watch, int (*should_stop)(void *) noexcept nogil, void *argument)
+    cfund_status cfund_watch_end(cfund_watch *watch)
+    cfund_status cfund_copy(
+        const cfund_context *context, cfund_dtype dtype, const cfund_tensor *source,
+        const cfund_tensor *target)
+
+    ctypedef struct cfund_conv_shape:
+        cfund_dtype dtype
+        ptrdiff_t batch, in_channels, out_channels, groups
+        ptrdiff_t input[3]
+        ptrdiff_t output[3]
+        ptrdiff_t kernel[3]
+        ptrdiff_t stride[3]
+        ptrdiff_t dilation[3]
+        ptrdiff_t pad[3]
+        int direct, source_channels_last, target_channels_last, prepacked
+
+    ctypedef enum cfund_conv_pass:
+        CFUND_CONV_FORWARD
+        CFUND_CONV_TRANSPOSED
+        CFUND_CONV_WEIGHT_GRADIENT
+
+    ctypedef struct cfund_conv_plan:
+        pass
+
+    cfund_status cfund_conv_plan_create(
+        cfund_context *context, const cfund_conv_shape *shape, cfund_conv_pass which,
+        cfund_conv_plan **plan)
+    void cfund_conv_plan_destroy(cfund_conv_plan *plan)
+    const char *cfund_conv_algorithm(const cfund_conv_plan *plan)
+    ptrdiff_t cfund_conv_workspace_bytes(const cfund_conv_plan *plan)
+    ptrdiff_t cfund_conv_packed_bytes(const cfund_conv_plan *plan)
+    int cfund_conv_packing(const cfund_conv_plan *plan)
+    cfund_status cfund_conv_pack(
+        const cfund_conv_plan *plan, const void *w, const void *bias, void *packed,
+        void *workspace, ptrdiff_t workspace_bytes)
+    cfund_status cfund_conv_run(
+        const cfund_conv_plan *plan, const cfund_tensor *source, const void *w, const void *bias,
+        const void *packed, cfund_activation activation, const cfund_tensor *target,
+        void *workspace, ptrdiff_t workspace_bytes)
+    cfund_status cfund_conv_weight_gradient(
+        const cfund_conv_plan *plan, const cfund_tensor *x, const cfund_tensor *dy, void *dw,
+        void *dbias, void *workspace, ptrdiff_t workspace_bytes)
+
+    cfund_status cfund_look_up(
+        const cfund_context *, cfund_dtype, ptrdiff_t rows, ptrdiff_t columns, const void *table,
+        ptrdiff_t count, const ptrdiff_t *tokens, void *y)
+
+    ctypedef struct cfund_layout:
+        ptrdiff_t samples, channels, positions
+        int channels_last
+
+    ctypedef enum cfund_windows:
+        pass
+
+    ctypedef struct cfund_resampling:
+        ptrdiff_t samples, channels
+        ptrdiff_t input[3]
+        ptrdiff_t output[3]
+        int channels_last
+        cfund_windows windows
+        ptrdiff_t kernel[3]
+        ptrdiff_t stride[3]
+        ptrdiff_t padding[3]
+        ptrdiff_t dilation[3]
+        double scale[3]
+        int maximum, relu, count_padding
+        double divisor
+
+    ctypedef struct cfund_batch_norm:
+        cfund_layout layout
+        const ptrdiff_t *lengths
+        const void *weight
+        const void *bias
+        double *mean
+        double *variance
+        double eps
+        int measure, relu
+
+    ctypedef struct cfund_layer_norm:
+        ptrdiff_t rows, columns
+        const void *weight
+        const void *bias
+        double eps
+
+    cfund_status cfund_activate(
+        const cfund_context *, cfund_dtype, ptrdiff_t count, cfund_activation, const void *x,
+        const void *addend, void *y)
+    cfund_status cfund_activate_backward(
+        const cfund_context *, cfund_dtype, ptrdiff_t count, cfund_activation, const void *dy,
+        const void *saved, void *dx)
+    cfund_status cfund_dropout(
+        const cfund_context *, cfund_dtype, cfund_layout, double rate, uint64_t key, const void *x,
+        void *y)
+    cfund_status cfund_softmax(
+        const cfund_context *, cfund_dtype, cfund_layout, int logarithm, const void *x, void *y)
+    cfund_status cfund_softmax_backward(
+        const cfund_context *, cfund_dtype, cfund_layout, int logarithm, const void *dy,
+        const void *y, void *dx)
+    cfund_status cfund_resample_workspace(
+        const cfund_context *, cfund_dtype, const cfund_resampling *, int backward, ptrdiff_t *)
+    cfund_status cfund_resample(
+        const cfund_context *, cfund_dtype, const cfund_resampling *, const void *x, void *y,
+        void *winners, void *workspace, ptrdiff_t size)
+    cfund_status cfund_resample_backward(
+        const cfund_context *, cfund_dtype, const cfund_resampling *, const void *dy,
+        const void *winners, void *dx, void *workspace, ptrdiff_t size)
+    cfund_status cfund_batch_norm_workspace(cfund_dtype, cfund_layout, ptrdiff_t *)
+    cfund_status cfund_batch_norm_forward(
+        const cfund_context *, cfund_dtype, const cfund_batch_norm *, const void *x, void *y,
+        void *workspace, ptrdiff_t size)
+    cfund_status cfund_batch_norm_backward(
+        const cfund_context *, cfund_dtype, const cfund_batch_norm *, const void *dy, const void *x,
+        void *dx, void *dweight, void *dbias, void *workspace, ptrdiff_t size)
+    cfund_status cfund_layer_norm_workspace(const cfund_layer_norm *, ptrdiff_t *)
+    cfund_status cfund_layer_norm_forward(
+        const cfund_context *, cfund_dtype, const cfund_layer_norm *, const void *x, void *y)
+    cfund_status cfund_layer_norm_backward(
+        const cfund_context *, cfund_dtype, const cfund_layer_norm *, const void *dy, const void *x,
+        void *dx, void *dweight, void *dbias, void *workspace, ptrdiff_t size)
+
+    ctypedef enum cfund_cell:
+        CFUND_LSTM
+
+    ctypedef struct cfund_rnn:
+        cfund_dtype dtype
+        cfund_cell cell
+        ptrdiff_t inputs, hidden
+        int directions
+
+    ctypedef struct cfund_rnn_weights:
+        void *input
+        void *hidden
+        void *input_bias
+        void *hidden_bias
+
+    ctypedef struct cfund_rnn_batch:
+        ptrdiff_t steps, size
+        const ptrdiff_t *lengths
+
+    ctypedef struct cfund_sequences:
+        void *data
+        ptrdiff_t strides[3]
+
+    ctypedef struct cfund_rnn_arrays:
+        cfund_sequences x, y, cells
+        void *first_h
+        void *first_c
+        void *last_h
+        void *last_c
+
+    ctypedef struct cfund_rnn_sizes:
+        ptrdiff_t packed_bytes, tape_bytes, forward_workspace_bytes, backward_workspace_bytes
+
+    ctypedef struct cfund_rnn_gradients:
+        cfund_rnn_arrays arrays
+        cfund_rnn_weights *weights
+        cfund_sequences flow
+        ptrdiff_t truncate
+
+    cfund_status cfund_rnn_measure(
+        const cfund_context *context, const cfund_rnn *layer, const cfund_rnn_batch *batch,
+        cfund_rnn_sizes *sizes,
+    )
+    cfund_status cfund_rnn_pack(
+        const cfund_context *context, const cfund_rnn *layer, const cfund_rnn_weights *weights,
+        void *packed,
+    )
+    cfund_status cfund_rnn_forward(
+        const cfund_context *context, const cfund_rnn *layer, const cfund_rnn_batch *batch,
+        const void *packed, const cfund_rnn_arrays *values, void *tape, void *workspace,
+        ptrdiff_t workspace_bytes,
+    )
+    cfund_status cfund_rnn_backward(
+        const cfund_context *context, const cfund_rnn *layer, const cfund_rnn_batch *batch,
+        const cfund_rnn_weights *weights, const cfund_rnn_arrays *values, const void *tape,
+        const cfund_rnn_gradients *gradients, void *workspace, ptrdiff_t workspace_bytes,
+    )
+
+    enum:
+        CFUND_ALIGNMENT
+        CFUND_CENSUS_LIMITS
+        CFUND_FILTER_MAX_RANK
+
+    ctypedef enum cfund_boundary:
+        CFUND_BOUNDARY_ZEROS
+
+    ctypedef struct cfund_filter_axis:
+        ptrdiff_t size, taps, outputs, first, x_stride, kernel_stride, kernel_step
+
+    ctypedef struct cfund_filter:
+        cfund_dtype dtype
+        cfund_boundary boundary
+        int rank
+        cfund_filter_axis axes[CFUND_FILTER_MAX_RANK]
+
+    ctypedef struct cfund_spectra:
+        cfund_dtype dtype
+        ptrdiff_t batch, kernels, rows, taps, bins
+
+    cfund_status cfund_filter_needs(
+        const cfund_context *context, const cfund_filter *filter, ptrdiff_t *workspace_bytes,
+        double *cycles,
+    )
+    cfund_status cfund_filter_apply(
+        const cfund_context *context, const cfund_filter *filter, const void *x,
+        const void *kernel, void *y, void *workspace, ptrdiff_t workspace_bytes,
+    )
+    cfund_status cfund_filter_spectra(
+        const cfund_context *context, const cfund_spectra *spectra, void *x, const void *kernel
+    )
+    cfund_status cfund_filter_range(
+        const cfund_context *context, cfund_dtype dtype, const void *x, ptrdiff_t count,
+        double *range,
+    )
+    cfund_status cfund_filter_census(
+        const cfund_context *context, cfund_dtype dtype, const void *x, ptrdiff_t count,
+        const double *limits, ptrdiff_t *below,
+    )
+    cfund_status cfund_filter_tasks(
+        const cfund_context *context, int workers, ptrdiff_t count,
+        void (*run)(void *, ptrdiff_t, int) noexcept nogil, void *job,
+    )
+
+    ctypedef struct cfund_update:
+        ptrdiff_t count
+        const void *weights
+        const void *gradient
+        void *updated
+        int overflowed
+
+    ctypedef struct cfund_sgd:
+        double lr, weight_decay, momentum, dampening
+        int nesterov
+
+    ctypedef struct cfund_adam:
+        double lr, weight_decay, decoupled_decay, beta1, beta2, eps
+        ptrdiff_t step
+
+    ctypedef struct cfund_labelled_logits:
+        ptrdiff_t rows, classes
+        const void *logits
+        const ptrdiff_t *labels
+        const void *weights
+        double scale
+        void *losses
+        void *gradient
+
+    ctypedef enum cfund_pairwise_kind:
+        CFUND_SQUARED_ERROR
+        CFUND_LOGISTIC
+
+    ctypedef struct cfund_pairs:
+        cfund_pairwise_kind kind
+        ptrdiff_t count
+        const void *outputs
+        const void *targets
+        const void *weights
+        const void *positive_weights
+        double scale
+        void *losses
+        void *gradient
+
+    cfund_status cfund_pairwise_loss(
+        const cfund_context *, cfund_dtype, const cfund_pairs *, double *sum
+    )
+    cfund_status cfund_sgd_step(
+        const cfund_context *, cfund_dtype, const cfund_sgd *, cfund_update *, void *b
+    )
+    cfund_status cfund_adam_step(
+        const cfund_context *, cfund_dtype, const cfund_adam *, cfund_update *, void *m, void *v,
+        void *largest_v,
+    )
+    cfund_status cfund_sum_of_squares(
+        const cfund_context *, cfund_dtype, ptrdiff_t count, const void *x, double *sum
+    )
+    cfund_status cfund_cross_entropy(
+        const cfund_context *, cfund_dtype, const cfund_labelled_logits *
+    )
