@@ -212,20 +212,28 @@ def contenders(
     return inference, training
 
 
-def run(options: argparse.Namespace) -> list[Table]:
-    rows = {}
-    for name, arguments, shape, *double in UNSEEN if options.unseen else WORKLOADS:
+def rows(unseen: bool) -> dict[str, tuple]:
+    """Return the arguments of `contenders`, by the label of their row."""
+    found = {}
+    for name, arguments, shape, *double in UNSEEN if unseen else WORKLOADS:
         has_channels = len(shape) > 2 and shape[1] > 1 and name not in BY_ROWS
         for last in [False, True] if has_channels else [False]:
             label = f"{name}({', '.join(map(str, arguments))}) {'×'.join(map(str, shape))}"
             label = ", ".join([label, *double, *["channels last"] * last])
-            if re.search(options.rows, label):
-                rows[label] = contenders(name, arguments, shape, *double or ["float32"], last)
+            found[label] = (name, arguments, shape, *(double or ["float32"]), last)
+    return found
 
+
+def run(options: argparse.Namespace) -> list[Table]:
+    chosen = {
+        label: contenders(*row)
+        for label, row in rows(options.unseen).items()
+        if re.search(options.rows, label)
+    }
     tables = []
     for training, title in enumerate(["Layers: inference", "Layers: training"]):
         table = Table(title)
-        for label, calls in rows.items():
+        for label, calls in chosen.items():
             if training or not label.startswith("Dropout"):
                 with torch.inference_mode(not training):
                     times = race(calls[training], seconds=0.02)

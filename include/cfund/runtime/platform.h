@@ -18,6 +18,7 @@
 #define CFUND_NOINLINE static __declspec(noinline)
 #define CFUND_ALIGNED __declspec(align(64))
 #define CFUND_THREAD_LOCAL __declspec(thread)
+#define CFUND_VISIBLE
 #define CFUND_UNROLL
 #define CFUND_OPAQUE(x) (void)0
 #define CFUND_OPAQUE_VECTOR(x) (void)0
@@ -26,6 +27,7 @@
 #define CFUND_NOINLINE static __attribute__((noinline))
 #define CFUND_ALIGNED __attribute__((aligned(64)))
 #define CFUND_THREAD_LOCAL __thread
+#define CFUND_VISIBLE __attribute__((visibility("default")))
 /* Hides how an integer or a pointer came about. Otherwise the compiler may turn each address that
  * is derived from it into a loop variable of its own, and run out of registers. */
 #define CFUND_OPAQUE(x) __asm__("" : "+r"(x))

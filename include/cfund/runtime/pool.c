@@ -49,6 +49,8 @@ struct cfund_pool {
     worker workers[CFUND_MAX_THREADS];
 };
 
+const cfund_pool_model *cfund_modelled_pool;
+
 /* Counts forks. A child inherits a pool's memory, perhaps mid-job, but none of its threads. */
 static cfund_atomic generation;
 static void next_generation(void) { cfund_atomic_add(&generation, 1); }
@@ -167,12 +169,17 @@ static int acquire(cfund_pool *pool, int workers) {
 }
 
 void cfund_pool_spin(unsigned spins) {
+    cfund_pool_give_way(1);
     if (spins % (32 * SPINS_PER_CHECK) == 0) thread_yield();
     cfund_pause();
 }
 
 void cfund_pool_run(cfund_pool *pool, int workers, ptrdiff_t count, cfund_task *run, void *job) {
     workers = (int)least(least(workers, count), CFUND_MAX_THREADS);
+    if (workers > 1 && cfund_modelled_pool) {
+        cfund_modelled_pool->run(workers, count, run, job);
+        return;
+    }
     if (workers < 2 || !acquire(pool, workers)) {
         for (ptrdiff_t task = 0; task < count && !cfund_is_interrupted(); task++) run(job, task, 0);
         return;

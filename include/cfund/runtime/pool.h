@@ -2,7 +2,7 @@
 #ifndef CFUND_POOL_H
 #define CFUND_POOL_H
 
-#include <stddef.h>
+#include "cfund/runtime/platform.h"
 
 typedef struct cfund_pool cfund_pool;
 
@@ -27,5 +27,18 @@ int cfund_is_interrupted(void);
 
 /* One turn of a loop that waits for a running task. `spins` counts the turns, from 1. */
 void cfund_pool_spin(unsigned spins);
+
+/* benchmarks/scaling.py sets this, to model many cores on one. Otherwise it is NULL. */
+typedef struct {
+    void (*run)(int workers, ptrdiff_t count, cfund_task *run, void *job);
+    void (*give_way)(int is_waiting);
+} cfund_pool_model;
+extern CFUND_VISIBLE const cfund_pool_model *cfund_modelled_pool;
+
+/* Lets the model's other workers catch up. A task calls it in each turn of a wait for another task,
+ * and, with is_waiting 0, just before a write that may end such a wait. */
+static inline void cfund_pool_give_way(int is_waiting) {
+    if (cfund_modelled_pool) cfund_modelled_pool->give_way(is_waiting);
+}
 
 #endif

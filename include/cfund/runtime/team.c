@@ -33,6 +33,7 @@ static void join(void *job, ptrdiff_t task, int worker) {
 
     for (int spins = 0; (roll = cfund_atomic_load(&team->roll)) < team->everyone; spins++) {
         if (spins >= SPINS_TO_GATHER) cfund_atomic_replace(&team->roll, roll, roll | CLOSED);
+        cfund_pool_give_way(1);
         cfund_pause();
     }
     if (roll == team->everyone) cfund_atomic_store(&team->roll, roll | CLOSED);
@@ -64,8 +65,12 @@ void cfund_team_run(cfund_pool *pool, int workers, cfund_team_task *run, void *j
 void cfund_team_meet(cfund_member member) {
     if (member.size == 1) return;
     counter *meetings = member.team->meetings;
+    cfund_pool_give_way(0);
     const int64_t meeting = cfund_atomic_add(&meetings[member.rank].count, 1) + 1;
     for (int other = 0; other < member.size; other++)
         for (unsigned spins = 0; cfund_atomic_load(&meetings[other].count) < meeting; spins++)
-            if (spins > EAGER_SPINS) cfund_pool_spin(spins);
+            if (spins > EAGER_SPINS)
+                cfund_pool_spin(spins);
+            else
+                cfund_pool_give_way(1);
 }

@@ -1,0 +1,122 @@
+/* Stands in for the pool, and models many cores on one. See scaling.py.
+ *
+ * Each worker is a coroutine with its own clock, which advances by the real time of whatever it
+ * runs. The one whose clock is earliest goes next, so tasks are claimed, stolen and waited for in
+ * the order that real cores would. */
+#define _GNU_SOURCE
+#include <time.h>
+#include <ucontext.h>
+
+#include "cfund.h"
+#include "cfund/runtime/pool.h"
+
+/* Seconds: to post a job and to see it finished, for each of its workers; for a write to reach
+ * another core; to claim a task; for a sleeping worker to start; and before an idle one sleeps. */
+#define POST 0.05e-6
+#define SIGNAL 0.25e-6
+#define CLAIM 0.02e-6
+#define WAKE 50e-6
+#define SPIN 300e-6
+
+enum { STACK_BYTES = 1 << 20 };
+typedef enum { READY, WAITING, DONE } worker_state;
+
+typedef struct {
+    ucontext_t context;
+    worker_state state;
+    int has_news; /* what it does next may end the others' waits */
+    double clock, resumed;
+    ptrdiff_t next, end;
+} worker;
+
+static worker workers[CFUND_MAX_THREADS], *running;
+static char stacks[CFUND_MAX_THREADS][STACK_BYTES];
+static ucontext_t scheduler;
+static struct {
+    int workers;
+    cfund_task *run;
+    void *job;
+} posted;
+static double saved; /* the real time of all jobs so far, less their modelled time */
+
+double slowdown = 1; /* of the last worker */
+
+static double real_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+double modelled_seconds(void) { return real_seconds() - saved; }
+
+static worker *earliest(worker_state state) {
+    worker *best = NULL;
+    for (worker *w = workers; w < workers + posted.workers; w++)
+        if (w->state == state && (!best || w->clock < best->clock)) best = w;
+    return best;
+}
+
+static void give_way(int is_waiting) {
+    worker *self = running;
+    if (!self) return;
+    const double pace = self == &workers[posted.workers - 1] ? slowdown : 1;
+    self->clock += pace * (real_seconds() - self->resumed);
+    self->state = is_waiting ? WAITING : READY;
+    self->has_news = !is_waiting;
+    swapcontext(&self->context, &scheduler);
+    self->resumed = real_seconds();
+}
+
+static void work(void) {
+    worker *self = running;
+    const int index = (int)(self - workers);
+    for (int i = 0; i < posted.workers; i++) {
+        worker *from = &workers[(index + i) % posted.workers];
+        while (from->next < from->end) {
+            self->clock += i ? SIGNAL : CLAIM;
+            self->resumed = real_seconds();
+            posted.run(posted.job, from->next++, index);
+            give_way(0);
+        }
+    }
+    self->state = DONE;
+}
+
+static void start(int index, ptrdiff_t count, double now) {
+    worker *w = &workers[index];
+    w->clock = now + (index == 0 ? 0 : now - w->clock > SPIN ? WAKE : SIGNAL);
+    w->state = READY;
+    w->has_news = 1;
+    w->next = count * index / posted.workers;
+    w->end = count * (index + 1) / posted.workers;
+    w->resumed = 0;
+    getcontext(&w->context); /* with the caller's floating-point control word */
+    w->context.uc_stack = (stack_t){.ss_sp = stacks[index], .ss_size = STACK_BYTES};
+    w->context.uc_link = &scheduler;
+    makecontext(&w->context, work, 0);
+}
+
+static void run_job(int count_of_workers, ptrdiff_t count, cfund_task *run, void *job) {
+    if (running) { /* The pool is busy. */
+        for (ptrdiff_t task = 0; task < count; task++) run(job, task, 0);
+        return;
+    }
+    const double began = modelled_seconds() + POST * count_of_workers;
+    posted.workers = count_of_workers, posted.run = run, posted.job = job;
+    for (int i = 0; i < posted.workers; i++) start(i, count, began);
+
+    double finished = began;
+    while ((running = earliest(READY)) || (running = earliest(WAITING))) {
+        for (worker *w = workers; running->has_news && w < workers + posted.workers; w++) {
+            if (w->state != WAITING) continue;
+            w->state = READY;
+            if (w->clock < running->clock + SIGNAL) w->clock = running->clock + SIGNAL;
+        }
+        swapcontext(&scheduler, &running->context);
+        /* Nobody waits for a worker that came too late for any task. */
+        if (running->resumed && running->clock > finished) finished = running->clock;
+    }
+    saved = real_seconds() - (finished + SIGNAL);
+}
+
+const cfund_pool_model model = {run_job, give_way};
