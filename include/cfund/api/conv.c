@@ -48,7 +48,11 @@ cfund_status cfund_conv_plan_create(cfund_context *context, const cfund_conv_sha
 void cfund_conv_plan_destroy(cfund_conv_plan *plan) { free(plan); }
 
 const char *cfund_conv_algorithm(const cfund_conv_plan *plan) {
-    static const char *const names[] = {"direct", "planar", "depthwise", "shift-add", "winograd"};
+    static const char *const names[] = {[CONV_DIRECT] = "direct",
+                                        [CONV_PLANAR] = "planar",
+                                        [CONV_DEPTHWISE] = "depthwise",
+                                        [CONV_SHIFT_ADD] = "shift-add",
+                                        [CONV_WINOGRAD] = "winograd"};
     return names[plan->algorithm];
 }
 
@@ -59,7 +63,7 @@ ptrdiff_t cfund_conv_packed_bytes(const cfund_conv_plan *plan) { return plan->pa
 int cfund_conv_packing(const cfund_conv_plan *plan) {
     const int axes = (plan->winograd.compact * CONV_AXES + plan->winograd.axis[0]) * CONV_AXES +
                      plan->winograd.axis[1];
-    return (axes * WINOGRAD_POINTS + plan->winograd.taps) * (CONV_WINOGRAD + 1) + plan->algorithm;
+    return (axes * WINOGRAD_POINTS + plan->winograd.taps) * CONV_ALGORITHMS + plan->algorithm;
 }
 
 static int has_shape(const cfund_tensor *t, ptrdiff_t batch, ptrdiff_t channels,

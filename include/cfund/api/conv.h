@@ -21,13 +21,14 @@ enum { CONV_AXES = 4, CONV_WIDTH_AXIS = 3, WINOGRAD_POINTS = 6 };
 /* So few channels are read straight from their planes, since they would not fill a transpose. */
 enum { FEW_CHANNELS = 4 };
 
-/* The first two sum in the same order, so choosing between them changes no bits. */
+/* Direct and planar sum in the same order, so choosing between them changes no bits. */
 typedef enum {
     CONV_DIRECT,    /* vectors run over target channels */
     CONV_PLANAR,    /* vectors run over pixels: for few target channels, or channels-first memory */
     CONV_DEPTHWISE, /* vectors run over groups of one channel */
     CONV_SHIFT_ADD, /* as planar, but sums over channels first: for very few target channels */
-    CONV_WINOGRAD
+    CONV_WINOGRAD,
+    CONV_ALGORITHMS /* how many there are */
 } conv_algorithm;
 
 /* A transposed pass with stride s is s interleaved passes of stride 1, its *phases*. Grid point j
@@ -116,6 +117,7 @@ struct cfund_conv_plan {
     ptrdiff_t blocks, slices;
     ptrdiff_t chunks; /* a weight gradient sums each chunk of blocks apart, then the chunks */
     int workers;
+    ptrdiff_t l2_bytes; /* the typical size, until the order of the sums is settled */
 
     ptrdiff_t channel_stride, staged_size; /* of the staged source */
     ptrdiff_t target_pitch;                /* between pixels (channels, if planar) of the target */
@@ -160,6 +162,13 @@ void cfund_conv_choose(conv_plan *plan);
 
 static inline int is_planar(const conv_plan *plan) {
     return plan->algorithm == CONV_PLANAR || plan->algorithm == CONV_SHIFT_ADD;
+}
+
+/* A Winograd weight gradient keeps a scale for each group, each slice of its sources and each
+ * vector of its targets. None of these depends on the threads. */
+static inline ptrdiff_t scales_per_chunk(const conv_plan *plan) {
+    return plan->groups * ceil_div(plan->sources, plan->slice_sources) *
+           ceil_div(plan->targets, plan->kernels->lanes);
 }
 
 /* Packing transposes the weights of this many source channels at a time. */

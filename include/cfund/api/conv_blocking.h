@@ -1,25 +1,31 @@
-/* Cuts a convolution into blocks of the grid and slices of the channels: first to fit the caches,
- * and then to share evenly among the workers. The budgets suit an L2 of 1 MB. */
+/* Cuts a convolution into blocks of the grid and slices of the channels, to fit the caches. */
 #ifndef CFUND_CONV_BLOCKING_H
 #define CFUND_CONV_BLOCKING_H
 
 #include "cfund/api/conv_cost.h"
 
+/* Shares of L2. A task's staged arrays, where each cell is read many times, and where the cells
+ * around a block matter more; the Winograd tiles of one round; and weights that need no prefetch.
+ */
+#define SMALL_BLOCK_SHARE 0.125
+#define LARGE_BLOCK_SHARE 0.390625
+#define TILE_SHARE 0.109375
+#define UNFETCHED_SHARE 0.125
+
+static ptrdiff_t l2_share(const conv_plan *p, double share) {
+    return (ptrdiff_t)(share * (double)p->l2_bytes);
+}
+
 enum {
-    /* A task's staged arrays: where each cell is read many times; where the cells around a block
-     * matter more; and at most, for the sake of enough rows in a product. */
-    SMALL_BLOCK_BYTES = 128 << 10,
-    LARGE_BLOCK_BYTES = 400 << 10,
-    MOST_BLOCK_BYTES = 4 << 20,
+    /* A block may grow to this, for the sake of enough rows in a product. */
+    MOST_BLOCK_BYTES = 4 * L2_BYTES,
     FEWEST_ROWS = 96,
 
-    TILE_BYTES = 112 << 10,       /* the Winograd tiles of one round */
-    SUM_BYTES = 1200 << 10,       /* the sums of a weight gradient's slice */
-    PREFETCHED_BYTES = 128 << 10, /* larger weights are prefetched */
+    SUM_BYTES = L2_BYTES / 64 * 75, /* the sums of a weight gradient's slice */
     /* Weights that serve one call are packed by slice above the first size, in slices of the
        second. */
-    WHOLE_PACK_BYTES = 4 << 20,
-    SLICE_PACK_BYTES = 2500 << 10,
+    WHOLE_PACK_BYTES = L3_BYTES / 3,
+    SLICE_PACK_BYTES = L3_BYTES / 5,
 
     /* Channels in a slice of groups: staged; and, where a depthwise layer reads them in place,
      * in its weight gradient and in its other passes. */
@@ -40,7 +46,8 @@ static ptrdiff_t next_cut(ptrdiff_t total, ptrdiff_t size, ptrdiff_t unit) {
 /* Shrinks the block along the axis that adds the least staging. Returns 0 if none can shrink. */
 static int shrink_block(conv_plan *p) {
     const double row_overhead = 48; /* in cells: long rows copy faster */
-                                    /* A halo adds to the source alone. */
+
+    /* A halo adds to the source alone. */
     const double source_share =
         2 * (double)p->slice_sources / (double)(p->slice_sources + p->slice_targets);
     conv_axis *best = NULL;
@@ -59,25 +66,27 @@ static int shrink_block(conv_plan *p) {
     return best != NULL;
 }
 
-/* Shrinks the slice: to fewer groups, or else along its longer side. */
-static int shrink_slice(conv_plan *p) {
-    const ptrdiff_t panel = panel_cols(p), lanes = p->kernels->lanes;
-    const int planar = is_planar(p);
-    const ptrdiff_t groups =
-        next_cut(p->groups, p->slice_groups,
-                 p->algorithm == CONV_DEPTHWISE ? lanes : ceil_div(lanes, p->sources));
-    const ptrdiff_t targets = next_cut(p->targets, p->slice_targets, planar ? 6 : panel);
-    const ptrdiff_t sources = is_gradient(p) ? next_cut(p->sources, p->slice_sources, lanes) : 0;
-    if (groups)
-        p->slice_groups = groups;
-    else if (p->slice_groups > 1 || !(targets || sources))
-        return 0;
-    else if (!sources || (targets && p->slice_targets >= p->slice_sources))
-        p->slice_targets = targets;
-    else
-        p->slice_sources = sources;
+/* Shrinks *size, a side of the slice, which is part of `total`. Returns 0 if it is one unit. */
+static int shrink_side(conv_plan *p, ptrdiff_t *size, ptrdiff_t total, ptrdiff_t unit) {
+    const ptrdiff_t cut = next_cut(total, *size, unit);
+    if (!cut) return 0;
+    *size = cut;
     lay_out_block(p);
     return 1;
+}
+
+/* Target channels that fill the register tile: as its rows, if planar. */
+static ptrdiff_t target_unit(const conv_plan *p) { return is_planar(p) ? 6 : panel_cols(p); }
+
+/* Shrinks the slice: to fewer groups, or else along its longer side. */
+static int shrink_slice(conv_plan *p) {
+    const ptrdiff_t lanes = p->kernels->lanes, unit = target_unit(p);
+    if (p->slice_groups > 1)
+        return shrink_side(p, &p->slice_groups, p->groups, ceil_div(lanes, p->sources));
+    const int sources_first =
+        is_gradient(p) && (p->slice_sources > p->slice_targets || p->slice_targets <= unit);
+    return (sources_first && shrink_side(p, &p->slice_sources, p->sources, lanes)) ||
+           shrink_side(p, &p->slice_targets, p->targets, unit);
 }
 
 static ptrdiff_t block_bytes(const conv_plan *p) {
@@ -95,11 +104,12 @@ static ptrdiff_t slice_weight_bytes(const conv_plan *p) {
 /* Each round of tiles reads all the weights, so the larger those are, the more tiles it takes. */
 static void choose_tiles_at_once(conv_plan *p) {
     const ptrdiff_t row = most(winograd_depth(p), p->slice_targets);
-    const ptrdiff_t fit = TILE_BYTES / (p->winograd.points * item_bytes(p)) / row;
+    const ptrdiff_t fit = l2_share(p, TILE_SHARE) / (p->winograd.points * item_bytes(p)) / row;
     const ptrdiff_t weights = slice_weight_bytes(p);
+    const ptrdiff_t resident = resident_bytes(p->l2_bytes);
     const int is_shallow = winograd_depth(p) < 32; /* Its products would be mostly overhead. */
-    const ptrdiff_t fewest = is_gradient(p)                     ? (weights > L2_BYTES / 2 ? 64 : 32)
-                             : weights > L2_BYTES || is_shallow ? 24
+    const ptrdiff_t fewest = is_gradient(p)                     ? (weights > resident / 2 ? 64 : 32)
+                             : weights > resident || is_shallow ? 24
                                                                 : 12;
     p->winograd.tiles_at_once = most(fit >= 24 ? least(fit / 24 * 24, 96) : fit / 6 * 6, fewest);
     p->winograd.most_tiles = p->winograd.tiles_at_once * 3 / 2;
@@ -126,9 +136,9 @@ static void fit_to_cache(conv_plan *p, int channels_last) {
 
     const ptrdiff_t fewest = winograd ? p->winograd.tiles_at_once : FEWEST_ROWS;
 
-    const int large = p->algorithm > CONV_PLANAR || p->taps == 1 ||
-                      (!channels_last && p->algorithm == CONV_DIRECT);
-    while (block_bytes(p) > (large ? LARGE_BLOCK_BYTES : SMALL_BLOCK_BYTES)) {
+    const int large =
+        !sums_directly(p) || p->taps == 1 || (!channels_last && p->algorithm == CONV_DIRECT);
+    while (block_bytes(p) > l2_share(p, large ? LARGE_BLOCK_SHARE : SMALL_BLOCK_SHARE)) {
         conv_plan smaller = *p;
         if (!shrink_block(&smaller)) break;
         if (block_tiles(&smaller) < fewest && block_bytes(p) < MOST_BLOCK_BYTES) break;
@@ -139,24 +149,6 @@ static void fit_to_cache(conv_plan *p, int channels_last) {
 
 static int shares_evenly(ptrdiff_t tasks, ptrdiff_t ways) {
     return tasks % ways == 0 || tasks >= 12 * ways;
-}
-
-/* Cuts whichever makes workers repeat the least reading: the weights or the grid. */
-static void share_among_workers(conv_plan *p) {
-    p->packs_by_slice = !p->shape.prepacked && p->groups == 1 && !is_planar(p) &&
-                        p->targets >= 2 * p->workers * panel_cols(p) &&
-                        slice_weight_bytes(p) > WHOLE_PACK_BYTES;
-    if (p->packs_by_slice) {
-        while (
-            (slice_weight_bytes(p) > SLICE_PACK_BYTES || !shares_evenly(p->slices, p->workers)) &&
-            shrink_slice(p))
-            continue;
-        return;
-    }
-    while (!shares_evenly(p->blocks * p->slices, p->workers)) {
-        const int slice_first = slice_weight_bytes(p) > 4 * p->staged_size * item_bytes(p);
-        if (!(slice_first && shrink_slice(p)) && !shrink_block(p) && !shrink_slice(p)) break;
-    }
 }
 
 /* A power of two, as large as keeps the chunks' own cost to a few percent. */

@@ -1,12 +1,12 @@
 /* The cost model: about how many cycles one core would spend on a plan. It assumes two vector
- * multiply-adds and two loads a cycle, and has only to rank the algorithms. */
+ * multiply-adds and two loads a cycle, and has only to rank the algorithms and the cuts. */
 #ifndef CFUND_CONV_COST_H
 #define CFUND_CONV_COST_H
 
+#include <math.h>
+
 #include "cfund/api/conv_layout.h"
 
-#define L2_BYTES (768 << 10)
-#define L3_BYTES (12 << 20)
 #define STREAMED_BYTES_PER_CYCLE 24.0
 #define MEMORY_BYTES_PER_CYCLE 4.0
 
@@ -51,7 +51,8 @@ static double winograd_cycles(const conv_plan *p) {
     const double source_vectors = (double)p->winograd.terms * vectors(p, p->slice_sources);
     /* Transforms take about twice as long once a round's tiles no longer fit L2. */
     const ptrdiff_t row = is_gradient(p) ? depth + p->slice_targets : most(depth, p->slice_targets);
-    const int spills = points * (double)(at_once * row * item_bytes(p)) > L2_BYTES / 2;
+    const int spills =
+        points * (double)(at_once * row * item_bytes(p)) > resident_bytes(p->l2_bytes) / 2;
     /* Each cell is squared for the tests of accuracy, and a part of a vector is slow to load. */
     const int has_part = p->slice_sources % p->kernels->lanes != 0;
     const double reading = points * (source_vectors + 2 * has_part * (double)p->winograd.terms);
@@ -68,8 +69,9 @@ static double winograd_cycles(const conv_plan *p) {
                                 ? product_cycles(p, depth, p->slice_targets, (double)at_once)
                                 : product_cycles(p, at_once, p->slice_targets, (double)depth);
     const double bytes = points * (double)(depth * p->slice_targets * item_bytes(p));
-    const double streaming =
-        bytes > L2_BYTES ? (1 + 2 * is_gradient(p)) * bytes / STREAMED_BYTES_PER_CYCLE : 0;
+    const double streaming = bytes > resident_bytes(p->l2_bytes)
+                                 ? (1 + 2 * is_gradient(p)) * bytes / STREAMED_BYTES_PER_CYCLE
+                                 : 0;
     /* The last terms, if short of taps, skip the points at infinity: one in six along an axis. */
     const double terms = (double)(p->phases * p->winograd.terms), r = p->winograd.taps;
     const int two_axes = p->winograd.axis[0] > 0;
@@ -79,7 +81,7 @@ static double winograd_cycles(const conv_plan *p) {
 }
 
 /* The arithmetic for one block and one slice. */
-static double task_cycles(const conv_plan *p) {
+static double arithmetic_cycles(const conv_plan *p) {
     const double groups = (double)p->slice_groups, phases = (double)p->phases;
     if (p->algorithm == CONV_WINOGRAD) return groups * phases * winograd_cycles(p);
 
@@ -98,7 +100,8 @@ static double task_cycles(const conv_plan *p) {
     }
     if (is_gradient(p)) return products * product_cycles(p, taps, cols, (double)points);
     const double bytes = (double)taps * (double)(cols * item_bytes(p));
-    const double streaming = bytes > L2_BYTES ? bytes / STREAMED_BYTES_PER_CYCLE : 0;
+    const double streaming =
+        bytes > resident_bytes(p->l2_bytes) ? bytes / STREAMED_BYTES_PER_CYCLE : 0;
     return groups * streaming + products * (p->algorithm == CONV_PLANAR
                                                 ? product_cycles(p, cols, planar_span(p), depth)
                                                 : product_cycles(p, points, cols, depth));
@@ -113,7 +116,8 @@ static double weight_cycles(const conv_plan *p) {
     return (in_order ? 3 : 5) * count * vectors(p, p->matrix.cols);
 }
 
-static double plan_cycles(const conv_plan *p, int source_channels_last, int target_channels_last) {
+/* One full block of one slice, with its staging. */
+static double block_cycles(const conv_plan *p, int source_channels_last, int target_channels_last) {
     const ptrdiff_t sources = p->slice_groups * p->slice_sources;
     const ptrdiff_t targets = p->slice_groups * p->slice_targets;
     const double points = (double)block_points(p);
@@ -127,10 +131,19 @@ static double plan_cycles(const conv_plan *p, int source_channels_last, int targ
             (is_picked ? (double)sources : move_cycles(p, sources, source_channels_last)) +
         points * (double)p->phases * move_cycles(p, targets, target_channels_last) *
             (has_gaps && !target_channels_last ? 3 : 1);
-    double blocks = 1 / points; /* Those at the far edges are smaller. */
+    return arithmetic_cycles(p) + moves + 300;
+}
+
+/* The grid's size in full blocks. Those at its far edges are smaller. */
+static double whole_blocks(const conv_plan *p) {
+    double blocks = 1 / (double)block_points(p);
     for (int i = 0; i < CONV_AXES; i++) blocks *= (double)p->axes[i].grid;
-    const double cycles =
-        blocks * (double)p->slices * (task_cycles(p) + moves + 300) + weight_cycles(p);
+    return blocks;
+}
+
+static double plan_cycles(const conv_plan *p, int source_channels_last, int target_channels_last) {
+    const double block = block_cycles(p, source_channels_last, target_channels_last);
+    const double cycles = whole_blocks(p) * (double)p->slices * block + weight_cycles(p);
     /* Weights that the last cache cannot hold for long come from memory at every call. */
     const double bytes = (double)p->packed_bias * (double)item_bytes(p);
     return bytes > L3_BYTES && !is_gradient(p) ? larger(cycles, bytes / MEMORY_BYTES_PER_CYCLE)

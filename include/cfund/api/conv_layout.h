@@ -8,20 +8,18 @@ static ptrdiff_t item_bytes(const conv_plan *p) { return dtype_bytes(p->shape.dt
 static ptrdiff_t panel_cols(const conv_plan *p) {
     return p->kernels->lanes * p->kernels->panel_vecs;
 }
-static int is_gradient(const conv_plan *p) { return p->pass == CFUND_CONV_WEIGHT_GRADIENT; }
-
-/* A stride of whole cache lines that is no multiple of four lines. Rows at such a multiple would
- * crowd into a few sets of the cache. */
-static ptrdiff_t spread(const conv_plan *p, ptrdiff_t count) {
-    const ptrdiff_t line = CFUND_ALIGNMENT / item_bytes(p), lines = ceil_div(count, line);
-    return (lines % 4 ? lines : lines + 1) * line;
+/* The two algorithms that share one order of sums. */
+static int sums_directly(const conv_plan *p) {
+    return p->algorithm == CONV_DIRECT || p->algorithm == CONV_PLANAR;
 }
+static int is_gradient(const conv_plan *p) { return p->pass == CFUND_CONV_WEIGHT_GRADIENT; }
 
 /* The stride between pixels of this many channels. Less than half a vector is not padded. */
 static ptrdiff_t pixel_pitch(const conv_plan *p, ptrdiff_t channels) {
     const ptrdiff_t lanes = p->kernels->lanes;
     if (2 * channels < lanes) return channels;
-    return channels * item_bytes(p) < 256 ? round_up(channels, lanes) : spread(p, channels);
+    return channels * item_bytes(p) < 256 ? round_up(channels, lanes)
+                                          : spread(channels, p->shape.dtype);
 }
 
 static ptrdiff_t block_points(const conv_plan *p) {
@@ -84,7 +82,7 @@ static void lay_out_block(conv_plan *p) {
         p->axes[i].run_stride = size;
         if (p->axes[i].run_per_tap) size = capped_product(size, p->axes[i].kernel);
     }
-    p->channel_stride = p->planar_source ? spread(p, size) : 1;
+    p->channel_stride = p->planar_source ? spread(size, p->shape.dtype) : 1;
     p->staged_size = p->planar_source ? capped_product(p->channel_stride, channels) : size;
     const ptrdiff_t width = p->axes[CONV_WIDTH_AXIS].block;
     const ptrdiff_t plane =
@@ -92,7 +90,7 @@ static void lay_out_block(conv_plan *p) {
             ? capped_product(block_points(p) / width, round_up(width, p->kernels->lanes))
             : planar_span(p);
     p->target_pitch =
-        planar ? spread(p, plane) : pixel_pitch(p, p->slice_groups * p->slice_targets);
+        planar ? spread(plane, p->shape.dtype) : pixel_pitch(p, p->slice_groups * p->slice_targets);
     count_tasks(p);
 }
 
@@ -129,7 +127,8 @@ static void lay_out_weights(conv_plan *p) {
     p->matrix.size = p->taps * p->matrix.rows * p->matrix.pitch;
     if (p->algorithm == CONV_WINOGRAD && !p->winograd.compact) {
         const ptrdiff_t cols = is_gradient(p) ? p->slice_targets : p->matrix.cols;
-        p->winograd.weight_plane = spread(p, winograd_depth(p) * round_up(cols, p->kernels->lanes));
+        p->winograd.weight_plane =
+            spread(winograd_depth(p) * round_up(cols, p->kernels->lanes), p->shape.dtype);
         if (!is_gradient(p))
             p->matrix.size = p->phases * p->winograd.points * p->winograd.weight_plane;
     }
@@ -141,7 +140,7 @@ static void lay_out_weights(conv_plan *p) {
     }
     p->packed_bias = round_up(capped_product(p->matrix.count, p->matrix.size), p->kernels->lanes);
     const ptrdiff_t biases = p->groups * most(p->targets, is_gradient(p) ? p->sources : 0);
-    p->chunk_size = spread(p, p->packed_bias + biases + p->kernels->lanes);
+    p->chunk_size = spread(p->packed_bias + biases + p->kernels->lanes, p->shape.dtype);
     p->packed_bytes =
         p->shape.prepacked && !is_gradient(p) ? capped_product(p->chunk_size, item_bytes(p)) : 0;
 }
@@ -151,7 +150,7 @@ static void lay_out_winograd_scratch(conv_plan *p, ptrdiff_t *bytes) {
     const ptrdiff_t lanes = p->kernels->lanes, targets = round_up(p->slice_targets, lanes);
     const ptrdiff_t tiles = least(p->winograd.most_tiles, block_tiles(p));
     p->winograd.plane = pixel_pitch(p, most(winograd_row(p), targets));
-    p->winograd.pitch = spread(p, (points + 1) * p->winograd.plane);
+    p->winograd.pitch = spread((points + 1) * p->winograd.plane, p->shape.dtype);
     p->scratch.tiles = reserve(bytes, block_tiles(p), sizeof(winograd_tile));
     p->scratch.terms = reserve(bytes, p->winograd.terms, sizeof(winograd_term));
     p->scratch.runs = reserve(bytes, p->winograd.terms, sizeof(winograd_run));
@@ -190,7 +189,8 @@ static void lay_out_workspace(conv_plan *p) {
     reserve(&p->workspace_bytes, p->workers, bytes);
     const ptrdiff_t shared = is_gradient(p) ? p->chunks : !p->shape.prepacked && !p->packs_by_slice;
     reserve(&p->workspace_bytes, capped_product(shared, p->chunk_size), item);
-    if (is_gradient(p)) reserve(&p->workspace_bytes, p->chunks * p->slices, sizeof(double));
+    if (is_gradient(p) && p->algorithm == CONV_WINOGRAD)
+        reserve(&p->workspace_bytes, p->chunks * scales_per_chunk(p), sizeof(double));
 }
 
 #endif

@@ -1,8 +1,9 @@
 /* Chooses a convolution's algorithm and cuts it into tasks.
  *
  * Whatever changes the order of a sum (the algorithm; a weight gradient's blocks and chunks)
- * depends on the shape alone. The thread count and the layouts decide only the rest. */
-#include "cfund/api/conv_blocking.h"
+ * depends on the shape alone. The thread count, the layouts and the CPU's cache decide only the
+ * rest. */
+#include "cfund/api/conv_sharing.h"
 
 static ptrdiff_t gcd(ptrdiff_t a, ptrdiff_t b) { return b ? gcd(b, a % b) : a; }
 static ptrdiff_t floor_div(ptrdiff_t a, ptrdiff_t b) { return a / b - (a % b < 0); }
@@ -90,7 +91,8 @@ static void consider(candidate *best, conv_plan p, int source_channels_last,
     fit_to_cache(&p, source_channels_last && target_channels_last);
     const double cycles = plan_cycles(&p, source_channels_last, target_channels_last);
     /* A dilation can make even the smallest block too large, where taps are not staged apart. */
-    if (p.algorithm >= CONV_SHIFT_ADD && block_bytes(&p) > MOST_BLOCK_BYTES) return;
+    const int stages_span = p.algorithm == CONV_SHIFT_ADD || p.algorithm == CONV_WINOGRAD;
+    if (stages_span && block_bytes(&p) > MOST_BLOCK_BYTES) return;
     if (best->cycles < 0 || cycles < best->cycles) *best = (candidate){p, cycles};
 }
 
@@ -150,6 +152,7 @@ static int is_one_pixel(const conv_axis *axes, int in_target) {
 
 void cfund_conv_choose(conv_plan *plan) {
     const cfund_conv_shape *s = &plan->shape;
+    plan->l2_bytes = L2_BYTES;
     candidate best = best_direct(plan, 1, 1);
     consider_others(&best, plan);
     /* A weight gradient that exchanges x and dy has dy as its source. */
@@ -157,20 +160,22 @@ void cfund_conv_choose(conv_plan *plan) {
     const int source_last = (exchanged ? s->target_channels_last : s->source_channels_last) ||
                             is_one_pixel(best.plan.axes, 0);
     const int target_last = s->target_channels_last || is_one_pixel(best.plan.axes, 1);
-    if (!is_gradient(plan) && !(source_last && target_last)) {
-        if (best.plan.algorithm <= CONV_PLANAR) best = best_direct(plan, source_last, target_last);
-        if (best.plan.algorithm == CONV_DEPTHWISE) fit_to_cache(&best.plan, 0);
+    if (!is_gradient(plan)) {
+        const int both_last = source_last && target_last;
+        best.plan.l2_bytes = plan->l2_bytes = plan->context->l2_bytes;
+        if (sums_directly(&best.plan) && !both_last)
+            best = best_direct(plan, source_last, target_last);
+        else
+            fit_to_cache(&best.plan, both_last);
     }
 
     *plan = best.plan;
-    plan->workers = workers_for(plan->context, best.cycles);
-    if (is_gradient(plan))
-        choose_chunks(plan, best.cycles);
-    else
-        share_among_workers(plan);
+    if (is_gradient(plan)) choose_chunks(plan, best.cycles);
     if (!source_last) stage_from_planes(plan);
+    plan->workers = workers_for(plan->context, best.cycles);
+    share_among_workers(plan, source_last, exchanged ? s->source_channels_last : target_last);
     plan->sums_in_place = exchanged && plan->taps == 1 && plan->chunks == 1 && plan->blocks > 0;
-    plan->streams_weights = slice_weight_bytes(plan) > PREFETCHED_BYTES;
+    plan->streams_weights = slice_weight_bytes(plan) > l2_share(plan, UNFETCHED_SHARE);
     lay_out_weights(plan);
     lay_out_workspace(plan);
 }

@@ -1,4 +1,4 @@
-/* Moving matrices between layouts: strided copies, transposes, and packing into panels. */
+/* Moving matrices between layouts: strided copies and transposes. */
 #ifndef CFUND_COPY_H
 #define CFUND_COPY_H
 
@@ -131,19 +131,6 @@ static inline void copy_matrix(real *to, ptrdiff_t to_row, ptrdiff_t to_col, con
  * vectors, with zeros after the last column. */
 static inline ptrdiff_t panel_width(ptrdiff_t cols, ptrdiff_t first) {
     return least(PANEL, round_up(cols - first, LANES));
-}
-
-/* Packs `rows` rows of a matrix, the first of them as row `first` of `depth`. */
-static inline void pack_rows(real *packed, ptrdiff_t depth, ptrdiff_t first, const real *from,
-                             ptrdiff_t from_row, ptrdiff_t from_col, ptrdiff_t rows,
-                             ptrdiff_t cols) {
-    for (ptrdiff_t j = 0; j < cols; j += PANEL) {
-        const ptrdiff_t width = panel_width(cols, j);
-        real *panel = packed + j * depth + first * width;
-        if (j + width > cols) fill(panel, 0, rows * width);
-        copy_matrix(panel, width, 1, from + j * from_col, from_row, from_col, rows,
-                    least(width, cols - j));
-    }
 }
 
 #endif

@@ -49,7 +49,8 @@ cfund_status cfund_context_create(const char *isa, cfund_context **context) {
         cfund_pool_destroy(pool);
         return CFUND_NO_MEMORY;
     }
-    **context = (cfund_context){set->name, {set->f32, set->f64}, pool, cfund_default_threads()};
+    **context = (cfund_context){
+        set->name, {set->f32, set->f64}, pool, cfund_default_threads(), cfund_detect_l2_bytes()};
     return CFUND_OK;
 }
 

@@ -3,6 +3,7 @@
 #define CFUND_CONTEXT_H
 
 #include "cfund.h"
+#include "cfund/runtime/caches.h"
 #include "cfund/runtime/pool.h"
 #include "cfund/runtime/sizes.h"
 
@@ -28,6 +29,7 @@ struct cfund_context {
     const cfund_kernels *kernels[2]; /* by cfund_dtype */
     cfund_pool *pool;
     cfund_atomic threads; /* may change at any time, so read it once a call */
+    ptrdiff_t l2_bytes;
 };
 
 static inline int is_dtype(cfund_dtype dtype) {

@@ -74,8 +74,8 @@ static void planar_block(const conv_task *t, conv_view target, const ptrdiff_t *
         if (pixels == 0) continue;
         if ((in_place &= span == pixels)) out = b.target;
 
-        /* While the source fits L1, a few planes at a time are written from end to end. */
-        const ptrdiff_t strip = p->staged_size * (ptrdiff_t)sizeof(real) <= (40 << 10)
+        /* While the source about fits L1, a few planes at a time are written from end to end. */
+        const ptrdiff_t strip = p->staged_size * (ptrdiff_t)sizeof(real) <= L1_BYTES * 5 / 4
                                     ? TILE_ROWS(PANEL_VECS)
                                     : t->targets;
         product job = {.kind = B_LISTED,

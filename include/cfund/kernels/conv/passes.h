@@ -2,6 +2,8 @@
 #ifndef CFUND_CONV_PASSES_H
 #define CFUND_CONV_PASSES_H
 
+#include <string.h>
+
 #include "cfund/kernels/conv/depthwise.h"
 #include "cfund/kernels/conv/direct.h"
 #include "cfund/kernels/conv/shift_add.h"
@@ -82,9 +84,9 @@ static real *chunk_sums(const conv_call *call, ptrdiff_t chunk) {
     return (real *)call->shared + chunk * call->plan->chunk_size;
 }
 
-/* One for each task, after the chunks' sums: see gradient_stands. */
-static double *task_scales(const conv_call *call) {
-    return (double *)chunk_sums(call, call->plan->chunks);
+/* These follow the chunks' sums: see gradient_stands. */
+static double *chunk_scales(const conv_call *call, ptrdiff_t chunk) {
+    return (double *)chunk_sums(call, call->plan->chunks) + chunk * scales_per_chunk(call->plan);
 }
 
 /* The block's target as one list of evenly spaced pixels, which can be read in whole vectors. */
@@ -152,7 +154,7 @@ static void gradient_task(void *job, ptrdiff_t index, int worker) {
     const ptrdiff_t first = p->blocks * chunk / p->chunks,
                     end = p->blocks * (chunk + 1) / p->chunks;
     const int winograd = p->algorithm == CONV_WINOGRAD && !call->direct;
-    double scale = 0;
+    int is_finite = 1;
     conv_task t = begin_task(call, index % p->slices, worker);
     real *all_sums = chunk_sums(call, chunk);
     real *sums = (p->sums_in_place ? (real *)call->weight_gradient : all_sums) +
@@ -161,8 +163,7 @@ static void gradient_task(void *job, ptrdiff_t index, int worker) {
 
     for (ptrdiff_t row = 0; winograd && row < t.groups * t.sources * p->taps; row++)
         fill(sums + row * p->matrix.pitch, 0, round_up(t.targets, LANES));
-    for (ptrdiff_t block = first; block < end && scale <= REAL_MAX && !cfund_is_interrupted();
-         block++) {
+    for (ptrdiff_t block = first; block < end && is_finite && !cfund_is_interrupted(); block++) {
         move_to_block(&t, block);
         const conv_view target = stage_target(&t);
         if (p->algorithm == CONV_DEPTHWISE) {
@@ -172,13 +173,13 @@ static void gradient_task(void *job, ptrdiff_t index, int worker) {
         }
         const conv_window w = stage_source(&t, !winograd);
         if (winograd)
-            scale += winograd_gradient_block(&t, &w, target, sums, block > first);
+            is_finite = winograd_gradient_block(&t, &w, target, sums, chunk_scales(call, chunk),
+                                                block > first);
         else
             direct_gradient_block(&t, &w, target, sums, block > first);
         if (call->bias_gradient) sum_bias(&t, &w, target, all_sums + p->packed_bias, block > first);
     }
     if (winograd) finish_winograd_gradient(&t, sums);
-    task_scales(call)[index] = scale;
 }
 
 /* Adds the other chunks' sums to the first's, in their order. */
@@ -191,13 +192,20 @@ static void add_chunks(const conv_plan *p, real *sums, ptrdiff_t count) {
     }
 }
 
-/* Finishes a vector of source channels of one matrix, and moves it to the weights' layout. */
+/* Source channels that give each of dw's rows a few cache lines, unless that leaves workers idle.
+ */
+static ptrdiff_t sources_to_gather(const conv_plan *p) {
+    const ptrdiff_t even = p->matrix.count * p->sources / (4 * p->workers);
+    return least(most(even, ceil_div(16, p->taps)), 16);
+}
+
+/* Finishes a few source channels of one matrix, and moves them to the weights' layout. */
 static void gather_task(void *job, ptrdiff_t index, int worker) {
     const conv_call *call = job;
     const conv_plan *p = call->plan;
     const ptrdiff_t taps = p->taps, pitch = p->matrix.pitch;
     ptrdiff_t sources;
-    const ptrdiff_t first = take_part(&index, p->sources, 16, &sources);
+    const ptrdiff_t first = take_part(&index, p->sources, sources_to_gather(p), &sources);
     real *sums = chunk_sums(call, 0) + index * p->matrix.size + first * taps * pitch;
     real *dw = (real *)call->weight_gradient + index * p->sources * p->targets * taps +
                first * p->source_stride;
@@ -221,7 +229,8 @@ static void sum_weight_gradient(conv_call *call) {
     const double cycles = (double)(p->chunks + 3) * (double)p->chunk_size / LANES;
     if (!p->sums_in_place)
         cfund_pool_run(pool, workers_for(p->context, cycles),
-                       p->matrix.count * ceil_div(p->sources, 16), gather_task, call);
+                       p->matrix.count * ceil_div(p->sources, sources_to_gather(p)), gather_task,
+                       call);
     if (call->bias_gradient) {
         real *sums = chunk_sums(call, 0) + p->packed_bias;
         add_chunks(p, sums, p->shape.out_channels);
@@ -231,9 +240,13 @@ static void sum_weight_gradient(conv_call *call) {
 
 static void conv_weight_gradient(conv_call *call) {
     const conv_plan *p = call->plan;
+    const int winograd = p->algorithm == CONV_WINOGRAD;
+    if (winograd)
+        memset(chunk_scales(call, 0), 0,
+               (size_t)(p->chunks * scales_per_chunk(p)) * sizeof(double));
     sum_weight_gradient(call);
-    if (p->algorithm != CONV_WINOGRAD || p->blocks == 0 || cfund_is_interrupted()) return;
-    call->direct = !gradient_stands(p, call->weight_gradient, task_scales(call));
+    if (!winograd || p->blocks == 0 || cfund_is_interrupted()) return;
+    call->direct = !gradient_stands(p, call->weight_gradient, chunk_scales(call, 0));
     if (call->direct) sum_weight_gradient(call);
 }
 

@@ -13,8 +13,11 @@
 
 #include "cfund/kernels/conv/winograd_tiles.h"
 
-/* A task packs this many source channels of one panel. */
-#define PACK_SOURCES 64
+/* A task packs this many source channels of one panel: fewer, if workers would be left idle. */
+static ptrdiff_t sources_to_pack(const conv_plan *p) {
+    const ptrdiff_t panels = p->matrix.count * ceil_div(p->matrix.cols, p->matrix.panel);
+    return panels * ceil_div(p->sources, 64) >= 2 * p->workers ? 64 : 16;
+}
 
 static void place_taps(const conv_plan *p, tap_place *places) {
     ptrdiff_t t[CONV_AXES];
@@ -217,7 +220,7 @@ static void pack_task(void *job, ptrdiff_t index, int worker) {
     const conv_plan *p = call->plan;
     const conv_task t = begin_task(call, 0, worker);
     ptrdiff_t sources, cols;
-    const ptrdiff_t first_source = take_part(&index, p->sources, PACK_SOURCES, &sources);
+    const ptrdiff_t first_source = take_part(&index, p->sources, sources_to_pack(p), &sources);
     const ptrdiff_t panel = take_part(&index, p->matrix.cols, p->matrix.panel, &cols);
     pack_panel(&t, (const real *)call->weights + index * p->sources * p->targets * p->taps,
                t.packed + index * p->matrix.size, panel, cols, first_source, sources);
@@ -226,7 +229,7 @@ static void pack_task(void *job, ptrdiff_t index, int worker) {
 static void conv_pack(conv_call *call) {
     const conv_plan *p = call->plan;
     const ptrdiff_t tasks = p->matrix.count * ceil_div(p->matrix.cols, p->matrix.panel) *
-                            ceil_div(p->sources, PACK_SOURCES);
+                            ceil_div(p->sources, sources_to_pack(p));
     const int workers = workers_for(p->context, 4.0 * (double)p->packed_bias / LANES);
     pack_bias(call, call->packed, 0, p->groups * p->targets);
     cfund_pool_run(p->context->pool, (int)least(workers, p->workers), tasks, pack_task, call);

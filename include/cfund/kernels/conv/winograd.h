@@ -154,30 +154,27 @@ static void add_products(const winograd_block *b, ptrdiff_t g, ptrdiff_t count, 
 }
 
 /* Adds one block to the transformed sums in scratch: [group][point][term, c][o]. Tiles that are
- * not safe go to `sums`, which must have been cleared. Returns what the block adds to the square of
- * the greatest scale. If that is not finite the sums will not stand, so it leaves them unfinished.
- */
-static double winograd_gradient_block(const conv_task *t, const conv_window *w, conv_view target,
-                                      real *sums, int accumulate) {
+ * not safe go to `sums`, which must have been cleared. Returns whether the chunk's scales are still
+ * finite. If not, the sums will not stand, so it leaves them unfinished. */
+static int winograd_gradient_block(const conv_task *t, const conv_window *w, conv_view target,
+                                   real *sums, double *chunk_scales, int accumulate) {
     const conv_plan *p = t->plan;
     const block_phase phase = begin_phase(t, target, t->points, 0);
     winograd_block b = begin_winograd(t, w, &phase);
-    double greatest = 0;
     for (ptrdiff_t g = 0; g < t->groups; g++) {
         const real *source = w->data + g * p->sources, *dy = target.data + g * p->targets;
-        double scale = 0;
+        double *scales = group_scales(t, chunk_scales, g);
         b.kept = b.tile_count;
         for (ptrdiff_t first = 0, count; first < b.kept; first += count) {
             count = transform_source(&b, first, source, CONV_SCRATCH(t, real, planes));
             WITH_CONSTANT_SIZES(p, p->winograd.outputs, evaluate_targets, &b, b.tiles + first,
                                 count, dy, CONV_SCRATCH(t, real, target_planes));
-            if (!((scale += round_scale(&b, first, count)) <= REAL_MAX)) return scale;
+            if (!add_round_scales(&b, first, count, scales)) return 0;
             add_products(&b, g, count, accumulate || first > 0);
         }
         add_unsafe_tiles(&b, w, source, dy, sums + g * p->matrix.size);
-        if (scale > greatest) greatest = scale;
     }
-    return greatest;
+    return 1;
 }
 
 /* Adds one group's transformed sums to sums[c, tap][o]. */

@@ -160,25 +160,40 @@ CFUND_NOINLINE void add_unsafe_tiles(const winograd_block *b, const conv_window 
     }
 }
 
-/* What a round of safe tiles adds to the square of the greatest scale in dw. */
-static double round_scale(const winograd_block *b, ptrdiff_t first, ptrdiff_t count) {
-    const conv_task *t = b->task;
+/* The squares of the scales in dw, for one group of the task: one for each vector of its targets.
+ */
+static double *group_scales(const conv_task *t, double *chunk_scales, ptrdiff_t g) {
     const conv_plan *p = t->plan;
-    const double x = greatest_energy(tile_energies(b, first), p->winograd.energy_pitch, count,
-                                     b->list.count * t->sources);
-    const double dy = greatest_energy(CONV_SCRATCH(t, real, target_energies),
-                                      round_up(t->targets, LANES), count, t->targets);
-    return count ? x * dy / (double)(count * p->winograd.points) + DBL_MIN : 0;
+    const ptrdiff_t row = (t->first_group + g) * ceil_div(p->sources, p->slice_sources) +
+                          t->first_source / p->slice_sources;
+    return chunk_scales + row * ceil_div(p->targets, LANES) + t->first_target / LANES;
 }
 
-/* Terms can cancel between tasks, so this tests the whole of dw. scales[chunk][slice] are squares.
- */
+/* Adds a round of safe tiles to those. Returns whether they are still finite. */
+static int add_round_scales(const winograd_block *b, ptrdiff_t first, ptrdiff_t count,
+                            double *scales) {
+    const conv_task *t = b->task;
+    const conv_plan *p = t->plan;
+    if (count == 0) return 1;
+    const double x = greatest_energy(tile_energies(b, first), p->winograd.energy_pitch, count,
+                                     b->list.count * t->sources) /
+                     (double)(count * p->winograd.points);
+    for (ptrdiff_t o = 0; o < t->targets; o += LANES, scales++) {
+        const double dy =
+            greatest_energy(CONV_SCRATCH(t, real, target_energies) + o, round_up(t->targets, LANES),
+                            count, least(LANES, t->targets - o));
+        if (!((*scales += x * dy + DBL_MIN) <= REAL_MAX)) return 0;
+    }
+    return 1;
+}
+
+/* Terms can cancel between tasks, so this tests the whole of dw, with the scales of all chunks. */
 static int gradient_stands(const conv_plan *p, const real *dw, const double *scales) {
+    const ptrdiff_t per_chunk = scales_per_chunk(p);
     double greatest = 0;
-    for (ptrdiff_t slice = 0; slice < p->slices; slice++) {
+    for (ptrdiff_t i = 0; i < per_chunk; i++) {
         double sum = 0;
-        for (ptrdiff_t chunk = 0; chunk < p->chunks; chunk++)
-            sum += scales[chunk * p->slices + slice];
+        for (ptrdiff_t chunk = 0; chunk < p->chunks; chunk++) sum += scales[chunk * per_chunk + i];
         if (!(sum <= REAL_MAX)) return 0;
         if (sum > greatest) greatest = sum;
     }
