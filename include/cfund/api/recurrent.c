@@ -198,7 +198,7 @@ static void plan_backward(const rnn_plan *plan, rnn_pass *pass) {
     pass->task_bytes = bytes;
 
     bytes = capped_product(bytes, layer->directions * plan->shares);
-    pass->zeros = reserve(&bytes, most(plan->x_row, plan->sum_row), item);
+    pass->zeros = reserve(&bytes, plan->h_row, item);
     const ptrdiff_t reverse_rows = (layer->directions - 1) * plan->batch.steps * plan->batch.size;
     pass->reverse_dx = reserve(&bytes, reverse_rows * layer->inputs, item);
     pass->bytes = bytes;

@@ -2,7 +2,7 @@
  *
  * Lists of offsets stand in for strides where the rows or the steps of the sum are not evenly
  * spaced. That is how a convolution becomes a product without copying its input once a tap.
- * Each element of C is summed in an order that depends on `depth` alone. */
+ * Each element of C is summed in an order that depends on `depth` alone, however C is cut up. */
 #ifndef CFUND_PRODUCT_H
 #define CFUND_PRODUCT_H
 
@@ -14,7 +14,8 @@
 typedef enum {
     STRIDED,  /* step k reads A at k * a_step and B at k * b_step */
     A_LISTED, /* step k reads A at steps[k] */
-    B_LISTED  /* step k reads B at steps[k] */
+    B_LISTED, /* step k reads B at steps[k] */
+    PADDED    /* STRIDED for short sums in workspace: no lists, and C takes whole vectors */
 } product_kind;
 
 typedef struct {
@@ -40,37 +41,48 @@ typedef struct {
     const real *bias; /* or NULL; one a column, read in whole vectors; one a row if B_LISTED */
 } product;
 
+/* Memory that a PADDED product brings to the nearest cache as it goes, for whatever follows it. */
+typedef struct {
+    uintptr_t at, step; /* an address, and its bytes for each step of a tile */
+} lookahead;
+
 CFUND_INLINE void store_tile(tile sums, int rows, int vecs, real *const *c, int accumulate,
                              ptrdiff_t last_lanes) {
-    CFUND_UNROLL
-    for (int r = 0; r < rows; r++) {
-        CFUND_UNROLL
-        for (int v = 0; v < vecs; v++) {
+    EACH_ROW(r, rows, {
+        EACH_VEC(v, vecs, {
             real *to = c[r] + v * LANES;
             const ptrdiff_t lanes = v < vecs - 1 ? LANES : last_lanes;
             store_lanes(to, accumulate ? vadd(sums[r][v], load_lanes(to, lanes)) : sums[r][v],
                         lanes);
-        }
-    }
+        });
+    });
 }
 
 /* One tile, from row i on, of one panel and one block of depth. */
 CFUND_INLINE void multiply_tile(const product *p, product_kind kind, int rows, int vecs,
-                                ptrdiff_t i) {
+                                ptrdiff_t i, lookahead *fetch) {
     tile sums;
     const real *a[TILE_MAX_ROWS], *b = p->b;
     CFUND_OPAQUE(i);
-    CFUND_UNROLL
-    for (int r = 0; r < rows; r++) {
-        a[r] = p->a + (p->a_rows ? p->a_rows[i + r] : (i + r) * p->a_row);
-        CFUND_UNROLL
-        for (int v = 0; v < vecs; v++)
+    EACH_ROW(r, rows, {
+        a[r] = p->a + (kind != PADDED && p->a_rows ? p->a_rows[i + r] : (i + r) * p->a_row);
+        EACH_VEC(v, vecs, {
             sums[r][v] = !p->bias           ? vset(0)
                          : kind == B_LISTED ? vset(p->bias[i + r])
                                             : vload(p->bias + v * LANES);
-    }
+        });
+    });
 
-    if (kind != B_LISTED && vecs == PANEL_VECS && p->next_b) {
+    if (kind == PADDED) {
+        uintptr_t ahead = fetch->at;
+        for (ptrdiff_t at = 0, end = p->depth * p->a_step; at != end;
+             at += p->a_step, b += p->b_step, ahead += fetch->step) {
+            CFUND_OPAQUE(at);
+            tile_step(sums, rows, vecs, a, at, b);
+            cfund_prefetch((const void *)ahead);
+        }
+        fetch->at = ahead;
+    } else if (kind != B_LISTED && vecs == PANEL_VECS && p->next_b) {
         /* Each tile fetches its share of the next panel, so that memory is busy all the while. */
         const ptrdiff_t share = PANEL * rows / p->rows + 1;
         const real *ahead = p->next_b + PANEL * i / p->rows * p->depth;
@@ -97,10 +109,10 @@ CFUND_INLINE void multiply_tile(const product *p, product_kind kind, int rows, i
     }
 
     real *c[TILE_MAX_ROWS];
-    CFUND_UNROLL
-    for (int r = 0; r < rows; r++)
-        c[r] = p->c + (p->c_rows ? p->c_rows[i + r] : (i + r) * p->c_row);
-    if (p->cols < vecs * LANES)
+    EACH_ROW(r, rows, {
+        c[r] = p->c + (kind != PADDED && p->c_rows ? p->c_rows[i + r] : (i + r) * p->c_row);
+    });
+    if (kind != PADDED && p->cols < vecs * LANES)
         store_tile(sums, rows, vecs, c, p->accumulate, p->cols - (vecs - 1) * LANES);
     else if (p->accumulate)
         store_tile(sums, rows, vecs, c, 1, LANES);
@@ -108,47 +120,96 @@ CFUND_INLINE void multiply_tile(const product *p, product_kind kind, int rows, i
         store_tile(sums, rows, vecs, c, 0, LANES);
 }
 
-/* Full tiles, and then the remainder in as few and as even ones as possible. */
-CFUND_INLINE void multiply_rows(const product *p, product_kind kind, int vecs) {
-    const int full = TILE_ROWS(vecs);
+/* Full tiles, and then the remainder in one or two of nearly equal height: a short one is slow. */
+CFUND_INLINE void multiply_rows(const product *p, product_kind kind, int vecs, lookahead *fetch) {
+    /* Each height is compiled. Only PADDED products have so few rows that all are worth it. */
+    const int full = TILE_ROWS(vecs), tallest = kind == PADDED || full <= 5 ? full - 1 : 5;
     ptrdiff_t i = 0, left = p->rows;
-    for (; left >= full && (left == full || left > full + 2); i += full, left -= full)
-        multiply_tile(p, kind, full, vecs, i);
+    for (; left == full || left > 2 * tallest; i += full, left -= full)
+        multiply_tile(p, kind, full, vecs, i, fetch);
     for (ptrdiff_t rows; left > 0; i += rows, left -= rows) {
-        rows = left <= 5 ? left : (left + 1) / 2;
-        if (rows == 5)
-            multiply_tile(p, kind, 5, vecs, i);
-        else if (rows == 4)
-            multiply_tile(p, kind, 4, vecs, i);
+        rows = left <= tallest ? left : (left + 1) / 2;
+        if (tallest >= 7 && rows == 7)
+            multiply_tile(p, kind, 7, vecs, i, fetch);
+        else if (tallest >= 6 && rows == 6)
+            multiply_tile(p, kind, 6, vecs, i, fetch);
+        else if (tallest >= 5 && rows == 5)
+            multiply_tile(p, kind, 5, vecs, i, fetch);
+        else if (tallest >= 4 && rows == 4)
+            multiply_tile(p, kind, 4, vecs, i, fetch);
         else if (rows == 3)
-            multiply_tile(p, kind, 3, vecs, i);
+            multiply_tile(p, kind, 3, vecs, i, fetch);
         else if (rows == 2)
-            multiply_tile(p, kind, 2, vecs, i);
+            multiply_tile(p, kind, 2, vecs, i, fetch);
         else
-            multiply_tile(p, kind, 1, vecs, i);
+            multiply_tile(p, kind, 1, vecs, i, fetch);
     }
 }
 
-CFUND_INLINE void multiply_panel(const product *p, product_kind kind) {
+/* At most PANEL columns. A PADDED product may have 3 vectors in any case, for a GRU's gates. */
+CFUND_INLINE void multiply_panel(const product *p, product_kind kind, lookahead *fetch) {
+    const int widest = kind == PADDED && PANEL_VECS < 3 ? 3 : PANEL_VECS;
     if (p->cols <= LANES)
-        multiply_rows(p, kind, 1);
-    else if (p->cols <= 2 * LANES || PANEL_VECS == 2)
-        multiply_rows(p, kind, 2);
-    else if (p->cols <= 3 * LANES)
-        multiply_rows(p, kind, 3);
+        multiply_rows(p, kind, 1, fetch);
+    else if (p->cols <= 2 * LANES || widest == 2)
+        multiply_rows(p, kind, 2, fetch);
+    else if (p->cols <= 3 * LANES || widest == 3)
+        multiply_rows(p, kind, 3, fetch);
     else
-        multiply_rows(p, kind, 4);
+        multiply_rows(p, kind, 4, fetch);
 }
 
-CFUND_NOINLINE void multiply_strided(const product *p) { multiply_panel(p, STRIDED); }
-CFUND_NOINLINE void multiply_a_listed(const product *p) { multiply_panel(p, A_LISTED); }
-CFUND_NOINLINE void multiply_b_listed(const product *p) { multiply_panel(p, B_LISTED); }
+CFUND_NOINLINE void multiply_strided(const product *p) { multiply_panel(p, STRIDED, NULL); }
+CFUND_NOINLINE void multiply_a_listed(const product *p) { multiply_panel(p, A_LISTED, NULL); }
+CFUND_NOINLINE void multiply_b_listed(const product *p) { multiply_panel(p, B_LISTED, NULL); }
+CFUND_NOINLINE void multiply_padded(const product *p, lookahead *fetch) {
+    multiply_panel(p, PADDED, fetch);
+}
 
-/* With B_LISTED, a_step must be 1. */
+/* One row has too few sums to hide the latency of an FMA, so it deals the steps out to several. */
+CFUND_INLINE void deal_steps(const product *p, int vecs) {
+    const int ways = TILE_SUMS / vecs < 4 ? TILE_SUMS / vecs : 4;
+    const ptrdiff_t a_step = p->a_step, b_step = p->b_step;
+    const real *a = p->a, *b = p->b;
+    tile sums;
+    EACH_ROW(w, ways, EACH_VEC(v, vecs, sums[w][v] = vset(0)));
+    if (p->bias) {
+        EACH_VEC(v, vecs, sums[0][v] = vload(p->bias + v * LANES));
+    }
+    ptrdiff_t left = p->depth, at = 0;
+    for (; left >= ways; left -= ways) {
+        EACH_ROW(w, ways, {
+            tile_step(sums + w, 1, vecs, &a, at, b);
+            at += a_step, b += b_step;
+        });
+    }
+    for (; left > 0; left--, at += a_step, b += b_step) tile_step(sums, 1, vecs, &a, at, b);
+    EACH_VEC(v, vecs, {
+        const vec rest = ways == 4 ? vadd(sums[2][v], sums[3][v]) : sums[2][v];
+        sums[0][v] = vadd(vadd(sums[0][v], sums[1][v]), rest);
+    });
+    real *const c = p->c;
+    store_tile(sums, 1, vecs, &c, p->accumulate, LANES);
+}
+
+/* A PADDED product of one row, faster but summed in another order. So the choice of it must
+ * follow from the shapes, and never from a thread's share of them. */
+CFUND_NOINLINE void multiply_lone_row(const product *p) {
+    if (p->cols <= LANES)
+        deal_steps(p, 1);
+    else if (p->cols <= 2 * LANES)
+        deal_steps(p, 2);
+    else if (p->cols <= 3 * LANES || PANEL_VECS < 4)
+        deal_steps(p, 3);
+    else
+        deal_steps(p, 4);
+}
+
+/* A product of any size, and of any kind but PADDED. With B_LISTED, a_step must be 1. */
 static inline void multiply(const product *p) {
+    /* Winograd's products can be so short that cutting them up would show. */
     if (p->kind == STRIDED && p->b_step && p->cols <= PANEL && p->depth <= DEPTH_BLOCK) {
-        multiply_strided(
-            p); /* Winograd's products can be so short that cutting them up would show. */
+        multiply_strided(p);
         return;
     }
     const ptrdiff_t block =
@@ -177,7 +238,7 @@ static inline void multiply(const product *p) {
                 multiply_strided(&part);
                 break;
             case A_LISTED: multiply_a_listed(&part); break;
-            case B_LISTED:
+            default:
                 part.a = p->a + k;
                 multiply_b_listed(&part);
                 break;

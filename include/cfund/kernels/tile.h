@@ -15,26 +15,48 @@
 
 typedef vec tile[TILE_MAX_ROWS][TILE_MAX_VECS];
 
+/* EACH_ROW(r, rows, statement) and EACH_VEC(v, vecs, statement) are loops over a tile that are sure
+ * to be unrolled. MSVC has no pragma for that, so there the preprocessor writes out every turn.
+ * CFUND_WRITE_OUT_LOOPS does so under any compiler. */
+#if (defined(_MSC_VER) && !defined(__clang__)) || defined(CFUND_WRITE_OUT_LOOPS)
+#define TURN(i, value, count, ...)                                                                 \
+    if ((value) < (count)) {                                                                       \
+        const int i = (value);                                                                     \
+        (void)i;                                                                                   \
+        __VA_ARGS__;                                                                               \
+    }
+#define FOUR_TURNS(i, first, count, ...)                                                           \
+    TURN(i, first, count, __VA_ARGS__)                                                             \
+    TURN(i, first + 1, count, __VA_ARGS__)                                                         \
+    TURN(i, first + 2, count, __VA_ARGS__)                                                         \
+    TURN(i, first + 3, count, __VA_ARGS__)
+#define EACH_VEC(v, vecs, ...) FOUR_TURNS(v, 0, vecs, __VA_ARGS__)
+#define EACH_ROW(r, rows, ...)                                                                     \
+    FOUR_TURNS(r, 0, rows, __VA_ARGS__) FOUR_TURNS(r, 4, rows, __VA_ARGS__)
+#else
+#define EACH_VEC(v, vecs, ...)                                                                     \
+    CFUND_UNROLL                                                                                   \
+    for (int v = 0; v < (vecs); v++) {                                                             \
+        __VA_ARGS__;                                                                               \
+    }
+#define EACH_ROW EACH_VEC
+#endif
+
 /* sums[r][v] += a[r][at] * (vector v of b). The shorter side stays in registers. */
 CFUND_INLINE void tile_step(tile sums, int rows, int vecs, const real *const *a, ptrdiff_t at,
                             const real *b) {
     if (vecs <= rows) {
         vec columns[TILE_MAX_VECS];
-        CFUND_UNROLL
-        for (int v = 0; v < vecs; v++) columns[v] = vload(b + v * LANES);
-        CFUND_UNROLL
-        for (int r = 0; r < rows; r++) {
+        EACH_VEC(v, vecs, columns[v] = vload(b + v * LANES));
+        EACH_ROW(r, rows, {
             const vec factor = vset(a[r][at]);
-            CFUND_UNROLL
-            for (int v = 0; v < vecs; v++) sums[r][v] = vfma(factor, columns[v], sums[r][v]);
-        }
+            EACH_VEC(v, vecs, sums[r][v] = vfma(factor, columns[v], sums[r][v]));
+        });
     } else {
-        CFUND_UNROLL
-        for (int v = 0; v < vecs; v++) {
+        EACH_VEC(v, vecs, {
             const vec column = vload(b + v * LANES);
-            CFUND_UNROLL
-            for (int r = 0; r < rows; r++) sums[r][v] = vfma(vset(a[r][at]), column, sums[r][v]);
-        }
+            EACH_ROW(r, rows, sums[r][v] = vfma(vset(a[r][at]), column, sums[r][v]));
+        });
     }
 }
 

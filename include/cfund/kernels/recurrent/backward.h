@@ -6,9 +6,6 @@
 
 #include "cfund/kernels/recurrent/forward.h"
 
-/* Rows of dx that one member computes at a time. */
-#define DX_ROWS 24
-
 static inline const real *zero_row(const rnn_job *job) {
     return (const real *)(job->workspace + job->pass.zeros);
 }
@@ -98,24 +95,25 @@ static void backward_step(const rnn_step *step, cfund_member member) {
         meet(member);
         /* A GRU's h has a direct path as well, whose gradient is already there. */
         const int adds = stage->update == UPDATE_GRU || stage->update == UPDATE_GRU_GATES;
-        panel_product p = {
-            .rows = step->rows,
-            .depth = stage->columns,
-            .a = stage->update == UPDATE_GRU ? row->hidden_sums : row->sums + stage->column,
-            .a_row = plan->sum_row,
-            .a_step = 1,
-            .addend = adds ? row->h : zero_row(job),
-            .addend_row = adds ? plan->h_row : 0,
-            .c = i == 0 ? row->h : row->c,
-            .c_row = plan->h_row,
-        };
+        product p;
+        set_rows(&p, step->rows, stage->columns,
+                 stage->update == UPDATE_GRU ? row->hidden_sums : row->sums + stage->column,
+                 plan->sum_row, plan->h_row, adds);
         const panel_range range = {
-            group_part(step->group, job->pass.transposed) + transposed_hidden(plan, stage),
-            stage->columns, plan->hidden_panel, step->units.first, step->units.end};
-        if (row->tape && i == 0 && step->step > 0 && member.size == 1)
-            prefetch_during(&p, &range, row->tape - step->rows * plan->record,
-                            step->rows * plan->record);
-        multiply_by_panels(p, &range, step->step & 1, plan->streams_weights);
+            .data = group_part(step->group, job->pass.transposed) + transposed_hidden(plan, stage),
+            .height = stage->columns,
+            .panel = plan->hidden_panel,
+            .first = step->units.first,
+            .end = step->units.end,
+            .lone_row = step->rows == 1,
+            .backwards = step->step & 1,
+            .streaming = plan->streams_weights,
+        };
+        const ptrdiff_t records = step->rows * plan->record;
+        multiply_by_panels(&p, &range, i == 0 ? row->h : row->c,
+                           row->tape && i == 0 && step->step > 0 && member.size == 1
+                               ? spread_over(&p, &range, row->tape - records, records)
+                               : nothing_after(row->h));
     }
     if (job->gradients->truncate && step->step > 0)
         truncate_gradient(step, job->gradients->truncate);
@@ -149,25 +147,23 @@ static void add_weight_gradient(const rnn_group *group, const rnn_stage *stage, 
                                 real *sums, ptrdiff_t height, const real *operands,
                                 ptrdiff_t operand_row, ptrdiff_t features, const real *gradients) {
     const ptrdiff_t end = units.end * stage->gates;
-    panel_product p = {
+    product p = {
         .rows = features,
         .depth = group->chunk_rows,
         .a = operands,
         .a_row = 1,
         .a_step = operand_row,
         .b_step = group->job->plan.sum_row,
+        .accumulate = group->rows_done > 0,
     };
     for (ptrdiff_t j = units.first * stage->gates; j < end; j += stage->panel) {
-        const ptrdiff_t width = least(stage->panel, round_up(end - j, LANES));
+        p.cols = p.c_row = least(stage->panel, round_up(end - j, LANES));
         p.b = gradients + stage->column + j;
         p.c = sums + j * height;
-        p.c_row = width;
-        p.addend = group->rows_done ? p.c : zero_row(group->job);
-        p.addend_row = group->rows_done ? width : 0;
         /* Each tile fetches the sums of the next. */
-        p.ahead = (uintptr_t)p.c + TILE_SUMS * sizeof(vec);
-        p.ahead_step = TILE_SUMS * sizeof(vec) / (uintptr_t)p.depth;
-        multiply_by_panel(&p, width);
+        lookahead fetch = {(uintptr_t)p.c + TILE_SUMS * sizeof(vec),
+                           TILE_SUMS * sizeof(vec) / (uintptr_t)p.depth};
+        multiply_padded(&p, &fetch);
     }
 }
 
@@ -200,32 +196,24 @@ static inline cfund_sequences dx_view(const rnn_job *job, int direction) {
 static void write_input_gradients(const rnn_group *group, cfund_member member) {
     const rnn_job *job = group->job;
     const rnn_plan *plan = &job->plan;
-    const ptrdiff_t pieces = ceil_div(group->chunk_rows, DX_ROWS), inputs = plan->layer.inputs;
-    const ptrdiff_t first = pieces * member.rank / member.size * DX_ROWS;
-    const ptrdiff_t end =
-        least(group->chunk_rows, pieces * (member.rank + 1) / member.size * DX_ROWS);
+    const ptrdiff_t first = group->chunk_rows * member.rank / member.size,
+                    inputs = plan->layer.inputs;
+    const ptrdiff_t end = group->chunk_rows * (member.rank + 1) / member.size;
+    const real *const sums = chunk_part(group, job->pass.input_sums) + first * plan->sum_row;
     real *const dx = group_part(group, job->pass.dx);
-    /* A last row on its own sums in another order, and must do so in a team of any size. */
-    const ptrdiff_t lone = end > first && end % DX_ROWS == 1;
-    for (ptrdiff_t from = first, to = end - lone; from < end; from = to, to = end) {
-        for (int i = 0; to > from && i < plan->stage_count; i++) {
-            const rnn_stage *stage = &plan->stages[i];
-            const panel_product p = {
-                .rows = to - from,
-                .depth = stage->columns,
-                .a = chunk_part(group, job->pass.input_sums) + from * plan->sum_row + stage->column,
-                .a_row = plan->sum_row,
-                .a_step = 1,
-                .addend = i == 0 ? zero_row(job) : dx + from * plan->x_row,
-                .addend_row = i == 0 ? 0 : plan->x_row,
-                .c = dx + from * plan->x_row,
-                .c_row = plan->x_row,
-            };
-            const panel_range range = {group_part(group, job->pass.transposed) +
-                                           transposed_input(plan, stage),
-                                       stage->columns, plan->input_panel, 0, inputs};
-            multiply_by_panels(p, &range, 0, 0);
-        }
+    for (int i = 0; end > first && i < plan->stage_count; i++) {
+        const rnn_stage *stage = &plan->stages[i];
+        product p;
+        set_rows(&p, end - first, stage->columns, sums + stage->column, plan->sum_row, plan->x_row,
+                 i > 0);
+        const panel_range range = {
+            .data = group_part(group, job->pass.transposed) + transposed_input(plan, stage),
+            .height = stage->columns,
+            .panel = plan->input_panel,
+            .end = inputs,
+            .lone_row = group->chunk_rows == 1,
+        };
+        multiply_by_panels(&p, &range, dx + first * plan->x_row, nothing_after(sums));
     }
     const cfund_sequences view = dx_view(job, group->direction);
     const uintptr_t next_chunk =
@@ -337,7 +325,7 @@ static void add_reverse_dx(void *argument, ptrdiff_t time, int worker) {
 static void rnn_backward(rnn_job *job) {
     const rnn_plan *plan = &job->plan;
     cfund_pool *pool = plan->context->pool;
-    fill((real *)(job->workspace + job->pass.zeros), 0, most(plan->x_row, plan->sum_row));
+    fill((real *)(job->workspace + job->pass.zeros), 0, plan->h_row);
 
     cfund_pool_run(pool, job->pass.workers, plan->layer.directions * plan->shares, backward_task,
                    job);

@@ -53,8 +53,11 @@ CFUND_NOINLINE void update_states(rnn_update update, const rnn_step *step) {
 
 static inline panel_range stage_panels(const real *panels, const rnn_stage *stage, ptrdiff_t depth,
                                        unit_range units) {
-    return (panel_range){panels, depth + 1, stage->panel, units.first * stage->gates,
-                         units.end * stage->gates};
+    return (panel_range){.data = panels,
+                         .height = depth + 1,
+                         .panel = stage->panel,
+                         .first = units.first * stage->gates,
+                         .end = units.end * stage->gates};
 }
 
 static inline const real *direction_weights(const rnn_group *group) {
@@ -73,18 +76,16 @@ static void project_inputs(const rnn_group *group, cfund_member member) {
                         rows_at(group, group->first_step + i), group->first_step + i, steps);
     meet(member);
     for (const rnn_stage *stage = plan->stages; stage < plan->stages + plan->stage_count; stage++) {
-        const panel_product p = {
-            .rows = group->chunk_rows,
-            .depth = inputs,
-            .a = x,
-            .a_row = plan->x_row,
-            .a_step = 1,
-            .c = chunk_part(group, group->job->pass.input_sums) + stage->column,
-            .c_row = plan->sum_row,
-        };
-        const panel_range range = stage_panels(direction_weights(group) + packed_input(plan, stage),
-                                               stage, inputs, units);
-        multiply_by_panels(p, &range, 0, plan->streams_weights);
+        product p;
+        set_rows(&p, group->chunk_rows, inputs, x, plan->x_row, plan->sum_row, 0);
+        panel_range range = stage_panels(direction_weights(group) + packed_input(plan, stage),
+                                         stage, inputs, units);
+        range.has_bias = 1;
+        range.lone_row = plan->total_rows == 1;
+        range.streaming = plan->streams_weights;
+        multiply_by_panels(&p, &range,
+                           chunk_part(group, group->job->pass.input_sums) + stage->column,
+                           nothing_after(x));
     }
 }
 
@@ -96,22 +97,19 @@ static void forward_step(const rnn_step *step, cfund_member member) {
         const rnn_stage *stage = &plan->stages[i];
         const int apart = stage->update == UPDATE_GRU;
         real *const sums = apart ? row->hidden_sums : row->sums + stage->column;
-        panel_product p = {
-            .rows = step->rows,
-            .depth = plan->layer.hidden,
-            .a = i == 0 ? row->previous_h : row->c,
-            .a_row = plan->h_row,
-            .a_step = 1,
-            .addend = apart ? NULL : sums,
-            .addend_row = apart ? 0 : plan->sum_row,
-            .c = sums,
-            .c_row = plan->sum_row,
-        };
-        const panel_range range = stage_panels(
-            direction_weights(group) + packed_hidden(plan, stage), stage, p.depth, step->units);
-        if (row->tape && i == 0 && member.size == 1)
-            prefetch_during(&p, &range, row->tape, step->rows * plan->record);
-        multiply_by_panels(p, &range, step->step & 1, plan->streams_weights);
+        product p;
+        set_rows(&p, step->rows, plan->layer.hidden, i == 0 ? row->previous_h : row->c, plan->h_row,
+                 plan->sum_row, !apart);
+        panel_range range = stage_panels(direction_weights(group) + packed_hidden(plan, stage),
+                                         stage, p.depth, step->units);
+        range.has_bias = apart;
+        range.lone_row = step->rows == 1;
+        range.backwards = step->step & 1;
+        range.streaming = plan->streams_weights;
+        multiply_by_panels(&p, &range, sums,
+                           row->tape && i == 0 && member.size == 1
+                               ? spread_over(&p, &range, row->tape, step->rows * plan->record)
+                               : nothing_after(sums));
         update_states(stage->update, step);
         meet(member);
     }
