@@ -67,6 +67,17 @@ static void give_way(int is_waiting) {
     self->resumed = real_seconds();
 }
 
+/* A real core keeps its worker's scratch memory in its own cache. One cache cannot hold that of
+ * all the workers, so a task borrows the first that no unfinished task has. */
+static void run_task(ptrdiff_t task) {
+    static char is_lent[CFUND_MAX_THREADS];
+    int scratch = 0;
+    while (is_lent[scratch]) scratch++;
+    is_lent[scratch] = 1;
+    posted.run(posted.job, task, scratch);
+    is_lent[scratch] = 0;
+}
+
 static void work(void) {
     worker *self = running;
     const int index = (int)(self - workers);
@@ -75,7 +86,7 @@ static void work(void) {
         while (from->next < from->end) {
             self->clock += i ? SIGNAL : CLAIM;
             self->resumed = real_seconds();
-            posted.run(posted.job, from->next++, index);
+            run_task(from->next++);
             give_way(0);
         }
     }

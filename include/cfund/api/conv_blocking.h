@@ -151,13 +151,14 @@ static int shares_evenly(ptrdiff_t tasks, ptrdiff_t ways) {
     return tasks % ways == 0 || tasks >= 12 * ways;
 }
 
-/* A power of two, as large as keeps the chunks' own cost to a few percent. */
+/* A power of two, as large as keeps the chunks' own cost to a few percent. The first tasks are worth
+ * more of that, since fewer CPUs have cores for the later ones. */
 static void choose_chunks(conv_plan *p, double cycles) {
     const double overhead = weight_cycles(p) + 500;
-    p->chunks = 1;
-    while (2 * p->chunks * p->slices <= MOST_GRADIENT_TASKS &&
-           2 * (double)p->chunks * overhead < 0.025 * cycles)
-        p->chunks *= 2;
+    for (p->chunks = 1; 2 * p->chunks * p->slices <= MOST_GRADIENT_TASKS; p->chunks *= 2) {
+        const double share = 2 * p->chunks * p->slices <= MOST_GRADIENT_TASKS / 4 ? 0.06 : 0.025;
+        if (2 * (double)p->chunks * overhead > share * cycles) break;
+    }
     if (p->chunks == 1 && p->slices % 2 && cycles > 20000 && !shrink_slice(p)) p->chunks = 2;
     while (!shares_evenly(p->blocks, p->chunks) && shrink_block(p)) continue;
     p->chunks = least(p->chunks, most(p->blocks, 1));

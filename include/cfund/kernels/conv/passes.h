@@ -226,7 +226,7 @@ static void sum_weight_gradient(conv_call *call) {
     if (p->blocks == 0) fill(chunk_sums(call, 0), 0, p->chunk_size);
     if (p->blocks > 0) cfund_pool_run(pool, p->workers, p->chunks * p->slices, gradient_task, call);
 
-    const double cycles = (double)(p->chunks + 3) * (double)p->chunk_size / LANES;
+    const double cycles = 6.0 * (double)(p->chunks + 3) * (double)p->chunk_size / LANES;
     if (!p->sums_in_place)
         cfund_pool_run(pool, workers_for(p->context, cycles),
                        p->matrix.count * ceil_div(p->sources, sources_to_gather(p)), gather_task,

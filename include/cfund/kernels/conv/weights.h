@@ -230,7 +230,7 @@ static void conv_pack(conv_call *call) {
     const conv_plan *p = call->plan;
     const ptrdiff_t tasks = p->matrix.count * ceil_div(p->matrix.cols, p->matrix.panel) *
                             ceil_div(p->sources, sources_to_pack(p));
-    const int workers = workers_for(p->context, 4.0 * (double)p->packed_bias / LANES);
+    const int workers = workers_for(p->context, 16.0 * (double)p->packed_bias / LANES);
     pack_bias(call, call->packed, 0, p->groups * p->targets);
     cfund_pool_run(p->context->pool, (int)least(workers, p->workers), tasks, pack_task, call);
 }
