@@ -51,15 +51,6 @@ CFUND_INLINE vec normal_logit(vec x) {
 }
 #endif
 
-/* log(1 + x) for x from 0 to 1, by the series of 2 atanh(x / (2 + x)). */
-CFUND_INLINE vec log1p_of_fraction(vec x) {
-    const vec s = vdiv(x, vadd(vset(2), x)), square = vmul(s, s);
-    vec sum = vset(0);
-    CFUND_UNROLL
-    for (int k = BY_DTYPE(6, 15); k >= 0; k--) sum = vfma(sum, square, vset((real)2 / (2 * k + 1)));
-    return vmul(sum, s);
-}
-
 /* The tanh form of GELU is x sigmoid(x (a + b x^2)). This is a + `times` b x^2. */
 CFUND_INLINE vec gelu_gain(vec x, int times) {
     const double a = 1.5957691216057308, b = 0.044715 * a;

@@ -65,4 +65,30 @@ CFUND_INLINE vec vtanh(vec x) {
     return vdiv(vfma(q, above, r), vfma(q, above, e));
 }
 
+/* log(1 + x) for x from -1/2 to 1, by the series of 2 atanh(x / (2 + x)). */
+CFUND_INLINE vec log1p_of_fraction(vec x) {
+    const vec s = vdiv(x, vadd(vset(2), x)), square = vmul(s, s);
+    vec sum = vset(0);
+    CFUND_UNROLL
+    for (int k = BY_DTYPE(6, 15); k >= 0; k--) sum = vfma(sum, square, vset((real)2 / (2 * k + 1)));
+    return vmul(sum, s);
+}
+
+/* With x = 2^n m and m near 1, this is n log(2) + log(m). */
+CFUND_INLINE vec vlog(vec x) {
+    const vec mantissa = vmantissa(x), one = vset(1), zero = vset(0);
+    const vmask is_high = vless(vset((real)1.4142135623730951), mantissa);
+    const vec n = vadd(vexponent(x), vselect(is_high, one, zero));
+    const vec fraction = vfma(mantissa, vselect(is_high, vset((real)0.5), one), vset(-1));
+    const vec value = vfma(n, vset((real)0.6931471805599453), log1p_of_fraction(fraction));
+    return vselect(vless(zero, x), vselect(vless(x, vset(INFINITY)), value, x),
+                   vselect(vequal(x, zero), vset(-INFINITY), vset(NAN)));
+}
+
+/* log(1 + x), with what rounding took from the sum put back through the slope. */
+CFUND_INLINE vec vlog1p(vec x) {
+    const vec sum = vadd(vset(1), x), lost = vdiv(vsub(x, vsub(sum, vset(1))), sum);
+    return vadd(vlog(sum), vselect(vequal(lost, lost), lost, vset(0)));
+}
+
 #endif

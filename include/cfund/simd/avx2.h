@@ -54,6 +54,16 @@ CFUND_INLINE vec vscale(vec x, vec n) {
 #endif
 }
 
+CFUND_INLINE vec vexponent(vec x) {
+#if CFUND_BITS == 32
+    return vsub(_mm256_cvtepi32_ps(_mm256_srli_epi32(_mm256_castps_si256(x), 23)), vset(127));
+#else
+    const vec field = _mm256_castsi256_pd(_mm256_srli_epi64(_mm256_castpd_si256(x), 52));
+    return vsub(_mm256_or_pd(field, vset(0x1p52)), vset(0x1p52 + 1023));
+#endif
+}
+CFUND_INLINE vec vmantissa(vec x) { return OP(or)(OP(andnot)(vset(-INFINITY), x), vset(1)); }
+
 CFUND_INLINE vmask vless(vec a, vec b) { return OP(cmp)(a, b, _CMP_LT_OQ); }
 CFUND_INLINE vmask vequal(vec a, vec b) { return OP(cmp)(a, b, _CMP_EQ_OQ); }
 CFUND_INLINE vec vselect(vmask mask, vec yes, vec no) { return OP(blendv)(no, yes, mask); }

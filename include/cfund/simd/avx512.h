@@ -43,6 +43,9 @@ CFUND_INLINE vec vmin(vec bound, vec x) { return OP(min)(bound, x); }
 CFUND_INLINE vec vround(vec x) { return OP(roundscale)(x, _MM_FROUND_NO_EXC); }
 CFUND_INLINE vec vscale(vec x, vec n) { return OP(scalef)(x, n); }
 
+CFUND_INLINE vec vexponent(vec x) { return OP(getexp)(x); }
+CFUND_INLINE vec vmantissa(vec x) { return OP(getmant)(x, _MM_MANT_NORM_1_2, _MM_MANT_SIGN_zero); }
+
 CFUND_INLINE vmask vless(vec a, vec b) { return COMPARE(a, b, _CMP_LT_OQ); }
 CFUND_INLINE vmask vequal(vec a, vec b) { return COMPARE(a, b, _CMP_EQ_OQ); }
 CFUND_INLINE vec vselect(vmask mask, vec yes, vec no) { return OP(mask_blend)(mask, no, yes); }

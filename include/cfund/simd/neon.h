@@ -56,6 +56,17 @@ CFUND_INLINE vec vscale(vec x, vec n) {
 #endif
 }
 
+CFUND_INLINE vec vexponent(vec x) {
+#if CFUND_BITS == 32
+    return vsub(vcvtq_f32_u32(vshrq_n_u32(vreinterpretq_u32_f32(x), 23)), vset(127));
+#else
+    return vsub(vcvtq_f64_u64(vshrq_n_u64(vreinterpretq_u64_f64(x), 52)), vset(1023));
+#endif
+}
+CFUND_INLINE vec vmantissa(vec x) {
+    return OP(vbslq)(BY_DTYPE(vdupq_n_u32(0x7fffff), vdupq_n_u64(0xfffffffffffff)), x, vset(1));
+}
+
 CFUND_INLINE vmask vless(vec a, vec b) { return OP(vcltq)(a, b); }
 CFUND_INLINE vmask vequal(vec a, vec b) { return OP(vceqq)(a, b); }
 CFUND_INLINE vec vselect(vmask mask, vec yes, vec no) { return OP(vbslq)(mask, yes, no); }

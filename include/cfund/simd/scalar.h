@@ -34,6 +34,13 @@ CFUND_INLINE vec vmin(vec bound, vec x) { return bound < x ? bound : x; }
 CFUND_INLINE vec vround(vec x) { return BY_DTYPE(rintf, rint)(x); }
 CFUND_INLINE vec vscale(vec x, vec n) { return n == n ? BY_DTYPE(ldexpf, ldexp)(x, (int)n) : n; }
 
+/* A positive normal number is its mantissa, from 1 up to 2, times 2 to its exponent. */
+CFUND_INLINE vec vexponent(vec x) { return BY_DTYPE(logbf, logb)(x); }
+CFUND_INLINE vec vmantissa(vec x) {
+    int exponent;
+    return 2 * BY_DTYPE(frexpf, frexp)(x, &exponent);
+}
+
 /* False where either side is NaN. */
 CFUND_INLINE vmask vless(vec a, vec b) { return a < b; }
 CFUND_INLINE vmask vequal(vec a, vec b) { return a == b; }
