@@ -119,7 +119,7 @@ def main() -> None:
     parser.add_argument("--rows", default="", help="only the rows that match this pattern")
     parser.add_argument("--unseen", action="store_true", help="shapes that nothing was tuned to")
     parser.add_argument("--workers", type=int, nargs="+", default=WORKERS)
-    parser.add_argument("--runs", type=int, default=6, help="of each call; the quickest counts")
+    parser.add_argument("--runs", type=int, default=20, help="of each call; the quickest counts")
     parser.add_argument("--slowdown", type=float, default=1, help="of each job's last worker")
     parser.add_argument("--real", action="store_true", help="time real threads, with no model")
     options = parser.parse_args()

@@ -9,7 +9,7 @@ import cfund
 from cfund._convolution import Filter, conv_options
 from tests.conv import reference
 from tests.conv.cases import algorithms, check_all_passes, operands
-from tests.support import assert_close, channels_last
+from tests.support import assert_close, channels_last, threads
 
 pytestmark = pytest.mark.kernel
 dtypes = pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -90,6 +90,31 @@ def test_winograd(x_shape, w_shape, options, dtype):
 )
 def test_layers_of_many_blocks_and_slices(x_shape, w_shape, options):
     check_all_passes(*operands(x_shape, w_shape), **options)
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "w_shape", "options"),
+    [
+        ((1, 128, 28, 28), (128, 128, 3, 3), {"padding": 1}),
+        ((16, 32, 14, 14), (72, 32, 3, 3), {"padding": 1}),
+        ((4, 40, 31, 31), (72, 40, 3, 3), {"stride": 2}),
+        ((128, 784, 1), (250, 784, 1), {}),
+        ((4, 96, 24, 24), (96, 24, 3, 3), {"groups": 4}),
+    ],
+)
+def test_the_same_bits_at_any_thread_count(x_shape, w_shape, options):
+    x, w, bias = operands(x_shape, w_shape)
+    x[0, 0].flat[0] = 1e6  # Its Winograd tile takes the direct sum.
+
+    def results(count):
+        with threads(count):
+            y = cfund.conv(channels_last(x), w, bias, **options)
+            return y, *cfund.conv_backward(y, channels_last(x), w, **options)
+
+    expected = results(1)
+    for count in (2, 6, 16, 64):
+        for result, wanted in zip(results(count), expected, strict=True):
+            np.testing.assert_array_equal(result, wanted)
 
 
 @dtypes

@@ -97,15 +97,15 @@ cdef class Block:
                 drop_spares(room)
 
 
-cdef take_spare(cnp.npy_intp size):
-    """Return the latest spare that wastes at most an eighth, or else fresh memory."""
+cdef take_spare(cnp.npy_intp size, Py_ssize_t most_waste):
+    """Return the latest spare that fits, or else fresh memory."""
     global spare_bytes, live_bytes, peak_bytes, was_used
     cdef Py_ssize_t i
     was_used = True
     if not in_burst and live_bytes + spare_bytes + size > IDLE_SPARE_BYTES:
         begin_burst()
     for i in range(len(spare) - 1, -1, -1):
-        if 0 <= length(spare[i]) - size <= size // 8:
+        if 0 <= length(spare[i]) - size <= most_waste:
             memory = spare.pop(i)
             spare_bytes -= length(memory)
             break
@@ -122,13 +122,14 @@ cdef take_spare(cnp.npy_intp size):
     return memory
 
 
-cdef Block allocate(Py_ssize_t size):
+cdef Block allocate(Py_ssize_t size, bint is_brief=False):
+    """Return a block that wastes at most an eighth, unless it serves just one call."""
     if not 0 <= size <= PY_SSIZE_T_MAX // 2:
         check(CFUND_TOO_LARGE)
     cdef cnp.npy_intp padded = size + CFUND_ALIGNMENT
     cdef Block block = Block.__new__(Block)
     if size >= SMALLEST_SPARE:
-        block.memory = take_spare(padded)
+        block.memory = take_spare(padded, BURST_SPARE_BYTES if is_brief else padded // 8)
     else:
         block.memory = cnp.PyArray_EMPTY(1, &padded, cnp.NPY_UINT8, 0)
     block.size = size
@@ -142,7 +143,7 @@ cdef Block borrow_workspace(Py_ssize_t size):
     global kept_workspace
     cdef Block workspace = kept_workspace
     if size > MOST_WORKSPACE_BYTES:
-        return allocate(size)
+        return allocate(size, True)
     kept_workspace = None
     if workspace is not None and workspace.size >= size:
         return workspace
