@@ -19,7 +19,7 @@ def algorithms(x, w, **options):
     """What the three passes use, on channels-last arrays."""
     options = conv_options(w.ndim - 2, **options)
     return tuple(
-        plan_for(which, x.itemsize, x.shape, w.shape, options, True, True, False, 1).algorithm
+        plan_for(which, x.dtype, x.shape, w.shape, options, True, True, None, False, 1).algorithm
         for which in (FORWARD, TRANSPOSED, WEIGHT_GRADIENT)
     )
 

@@ -1,9 +1,9 @@
-/* The convolution's entry points: they check their arguments and call the kernels. */
+/* The convolution's plans: their checks, their arrays and their calls to the kernels. */
 #include "cfund/api/conv.h"
 
-#include <stdlib.h>
+#include <string.h>
 
-static cfund_status check_shape(const cfund_conv_shape *s) {
+static cfund_status check_shape(const cfund_conv *s) {
     if (s->batch < 0 || s->groups < 1 || s->in_channels < 1 || s->out_channels < 1 ||
         s->in_channels % s->groups || s->out_channels % s->groups)
         return CFUND_BAD_SHAPE;
@@ -23,68 +23,24 @@ static cfund_status check_shape(const cfund_conv_shape *s) {
     return most(most(x, y), most(w, farthest)) < CFUND_SIZE_LIMIT ? CFUND_OK : CFUND_TOO_LARGE;
 }
 
-cfund_status cfund_conv_plan_create(cfund_context *context, const cfund_conv_shape *shape,
-                                    cfund_conv_pass pass, cfund_conv_plan **plan) {
-    if (!plan) return CFUND_BAD_ARGUMENT;
-    *plan = NULL;
-    if (!context || !shape || !is_dtype(shape->dtype) ||
-        (unsigned)pass > CFUND_CONV_WEIGHT_GRADIENT)
-        return CFUND_BAD_ARGUMENT;
-    const cfund_status status = check_shape(shape);
-    if (status != CFUND_OK) return status;
-
-    conv_plan chosen = {.context = context,
-                        .kernels = context->kernels[shape->dtype],
-                        .shape = *shape,
-                        .pass = pass};
-    cfund_conv_choose(&chosen);
-    if (most(chosen.workspace_bytes, chosen.packed_bytes) >= CFUND_SIZE_LIMIT)
-        return CFUND_TOO_LARGE;
-    if (!(*plan = malloc(sizeof chosen))) return CFUND_NO_MEMORY;
-    **plan = chosen;
-    return CFUND_OK;
+/* The source or the target, as the description has them. */
+static cfund_tensor view_of(const cfund_conv *s, int is_target, void *data) {
+    const int is_y = is_target != (s->pass == CFUND_CONV_TRANSPOSED);
+    const ptrdiff_t *size = is_y ? s->output : s->input;
+    cfund_tensor t = {
+        data, {s->batch, is_y ? s->out_channels : s->in_channels, size[0], size[1], size[2]}, {0}};
+    memcpy(t.strides, is_target ? s->target_strides : s->source_strides, sizeof t.strides);
+    return t;
 }
 
-void cfund_conv_plan_destroy(cfund_conv_plan *plan) { free(plan); }
+/* ---- Running ---- */
 
-const char *cfund_conv_algorithm(const cfund_conv_plan *plan) {
-    static const char *const names[] = {[CONV_DIRECT] = "direct",
-                                        [CONV_PLANAR] = "planar",
-                                        [CONV_DEPTHWISE] = "depthwise",
-                                        [CONV_SHIFT_ADD] = "shift-add",
-                                        [CONV_WINOGRAD] = "winograd"};
-    return names[plan->algorithm];
+static const conv_plan *conv_of(const cfund_plan *plan) {
+    return &((const headed_conv_plan *)plan)->conv;
 }
 
-ptrdiff_t cfund_conv_workspace_bytes(const cfund_conv_plan *plan) { return plan->workspace_bytes; }
-
-ptrdiff_t cfund_conv_packed_bytes(const cfund_conv_plan *plan) { return plan->packed_bytes; }
-
-int cfund_conv_packing(const cfund_conv_plan *plan) {
-    const int axes = (plan->winograd.compact * CONV_AXES + plan->winograd.axis[0]) * CONV_AXES +
-                     plan->winograd.axis[1];
-    return (axes * WINOGRAD_POINTS + plan->winograd.taps) * CONV_ALGORITHMS + plan->algorithm;
-}
-
-static int has_shape(const cfund_tensor *t, ptrdiff_t batch, ptrdiff_t channels,
-                     const ptrdiff_t *size) {
-    return t->shape[0] == batch && t->shape[1] == channels && t->shape[2] == size[0] &&
-           t->shape[3] == size[1] && t->shape[4] == size[2];
-}
-
-static cfund_status check_tensors(const cfund_conv_shape *s, const cfund_tensor *x,
-                                  const cfund_tensor *y) {
-    if (!x || !y || !x->data || !y->data) return CFUND_BAD_ARGUMENT;
-    return has_shape(x, s->batch, s->in_channels, s->input) &&
-                   has_shape(y, s->batch, s->out_channels, s->output)
-               ? CFUND_OK
-               : CFUND_BAD_SHAPE;
-}
-
-static cfund_status launch(void (*kernel)(conv_call *), conv_call *call, void *workspace,
+static cfund_status launch(void (*kernel)(conv_call *), conv_call *call, char *workspace,
                            ptrdiff_t bytes) {
-    if (!workspace || !is_aligned(workspace) || bytes < call->plan->workspace_bytes)
-        return CFUND_SMALL_WORKSPACE;
     /* Given room, each part starts where it did for other plans, and so in its own core's cache. */
     const ptrdiff_t workers = call->plan->workers, scratch = call->plan->scratch.bytes;
     const ptrdiff_t roomiest = scratch + (bytes - call->plan->workspace_bytes) / workers;
@@ -92,53 +48,151 @@ static cfund_status launch(void (*kernel)(conv_call *), conv_call *call, void *w
     call->worker_stride = most(scratch, even - even % CFUND_ALIGNMENT);
     call->workspace = workspace;
     call->shared = call->workspace + workers * call->worker_stride;
-    const uint64_t saved = cfund_flush_denormals();
     kernel(call);
-    cfund_fp_set(saved);
     return CFUND_OK;
 }
 
-static int takes_weights(const conv_plan *plan, const void *w, const void *packed) {
-    return plan && plan->pass != CFUND_CONV_WEIGHT_GRADIENT && w &&
-           (!plan->shape.prepacked || (packed && is_aligned(packed)));
+static cfund_status run_packing(const cfund_plan *plan, void *const *arrays, char *workspace,
+                                ptrdiff_t bytes) {
+    const conv_plan *p = conv_of(plan);
+    conv_call call = {.plan = p, .weights = arrays[0], .bias = arrays[1], .packed = arrays[2]};
+    return launch(p->kernels->conv->pack, &call, workspace, bytes);
 }
 
-cfund_status cfund_conv_pack(const cfund_conv_plan *plan, const void *w, const void *bias,
-                             void *packed, void *workspace, ptrdiff_t workspace_bytes) {
-    if (!takes_weights(plan, w, packed) || !plan->shape.prepacked) return CFUND_BAD_ARGUMENT;
-    conv_call call = {.plan = plan, .weights = w, .bias = bias, .packed = packed};
-    return launch(plan->kernels->conv->pack, &call, workspace, workspace_bytes);
+static cfund_status run_pass(const cfund_plan *plan, void *const *arrays, char *workspace,
+                             ptrdiff_t bytes) {
+    const conv_plan *p = conv_of(plan);
+    const cfund_tensor source = view_of(&p->shape, 0, arrays[0]);
+    const cfund_tensor target = view_of(&p->shape, 1, arrays[4]);
+    conv_call call = {.plan = p,
+                      .source = &source,
+                      .target = &target,
+                      .weights = arrays[1],
+                      .bias = arrays[2],
+                      .packed = arrays[3],
+                      .activation = p->shape.activation};
+    return launch(p->kernels->conv->run, &call, workspace, bytes);
 }
 
-cfund_status cfund_conv_run(const cfund_conv_plan *plan, const cfund_tensor *source, const void *w,
-                            const void *bias, const void *packed, cfund_activation activation,
-                            const cfund_tensor *target, void *workspace,
-                            ptrdiff_t workspace_bytes) {
-    if (!takes_weights(plan, w, packed) || (unsigned)activation.kind >= CFUND_ACTIVATION_COUNT)
+static cfund_status run_weight_gradient(const cfund_plan *plan, void *const *arrays,
+                                        char *workspace, ptrdiff_t bytes) {
+    const conv_plan *p = conv_of(plan);
+    const cfund_tensor x = view_of(&p->shape, 0, arrays[0]), dy = view_of(&p->shape, 1, arrays[1]);
+    conv_call call = {.plan = p,
+                      .source = p->transposed ? &dy : &x,
+                      .target = p->transposed ? &x : &dy,
+                      .weight_gradient = arrays[2],
+                      .bias_gradient = arrays[3]};
+    return launch(p->kernels->conv->weight_gradient, &call, workspace, bytes);
+}
+
+/* ---- Planning ---- */
+
+static const char *const ALGORITHM_NAMES[] = {[CONV_DIRECT] = "direct",
+                                              [CONV_PLANAR] = "planar",
+                                              [CONV_DEPTHWISE] = "depthwise",
+                                              [CONV_SHIFT_ADD] = "shift-add",
+                                              [CONV_WINOGRAD] = "winograd"};
+
+static ptrdiff_t weight_count(const cfund_conv *s) {
+    return s->out_channels * (s->in_channels / s->groups) * s->kernel[0] * s->kernel[1] *
+           s->kernel[2];
+}
+
+/* Whether channels vary faster than positions. One channel is a tie, unless its stride says so. */
+static int has_channels_last(const cfund_tensor *t) {
+    int axis = 4;
+    while (axis > 1 && t->shape[axis] <= 1) axis--;
+    const double channel = (double)t->strides[1], position = (double)t->strides[axis];
+    if (axis == 1 || channel == 0) return 0;
+    return t->shape[1] == 1 ? channel == position : channel * channel < position * position;
+}
+
+/* Lists the source or the target, clears the strides that mean nothing, and returns its layout. */
+static int add_tensor(headed_conv_plan *made, const char *name, int is_target, int use) {
+    cfund_conv *s = &made->conv.shape;
+    const cfund_tensor t = view_of(s, is_target, NULL);
+    cfund_add_strided_array(&made->header, name, reals(s->dtype), 5, t.shape, t.strides, use);
+    for (int i = 0; i < 5; i++)
+        if (t.shape[i] <= 1) (is_target ? s->target_strides : s->source_strides)[i] = 0;
+    return has_channels_last(&t);
+}
+
+static void add_weights(cfund_plan *plan, const cfund_conv *s, int use) {
+    const ptrdiff_t biases = s->pass == CFUND_CONV_TRANSPOSED ? s->in_channels : s->out_channels;
+    add_array(plan, "weight", reals(s->dtype), weight_count(s), use);
+    add_array(plan, "bias", reals(s->dtype), biases, use | ARRAY_OPTIONAL);
+}
+
+static int packing_of(const conv_plan *p) {
+    const int form = (p->pass == CFUND_CONV_TRANSPOSED) * 2 + p->winograd.compact;
+    const int axes = (form * CONV_AXES + p->winograd.axis[0]) * CONV_AXES + p->winograd.axis[1];
+    const int algorithms = sizeof ALGORITHM_NAMES / sizeof *ALGORITHM_NAMES;
+    return 1 + (axes * WINOGRAD_POINTS + p->winograd.taps) * algorithms + (int)p->algorithm;
+}
+
+static cfund_status plan_packing(const cfund_plan *reader, cfund_plan **plan) {
+    headed_conv_plan *made =
+        cfund_plan_begin(&reader->context, sizeof *made, 3, "conv packing", run_packing);
+    if (!made) return CFUND_NO_MEMORY;
+    made->conv = *conv_of(reader);
+    made->conv.context = &made->header.context;
+    made->header.info.algorithm = reader->info.algorithm;
+    made->header.info.workers = reader->info.workers;
+    made->header.info.workspace_bytes = reader->info.workspace_bytes;
+    add_weights(&made->header, &made->conv.shape, ARRAY_READ);
+    add_array(&made->header, "packed", CFUND_BYTES, made->conv.packed_bytes, ARRAY_WRITTEN);
+    return cfund_plan_finish(&made->header, plan);
+}
+
+static const char *pass_name(cfund_conv_pass pass) {
+    switch (pass) {
+    case CFUND_CONV_FORWARD: return "conv";
+    case CFUND_CONV_TRANSPOSED: return "conv transposed";
+    case CFUND_CONV_WEIGHT_GRADIENT: return "conv weight gradient";
+    }
+    return NULL;
+}
+
+cfund_status cfund_plan_conv(const cfund_context *context, const cfund_conv *s, cfund_plan **plan) {
+    if (!can_plan(context, s, plan) || !is_dtype(s->dtype) || !pass_name(s->pass) ||
+        (unsigned)s->activation.kind >= CFUND_ACTIVATION_COUNT)
         return CFUND_BAD_ARGUMENT;
-    const cfund_status status = plan->transposed ? check_tensors(&plan->shape, target, source)
-                                                 : check_tensors(&plan->shape, source, target);
+    const cfund_status status = check_shape(s);
     if (status != CFUND_OK) return status;
-    conv_call call = {.plan = plan,
-                      .source = source,
-                      .target = target,
-                      .weights = w,
-                      .bias = bias,
-                      .packed = (void *)packed,
-                      .activation = activation};
-    return launch(plan->kernels->conv->run, &call, workspace, workspace_bytes);
-}
+    const int is_gradient = s->pass == CFUND_CONV_WEIGHT_GRADIENT;
+    headed_conv_plan *made = cfund_plan_begin(context, sizeof *made, 5, pass_name(s->pass),
+                                              is_gradient ? run_weight_gradient : run_pass);
+    if (!made) return CFUND_NO_MEMORY;
+    cfund_plan *header = &made->header;
+    conv_plan *p = &made->conv;
+    p->context = &header->context;
+    p->kernels = context->kernels[s->dtype];
+    p->shape = *s;
+    p->pass = s->pass;
 
-cfund_status cfund_conv_weight_gradient(const cfund_conv_plan *plan, const cfund_tensor *x,
-                                        const cfund_tensor *dy, void *dw, void *dbias,
-                                        void *workspace, ptrdiff_t workspace_bytes) {
-    if (!plan || plan->pass != CFUND_CONV_WEIGHT_GRADIENT || !dw) return CFUND_BAD_ARGUMENT;
-    const cfund_status status = check_tensors(&plan->shape, x, dy);
-    if (status != CFUND_OK) return status;
-    conv_call call = {.plan = plan,
-                      .source = plan->transposed ? dy : x,
-                      .target = plan->transposed ? x : dy,
-                      .weight_gradient = dw,
-                      .bias_gradient = dbias};
-    return launch(plan->kernels->conv->weight_gradient, &call, workspace, workspace_bytes);
+    cfund_array_info *packed = NULL;
+    p->source_channels_last = add_tensor(made, "source", 0, ARRAY_READ);
+    if (is_gradient) {
+        p->target_channels_last = add_tensor(made, "target", 1, ARRAY_READ);
+        add_weights(header, s, ARRAY_WRITTEN);
+    } else {
+        add_weights(header, s, ARRAY_READ);
+        packed =
+            add_array(header, "packed", CFUND_BYTES, 0, s->prepacked ? ARRAY_READ : ARRAY_OPTIONAL);
+        p->target_channels_last = add_tensor(made, "target", 1, ARRAY_WRITTEN);
+    }
+
+    cfund_conv_choose(p);
+    if (packed && s->prepacked) {
+        packed->bytes = p->packed_bytes;
+        header->plan_packing = plan_packing;
+        header->info.packing = packing_of(p);
+    }
+    header->info.algorithm = ALGORITHM_NAMES[p->algorithm];
+    header->info.flops = 2 * (double)weight_count(s) *
+                         (double)(s->batch * s->output[0] * s->output[1] * s->output[2]);
+    header->info.workers = p->workers;
+    header->info.workspace_bytes = p->workspace_bytes;
+    return cfund_plan_finish(header, plan);
 }

@@ -13,7 +13,7 @@
 #ifndef CFUND_CONV_H
 #define CFUND_CONV_H
 
-#include "cfund/runtime/context.h"
+#include "cfund/api/plan.h"
 
 /* The batch is axis 0, with a kernel of one tap. */
 enum { CONV_AXES = 4, CONV_WIDTH_AXIS = 3, WINOGRAD_POINTS = 6 };
@@ -78,10 +78,11 @@ typedef struct {
     ptrdiff_t source, first_tap, taps, begin, end;
 } slide_term;
 
-struct cfund_conv_plan {
-    cfund_context *context;
+struct conv_plan {
+    const cfund_context *context;
     const cfund_kernels *kernels;
-    cfund_conv_shape shape;
+    cfund_conv shape;
+    int source_channels_last, target_channels_last;
     cfund_conv_pass pass;
     conv_algorithm algorithm;
 
@@ -137,7 +138,13 @@ struct cfund_conv_plan {
     ptrdiff_t workspace_bytes, packed_bytes;
 };
 
-typedef struct cfund_conv_plan conv_plan;
+typedef struct conv_plan conv_plan;
+
+/* The planner copies its candidates, so the header stays out of them. */
+typedef struct {
+    cfund_plan header;
+    conv_plan conv;
+} headed_conv_plan;
 
 /* The arguments of one call. */
 typedef struct {

@@ -28,7 +28,7 @@ static conv_axis describe_axis(int transposed, ptrdiff_t input, ptrdiff_t output
 }
 
 static conv_plan describe(conv_plan p, conv_algorithm algorithm, int transposed) {
-    const cfund_conv_shape *s = &p.shape;
+    const cfund_conv *s = &p.shape;
     p.algorithm = algorithm;
     p.transposed = transposed;
     p.planar_source = is_planar(&p);
@@ -98,7 +98,7 @@ static void consider(candidate *best, conv_plan p, int source_channels_last,
 
 /* Whether dy can be a weight gradient's source. Its sum for the bias is then taken from the staged
  * copy, so one tap must see each of its cells once. */
-static int can_exchange(const cfund_conv_shape *s) {
+static int can_exchange(const cfund_conv *s) {
     for (int i = 0; i < 3; i++) {
         if (s->stride[i] > 1 || s->output[i] > s->input[i] || s->pad[i] % s->dilation[i] ||
             s->pad[i] / s->dilation[i] >= s->kernel[i])
@@ -121,7 +121,7 @@ static candidate best_direct(const conv_plan *base, int source_last, int target_
 
 /* The algorithms whose sums go in another order. */
 static void consider_others(candidate *best, const conv_plan *base) {
-    const cfund_conv_shape *s = &base->shape;
+    const cfund_conv *s = &base->shape;
     const int transposed = base->pass == CFUND_CONV_TRANSPOSED;
     if (s->groups == s->in_channels && s->groups == s->out_channels)
         consider(best, describe(*base, CONV_DEPTHWISE, transposed), 1, 1);
@@ -151,15 +151,14 @@ static int is_one_pixel(const conv_axis *axes, int in_target) {
 }
 
 void cfund_conv_choose(conv_plan *plan) {
-    const cfund_conv_shape *s = &plan->shape;
     plan->l2_bytes = L2_BYTES;
     candidate best = best_direct(plan, 1, 1);
     consider_others(&best, plan);
     /* A weight gradient that exchanges x and dy has dy as its source. */
     const int exchanged = is_gradient(plan) && best.plan.transposed;
-    const int source_last = (exchanged ? s->target_channels_last : s->source_channels_last) ||
+    const int source_last = (exchanged ? plan->target_channels_last : plan->source_channels_last) ||
                             is_one_pixel(best.plan.axes, 0);
-    const int target_last = s->target_channels_last || is_one_pixel(best.plan.axes, 1);
+    const int target_last = plan->target_channels_last || is_one_pixel(best.plan.axes, 1);
     if (!is_gradient(plan)) {
         const int both_last = source_last && target_last;
         best.plan.l2_bytes = plan->l2_bytes = plan->context->l2_bytes;
@@ -173,7 +172,7 @@ void cfund_conv_choose(conv_plan *plan) {
     if (is_gradient(plan)) choose_chunks(plan, best.cycles);
     if (!source_last) stage_from_planes(plan);
     plan->workers = workers_for(plan->context, best.cycles);
-    share_among_workers(plan, source_last, exchanged ? s->source_channels_last : target_last);
+    share_among_workers(plan, source_last, exchanged ? plan->source_channels_last : target_last);
     plan->sums_in_place = exchanged && plan->taps == 1 && plan->chunks == 1 && plan->blocks > 0;
     plan->streams_weights = slice_weight_bytes(plan) > l2_share(plan, UNFETCHED_SHARE);
     lay_out_weights(plan);

@@ -54,8 +54,20 @@ cfund_status cfund_context_create(const char *isa, cfund_context **context) {
     return CFUND_OK;
 }
 
+cfund_status cfund_context_share(const cfund_context *context, int threads,
+                                 cfund_context **shared) {
+    if (!shared) return CFUND_BAD_ARGUMENT;
+    *shared = NULL;
+    if (!context || threads < 1 || threads > CFUND_MAX_THREADS) return CFUND_BAD_ARGUMENT;
+    if (!(*shared = malloc(sizeof **shared))) return CFUND_NO_MEMORY;
+    **shared = *context;
+    (*shared)->threads = threads;
+    (*shared)->borrows_pool = 1;
+    return CFUND_OK;
+}
+
 void cfund_context_destroy(cfund_context *context) {
-    if (context) cfund_pool_destroy(context->pool);
+    if (context && !context->borrows_pool) cfund_pool_destroy(context->pool);
     free(context);
 }
 

@@ -28,7 +28,8 @@ struct cfund_context {
     const char *isa;
     const cfund_kernels *kernels[2]; /* by cfund_dtype */
     cfund_pool *pool;
-    cfund_atomic threads; /* may change at any time, so read it once a call */
+    cfund_atomic threads; /* may change at any time, except in a plan's copy of the context */
+    int borrows_pool;
     ptrdiff_t l2_bytes;
 };
 

@@ -1,7 +1,7 @@
 """Weights bound to options: what the convolution functions and layers both run on."""
 
 import functools
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,11 +12,14 @@ from cfund._native import (
     FORWARD,
     TRANSPOSED,
     WEIGHT_GRADIENT,
-    Plan,
-    Weights,
+    Kernel,
+    empty,
     get_num_threads,
     is_channels_last,
+    plan_conv,
 )
+
+Layout = Shape | bool  # Strides in bytes; or no gaps, and whether channels are last.
 
 # For so few rows, packing so many weights of a linear layer costs more than multiplying by them.
 _FEW_ROWS, _MANY_WEIGHTS = 32, 2**15
@@ -25,35 +28,38 @@ _FEW_ROWS, _MANY_WEIGHTS = 32, 2**15
 @functools.lru_cache(maxsize=1024)
 def plan_for(
     which: int,
-    itemsize: int,
+    dtype: np.dtype[Any],
     x_shape: Shape,
     w_shape: Shape,
     options: ConvOptions,
-    source_channels_last: bool,
-    target_channels_last: bool,
+    source: Layout,
+    target: Layout,
+    activation: tuple[str, float] | None,
     prepacked: bool,
     threads: int,
-) -> Plan:
-    """Check the shapes, and plan one pass. A plan holds the thread count, so that is in the key."""
+) -> Kernel:
+    """Check the shapes, and plan one pass of a layer that pads with zeros."""
     shapes = (x_shape, options.output_shape(x_shape, w_shape))
     sizes, kernel = x_shape[2:], w_shape[2:]
     direct = options.method == "direct" or (which == FORWARD and options.is_causal(sizes, kernel))
     if options.transposed:  # It is the input's gradient of a convolution from y to x.
         shapes = (shapes[1], shapes[0])
         which = {FORWARD: TRANSPOSED, TRANSPOSED: FORWARD}.get(which, which)
-    return Plan(
+    return plan_conv(
         which,
-        itemsize == 4,
+        dtype,
         *shapes,
-        kernel,
-        options.stride,
-        options.dilation,
-        tuple(before for before, _ in options.pads(sizes, kernel)),
-        options.groups,
-        direct,
-        source_channels_last,
-        target_channels_last,
-        prepacked,
+        source,
+        target,
+        kernel=kernel,
+        stride=options.stride,
+        dilation=options.dilation,
+        pad=tuple(before for before, _ in options.pads(sizes, kernel)),
+        groups=options.groups,
+        activation=activation,
+        direct=direct,
+        prepacked=prepacked,
+        threads=threads,
     )
 
 
@@ -77,35 +83,36 @@ class Filter:
         self.bias = None if bias is None else np.ascontiguousarray(bias)
         self.options = options
         self.activation = activation
-        self._packed: dict[object, Weights] = {}
+        self._packed: dict[int, Array] = {}
         self._is_used = False
-        self._last: tuple[object, Plan, Weights] | None = None
+        self._last: tuple[object, Kernel, Array] | None = None
 
     def forward(self, x: Array, channels_last: bool | None = None) -> Array:
         """Return the activation of the convolution; by default in the layout of `x`."""
         call = (x.shape, x.strides, channels_last, get_num_threads())
         last = self._last
         if last is not None and last[0] == call:
-            return last[1].run(x, last[2])
+            y: Array = last[1](x, self.weight, self.bias, last[2])
+            return y
         if x.ndim != self.weight.ndim:
             return self.forward(self._as_batch(x), channels_last)[0]  # type: ignore[no-any-return]
 
-        source_last = is_channels_last(x)
-        target_last = source_last if channels_last is None else channels_last
+        target_last = is_channels_last(x) if channels_last is None else channels_last
         options = self.options
         if options.padding_mode != "zeros":
             x, options, _ = self._pad(x, FORWARD)
         # In training, weights serve one call. So a packed copy is kept only from the second on.
         keep, self._is_used = self._is_used, True
-        plan = self._plan(FORWARD, x.shape, options, source_last, target_last, keep)
-        weights = self._packed.get(plan.packing)
-        if weights is None:
-            weights = plan.prepare(self.weight, self.bias, self.activation)
+        kernel = self._plan(FORWARD, x.shape, options, x.strides, target_last, keep)
+        packed = None
         if keep:
-            self._packed[plan.packing] = weights
+            packed = self._packed.get(kernel.packing)
+            if packed is None:
+                packed = self._packed[kernel.packing] = kernel.packer()(self.weight, self.bias)
             if options is self.options:
-                self._last = (call, plan, weights)
-        return plan.run(x, weights)
+                self._last = (call, kernel, packed)
+        y = kernel(x, self.weight, self.bias, packed)
+        return y
 
     def backward(
         self, dy: Array, x: Array, need_dx: bool = True, need_dw: bool = True
@@ -123,13 +130,12 @@ class Filter:
         if options.padding_mode != "zeros":
             padded, options, pads = self._pad(x, TRANSPOSED)
         dx = dw = dbias = None
-        x_last, dy_last = is_channels_last(x), is_channels_last(dy)
         if need_dw and options.transposed:
-            plan = self._plan(WEIGHT_GRADIENT, x.shape, options, dy_last, x_last)
-            dw, dbias = plan.weight_gradient(dy, x, False)[0], _channel_sums(dy)
+            kernel = self._plan(WEIGHT_GRADIENT, x.shape, options, dy.strides, x.strides)
+            dw, dbias = _without_bias(kernel, dy, x), _channel_sums(dy)
         elif need_dw:
-            plan = self._plan(WEIGHT_GRADIENT, padded.shape, options, x_last, dy_last)
-            dw, dbias = plan.weight_gradient(padded, dy, True)
+            kernel = self._plan(WEIGHT_GRADIENT, padded.shape, options, padded.strides, dy.strides)
+            dw, dbias = kernel(padded, dy)
         if (
             need_dx
             and x.ndim == 2
@@ -138,8 +144,8 @@ class Filter:
         ):
             dx = self._rows_times_weight(dy)
         elif need_dx:
-            plan = self._plan(TRANSPOSED, padded.shape, options, dy_last, x_last)
-            dx = plan.run(dy, plan.prepare(self.weight, None, None))
+            kernel = self._plan(TRANSPOSED, padded.shape, options, dy.strides, is_channels_last(x))
+            dx = kernel(dy, self.weight, None, None)
             if pads is not None:
                 dx = borders.fold(dx, x.shape[2:], pads, self.options.padding_mode)
             if unbatched:
@@ -148,12 +154,19 @@ class Filter:
 
     def _rows_times_weight(self, dy: Array) -> Array:
         """Return ``dy @ weight`` as a weight gradient, which reads the weight without packing."""
-        w = self.weight
-        shape, threads = (len(dy), w.shape[1]), get_num_threads()
-        plan = plan_for(
-            WEIGHT_GRADIENT, w.itemsize, w.shape, shape, self.options, False, False, False, threads
+        w, columns = self.weight, dy.T
+        shapes, layouts = (w.shape, (len(dy), w.shape[1])), (w.strides, columns.strides)
+        kernel = plan_for(
+            WEIGHT_GRADIENT,
+            w.dtype,
+            *shapes,
+            self.options,
+            *layouts,
+            None,
+            False,
+            get_num_threads(),
         )
-        return plan.weight_gradient(w, dy.T, False)[0]
+        return _without_bias(kernel, w, columns)
 
     def _as_batch(self, x: Array) -> Array:
         rank = self.weight.ndim - 2
@@ -183,22 +196,30 @@ class Filter:
         which: int,
         x_shape: Shape,
         options: ConvOptions,
-        source_last: bool,
-        target_last: bool,
+        source: Layout,
+        target: Layout,
         prepacked: bool = False,
-    ) -> Plan:
+    ) -> Kernel:
         w, threads = self.weight, get_num_threads()
+        activation = self.activation if which == FORWARD else None
         return plan_for(
             which,
-            w.itemsize,
+            w.dtype,
             x_shape,
             w.shape,
             options,
-            source_last,
-            target_last,
+            source,
+            target,
+            activation,
             prepacked,
             threads,
         )
+
+
+def _without_bias(weight_gradient: Kernel, x: Array, dy: Array) -> Array:
+    dw = empty(*weight_gradient.outputs[0])
+    weight_gradient.run(x, dy, dw, None)
+    return dw
 
 
 _output_shape = functools.lru_cache(maxsize=256)(ConvOptions.output_shape)

@@ -7,7 +7,11 @@ from cfund._checks import Array
 
 MAX_THREADS: int
 SATURATED_SLOPE: float
-ACTIVATIONS: tuple[str, ...]
+ACTIVATIONS: dict[str, int]
+
+_Activation: TypeAlias = tuple[str, float] | None
+_Axes: TypeAlias = tuple[int, ...]
+_Layout: TypeAlias = _Axes | bool  # Strides in bytes; or no gaps, and whether channels are last.
 
 @final
 class Block: ...
@@ -17,6 +21,7 @@ def isa() -> str: ...
 def get_num_threads() -> int: ...
 def set_num_threads(threads: int) -> None: ...
 def empty(shape: Sequence[int], dtype: DTypeLike, channels_last: bool = ...) -> Array: ...
+def dense_strides(shape: Sequence[int], itemsize: int, channels_last: bool) -> _Axes: ...
 def empty_like(array: Array) -> Array: ...
 def copy(array: Array, channels_last: bool) -> Array: ...
 def copy_into(place: Array, array: Array) -> None: ...
@@ -24,49 +29,56 @@ def is_channels_last(array: Array) -> bool: ...
 def seal(array: Array) -> Array: ...
 def retain(array: Array) -> Array: ...
 
+# kernel.pxi
+
+@final
+class Kernel:
+    @property
+    def name(self) -> str: ...
+    @property
+    def algorithm(self) -> str: ...
+    @property
+    def flops(self) -> float: ...
+    @property
+    def workers(self) -> int: ...
+    @property
+    def workspace_bytes(self) -> int: ...
+    @property
+    def packing(self) -> int: ...
+    @property
+    def arrays(self) -> list[tuple[str, int, bool, bool]]: ...
+    @property
+    def outputs(self) -> tuple[tuple[_Axes, DTypeLike, bool], ...]: ...
+    def packer(self) -> Kernel: ...
+    def run(self, *arrays: Array | None) -> None: ...
+    def __call__(self, *inputs: Array | None) -> Any: ...
+
 # conv.pxi
 
 FORWARD: int
 TRANSPOSED: int
 WEIGHT_GRADIENT: int
 
-@final
-class Weights: ...
-
-@final
-class Plan:
-    def __new__(
-        cls,
-        which: int,
-        single: bool,
-        x_shape: tuple[int, ...],
-        y_shape: tuple[int, ...],
-        kernel: tuple[int, ...],
-        stride: tuple[int, ...],
-        dilation: tuple[int, ...],
-        pad: tuple[int, ...],
-        groups: int,
-        direct: bool,
-        source_channels_last: bool,
-        target_channels_last: bool,
-        prepacked: bool,
-    ) -> Plan: ...
-    @property
-    def packing(self) -> tuple[object, ...]: ...
-    @property
-    def algorithm(self) -> str: ...
-    def prepare(
-        self, weight: Array, bias: Array | None, activation: tuple[str, float] | None
-    ) -> Weights: ...
-    def run(self, source: Array, weights: Weights) -> Array: ...
-    def weight_gradient(
-        self, x: Array, dy: Array, with_bias: bool
-    ) -> tuple[Array, Array | None]: ...
+def plan_conv(
+    which: int,
+    dtype: DTypeLike,
+    x_shape: _Axes,
+    y_shape: _Axes,
+    source: _Layout,
+    target: _Layout,
+    *,
+    kernel: _Axes = ...,
+    stride: _Axes = ...,
+    dilation: _Axes = ...,
+    pad: _Axes = ...,
+    groups: int = ...,
+    activation: _Activation = ...,
+    direct: bool = ...,
+    prepacked: bool = ...,
+    threads: int = ...,
+) -> Kernel: ...
 
 # layers.pxi
-
-_Activation = tuple[str, float] | None
-_Axes = tuple[int, ...]
 
 WINDOWS: tuple[str, ...]
 

@@ -13,12 +13,13 @@ import numpy as np
 
 cimport cython
 cimport numpy as cnp
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.pyport cimport PY_SSIZE_T_MAX
 from cpython.ref cimport Py_INCREF
 from libc.math cimport fabs, isfinite
 from libc.stddef cimport ptrdiff_t
 from libc.stdint cimport int64_t, uint64_t, uintptr_t
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
 from cfund._native.library cimport *
 
@@ -26,6 +27,7 @@ cnp.import_array()
 
 include "context.pxi"
 include "memory.pxi"
+include "kernel.pxi"
 include "conv.pxi"
 include "layers.pxi"
 include "embedding.pxi"

@@ -9,11 +9,20 @@ cdef extern from "Python.h":
 MAX_THREADS = CFUND_MAX_THREADS
 SATURATED_SLOPE = CFUND_SATURATED_SLOPE
 
-# In the order of cfund_activation_kind.
-ACTIVATIONS = (
-    "identity", "relu", "relu6", "leaky_relu", "elu", "sigmoid", "tanh", "silu", "gelu",
-    "hardswish", "hardsigmoid", "softplus",
-)
+ACTIVATIONS = {
+    "identity": CFUND_IDENTITY,
+    "relu": CFUND_RELU,
+    "relu6": CFUND_RELU6,
+    "leaky_relu": CFUND_LEAKY_RELU,
+    "elu": CFUND_ELU,
+    "sigmoid": CFUND_SIGMOID,
+    "tanh": CFUND_TANH,
+    "silu": CFUND_SILU,
+    "gelu": CFUND_GELU,
+    "hardswish": CFUND_HARDSWISH,
+    "hardsigmoid": CFUND_HARDSIGMOID,
+    "softplus": CFUND_SOFTPLUS,
+}
 
 
 # ---- The context ----
@@ -23,6 +32,20 @@ cdef cfund_context *the_context = NULL
 
 cdef cfund_context *context() noexcept nogil:
     return the_context
+
+
+cdef cfund_context *shared_contexts[CFUND_MAX_THREADS]
+
+
+cdef const cfund_context *context_for(int threads) except NULL:
+    """Return the context to plan for so many threads with; 0 is for the number now set."""
+    if threads == 0:
+        return the_context
+    if not 1 <= threads <= CFUND_MAX_THREADS:
+        raise ValueError(f"threads must be from 0 to {MAX_THREADS}, got {threads}")
+    if shared_contexts[threads - 1] == NULL:
+        check(cfund_context_share(the_context, threads, &shared_contexts[threads - 1]))
+    return shared_contexts[threads - 1]
 
 
 cdef int check(cfund_status status) except -1:

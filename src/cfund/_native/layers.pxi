@@ -168,15 +168,6 @@ def softmax_backward(cnp.ndarray dy not None, cnp.ndarray y not None, int axis, 
 
 # ---- Pooling and upsampling ----
 
-cdef int set_axes(ptrdiff_t *axes, tuple values, ptrdiff_t missing) except -1:
-    if len(values) > 3:
-        raise ValueError(f"expected at most 3 spatial axes, got {values}")
-    cdef int axis, first = 3 - len(values)
-    for axis in range(3):
-        axes[axis] = missing if axis < first else values[axis - first]
-    return 0
-
-
 cdef class Resampling:
     """Pooling or upsampling between two spatial shapes. cfund.h describes the options."""
 
@@ -192,12 +183,12 @@ cdef class Resampling:
         self.rank = len(input)
         if len(output) != self.rank or len(scale) > self.rank:
             raise ValueError(f"shapes {input} and {output} and scale {scale} differ in rank")
-        set_axes(self.layer.input, input, 1)
-        set_axes(self.layer.output, output, 1)
-        set_axes(self.layer.kernel, kernel, 1)
-        set_axes(self.layer.stride, stride, 1)
-        set_axes(self.layer.padding, padding, 0)
-        set_axes(self.layer.dilation, dilation, 1)
+        to_three_axes(self.layer.input, input, 1)
+        to_three_axes(self.layer.output, output, 1)
+        to_three_axes(self.layer.kernel, kernel, 1)
+        to_three_axes(self.layer.stride, stride, 1)
+        to_three_axes(self.layer.padding, padding, 0)
+        to_three_axes(self.layer.dilation, dilation, 1)
         for axis in range(len(scale)):
             self.layer.scale[3 - len(scale) + axis] = scale[axis]
         self.layer.windows = <cfund_windows><int>WINDOWS.index(windows)

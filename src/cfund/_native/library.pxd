@@ -1,4 +1,4 @@
-# What the wrappers use of cfund.h.
+# What all wrappers use of cfund.h. Each declares its own kernels.
 from libc.stddef cimport ptrdiff_t
 from libc.stdint cimport uint64_t
 
@@ -28,15 +28,27 @@ cdef extern from "cfund.h" nogil:
 
     ctypedef enum cfund_activation_kind:
         CFUND_IDENTITY
+        CFUND_RELU
+        CFUND_RELU6
+        CFUND_LEAKY_RELU
+        CFUND_ELU
+        CFUND_SIGMOID
+        CFUND_TANH
+        CFUND_SILU
+        CFUND_GELU
+        CFUND_HARDSWISH
+        CFUND_HARDSIGMOID
+        CFUND_SOFTPLUS
 
     ctypedef struct cfund_activation:
         cfund_activation_kind kind
         double parameter
 
     const double CFUND_SATURATED_SLOPE
-    const int CFUND_MAX_THREADS
     const char *cfund_status_message(cfund_status status)
     cfund_status cfund_context_create(const char *isa, cfund_context **context)
+    cfund_status cfund_context_share(
+        const cfund_context *context, int threads, cfund_context **shared)
     const char *cfund_isa(const cfund_context *context)
     const char *cfund_supported_isa(int index)
     int cfund_get_num_threads(const cfund_context *context)
@@ -48,43 +60,33 @@ cdef extern from "cfund.h" nogil:
         const cfund_context *context, cfund_dtype dtype, const cfund_tensor *source,
         const cfund_tensor *target)
 
-    ctypedef struct cfund_conv_shape:
-        cfund_dtype dtype
-        ptrdiff_t batch, in_channels, out_channels, groups
-        ptrdiff_t input[3]
-        ptrdiff_t output[3]
-        ptrdiff_t kernel[3]
-        ptrdiff_t stride[3]
-        ptrdiff_t dilation[3]
-        ptrdiff_t pad[3]
-        int direct, source_channels_last, target_channels_last, prepacked
-
-    ctypedef enum cfund_conv_pass:
-        CFUND_CONV_FORWARD
-        CFUND_CONV_TRANSPOSED
-        CFUND_CONV_WEIGHT_GRADIENT
-
-    ctypedef struct cfund_conv_plan:
+    ctypedef struct cfund_plan:
         pass
 
-    cfund_status cfund_conv_plan_create(
-        cfund_context *context, const cfund_conv_shape *shape, cfund_conv_pass which,
-        cfund_conv_plan **plan)
-    void cfund_conv_plan_destroy(cfund_conv_plan *plan)
-    const char *cfund_conv_algorithm(const cfund_conv_plan *plan)
-    ptrdiff_t cfund_conv_workspace_bytes(const cfund_conv_plan *plan)
-    ptrdiff_t cfund_conv_packed_bytes(const cfund_conv_plan *plan)
-    int cfund_conv_packing(const cfund_conv_plan *plan)
-    cfund_status cfund_conv_pack(
-        const cfund_conv_plan *plan, const void *w, const void *bias, void *packed,
-        void *workspace, ptrdiff_t workspace_bytes)
-    cfund_status cfund_conv_run(
-        const cfund_conv_plan *plan, const cfund_tensor *source, const void *w, const void *bias,
-        const void *packed, cfund_activation activation, const cfund_tensor *target,
-        void *workspace, ptrdiff_t workspace_bytes)
-    cfund_status cfund_conv_weight_gradient(
-        const cfund_conv_plan *plan, const cfund_tensor *x, const cfund_tensor *dy, void *dw,
-        void *dbias, void *workspace, ptrdiff_t workspace_bytes)
+    ctypedef enum cfund_elements:
+        CFUND_FLOATS
+        CFUND_DOUBLES
+        CFUND_INTEGERS
+        CFUND_BYTES
+
+    ctypedef struct cfund_array_info:
+        const char *name
+        cfund_elements elements
+        ptrdiff_t first_byte, bytes, alignment
+        int is_written, is_optional
+
+    ctypedef struct cfund_plan_info:
+        const char *kernel
+        const char *algorithm
+        double flops
+        int workers, packing, array_count
+        ptrdiff_t workspace_bytes
+        const cfund_array_info *arrays
+
+    const cfund_plan_info *cfund_plan_describe(const cfund_plan *plan)
+    cfund_status cfund_run(const cfund_plan *plan, void **arrays, void *workspace, ptrdiff_t size)
+    cfund_status cfund_plan_packing(const cfund_plan *reader, cfund_plan **plan)
+    void cfund_plan_destroy(cfund_plan *plan)
 
     cfund_status cfund_look_up(
         const cfund_context *, cfund_dtype, ptrdiff_t rows, ptrdiff_t columns, const void *table,
@@ -223,6 +225,7 @@ cdef extern from "cfund.h" nogil:
 
     enum:
         CFUND_ALIGNMENT
+        CFUND_MAX_THREADS
         CFUND_CENSUS_LIMITS
         CFUND_FILTER_MAX_RANK
 

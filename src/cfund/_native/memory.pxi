@@ -168,10 +168,10 @@ cdef cnp.ndarray view(
     return array
 
 
-cdef cnp.ndarray new_array(int ndim, const cnp.npy_intp *shape, int typenum, bint channels_last):
-    """Return an unfilled array of numbers; with `channels_last`, axis 1 varies fastest."""
-    cdef cnp.npy_intp strides[cnp.NPY_MAXDIMS]
-    cdef Py_ssize_t size = cnp.PyArray_DescrFromType(typenum).itemsize
+cdef Py_ssize_t lay_out(
+    cnp.npy_intp *strides, int ndim, const cnp.npy_intp *shape, Py_ssize_t size, bint channels_last
+) except -1:
+    """Find the strides of an array without gaps, from its items' `size`, and return its bytes."""
     cdef int i, axis
     cdef bint is_empty = False
     for i in range(ndim - 1, -1, -1):
@@ -185,7 +185,34 @@ cdef cnp.ndarray new_array(int ndim, const cnp.npy_intp *shape, int typenum, bin
             check(CFUND_TOO_LARGE)
         else:
             size *= shape[axis]
-    return view(allocate(0 if is_empty else size), ndim, shape, strides, typenum)
+    return 0 if is_empty else size
+
+
+cdef cnp.ndarray new_array(int ndim, const cnp.npy_intp *shape, int typenum, bint channels_last):
+    """Return an unfilled array of numbers; with `channels_last`, axis 1 varies fastest."""
+    cdef cnp.npy_intp strides[cnp.NPY_MAXDIMS]
+    cdef Py_ssize_t item = cnp.PyArray_DescrFromType(typenum).itemsize
+    cdef Block block = allocate(lay_out(strides, ndim, shape, item, channels_last))
+    return view(block, ndim, shape, strides, typenum)
+
+
+cdef int to_sizes(cnp.npy_intp *sizes, tuple shape) except -1:
+    """Fill in up to NPY_MAXDIMS sizes, and return their number."""
+    cdef Py_ssize_t i, ndim = len(shape)
+    if ndim > cnp.NPY_MAXDIMS:
+        raise ValueError(f"shape has {ndim} axes, more than NumPy allows")
+    for i in range(ndim):
+        sizes[i] = shape[i]
+    return ndim
+
+
+cpdef tuple dense_strides(shape, unsigned char itemsize, bint channels_last):
+    """Return the strides in bytes of the array that `empty` would make."""
+    cdef cnp.npy_intp sizes[cnp.NPY_MAXDIMS]
+    cdef cnp.npy_intp strides[cnp.NPY_MAXDIMS]
+    cdef int ndim = to_sizes(sizes, tuple(shape))
+    lay_out(strides, ndim, sizes, itemsize, channels_last)
+    return tuple([strides[i] for i in range(ndim)])
 
 
 cdef int number_type(dtype) except -1:
@@ -196,15 +223,11 @@ cdef int number_type(dtype) except -1:
     return descriptor.type_num
 
 
-def empty(shape, dtype, bint channels_last=False):
+cpdef cnp.ndarray empty(shape, dtype, bint channels_last=False):
     """Return an unfilled, aligned array; with `channels_last`, axis 1 varies fastest."""
     cdef cnp.npy_intp sizes[cnp.NPY_MAXDIMS]
-    cdef tuple axes = tuple(shape)
-    if len(axes) > cnp.NPY_MAXDIMS:
-        raise ValueError(f"shape has {len(axes)} axes, more than NumPy allows")
-    for i in range(len(axes)):
-        sizes[i] = axes[i]
-    return new_array(len(axes), sizes, number_type(dtype), channels_last)
+    cdef int ndim = to_sizes(sizes, tuple(shape))
+    return new_array(ndim, sizes, number_type(dtype), channels_last)
 
 
 cpdef bint is_channels_last(cnp.ndarray array) except -1:
@@ -326,6 +349,47 @@ cdef int to_tensor(cnp.ndarray array, cfund_dtype dtype, cfund_tensor *tensor) e
 cdef cfund_activation to_activation(object activation) except *:
     """Convert None, or a pair of a name in ACTIVATIONS and a parameter."""
     name, parameter = activation or ("identity", 0.0)
-    if name not in ACTIVATIONS:
-        raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}; got {name!r}")
-    return cfund_activation(<cfund_activation_kind><int>ACTIVATIONS.index(name), parameter)
+    return cfund_activation(<cfund_activation_kind>choice(ACTIVATIONS, name), parameter)
+
+
+cdef int choice(dict constants, name) except -1:
+    constant = constants.get(name)
+    if constant is None:
+        raise ValueError(f"expected one of {', '.join(constants)}; got {name!r}")
+    return constant
+
+
+cdef cfund_dtype to_dtype(dtype) except *:
+    cdef int typenum = number_type(dtype)
+    if typenum != cnp.NPY_FLOAT32 and typenum != cnp.NPY_FLOAT64:
+        raise TypeError(f"expected float32 or float64, got {np.dtype(dtype)}")
+    return CFUND_FLOAT32 if typenum == cnp.NPY_FLOAT32 else CFUND_FLOAT64
+
+
+cdef inline int typenum_of(cfund_dtype dtype) noexcept:
+    return cnp.NPY_FLOAT32 if dtype == CFUND_FLOAT32 else cnp.NPY_FLOAT64
+
+
+cdef int to_three_axes(ptrdiff_t *axes, tuple values, ptrdiff_t missing) except -1:
+    if len(values) > 3:
+        raise ValueError(f"expected at most 3 spatial axes, got {values}")
+    cdef int axis, first = 3 - len(values)
+    for axis in range(3):
+        axes[axis] = missing if axis < first else min(values[axis - first], PY_SSIZE_T_MAX)
+    return 0
+
+
+cdef int to_strides(ptrdiff_t *strides, tuple shape, layout, cfund_dtype dtype) except -1:
+    """Find a tensor's strides. A layout is NumPy's strides, or whether channels are last."""
+    cdef int axis, ndim = len(shape), shift = 2 if dtype == CFUND_FLOAT32 else 3
+    if not 2 <= ndim <= 5:
+        raise ValueError(f"expected 2 to 5 axes, got {ndim}")
+    if not isinstance(layout, tuple):
+        layout = dense_strides(shape, 1 << shift, layout)
+    if len(layout) != ndim:
+        raise ValueError(f"expected strides for the shape {shape}, got {layout}")
+    for axis in range(5):
+        strides[axis] = 0
+    for axis in range(ndim):
+        strides[axis if axis < 2 else axis + 5 - ndim] = <ptrdiff_t>layout[axis] >> shift
+    return 0

@@ -1,0 +1,38 @@
+/* The convolution, its transpose and its weights' gradient. */
+#ifndef CFUND_PUBLIC_CONV_H
+#define CFUND_PUBLIC_CONV_H
+
+/* Each pass has a source and a target, and takes these arrays (? marks an optional one). */
+typedef enum {
+    /* From x to y: source, w, bias?, packed?, target. A `prepacked` plan needs `packed`, made from
+     * the same w and bias, and still reads those where Winograd's method is unsafe. */
+    CFUND_CONV_FORWARD,
+    /* From dy to dx, with the same arrays: the input's gradient, or a transposed convolution. */
+    CFUND_CONV_TRANSPOSED,
+    /* With x as the source and dy as the target: x, dy, dw, dbias? */
+    CFUND_CONV_WEIGHT_GRADIENT
+} cfund_conv_pass;
+
+/* y[n, o, j] = bias[o] + sum over c and t of w[o, c, t] * x[n, c, j * stride + t * dilation - pad],
+ * along each spatial axis, where c runs over the channels of o's group and x is zero outside its
+ * bounds. The output's size therefore sets the padding after the input. Missing spatial axes come
+ * first, with every entry 1 but pad. Weights are contiguous: (out, in / groups, *kernel). */
+typedef struct {
+    cfund_dtype dtype;
+    cfund_conv_pass pass;
+    ptrdiff_t batch, in_channels, out_channels, groups;
+    ptrdiff_t input[3], output[3], kernel[3], stride[3], dilation[3], pad[3];
+    ptrdiff_t source_strides[5], target_strides[5]; /* as in a cfund_tensor */
+    cfund_activation activation;                    /* of the target, if that is written */
+    /* Never use Winograd's method, under which the last bits of an output depend on inputs just
+     * outside its window. A causal layer should set this. */
+    int direct;
+    /* The weights will serve many calls, and cfund_plan_packing will prepare them once. */
+    int prepacked;
+} cfund_conv;
+
+/* The algorithm is "direct", "planar", "depthwise", "shift-add" or "winograd". */
+cfund_status cfund_plan_conv(const cfund_context *context, const cfund_conv *conv,
+                             cfund_plan **plan);
+
+#endif

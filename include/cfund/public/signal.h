@@ -1,0 +1,69 @@
+/* Signal filtering. */
+#ifndef CFUND_PUBLIC_SIGNAL_H
+#define CFUND_PUBLIC_SIGNAL_H
+
+#define CFUND_FILTER_MAX_RANK 64
+
+/* What lies beyond the ends of a b c, by the names of NumPy's pad. */
+typedef enum {
+    CFUND_BOUNDARY_ZEROS,     /* 0 0 | a b c | 0 0, multiplied like any other value */
+    CFUND_BOUNDARY_REFLECT,   /* c b | a b c | b a */
+    CFUND_BOUNDARY_SYMMETRIC, /* b a | a b c | c b */
+    CFUND_BOUNDARY_EDGE,      /* a a | a b c | c c */
+    CFUND_BOUNDARY_WRAP       /* b c | a b c | a b */
+} cfund_boundary;
+
+/* Along each axis, for i below `outputs` and t below `taps`,
+ *     y[i] = sum over t of x[first + i + t] * kernel[t].
+ * To convolve, point at the kernel's last tap and negate its strides. */
+typedef struct {
+    ptrdiff_t size, taps, outputs, first; /* size is x's; it and taps are at least 1 */
+    ptrdiff_t x_stride, kernel_stride;
+    ptrdiff_t kernel_step; /* if not 0, output i has a kernel of its own, i steps on */
+} cfund_filter_axis;
+
+typedef struct {
+    cfund_dtype dtype;
+    cfund_boundary boundary;
+    int rank;
+    cfund_filter_axis axes[CFUND_FILTER_MAX_RANK];
+} cfund_filter;
+
+/* The workspace that a filter can use, and about how many cycles one core would take over it. */
+cfund_status cfund_filter_needs(const cfund_context *context, const cfund_filter *filter,
+                                ptrdiff_t *workspace_bytes, double *cycles);
+
+/* Sums the products directly, keeping denormals. y is dense, with the last axis fastest. */
+cfund_status cfund_filter_apply(const cfund_context *context, const cfund_filter *filter,
+                                const void *x, const void *kernel, void *y, void *workspace,
+                                ptrdiff_t workspace_bytes);
+
+/* The step between the transforms of a partitioned FFT correlation. x is (batch, rows + taps - 1,
+ * bins) and kernel is (kernels, taps, bins): dense, of complex numbers. In place, for i below rows,
+ *     x[b][i][f] = sum over t of x[b][i + t][f] * conj(kernel[b][t][f]). */
+typedef struct {
+    cfund_dtype dtype;
+    ptrdiff_t batch, kernels; /* kernels is 1 or batch */
+    ptrdiff_t rows, taps, bins;
+} cfund_spectra;
+
+cfund_status cfund_filter_spectra(const cfund_context *context, const cfund_spectra *spectra,
+                                  void *x, const void *kernel);
+
+/* The least and the greatest of one or more values, or two NaNs if any value is not finite. They
+ * tell whether a transform is safe, and bound its error. */
+cfund_status cfund_filter_range(const cfund_context *context, cfund_dtype dtype, const void *x,
+                                ptrdiff_t count, double range[2]);
+
+/* How many of the values have a magnitude below each limit. */
+#define CFUND_CENSUS_LIMITS 4
+cfund_status cfund_filter_census(const cfund_context *context, cfund_dtype dtype, const void *x,
+                                 ptrdiff_t count, const double limits[CFUND_CENSUS_LIMITS],
+                                 ptrdiff_t below[CFUND_CENSUS_LIMITS]);
+
+/* Lends the pool for the caller's transforms: calls run(job, task, worker) for each task below
+ * count. `worker` is below `workers`, and can index scratch memory. */
+cfund_status cfund_filter_tasks(const cfund_context *context, int workers, ptrdiff_t count,
+                                void (*run)(void *job, ptrdiff_t task, int worker), void *job);
+
+#endif
