@@ -49,8 +49,11 @@ cfund_status cfund_context_create(const char *isa, cfund_context **context) {
         cfund_pool_destroy(pool);
         return CFUND_NO_MEMORY;
     }
-    **context = (cfund_context){
-        set->name, {set->f32, set->f64}, pool, cfund_default_threads(), cfund_detect_l2_bytes()};
+    **context = (cfund_context){.isa = set->name,
+                                .kernels = {set->f32, set->f64},
+                                .pool = pool,
+                                .threads = cfund_default_threads(),
+                                .l2_bytes = cfund_detect_l2_bytes()};
     return CFUND_OK;
 }
 
