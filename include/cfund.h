@@ -31,6 +31,7 @@ extern "C" {
 
 #include "cfund/public/conv.h"
 #include "cfund/public/layers.h"
+#include "cfund/public/map.h"
 #include "cfund/public/recurrent.h"
 #include "cfund/public/signal.h"
 #include "cfund/public/training.h"

@@ -112,7 +112,7 @@ struct layer_kernels {
     /* The pool is reached through this, since api/ does not link with runtime/. */
     void (*run)(cfund_pool *pool, int workers, ptrdiff_t count, cfund_task *task, void *job);
     cfund_task *copy, *look_up, *activate, *dropout, *softmax, *batch_norm, *layer_norm;
-    cfund_task *gather, *pool_rows, *plane_mean;
+    cfund_task *map, *gather, *pool_rows, *plane_mean;
 };
 
 static inline const struct layer_kernels *layer_kernels(const cfund_context *context,

@@ -78,6 +78,21 @@ def plan_conv(
     threads: int = ...,
 ) -> Kernel: ...
 
+# map.pxi
+
+MAP_MAX_RANK: int
+MAP_MAX_OPERANDS: int
+MAP_MAX_INSTRUCTIONS: int
+
+def plan_map(
+    dtype: DTypeLike,
+    shape: Sequence[int],
+    inputs: Sequence[Sequence[int]],
+    instructions: Sequence[tuple[str, Sequence[int], float]],
+    outputs: Sequence[tuple[int, Sequence[int]]],
+    threads: int = ...,
+) -> Kernel: ...
+
 # layers.pxi
 
 WINDOWS: tuple[str, ...]

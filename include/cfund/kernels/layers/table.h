@@ -1,9 +1,11 @@
 /* Pooling, normalisation and elementwise layers. */
+#include "cfund/api/map.h"
 #include "cfund/api/windows.h"
 #include "cfund/kernels/activation.h"
 #include "cfund/kernels/copy.h"
 #include "cfund/kernels/lanes.h"
 
+#include "cfund/kernels/layers/map.h"
 #include "cfund/kernels/layers/pointwise.h"
 #include "cfund/kernels/layers/softmax.h"
 #include "cfund/kernels/layers/normalize.h"
@@ -17,6 +19,7 @@ static const struct layer_kernels LAYER_KERNELS = {
     .activate = activate_task,
     .dropout = dropout_task,
     .softmax = softmax_task,
+    .map = map_task,
     .gather = gather_band_task,
     .pool_rows = pool_rows_task,
     .plane_mean = plane_mean_task,
