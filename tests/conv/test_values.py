@@ -127,6 +127,25 @@ def test_every_remainder_of_the_register_tile(dtype):
         )
 
 
+@pytest.mark.parametrize("kernel", [3, 5, 7])
+@pytest.mark.parametrize(("stride", "dilation"), [(1, 1), (2, 1), (1, 3)])
+def test_depthwise_borders_and_clamps(kernel, stride, dilation):
+    for size, channels in [(1, 35), (2, 16), (3, 21), (6, 40), (7, 32), (5, 150), (37, 17)]:
+        x, w, bias = operands((2, channels, size, size + 1), (channels, 1, kernel, kernel))
+        reach = kernel // 2 * dilation
+        padding = ((reach, reach + size % 3), (reach + 1 - size % 2, reach))
+        options = {"stride": stride, "dilation": dilation, "padding": padding, "groups": channels}
+        assert algorithms(x, w, **options) == ("depthwise",) * 3
+        check_all_passes(x, w, bias, **options)
+        x[0, 0, 0, 0] = np.nan
+        plain = cfund.conv(x, w, bias, **options)
+        for name, ceiling in (("relu", np.inf), ("relu6", 6)):
+            clamped = Filter(w, bias, conv_options(2, **options), (name, 0.0))
+            for _ in range(2):  # The second call has packed weights.
+                y = clamped.forward(channels_last(x))
+                np.testing.assert_array_equal(y, plain.clip(0, ceiling))
+
+
 def test_every_remainder_of_a_winograd_tile():
     for size in range(12, 18):
         check_all_passes(*operands((1, 31, size, size + 1), (33, 31, 3, 3)), padding=1)

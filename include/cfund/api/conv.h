@@ -89,7 +89,7 @@ struct conv_plan {
     int transposed; /* in a weight gradient: dy is the source, so vectors run over x's channels */
     int dense_rows; /* planar: stages a run for each tap, so that no position is wasted */
     int planar_source;   /* the staged source holds one plane a channel */
-    int packs_by_slice;  /* large weights are packed a slice at a time, by its task */
+    int packs_by_slice;  /* each worker packs the slices that it meets, for itself */
     int streams_weights; /* a slice of them does not stay in L2 */
     int sums_in_place;   /* a weight gradient's one chunk has the layout of dw, and goes there */
     int is_phased;       /* some period is above 1 */
@@ -116,7 +116,7 @@ struct conv_plan {
     /* A slice is some whole groups, or part of one. Only a weight gradient slices the sources. */
     ptrdiff_t slice_groups, slice_sources, slice_targets;
     ptrdiff_t blocks, slices;
-    ptrdiff_t chunks; /* a weight gradient sums each chunk of blocks apart, then the chunks */
+    ptrdiff_t chunks; /* runs of blocks, one a task; a weight gradient sums each apart */
     int workers;
     ptrdiff_t l2_bytes; /* the typical size, until the order of the sums is settled */
 
@@ -132,7 +132,7 @@ struct conv_plan {
     /* Offsets in bytes into one worker's scratch memory. */
     struct {
         ptrdiff_t source, target, source_list, target_list, tap_list;
-        ptrdiff_t tiles, terms, runs, planes, target_planes, sums, weights, packed;
+        ptrdiff_t tiles, terms, runs, planes, target_planes, sums, weights, packed, packed_slice;
         ptrdiff_t energies, target_energies, direct_panel, bytes;
     } scratch;
     ptrdiff_t workspace_bytes, packed_bytes;
@@ -169,6 +169,16 @@ void cfund_conv_choose(conv_plan *plan);
 
 static inline int is_planar(const conv_plan *plan) {
     return plan->algorithm == CONV_PLANAR || plan->algorithm == CONV_SHIFT_ADD;
+}
+
+/* Whether a depthwise plan suits the kernel for 3×3 taps. */
+static inline int walks_bands(const conv_plan *plan) {
+    const conv_axis *depth = &plan->axes[1], *down = &plan->axes[2], *across = &plan->axes[3];
+    const int is_flat =
+        depth->kernel == 1 && depth->step == 1 && depth->low == 0 && depth->grid <= depth->source;
+    const int is_dilated = down->tap_step > 1 || across->tap_step > 1;
+    return plan->algorithm == CONV_DEPTHWISE && !plan->is_phased && is_flat && down->kernel == 3 &&
+           across->kernel == 3 && down->step == across->step && down->step <= 2 - is_dilated;
 }
 
 /* A Winograd weight gradient keeps a scale for each group, each slice of its sources and each

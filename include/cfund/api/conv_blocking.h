@@ -27,11 +27,10 @@ enum {
     WHOLE_PACK_BYTES = L3_BYTES / 3,
     SLICE_PACK_BYTES = L3_BYTES / 5,
 
-    /* Channels in a slice of groups: staged; and, where a depthwise layer reads them in place,
-     * in its weight gradient and in its other passes. */
+    /* Channels in a slice of groups: staged; and in a depthwise weight gradient whose sums are
+     * visited so often that they must stay in L1. */
     STAGED_CHANNELS = 32,
     GRADIENT_CHANNELS = 64,
-    IN_PLACE_CHANNELS = 256,
 
     MOST_TARGETS = 2048, /* in a slice, which leaves the block room for rows */
     MOST_GRADIENT_TASKS = 32
@@ -123,11 +122,11 @@ static void fit_to_cache(conv_plan *p, int channels_last) {
     p->slice_targets = p->targets;
     lay_out_block(p);
 
-    /* Groups share nothing, so slicing them is free while pixels stay a few cache lines long. */
+    /* Groups share nothing, so slicing them is free, unless their pixels are read in place. */
     const int in_place = p->algorithm == CONV_DEPTHWISE && channels_last;
-    const ptrdiff_t channels = !in_place        ? STAGED_CHANNELS
-                               : is_gradient(p) ? GRADIENT_CHANNELS
-                                                : IN_PLACE_CHANNELS;
+    const ptrdiff_t channels = !in_place                           ? STAGED_CHANNELS
+                               : is_gradient(p) && !walks_bands(p) ? GRADIENT_CHANNELS
+                                                                   : MOST_TARGETS;
     while (p->slice_groups > 1 && p->slice_groups * p->sources > channels && shrink_slice(p))
         continue;
     while (is_gradient(p) && slice_weight_bytes(p) > SUM_BYTES && shrink_slice(p)) continue;
@@ -138,7 +137,10 @@ static void fit_to_cache(conv_plan *p, int channels_last) {
 
     const int large =
         !sums_directly(p) || p->taps == 1 || (!channels_last && p->algorithm == CONV_DIRECT);
-    while (block_bytes(p) > l2_share(p, large ? LARGE_BLOCK_SHARE : SMALL_BLOCK_SHARE)) {
+    const double share = in_place ? 2 * LARGE_BLOCK_SHARE
+                         : large  ? LARGE_BLOCK_SHARE
+                                  : SMALL_BLOCK_SHARE;
+    while (block_bytes(p) > l2_share(p, share)) {
         conv_plan smaller = *p;
         if (!shrink_block(&smaller)) break;
         if (block_tiles(&smaller) < fewest && block_bytes(p) < MOST_BLOCK_BYTES) break;
@@ -151,8 +153,8 @@ static int shares_evenly(ptrdiff_t tasks, ptrdiff_t ways) {
     return tasks % ways == 0 || tasks >= 12 * ways;
 }
 
-/* A power of two, as large as keeps the chunks' own cost to a few percent. The first tasks are worth
- * more of that, since fewer CPUs have cores for the later ones. */
+/* A power of two, as large as keeps the chunks' own cost to a few percent. The first tasks are
+ * worth more of that, since fewer CPUs have cores for the later ones. */
 static void choose_chunks(conv_plan *p, double cycles) {
     const double overhead = weight_cycles(p) + 500;
     for (p->chunks = 1; 2 * p->chunks * p->slices <= MOST_GRADIENT_TASKS; p->chunks *= 2) {

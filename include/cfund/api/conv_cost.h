@@ -88,8 +88,13 @@ static double arithmetic_cycles(const conv_plan *p) {
     const ptrdiff_t cols = p->slice_targets;
     const ptrdiff_t taps = p->taps * p->slice_sources, points = block_points(p);
     const double depth = (double)taps / phases, products = groups * phases;
-    if (p->algorithm == CONV_DEPTHWISE)
-        return vectors(p, p->slice_groups) * (double)points * (0.6 * (double)taps + phases);
+    if (p->algorithm == CONV_DEPTHWISE) {
+        /* The CPU prefetches past a slice's channels, and so takes them from the next slice's core.
+         */
+        const double overrun = p->slice_groups < p->groups && !is_gradient(p) ? 16 : 0;
+        return (vectors(p, p->slice_groups) + overrun) * (double)points *
+               (0.6 * (double)taps + phases);
+    }
     if (p->algorithm == CONV_SHIFT_ADD) {
         const ptrdiff_t width = p->axes[CONV_WIDTH_AXIS].block;
         const double additions =

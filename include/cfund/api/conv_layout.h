@@ -120,7 +120,8 @@ static void lay_out_weights(conv_plan *p) {
     const int depthwise = p->algorithm == CONV_DEPTHWISE;
     p->matrix.count = depthwise ? 1 : p->groups;
     p->matrix.rows = p->sources;
-    p->matrix.cols = depthwise ? p->groups : p->packs_by_slice ? p->slice_targets : p->targets;
+    p->matrix.cols = depthwise ? p->groups : p->targets;
+    if (p->packs_by_slice) p->matrix.cols = p->slice_groups * p->slice_targets;
     p->matrix.pitch =
         round_up(p->matrix.cols, is_planar(p) || p->sums_in_place ? 1 : p->kernels->lanes);
     p->matrix.panel = depthwise ? p->kernels->lanes : panel_cols(p);
@@ -176,9 +177,14 @@ static void lay_out_workspace(conv_plan *p) {
     p->scratch.target_list = reserve(&bytes, block_points(p), offset);
     p->scratch.tap_list = reserve(&bytes, p->taps * (2 * p->slice_sources + 1), offset);
     p->scratch.weights = reserve(&bytes, 2 * sources_to_turn(p) * p->taps, lanes * item);
-    if (p->packs_by_slice) p->scratch.packed = reserve(&bytes, p->chunk_size, item);
+    if (p->packs_by_slice) {
+        p->scratch.packed = reserve(&bytes, p->chunk_size, item);
+        p->scratch.packed_slice = reserve(&bytes, 1, offset);
+    }
     if (p->algorithm == CONV_DEPTHWISE)
         p->scratch.terms = reserve(&bytes, p->taps, sizeof(slide_term));
+    if (p->algorithm == CONV_DEPTHWISE && is_gradient(p))
+        p->scratch.sums = reserve(&bytes, p->taps + 1, round_up(p->slice_groups, lanes) * item);
     if (p->algorithm == CONV_WINOGRAD) lay_out_winograd_scratch(p, &bytes);
     if (p->algorithm == CONV_SHIFT_ADD)
         p->scratch.planes =

@@ -47,6 +47,7 @@ static conv_plan describe(conv_plan p, conv_algorithm algorithm, int transposed)
     p.targets = transposed ? in : out;
     p.source_stride = transposed ? in * p.taps : p.taps;
     p.target_stride = transposed ? p.taps : in * p.taps;
+    if (walks_bands(&p) && p.axes[2].tap_step == 1) p.axes[2].unit = 4; /* whole bands */
     return p;
 }
 

@@ -11,9 +11,14 @@
  * their arithmetic units. */
 #define WORK_WEIGHT 0.25
 
+/* Whether a slice's weights take so long to pack that one task should have all its blocks. */
+static int keeps_slices_whole(const conv_plan *p) {
+    return p->packs_by_slice && p->algorithm != CONV_DEPTHWISE;
+}
+
 /* Tasks in a slice. Each takes an equal run of the blocks. */
 static ptrdiff_t tasks_per_slice(const conv_plan *p) {
-    return is_gradient(p) ? p->chunks : p->packs_by_slice ? 1 : p->blocks;
+    return is_gradient(p) ? p->chunks : keeps_slices_whole(p) ? 1 : p->blocks;
 }
 
 /* The cycles of all tasks together, and of the longest. */
@@ -46,7 +51,7 @@ static double finishing_cycles(const conv_plan *p, workload w) {
 
 /* Each of these makes more tasks, or returns 0. */
 static int cut_grid(conv_plan *p) {
-    return !is_gradient(p) && !p->packs_by_slice && shrink_block(p);
+    return !is_gradient(p) && !keeps_slices_whole(p) && shrink_block(p);
 }
 
 static int cut_targets(conv_plan *p) {
@@ -114,9 +119,11 @@ static void share_among_workers(conv_plan *p, int source_last, int target_last) 
                         slice_weight_bytes(p) > WHOLE_PACK_BYTES;
     while (p->packs_by_slice && slice_weight_bytes(p) > SLICE_PACK_BYTES && shrink_slice(p))
         continue;
+    p->packs_by_slice |= !is_gradient(p) && !p->shape.prepacked && p->algorithm == CONV_DEPTHWISE;
     if (p->workers > 1 && p->blocks > 0) find_soonest_cut(p, source_last, target_last);
+    p->chunks = tasks_per_slice(p);
     /* Each worker has its own scratch memory, so there are no more of them than tasks. */
-    p->workers = (int)least(p->workers, most(capped_product(tasks_per_slice(p), p->slices), 1));
+    p->workers = (int)least(p->workers, most(capped_product(p->chunks, p->slices), 1));
 }
 
 #endif

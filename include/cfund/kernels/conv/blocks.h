@@ -55,6 +55,10 @@ static conv_task begin_task(const conv_call *call, ptrdiff_t slice, int worker) 
     return t;
 }
 
+static ptrdiff_t first_block(const conv_plan *p, ptrdiff_t chunk) {
+    return p->chunks == p->blocks ? chunk : p->blocks * chunk / p->chunks;
+}
+
 static void move_to_block(conv_task *t, ptrdiff_t block) {
     for (int i = CONV_AXES - 1; i >= 0; i--) {
         const conv_axis *a = &t->plan->axes[i];
@@ -223,7 +227,7 @@ static unpadded_source stage_unpadded(const conv_task *t) {
         s.count *= s.cells[i];
         if (s.count > 0) from.data += begin * from.stride[i];
     }
-    if (!is_planar(p) && from.channel == 1 && channels % LANES == 0)
+    if (!is_planar(p) && from.channel == 1)
         s.view = from;
     else if (s.count > 0)
         copy_box(s.view, from, s.cells, channels);

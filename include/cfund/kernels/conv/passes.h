@@ -43,39 +43,38 @@ static void run_block(conv_task *t, ptrdiff_t block) {
     const int in_place = target.channel == 1 || p->groups * p->targets == 1;
     const conv_view out = in_place ? target : staged_target(t, extent);
     const ptrdiff_t channels = t->groups * t->targets;
+    const epilogue end = split_activation(t->call->activation, p->algorithm == CONV_DEPTHWISE);
     if (p->algorithm == CONV_WINOGRAD)
         winograd_forward_block(t, out, extent);
+    else if (p->algorithm == CONV_DEPTHWISE)
+        depthwise_block(t, out, extent, end.ceiling);
     else
-        (p->algorithm == CONV_DEPTHWISE ? depthwise_block : direct_block)(t, out, extent);
-    if (t->call->activation.kind != CFUND_IDENTITY)
-        activate_box(out, extent, in_place ? channels : p->target_pitch, t->call->activation);
+        direct_block(t, out, extent);
+    if (end.rest.kind != CFUND_IDENTITY)
+        activate_box(out, extent, in_place ? channels : p->target_pitch, end.rest);
     if (!in_place) copy_box(target, out, extent, channels);
 }
 
-static void block_task(void *job, ptrdiff_t index, int worker) {
+static void chunk_task(void *job, ptrdiff_t index, int worker) {
     const conv_call *call = job;
-    conv_task t = begin_task(call, index / call->plan->blocks, worker);
-    run_block(&t, index % call->plan->blocks);
-}
-
-static void slice_task(void *job, ptrdiff_t slice, int worker) {
-    conv_task t = begin_task(job, slice, worker);
-    pack_slice(&t);
-    for (ptrdiff_t block = 0; block < t.plan->blocks && !cfund_is_interrupted(); block++)
+    const conv_plan *p = call->plan;
+    const ptrdiff_t slice = index / p->chunks, chunk = index % p->chunks;
+    conv_task t = begin_task(call, slice, worker);
+    if (p->packs_by_slice) use_own_weights(&t, slice);
+    for (ptrdiff_t block = first_block(p, chunk), end = first_block(p, chunk + 1);
+         block < end && !cfund_is_interrupted(); block++)
         run_block(&t, block);
 }
 
 static void conv_run(conv_call *call) {
     const conv_plan *p = call->plan;
     if (p->packs_by_slice) {
-        cfund_pool_run(p->context->pool, p->workers, p->slices, slice_task, call);
-        return;
-    }
-    if (!p->shape.prepacked) {
+        forget_own_weights(call);
+    } else if (!p->shape.prepacked) {
         call->packed = call->shared;
         conv_pack(call);
     }
-    cfund_pool_run(p->context->pool, p->workers, p->blocks * p->slices, block_task, call);
+    cfund_pool_run(p->context->pool, p->workers, p->chunks * p->slices, chunk_task, call);
 }
 
 /* ---- Weight gradient ---- */
@@ -93,9 +92,10 @@ static double *chunk_scales(const conv_call *call, ptrdiff_t chunk) {
 static conv_view stage_target(const conv_task *t) {
     ptrdiff_t extent[CONV_AXES];
     const conv_view target = target_box(t, extent);
+    if (t->plan->algorithm == CONV_DEPTHWISE && target.channel == 1)
+        return target; /* It takes any. */
     ptrdiff_t span = target.stride[CONV_WIDTH_AXIS];
-    const ptrdiff_t width = t->plan->algorithm == CONV_DEPTHWISE ? t->groups : t->targets;
-    int in_place = target.channel == 1 && width % LANES == 0 && span != 0;
+    int in_place = target.channel == 1 && t->targets % LANES == 0 && span != 0;
     /* A product with many rows reads the target many times, so it should not straddle cache lines.
      */
     if (t->plan->algorithm == CONV_DIRECT && t->sources * t->plan->taps > 2 * TILE_MAX_ROWS)
@@ -151,8 +151,7 @@ static void gradient_task(void *job, ptrdiff_t index, int worker) {
     const conv_call *call = job;
     const conv_plan *p = call->plan;
     const ptrdiff_t chunk = index / p->slices;
-    const ptrdiff_t first = p->blocks * chunk / p->chunks,
-                    end = p->blocks * (chunk + 1) / p->chunks;
+    const ptrdiff_t first = first_block(p, chunk), end = first_block(p, chunk + 1);
     const int winograd = p->algorithm == CONV_WINOGRAD && !call->direct;
     int is_finite = 1;
     conv_task t = begin_task(call, index % p->slices, worker);

@@ -19,7 +19,16 @@ static ptrdiff_t sources_to_pack(const conv_plan *p) {
     return panels * ceil_div(p->sources, 64) >= 2 * p->workers ? 64 : 16;
 }
 
-static void place_taps(const conv_plan *p, tap_place *places) {
+/* Comes before pack_panel. */
+static void place_taps(const conv_task *task) {
+    const conv_plan *p = task->plan;
+    tap_place *places = CONV_SCRATCH(task, tap_place, tap_list);
+    if (p->algorithm == CONV_WINOGRAD) return;
+    if (!p->is_phased) {
+        for (ptrdiff_t i = 0; i < p->taps; i++)
+            places[i] = (tap_place){0, p->taps, p->transposed ? p->taps - 1 - i : i};
+        return;
+    }
     ptrdiff_t t[CONV_AXES];
     for (t[1] = 0; t[1] < p->axes[1].kernel; t[1]++)
         for (t[2] = 0; t[2] < p->axes[2].kernel; t[2]++)
@@ -171,8 +180,7 @@ static void pack_panel(const conv_task *t, const real *weights, real *matrix, pt
                        ptrdiff_t cols, ptrdiff_t first_source, ptrdiff_t sources) {
     const conv_plan *p = t->plan;
     real *turned = CONV_SCRATCH(t, real, weights);
-    tap_place *places = CONV_SCRATCH(t, tap_place, tap_list);
-    if (p->algorithm != CONV_WINOGRAD) place_taps(p, places);
+    const tap_place *places = CONV_SCRATCH(t, tap_place, tap_list);
 
     const ptrdiff_t at_once = sources_to_turn(p);
     weight_strip s = {.plan = p,
@@ -206,6 +214,7 @@ static void pack_direct_panel(const conv_task *t, const real *weights, real *to,
     plan.algorithm = CONV_DIRECT;
     plan.matrix.pitch = round_up(cols, LANES);
     task.plan = &plan;
+    place_taps(&task);
     pack_panel(&task, weights, to, 0, cols, 0, plan.sources);
 }
 
@@ -222,6 +231,7 @@ static void pack_task(void *job, ptrdiff_t index, int worker) {
     ptrdiff_t sources, cols;
     const ptrdiff_t first_source = take_part(&index, p->sources, sources_to_pack(p), &sources);
     const ptrdiff_t panel = take_part(&index, p->matrix.cols, p->matrix.panel, &cols);
+    place_taps(&t);
     pack_panel(&t, (const real *)call->weights + index * p->sources * p->targets * p->taps,
                t.packed + index * p->matrix.size, panel, cols, first_source, sources);
 }
@@ -235,15 +245,30 @@ static void conv_pack(conv_call *call) {
     cfund_pool_run(p->context->pool, (int)least(workers, p->workers), tasks, pack_task, call);
 }
 
-/* Packs the task's own slice into its scratch memory. */
-static void pack_slice(conv_task *t) {
+/* A worker's scratch memory holds the packed weights of one slice, and that slice's number. */
+static void forget_own_weights(const conv_call *call) {
+    for (int worker = 0; worker < call->plan->workers; worker++) {
+        char *scratch = call->workspace + worker * call->worker_stride;
+        *(ptrdiff_t *)(scratch + call->plan->scratch.packed_slice) = -1;
+    }
+}
+
+static void use_own_weights(conv_task *t, ptrdiff_t slice) {
     const conv_plan *p = t->plan;
-    const real *weights = (const real *)t->call->weights + t->first_target * p->target_stride;
+    ptrdiff_t *packed_slice = CONV_SCRATCH(t, ptrdiff_t, packed_slice);
     t->packed = CONV_SCRATCH(t, real, packed);
     t->packed_target = 0;
-    pack_bias(t->call, t->packed, t->first_target, t->targets);
-    for (ptrdiff_t panel = 0; panel < t->targets; panel += PANEL)
-        pack_panel(t, weights, t->packed, panel, least(PANEL, t->targets - panel), 0, p->sources);
+    if (*packed_slice == slice) return;
+    *packed_slice = slice;
+
+    /* The columns are the targets of the only group, or the groups of a depthwise layer. */
+    const ptrdiff_t first = t->first_group + t->first_target, cols = t->groups * t->targets;
+    const real *weights = (const real *)t->call->weights + first * p->target_stride;
+    pack_bias(t->call, t->packed, first, cols);
+    place_taps(t);
+    for (ptrdiff_t panel = 0; panel < cols; panel += p->matrix.panel)
+        pack_panel(t, weights, t->packed, panel, least(p->matrix.panel, cols - panel), 0,
+                   p->sources);
 }
 
 #endif
