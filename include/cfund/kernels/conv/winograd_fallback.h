@@ -8,6 +8,7 @@
 #define CFUND_WINOGRAD_FALLBACK_H
 
 #include "cfund/kernels/conv/direct.h"
+#include "cfund/kernels/conv/gradient_direct.h"
 #include "cfund/kernels/conv/weights.h"
 
 /* The square of that share: the largest errors, in units of the scale, over the error that is
