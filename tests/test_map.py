@@ -5,6 +5,8 @@ import pytest
 
 from cfund import _native
 
+pytestmark = pytest.mark.kernel
+
 DTYPES = [np.float32, np.float64]
 UNARY = ["negative", "absolute", "sign", "square", "sqrt", "reciprocal", "exp", "log", "log1p"]
 BINARY = ["add", "subtract", "multiply", "divide", "maximum", "minimum"]

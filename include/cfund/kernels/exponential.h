@@ -7,7 +7,9 @@
 #define CFUND_EXPONENTIAL_H
 
 #define LOG2_E ((real)1.4426950408889634)
-#define LOG2_E_REST ((real)BY_DTYPE(1.9259629911e-8, 2.0355273740931033e-17))
+/* log(2) in two parts. The first is so short that its whole multiples are exact, even with no FMA. */
+#define LOG_2_HIGH ((real)BY_DTYPE(0.693359375, 0.693147180369123816490))
+#define LOG_2_LOW ((real)BY_DTYPE(-2.12194440e-4, 1.90821492927058770002e-10))
 #define MAX_EXPONENT BY_DTYPE(127, 1023)
 /* tanh(x) rounds to 1 once exp(2x) passes 2 to this power. */
 #define SATURATING_EXPONENT BY_DTYPE(30, 60)
@@ -32,7 +34,7 @@ CFUND_INLINE vec exp2_even_part(vec r) {
 CFUND_INLINE vec vexp(vec x) {
     const real lowest = (2 - MAX_EXPONENT) / LOG2_E, highest = (MAX_EXPONENT + (real)1.25) / LOG2_E;
     const vec inside = vclamp(x, lowest, highest), n = vround(vmul(inside, vset(LOG2_E)));
-    const vec r = vfnma(inside, vset(-LOG2_E_REST), vfma(inside, vset(LOG2_E), vsub(vset(0), n)));
+    const vec r = vmul(vfnma(n, vset(LOG_2_LOW), vfnma(n, vset(LOG_2_HIGH), inside)), vset(LOG2_E));
     const vec e = exp2_even_part(r), half = vdiv(vadd(e, r), vsub(e, r));
     return vselect(vless(x, vset(lowest)), vset(0), vscale(vadd(half, half), vsub(n, vset(1))));
 }
