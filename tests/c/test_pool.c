@@ -1,5 +1,9 @@
 /* Every task runs once, on a worker of its own, whatever the pool was doing before. */
+#define _GNU_SOURCE /* sched_setaffinity */
 #include <string.h>
+#if defined(__linux__)
+#include <sched.h>
+#endif
 
 #include "check.h"
 #include "cfund/runtime/context.h"
@@ -57,6 +61,56 @@ static void check_watch(cfund_pool *pool, int workers) {
     check_job(pool, workers, MOST_TASKS);
 }
 
+/* Ends only once every task has started, and so only if every worker comes. */
+static void await_all(void *missing, ptrdiff_t task, int worker) {
+    (void)task, (void)worker;
+    cfund_atomic_add(missing, -1);
+    for (unsigned spins = 1; cfund_atomic_load(missing) > 0; spins++) cfund_pool_spin(spins);
+}
+
+/* So many workers wake each other. The second job comes after they have all gone to sleep. */
+static void check_waking(void) {
+    enum { WORKERS = 12 };
+    cfund_pool *pool = cfund_pool_create();
+    for (int i = 0; i < 2; i++) {
+        cfund_atomic missing = WORKERS;
+        cfund_pool_run(pool, WORKERS, WORKERS, await_all, (void *)&missing);
+        CHECK(missing == 0);
+        for (unsigned spins = 1; spins < 200000; spins++) cfund_pool_spin(spins);
+    }
+    cfund_pool_destroy(pool);
+}
+
+#if defined(__linux__)
+typedef struct {
+    cfund_atomic missing;
+    cpu_set_t cpus[2];
+} affinity_job;
+
+static void note_affinity(void *argument, ptrdiff_t task, int worker) {
+    affinity_job *job = argument;
+    await_all((void *)&job->missing, task, worker);
+    sched_getaffinity(0, sizeof(cpu_set_t), &job->cpus[worker]);
+}
+
+/* A worker has the CPUs of the pool's creator, though a thread bound to one CPU started it. */
+static void check_affinity(void) {
+    cpu_set_t all, one;
+    affinity_job job = {.missing = 2};
+    cfund_pool *pool = cfund_pool_create();
+    CPU_ZERO(&one);
+    CPU_SET(sched_getcpu(), &one);
+    CHECK(sched_getaffinity(0, sizeof all, &all) == 0);
+    CHECK(sched_setaffinity(0, sizeof one, &one) == 0);
+    cfund_pool_run(pool, 2, 2, note_affinity, &job);
+    CHECK(CPU_EQUAL(&job.cpus[0], &one) && CPU_EQUAL(&job.cpus[1], &all));
+    CHECK(sched_setaffinity(0, sizeof all, &all) == 0);
+    cfund_pool_destroy(pool);
+}
+#else
+static void check_affinity(void) {}
+#endif
+
 void run_tests(cfund_context *context, cfund_dtype dtype) {
     for (int i = 0; i < 300; i++) {
         const uint64_t saved = i % 2 ? cfund_flush_denormals() : cfund_fp_get();
@@ -70,6 +124,9 @@ void run_tests(cfund_context *context, cfund_dtype dtype) {
     if (callers != context->pool) cfund_pool_destroy(callers);
 
     check_watch(context->pool, dtype == CFUND_FLOAT32 ? 3 : 1);
+
+    check_waking();
+    check_affinity();
 
     cfund_context *none;
     CHECK(cfund_context_create("mmx", &none) == CFUND_UNSUPPORTED_ISA && !none);

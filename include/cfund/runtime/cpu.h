@@ -5,11 +5,19 @@
 int cfund_cpu_has_avx2(void);
 int cfund_cpu_has_avx512(void);
 
-/* The least of the CPU affinity, the cgroup quota and OMP_NUM_THREADS. */
-int cfund_default_threads(void);
+typedef struct {
+    unsigned long mask[128 / sizeof(unsigned long)]; /* Linux: a cpu_set_t; empty if unknown */
+    int spans_groups;                                /* Windows: every CPU of several groups */
+} cfund_cpu_set;
 
-/* The whole CPUs that the cgroup `group`, mounted at `mount`, and its ancestors allow, rounded
- * up; CFUND_MAX_THREADS where there is no quota. */
-int cfund_cgroup_cpus(const char *mount, const char *group);
+/* Finds the CPUs that this process may run on, and returns their number. */
+int cfund_allowed_cpus(cfund_cpu_set *set);
+
+/* The whole CPUs that a process's cgroups and their ancestors allow, rounded up; CFUND_MAX_THREADS
+ * where there is no quota. `process` is its folder in /proc. */
+int cfund_cgroup_cpus(const char *process);
+
+/* The least of the allowed CPUs, the cgroup quota and OMP_NUM_THREADS. */
+int cfund_default_threads(void);
 
 #endif

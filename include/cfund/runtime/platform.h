@@ -8,7 +8,7 @@
 #if defined(__x86_64__) || defined(_M_X64)
 #define CFUND_X86 1
 #include <xmmintrin.h>
-#elif defined(__aarch64__)
+#elif defined(__aarch64__) || defined(_M_ARM64)
 #define CFUND_ARM 1
 #endif
 
@@ -54,14 +54,22 @@
 #define CFUND_UNROLL
 #endif
 
-/* Sequentially consistent. atomic_add returns the old value. */
+/* All are sequentially consistent but atomic_publish, a store that only follows what came before
+ * it and so need not stall the thread. atomic_add returns the old value. */
 typedef volatile int64_t cfund_atomic;
-#if defined(_MSC_VER)
+#if defined(_MSC_VER) && !defined(__clang__)
 CFUND_INLINE int64_t cfund_atomic_load(const cfund_atomic *at) {
 #if defined(CFUND_X86)
     return *at; /* MSVC makes volatile loads acquire on x86. */
 #else
-    return _InterlockedOr64((cfund_atomic *)at, 0);
+    return (int64_t)__ldar64((volatile unsigned __int64 *)at);
+#endif
+}
+CFUND_INLINE void cfund_atomic_publish(cfund_atomic *at, int64_t value) {
+#if defined(CFUND_X86)
+    *at = value; /* And volatile stores release. */
+#else
+    __stlr64((volatile unsigned __int64 *)at, (unsigned __int64)value);
 #endif
 }
 CFUND_INLINE void cfund_atomic_store(cfund_atomic *at, int64_t value) {
@@ -76,6 +84,9 @@ CFUND_INLINE int cfund_atomic_replace(cfund_atomic *at, int64_t expected, int64_
 #else
 CFUND_INLINE int64_t cfund_atomic_load(const cfund_atomic *at) {
     return __atomic_load_n(at, __ATOMIC_SEQ_CST);
+}
+CFUND_INLINE void cfund_atomic_publish(cfund_atomic *at, int64_t value) {
+    __atomic_store_n(at, value, __ATOMIC_RELEASE);
 }
 CFUND_INLINE void cfund_atomic_store(cfund_atomic *at, int64_t value) {
     __atomic_store_n(at, value, __ATOMIC_SEQ_CST);
@@ -99,6 +110,14 @@ CFUND_INLINE void cfund_prefetch(const void *at) { _mm_prefetch((const char *)at
 CFUND_INLINE void cfund_prefetch_far(const void *at) {
     _mm_prefetch((const char *)at, _MM_HINT_T1);
 }
+#elif defined(CFUND_ARM) && defined(_MSC_VER) && !defined(__clang__)
+#define CFUND_FP_FLUSH (1u << 24)
+#define CFUND_FPCR 0x5a20 /* ARM64_FPCR, without windows.h */
+CFUND_INLINE uint64_t cfund_fp_get(void) { return (uint64_t)_ReadStatusReg(CFUND_FPCR); }
+CFUND_INLINE void cfund_fp_set(uint64_t control) { _WriteStatusReg(CFUND_FPCR, (__int64)control); }
+CFUND_INLINE void cfund_pause(void) { __isb(_ARM64_BARRIER_SY); }
+CFUND_INLINE void cfund_prefetch(const void *at) { __prefetch(at); }
+CFUND_INLINE void cfund_prefetch_far(const void *at) { __prefetch(at); }
 #elif defined(CFUND_ARM)
 #define CFUND_FP_FLUSH (1u << 24)
 CFUND_INLINE uint64_t cfund_fp_get(void) {
@@ -109,7 +128,8 @@ CFUND_INLINE uint64_t cfund_fp_get(void) {
 CFUND_INLINE void cfund_fp_set(uint64_t control) {
     __asm__ __volatile__("msr fpcr, %0" : : "r"(control) : "memory");
 }
-CFUND_INLINE void cfund_pause(void) { __asm__ __volatile__("yield"); }
+/* On most chips `yield` takes no time at all, while `isb` takes about as long as x86's pause. */
+CFUND_INLINE void cfund_pause(void) { __asm__ __volatile__("isb"); }
 CFUND_INLINE void cfund_prefetch(const void *at) { __builtin_prefetch(at); }
 CFUND_INLINE void cfund_prefetch_far(const void *at) { __builtin_prefetch(at, 0, 2); }
 #else
@@ -127,10 +147,10 @@ CFUND_INLINE void cfund_prefetch_to_write(const void *at) {
     _m_prefetchw(at);
 #elif defined(CFUND_X86)
     __asm__("prefetchw (%0)" : : "r"(at));
-#elif defined(CFUND_ARM)
+#elif defined(__GNUC__) || defined(__clang__)
     __builtin_prefetch(at, 1);
 #else
-    (void)at;
+    cfund_prefetch(at);
 #endif
 }
 

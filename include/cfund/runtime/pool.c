@@ -1,5 +1,8 @@
-#ifndef _POSIX_C_SOURCE
-#define _POSIX_C_SOURCE 200809L
+/* Each worker has a mailbox of one cache line. It carries the job there, counts down the worker's
+ * tasks and carries the news back, so a job moves few lines between cores, and none to the workers
+ * that it does not need. */
+#ifndef _GNU_SOURCE
+#define _GNU_SOURCE /* pthread_setaffinity_np */
 #endif
 
 #include "cfund/runtime/pool.h"
@@ -18,35 +21,52 @@
 #define TURN_SECONDS 1e-3
 /* Between two questions to a watch. An answer may have to wait for a lock, such as Python's. */
 #define WATCH_SECONDS 0.1
-/* Added to `inside` while workers may join the job. */
-#define OPEN ((int64_t)1 << 32)
+/* The workers that each one wakes. That takes microseconds apiece, too long for the caller alone. */
+#define FAN_OUT 8
+/* Lines of a job's arguments that a worker fetches at once, rather than miss them one by one. */
+#define ARGUMENT_LINES 4
 
 typedef struct {
-    cfund_atomic next; /* of this worker's stretch of tasks */
-    ptrdiff_t end;
-    cfund_pool *pool;
-    os_thread thread;
-    char own_cache_lines[96];
-} worker;
-
-struct cfund_pool {
-    cfund_atomic owner; /* `generation` while a caller holds the pool */
-    int64_t started_in; /* the generation that the threads belong to */
-    int started;        /* workers so far; the caller is worker 0 */
-    os_monitor monitor;
-    char own_cache_lines[64];
-
-    cfund_atomic posted; /* jobs so far, times 1024, plus the last one's workers; -1 to stop */
-    cfund_atomic inside; /* OPEN, plus the threads in the job besides the caller */
-    cfund_atomic sleepers;
     cfund_task *run;
     void *job;
-    int job_workers;
+    ptrdiff_t count;
+    int workers;
     uint64_t fp_control;
     cfund_watch *watch;
-    char own_cache_lines_too[64];
+} posting;
 
-    worker workers[CFUND_MAX_THREADS];
+/* The caller makes IDLE into POSTED, and takes that back if the worker has not made it WORKING. */
+enum { IDLE, POSTED, WORKING, RETIRED };
+
+typedef struct {
+    cfund_atomic state;
+    cfund_atomic left; /* of this worker's stretch of tasks; at most 0 between jobs */
+    posting posting;
+} mailbox;
+
+typedef struct {
+    cfund_atomic asleep;
+    os_monitor monitor;
+    os_thread thread;
+    cfund_pool *pool;
+} sleeper;
+
+/* CPUs fetch cache lines in pairs. */
+enum { PAIR_BYTES = 128 };
+#define IN_OWN_LINES(type)                                                                         \
+    union {                                                                                        \
+        type is;                                                                                   \
+        char lines[(sizeof(type) + PAIR_BYTES - 1) / PAIR_BYTES * PAIR_BYTES];                     \
+    }
+
+struct cfund_pool {
+    IN_OWN_LINES(mailbox) mailboxes[CFUND_MAX_THREADS]; /* The caller is worker 0. */
+    IN_OWN_LINES(sleeper) sleepers[CFUND_MAX_THREADS];
+    cfund_atomic owner; /* `generation` while a caller holds the pool */
+    int64_t started_in; /* the generation that the threads belong to */
+    int started;        /* workers so far */
+    cfund_cpu_set cpus; /* where they run, whatever the thread that starts them is bound to */
+    void *allocation;
 };
 
 const cfund_pool_model *cfund_modelled_pool;
@@ -76,63 +96,98 @@ static void ask(cfund_watch *watch) {
     if (watch->should_stop(watch->argument)) cfund_atomic_store(&watch->stopped, 1);
     cfund_fp_set(control);
     watching = watch;
-    watch->due = seconds_now() + WATCH_SECONDS;
+    watch->due = rough_seconds_now() + WATCH_SECONDS;
 }
 
 int cfund_is_interrupted(void) {
     cfund_watch *watch = watching;
     if (!watch) return 0;
     if (watch->thread == &watching && watch->should_stop && !watch->stopped) {
-        const double now = seconds_now();
+        const double now = rough_seconds_now();
         if (watch->due == 0) watch->due = now + WATCH_SECONDS;
         if (now > watch->due) ask(watch);
     }
     return (int)cfund_atomic_load(&watch->stopped);
 }
 
-static void run_tasks(cfund_pool *pool, int index) {
-    for (int i = 0; i < pool->job_workers; i++) {
-        worker *from = &pool->workers[(index + i) % pool->job_workers];
-        while (cfund_atomic_load(&from->next) < from->end) {
-            if (cfund_is_interrupted()) return;
-            const ptrdiff_t task = (ptrdiff_t)cfund_atomic_add(&from->next, 1);
-            if (task < from->end) pool->run(pool->job, task, index);
-        }
+/* Where a worker's stretch starts, and so where the one before ends. */
+static ptrdiff_t stretch_start(const posting *job, int worker) {
+    return job->count * worker / job->workers;
+}
+
+static void run_stretch(cfund_pool *pool, const posting *job, int owner, int worker) {
+    cfund_atomic *left = &pool->mailboxes[owner].is.left;
+    const ptrdiff_t end = stretch_start(job, owner + 1);
+    while (cfund_atomic_load(left) > 0) {
+        if (cfund_is_interrupted()) cfund_atomic_store(left, 0);
+        const ptrdiff_t before = (ptrdiff_t)cfund_atomic_add(left, -1);
+        if (before > 0) job->run(job->job, end - before, worker);
     }
 }
 
-static int64_t await_job(cfund_pool *pool, int64_t seen, double idle_since) {
-    int64_t posted;
-    for (double idle = 0; idle < SPIN_SECONDS; idle = seconds_now() - idle_since) {
-        if (idle > EAGER_SECONDS) thread_yield();
+static void run_tasks(cfund_pool *pool, const posting *job, int worker) {
+    /* The caller starts at once, so if it has one task only, a look would be wasted. */
+    const int first = worker > 0 && job->count < 2 * job->workers;
+    for (int owner = worker; owner < job->workers; owner++) run_stretch(pool, job, owner, worker);
+    for (int owner = first; owner < worker; owner++) run_stretch(pool, job, owner, worker);
+}
+
+static void wake(sleeper *worker) {
+    if (!cfund_atomic_load(&worker->asleep)) return;
+    monitor_enter(&worker->monitor);
+    cfund_atomic_store(&worker->asleep, 0);
+    monitor_leave(&worker->monitor);
+    monitor_wake(&worker->monitor);
+}
+
+static void wake_followers(cfund_pool *pool, int worker, int workers) {
+    for (int i = worker * FAN_OUT + 1; i <= (worker + 1) * FAN_OUT && i < workers; i++)
+        wake(&pool->sleepers[i].is);
+}
+
+static void sleep_until_woken(sleeper *self, const mailbox *mail) {
+    monitor_enter(&self->monitor);
+    cfund_atomic_store(&self->asleep, 1);
+    if (cfund_atomic_load(&mail->state) != IDLE) cfund_atomic_store(&self->asleep, 0);
+    while (cfund_atomic_load(&self->asleep)) monitor_wait(&self->monitor);
+    monitor_leave(&self->monitor);
+}
+
+/* Returns POSTED or RETIRED. */
+static int64_t await_mail(sleeper *self, const mailbox *mail, double idle_since) {
+    for (;;) {
         for (int i = 0; i < SPINS_PER_CHECK; i++) {
-            if ((posted = cfund_atomic_load(&pool->posted)) != seen) return posted;
+            const int64_t state = cfund_atomic_load(&mail->state);
+            if (state != IDLE) return state;
             cfund_pause();
         }
+        const double idle = seconds_now() - idle_since;
+        if (idle > SPIN_SECONDS) {
+            sleep_until_woken(self, mail);
+            idle_since = seconds_now(); /* If it is too late for this job, more may follow. */
+        } else if (idle > EAGER_SECONDS) {
+            thread_yield();
+        }
     }
-
-    monitor_enter(&pool->monitor);
-    cfund_atomic_add(&pool->sleepers, 1);
-    while ((posted = cfund_atomic_load(&pool->posted)) == seen) monitor_wait(&pool->monitor);
-    cfund_atomic_add(&pool->sleepers, -1);
-    monitor_leave(&pool->monitor);
-    return posted;
 }
 
 static void worker_main(void *argument) {
-    const worker *self = argument;
+    sleeper *self = argument;
     cfund_pool *pool = self->pool;
-    const int index = (int)(self - pool->workers);
-    double idle_since = 0, turn_start = 0;
-    for (int64_t seen = 0; (seen = await_job(pool, seen, idle_since)) >= 0;) {
-        if (index >= seen % 1024) continue;
-        /* A late worker may find the job closed, or a later and narrower one open. */
-        if (cfund_atomic_add(&pool->inside, 1) >= OPEN && index < pool->job_workers) {
-            cfund_fp_set(pool->fp_control);
-            watching = pool->watch;
-            run_tasks(pool, index);
+    const int index = (int)(((char *)self - (char *)pool->sleepers) / sizeof *pool->sleepers);
+    mailbox *mail = &pool->mailboxes[index].is;
+    double idle_since = seconds_now(), turn_start = idle_since;
+    while (await_mail(self, mail, idle_since) == POSTED) {
+        if (cfund_atomic_replace(&mail->state, POSTED, WORKING)) {
+            const posting job = mail->posting;
+            for (uintptr_t i = 0; i < ARGUMENT_LINES; i++)
+                cfund_prefetch((const void *)((uintptr_t)job.job + i * CFUND_ALIGNMENT));
+            wake_followers(pool, index, job.workers);
+            if (cfund_fp_get() != job.fp_control) cfund_fp_set(job.fp_control);
+            watching = job.watch;
+            run_tasks(pool, &job, index);
+            cfund_atomic_publish(&mail->state, IDLE);
         }
-        cfund_atomic_add(&pool->inside, -1);
         if ((idle_since = seconds_now()) > turn_start + TURN_SECONDS) {
             thread_yield();
             idle_since = turn_start = seconds_now();
@@ -140,32 +195,32 @@ static void worker_main(void *argument) {
     }
 }
 
-static void post(cfund_pool *pool, int64_t posted) {
-    cfund_atomic_store(&pool->posted, posted);
-    if (cfund_atomic_load(&pool->sleepers) == 0) return;
-    monitor_enter(&pool->monitor);
-    monitor_leave(&pool->monitor);
-    monitor_wake_all(&pool->monitor);
+static int start_worker(cfund_pool *pool, int index) {
+    sleeper *worker = &pool->sleepers[index].is;
+    worker->pool = pool;
+    monitor_init(&worker->monitor);
+    if (thread_start(&worker->thread, worker, &pool->cpus, index)) return 1;
+    monitor_destroy(&worker->monitor);
+    return 0;
 }
 
 static void forget_threads(cfund_pool *pool) {
+    for (int i = 0; i < pool->started; i++) {
+        pool->mailboxes[i].is.state = IDLE;
+        pool->mailboxes[i].is.left = pool->sleepers[i].is.asleep = 0;
+    }
     pool->started_in = cfund_atomic_load(&generation);
     pool->started = 1;
-    pool->posted = pool->inside = pool->sleepers = 0;
-    monitor_init(&pool->monitor);
 }
 
-/* Takes the pool and starts any missing threads, unless another caller has it. */
+/* Takes the pool and starts any missing threads. Returns how many of `workers` there are, or 0 if
+ * the pool is in a job already. */
 static int acquire(cfund_pool *pool, int workers) {
     const int64_t now = cfund_atomic_load(&generation), owner = cfund_atomic_load(&pool->owner);
     if (owner == now || !cfund_atomic_replace(&pool->owner, owner, now)) return 0;
     if (pool->started_in != now) forget_threads(pool);
-    for (; pool->started < workers; pool->started++) {
-        worker *next = &pool->workers[pool->started];
-        next->pool = pool;
-        if (!thread_start(&next->thread, next)) break; /* The others take its tasks. */
-    }
-    return 1;
+    while (pool->started < workers && start_worker(pool, pool->started)) pool->started++;
+    return (int)least(workers, pool->started);
 }
 
 void cfund_pool_spin(unsigned spins) {
@@ -174,51 +229,67 @@ void cfund_pool_spin(unsigned spins) {
     cfund_pause();
 }
 
+/* From the last worker down, so that each has its mail before another comes to wake it. */
+static void post(cfund_pool *pool, const posting *job) {
+    for (int i = job->workers - 1; i > 0; i--) {
+        mailbox *mail = &pool->mailboxes[i].is;
+        const ptrdiff_t tasks = stretch_start(job, i + 1) - stretch_start(job, i);
+        mail->posting = *job;
+        cfund_atomic_publish(&mail->left, tasks);
+        cfund_atomic_publish(&mail->state, POSTED);
+    }
+    /* One full barrier for all those stores, so that no worker falls asleep unseen. */
+    cfund_atomic_store(&pool->mailboxes[0].is.left, stretch_start(job, 1));
+    wake_followers(pool, 0, job->workers);
+}
+
+/* Waits only for a worker that has joined, so a sleeping or starved one delays nobody. */
+static void dismiss(mailbox *mail) {
+    int64_t state;
+    for (unsigned spins = 1; (state = cfund_atomic_load(&mail->state)) != IDLE; spins++) {
+        if (state == POSTED && cfund_atomic_replace(&mail->state, POSTED, IDLE)) return;
+        if (spins % SPINS_PER_CHECK == 0) cfund_is_interrupted(); /* Only this thread can ask. */
+        cfund_pool_spin(spins);
+    }
+}
+
 void cfund_pool_run(cfund_pool *pool, int workers, ptrdiff_t count, cfund_task *run, void *job) {
     workers = (int)least(least(workers, count), CFUND_MAX_THREADS);
     if (workers > 1 && cfund_modelled_pool) {
         cfund_modelled_pool->run(workers, count, run, job);
         return;
     }
-    if (workers < 2 || !acquire(pool, workers)) {
+    if (workers < 2 || (workers = acquire(pool, workers)) == 0) {
         for (ptrdiff_t task = 0; task < count && !cfund_is_interrupted(); task++) run(job, task, 0);
         return;
     }
-    pool->run = run;
-    pool->job = job;
-    pool->job_workers = workers;
-    pool->fp_control = cfund_fp_get();
-    pool->watch = watching;
-    for (int i = 0; i < workers; i++) {
-        pool->workers[i].next = count * i / workers;
-        pool->workers[i].end = count * (i + 1) / workers;
-    }
-    cfund_atomic_add(&pool->inside, OPEN);
-    post(pool, (cfund_atomic_load(&pool->posted) / 1024 + 1) * 1024 + workers);
-
-    run_tasks(pool, 0);
-
-    /* Only workers that have joined are waited for, so a sleeping or starved one delays nobody. */
-    cfund_atomic_add(&pool->inside, -OPEN);
-    for (unsigned spins = 1; cfund_atomic_load(&pool->inside) != 0; spins++) {
-        if (spins % SPINS_PER_CHECK == 0) cfund_is_interrupted(); /* Only this thread can ask. */
-        cfund_pool_spin(spins);
-    }
-    cfund_atomic_store(&pool->owner, 0);
+    const posting posted = {run, job, count, workers, cfund_fp_get(), watching};
+    post(pool, &posted);
+    run_tasks(pool, &posted, 0);
+    for (int i = 1; i < workers; i++) dismiss(&pool->mailboxes[i].is);
+    cfund_atomic_publish(&pool->owner, 0);
 }
 
 cfund_pool *cfund_pool_create(void) {
     if (cfund_atomic_replace(&generation, 0, 1)) on_fork(next_generation);
-    cfund_pool *pool = calloc(1, sizeof *pool);
-    if (pool) forget_threads(pool);
+    char *allocation = calloc(1, sizeof(cfund_pool) + PAIR_BYTES);
+    if (!allocation) return NULL;
+    cfund_pool *pool = (cfund_pool *)(allocation + PAIR_BYTES - (uintptr_t)allocation % PAIR_BYTES);
+    pool->allocation = allocation;
+    cfund_allowed_cpus(&pool->cpus);
+    forget_threads(pool);
     return pool;
 }
 
 void cfund_pool_destroy(cfund_pool *pool) {
-    if (pool && pool->started_in == cfund_atomic_load(&generation)) {
-        post(pool, -1);
-        for (int i = 1; i < pool->started; i++) thread_join(pool->workers[i].thread);
-        monitor_destroy(&pool->monitor);
+    if (!pool) return;
+    if (pool->started_in != cfund_atomic_load(&generation)) forget_threads(pool);
+    for (int i = 1; i < pool->started; i++) {
+        sleeper *worker = &pool->sleepers[i].is;
+        cfund_atomic_store(&pool->mailboxes[i].is.state, RETIRED);
+        wake(worker);
+        thread_join(worker->thread);
+        monitor_destroy(&worker->monitor);
     }
-    free(pool);
+    free(pool->allocation);
 }

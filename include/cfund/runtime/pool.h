@@ -17,6 +17,7 @@ void cfund_pool_destroy(cfund_pool *pool);
  * caller's floating-point control word. Each worker starts on its own stretch of the tasks, so
  * successive jobs find their data in the same core's cache, and then takes what others have left.
  * The caller may end up running every task, so a task must never wait for one yet to start.
+ * While the pool is in a job, a task or another thread that starts one runs it alone, as worker 0.
  * Once cfund_is_interrupted, the tasks that have not started are skipped. */
 void cfund_pool_run(cfund_pool *pool, int workers, ptrdiff_t count, cfund_task *run, void *job);
 
