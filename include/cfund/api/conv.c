@@ -23,13 +23,17 @@ static cfund_status check_shape(const cfund_conv *s) {
     return most(most(x, y), most(w, farthest)) < CFUND_SIZE_LIMIT ? CFUND_OK : CFUND_TOO_LARGE;
 }
 
-/* The source or the target, as the description has them. */
-static cfund_tensor view_of(const cfund_conv *s, int is_target, void *data) {
-    const int is_y = is_target != (s->pass == CFUND_CONV_TRANSPOSED);
+typedef enum { SOURCE, ADDEND, TARGET } conv_tensor;
+
+/* One of them, as the description has it. */
+static cfund_tensor view_of(const cfund_conv *s, conv_tensor which, void *data) {
+    const int is_y = (which != SOURCE) != (s->pass == CFUND_CONV_TRANSPOSED);
     const ptrdiff_t *size = is_y ? s->output : s->input;
     cfund_tensor t = {
         data, {s->batch, is_y ? s->out_channels : s->in_channels, size[0], size[1], size[2]}, {0}};
-    memcpy(t.strides, is_target ? s->target_strides : s->source_strides, sizeof t.strides);
+    const ptrdiff_t *const strides[] = {
+        [SOURCE] = s->source_strides, [ADDEND] = s->addend_strides, [TARGET] = s->target_strides};
+    memcpy(t.strides, strides[which], sizeof t.strides);
     return t;
 }
 
@@ -62,11 +66,13 @@ static cfund_status run_packing(const cfund_plan *plan, void *const *arrays, cha
 static cfund_status run_pass(const cfund_plan *plan, void *const *arrays, char *workspace,
                              ptrdiff_t bytes) {
     const conv_plan *p = conv_of(plan);
-    const cfund_tensor source = view_of(&p->shape, 0, arrays[0]);
-    const cfund_tensor target = view_of(&p->shape, 1, arrays[4]);
+    const cfund_tensor source = view_of(&p->shape, SOURCE, arrays[0]);
+    const cfund_tensor addend = view_of(&p->shape, ADDEND, arrays[4]);
+    const cfund_tensor target = view_of(&p->shape, TARGET, arrays[p->shape.adds ? 5 : 4]);
     conv_call call = {.plan = p,
                       .source = &source,
                       .target = &target,
+                      .addend = &addend,
                       .weights = arrays[1],
                       .bias = arrays[2],
                       .packed = arrays[3],
@@ -77,7 +83,8 @@ static cfund_status run_pass(const cfund_plan *plan, void *const *arrays, char *
 static cfund_status run_weight_gradient(const cfund_plan *plan, void *const *arrays,
                                         char *workspace, ptrdiff_t bytes) {
     const conv_plan *p = conv_of(plan);
-    const cfund_tensor x = view_of(&p->shape, 0, arrays[0]), dy = view_of(&p->shape, 1, arrays[1]);
+    const cfund_tensor x = view_of(&p->shape, SOURCE, arrays[0]);
+    const cfund_tensor dy = view_of(&p->shape, TARGET, arrays[1]);
     conv_call call = {.plan = p,
                       .source = p->transposed ? &dy : &x,
                       .target = p->transposed ? &x : &dy,
@@ -108,13 +115,14 @@ static int has_channels_last(const cfund_tensor *t) {
     return t->shape[1] == 1 ? channel == position : channel * channel < position * position;
 }
 
-/* Lists the source or the target, clears the strides that mean nothing, and returns its layout. */
-static int add_tensor(headed_conv_plan *made, const char *name, int is_target, int use) {
-    cfund_conv *s = &made->conv.shape;
-    const cfund_tensor t = view_of(s, is_target, NULL);
+/* Lists a tensor, clears those of its `strides` that mean nothing, and returns its layout. */
+static int add_tensor(headed_conv_plan *made, const char *name, conv_tensor which,
+                      ptrdiff_t *strides, int use) {
+    const cfund_conv *s = &made->conv.shape;
+    const cfund_tensor t = view_of(s, which, NULL);
     cfund_add_strided_array(&made->header, name, reals(s->dtype), 5, t.shape, t.strides, use);
     for (int i = 0; i < 5; i++)
-        if (t.shape[i] <= 1) (is_target ? s->target_strides : s->source_strides)[i] = 0;
+        if (t.shape[i] <= 1) strides[i] = 0;
     return has_channels_last(&t);
 }
 
@@ -161,7 +169,8 @@ cfund_status cfund_plan_conv(const cfund_context *context, const cfund_conv *s, 
     const cfund_status status = check_shape(s);
     if (status != CFUND_OK) return status;
     const int is_gradient = s->pass == CFUND_CONV_WEIGHT_GRADIENT;
-    headed_conv_plan *made = cfund_plan_begin(context, sizeof *made, 5, pass_name(s->pass),
+    if (is_gradient && (s->adds || s->inference)) return CFUND_BAD_ARGUMENT;
+    headed_conv_plan *made = cfund_plan_begin(context, sizeof *made, 6, pass_name(s->pass),
                                               is_gradient ? run_weight_gradient : run_pass);
     if (!made) return CFUND_NO_MEMORY;
     cfund_plan *header = &made->header;
@@ -172,15 +181,19 @@ cfund_status cfund_plan_conv(const cfund_context *context, const cfund_conv *s, 
     p->pass = s->pass;
 
     cfund_array_info *packed = NULL;
-    p->source_channels_last = add_tensor(made, "source", 0, ARRAY_READ);
+    p->source_channels_last =
+        add_tensor(made, "source", SOURCE, p->shape.source_strides, ARRAY_READ);
     if (is_gradient) {
-        p->target_channels_last = add_tensor(made, "target", 1, ARRAY_READ);
+        p->target_channels_last =
+            add_tensor(made, "target", TARGET, p->shape.target_strides, ARRAY_READ);
         add_weights(header, s, ARRAY_WRITTEN);
     } else {
         add_weights(header, s, ARRAY_READ);
         packed =
             add_array(header, "packed", CFUND_BYTES, 0, s->prepacked ? ARRAY_READ : ARRAY_OPTIONAL);
-        p->target_channels_last = add_tensor(made, "target", 1, ARRAY_WRITTEN);
+        if (s->adds) add_tensor(made, "addend", ADDEND, p->shape.addend_strides, ARRAY_READ);
+        p->target_channels_last =
+            add_tensor(made, "target", TARGET, p->shape.target_strides, ARRAY_WRITTEN);
     }
 
     cfund_conv_choose(p);

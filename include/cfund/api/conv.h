@@ -61,6 +61,11 @@ typedef struct {
     double energy; /* the sum of the squares of its cells */
 } winograd_tile;
 
+/* A tile whose outputs did not stand, in the panel that starts at this column. */
+typedef struct {
+    ptrdiff_t tile, col;
+} winograd_fallen;
+
 /* The taps that one transform covers. Terms are summed like further source channels. */
 typedef struct {
     ptrdiff_t source, weight; /* offsets of its first tap */
@@ -131,9 +136,9 @@ struct conv_plan {
 
     /* Offsets in bytes into one worker's scratch memory. */
     struct {
-        ptrdiff_t source, target, source_list, target_list, tap_list;
+        ptrdiff_t source, target, addend, source_list, target_list, tap_list;
         ptrdiff_t tiles, terms, runs, planes, target_planes, sums, weights, packed, packed_slice;
-        ptrdiff_t energies, target_energies, direct_panel, bytes;
+        ptrdiff_t energies, target_energies, fallen, direct_panel, bytes;
     } scratch;
     ptrdiff_t workspace_bytes, packed_bytes;
 };
@@ -149,7 +154,7 @@ typedef struct {
 /* The arguments of one call. */
 typedef struct {
     const conv_plan *plan;
-    const cfund_tensor *source, *target;
+    const cfund_tensor *source, *target, *addend;
     const void *weights, *bias;
     void *packed, *weight_gradient, *bias_gradient;
     cfund_activation activation;

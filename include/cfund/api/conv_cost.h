@@ -148,7 +148,8 @@ static double whole_blocks(const conv_plan *p) {
 
 static double plan_cycles(const conv_plan *p, int source_channels_last, int target_channels_last) {
     const double block = block_cycles(p, source_channels_last, target_channels_last);
-    const double cycles = whole_blocks(p) * (double)p->slices * block + weight_cycles(p);
+    const double cycles =
+        whole_blocks(p) * (double)p->slices * block + (p->shape.inference ? 0 : weight_cycles(p));
     /* Weights that the last cache cannot hold for long come from memory at every call. */
     const double bytes = (double)p->packed_bias * (double)item_bytes(p);
     return bytes > L3_BYTES && !is_gradient(p) ? larger(cycles, bytes / MEMORY_BYTES_PER_CYCLE)

@@ -163,6 +163,8 @@ static void lay_out_winograd_scratch(conv_plan *p, ptrdiff_t *bytes) {
         p->scratch.target_energies = reserve(bytes, targets, tiles * item);
         p->scratch.sums = reserve(bytes, p->winograd.weight_plane, points * p->slice_groups * item);
     } else {
+        p->scratch.fallen = reserve(bytes, block_tiles(p) * ceil_div(targets, panel_cols(p)),
+                                    sizeof(winograd_fallen));
         p->scratch.direct_panel = reserve(bytes, p->taps * p->sources, panel_cols(p) * item);
     }
 }
@@ -173,6 +175,7 @@ static void lay_out_workspace(conv_plan *p) {
     /* Kernels read whole vectors, so staged arrays have one to spare. */
     p->scratch.source = reserve(&bytes, p->staged_size + lanes, item);
     p->scratch.target = reserve(&bytes, target_size(p) + lanes, item);
+    if (p->shape.adds) p->scratch.addend = reserve(&bytes, target_size(p) + lanes, item);
     p->scratch.source_list = reserve(&bytes, block_points(p), offset);
     p->scratch.target_list = reserve(&bytes, block_points(p), offset);
     p->scratch.tap_list = reserve(&bytes, p->taps * (2 * p->slice_sources + 1), offset);

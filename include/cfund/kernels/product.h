@@ -7,6 +7,7 @@
 #define CFUND_PRODUCT_H
 
 #include "cfund/kernels/copy.h"
+#include "cfund/kernels/epilogue.h"
 
 /* Steps between visits to C. This keeps B's panel in cache, and the rounding error low. */
 #define DEPTH_BLOCK 256
@@ -28,7 +29,7 @@ typedef struct {
     const ptrdiff_t *a_rows; /* if not NULL, row i is at a_rows[i], not at i * a_row */
 
     const real *b;    /* read in whole vectors, up to LANES - 1 elements past the last column */
-    ptrdiff_t b_step; /* 0: B is packed (see pack_rows) */
+    ptrdiff_t b_step; /* 0: B is packed (see panel_width) */
     ptrdiff_t unused_rows; /* that a packed B has after the first `depth` */
     /* For a packed B that is not in cache: what will be read after it. Otherwise NULL. */
     const real *next_b;
@@ -39,6 +40,11 @@ typedef struct {
 
     int accumulate;   /* adds to C */
     const real *bias; /* or NULL; one a column, read in whole vectors; one a row if B_LISTED */
+
+    /* The epilogue, for A_LISTED alone. The addend is NULL, or laid out as C. It may be C itself
+     * if `depth` is at most DEPTH_BLOCK. */
+    const real *addend;
+    real ceiling;
 } product;
 
 /* Memory that a PADDED product brings to the nearest cache as it goes, for whatever follows it. */
@@ -46,15 +52,30 @@ typedef struct {
     uintptr_t at, step; /* an address, and its bytes for each step of a tile */
 } lookahead;
 
-CFUND_INLINE void store_tile(tile sums, int rows, int vecs, real *const *c, int accumulate,
-                             ptrdiff_t last_lanes) {
+/* These two find row r at c + at[r]. Its last vector has `lanes` lanes. */
+CFUND_INLINE void add_to_tile(tile sums, int rows, int vecs, const real *c, const ptrdiff_t *at,
+                              ptrdiff_t lanes) {
+    const int last = vecs - 1;
+    EACH_ROW(r, rows,
+             { EACH_VEC(v, last, sums[r][v] = vadd(sums[r][v], vload(c + at[r] + v * LANES))); });
+    c += last * LANES;
+    if (lanes >= LANES) {
+        EACH_ROW(r, rows, sums[r][last] = vadd(sums[r][last], vload(c + at[r])));
+    } else {
+        EACH_ROW(r, rows, sums[r][last] = vadd(sums[r][last], vload_part(c + at[r], lanes)));
+    }
+}
+
+CFUND_INLINE void store_tile(tile sums, int rows, int vecs, real *c, const ptrdiff_t *at,
+                             ptrdiff_t lanes) {
+    const int last = vecs - 1;
+    if (lanes >= LANES) {
+        EACH_ROW(r, rows, EACH_VEC(v, vecs, vstore(c + at[r] + v * LANES, sums[r][v])));
+        return;
+    }
     EACH_ROW(r, rows, {
-        EACH_VEC(v, vecs, {
-            real *to = c[r] + v * LANES;
-            const ptrdiff_t lanes = v < vecs - 1 ? LANES : last_lanes;
-            store_lanes(to, accumulate ? vadd(sums[r][v], load_lanes(to, lanes)) : sums[r][v],
-                        lanes);
-        });
+        EACH_VEC(v, last, vstore(c + at[r] + v * LANES, sums[r][v]));
+        vstore_part(c + at[r] + last * LANES, sums[r][last], lanes);
     });
 }
 
@@ -108,16 +129,15 @@ CFUND_INLINE void multiply_tile(const product *p, product_kind kind, int rows, i
             tile_step(sums, rows, vecs, a, *at, b);
     }
 
-    real *c[TILE_MAX_ROWS];
-    EACH_ROW(r, rows, {
-        c[r] = p->c + (kind != PADDED && p->c_rows ? p->c_rows[i + r] : (i + r) * p->c_row);
-    });
-    if (kind != PADDED && p->cols < vecs * LANES)
-        store_tile(sums, rows, vecs, c, p->accumulate, p->cols - (vecs - 1) * LANES);
-    else if (p->accumulate)
-        store_tile(sums, rows, vecs, c, 1, LANES);
-    else
-        store_tile(sums, rows, vecs, c, 0, LANES);
+    ptrdiff_t at[TILE_MAX_ROWS];
+    EACH_ROW(r, rows, at[r] = kind != PADDED && p->c_rows ? p->c_rows[i + r] : (i + r) * p->c_row);
+    const ptrdiff_t lanes = kind == PADDED ? LANES : p->cols - (vecs - 1) * LANES;
+    if (p->accumulate) add_to_tile(sums, rows, vecs, p->c, at, lanes);
+    if (kind == A_LISTED && p->addend) add_to_tile(sums, rows, vecs, p->addend, at, lanes);
+    if (kind == A_LISTED && p->ceiling > 0) {
+        EACH_ROW(r, rows, EACH_VEC(v, vecs, sums[r][v] = clamp_sum(sums[r][v], p->ceiling)));
+    }
+    store_tile(sums, rows, vecs, p->c, at, lanes);
 }
 
 /* Full tiles, and then the remainder in one or two of nearly equal height: a short one is slow. */
@@ -188,8 +208,9 @@ CFUND_INLINE void deal_steps(const product *p, int vecs) {
         const vec rest = ways == 4 ? vadd(sums[2][v], sums[3][v]) : sums[2][v];
         sums[0][v] = vadd(vadd(sums[0][v], sums[1][v]), rest);
     });
-    real *const c = p->c;
-    store_tile(sums, 1, vecs, &c, p->accumulate, LANES);
+    const ptrdiff_t row = 0;
+    if (p->accumulate) add_to_tile(sums, 1, vecs, p->c, &row, LANES);
+    store_tile(sums, 1, vecs, p->c, &row, LANES);
 }
 
 /* A PADDED product of one row, faster but summed in another order. So the choice of it must
@@ -232,6 +253,9 @@ static inline void multiply(const product *p) {
                                   : p->next_b;
             part.accumulate = p->accumulate || k > 0;
             part.bias = !p->bias || k > 0 ? NULL : p->kind == B_LISTED ? p->bias : p->bias + j;
+            const int is_last = k + block >= p->depth;
+            part.addend = is_last && p->addend ? p->addend + j : NULL;
+            part.ceiling = is_last ? p->ceiling : 0;
             switch (p->kind) {
             case STRIDED:
                 part.a = p->a + k * p->a_step;

@@ -4,8 +4,9 @@
 
 /* Each pass has a source and a target, and takes these arrays (? marks an optional one). */
 typedef enum {
-    /* From x to y: source, w, bias?, packed?, target. A `prepacked` plan needs `packed`, made from
-     * the same w and bias, and still reads those where Winograd's method is unsafe. */
+    /* From x to y: source, w, bias?, packed?, the addend if it `adds`, target. A `prepacked` plan
+     * needs `packed`, made from the same w and bias, and still reads those where Winograd's method
+     * is unsafe. */
     CFUND_CONV_FORWARD,
     /* From dy to dx, with the same arrays: the input's gradient, or a transposed convolution. */
     CFUND_CONV_TRANSPOSED,
@@ -29,6 +30,13 @@ typedef struct {
     int direct;
     /* The weights will serve many calls, and cfund_plan_packing will prepare them once. */
     int prepacked;
+    /* They will serve so many that the algorithm is chosen with no regard for the cost of packing.
+     * Unlike `prepacked`, this can change the last bits. */
+    int inference;
+    /* The target is the activation of the sum plus an addend of its shape. That may be the target
+     * itself, with the same strides; otherwise the two must not overlap. */
+    int adds;
+    ptrdiff_t addend_strides[5];
 } cfund_conv;
 
 /* The algorithm is "direct", "planar", "depthwise", "shift-add" or "winograd". */

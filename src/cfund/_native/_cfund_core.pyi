@@ -75,6 +75,8 @@ def plan_conv(
     activation: _Activation = ...,
     direct: bool = ...,
     prepacked: bool = ...,
+    inference: bool = ...,
+    addend: _Layout | None = ...,
     threads: int = ...,
 ) -> Kernel: ...
 

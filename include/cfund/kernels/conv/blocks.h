@@ -26,6 +26,14 @@ typedef struct {
     ptrdiff_t first_group, groups, first_source, sources, first_target, targets;
     real *packed;
     ptrdiff_t packed_target; /* the column of the packed weights that first_target is */
+
+    conv_view addend; /* the block's part of the caller's; its data is NULL if there is none */
+    /* What a kernel does to its sums in registers. This addend has the layout of `out`, to which
+     * the kernel writes, and may be the same memory. */
+    struct {
+        const real *out, *addend;
+        real ceiling;
+    } fused;
 } conv_task;
 
 #define CONV_SCRATCH(task, type, part) ((type *)((task)->scratch + (task)->plan->scratch.part))
@@ -234,10 +242,10 @@ static unpadded_source stage_unpadded(const conv_task *t) {
     return s;
 }
 
-/* The block's part of the caller's target, and its size in cells. */
-static conv_view target_box(const conv_task *t, ptrdiff_t *extent) {
+/* The block's part of an array that has the target's shape, and its size in cells. */
+static conv_view block_box(const conv_task *t, const cfund_tensor *tensor, ptrdiff_t *extent) {
     const conv_plan *p = t->plan;
-    conv_view v = view_from_channel(t->call->target, t->first_group * p->targets + t->first_target);
+    conv_view v = view_from_channel(tensor, t->first_group * p->targets + t->first_target);
     for (int i = 0; i < CONV_AXES; i++) {
         const conv_axis *a = &p->axes[i];
         v.data += t->first[i] * a->period * v.stride[i];
@@ -246,11 +254,28 @@ static conv_view target_box(const conv_task *t, ptrdiff_t *extent) {
     return v;
 }
 
+static conv_view target_box(const conv_task *t, ptrdiff_t *extent) {
+    return block_box(t, t->call->target, extent);
+}
+
 /* A channels-last array of that size in scratch. */
 static conv_view staged_target(const conv_task *t, const ptrdiff_t *extent) {
     conv_view v = {CONV_SCRATCH(t, real, target), 1, {0, 0, 0, t->plan->target_pitch}};
     for (int i = CONV_AXES - 1; i > 0; i--) v.stride[i - 1] = v.stride[i] * extent[i];
     return v;
+}
+
+/* Copies a box of the addend to scratch, in the layout of the staged target. */
+static const real *stage_addend(const conv_task *t, conv_view addend, conv_view staged,
+                                const ptrdiff_t *extent) {
+    staged.data = CONV_SCRATCH(t, real, addend);
+    copy_box(staged, addend, extent, t->groups * t->targets);
+    return staged.data;
+}
+
+/* What a kernel adds to the sums that it stores at `out`, or NULL. */
+static inline const real *addend_for(const conv_task *t, const real *out) {
+    return t->fused.addend ? t->fused.addend + (out - t->fused.out) : NULL;
 }
 
 #endif

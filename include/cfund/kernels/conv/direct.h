@@ -2,7 +2,6 @@
 #ifndef CFUND_CONV_DIRECT_H
 #define CFUND_CONV_DIRECT_H
 
-#include "cfund/kernels/activation.h"
 #include "cfund/kernels/conv/phases.h"
 
 /* Lists where each tap and channel of a phase is in the source, and returns how many there are. */
@@ -32,12 +31,14 @@ static void direct_block(const conv_task *t, conv_view target, const ptrdiff_t *
                        .depth = depth,
                        .steps = CONV_SCRATCH(t, ptrdiff_t, tap_list),
                        .a_rows = source_rows,
-                       .c_rows = target_rows};
+                       .c_rows = target_rows,
+                       .ceiling = t->fused.ceiling};
         for (ptrdiff_t g = 0; g < t->groups; g++) {
             const ptrdiff_t group = t->first_group + g;
             job.a = phase_source(&w, &b) + g * p->sources * w.channel;
             job.b = weights + group * p->matrix.size + t->packed_target * depth;
             job.c = b.target.data + g * p->targets;
+            job.addend = addend_for(t, job.c);
             if (p->streams_weights) job.next_b = job.b;
             job.bias = packed + p->packed_bias + group * p->targets + t->packed_target;
             multiply(&job);
@@ -45,10 +46,16 @@ static void direct_block(const conv_task *t, conv_view target, const ptrdiff_t *
     }
 }
 
-static void activate_planes(const conv_task *t, conv_view planes, ptrdiff_t count) {
-    if (t->call->activation.kind == CFUND_IDENTITY) return;
-    for (ptrdiff_t c = 0; c < t->groups * t->targets; c++, planes.data += planes.channel)
-        activate(planes.data, planes.data, count, t->call->activation);
+/* The epilogue, on the first `count` elements of each of a phase's planes. */
+static void finish_planes(const conv_task *t, const ptrdiff_t *extent, ptrdiff_t phase,
+                          conv_view planes, ptrdiff_t count) {
+    const real *addend = NULL;
+    if (t->addend.data) {
+        const block_phase b = begin_phase(t, t->addend, extent, phase);
+        addend = stage_addend(t, b.target, planes, b.points);
+    }
+    finish_rows(planes.data, planes.channel, addend, planes.channel, t->groups * t->targets, count,
+                t->call->activation);
 }
 
 /* Rows are target channels and columns are positions in the staged planes. Positions between the
@@ -64,7 +71,7 @@ static void planar_block(const conv_task *t, conv_view target, const ptrdiff_t *
         const real *weights = packed + b.first_row * p->targets;
         conv_view out = {CONV_SCRATCH(t, real, target), p->target_pitch, {0}};
         ptrdiff_t span = 1, pixels = 1;
-        int in_place = 1;
+        int in_place = !t->addend.data;
         for (int i = 0; i < CONV_AXES; i++) {
             out.stride[i] = w.cell[i];
             span += (b.points[i] - 1) * w.cell[i];
@@ -96,7 +103,7 @@ static void planar_block(const conv_task *t, conv_view target, const ptrdiff_t *
                 job.a += job.rows * depth, job.c += job.rows * out.channel, job.bias += job.rows;
             }
         }
-        activate_planes(t, out, span);
+        finish_planes(t, extent, index, out, span);
         if (!in_place) copy_box(b.target, out, b.points, t->groups * t->targets);
     }
 }

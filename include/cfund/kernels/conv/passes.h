@@ -27,29 +27,53 @@ static void activate_box(conv_view v, const ptrdiff_t *extent, ptrdiff_t run,
                 }
 }
 
+/* Whether the kernel can read the addend where it is, while it writes to the caller's target. */
+static int adds_in_place(const conv_task *t, conv_view target, const ptrdiff_t *extent) {
+    const conv_plan *p = t->plan;
+    /* A deep product leaves partial sums in the target. */
+    const int is_deep = p->algorithm == CONV_DIRECT && p->taps * p->sources > DEPTH_BLOCK;
+    int suits = p->algorithm != CONV_DEPTHWISE && !(is_deep && t->addend.data == target.data) &&
+                t->addend.channel == target.channel;
+    for (int i = 0; i < CONV_AXES; i++)
+        suits &= extent[i] == 1 || t->addend.stride[i] == target.stride[i];
+    return suits;
+}
+
 static void run_block(conv_task *t, ptrdiff_t block) {
     const conv_plan *p = t->plan;
     ptrdiff_t extent[CONV_AXES];
     move_to_block(t, block);
     const conv_view target = target_box(t, extent);
+    if (p->shape.adds) t->addend = block_box(t, t->call->addend, extent);
     if (is_planar(p)) {
         (p->algorithm == CONV_PLANAR ? planar_block : shift_add_block)(t, target, extent);
         return;
     }
 
-    const int in_place = target.channel == 1 || p->groups * p->targets == 1;
+    const int in_place = (target.channel == 1 || p->groups * p->targets == 1) &&
+                         (!p->shape.adds || adds_in_place(t, target, extent));
     const conv_view out = in_place ? target : staged_target(t, extent);
-    const ptrdiff_t channels = t->groups * t->targets;
-    const epilogue end = split_activation(t->call->activation, p->algorithm == CONV_DEPTHWISE);
+    const real *addend = t->addend.data;
+    if (addend && !in_place) addend = stage_addend(t, t->addend, out, extent);
+    const int adds_later = addend && p->algorithm == CONV_DEPTHWISE;
+    const epilogue end = split_activation(t->call->activation, !adds_later);
+    t->fused.out = out.data, t->fused.addend = addend, t->fused.ceiling = end.ceiling;
+
     if (p->algorithm == CONV_WINOGRAD)
         winograd_forward_block(t, out, extent);
     else if (p->algorithm == CONV_DEPTHWISE)
         depthwise_block(t, out, extent, end.ceiling);
     else
         direct_block(t, out, extent);
-    if (end.rest.kind != CFUND_IDENTITY)
-        activate_box(out, extent, in_place ? channels : p->target_pitch, end.rest);
-    if (!in_place) copy_box(target, out, extent, channels);
+
+    const ptrdiff_t channels = t->groups * t->targets, pitch = p->target_pitch;
+    if (!in_place) {
+        finish_rows(out.data, pitch, adds_later ? addend : NULL, pitch,
+                    extent[0] * extent[1] * extent[2] * extent[3], pitch, end.rest);
+        copy_box(target, out, extent, channels);
+    } else if (end.rest.kind != CFUND_IDENTITY) {
+        activate_box(out, extent, channels, end.rest);
+    }
 }
 
 static void chunk_task(void *job, ptrdiff_t index, int worker) {

@@ -81,7 +81,7 @@ static void shift_add_block(const conv_task *t, conv_view target, const ptrdiff_
                 if (s.count > 0) add_planes(t, &s, &b, planes, channel);
             }
         }
-        activate_planes(t, out, size);
+        finish_planes(t, extent, index, out, size);
         copy_box(b.target, out, b.points, t->groups * t->targets);
     }
 }

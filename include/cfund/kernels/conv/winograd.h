@@ -7,38 +7,62 @@
 
 /* ---- Forward and transposed ---- */
 
-CFUND_INLINE void store_outputs(real *to, ptrdiff_t down, ptrdiff_t across, const vec *y, vec bias,
-                                ptrdiff_t height, ptrdiff_t width, ptrdiff_t lanes) {
+/* A tile's outputs, for one vector of target channels. */
+typedef struct {
+    real *data;
+    const real *addend; /* or NULL */
+    ptrdiff_t down, across;
+    real ceiling;
+} output_patch;
+
+CFUND_INLINE void store_outputs(output_patch to, const vec *y, ptrdiff_t height, ptrdiff_t width,
+                                ptrdiff_t lanes) {
+    ptrdiff_t row = 0;
     CFUND_UNROLL
-    for (int i = 0; i < 5; i++, to += down) {
-        CFUND_OPAQUE(to);
+    for (int i = 0; i < 5; i++, row += to.down) {
+        if (i >= height) break;
+        CFUND_OPAQUE(row);
         CFUND_UNROLL
-        for (int j = 0; j < 5; j++)
-            if (i < height && j < width)
-                store_lanes(to + j * across, vadd(y[6 * i + j], bias), lanes);
+        for (int j = 0; j < 5; j++) {
+            if (j >= width) break;
+            const ptrdiff_t at = row + j * to.across;
+            vec sum = y[6 * i + j];
+            if (to.addend) sum = vadd(sum, load_lanes(to.addend + at, lanes));
+            store_lanes(to.data + at, to.ceiling > 0 ? clamp_sum(sum, to.ceiling) : sum, lanes);
+        }
     }
 }
 
-/* Turns planes[tile][point][channel] into the tiles' outputs. */
-CFUND_INLINE void collect_outputs(const winograd_block *b, const winograd_tile *tiles,
-                                  ptrdiff_t count, const real *planes, const real *bias,
-                                  real *target, int rows, int m) {
-    const ptrdiff_t channels = b->task->targets, pitch = b->task->plan->winograd.pitch;
-    const ptrdiff_t plane = b->task->plan->winograd.plane;
-    const ptrdiff_t down = b->target[0], across = b->target[1];
-    for (const winograd_tile *at = tiles; at < tiles + count; at++, planes += pitch) {
+/* Turns planes[tile][point][channel] into the outputs of `count` tiles, in one panel. Outputs that
+ * do not clearly stand take the place of their points instead, for settle_outputs. */
+CFUND_INLINE void collect_outputs(winograd_block *b, const output_panel *panel, ptrdiff_t first,
+                                  ptrdiff_t count, real *planes, int rows, int m) {
+    const conv_task *t = b->task;
+    const ptrdiff_t cols = panel->cols, plane = t->plan->winograd.plane;
+    const int full_height = rows > 1 ? m : 1;
+    for (ptrdiff_t i = first; i < first + count; i++, planes += t->plan->winograd.pitch) {
+        const winograd_tile *at = &b->tiles[i];
         const int height = at->outputs[0], width = at->outputs[1];
-        real *corner = target + at->target;
-        for (ptrdiff_t c = 0; c < channels; c += LANES) {
+        output_patch to = {panel->target + at->target, addend_for(t, panel->target + at->target),
+                           b->target[0], b->target[1], t->fused.ceiling};
+        int stands = 1;
+        for (ptrdiff_t c = 0; c < cols; c += LANES) {
             patch y;
             collect_patch(y, rows, m, planes + c, plane, 0);
-            if (width == m && height == (rows > 1 ? m : 1) && c + LANES <= channels)
-                store_outputs(corner + c, down, across, y, vload(bias + c), rows > 1 ? m : 1, m,
-                              LANES);
+            const vec bias = vload(panel->bias + c);
+            CFUND_UNROLL
+            for (int k = 0; k < patch_size(rows, m); k++)
+                y[k / m * 6 + k % m] = vadd(y[k / m * 6 + k % m], bias);
+            if (c == 0 && !(stands = clearly_stand(at, panel, y[0])))
+                to = (output_patch){planes, NULL, 6 * plane, plane, 0};
+            if (width == m && height == full_height && c + LANES <= cols)
+                store_outputs(to, y, full_height, m, LANES);
             else
-                store_outputs(corner + c, down, across, y, vload(bias + c),
-                              rows > 1 ? least(height, m) : 1, least(width, m), channels - c);
+                store_outputs(to, y, least(height, full_height), least(width, m), cols - c);
+            to.data += LANES;
+            if (to.addend) to.addend += LANES;
         }
+        if (!stands) settle_outputs(b, panel, i, planes);
     }
 }
 
@@ -75,9 +99,7 @@ static void winograd_phase(const conv_task *t, const conv_window *w, const block
         const ptrdiff_t group = t->first_group + g;
         const real *source = phase_source(w, phase) + g * p->sources;
         const real *packed = t->packed + group * p->matrix.size + first_plane(p, phase);
-        const real *bias = t->packed + p->packed_bias + group * p->targets + t->packed_target;
-        real *out = phase->target.data + g * p->targets;
-        b.kept = b.tile_count;
+        b.kept = b.tile_count, b.fallen = 0;
         for (ptrdiff_t first = 0, count;
              (count = transform_source(&b, first, source, transformed)) > 0; first += count) {
             if (p->winograd.compact)
@@ -85,10 +107,13 @@ static void winograd_phase(const conv_task *t, const conv_window *w, const block
                                  products, count);
             else
                 multiply_points(&b, packed, planes, count);
-            WITH_CONSTANT_SIZES(p, p->winograd.outputs, collect_outputs, &b, b.tiles + first, count,
-                                products, bias, out);
+            for (ptrdiff_t o = 0; o < t->targets; o += PANEL) {
+                const output_panel panel = begin_panel(&b, phase, g, o);
+                WITH_CONSTANT_SIZES(p, p->winograd.outputs, collect_outputs, &b, &panel, first,
+                                    count, products + o);
+            }
         }
-        mend_outputs(&b, w, phase, g);
+        if (b.kept < b.tile_count || b.fallen) mend_outputs(&b, w, phase, g);
     }
 }
 

@@ -64,28 +64,55 @@ static inline ptrdiff_t list_pixels(const winograd_block *b, const winograd_tile
 
 /* ---- Forward and transposed ---- */
 
-/* Whether the outputs of a safe tile stand, in one panel of `cols` target channels. Blocks and
- * slices hold whole tiles and panels, so the answer does not depend on the threads. */
-CFUND_NOINLINE int outputs_stand(const winograd_block *b, ptrdiff_t index,
-                                 const real *weight_energies, const real *target, ptrdiff_t cols,
-                                 real share) {
+/* A panel of one group's target channels. Blocks and slices hold whole tiles and panels, so whether
+ * a tile's outputs stand in one does not depend on the threads. */
+typedef struct {
+    ptrdiff_t first, cols; /* among the task's targets */
+    real *target;
+    const real *bias, *energies;
+    real share;   /* the limit on the outputs' squares, over the square of their scale */
+    double bound; /* the most that the limit can be, over the tile's energy */
+} output_panel;
+
+static output_panel begin_panel(const winograd_block *b, const block_phase *phase, ptrdiff_t g,
+                                ptrdiff_t first) {
+    const conv_task *t = b->task;
+    const conv_plan *p = t->plan;
+    const ptrdiff_t group = t->first_group + g, col = t->packed_target + first;
+    output_panel panel = {.first = first,
+                          .cols = least(PANEL, t->targets - first),
+                          .target = phase->target.data + g * p->targets + first,
+                          .bias = t->packed + p->packed_bias + group * p->targets + col,
+                          .energies =
+                              t->packed + group * p->matrix.size + panel_energies(p, phase, col),
+                          .share = (real)(least_square(p) / p->winograd.points)};
+    panel.bound = panel.share * greatest_energy(panel.energies, 0, 1, b->list.count * t->sources);
+    return panel;
+}
+
+/* A quick test clears most tiles: the first vector of outputs, against the bound. */
+CFUND_INLINE int clearly_stand(const winograd_tile *at, const output_panel *panel, vec y) {
+    y = keep_lanes(y, panel->cols, 0);
+    return vany(vless(vset((real)(at->energy * panel->bound)), vmul(y, y)));
+}
+
+/* Whether the outputs of a safe tile stand. They lie as its points did. */
+static int outputs_stand(const winograd_block *b, const output_panel *panel, ptrdiff_t index,
+                         const real *outputs) {
     const winograd_tile *at = &b->tiles[index];
     const real *energies = tile_energies(b, index);
-    const ptrdiff_t depth = b->list.count * b->task->sources;
+    const ptrdiff_t depth = b->list.count * b->task->sources, plane = b->task->plan->winograd.plane;
     vec sum = vset(0);
-    ptrdiff_t k = 0;
-    for (; k + LANES <= depth; k += LANES)
-        sum = vfma(vload(energies + k), vload(weight_energies + k), sum);
-    if (k < depth)
-        sum = vfma(vload_part(energies + k, depth - k), vload_part(weight_energies + k, depth - k),
+    for (ptrdiff_t k = 0; k < depth; k += LANES)
+        sum = vfma(load_lanes(energies + k, depth - k), load_lanes(panel->energies + k, depth - k),
                    sum);
-    const real limit = share * vsum(sum);
+    const real limit = panel->share * vsum(sum);
 
     int stands = limit <= REAL_MAX;
     for (int y = 0; y < at->outputs[0]; y++) {
         for (int x = 0; x < at->outputs[1]; x++) {
-            const real *pixel = target + at->target + y * b->target[0] + x * b->target[1];
-            const result_size size = size_of_results(pixel, cols, limit);
+            const real *pixel = outputs + (6 * y + x) * plane;
+            const result_size size = size_of_results(pixel, panel->cols, limit);
             if (size == LARGE_ENOUGH) return 1;
             stands &= size == ALL_ZERO;
         }
@@ -93,52 +120,72 @@ CFUND_NOINLINE int outputs_stand(const winograd_block *b, ptrdiff_t index,
     return stands;
 }
 
-/* A quick test clears most tiles: one vector of outputs, against a bound on the limit. */
-CFUND_INLINE int clearly_stand(const winograd_tile *at, const real *target, ptrdiff_t cols,
-                               double bound) {
-    const vec y = load_lanes(target + at->target, cols);
-    return vany(vless(vset((real)(at->energy * bound)), vmul(y, y)));
+/* Moves one pixel's sums from scratch to the target, by way of the epilogue. */
+CFUND_NOINLINE void finish_pixel(const conv_task *t, real *to, const real *sums, ptrdiff_t cols) {
+    const real *addend = addend_for(t, to), ceiling = t->fused.ceiling;
+    for (ptrdiff_t c = 0; c < cols; c += LANES) {
+        vec y = vload(sums + c);
+        if (addend) y = vadd(y, load_lanes(addend + c, cols - c));
+        store_lanes(to + c, ceiling > 0 ? clamp_sum(y, ceiling) : y, cols - c);
+    }
 }
 
-/* Gives one group's unsafe tiles, and those whose outputs do not stand, the direct sum. */
+/* Stores a tile's outputs if they stand, or else lists it for mend_outputs. */
+CFUND_NOINLINE void settle_outputs(winograd_block *b, const output_panel *panel, ptrdiff_t index,
+                                   const real *outputs) {
+    const conv_task *t = b->task;
+    const winograd_tile *at = &b->tiles[index];
+    if (!outputs_stand(b, panel, index, outputs)) {
+        CONV_SCRATCH(t, winograd_fallen, fallen)
+        [b->fallen++] = (winograd_fallen){index, panel->first};
+        return;
+    }
+    for (int y = 0; y < at->outputs[0]; y++)
+        for (int x = 0; x < at->outputs[1]; x++)
+            finish_pixel(t, panel->target + at->target + y * b->target[0] + x * b->target[1],
+                         outputs + (6 * y + x) * t->plan->winograd.plane, panel->cols);
+}
+
+/* Gives one group's unsafe tiles, and those whose outputs did not stand, the direct sum. */
 CFUND_NOINLINE void mend_outputs(const winograd_block *b, const conv_window *w,
                                  const block_phase *phase, ptrdiff_t g) {
     const conv_task *t = b->task;
     const conv_plan *p = t->plan;
-    const ptrdiff_t group = t->first_group + g;
-    const real share = (real)(least_square(p) / p->winograd.points);
     const real *weights = (const real *)t->call->weights + t->first_target * p->target_stride +
-                          group * p->sources * p->targets * p->taps;
-    real *panel = CONV_SCRATCH(t, real, direct_panel);
+                          (t->first_group + g) * p->sources * p->targets * p->taps;
+    const winograd_fallen *fallen = CONV_SCRATCH(t, winograd_fallen, fallen);
+    const ptrdiff_t *targets = CONV_SCRATCH(t, ptrdiff_t, target_list);
+    const ptrdiff_t room = least(p->winograd.most_tiles, b->tile_count) * p->winograd.points;
+    real *packed = CONV_SCRATCH(t, real, direct_panel);
     ptrdiff_t unsafe_pixels = 0;
     for (ptrdiff_t i = b->kept; i < b->tile_count; i++)
         unsafe_pixels = list_pixels(b, &b->tiles[i], unsafe_pixels);
 
     for (ptrdiff_t o = 0; o < t->targets; o += PANEL) {
-        const ptrdiff_t cols = least(PANEL, t->targets - o), col = t->packed_target + o;
-        const real *energies = t->packed + group * p->matrix.size + panel_energies(p, phase, col);
-        real *target = phase->target.data + g * p->targets + o;
-        const double bound = share * greatest_energy(energies, 0, 1, b->list.count * t->sources);
         ptrdiff_t pixels = unsafe_pixels;
-        for (ptrdiff_t i = 0; i < b->kept; i++)
-            if (!clearly_stand(&b->tiles[i], target, cols, bound) &&
-                !outputs_stand(b, i, energies, target, cols, share))
-                pixels = list_pixels(b, &b->tiles[i], pixels);
+        for (ptrdiff_t i = 0; i < b->fallen; i++)
+            if (fallen[i].col == o) pixels = list_pixels(b, &b->tiles[fallen[i].tile], pixels);
         if (pixels == 0) continue;
 
-        pack_direct_panel(t, weights + o * p->target_stride, panel, cols);
-        const product job = {.kind = A_LISTED,
-                             .rows = pixels,
-                             .cols = cols,
-                             .depth = list_steps(t, w, phase),
-                             .steps = CONV_SCRATCH(t, ptrdiff_t, tap_list),
-                             .a = phase_source(w, phase) + g * p->sources,
-                             .a_rows = CONV_SCRATCH(t, ptrdiff_t, source_list),
-                             .b = panel + phase->first_row * round_up(cols, LANES),
-                             .c = target,
-                             .c_rows = CONV_SCRATCH(t, ptrdiff_t, target_list),
-                             .bias = t->packed + p->packed_bias + group * p->targets + col};
-        multiply(&job);
+        const output_panel panel = begin_panel(b, phase, g, o);
+        const ptrdiff_t width = round_up(panel.cols, LANES);
+        pack_direct_panel(t, weights + o * p->target_stride, packed, panel.cols);
+        product job = {.kind = A_LISTED,
+                       .cols = width,
+                       .depth = list_steps(t, w, phase),
+                       .steps = CONV_SCRATCH(t, ptrdiff_t, tap_list),
+                       .a = phase_source(w, phase) + g * p->sources,
+                       .b = packed + phase->first_row * width,
+                       .c = CONV_SCRATCH(t, real, planes),
+                       .c_row = width,
+                       .bias = panel.bias};
+        for (ptrdiff_t first = 0; first < pixels; first += room) {
+            job.rows = least(room, pixels - first);
+            job.a_rows = CONV_SCRATCH(t, ptrdiff_t, source_list) + first;
+            multiply(&job);
+            for (ptrdiff_t i = 0; i < job.rows; i++)
+                finish_pixel(t, panel.target + targets[first + i], job.c + i * width, panel.cols);
+        }
     }
 }
 

@@ -32,6 +32,7 @@ typedef struct {
     ptrdiff_t cell[2], target[2]; /* strides within a tile, along its two axes */
     double cell_ratio;            /* cells of a tile, over those of a window */
     ptrdiff_t kept;               /* tiles that have not been found unsafe; they come first */
+    ptrdiff_t fallen;             /* entries in the scratch list of that name */
 } winograd_block;
 
 /* `tap` holds the source's stride for a tap along each axis, or is NULL. */

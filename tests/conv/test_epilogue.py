@@ -1,0 +1,109 @@
+"""The addend and the activation that follow a convolution's sums."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from cfund._native import FORWARD, TRANSPOSED, WEIGHT_GRADIENT, plan_conv
+from tests.conv import reference
+from tests.conv.cases import operands
+from tests.support import assert_close, channels_last
+
+pytestmark = pytest.mark.kernel
+
+# The shapes of x and w, the stride, and the forward algorithm on channels-last arrays.
+LAYERS = [
+    ((2, 24, 9, 7), (72, 24, 1, 1), 1, "direct"),
+    ((1, 300, 5, 7), (40, 300, 1, 1), 1, "direct"),
+    ((2, 40, 9, 9), (24, 40, 3, 3), 2, "direct"),
+    ((2, 32, 21, 22), (80, 32, 3, 3), 1, "winograd"),
+    ((1, 130, 7, 7), (140, 130, 3, 3), 1, "winograd"),
+    ((2, 20, 16, 16), (20, 1, 3, 3), 1, "depthwise"),
+    ((2, 64, 16, 16), (1, 64, 3, 3), 1, "shift-add"),
+]
+ACTIVATIONS = {
+    None: lambda y: y,
+    ("relu", 0): lambda y: np.maximum(y, 0),
+    ("relu6", 0): lambda y: np.clip(y, 0, 6),
+    ("leaky_relu", 0.25): lambda y: np.where(y < 0, y / 4, y),
+}
+
+
+def with_gaps(array):
+    """The same values, as some channels of a wider channels-last array."""
+    return channels_last(np.concatenate([array, array], 1))[:, : array.shape[1]]
+
+
+def planner(which, x, w, y_shape, stride):
+    options = {"kernel": w.shape[2:], "stride": (stride,) * 2, "dilation": (1, 1)}
+    options |= {"pad": (w.shape[2] // 2,) * 2, "groups": x.shape[1] // w.shape[1]}
+    return lambda *layouts, **more: plan_conv(
+        which, x.dtype, x.shape, y_shape, *layouts, **options, **more
+    )
+
+
+def check_fused_equals_separate(plan, source, w, bias):
+    plain = plan(source.strides, True)(source, w, bias, None)
+    values = np.random.default_rng(1).standard_normal(plain.shape, plain.dtype)
+    layouts = [channels_last, np.array, with_gaps]
+    for n, (target_layout, addend_layout, (activation, function)) in enumerate(
+        itertools.product(layouts, [*layouts, None], ACTIVATIONS.items())
+    ):
+        target = target_layout(values.copy() if addend_layout is None else values * np.nan)
+        addend = target if addend_layout is None else addend_layout(values)
+        given = channels_last(source) if target_layout is channels_last else source
+        options = {"addend": addend.strides, "activation": activation, "threads": 1 + n % 3}
+        plan(given.strides, target.strides, **options).run(given, w, bias, None, addend, target)
+        np.testing.assert_array_equal(target, function(plain + values))
+    return plain
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("x_shape", "w_shape", "stride", "algorithm"), LAYERS)
+def test_fused_equals_separate(x_shape, w_shape, stride, algorithm, dtype):
+    x, w, bias = operands(x_shape, w_shape, dtype)
+    options = {"stride": stride, "padding": w_shape[2] // 2, "groups": x_shape[1] // w_shape[1]}
+    y = reference.conv(x, w, bias, **options)
+    forward = planner(FORWARD, x, w, y.shape, stride)
+    assert dtype == np.float64 or forward(True, True).algorithm == algorithm
+    assert_close(check_fused_equals_separate(forward, x, w, bias), y)
+
+    dy, backward = y.astype(dtype), planner(TRANSPOSED, x, w, y.shape, stride)
+    dx = check_fused_equals_separate(backward, dy, w, None)
+    assert_close(dx, reference.conv(x, w, dy=dy, **options)[0])
+
+
+@pytest.mark.parametrize("kind", ["unsafe", "cancelling", "doubtful"])
+def test_tiles_that_leave_the_quick_way_of_winograd(kind):
+    x, w, bias = operands((1, 32, 22, 21), (80, 32, 3, 3))
+    if kind == "unsafe":
+        x[0, 3, 5, 5], x[0, 0, 15, 9] = 1e9, np.nan
+    elif kind == "cancelling":
+        x += 1e4
+        w -= w.mean((2, 3), keepdims=True)
+    else:
+        w[:16], bias[:16] = 0, 0
+    plan = planner(FORWARD, x, w, (1, 80, 22, 21), 1)
+    assert plan(True, True).algorithm == "winograd"
+    check_fused_equals_separate(plan, x, w, bias)
+
+
+@pytest.mark.parametrize(("x_shape", "w_shape", "stride", "_"), LAYERS)
+def test_plans_for_inference(x_shape, w_shape, stride, _):
+    x, w, bias = operands(x_shape, w_shape)
+    groups = x_shape[1] // w_shape[1]
+    y = reference.conv(x, w, bias, stride=stride, padding=w_shape[2] // 2, groups=groups)
+    plan = planner(FORWARD, x, w, y.shape, stride)
+    kernels = [plan(True, True, prepacked=True, inference=True, threads=n) for n in (1, 2, 7)]
+    packed = kernels[0].packer()(w, bias)
+    first, *others = (kernel(channels_last(x), w, bias, packed) for kernel in kernels)
+    assert_close(first, y)
+    for other in others:
+        np.testing.assert_array_equal(other, first)
+
+
+def test_a_weight_gradient_takes_no_addend():
+    x, w, _ = operands((1, 2, 4, 4), (3, 2, 1, 1))
+    with pytest.raises(ValueError, match="argument"):
+        planner(WEIGHT_GRADIENT, x, w, (1, 3, 4, 4), 1)(True, True, addend=True)
