@@ -62,7 +62,7 @@ POOL = _native.Resampling("sliding", (4,), (2,), kernel=(2,), stride=(2,), maxim
         lambda: POOL.backward(X[..., :2], np.ones(11), False),
         lambda: _native.Resampling("sliding", (4,), (9,), kernel=(2,)).forward(X),
         lambda: _native.Resampling("sliding", (4,), (2,), stride=(0,)).forward(X),
-        lambda: _native.BatchNormalization(X, np.ones(2), None, 0),
+        lambda: _native.BatchNormalization(X, np.ones(2), None, 0).forward(),
         lambda: _native.BatchNormalization(X, None, None, 0, np.ones(3)).forward(),
         lambda: _native.BatchNormalization(X, None, None, 0, lengths=np.array([4, 5])).forward(),
         lambda: _native.look_up(X[0], np.array([3])),

@@ -121,3 +121,223 @@ cfund_status cfund_conv_weight_gradient(const cfund_conv_plan *plan, const cfund
     void *const arrays[] = {x->data, dy->data, dw, dbias};
     return run_conv(plan, x, dy, (cfund_activation){CFUND_IDENTITY, 0}, arrays, workspace, bytes);
 }
+
+/* ---- Pooling, normalisation and elementwise layers ---- */
+
+/* Plans cfund_plan_<kernel>(context, &spec), and runs it once on the remaining arguments. */
+#define RUN_ONCE(kernel, workspace, bytes, ...)                                                    \
+    cfund_plan *plan;                                                                              \
+    const void *arrays[] = {__VA_ARGS__};                                                          \
+    return run_once(cfund_plan_##kernel(context, &spec, &plan), &plan, (void *const *)arrays,      \
+                    workspace, bytes)
+
+/* Notes a plan's workspace, if planning has succeeded, and destroys it. */
+static cfund_status size_once(cfund_status planned, cfund_plan **plan, ptrdiff_t *bytes) {
+    if (planned != CFUND_OK) return planned;
+    if (bytes) *bytes = cfund_workspace_bytes(*plan);
+    cfund_plan_destroy(*plan);
+    return bytes ? CFUND_OK : CFUND_BAD_ARGUMENT;
+}
+
+/* For the sizes that no context affects. */
+static const cfund_context ANY_CONTEXT = {.threads = 1};
+
+/* The thread count may have risen since the caller asked for the workspace. */
+static cfund_context within_workspace(const cfund_context *context, const cfund_resample_spec *spec,
+                                      ptrdiff_t bytes) {
+    cfund_context fewer = *context;
+    cfund_plan *plan;
+    ptrdiff_t needed;
+    while (fewer.threads > 1 &&
+           size_once(cfund_plan_resample(&fewer, spec, &plan), &plan, &needed) == CFUND_OK &&
+           needed > bytes)
+        fewer.threads = fewer.threads / 2;
+    return fewer;
+}
+
+cfund_status cfund_copy(const cfund_context *context, cfund_dtype dtype, const cfund_tensor *from,
+                        const cfund_tensor *to) {
+    if (!from || !to) return CFUND_BAD_ARGUMENT;
+    if (memcmp(from->shape, to->shape, sizeof to->shape) != 0) return CFUND_BAD_SHAPE;
+    cfund_copy_spec spec = {.dtype = dtype};
+    memcpy(spec.shape, to->shape, sizeof spec.shape);
+    memcpy(spec.from_strides, from->strides, sizeof spec.from_strides);
+    memcpy(spec.to_strides, to->strides, sizeof spec.to_strides);
+    RUN_ONCE(copy, NULL, 0, from->data, to->data);
+}
+
+cfund_status cfund_activate(const cfund_context *context, cfund_dtype dtype, ptrdiff_t count,
+                            cfund_activation activation, const void *x, const void *addend,
+                            void *y) {
+    const cfund_activate_spec spec = {dtype, count, activation, 0};
+    RUN_ONCE(activate, NULL, 0, x, addend, y);
+}
+
+cfund_status cfund_activate_backward(const cfund_context *context, cfund_dtype dtype,
+                                     ptrdiff_t count, cfund_activation activation, const void *dy,
+                                     const void *saved, void *dx) {
+    const cfund_activate_spec spec = {dtype, count, activation, 1};
+    RUN_ONCE(activate, NULL, 0, saved, dy, dx);
+}
+
+cfund_status cfund_dropout(const cfund_context *context, cfund_dtype dtype, cfund_layout layout,
+                           double rate, uint64_t key, const void *x, void *y) {
+    const cfund_dropout_spec spec = {dtype, layout, rate};
+    RUN_ONCE(dropout, NULL, 0, x, &key, y);
+}
+
+cfund_status cfund_look_up(const cfund_context *context, cfund_dtype dtype, ptrdiff_t rows,
+                           ptrdiff_t columns, const void *table, ptrdiff_t count,
+                           const ptrdiff_t *tokens, void *y) {
+    const cfund_look_up_spec spec = {dtype, rows, columns, count};
+    RUN_ONCE(look_up, NULL, 0, table, tokens, y);
+}
+
+cfund_status cfund_softmax(const cfund_context *context, cfund_dtype dtype, cfund_layout layout,
+                           int logarithm, const void *x, void *y) {
+    const cfund_softmax_spec spec = {dtype, layout, logarithm, 0};
+    RUN_ONCE(softmax, NULL, 0, x, y);
+}
+
+cfund_status cfund_softmax_backward(const cfund_context *context, cfund_dtype dtype,
+                                    cfund_layout layout, int logarithm, const void *dy,
+                                    const void *y, void *dx) {
+    const cfund_softmax_spec spec = {dtype, layout, logarithm, 1};
+    RUN_ONCE(softmax, NULL, 0, y, dy, dx);
+}
+
+cfund_status cfund_resample_workspace(const cfund_context *context, cfund_dtype dtype,
+                                      const cfund_resampling *layer, int backward,
+                                      ptrdiff_t *bytes) {
+    if (!layer) return CFUND_BAD_ARGUMENT;
+    const cfund_resample_spec spec = {dtype, *layer, backward};
+    cfund_plan *plan;
+    return size_once(cfund_plan_resample(context, &spec, &plan), &plan, bytes);
+}
+
+static cfund_status resample(const cfund_context *given, cfund_dtype dtype,
+                             const cfund_resampling *layer, int backward, const void *source,
+                             const void *winners, void *target, void *workspace, ptrdiff_t bytes) {
+    if (!given || !layer) return CFUND_BAD_ARGUMENT;
+    const cfund_resample_spec spec = {dtype, *layer, backward};
+    const cfund_context fewer = within_workspace(given, &spec, bytes), *context = &fewer;
+    RUN_ONCE(resample, workspace, bytes, source, winners, target);
+}
+
+cfund_status cfund_resample(const cfund_context *context, cfund_dtype dtype,
+                            const cfund_resampling *layer, const void *x, void *y, void *winners,
+                            void *workspace, ptrdiff_t bytes) {
+    return resample(context, dtype, layer, 0, x, winners, y, workspace, bytes);
+}
+
+cfund_status cfund_resample_backward(const cfund_context *context, cfund_dtype dtype,
+                                     const cfund_resampling *layer, const void *dy,
+                                     const void *winners, void *dx, void *workspace,
+                                     ptrdiff_t bytes) {
+    return resample(context, dtype, layer, 1, dy, winners, dx, workspace, bytes);
+}
+
+cfund_status cfund_batch_norm_workspace(cfund_dtype dtype, cfund_layout layout, ptrdiff_t *bytes) {
+    const cfund_batch_norm_spec spec = {dtype, layout, .backward = 1};
+    cfund_plan *plan;
+    return size_once(cfund_plan_batch_norm(&ANY_CONTEXT, &spec, &plan), &plan, bytes);
+}
+
+cfund_status cfund_batch_norm_forward(const cfund_context *context, cfund_dtype dtype,
+                                      const cfund_batch_norm *n, const void *x, void *y,
+                                      void *workspace, ptrdiff_t bytes) {
+    if (!n) return CFUND_BAD_ARGUMENT;
+    const cfund_batch_norm_spec spec = {dtype,      n->layout, n->eps,
+                                        n->measure, n->relu,   .backward = 0};
+    RUN_ONCE(batch_norm, workspace, bytes, x, n->lengths, n->weight, n->bias, n->mean, n->variance,
+             y);
+}
+
+cfund_status cfund_batch_norm_backward(const cfund_context *context, cfund_dtype dtype,
+                                       const cfund_batch_norm *n, const void *dy, const void *x,
+                                       void *dx, void *dweight, void *dbias, void *workspace,
+                                       ptrdiff_t bytes) {
+    if (!n) return CFUND_BAD_ARGUMENT;
+    const cfund_batch_norm_spec spec = {dtype,      n->layout, n->eps,
+                                        n->measure, n->relu,   .backward = 1};
+    RUN_ONCE(batch_norm, workspace, bytes, x, n->lengths, n->weight, n->bias, n->mean, n->variance,
+             dy, dx, dweight, dbias);
+}
+
+cfund_status cfund_layer_norm_workspace(const cfund_layer_norm *n, ptrdiff_t *bytes) {
+    if (!n) return CFUND_BAD_ARGUMENT;
+    const cfund_layer_norm_spec spec = {CFUND_FLOAT64, n->rows, n->columns, n->eps, .backward = 1};
+    cfund_plan *plan;
+    return size_once(cfund_plan_layer_norm(&ANY_CONTEXT, &spec, &plan), &plan, bytes);
+}
+
+cfund_status cfund_layer_norm_forward(const cfund_context *context, cfund_dtype dtype,
+                                      const cfund_layer_norm *n, const void *x, void *y) {
+    if (!n) return CFUND_BAD_ARGUMENT;
+    const cfund_layer_norm_spec spec = {dtype, n->rows, n->columns, n->eps, .backward = 0};
+    RUN_ONCE(layer_norm, NULL, 0, x, n->weight, n->bias, y);
+}
+
+cfund_status cfund_layer_norm_backward(const cfund_context *context, cfund_dtype dtype,
+                                       const cfund_layer_norm *n, const void *dy, const void *x,
+                                       void *dx, void *dweight, void *dbias, void *workspace,
+                                       ptrdiff_t bytes) {
+    if (!n) return CFUND_BAD_ARGUMENT;
+    const cfund_layer_norm_spec spec = {dtype, n->rows, n->columns, n->eps, .backward = 1};
+    RUN_ONCE(layer_norm, workspace, bytes, x, n->weight, dy, dx, dweight, dbias);
+}
+
+/* ---- Optimizers and losses ---- */
+
+static cfund_status step_once(cfund_status planned, cfund_plan **plan, const void **arrays,
+                              cfund_update *update) {
+    if (planned != CFUND_OK) return planned;
+    ptrdiff_t overflowed = 0;
+    arrays[(*plan)->info.array_count - 1] = &overflowed;
+    const cfund_status status = run_once(planned, plan, (void *const *)arrays, NULL, 0);
+    update->overflowed = (int)overflowed;
+    return status;
+}
+
+cfund_status cfund_sgd_step(const cfund_context *context, cfund_dtype dtype, const cfund_sgd *o,
+                            cfund_update *u, void *b) {
+    if (!o || !u) return CFUND_BAD_ARGUMENT;
+    const cfund_step_spec spec = {dtype, u->count, o->nesterov};
+    const cfund_sgd_settings settings = {o->lr, o->weight_decay, o->momentum, o->dampening};
+    const void *arrays[] = {&settings, u->weights, u->gradient, b, u->updated, NULL};
+    cfund_plan *plan;
+    return step_once(cfund_plan_sgd(context, &spec, &plan), &plan, arrays, u);
+}
+
+cfund_status cfund_adam_step(const cfund_context *context, cfund_dtype dtype, const cfund_adam *o,
+                             cfund_update *u, void *m, void *v, void *largest_v) {
+    if (!o || !u) return CFUND_BAD_ARGUMENT;
+    const cfund_step_spec spec = {dtype, u->count, 0};
+    const cfund_adam_settings settings = {o->lr,    o->weight_decay, o->decoupled_decay, o->beta1,
+                                          o->beta2, o->eps,          (double)o->step};
+    const void *arrays[] = {&settings, u->weights, u->gradient, m, v, largest_v, u->updated, NULL};
+    cfund_plan *plan;
+    return step_once(cfund_plan_adam(context, &spec, &plan), &plan, arrays, u);
+}
+
+cfund_status cfund_sum_of_squares(const cfund_context *context, cfund_dtype dtype, ptrdiff_t count,
+                                  const void *x, double *sum) {
+    const cfund_flat_spec spec = {dtype, count};
+    RUN_ONCE(sum_of_squares, NULL, 0, x, sum);
+}
+
+cfund_status cfund_cross_entropy(const cfund_context *context, cfund_dtype dtype,
+                                 const cfund_labelled_logits *b) {
+    if (!b) return CFUND_BAD_ARGUMENT;
+    const cfund_cross_entropy_spec spec = {dtype, b->rows, b->classes};
+    RUN_ONCE(cross_entropy, NULL, 0, &b->scale, b->logits, b->labels, b->weights, b->losses,
+             b->gradient);
+}
+
+cfund_status cfund_pairwise_loss(const cfund_context *context, cfund_dtype dtype,
+                                 const cfund_pairs *p, double *sum) {
+    if (!p) return CFUND_BAD_ARGUMENT;
+    const cfund_pairwise_loss_spec spec = {dtype, p->kind, p->count};
+    RUN_ONCE(pairwise_loss, NULL, 0, &p->scale, p->outputs, p->targets, p->weights,
+             p->positive_weights, p->losses, p->gradient, sum);
+}

@@ -5,7 +5,7 @@
 #include <float.h>
 #include <math.h>
 
-#include "cfund/runtime/context.h"
+#include "cfund/api/plan.h"
 
 /* A task takes about this many elements: it stays in L1, and outweighs the cost of claiming it. */
 #define LAYER_CHUNK 4096
@@ -34,13 +34,12 @@ typedef struct {
 /* Work on each element, or on each set of channels. */
 typedef struct {
     cfund_layout layout;
-    const void *x, *other; /* `other` is the addend or, in a backward pass, dy */
+    const void *x, *other; /* `other` is the addend, the key of a mask, or dy */
     void *out;
     int backward;
     cfund_activation activation;
     int logarithm;
     double rate;
-    uint64_t key;
 } pointwise_job;
 
 /* Pooling and its gradient both gather: each target cell reduces a box of source cells. */
@@ -101,16 +100,14 @@ typedef struct {
 
 /* A task takes `part` rows. */
 typedef struct {
-    const cfund_layer_norm *layer;
-    ptrdiff_t part;
-    const void *x, *dy;
+    ptrdiff_t rows, columns, part;
+    double eps;
+    const void *x, *dy, *weight, *bias;
     void *out;
     double *sums; /* (parts, 2, columns), or NULL */
 } layer_norm_job;
 
 struct layer_kernels {
-    /* The pool is reached through this, since api/ does not link with runtime/. */
-    void (*run)(cfund_pool *pool, int workers, ptrdiff_t count, cfund_task *task, void *job);
     cfund_task *copy, *look_up, *activate, *dropout, *softmax, *batch_norm, *layer_norm;
     cfund_task *map, *gather, *pool_rows, *plane_mean;
 };
@@ -118,14 +115,6 @@ struct layer_kernels {
 static inline const struct layer_kernels *layer_kernels(const cfund_context *context,
                                                         cfund_dtype dtype) {
     return context->kernels[dtype]->layers;
-}
-
-static inline cfund_status run_layer(const cfund_context *context, cfund_dtype dtype, int workers,
-                                     ptrdiff_t count, cfund_task *task, void *job) {
-    const uint64_t control = cfund_flush_denormals();
-    layer_kernels(context, dtype)->run(context->pool, workers, count, task, job);
-    cfund_fp_set(control);
-    return CFUND_OK;
 }
 
 static inline ptrdiff_t layout_size(cfund_layout layout) {

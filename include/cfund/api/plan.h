@@ -48,6 +48,7 @@ static inline ptrdiff_t element_bytes(cfund_elements elements) {
     case CFUND_FLOATS: return sizeof(float);
     case CFUND_DOUBLES: return sizeof(double);
     case CFUND_INTEGERS: return sizeof(ptrdiff_t);
+    case CFUND_KEYS: return sizeof(uint64_t);
     default: return 1;
     }
 }

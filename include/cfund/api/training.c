@@ -1,66 +1,195 @@
-/* Entry points of optimizers and losses. */
+/* Plans of optimizers and losses. */
 #include "cfund/api/training.h"
 
-static cfund_status check_array(const cfund_context *context, cfund_dtype dtype, ptrdiff_t count,
-                                int has_pointers) {
-    if (!context || !is_dtype(dtype) || !has_pointers) return CFUND_BAD_ARGUMENT;
-    return count < 0 ? CFUND_BAD_SHAPE : count >= CFUND_SIZE_LIMIT ? CFUND_TOO_LARGE : CFUND_OK;
+typedef struct {
+    cfund_plan header;
+    const struct training_kernels *kernels;
+    ptrdiff_t count;
+    int nesterov;
+    cfund_pairwise_kind kind;
+    cross_entropy_job rows;
+} training_plan;
+
+/* What sets a kernel's plan apart. `flops` is for an element, and `cycles` for a vector. */
+typedef struct {
+    const char *name;
+    plan_runner *run;
+    double flops, cycles;
+} training_kernel;
+
+static cfund_status begin(const cfund_context *context, cfund_dtype dtype, ptrdiff_t count,
+                          training_kernel kernel, training_plan **plan) {
+    if (!is_dtype(dtype)) return CFUND_BAD_ARGUMENT;
+    if (count < 0) return CFUND_BAD_SHAPE;
+    training_plan *made = *plan =
+        cfund_plan_begin(context, sizeof *made, 8, kernel.name, kernel.run);
+    if (!made) return CFUND_NO_MEMORY;
+    made->kernels = context->kernels[dtype]->training;
+    made->count = count;
+    made->header.info.flops = kernel.flops * (double)count;
+    choose_workers(&made->header, kernel.cycles * (double)count / context->kernels[dtype]->lanes);
+    return CFUND_OK;
 }
 
-static cfund_status check_update(const cfund_context *context, cfund_dtype dtype,
-                                 const cfund_update *update) {
-    if (!update) return CFUND_BAD_ARGUMENT;
-    return check_array(context, dtype, update->count,
-                       update->weights && update->gradient && update->updated);
+/* ---- Optimizers ---- */
+
+static cfund_status run_sgd(const cfund_plan *plan, void *const *arrays, char *workspace,
+                            ptrdiff_t bytes) {
+    const training_plan *p = (const training_plan *)plan;
+    const cfund_sgd_settings *settings = arrays[0];
+    const update_arrays update = {p->count, arrays[1], arrays[2], arrays[4], arrays[3], NULL, NULL};
+    (void)workspace, (void)bytes;
+    if (settings->momentum != 0 && !update.m) return CFUND_BAD_ARGUMENT;
+    *(ptrdiff_t *)arrays[5] = p->kernels->sgd(plan, settings, p->nesterov, &update);
+    return CFUND_OK;
 }
 
 static int is_decay_rate(double beta) { return beta >= 0 && beta < 1; }
 
-cfund_status cfund_sgd_step(const cfund_context *context, cfund_dtype dtype,
-                            const cfund_sgd *options, cfund_update *update, void *b) {
-    if (!options || (options->momentum != 0 && !b)) return CFUND_BAD_ARGUMENT;
-    const cfund_status status = check_update(context, dtype, update);
-    if (status == CFUND_OK) context->kernels[dtype]->training->sgd(context, options, update, b);
-    return status;
-}
-
-cfund_status cfund_adam_step(const cfund_context *context, cfund_dtype dtype,
-                             const cfund_adam *options, cfund_update *update, void *m, void *v,
-                             void *largest_v) {
-    if (!options || !m || !v || options->step < 1 || !is_decay_rate(options->beta1) ||
-        !is_decay_rate(options->beta2))
+static cfund_status run_adam(const cfund_plan *plan, void *const *arrays, char *workspace,
+                             ptrdiff_t bytes) {
+    const training_plan *p = (const training_plan *)plan;
+    const cfund_adam_settings *settings = arrays[0];
+    const update_arrays update = {p->count,  arrays[1], arrays[2], arrays[6],
+                                  arrays[3], arrays[4], arrays[5]};
+    (void)workspace, (void)bytes;
+    if (!(settings->step >= 1) || !is_decay_rate(settings->beta1) ||
+        !is_decay_rate(settings->beta2))
         return CFUND_BAD_ARGUMENT;
-    const cfund_status status = check_update(context, dtype, update);
-    if (status == CFUND_OK)
-        context->kernels[dtype]->training->adam(context, options, update, m, v, largest_v);
-    return status;
+    *(ptrdiff_t *)arrays[7] = p->kernels->adam(plan, settings, &update);
+    return CFUND_OK;
 }
 
-cfund_status cfund_sum_of_squares(const cfund_context *context, cfund_dtype dtype, ptrdiff_t count,
-                                  const void *x, double *sum) {
-    const cfund_status status = check_array(context, dtype, count, x && sum);
-    if (status == CFUND_OK)
-        *sum = context->kernels[dtype]->training->sum_of_squares(context, count, x);
-    return status;
+static cfund_status plan_step(const cfund_context *context, const cfund_step_spec *spec,
+                              int is_adam, cfund_plan **plan) {
+    static const training_kernel SGD = {"sgd", run_sgd, 4, 4}, ADAM = {"adam", run_adam, 14, 10};
+    if (!can_plan(context, spec, plan)) return CFUND_BAD_ARGUMENT;
+    training_plan *made;
+    const ptrdiff_t count = spec->count;
+    const cfund_status status = begin(context, spec->dtype, count, is_adam ? ADAM : SGD, &made);
+    if (status != CFUND_OK) return status;
+    cfund_plan *header = &made->header;
+    const cfund_elements elements = reals(spec->dtype);
+    const size_t settings = is_adam ? sizeof(cfund_adam_settings) : sizeof(cfund_sgd_settings);
+    made->nesterov = spec->nesterov;
+    add_array(header, "settings", CFUND_DOUBLES, (ptrdiff_t)(settings / sizeof(double)),
+              ARRAY_READ);
+    add_array(header, "weights", elements, count, ARRAY_READ);
+    add_array(header, "gradient", elements, count, ARRAY_READ);
+    if (is_adam) {
+        add_array(header, "m", elements, count, ARRAY_WRITTEN);
+        add_array(header, "v", elements, count, ARRAY_WRITTEN);
+    }
+    add_array(header, is_adam ? "largest_v" : "b", elements, count, ARRAY_WRITTEN | ARRAY_OPTIONAL);
+    add_array(header, "updated", elements, count, ARRAY_WRITTEN);
+    add_array(header, "overflowed", CFUND_INTEGERS, 1, ARRAY_WRITTEN);
+    return cfund_plan_finish(header, plan);
 }
 
-cfund_status cfund_cross_entropy(const cfund_context *context, cfund_dtype dtype,
-                                 const cfund_labelled_logits *batch) {
-    if (!batch) return CFUND_BAD_ARGUMENT;
-    if (batch->rows < 0 || batch->classes < 1) return CFUND_BAD_SHAPE;
+cfund_status cfund_plan_sgd(const cfund_context *context, const cfund_step_spec *spec,
+                            cfund_plan **plan) {
+    return plan_step(context, spec, 0, plan);
+}
+
+cfund_status cfund_plan_adam(const cfund_context *context, const cfund_step_spec *spec,
+                             cfund_plan **plan) {
+    return plan_step(context, spec, 1, plan);
+}
+
+static cfund_status run_sum_of_squares(const cfund_plan *plan, void *const *arrays, char *workspace,
+                                       ptrdiff_t bytes) {
+    const training_plan *p = (const training_plan *)plan;
+    (void)workspace, (void)bytes;
+    *(double *)arrays[1] = p->kernels->sum_of_squares(plan, p->count, arrays[0]);
+    return CFUND_OK;
+}
+
+cfund_status cfund_plan_sum_of_squares(const cfund_context *context, const cfund_flat_spec *spec,
+                                       cfund_plan **plan) {
+    if (!can_plan(context, spec, plan)) return CFUND_BAD_ARGUMENT;
+    const training_kernel kernel = {"sum of squares", run_sum_of_squares, 2, 2};
+    training_plan *made;
+    const cfund_status status = begin(context, spec->dtype, spec->count, kernel, &made);
+    if (status != CFUND_OK) return status;
+    add_array(&made->header, "x", reals(spec->dtype), spec->count, ARRAY_READ);
+    add_array(&made->header, "sum", CFUND_DOUBLES, 1, ARRAY_WRITTEN);
+    return cfund_plan_finish(&made->header, plan);
+}
+
+/* ---- Losses ---- */
+
+static cfund_status run_cross_entropy(const cfund_plan *plan, void *const *arrays, char *workspace,
+                                      ptrdiff_t bytes) {
+    const training_plan *p = (const training_plan *)plan;
+    cross_entropy_job job = p->rows;
+    (void)workspace, (void)bytes;
+    job.scale = *(const double *)arrays[0];
+    job.logits = arrays[1], job.labels = arrays[2], job.weights = arrays[3];
+    job.losses = arrays[4], job.gradient = arrays[5];
+    run_on_workers(plan, ceil_div(job.rows, job.task_rows), p->kernels->cross_entropy, &job);
+    return CFUND_OK;
+}
+
+cfund_status cfund_plan_cross_entropy(const cfund_context *context,
+                                      const cfund_cross_entropy_spec *spec, cfund_plan **plan) {
+    if (!can_plan(context, spec, plan)) return CFUND_BAD_ARGUMENT;
+    const ptrdiff_t rows = spec->rows, classes = spec->classes;
+    if (rows < 0 || classes < 1) return CFUND_BAD_SHAPE;
+    if (classes >= CFUND_SIZE_LIMIT) return CFUND_TOO_LARGE;
+    const training_kernel kernel = {"cross entropy", run_cross_entropy, 5, 0};
+    training_plan *made;
     const cfund_status status =
-        check_array(context, dtype, capped_product(batch->rows, batch->classes),
-                    batch->logits && batch->labels && batch->losses && batch->gradient);
-    if (status == CFUND_OK) context->kernels[dtype]->training->cross_entropy(context, batch);
-    return status;
+        begin(context, spec->dtype, capped_product(rows, classes), kernel, &made);
+    if (status != CFUND_OK) return status;
+    cfund_plan *header = &made->header;
+    const ptrdiff_t vectors = ceil_div(classes, context->kernels[spec->dtype]->lanes);
+    const ptrdiff_t row_cycles = 60 + 12 * vectors, task_cycles = 4000;
+    made->rows = (cross_entropy_job){rows, classes, .task_rows = ceil_div(task_cycles, row_cycles)};
+    choose_workers(header, (double)rows * (double)row_cycles);
+
+    const cfund_elements elements = reals(spec->dtype);
+    add_array(header, "scale", CFUND_DOUBLES, 1, ARRAY_READ);
+    add_array(header, "logits", elements, made->count, ARRAY_READ);
+    add_array(header, "labels", CFUND_INTEGERS, rows, ARRAY_READ);
+    add_array(header, "weights", elements, classes, ARRAY_OPTIONAL);
+    add_array(header, "losses", elements, rows, ARRAY_WRITTEN);
+    add_array(header, "gradient", elements, made->count, ARRAY_WRITTEN);
+    return cfund_plan_finish(header, plan);
 }
 
-cfund_status cfund_pairwise_loss(const cfund_context *context, cfund_dtype dtype,
-                                 const cfund_pairs *pairs, double *sum) {
-    if (!pairs || (pairs->kind != CFUND_SQUARED_ERROR && pairs->kind != CFUND_LOGISTIC))
+static cfund_status run_pairwise_loss(const cfund_plan *plan, void *const *arrays, char *workspace,
+                                      ptrdiff_t bytes) {
+    const training_plan *p = (const training_plan *)plan;
+    const pairwise_job job = {p->kind,   p->count,  *(const double *)arrays[0],
+                              arrays[1], arrays[2], arrays[3],
+                              arrays[4], arrays[5], arrays[6]};
+    (void)workspace, (void)bytes;
+    *(double *)arrays[7] = p->kernels->pairwise_loss(plan, &job);
+    return CFUND_OK;
+}
+
+cfund_status cfund_plan_pairwise_loss(const cfund_context *context,
+                                      const cfund_pairwise_loss_spec *spec, cfund_plan **plan) {
+    static const training_kernel SQUARED = {"squared error", run_pairwise_loss, 4, 4},
+                                 LOGISTIC = {"logistic loss", run_pairwise_loss, 16, 24};
+    if (!can_plan(context, spec, plan) ||
+        (spec->kind != CFUND_SQUARED_ERROR && spec->kind != CFUND_LOGISTIC))
         return CFUND_BAD_ARGUMENT;
-    const cfund_status status = check_array(
-        context, dtype, pairs->count, pairs->outputs && pairs->targets && pairs->gradient && sum);
-    if (status == CFUND_OK) *sum = context->kernels[dtype]->training->pairwise_loss(context, pairs);
-    return status;
+    training_plan *made;
+    const ptrdiff_t count = spec->count;
+    const cfund_status status = begin(context, spec->dtype, count,
+                                      spec->kind == CFUND_LOGISTIC ? LOGISTIC : SQUARED, &made);
+    if (status != CFUND_OK) return status;
+    cfund_plan *header = &made->header;
+    const cfund_elements elements = reals(spec->dtype);
+    made->kind = spec->kind;
+    add_array(header, "scale", CFUND_DOUBLES, 1, ARRAY_READ);
+    add_array(header, "outputs", elements, count, ARRAY_READ);
+    add_array(header, "targets", elements, count, ARRAY_READ);
+    add_array(header, "weights", elements, count, ARRAY_OPTIONAL);
+    add_array(header, "positive_weights", elements, count, ARRAY_OPTIONAL);
+    add_array(header, "losses", elements, count, ARRAY_WRITTEN | ARRAY_OPTIONAL);
+    add_array(header, "gradient", elements, count, ARRAY_WRITTEN);
+    add_array(header, "sum", CFUND_DOUBLES, 1, ARRAY_WRITTEN);
+    return cfund_plan_finish(header, plan);
 }

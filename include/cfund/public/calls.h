@@ -48,4 +48,123 @@ cfund_status cfund_conv_weight_gradient(const cfund_conv_plan *plan, const cfund
                                         const cfund_tensor *dy, void *dw, void *dbias,
                                         void *workspace, ptrdiff_t workspace_bytes);
 
+/* ---- Pooling, normalisation and elementwise layers: each call plans, and runs once ---- */
+
+cfund_status cfund_copy(const cfund_context *context, cfund_dtype dtype, const cfund_tensor *from,
+                        const cfund_tensor *to);
+cfund_status cfund_activate(const cfund_context *context, cfund_dtype dtype, ptrdiff_t count,
+                            cfund_activation activation, const void *x, const void *addend,
+                            void *y);
+cfund_status cfund_activate_backward(const cfund_context *context, cfund_dtype dtype,
+                                     ptrdiff_t count, cfund_activation activation, const void *dy,
+                                     const void *saved, void *dx);
+cfund_status cfund_dropout(const cfund_context *context, cfund_dtype dtype, cfund_layout layout,
+                           double rate, uint64_t key, const void *x, void *y);
+cfund_status cfund_look_up(const cfund_context *context, cfund_dtype dtype, ptrdiff_t rows,
+                           ptrdiff_t columns, const void *table, ptrdiff_t count,
+                           const ptrdiff_t *tokens, void *y);
+cfund_status cfund_softmax(const cfund_context *context, cfund_dtype dtype, cfund_layout layout,
+                           int logarithm, const void *x, void *y);
+cfund_status cfund_softmax_backward(const cfund_context *context, cfund_dtype dtype,
+                                    cfund_layout layout, int logarithm, const void *dy,
+                                    const void *y, void *dx);
+cfund_status cfund_resample_workspace(const cfund_context *context, cfund_dtype dtype,
+                                      const cfund_resampling *layer, int backward,
+                                      ptrdiff_t *bytes);
+cfund_status cfund_resample(const cfund_context *context, cfund_dtype dtype,
+                            const cfund_resampling *layer, const void *x, void *y, void *winners,
+                            void *workspace, ptrdiff_t bytes);
+cfund_status cfund_resample_backward(const cfund_context *context, cfund_dtype dtype,
+                                     const cfund_resampling *layer, const void *dy,
+                                     const void *winners, void *dx, void *workspace,
+                                     ptrdiff_t bytes);
+
+typedef struct {
+    cfund_layout layout;
+    const ptrdiff_t *lengths;  /* or NULL. Later positions are never read, and come out zero. */
+    const void *weight, *bias; /* or NULL */
+    double *mean, *variance;
+    double eps;
+    int measure; /* The forward pass writes the batch's mean and biased variance, and uses those. */
+    int relu;    /* apply a ReLU too */
+} cfund_batch_norm;
+
+cfund_status cfund_batch_norm_workspace(cfund_dtype dtype, cfund_layout layout, ptrdiff_t *bytes);
+cfund_status cfund_batch_norm_forward(const cfund_context *context, cfund_dtype dtype,
+                                      const cfund_batch_norm *layer, const void *x, void *y,
+                                      void *workspace, ptrdiff_t bytes);
+cfund_status cfund_batch_norm_backward(const cfund_context *context, cfund_dtype dtype,
+                                       const cfund_batch_norm *layer, const void *dy, const void *x,
+                                       void *dx, void *dweight, void *dbias, void *workspace,
+                                       ptrdiff_t bytes);
+
+typedef struct {
+    ptrdiff_t rows, columns;
+    const void *weight, *bias; /* or NULL */
+    double eps;
+} cfund_layer_norm;
+
+cfund_status cfund_layer_norm_workspace(const cfund_layer_norm *layer, ptrdiff_t *bytes);
+cfund_status cfund_layer_norm_forward(const cfund_context *context, cfund_dtype dtype,
+                                      const cfund_layer_norm *layer, const void *x, void *y);
+cfund_status cfund_layer_norm_backward(const cfund_context *context, cfund_dtype dtype,
+                                       const cfund_layer_norm *layer, const void *dy, const void *x,
+                                       void *dx, void *dweight, void *dbias, void *workspace,
+                                       ptrdiff_t bytes);
+
+/* ---- Optimizers and losses: each call plans, and runs once ---- */
+
+typedef struct {
+    ptrdiff_t count;
+    const void *weights, *gradient;
+    void *updated;
+    int overflowed; /* set by the step: whether a finite weight has become NaN or infinite */
+} cfund_update;
+
+typedef struct {
+    double lr, weight_decay, momentum, dampening;
+    int nesterov;
+} cfund_sgd;
+
+typedef struct {
+    double lr, weight_decay, decoupled_decay, beta1, beta2, eps;
+    ptrdiff_t step;
+} cfund_adam;
+
+cfund_status cfund_sgd_step(const cfund_context *context, cfund_dtype dtype,
+                            const cfund_sgd *options, cfund_update *update, void *b);
+
+cfund_status cfund_adam_step(const cfund_context *context, cfund_dtype dtype,
+                             const cfund_adam *options, cfund_update *update, void *m, void *v,
+                             void *largest_v);
+
+cfund_status cfund_sum_of_squares(const cfund_context *context, cfund_dtype dtype, ptrdiff_t count,
+                                  const void *x, double *sum);
+
+typedef struct {
+    ptrdiff_t rows, classes;
+    const void *logits;      /* (rows, classes) */
+    const ptrdiff_t *labels; /* (rows) */
+    const void *weights;     /* (classes), or NULL for ones */
+    double scale;
+    void *losses;   /* (rows) */
+    void *gradient; /* (rows, classes) */
+} cfund_labelled_logits;
+
+cfund_status cfund_cross_entropy(const cfund_context *context, cfund_dtype dtype,
+                                 const cfund_labelled_logits *batch);
+
+typedef struct {
+    cfund_pairwise_kind kind;
+    ptrdiff_t count; /* of each array */
+    const void *outputs, *targets;
+    const void *weights, *positive_weights; /* NULL for ones */
+    double scale;                           /* multiplies the gradient */
+    void *losses;                           /* NULL if their sum is enough */
+    void *gradient;
+} cfund_pairs;
+
+cfund_status cfund_pairwise_loss(const cfund_context *context, cfund_dtype dtype,
+                                 const cfund_pairs *pairs, double *sum);
+
 #endif

@@ -12,6 +12,7 @@ typedef enum {
     CFUND_FLOATS,
     CFUND_DOUBLES,
     CFUND_INTEGERS, /* ptrdiff_t */
+    CFUND_KEYS,     /* uint64_t */
     CFUND_BYTES     /* that only kernels understand, aligned to CFUND_ALIGNMENT */
 } cfund_elements;
 
@@ -40,7 +41,8 @@ const cfund_plan_info *cfund_plan_describe(const cfund_plan *plan);
 /* The least that serves. Reusing one workspace of twice the largest such size is faster. */
 ptrdiff_t cfund_workspace_bytes(const cfund_plan *plan);
 
-/* Each kernel lists its arrays, with the outputs last. Workspace of 0 bytes may be NULL. */
+/* Each kernel lists its arrays: outputs come last, and ? marks an optional one. Workspace of 0
+ * bytes may be NULL. */
 cfund_status cfund_run(const cfund_plan *plan, void *const *arrays, void *workspace,
                        ptrdiff_t workspace_bytes);
 

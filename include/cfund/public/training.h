@@ -2,57 +2,55 @@
 #ifndef CFUND_PUBLIC_TRAINING_H
 #define CFUND_PUBLIC_TRAINING_H
 
-/* One parameter of `count` elements. A step writes `updated`, leaves `weights` as they are, and
- * changes the optimizer's running averages, which start as zeros, in place. */
+/* A step takes one parameter of `count` elements. It writes `updated`, leaves `weights` as they
+ * are, and changes the optimizer's running averages, which start as zeros, in place. `overflowed`
+ * is one ptrdiff_t: whether a finite weight has become NaN or infinite. */
 typedef struct {
+    cfund_dtype dtype;
     ptrdiff_t count;
-    const void *weights, *gradient;
-    void *updated;
-    int overflowed; /* set by the step: whether a finite weight has become NaN or infinite */
-} cfund_update;
+    int nesterov; /* for SGD */
+} cfund_step_spec;
 
 /* g = gradient + weight_decay w;  b = momentum b + (1 - dampening) g;
- * w -= lr (nesterov ? g + momentum b : b) */
+ * w -= lr (nesterov ? g + momentum b : b)
+ * Arrays: settings, weights, gradient, b? (needed with momentum), updated, overflowed. */
 typedef struct {
     double lr, weight_decay, momentum, dampening;
-    int nesterov;
-} cfund_sgd;
+} cfund_sgd_settings;
+
+cfund_status cfund_plan_sgd(const cfund_context *context, const cfund_step_spec *spec,
+                            cfund_plan **plan);
 
 /* g = gradient + weight_decay w;  m = beta1 m + (1 - beta1) g;  v = beta2 v + (1 - beta2) g^2;
  * w -= lr (decoupled_decay w + m' / (sqrt(v') + eps)), with m' = m / (1 - beta1^step) and v' alike.
- * The first step is 1. */
+ * The first step is 1. For AMSGrad, largest_v is the running maximum of v, and replaces it in v'.
+ * Arrays: settings, weights, gradient, m, v, largest_v?, updated, overflowed. */
 typedef struct {
-    double lr, weight_decay, decoupled_decay, beta1, beta2, eps;
-    ptrdiff_t step;
-} cfund_adam;
+    double lr, weight_decay, decoupled_decay, beta1, beta2, eps, step;
+} cfund_adam_settings;
 
-/* b is NULL for no momentum. */
-cfund_status cfund_sgd_step(const cfund_context *context, cfund_dtype dtype,
-                            const cfund_sgd *options, cfund_update *update, void *b);
+cfund_status cfund_plan_adam(const cfund_context *context, const cfund_step_spec *spec,
+                             cfund_plan **plan);
 
-/* largest_v is NULL, or for AMSGrad the running maximum of v, which then takes its place in v'. */
-cfund_status cfund_adam_step(const cfund_context *context, cfund_dtype dtype,
-                             const cfund_adam *options, cfund_update *update, void *m, void *v,
-                             void *largest_v);
+/* The squares are taken in dtype, so they can overflow. Arrays: x, sum (one double). */
+typedef struct {
+    cfund_dtype dtype;
+    ptrdiff_t count;
+} cfund_flat_spec;
 
-/* The squares are taken in dtype, so they can overflow. */
-cfund_status cfund_sum_of_squares(const cfund_context *context, cfund_dtype dtype, ptrdiff_t count,
-                                  const void *x, double *sum);
+cfund_status cfund_plan_sum_of_squares(const cfund_context *context, const cfund_flat_spec *spec,
+                                       cfund_plan **plan);
 
 /* With p = softmax(row of logits) and w = weights[label]: the row's loss is -w log p[label], and
- * its gradient is scale w (p - onehot(label)). Both are zero if the label is not a class. */
+ * its gradient is scale w (p - onehot(label)). Both are zero if the label is not a class.
+ * Arrays: scale (one double), logits, labels, weights?, losses, gradient. */
 typedef struct {
+    cfund_dtype dtype;
     ptrdiff_t rows, classes;
-    const void *logits;      /* (rows, classes) */
-    const ptrdiff_t *labels; /* (rows) */
-    const void *weights;     /* (classes), or NULL for ones */
-    double scale;
-    void *losses;   /* (rows) */
-    void *gradient; /* (rows, classes) */
-} cfund_labelled_logits;
+} cfund_cross_entropy_spec;
 
-cfund_status cfund_cross_entropy(const cfund_context *context, cfund_dtype dtype,
-                                 const cfund_labelled_logits *batch);
+cfund_status cfund_plan_cross_entropy(const cfund_context *context,
+                                      const cfund_cross_entropy_spec *spec, cfund_plan **plan);
 
 /* For an output z, its target y, its weight w and its positive weight p: */
 typedef enum {
@@ -60,17 +58,15 @@ typedef enum {
     CFUND_LOGISTIC       /* -w (p y log sigmoid(z) + (1 - y) log sigmoid(-z)) */
 } cfund_pairwise_kind;
 
+/* Arrays: scale, outputs, targets, weights?, positive_weights?, losses?, gradient, sum.
+ * The scale multiplies the gradient. It and the sum of the losses are one double each. */
 typedef struct {
+    cfund_dtype dtype;
     cfund_pairwise_kind kind;
-    ptrdiff_t count; /* of each array */
-    const void *outputs, *targets;
-    const void *weights, *positive_weights; /* NULL for ones */
-    double scale;                           /* multiplies the gradient */
-    void *losses;                           /* NULL if their sum is enough */
-    void *gradient;
-} cfund_pairs;
+    ptrdiff_t count;
+} cfund_pairwise_loss_spec;
 
-cfund_status cfund_pairwise_loss(const cfund_context *context, cfund_dtype dtype,
-                                 const cfund_pairs *pairs, double *sum);
+cfund_status cfund_plan_pairwise_loss(const cfund_context *context,
+                                      const cfund_pairwise_loss_spec *spec, cfund_plan **plan);
 
 #endif

@@ -1,29 +1,39 @@
 # Looking tokens up in a table, and the table's gradient.
 
+cdef extern from "cfund.h" nogil:
+    ctypedef struct cfund_look_up_spec:
+        cfund_dtype dtype
+        ptrdiff_t rows, columns, count
+
+    cfund_status cfund_plan_look_up(
+        const cfund_context *, const cfund_look_up_spec *, cfund_plan **)
+
 
 cdef cnp.ndarray dense_matrix(cnp.ndarray array):
     if array.ndim != 2:
         raise ValueError(f"expected a matrix, got {array.ndim} axes")
-    return array if cnp.PyArray_IS_C_CONTIGUOUS(array) else copy(array, False)
+    return dense(array, False)
 
 
 cdef cnp.ndarray dense_tokens(tokens):
     return cnp.PyArray_FROM_OTF(tokens, cnp.NPY_INTP, cnp.NPY_ARRAY_IN_ARRAY)
 
 
+cpdef Kernel plan_look_up(dtype, ptrdiff_t rows, ptrdiff_t columns, ptrdiff_t count, int threads=0):
+    """Plan to look `count` tokens up. Arrays: table, tokens (intp), y."""
+    cdef cfund_look_up_spec spec = [to_dtype(dtype), rows, columns, count]
+    cdef cfund_plan *plan
+    check(cfund_plan_look_up(context_for(threads), &spec, &plan))
+    cdef Kernel made = own(plan, needs_c_order=True)
+    made.outputs = (((count, columns), dtype, False),)
+    return made
+
+
 def look_up(cnp.ndarray table not None, cnp.ndarray tokens not None):
     """Return the table's row for each token, as a matrix."""
     table, tokens = dense_matrix(table), dense_tokens(tokens)
-    cdef cfund_dtype dtype = dtype_of(table)
-    cdef cnp.npy_intp count = cnp.PyArray_SIZE(tokens), rows = table.shape[0], size = table.shape[1]
-    y = new_array(2, [count, size], cnp.PyArray_TYPE(table), False)
-    cdef const void *source = cnp.PyArray_DATA(table)
-    cdef const ptrdiff_t *token = <ptrdiff_t *>cnp.PyArray_DATA(tokens)
-    cdef void *out = cnp.PyArray_DATA(y)
-    with nogil:
-        status = cfund_look_up(context(), dtype, rows, size, source, count, token, out)
-    check(status)
-    return y
+    kernel = plan_look_up(table.descr, table.shape[0], table.shape[1], cnp.PyArray_SIZE(tokens))
+    return kernel.call((table, tokens))
 
 
 cdef void add_row(cython.floating *total, const cython.floating *row, ptrdiff_t size) noexcept:

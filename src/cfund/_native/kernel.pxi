@@ -12,6 +12,8 @@ cdef int elements_type(cfund_elements elements) noexcept:
         return cnp.NPY_FLOAT32
     if elements == CFUND_DOUBLES:
         return cnp.NPY_FLOAT64
+    if elements == CFUND_KEYS:
+        return cnp.NPY_UINT64
     return cnp.NPY_INTP if elements == CFUND_INTEGERS else cnp.NPY_UINT8
 
 
@@ -25,7 +27,7 @@ cdef void *checked_data(given, const cfund_array_info *wanted) except? NULL:
         and cnp.PyArray_ISBEHAVED_RO(given)
         and (
             cnp.PyArray_TYPE(given) == typenum
-            or (typenum == cnp.NPY_INTP and given.dtype == np.intp)
+            or cnp.PyArray_ISINTEGER(given) and given.dtype == cnp.PyArray_DescrFromType(typenum)
         )
     ):
         raise TypeError(
@@ -64,7 +66,7 @@ cdef class Kernel:
 
     cdef cfund_plan *plan
     cdef const cfund_plan_info *info
-    cdef bint is_watched
+    cdef bint is_watched, needs_c_order
     cdef readonly tuple outputs
 
     def __dealloc__(self):
@@ -130,13 +132,21 @@ cdef class Kernel:
 
     def __call__(self, *inputs):
         """Run with new arrays for the `outputs`, and return that one, or a tuple of several."""
+        return self.call(inputs)
+
+    cdef call(self, tuple inputs):
         self.described()
-        made = tuple([empty(shape, dtype, last) for shape, dtype, last in self.outputs])
-        self.run_on(inputs + made)
-        return made[0] if len(made) == 1 else made
+        if len(self.outputs) == 1:
+            shape, dtype, last = <tuple>self.outputs[0]
+            made = empty(shape, dtype, last)
+            self.run_on(inputs + (made,))
+        else:
+            made = tuple([empty(shape, dtype, last) for shape, dtype, last in self.outputs])
+            self.run_on(inputs + made)
+        return made
 
     cdef int run_on(self, tuple arrays) except -1:
-        cdef int i, count = self.described().array_count
+        cdef int count = self.described().array_count
         if len(arrays) != count:
             raise TypeError(f"{self.name} takes {count} arrays, got {len(arrays)}")
         cdef void *few[FEW_ARRAYS]
@@ -146,12 +156,21 @@ cdef class Kernel:
             if data == NULL:
                 raise MemoryError
         try:
-            for i in range(count):
-                data[i] = checked_data(arrays[i], &self.info.arrays[i])
+            self.take(data, 0, arrays)
             return self.launch(data)
         finally:
             if data != few:
                 PyMem_Free(data)
+
+    cdef int take(self, void **data, int first, tuple arrays) except -1:
+        """Check the arrays from number `first` on, and put their addresses in `data`."""
+        cdef int i = first
+        for array in arrays:
+            data[i] = checked_data(array, &self.info.arrays[i])
+            if self.needs_c_order and array is not None and not has_no_gaps(array, False):
+                raise ValueError(f"{self.info.arrays[i].name.decode()} must be in C order")
+            i += 1
+        return 0
 
     cdef int launch(self, void **data) except -1:
         """Run on memory that is known to suit the plan."""
@@ -174,9 +193,10 @@ cdef class Kernel:
         return check(status)
 
 
-cdef Kernel own(cfund_plan *plan):
+cdef Kernel own(cfund_plan *plan, bint needs_c_order=False):
     """Return a kernel that owns `plan`."""
     cdef Kernel kernel = Kernel.__new__(Kernel)
     kernel.plan, kernel.info, kernel.outputs = plan, cfund_plan_describe(plan), ()
+    kernel.needs_c_order = needs_c_order
     kernel.is_watched = kernel.info.flops >= WATCHED_FLOPS
     return kernel

@@ -56,9 +56,6 @@ cdef extern from "cfund.h" nogil:
     void cfund_watch_begin(
         cfund_watch *watch, int (*should_stop)(void *) noexcept nogil, void *argument)
     cfund_status cfund_watch_end(cfund_watch *watch)
-    cfund_status cfund_copy(
-        const cfund_context *context, cfund_dtype dtype, const cfund_tensor *source,
-        const cfund_tensor *target)
 
     ctypedef struct cfund_plan:
         pass
@@ -67,6 +64,7 @@ cdef extern from "cfund.h" nogil:
         CFUND_FLOATS
         CFUND_DOUBLES
         CFUND_INTEGERS
+        CFUND_KEYS
         CFUND_BYTES
 
     ctypedef struct cfund_array_info:
@@ -88,82 +86,9 @@ cdef extern from "cfund.h" nogil:
     cfund_status cfund_plan_packing(const cfund_plan *reader, cfund_plan **plan)
     void cfund_plan_destroy(cfund_plan *plan)
 
-    cfund_status cfund_look_up(
-        const cfund_context *, cfund_dtype, ptrdiff_t rows, ptrdiff_t columns, const void *table,
-        ptrdiff_t count, const ptrdiff_t *tokens, void *y)
-
     ctypedef struct cfund_layout:
         ptrdiff_t samples, channels, positions
         int channels_last
-
-    ctypedef enum cfund_windows:
-        pass
-
-    ctypedef struct cfund_resampling:
-        ptrdiff_t samples, channels
-        ptrdiff_t input[3]
-        ptrdiff_t output[3]
-        int channels_last
-        cfund_windows windows
-        ptrdiff_t kernel[3]
-        ptrdiff_t stride[3]
-        ptrdiff_t padding[3]
-        ptrdiff_t dilation[3]
-        double scale[3]
-        int maximum, relu, count_padding
-        double divisor
-
-    ctypedef struct cfund_batch_norm:
-        cfund_layout layout
-        const ptrdiff_t *lengths
-        const void *weight
-        const void *bias
-        double *mean
-        double *variance
-        double eps
-        int measure, relu
-
-    ctypedef struct cfund_layer_norm:
-        ptrdiff_t rows, columns
-        const void *weight
-        const void *bias
-        double eps
-
-    cfund_status cfund_activate(
-        const cfund_context *, cfund_dtype, ptrdiff_t count, cfund_activation, const void *x,
-        const void *addend, void *y)
-    cfund_status cfund_activate_backward(
-        const cfund_context *, cfund_dtype, ptrdiff_t count, cfund_activation, const void *dy,
-        const void *saved, void *dx)
-    cfund_status cfund_dropout(
-        const cfund_context *, cfund_dtype, cfund_layout, double rate, uint64_t key, const void *x,
-        void *y)
-    cfund_status cfund_softmax(
-        const cfund_context *, cfund_dtype, cfund_layout, int logarithm, const void *x, void *y)
-    cfund_status cfund_softmax_backward(
-        const cfund_context *, cfund_dtype, cfund_layout, int logarithm, const void *dy,
-        const void *y, void *dx)
-    cfund_status cfund_resample_workspace(
-        const cfund_context *, cfund_dtype, const cfund_resampling *, int backward, ptrdiff_t *)
-    cfund_status cfund_resample(
-        const cfund_context *, cfund_dtype, const cfund_resampling *, const void *x, void *y,
-        void *winners, void *workspace, ptrdiff_t size)
-    cfund_status cfund_resample_backward(
-        const cfund_context *, cfund_dtype, const cfund_resampling *, const void *dy,
-        const void *winners, void *dx, void *workspace, ptrdiff_t size)
-    cfund_status cfund_batch_norm_workspace(cfund_dtype, cfund_layout, ptrdiff_t *)
-    cfund_status cfund_batch_norm_forward(
-        const cfund_context *, cfund_dtype, const cfund_batch_norm *, const void *x, void *y,
-        void *workspace, ptrdiff_t size)
-    cfund_status cfund_batch_norm_backward(
-        const cfund_context *, cfund_dtype, const cfund_batch_norm *, const void *dy, const void *x,
-        void *dx, void *dweight, void *dbias, void *workspace, ptrdiff_t size)
-    cfund_status cfund_layer_norm_workspace(const cfund_layer_norm *, ptrdiff_t *)
-    cfund_status cfund_layer_norm_forward(
-        const cfund_context *, cfund_dtype, const cfund_layer_norm *, const void *x, void *y)
-    cfund_status cfund_layer_norm_backward(
-        const cfund_context *, cfund_dtype, const cfund_layer_norm *, const void *dy, const void *x,
-        void *dx, void *dweight, void *dbias, void *workspace, ptrdiff_t size)
 
     ctypedef enum cfund_cell:
         CFUND_LSTM
@@ -267,60 +192,4 @@ cdef extern from "cfund.h" nogil:
     cfund_status cfund_filter_tasks(
         const cfund_context *context, int workers, ptrdiff_t count,
         void (*run)(void *, ptrdiff_t, int) noexcept nogil, void *job,
-    )
-
-    ctypedef struct cfund_update:
-        ptrdiff_t count
-        const void *weights
-        const void *gradient
-        void *updated
-        int overflowed
-
-    ctypedef struct cfund_sgd:
-        double lr, weight_decay, momentum, dampening
-        int nesterov
-
-    ctypedef struct cfund_adam:
-        double lr, weight_decay, decoupled_decay, beta1, beta2, eps
-        ptrdiff_t step
-
-    ctypedef struct cfund_labelled_logits:
-        ptrdiff_t rows, classes
-        const void *logits
-        const ptrdiff_t *labels
-        const void *weights
-        double scale
-        void *losses
-        void *gradient
-
-    ctypedef enum cfund_pairwise_kind:
-        CFUND_SQUARED_ERROR
-        CFUND_LOGISTIC
-
-    ctypedef struct cfund_pairs:
-        cfund_pairwise_kind kind
-        ptrdiff_t count
-        const void *outputs
-        const void *targets
-        const void *weights
-        const void *positive_weights
-        double scale
-        void *losses
-        void *gradient
-
-    cfund_status cfund_pairwise_loss(
-        const cfund_context *, cfund_dtype, const cfund_pairs *, double *sum
-    )
-    cfund_status cfund_sgd_step(
-        const cfund_context *, cfund_dtype, const cfund_sgd *, cfund_update *, void *b
-    )
-    cfund_status cfund_adam_step(
-        const cfund_context *, cfund_dtype, const cfund_adam *, cfund_update *, void *m, void *v,
-        void *largest_v,
-    )
-    cfund_status cfund_sum_of_squares(
-        const cfund_context *, cfund_dtype, ptrdiff_t count, const void *x, double *sum
-    )
-    cfund_status cfund_cross_entropy(
-        const cfund_context *, cfund_dtype, const cfund_labelled_logits *
     )

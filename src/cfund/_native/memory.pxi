@@ -250,37 +250,21 @@ def empty_like(cnp.ndarray array not None):
     return new_array(array.ndim, array.shape, number_type(array.descr), is_channels_last(array))
 
 
-cpdef cnp.ndarray copy(cnp.ndarray array, bint channels_last):
-    """Return an aligned copy, in C order or channels-last. Floats are copied by all threads."""
-    if array is None:
-        raise TypeError("expected an array, got None")
-    cdef int typenum = number_type(array.descr)
-    result = new_array(array.ndim, array.shape, typenum, channels_last)
-    copy_into(result, array)
-    return result
+cdef bint has_no_gaps(cnp.ndarray array, bint channels_last) except -1:
+    """Tell whether the array lies in memory as `new_array` would lay it out."""
+    if not channels_last or array.ndim < 3:
+        return cnp.PyArray_IS_C_CONTIGUOUS(array)
+    cdef cnp.npy_intp strides[cnp.NPY_MAXDIMS]
+    cdef int axis
+    lay_out(strides, array.ndim, array.shape, cnp.PyArray_ITEMSIZE(array), True)
+    for axis in range(array.ndim):
+        if array.shape[axis] > 1 and array.strides[axis] != strides[axis]:
+            return False
+    return True
 
 
-cpdef copy_into(cnp.ndarray place, cnp.ndarray array):
-    """Do ``place[...] = array`` for arrays that do not overlap, as `copy` does."""
-    if place is None or array is None:
-        raise TypeError("expected two arrays, got None")
-    if not (
-        cnp.PyArray_TYPE(array) in (cnp.NPY_FLOAT32, cnp.NPY_FLOAT64)
-        and cnp.PyArray_TYPE(place) == cnp.PyArray_TYPE(array)
-        and cnp.PyArray_ISBEHAVED_RO(array)
-        and cnp.PyArray_ISBEHAVED(place)
-        and cnp.PyArray_SAMESHAPE(place, array)
-        and 2 <= array.ndim <= 5
-    ):
-        cnp.PyArray_CopyInto(place, array)
-        return
-    cdef cfund_dtype dtype = dtype_of(array)
-    cdef cfund_tensor source, target
-    to_tensor(array, dtype, &source)
-    to_tensor(place, dtype, &target)
-    with nogil:
-        status = cfund_copy(the_context, dtype, &source, &target)
-    check(status)
+cdef cnp.ndarray new_like(cnp.ndarray array, bint channels_last):
+    return new_array(array.ndim, array.shape, cnp.PyArray_TYPE(array), channels_last)
 
 
 cdef Block block_under(cnp.ndarray array):
@@ -325,6 +309,10 @@ cdef cfund_dtype dtype_of(cnp.ndarray array) except *:
         if cnp.PyArray_TYPE(array) == cnp.NPY_FLOAT64:
             return CFUND_FLOAT64
     raise TypeError("expected an aligned float32 or float64 array in native byte order")
+
+
+cdef inline void *data_of(array) noexcept:
+    return NULL if array is None else cnp.PyArray_DATA(<cnp.ndarray>array)
 
 
 cdef int to_tensor(cnp.ndarray array, cfund_dtype dtype, cfund_tensor *tensor) except -1:
@@ -382,8 +370,8 @@ cdef int to_three_axes(ptrdiff_t *axes, tuple values, ptrdiff_t missing) except 
 cdef int to_strides(ptrdiff_t *strides, tuple shape, layout, cfund_dtype dtype) except -1:
     """Find a tensor's strides. A layout is NumPy's strides, or whether channels are last."""
     cdef int axis, ndim = len(shape), shift = 2 if dtype == CFUND_FLOAT32 else 3
-    if not 2 <= ndim <= 5:
-        raise ValueError(f"expected 2 to 5 axes, got {ndim}")
+    if ndim > 5:
+        raise ValueError(f"expected at most 5 axes, got {ndim}")
     if not isinstance(layout, tuple):
         layout = dense_strides(shape, 1 << shift, layout)
     if len(layout) != ndim:

@@ -81,9 +81,13 @@ static ptrdiff_t cells_from(const ptrdiff_t *shape, int axis) {
     return axis == 3 ? 1 : capped_product(shape[axis], cells_from(shape, axis + 1));
 }
 
-static cfund_status check_layer(const cfund_context *context, cfund_dtype dtype,
-                                const cfund_resampling *layer) {
-    if (!context || !layer || (unsigned)layer->windows > CFUND_NEAREST_EXACT)
+static int is_nearest(cfund_windows windows) {
+    return windows == CFUND_NEAREST || windows == CFUND_NEAREST_EXACT;
+}
+
+static cfund_status check_layer(cfund_dtype dtype, const cfund_resampling *layer) {
+    if (layer->windows != CFUND_SLIDING && layer->windows != CFUND_ADAPTIVE &&
+        !is_nearest(layer->windows))
         return CFUND_BAD_ARGUMENT;
     for (int axis = 0; axis < 3; axis++) {
         if (!in_range(layer->input[axis], 1) || !in_range(layer->output[axis], 1))
@@ -122,7 +126,7 @@ static int suits_rows(const cfund_resampling *layer, int lanes) {
  * Returns that pooling if there is one, and otherwise the layer. */
 static cfund_resampling pooling_behind(const cfund_resampling *layer) {
     cfund_resampling sum = *layer;
-    if (layer->windows < CFUND_NEAREST || layer->maximum || layer->divisor != 0) return *layer;
+    if (!is_nearest(layer->windows) || layer->maximum || layer->divisor != 0) return *layer;
     sum.windows = CFUND_SLIDING;
     sum.divisor = 1;
     for (int axis = 0; axis < 3; axis++) {
@@ -140,10 +144,12 @@ static cfund_resampling pooling_behind(const cfund_resampling *layer) {
 }
 
 typedef struct {
+    cfund_plan header;
+    cfund_dtype dtype;
     gather_job job;
     cfund_resampling layer; /* and the pass of it that gives the result */
     int backward;
-    int workers, whole_planes, by_rows;
+    int whole_planes, by_rows;
     ptrdiff_t spans[3], values[3], stages; /* offsets in the workspace */
 } resample_plan;
 
@@ -163,40 +169,41 @@ static void plan_rows(resample_plan *plan) {
 }
 
 /* Fills all of the job but its pointers and mode. */
-static resample_plan make_plan(const cfund_context *context, cfund_dtype dtype,
-                               const cfund_resampling *layer, int backward) {
-    const ptrdiff_t item = dtype_bytes(dtype);
-    resample_plan plan = {.job = {.relu = layer->relu, .planes = layer->samples * layer->channels}};
-    gather_job *job = &plan.job;
+static void plan_gather(resample_plan *plan, const cfund_resampling *layer, int backward) {
+    const ptrdiff_t item = dtype_bytes(plan->dtype);
+    const int lanes = plan->header.context.kernels[plan->dtype]->lanes;
+    gather_job *job = &plan->job;
+    job->relu = layer->relu;
+    job->planes = layer->samples * layer->channels;
     const cfund_resampling pooling = pooling_behind(layer);
-    plan.by_rows = suits_rows(&pooling, context->kernels[dtype]->lanes);
-    plan.layer = plan.by_rows ? pooling : *layer;
-    if (plan.layer.windows != layer->windows) backward = !backward;
-    plan.backward = backward;
-    layer = &plan.layer;
+    plan->by_rows = suits_rows(&pooling, lanes);
+    plan->layer = plan->by_rows ? pooling : *layer;
+    if (plan->layer.windows != layer->windows) backward = !backward;
+    plan->backward = backward;
+    layer = &plan->layer;
     for (int axis = 0; axis < 3; axis++) {
         job->from[axis] = backward ? layer->output[axis] : layer->input[axis];
         job->to[axis] = backward ? layer->input[axis] : layer->output[axis];
         job->step[axis] = backward ? 1 : step_of(layer, axis);
-        if (plan.by_rows && axis == 2) break;
-        plan.spans[axis] = reserve(&plan.stages, job->to[axis], sizeof(cell_span));
-        plan.values[axis] = reserve(&plan.stages, most(job->from[axis], job->to[axis]) + 1, item);
+        if (plan->by_rows && axis == 2) break;
+        plan->spans[axis] = reserve(&plan->stages, job->to[axis], sizeof(cell_span));
+        plan->values[axis] = reserve(&plan->stages, most(job->from[axis], job->to[axis]) + 1, item);
     }
     const ptrdiff_t sources = cells_from(job->from, 0), targets = cells_from(job->to, 0);
-    plan.workers = workers_for(context, (layer->channels_last ? 1 : 2) * STREAM_CYCLES *
-                                            (double)job->planes * (double)(sources + targets));
-    if (plan.by_rows) {
-        plan_rows(&plan);
-        return plan;
+    choose_workers(&plan->header, (layer->channels_last ? 1 : 2) * STREAM_CYCLES *
+                                      (double)job->planes * (double)(sources + targets));
+    if (plan->by_rows) {
+        plan_rows(plan);
+        return;
     }
-    plan.whole_planes = !layer->channels_last && !layer->maximum && layer->divisor == 0 &&
-                        layer->windows == CFUND_ADAPTIVE && cells_from(layer->output, 0) == 1;
-    const int staged = !layer->channels_last && !plan.whole_planes && job->planes > 1;
+    plan->whole_planes = !layer->channels_last && !layer->maximum && layer->divisor == 0 &&
+                         layer->windows == CFUND_ADAPTIVE && cells_from(layer->output, 0) == 1;
+    const int staged = !layer->channels_last && !plan->whole_planes && job->planes > 1;
 
     job->is_slow = layer->windows == CFUND_SLIDING && cells_from(layer->kernel, 0) > LAYER_CHUNK;
     while (job->axis < 2 && job->from[job->axis] == 1 && job->to[job->axis] == 1) job->axis++;
     const ptrdiff_t length = job->to[job->axis];
-    job->width = staged ? least(job->planes, 2 * context->kernels[dtype]->lanes) : layer->channels;
+    job->width = staged ? least(job->planes, 2 * lanes) : layer->channels;
     const ptrdiff_t slab = most(job->width, 1) * ceil_div(most(sources, targets), length);
     job->band = least(ceil_div((staged ? 8 : 2) * LAYER_CHUNK, slab), length);
     if (staged) {
@@ -211,82 +218,81 @@ static resample_plan make_plan(const cfund_context *context, cfund_dtype dtype,
         reserve(&job->stage_bytes, least(job->stage_bytes, STAGE_GAP), 1);
     }
     job->bands = ceil_div(length, job->band);
-    return plan;
 }
 
-cfund_status cfund_resample_workspace(const cfund_context *context, cfund_dtype dtype,
-                                      const cfund_resampling *layer, int backward,
-                                      ptrdiff_t *bytes) {
-    const cfund_status status = bytes ? check_layer(context, dtype, layer) : CFUND_BAD_ARGUMENT;
-    if (status != CFUND_OK) return status;
-    const resample_plan plan = make_plan(context, dtype, layer, backward);
-    *bytes = plan.stages;
-    reserve(bytes, plan.workers, plan.job.stage_bytes);
-    return *bytes < CFUND_SIZE_LIMIT ? CFUND_OK : CFUND_TOO_LARGE;
-}
-
-static cfund_status gather(const cfund_context *context, cfund_dtype dtype,
-                           const cfund_resampling *layer, int backward, const void *source,
-                           void *target, void *winners, char *workspace, ptrdiff_t bytes) {
-    const cfund_status status = check_layer(context, dtype, layer);
-    if (status != CFUND_OK || layer->samples == 0 || layer->channels == 0) return status;
-    if (!source || !target || (backward && layer->maximum && !winners)) return CFUND_BAD_ARGUMENT;
-    if (layer->maximum && winners && dtype == CFUND_FLOAT32 &&
+static cfund_status run_gather(const cfund_plan *header, void *const *arrays, char *workspace,
+                               ptrdiff_t bytes) {
+    const resample_plan *plan = (const resample_plan *)header;
+    const cfund_resampling *layer = &plan->layer;
+    const cfund_dtype dtype = plan->dtype;
+    gather_job job = plan->job;
+    (void)bytes;
+    job.layer = layer;
+    job.source = arrays[0];
+    job.winners = arrays[1];
+    job.target = arrays[2];
+    if (job.planes == 0) return CFUND_OK;
+    if (layer->maximum && job.winners && dtype == CFUND_FLOAT32 &&
         mark_period(layer, 0) * mark_period(layer, 1) * mark_period(layer, 2) > 1 << 24)
         return CFUND_BAD_SHAPE;
-
-    resample_plan plan = make_plan(context, dtype, layer, backward);
-    gather_job *job = &plan.job;
-    if (!workspace || !is_aligned(workspace) || bytes < plan.stages + job->stage_bytes)
-        return CFUND_SMALL_WORKSPACE;
-    job->layer = layer = &plan.layer;
-    backward = plan.backward;
-    job->source = source;
-    job->target = target;
-    job->winners = winners;
     if (layer->maximum)
-        job->mode = backward ? GATHER_ROUTE : winners ? GATHER_WINNER : GATHER_MAX;
+        job.mode = plan->backward ? GATHER_ROUTE : job.winners ? GATHER_WINNER : GATHER_MAX;
     else
-        job->mode = backward ? GATHER_SHARE : GATHER_MEAN;
+        job.mode = plan->backward ? GATHER_SHARE : GATHER_MEAN;
 
-    const struct layer_kernels *kernels = layer_kernels(context, dtype);
-    if (plan.whole_planes) {
-        job->band = ceil_div(LAYER_CHUNK, cells_from(layer->input, 0));
-        return run_layer(context, dtype, plan.workers, ceil_div(job->planes, job->band),
-                         kernels->plane_mean, job);
+    const struct layer_kernels *kernels = layer_kernels(&header->context, dtype);
+    if (plan->whole_planes) {
+        job.band = ceil_div(LAYER_CHUNK, cells_from(layer->input, 0));
+        run_on_workers(header, ceil_div(job.planes, job.band), kernels->plane_mean, &job);
+        return CFUND_OK;
     }
-    for (int axis = 0; axis < 3 - plan.by_rows; axis++) {
-        cell_span *spans = (cell_span *)(workspace + plan.spans[axis]);
-        trace_axis(layer, axis, backward, spans);
+    for (int axis = 0; axis < 3 - plan->by_rows; axis++) {
+        cell_span *spans = (cell_span *)(workspace + plan->spans[axis]);
+        trace_axis(layer, axis, plan->backward, spans);
         if (!layer->maximum)
-            fill_weights(dtype, layer, axis, workspace + plan.values[axis]);
-        else if (winners)
-            fill_marks(dtype, layer, axis, workspace + plan.values[axis]);
-        job->spans[axis] = spans;
-        job->values[axis] = workspace + plan.values[axis];
+            fill_weights(dtype, layer, axis, workspace + plan->values[axis]);
+        else if (job.winners)
+            fill_marks(dtype, layer, axis, workspace + plan->values[axis]);
+        job.spans[axis] = spans;
+        job.values[axis] = workspace + plan->values[axis];
     }
-    if (plan.by_rows) {
-        const ptrdiff_t groups = ceil_div(job->planes * job->to[0] * job->to[1], job->width);
-        return run_layer(context, dtype, plan.workers, groups * job->bands, kernels->pool_rows,
-                         job);
-    }
-    if (job->stage_bytes) {
-        job->stages = workspace + plan.stages;
-        plan.workers = (int)least(plan.workers, (bytes - plan.stages) / job->stage_bytes);
-    }
-    return run_layer(context, dtype, plan.workers, ceil_div(job->planes, job->width) * job->bands,
-                     kernels->gather, job);
+    if (job.stage_bytes) job.stages = workspace + plan->stages;
+    const ptrdiff_t lines = job.planes * (plan->by_rows ? job.to[0] * job.to[1] : 1);
+    run_on_workers(header, ceil_div(lines, job.width) * job.bands,
+                   plan->by_rows ? kernels->pool_rows : kernels->gather, &job);
+    return CFUND_OK;
 }
 
-cfund_status cfund_resample(const cfund_context *context, cfund_dtype dtype,
-                            const cfund_resampling *layer, const void *x, void *y, void *winners,
-                            void *workspace, ptrdiff_t bytes) {
-    return gather(context, dtype, layer, 0, x, y, winners, workspace, bytes);
-}
+cfund_status cfund_plan_resample(const cfund_context *context, const cfund_resample_spec *spec,
+                                 cfund_plan **plan) {
+    if (!can_plan(context, spec, plan)) return CFUND_BAD_ARGUMENT;
+    const cfund_resampling *layer = &spec->layer;
+    const cfund_status status = check_layer(spec->dtype, layer);
+    if (status != CFUND_OK) return status;
+    resample_plan *made = cfund_plan_begin(
+        context, sizeof *made, 3, spec->backward ? "resample backward" : "resample", run_gather);
+    if (!made) return CFUND_NO_MEMORY;
+    cfund_plan *header = &made->header;
+    made->dtype = spec->dtype;
+    plan_gather(made, layer, spec->backward);
+    header->info.algorithm = made->by_rows ? "rows" : made->whole_planes ? "planes" : "gather";
+    header->info.workspace_bytes = made->stages;
+    reserve(&header->info.workspace_bytes, header->info.workers, made->job.stage_bytes);
 
-cfund_status cfund_resample_backward(const cfund_context *context, cfund_dtype dtype,
-                                     const cfund_resampling *layer, const void *dy,
-                                     const void *winners, void *dx, void *workspace,
-                                     ptrdiff_t bytes) {
-    return gather(context, dtype, layer, 1, dy, dx, (void *)winners, workspace, bytes);
+    const ptrdiff_t x = capped_product(made->job.planes, cells_from(layer->input, 0));
+    const ptrdiff_t y = capped_product(made->job.planes, cells_from(layer->output, 0));
+    const cfund_elements elements = reals(spec->dtype);
+    header->info.flops = layer->windows == CFUND_SLIDING
+                             ? (double)y * (double)cells_from(layer->kernel, 0)
+                             : (double)most(x, y);
+    if (spec->backward) {
+        add_array(header, "dy", elements, y, ARRAY_READ);
+        add_array(header, "winners", elements, y, layer->maximum ? ARRAY_READ : ARRAY_OPTIONAL);
+        add_array(header, "dx", elements, x, ARRAY_WRITTEN);
+    } else {
+        add_array(header, "x", elements, x, ARRAY_READ);
+        add_array(header, "winners", elements, y, ARRAY_WRITTEN | ARRAY_OPTIONAL);
+        add_array(header, "y", elements, y, ARRAY_WRITTEN);
+    }
+    return cfund_plan_finish(header, plan);
 }

@@ -171,9 +171,9 @@ CFUND_INLINE norm_moments measure_row(const real *x, ptrdiff_t count, double eps
 
 static void layer_norm_task(void *argument, ptrdiff_t task, int worker) {
     const layer_norm_job *job = argument;
-    const ptrdiff_t count = job->layer->columns;
-    const ptrdiff_t end = least((task + 1) * job->part, job->layer->rows);
-    const real *restrict weight = job->layer->weight, *restrict bias = job->layer->bias;
+    const ptrdiff_t count = job->columns;
+    const ptrdiff_t end = least((task + 1) * job->part, job->rows);
+    const real *restrict weight = job->weight, *restrict bias = job->bias;
     double *restrict totals = job->sums ? job->sums + task * 2 * count : NULL;
     (void)worker;
     if (totals) memset(totals, 0, (size_t)count * 2 * sizeof *totals);
@@ -181,8 +181,8 @@ static void layer_norm_task(void *argument, ptrdiff_t task, int worker) {
     for (ptrdiff_t i = task * job->part; i < end; i++) {
         const real *x = (const real *)job->x + i * count;
         real *out = (real *)job->out + i * count;
-        const norm_moments row = measure_row(x, count, job->layer->eps);
-        const double inverse = inverse_deviation(row, job->layer->eps);
+        const norm_moments row = measure_row(x, count, job->eps);
+        const double inverse = inverse_deviation(row, job->eps);
         const real unit = (real)row.unit, pivot = (real)row.pivot;
         const real scale = (real)inverse, shift = (real)(-row.rest * inverse);
         if (!job->dy) {

@@ -81,6 +81,7 @@ CFUND_INLINE void dropout_run(real *y, const real *x, ptrdiff_t count, uint32_t 
 /* Indices are those of C order, so in channels-last memory they jump along each row. */
 static void dropout_task(void *argument, ptrdiff_t task, int worker) {
     const pointwise_job job = *(const pointwise_job *)argument;
+    const uint64_t key = *(const uint64_t *)job.other;
     const ptrdiff_t channels = job.layout.channels, positions = job.layout.positions;
     const ptrdiff_t first = task * LAYER_CHUNK, end = chunk_end(&job, task);
     const real threshold = (real)ceil(job.rate * 0x1p24); /* Draws have 24 bits. */
@@ -88,13 +89,12 @@ static void dropout_task(void *argument, ptrdiff_t task, int worker) {
     real *y = job.out;
     (void)worker;
     if (!job.layout.channels_last) {
-        dropout_run(y + first, x + first, end - first, (uint32_t)first, 1, job.key, threshold,
-                    gain);
+        dropout_run(y + first, x + first, end - first, (uint32_t)first, 1, key, threshold, gain);
         return;
     }
     ptrdiff_t row = ceil_div(first, channels), position = row % positions;
     for (; row * channels < end; row++, position = position + 1 < positions ? position + 1 : 0)
         dropout_run(y + row * channels, x + row * channels, channels,
-                    (uint32_t)((row - position) * channels + position), (uint32_t)positions,
-                    job.key, threshold, gain);
+                    (uint32_t)((row - position) * channels + position), (uint32_t)positions, key,
+                    threshold, gain);
 }

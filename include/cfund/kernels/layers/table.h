@@ -13,7 +13,6 @@
 #include "cfund/kernels/layers/pool_rows.h"
 
 static const struct layer_kernels LAYER_KERNELS = {
-    .run = cfund_pool_run,
     .copy = copy_task,
     .look_up = look_up_task,
     .activate = activate_task,

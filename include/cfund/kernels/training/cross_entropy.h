@@ -2,14 +2,10 @@
 #ifndef CFUND_CROSS_ENTROPY_H
 #define CFUND_CROSS_ENTROPY_H
 
+#include "cfund/api/training.h"
 #include "cfund/kernels/copy.h"
 #include "cfund/kernels/exponential.h"
 #include "cfund/kernels/lanes.h"
-
-typedef struct {
-    const cfund_labelled_logits *batch;
-    ptrdiff_t task_rows;
-} cross_entropy_job;
 
 /* A NaN may be passed over here. It reaches the loss through the sum of exponentials. */
 static inline real cross_entropy_peak(const real *z, ptrdiff_t classes) {
@@ -49,13 +45,12 @@ CFUND_INLINE real cross_entropy_row(real *dz, const real *z, ptrdiff_t classes, 
 
 static void cross_entropy_task(void *argument, ptrdiff_t task, int worker) {
     (void)worker;
-    const cross_entropy_job *job = argument;
-    const cfund_labelled_logits batch = *job->batch;
+    const cross_entropy_job batch = *(const cross_entropy_job *)argument;
     const real *logits = batch.logits, *weights = batch.weights;
     real *losses = batch.losses, *gradient = batch.gradient;
     const ptrdiff_t classes = batch.classes;
-    const ptrdiff_t end = least((task + 1) * job->task_rows, batch.rows);
-    for (ptrdiff_t row = task * job->task_rows; row < end; row++) {
+    const ptrdiff_t end = least((task + 1) * batch.task_rows, batch.rows);
+    for (ptrdiff_t row = task * batch.task_rows; row < end; row++) {
         const ptrdiff_t label = batch.labels[row];
         real *dz = gradient + row * classes;
         if (label < 0 || label >= classes || (weights && weights[label] == 0)) {
@@ -67,15 +62,6 @@ static void cross_entropy_task(void *argument, ptrdiff_t task, int worker) {
                                                      (real)(weight * batch.scale));
         }
     }
-}
-
-static void cross_entropy_rows(const cfund_context *context, const cfund_labelled_logits *batch) {
-    const ptrdiff_t row_cycles = 60 + 12 * ceil_div(batch->classes, LANES), task_cycles = 4000;
-    cross_entropy_job job = {batch, ceil_div(task_cycles, row_cycles)};
-    const uint64_t control = cfund_flush_denormals();
-    cfund_pool_run(context->pool, workers_for(context, (double)batch->rows * (double)row_cycles),
-                   ceil_div(batch->rows, job.task_rows), cross_entropy_task, &job);
-    cfund_fp_set(control);
 }
 
 #endif

@@ -8,6 +8,6 @@ static const struct training_kernels training_entries = {
     .sgd = sgd_step,
     .adam = adam_step,
     .sum_of_squares = squares_total,
-    .cross_entropy = cross_entropy_rows,
+    .cross_entropy = cross_entropy_task,
     .pairwise_loss = pairwise_loss,
 };

@@ -1,5 +1,5 @@
 /* Optimizer steps, each in one pass over memory, and the sum of squares that vets their gradients.
- * cfund.h has the equations. */
+ * public/training.h has the equations. */
 #ifndef CFUND_OPTIMIZERS_H
 #define CFUND_OPTIMIZERS_H
 
@@ -49,35 +49,30 @@ static real update_block(const void *arrays, ptrdiff_t i, ptrdiff_t end) {
     return vsum(alarm);
 }
 
-static void update_run(const cfund_context *context, update_terms terms, cfund_update *update) {
-    terms.weights = update->weights;
-    terms.gradient = update->gradient;
-    terms.updated = update->updated;
-    const double cycles = terms.v ? 10 : 4;
-    update->overflowed = stream_sum(context, update->count, cycles, update_block, &terms) != 0;
+static int update_run(const cfund_plan *plan, update_terms terms, const update_arrays *arrays) {
+    terms.weights = arrays->weights, terms.gradient = arrays->gradient;
+    terms.updated = arrays->updated;
+    terms.m = arrays->m, terms.v = arrays->v, terms.largest_v = arrays->largest_v;
+    return stream_sum(plan, arrays->count, update_block, &terms) != 0;
 }
 
-static void sgd_step(const cfund_context *context, const cfund_sgd *options, cfund_update *update,
-                     void *b) {
+static int sgd_step(const cfund_plan *plan, const cfund_sgd_settings *options, int nesterov,
+                    const update_arrays *arrays) {
     const update_terms terms = {
-        .m = b,
         .weight_decay = (real)options->weight_decay,
         .m_keep = (real)options->momentum,
         .m_take = (real)(1 - options->dampening),
         .w_keep = 1,
         .rate = (real)options->lr,
-        .nesterov = options->nesterov,
+        .nesterov = nesterov,
     };
-    update_run(context, terms, update);
+    return update_run(plan, terms, arrays);
 }
 
-static void adam_step(const cfund_context *context, const cfund_adam *options, cfund_update *update,
-                      void *m, void *v, void *largest_v) {
-    const double step = (double)options->step;
+static int adam_step(const cfund_plan *plan, const cfund_adam_settings *options,
+                     const update_arrays *arrays) {
+    const double step = options->step;
     const update_terms terms = {
-        .m = m,
-        .v = v,
-        .largest_v = largest_v,
         .weight_decay = (real)options->weight_decay,
         .m_keep = (real)options->beta1,
         .m_take = (real)(1 - options->beta1),
@@ -88,7 +83,7 @@ static void adam_step(const cfund_context *context, const cfund_adam *options, c
         .root_scale = (real)(1 / sqrt(1 - pow(options->beta2, step))),
         .eps = options->eps > REAL_MIN ? (real)options->eps : REAL_MIN, /* never 0 / 0 */
     };
-    update_run(context, terms, update);
+    return update_run(plan, terms, arrays);
 }
 
 static real squares_block(const void *array, ptrdiff_t i, ptrdiff_t end) {
@@ -106,8 +101,8 @@ static real squares_block(const void *array, ptrdiff_t i, ptrdiff_t end) {
     return vsum(vadd(even, odd));
 }
 
-static double squares_total(const cfund_context *context, ptrdiff_t count, const void *x) {
-    return stream_sum(context, count, 2, squares_block, x);
+static double squares_total(const cfund_plan *plan, ptrdiff_t count, const void *x) {
+    return stream_sum(plan, count, squares_block, x);
 }
 
 #endif

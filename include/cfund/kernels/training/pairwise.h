@@ -1,4 +1,4 @@
-/* Losses that compare each output with its own target. cfund.h has the equations. */
+/* Losses that compare each output with its own target. public/training.h has the equations. */
 #ifndef CFUND_PAIRWISE_H
 #define CFUND_PAIRWISE_H
 
@@ -11,7 +11,7 @@ CFUND_INLINE vec weighted(vec weight, vec term) {
 }
 
 /* Writes the gradient of n elements from i on, and returns their losses. */
-CFUND_INLINE vec pairwise_vector(const cfund_pairs *pairs, ptrdiff_t i, ptrdiff_t n) {
+CFUND_INLINE vec pairwise_vector(const pairwise_job *pairs, ptrdiff_t i, ptrdiff_t n) {
     const real *weights = pairs->weights, *positive_weights = pairs->positive_weights;
     const vec z = load_lanes((const real *)pairs->outputs + i, n), zero = vset(0), one = vset(1);
     const vec y = load_lanes((const real *)pairs->targets + i, n);
@@ -41,16 +41,15 @@ CFUND_INLINE vec pairwise_vector(const cfund_pairs *pairs, ptrdiff_t i, ptrdiff_
 }
 
 static real pairwise_block(const void *arrays, ptrdiff_t i, ptrdiff_t end) {
-    const cfund_pairs pairs = *(const cfund_pairs *)arrays; /* A copy, which no store aliases. */
+    const pairwise_job pairs = *(const pairwise_job *)arrays; /* A copy, which no store aliases. */
     vec sum = vset(0);
     for (; i + LANES <= end; i += LANES) sum = vadd(sum, pairwise_vector(&pairs, i, LANES));
     if (i < end) sum = vadd(sum, keep_lanes(pairwise_vector(&pairs, i, end - i), end - i, 0));
     return vsum(sum);
 }
 
-static double pairwise_loss(const cfund_context *context, const cfund_pairs *pairs) {
-    const double cycles = pairs->kind == CFUND_SQUARED_ERROR ? 4 : 24;
-    return stream_sum(context, pairs->count, cycles, pairwise_block, pairs);
+static double pairwise_loss(const cfund_plan *plan, const pairwise_job *job) {
+    return stream_sum(plan, job->count, pairwise_block, job);
 }
 
 #endif

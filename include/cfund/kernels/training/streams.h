@@ -2,6 +2,7 @@
 #ifndef CFUND_STREAMS_H
 #define CFUND_STREAMS_H
 
+#include "cfund/api/training.h"
 #include "cfund/kernels/lanes.h"
 
 #define STREAM_TASK_SIZE 4096
@@ -28,15 +29,12 @@ static void stream_task(void *argument, ptrdiff_t task, int worker) {
 }
 
 /* Runs block_sum over `count` elements, and adds its results in an order set by `count` alone. */
-static double stream_sum(const cfund_context *context, ptrdiff_t count, double cycles_a_vector,
-                         stream_block_sum *block_sum, const void *arrays) {
+static double stream_sum(const cfund_plan *plan, ptrdiff_t count, stream_block_sum *block_sum,
+                         const void *arrays) {
     stream_job job = {.block_sum = block_sum, .arrays = arrays, .count = count};
     job.task_size = round_up(count / STREAM_MAX_SUMS + 1, STREAM_TASK_SIZE);
     const ptrdiff_t tasks = ceil_div(count, job.task_size);
-    const uint64_t control = cfund_flush_denormals();
-    cfund_pool_run(context->pool, workers_for(context, cycles_a_vector * (double)count / LANES),
-                   tasks, stream_task, &job);
-    cfund_fp_set(control);
+    run_on_workers(plan, tasks, stream_task, &job);
     double sum = 0;
     for (ptrdiff_t task = 0; task < tasks; task++) sum += job.sums[task];
     return sum;
