@@ -142,17 +142,11 @@ static cfund_status size_once(cfund_status planned, cfund_plan **plan, ptrdiff_t
 /* For the sizes that no context affects. */
 static const cfund_context ANY_CONTEXT = {.threads = 1};
 
-/* The thread count may have risen since the caller asked for the workspace. */
-static cfund_context within_workspace(const cfund_context *context, const cfund_resample_spec *spec,
-                                      ptrdiff_t bytes) {
-    cfund_context fewer = *context;
-    cfund_plan *plan;
-    ptrdiff_t needed;
-    while (fewer.threads > 1 &&
-           size_once(cfund_plan_resample(&fewer, spec, &plan), &plan, &needed) == CFUND_OK &&
-           needed > bytes)
-        fewer.threads = fewer.threads / 2;
-    return fewer;
+/* For when the thread count has risen since the caller asked for the workspace. */
+static cfund_context with_one_thread(const cfund_context *context) {
+    cfund_context alone = *context;
+    alone.threads = 1;
+    return alone;
 }
 
 cfund_status cfund_copy(const cfund_context *context, cfund_dtype dtype, const cfund_tensor *from,
@@ -220,7 +214,10 @@ static cfund_status resample(const cfund_context *given, cfund_dtype dtype,
                              const void *winners, void *target, void *workspace, ptrdiff_t bytes) {
     if (!given || !layer) return CFUND_BAD_ARGUMENT;
     const cfund_resample_spec spec = {dtype, *layer, backward};
-    const cfund_context fewer = within_workspace(given, &spec, bytes), *context = &fewer;
+    const cfund_context alone = with_one_thread(given);
+    ptrdiff_t needed = 0;
+    cfund_resample_workspace(given, dtype, layer, backward, &needed);
+    const cfund_context *context = needed > bytes ? &alone : given;
     RUN_ONCE(resample, workspace, bytes, source, winners, target);
 }
 
@@ -340,4 +337,47 @@ cfund_status cfund_pairwise_loss(const cfund_context *context, cfund_dtype dtype
     const cfund_pairwise_loss_spec spec = {dtype, p->kind, p->count};
     RUN_ONCE(pairwise_loss, NULL, 0, &p->scale, p->outputs, p->targets, p->weights,
              p->positive_weights, p->losses, p->gradient, sum);
+}
+
+/* ---- Signal filtering ---- */
+
+cfund_status cfund_filter_needs(const cfund_context *context, const cfund_filter *filter,
+                                ptrdiff_t *workspace_bytes, double *cycles) {
+    if (!cycles) return CFUND_BAD_ARGUMENT;
+    cfund_plan *plan;
+    const cfund_status status = cfund_plan_filter(context, filter, &plan);
+    if (plan) *cycles = plan->info.cycles;
+    return size_once(status, &plan, workspace_bytes);
+}
+
+cfund_status cfund_filter_apply(const cfund_context *context, const cfund_filter *filter,
+                                const void *x, const void *kernel, void *y, void *workspace,
+                                ptrdiff_t bytes) {
+    void *const arrays[] = {(void *)x, (void *)kernel, y};
+    cfund_plan *plan;
+    const cfund_status status =
+        run_once(cfund_plan_filter(context, filter, &plan), &plan, arrays, workspace, bytes);
+    if (status != CFUND_SMALL_WORKSPACE) return status;
+    const cfund_context alone = with_one_thread(context);
+    return run_once(cfund_plan_filter(&alone, filter, &plan), &plan, arrays, workspace, bytes);
+}
+
+cfund_status cfund_filter_spectra(const cfund_context *context, const cfund_spectra *spectra,
+                                  void *x, const void *kernel) {
+    if (!spectra) return CFUND_BAD_ARGUMENT;
+    const cfund_spectra spec = *spectra;
+    RUN_ONCE(spectra, NULL, 0, kernel, x);
+}
+
+cfund_status cfund_filter_range(const cfund_context *context, cfund_dtype dtype, const void *x,
+                                ptrdiff_t count, double range[2]) {
+    const cfund_flat_spec spec = {dtype, count};
+    RUN_ONCE(range, NULL, 0, x, range);
+}
+
+cfund_status cfund_filter_census(const cfund_context *context, cfund_dtype dtype, const void *x,
+                                 ptrdiff_t count, const double limits[CFUND_CENSUS_LIMITS],
+                                 ptrdiff_t below[CFUND_CENSUS_LIMITS]) {
+    const cfund_flat_spec spec = {dtype, count};
+    RUN_ONCE(census, NULL, 0, x, limits, below);
 }

@@ -205,6 +205,7 @@ cfund_status cfund_plan_conv(const cfund_context *context, const cfund_conv *s, 
     header->info.algorithm = ALGORITHM_NAMES[p->algorithm];
     header->info.flops = 2 * (double)weight_count(s) *
                          (double)(s->batch * s->output[0] * s->output[1] * s->output[2]);
+    header->info.cycles = p->cycles;
     header->info.workers = p->workers;
     header->info.workspace_bytes = p->workspace_bytes;
     return cfund_plan_finish(header, plan);

@@ -122,6 +122,7 @@ struct conv_plan {
     ptrdiff_t slice_groups, slice_sources, slice_targets;
     ptrdiff_t blocks, slices;
     ptrdiff_t chunks; /* runs of blocks, one a task; a weight gradient sums each apart */
+    double cycles;    /* of one core, by the cost model */
     int workers;
     ptrdiff_t l2_bytes; /* the typical size, until the order of the sums is settled */
 

@@ -172,6 +172,7 @@ void cfund_conv_choose(conv_plan *plan) {
     *plan = best.plan;
     if (is_gradient(plan)) choose_chunks(plan, best.cycles);
     if (!source_last) stage_from_planes(plan);
+    plan->cycles = best.cycles;
     plan->workers = workers_for(plan->context, best.cycles);
     share_among_workers(plan, source_last, exchanged ? plan->source_channels_last : target_last);
     plan->sums_in_place = exchanged && plan->taps == 1 && plan->chunks == 1 && plan->blocks > 0;

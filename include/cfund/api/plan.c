@@ -22,10 +22,12 @@ void cfund_add_strided_array(cfund_plan *plan, const char *name, cfund_elements 
     ptrdiff_t before = 0, after = 0;
     int is_empty = 0;
     for (int i = 0; i < rank; i++) {
-        const ptrdiff_t stride = most(strides[i], -CFUND_SIZE_LIMIT), steps = most(shape[i] - 1, 0);
-        before += capped_product(steps, most(-stride, 0));
-        after += capped_product(steps, most(stride, 0));
         is_empty |= shape[i] == 0;
+        if (shape[i] < 2) continue;
+        if (strides[i] < 0)
+            before += capped_product(shape[i] - 1, -most(strides[i], -CFUND_SIZE_LIMIT));
+        else
+            after += capped_product(shape[i] - 1, strides[i]);
     }
     cfund_array_info *array =
         add_array(plan, name, elements, is_empty ? 0 : before + after + 1, use);
@@ -63,10 +65,11 @@ cfund_status cfund_run(const cfund_plan *plan, void *const *arrays, void *worksp
         return CFUND_SMALL_WORKSPACE;
 
     const uint64_t saved = cfund_fp_get();
-    cfund_fp_set(plan->keeps_denormals ? saved & ~(uint64_t)CFUND_FP_FLUSH
-                                       : saved | CFUND_FP_FLUSH);
+    const uint64_t wanted =
+        plan->keeps_denormals ? saved & ~(uint64_t)CFUND_FP_FLUSH : saved | CFUND_FP_FLUSH;
+    if (wanted != saved) cfund_fp_set(wanted);
     const cfund_status status = plan->run(plan, arrays, workspace, workspace_bytes);
-    cfund_fp_set(saved);
+    if (wanted != saved) cfund_fp_set(saved);
     return status;
 }
 

@@ -73,6 +73,7 @@ void cfund_add_strided_array(cfund_plan *plan, const char *name, cfund_elements 
 
 /* Gives the plan the workers that pay for this many cycles of one core. */
 static inline void choose_workers(cfund_plan *plan, double cycles) {
+    plan->info.cycles = cycles;
     plan->info.workers = workers_for(&plan->context, cycles);
 }
 

@@ -1,23 +1,21 @@
 /* Checks and plans filters. */
 #include "cfund/api/signal.h"
 
+#include "cfund/runtime/caches.h"
+
 #define MOST_CHANNELS 40
 /* A piece's taps stay in L1, and no chain of additions is long enough to lose much to rounding. */
 #define PIECE_TAPS 2048
-#define STAGED_BYTES (256 << 10)
+#define STAGED_BYTES (L2_BYTES / 4)
 /* Blocks are cut until threads can share them evenly, but not to below a task's own cost. */
 #define WANTED_BLOCKS 16
 #define LEAST_BLOCK_CYCLES 10000
 /* With no more outputs than this, threads share the pieces before they share the outputs. */
 #define FEW_OUTPUTS 1024
 
-static int is_within(ptrdiff_t value, ptrdiff_t low) {
-    return low <= value && value < CFUND_SIZE_LIMIT;
-}
-
-static cfund_status check_filter(const cfund_context *context, const cfund_filter *filter) {
-    if (!context || !filter || !is_dtype(filter->dtype) || filter->rank < 1 ||
-        filter->rank > CFUND_FILTER_MAX_RANK || (unsigned)filter->boundary > CFUND_BOUNDARY_WRAP)
+static cfund_status check_filter(const cfund_filter *filter) {
+    if (!is_dtype(filter->dtype) || filter->rank < 1 || filter->rank > CFUND_FILTER_MAX_RANK ||
+        (unsigned)filter->boundary >= CFUND_BOUNDARY_COUNT)
         return CFUND_BAD_ARGUMENT;
     ptrdiff_t outputs = 8, taps = 8;
     for (int i = 0; i < filter->rank; i++) {
@@ -123,14 +121,13 @@ static void choose_tile(filter_plan *plan, const cfund_kernels *kernels) {
 }
 
 /* Sets the pitches for blocks as planned, or of one tile, and returns the elements staged. */
-static ptrdiff_t lay_out(filter_plan *plan, int lanes, int one_tile) {
+static ptrdiff_t lay_out(filter_plan *plan, int one_tile) {
     ptrdiff_t count = plan->channels;
     for (int i = plan->rank - 1; i >= 0; i--) {
         filter_axis *axis = &plan->axes[i];
         axis->pitch = count;
         count = capped_product(count, filter_reach(axis, one_tile ? 1 : axis->block, axis->piece));
-        /* An odd number of vectors spreads a tile's rows over the sets of the cache. */
-        if (i == plan->rank - 1) count = ((count + lanes - 1) & -lanes) | lanes;
+        if (i == plan->rank - 1) count = spread(count, plan->dtype);
     }
     return count;
 }
@@ -148,7 +145,7 @@ static ptrdiff_t cut_kernel(filter_plan *plan, int lanes, ptrdiff_t most_staged)
             taps *= axis->piece;
             if (axis->piece > most(length, 1)) longest = axis, length = axis->piece;
         }
-        if (taps == 1 || (taps <= most_taps && lay_out(plan, lanes, 1) <= most_staged)) return taps;
+        if (taps == 1 || (taps <= most_taps && lay_out(plan, 1) <= most_staged)) return taps;
         longest->piece = (longest->piece + 1) / 2;
         plan->pieces = 1;
         for (const filter_axis *axis = plan->axes; axis <= last; axis++)
@@ -160,7 +157,7 @@ static ptrdiff_t cut_kernel(filter_plan *plan, int lanes, ptrdiff_t most_staged)
 static ptrdiff_t cut_output(filter_plan *plan, int lanes, ptrdiff_t most_staged) {
     const filter_axis *last = &plan->axes[plan->rank - 1];
     for (;;) {
-        const ptrdiff_t staged = lay_out(plan, lanes, 0);
+        const ptrdiff_t staged = lay_out(plan, 0);
         plan->blocks = 1;
         for (const filter_axis *axis = plan->axes; axis <= last; axis++)
             if (axis->block < axis->given.outputs)
@@ -210,25 +207,18 @@ static void share_pieces(filter_plan *plan, ptrdiff_t item) {
     if (plan->shares > 1) reserve(&plan->share_bytes, plan->outputs, item);
 }
 
-static cfund_status plan_filter(const cfund_context *context, const cfund_filter *filter,
-                                filter_plan *plan) {
-    const cfund_status status = check_filter(context, filter);
-    if (status != CFUND_OK) return status;
-    const cfund_kernels *kernels = context->kernels[filter->dtype];
+static void cut_into_tasks(filter_plan *plan, const cfund_filter *filter) {
+    const cfund_kernels *kernels = plan->header.context.kernels[filter->dtype];
     const ptrdiff_t item = dtype_bytes(filter->dtype);
+    plan->dtype = filter->dtype;
     plan->boundary = filter->boundary;
-    plan->blocks = plan->share_bytes = plan->worker_bytes = 0;
     plan->pieces = plan->shares = 1;
-    plan->cycles = 0;
-    for (int i = 0; i < filter->rank; i++)
-        if (filter->axes[i].outputs == 0) return CFUND_OK;
-
     take_axes(plan, filter, kernels->signal->plane_vecs * kernels->lanes);
     choose_tile(plan, kernels);
     const ptrdiff_t budget = filter->dtype == CFUND_FLOAT32 ? STAGED_BYTES / 4 : STAGED_BYTES / 8;
     const ptrdiff_t taps = cut_kernel(plan, kernels->lanes, budget);
     /* A kernel that reaches far needs larger blocks, or staging would outweigh the sums. */
-    const ptrdiff_t most_staged = most(budget, 4 * lay_out(plan, kernels->lanes, 1));
+    const ptrdiff_t most_staged = most(budget, 4 * lay_out(plan, 1));
     share_pieces(plan, item);
     const ptrdiff_t staged = cut_output(plan, kernels->lanes, most_staged);
 
@@ -240,76 +230,60 @@ static cfund_status plan_filter(const cfund_context *context, const cfund_filter
     plan->taps_offset = reserve(&plan->worker_bytes, plan->taps_in_place ? 0 : taps, item);
     plan->runs_offset =
         reserve(&plan->worker_bytes, dots ? taps / last->piece : taps, sizeof(ptrdiff_t));
+}
+
+static cfund_status run_filter(const cfund_plan *header, void *const *arrays, char *workspace,
+                               ptrdiff_t bytes) {
+    const filter_plan *plan = (const filter_plan *)header;
+    const struct signal_kernels *kernels = header->context.kernels[plan->dtype]->signal;
+    (void)bytes;
+    if (plan->blocks) kernels->filter(plan, arrays[0], arrays[1], arrays[2], workspace);
     return CFUND_OK;
 }
 
-static int filter_workers(const cfund_context *context, const filter_plan *plan) {
-    return (int)least(workers_for(context, plan->cycles), plan->blocks * plan->shares);
+/* Lists the arrays and counts the products. Returns whether there are any. */
+static int add_filter_arrays(cfund_plan *plan, const cfund_filter *filter) {
+    ptrdiff_t shape[2 * CFUND_FILTER_MAX_RANK], strides[2 * CFUND_FILTER_MAX_RANK], outputs = 1;
+    const cfund_filter_axis *axes = filter->axes;
+    const cfund_elements elements = reals(filter->dtype);
+    const int rank = filter->rank;
+    shape[0] = strides[0] = 0; /* GCC cannot see that the rank is positive. */
+    plan->info.flops = 2;
+    for (int i = 0; i < rank; i++) {
+        shape[i] = axes[i].size, strides[i] = axes[i].x_stride;
+        outputs *= axes[i].outputs;
+        plan->info.flops *= (double)axes[i].outputs * (double)axes[i].taps;
+    }
+    const int use = outputs ? ARRAY_READ : ARRAY_OPTIONAL;
+    cfund_add_strided_array(plan, "x", elements, rank, shape, strides, use);
+    for (int i = 0; i < rank; i++) {
+        shape[i] = axes[i].taps, strides[i] = axes[i].kernel_stride;
+        shape[rank + i] = most(axes[i].outputs, 1), strides[rank + i] = axes[i].kernel_step;
+    }
+    cfund_add_strided_array(plan, "kernel", elements, 2 * rank, shape, strides, use);
+    add_array(plan, "y", elements, outputs, use | ARRAY_WRITTEN);
+    return outputs > 0;
 }
 
-cfund_status cfund_filter_needs(const cfund_context *context, const cfund_filter *filter,
-                                ptrdiff_t *workspace_bytes, double *cycles) {
-    if (!workspace_bytes || !cycles) return CFUND_BAD_ARGUMENT;
-    filter_plan plan;
-    const cfund_status status = plan_filter(context, filter, &plan);
+cfund_status cfund_plan_filter(const cfund_context *context, const cfund_filter *filter,
+                               cfund_plan **plan) {
+    const cfund_status status =
+        can_plan(context, filter, plan) ? check_filter(filter) : CFUND_BAD_ARGUMENT;
     if (status != CFUND_OK) return status;
-    *workspace_bytes =
-        plan.shares * plan.share_bytes + plan.worker_bytes * filter_workers(context, &plan);
-    *cycles = plan.cycles;
-    return CFUND_OK;
-}
-
-cfund_status cfund_filter_apply(const cfund_context *context, const cfund_filter *filter,
-                                const void *x, const void *kernel, void *y, void *workspace,
-                                ptrdiff_t workspace_bytes) {
-    filter_plan plan;
-    const cfund_status status = plan_filter(context, filter, &plan);
-    if (status != CFUND_OK || plan.blocks == 0) return status;
-    if (!x || !kernel || !y) return CFUND_BAD_ARGUMENT;
-    const ptrdiff_t sums_bytes = plan.shares * plan.share_bytes;
-    if (!workspace || !is_aligned(workspace) || workspace_bytes < sums_bytes + plan.worker_bytes)
-        return CFUND_SMALL_WORKSPACE;
-    const int workers = (int)least(filter_workers(context, &plan),
-                                   (workspace_bytes - sums_bytes) / plan.worker_bytes);
-    context->kernels[filter->dtype]->signal->filter(context->pool, workers, &plan, x, kernel, y,
-                                                    workspace);
-    return CFUND_OK;
-}
-
-cfund_status cfund_filter_spectra(const cfund_context *context, const cfund_spectra *spectra,
-                                  void *x, const void *kernel) {
-    if (!context || !spectra || !is_dtype(spectra->dtype) || !x || !kernel)
-        return CFUND_BAD_ARGUMENT;
-    if (!is_within(spectra->batch, 0) || !is_within(spectra->rows, 0) ||
-        !is_within(spectra->taps, 1) || !is_within(spectra->bins, 0) ||
-        (spectra->kernels != 1 && spectra->kernels != spectra->batch))
-        return CFUND_BAD_SHAPE;
-    const ptrdiff_t rows = capped_product(most(spectra->batch, 1), spectra->rows + spectra->taps);
-    if (capped_product(rows, 16 * spectra->bins) == CFUND_SIZE_LIMIT) return CFUND_TOO_LARGE;
-    context->kernels[spectra->dtype]->signal->spectra(context, spectra, x, kernel);
-    return CFUND_OK;
-}
-
-cfund_status cfund_filter_range(const cfund_context *context, cfund_dtype dtype, const void *x,
-                                ptrdiff_t count, double range[2]) {
-    if (!context || !is_dtype(dtype) || !x || !range) return CFUND_BAD_ARGUMENT;
-    if (!is_within(count, 1)) return CFUND_BAD_SHAPE;
-    context->kernels[dtype]->signal->range(context, x, count, range);
-    return CFUND_OK;
-}
-
-cfund_status cfund_filter_census(const cfund_context *context, cfund_dtype dtype, const void *x,
-                                 ptrdiff_t count, const double limits[CFUND_CENSUS_LIMITS],
-                                 ptrdiff_t below[CFUND_CENSUS_LIMITS]) {
-    if (!context || !is_dtype(dtype) || !x || !limits || !below) return CFUND_BAD_ARGUMENT;
-    if (!is_within(count, 0)) return CFUND_BAD_SHAPE;
-    context->kernels[dtype]->signal->census(context, x, count, limits, below);
-    return CFUND_OK;
-}
-
-cfund_status cfund_filter_tasks(const cfund_context *context, int workers, ptrdiff_t count,
-                                cfund_task *run, void *job) {
-    if (!context || !run || workers < 1 || !is_within(count, 0)) return CFUND_BAD_ARGUMENT;
-    context->kernels[CFUND_FLOAT32]->signal->run_tasks(context->pool, workers, count, run, job);
-    return CFUND_OK;
+    const size_t bytes = sizeof(filter_plan) + (size_t)most(filter->rank, 2) * sizeof(filter_axis);
+    filter_plan *made = cfund_plan_begin(context, bytes, 3, "filter", run_filter);
+    if (!made) return CFUND_NO_MEMORY;
+    cfund_plan_info *info = &made->header.info;
+    made->header.keeps_denormals = 1;
+    if (add_filter_arrays(&made->header, filter)) {
+        cut_into_tasks(made, filter);
+        choose_workers(&made->header, made->cycles);
+        info->workers = (int)least(info->workers, made->blocks * made->shares);
+        info->workspace_bytes =
+            made->shares * made->share_bytes + info->workers * made->worker_bytes;
+        info->algorithm = made->tile == FILTER_LINE    ? "line"
+                          : made->tile == FILTER_PLANE ? "plane"
+                                                       : "dot";
+    }
+    return cfund_plan_finish(&made->header, plan);
 }

@@ -6,7 +6,7 @@
 #ifndef CFUND_API_SIGNAL_H
 #define CFUND_API_SIGNAL_H
 
-#include "cfund/runtime/context.h"
+#include "cfund/api/plan.h"
 
 typedef enum {
     FILTER_LINE,  /* successive vectors of one row */
@@ -27,6 +27,8 @@ typedef struct {
 } filter_axis;
 
 typedef struct {
+    cfund_plan header;
+    cfund_dtype dtype;
     cfund_boundary boundary;
     filter_tile tile;
     int in_place;      /* whether tiles inside the input read it there */
@@ -39,20 +41,23 @@ typedef struct {
      * which starts with the staged input. In bytes: */
     ptrdiff_t share_bytes, taps_offset, runs_offset, worker_bytes;
     int rank; /* at least 2 */
-    filter_axis axes[CFUND_FILTER_MAX_RANK + 1];
+    filter_axis axes[];
 } filter_plan;
 
 struct signal_kernels {
     int sums, plane_vecs, longest_run; /* vectors in a tile, and across a plane tile */
-    void (*filter)(cfund_pool *pool, int workers, const filter_plan *plan, const void *x,
-                   const void *kernel, void *y, void *workspace);
-    void (*spectra)(const cfund_context *context, const cfund_spectra *spectra, void *x,
+    void (*filter)(const filter_plan *plan, const void *x, const void *kernel, void *y,
+                   void *workspace);
+    void (*spectra)(const cfund_plan *plan, const cfund_spectra *spectra, void *x,
                     const void *kernel);
-    void (*range)(const cfund_context *context, const void *x, ptrdiff_t count, double range[2]);
-    void (*census)(const cfund_context *context, const void *x, ptrdiff_t count,
+    void (*range)(const cfund_plan *plan, const void *x, ptrdiff_t count, double range[2]);
+    void (*census)(const cfund_plan *plan, const void *x, ptrdiff_t count,
                    const double limits[CFUND_CENSUS_LIMITS], ptrdiff_t below[CFUND_CENSUS_LIMITS]);
-    void (*run_tasks)(cfund_pool *pool, int workers, ptrdiff_t count, cfund_task *run, void *job);
 };
+
+static inline int is_within(ptrdiff_t value, ptrdiff_t low) {
+    return low <= value && value < CFUND_SIZE_LIMIT;
+}
 
 /* How much input so many outputs see along an axis, in whole tiles. */
 static inline ptrdiff_t filter_reach(const filter_axis *axis, ptrdiff_t outputs, ptrdiff_t taps) {

@@ -167,4 +167,19 @@ typedef struct {
 cfund_status cfund_pairwise_loss(const cfund_context *context, cfund_dtype dtype,
                                  const cfund_pairs *pairs, double *sum);
 
+/* ---- Signal filtering: each call plans, and runs once ---- */
+
+cfund_status cfund_filter_needs(const cfund_context *context, const cfund_filter *filter,
+                                ptrdiff_t *workspace_bytes, double *cycles);
+cfund_status cfund_filter_apply(const cfund_context *context, const cfund_filter *filter,
+                                const void *x, const void *kernel, void *y, void *workspace,
+                                ptrdiff_t workspace_bytes);
+cfund_status cfund_filter_spectra(const cfund_context *context, const cfund_spectra *spectra,
+                                  void *x, const void *kernel);
+cfund_status cfund_filter_range(const cfund_context *context, cfund_dtype dtype, const void *x,
+                                ptrdiff_t count, double range[2]);
+cfund_status cfund_filter_census(const cfund_context *context, cfund_dtype dtype, const void *x,
+                                 ptrdiff_t count, const double limits[CFUND_CENSUS_LIMITS],
+                                 ptrdiff_t below[CFUND_CENSUS_LIMITS]);
+
 #endif

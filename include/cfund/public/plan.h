@@ -27,6 +27,7 @@ typedef struct {
 typedef struct {
     const char *kernel, *algorithm; /* The algorithm is "" if the kernel has only one. */
     double flops;                   /* of the plain formula, whatever the algorithm */
+    double cycles; /* about how long one core would take; 0 if there is no estimate */
     int workers;
     ptrdiff_t workspace_bytes;
     /* 0 unless the plan reads packed weights. Plans of one kernel with the same weights and options
@@ -50,5 +51,11 @@ cfund_status cfund_run(const cfund_plan *plan, void *const *arrays, void *worksp
 cfund_status cfund_plan_packing(const cfund_plan *reader, cfund_plan **plan);
 
 void cfund_plan_destroy(cfund_plan *plan);
+
+/* The description of a kernel that sums up one array. */
+typedef struct {
+    cfund_dtype dtype;
+    ptrdiff_t count;
+} cfund_flat_spec;
 
 #endif

@@ -10,7 +10,8 @@ typedef enum {
     CFUND_BOUNDARY_REFLECT,   /* c b | a b c | b a */
     CFUND_BOUNDARY_SYMMETRIC, /* b a | a b c | c b */
     CFUND_BOUNDARY_EDGE,      /* a a | a b c | c c */
-    CFUND_BOUNDARY_WRAP       /* b c | a b c | a b */
+    CFUND_BOUNDARY_WRAP,      /* b c | a b c | a b */
+    CFUND_BOUNDARY_COUNT
 } cfund_boundary;
 
 /* Along each axis, for i below `outputs` and t below `taps`,
@@ -29,14 +30,10 @@ typedef struct {
     cfund_filter_axis axes[CFUND_FILTER_MAX_RANK];
 } cfund_filter;
 
-/* The workspace that a filter can use, and about how many cycles one core would take over it. */
-cfund_status cfund_filter_needs(const cfund_context *context, const cfund_filter *filter,
-                                ptrdiff_t *workspace_bytes, double *cycles);
-
-/* Sums the products directly, keeping denormals. y is dense, with the last axis fastest. */
-cfund_status cfund_filter_apply(const cfund_context *context, const cfund_filter *filter,
-                                const void *x, const void *kernel, void *y, void *workspace,
-                                ptrdiff_t workspace_bytes);
+/* Sums the products directly, keeping denormals.
+ * Arrays: x, kernel, y. The last is dense, with the last axis fastest. */
+cfund_status cfund_plan_filter(const cfund_context *context, const cfund_filter *filter,
+                               cfund_plan **plan);
 
 /* The step between the transforms of a partitioned FFT correlation. x is (batch, rows + taps - 1,
  * bins) and kernel is (kernels, taps, bins): dense, of complex numbers. In place, for i below rows,
@@ -47,19 +44,20 @@ typedef struct {
     ptrdiff_t rows, taps, bins;
 } cfund_spectra;
 
-cfund_status cfund_filter_spectra(const cfund_context *context, const cfund_spectra *spectra,
-                                  void *x, const void *kernel);
+/* Arrays: kernel, x. */
+cfund_status cfund_plan_spectra(const cfund_context *context, const cfund_spectra *spectra,
+                                cfund_plan **plan);
 
 /* The least and the greatest of one or more values, or two NaNs if any value is not finite. They
- * tell whether a transform is safe, and bound its error. */
-cfund_status cfund_filter_range(const cfund_context *context, cfund_dtype dtype, const void *x,
-                                ptrdiff_t count, double range[2]);
+ * tell whether a transform is safe, and bound its error. Arrays: x, range (two doubles). */
+cfund_status cfund_plan_range(const cfund_context *context, const cfund_flat_spec *spec,
+                              cfund_plan **plan);
 
-/* How many of the values have a magnitude below each limit. */
+/* How many of the values have a magnitude below each limit.
+ * Arrays: x, limits (doubles), below (ptrdiff_t). */
 #define CFUND_CENSUS_LIMITS 4
-cfund_status cfund_filter_census(const cfund_context *context, cfund_dtype dtype, const void *x,
-                                 ptrdiff_t count, const double limits[CFUND_CENSUS_LIMITS],
-                                 ptrdiff_t below[CFUND_CENSUS_LIMITS]);
+cfund_status cfund_plan_census(const cfund_context *context, const cfund_flat_spec *spec,
+                               cfund_plan **plan);
 
 /* Lends the pool for the caller's transforms: calls run(job, task, worker) for each task below
  * count. `worker` is below `workers`, and can index scratch memory. */

@@ -33,11 +33,6 @@ cfund_status cfund_plan_adam(const cfund_context *context, const cfund_step_spec
                              cfund_plan **plan);
 
 /* The squares are taken in dtype, so they can overflow. Arrays: x, sum (one double). */
-typedef struct {
-    cfund_dtype dtype;
-    ptrdiff_t count;
-} cfund_flat_spec;
-
 cfund_status cfund_plan_sum_of_squares(const cfund_context *context, const cfund_flat_spec *spec,
                                        cfund_plan **plan);
 

@@ -33,7 +33,7 @@ def run(
     """Convolve (with `flip`) or correlate."""
     _checks.one_of(mode, "mode", MODES)
     _checks.one_of(method, "method", METHODS)
-    _checks.one_of(boundary, "boundary", _native.BOUNDARIES)
+    _checks.one_of(boundary, "boundary", tuple(_native.BOUNDARIES))
     a, kernel = _checks.as_array(a, "a", "biufc"), _checks.as_array(kernel, "kernel", "biufc")
     exact = a.dtype.kind in "biu" and kernel.dtype.kind in "biu" and spacing is None
     if not exact:

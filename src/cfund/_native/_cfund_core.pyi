@@ -38,6 +38,8 @@ class Kernel:
     @property
     def flops(self) -> float: ...
     @property
+    def cycles(self) -> float: ...
+    @property
     def workers(self) -> int: ...
     @property
     def workspace_bytes(self) -> int: ...
@@ -311,7 +313,7 @@ def pairwise_loss(
 
 _Task = TypeVar("_Task")
 
-BOUNDARIES: tuple[str, ...]
+BOUNDARIES: dict[str, int]
 NARROW: int
 MAX_RANK: int
 

@@ -2,6 +2,8 @@
 
 # Less work is over too soon to need Ctrl-C, and looking at the clock would slow it.
 cdef double WATCHED_FLOPS = 1e8
+# Less work is over before the GIL could change hands.
+cdef double BRIEF_CYCLES = 1e4
 
 cdef enum:
     FEW_ARRAYS = 16
@@ -17,19 +19,20 @@ cdef int elements_type(cfund_elements elements) noexcept:
     return cnp.NPY_INTP if elements == CFUND_INTEGERS else cnp.NPY_UINT8
 
 
+cdef inline bint holds(cnp.ndarray array, int typenum) noexcept:
+    cdef int given = cnp.PyArray_TYPE(array)
+    return cnp.PyArray_ISBEHAVED_RO(array) and (
+        given == typenum
+        or cnp.PyTypeNum_ISINTEGER(given) and cnp.PyArray_EquivTypenums(given, typenum)
+    )
+
+
 cdef void *checked_data(given, const cfund_array_info *wanted) except? NULL:
     """Return the memory of an array that has the elements and the span that a plan wants."""
     if given is None and wanted.is_optional:
         return NULL
     cdef int axis, typenum = elements_type(wanted.elements)
-    if not (
-        cnp.PyArray_Check(given)
-        and cnp.PyArray_ISBEHAVED_RO(given)
-        and (
-            cnp.PyArray_TYPE(given) == typenum
-            or cnp.PyArray_ISINTEGER(given) and given.dtype == cnp.PyArray_DescrFromType(typenum)
-        )
-    ):
+    if not (cnp.PyArray_Check(given) and holds(<cnp.ndarray>given, typenum)):
         raise TypeError(
             f"{wanted.name.decode()} must be an aligned array of "
             f"{cnp.PyArray_DescrFromType(typenum)}, got {getattr(given, 'dtype', type(given))}"
@@ -92,6 +95,11 @@ cdef class Kernel:
     def flops(self):
         """The floating-point operations of the plain formula."""
         return self.described().flops
+
+    @property
+    def cycles(self):
+        """About how many cycles one core would take; 0 if there is no estimate."""
+        return self.described().cycles
 
     @property
     def workers(self):
@@ -167,7 +175,7 @@ cdef class Kernel:
         cdef int i = first
         for array in arrays:
             data[i] = checked_data(array, &self.info.arrays[i])
-            if self.needs_c_order and array is not None and not has_no_gaps(array, False):
+            if self.needs_c_order and data[i] and not has_no_gaps(<cnp.ndarray>array, False):
                 raise ValueError(f"{self.info.arrays[i].name.decode()} must be in C order")
             i += 1
         return 0
@@ -182,12 +190,15 @@ cdef class Kernel:
         if self.info.workspace_bytes:
             workspace = borrow_workspace(self.info.workspace_bytes)
             space, size = workspace.data, workspace.size
-        with nogil:
-            if self.is_watched:
-                begin_watch(&watch)
+        if 0 < self.info.cycles < BRIEF_CYCLES and not self.is_watched:
             status = cfund_run(self.plan, data, space, size)
-            if self.is_watched:
-                status = end_watch(&watch, status)
+        else:
+            with nogil:
+                if self.is_watched:
+                    begin_watch(&watch)
+                status = cfund_run(self.plan, data, space, size)
+                if self.is_watched:
+                    status = end_watch(&watch, status)
         if workspace is not None:
             give_back(workspace)
         return check(status)

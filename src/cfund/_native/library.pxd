@@ -76,7 +76,7 @@ cdef extern from "cfund.h" nogil:
     ctypedef struct cfund_plan_info:
         const char *kernel
         const char *algorithm
-        double flops
+        double flops, cycles
         int workers, packing, array_count
         ptrdiff_t workspace_bytes
         const cfund_array_info *arrays
@@ -85,6 +85,10 @@ cdef extern from "cfund.h" nogil:
     cfund_status cfund_run(const cfund_plan *plan, void **arrays, void *workspace, ptrdiff_t size)
     cfund_status cfund_plan_packing(const cfund_plan *reader, cfund_plan **plan)
     void cfund_plan_destroy(cfund_plan *plan)
+
+    ctypedef struct cfund_flat_spec:
+        cfund_dtype dtype
+        ptrdiff_t count
 
     ctypedef struct cfund_layout:
         ptrdiff_t samples, channels, positions
@@ -151,45 +155,3 @@ cdef extern from "cfund.h" nogil:
     enum:
         CFUND_ALIGNMENT
         CFUND_MAX_THREADS
-        CFUND_CENSUS_LIMITS
-        CFUND_FILTER_MAX_RANK
-
-    ctypedef enum cfund_boundary:
-        CFUND_BOUNDARY_ZEROS
-
-    ctypedef struct cfund_filter_axis:
-        ptrdiff_t size, taps, outputs, first, x_stride, kernel_stride, kernel_step
-
-    ctypedef struct cfund_filter:
-        cfund_dtype dtype
-        cfund_boundary boundary
-        int rank
-        cfund_filter_axis axes[CFUND_FILTER_MAX_RANK]
-
-    ctypedef struct cfund_spectra:
-        cfund_dtype dtype
-        ptrdiff_t batch, kernels, rows, taps, bins
-
-    cfund_status cfund_filter_needs(
-        const cfund_context *context, const cfund_filter *filter, ptrdiff_t *workspace_bytes,
-        double *cycles,
-    )
-    cfund_status cfund_filter_apply(
-        const cfund_context *context, const cfund_filter *filter, const void *x,
-        const void *kernel, void *y, void *workspace, ptrdiff_t workspace_bytes,
-    )
-    cfund_status cfund_filter_spectra(
-        const cfund_context *context, const cfund_spectra *spectra, void *x, const void *kernel
-    )
-    cfund_status cfund_filter_range(
-        const cfund_context *context, cfund_dtype dtype, const void *x, ptrdiff_t count,
-        double *range,
-    )
-    cfund_status cfund_filter_census(
-        const cfund_context *context, cfund_dtype dtype, const void *x, ptrdiff_t count,
-        const double *limits, ptrdiff_t *below,
-    )
-    cfund_status cfund_filter_tasks(
-        const cfund_context *context, int workers, ptrdiff_t count,
-        void (*run)(void *, ptrdiff_t, int) noexcept nogil, void *job,
-    )

@@ -83,12 +83,14 @@ cdef class Block:
 
     cdef char *data
     cdef Py_ssize_t size
-    cdef object memory
+    cdef object memory  # an array; or None, for a small block from the heap
+    cdef char *heap
     cdef bint sealed
 
     def __dealloc__(self):
         global spare_bytes, live_bytes
         cdef Py_ssize_t room = BURST_SPARE_BYTES if in_burst else IDLE_SPARE_BYTES
+        PyMem_Free(self.heap)
         if self.size >= SMALLEST_SPARE and spare is not None:
             live_bytes -= length(self.memory)
             if length(self.memory) <= room:
@@ -130,10 +132,12 @@ cdef Block allocate(Py_ssize_t size, bint is_brief=False):
     cdef Block block = Block.__new__(Block)
     if size >= SMALLEST_SPARE:
         block.memory = take_spare(padded, BURST_SPARE_BYTES if is_brief else padded // 8)
+        block.data = cnp.PyArray_BYTES(<cnp.ndarray>block.memory)
     else:
-        block.memory = cnp.PyArray_EMPTY(1, &padded, cnp.NPY_UINT8, 0)
+        block.data = block.heap = <char *>PyMem_Malloc(padded)
+        if block.heap == NULL:
+            raise MemoryError
     block.size = size
-    block.data = cnp.PyArray_BYTES(<cnp.ndarray>block.memory)
     block.data += -<uintptr_t>block.data % CFUND_ALIGNMENT
     return block
 
@@ -215,8 +219,12 @@ cpdef tuple dense_strides(shape, unsigned char itemsize, bint channels_last):
     return tuple([strides[i] for i in range(ndim)])
 
 
+cdef extern from "numpy/arrayobject.h":
+    bint is_descriptor "PyArray_DescrCheck"(object)
+
+
 cdef int number_type(dtype) except -1:
-    cdef cnp.dtype descriptor = dtype if isinstance(dtype, cnp.dtype) else np.dtype(dtype)
+    cdef cnp.dtype descriptor = <cnp.dtype>(dtype if is_descriptor(dtype) else np.dtype(dtype))
     # A dtype from another package can have the number -1.
     if descriptor.type_num < 0 or not cnp.PyTypeNum_ISNUMBER(descriptor.type_num):
         raise TypeError(f"expected a dtype of numbers, got {descriptor}")

@@ -1,16 +1,56 @@
 # Direct filtering, and the parts of FFT filtering that NumPy lacks.
 
-# In the order of cfund_boundary.
-BOUNDARIES = ("zeros", "reflect", "symmetric", "edge", "wrap")
+cdef extern from "cfund.h" nogil:
+    enum:
+        CFUND_CENSUS_LIMITS
+        CFUND_FILTER_MAX_RANK
+
+    ctypedef enum cfund_boundary:
+        CFUND_BOUNDARY_ZEROS
+        CFUND_BOUNDARY_REFLECT
+        CFUND_BOUNDARY_SYMMETRIC
+        CFUND_BOUNDARY_EDGE
+        CFUND_BOUNDARY_WRAP
+
+    ctypedef struct cfund_filter_axis:
+        ptrdiff_t size, taps, outputs, first, x_stride, kernel_stride, kernel_step
+
+    ctypedef struct cfund_filter:
+        cfund_dtype dtype
+        cfund_boundary boundary
+        int rank
+        cfund_filter_axis axes[CFUND_FILTER_MAX_RANK]
+
+    ctypedef struct cfund_spectra:
+        cfund_dtype dtype
+        ptrdiff_t batch, kernels, rows, taps, bins
+
+    cfund_status cfund_plan_filter(const cfund_context *, const cfund_filter *, cfund_plan **)
+    cfund_status cfund_plan_spectra(const cfund_context *, const cfund_spectra *, cfund_plan **)
+    cfund_status cfund_plan_range(const cfund_context *, const cfund_flat_spec *, cfund_plan **)
+    cfund_status cfund_plan_census(const cfund_context *, const cfund_flat_spec *, cfund_plan **)
+    cfund_status cfund_filter_tasks(
+        const cfund_context *context, int workers, ptrdiff_t count,
+        void (*run)(void *, ptrdiff_t, int) noexcept nogil, void *job,
+    )
+
+
+BOUNDARIES = {
+    "zeros": CFUND_BOUNDARY_ZEROS,
+    "reflect": CFUND_BOUNDARY_REFLECT,
+    "symmetric": CFUND_BOUNDARY_SYMMETRIC,
+    "edge": CFUND_BOUNDARY_EDGE,
+    "wrap": CFUND_BOUNDARY_WRAP,
+}
 # With fewer outputs than this along the last axis, another should take the vector lanes.
 NARROW = 12
 # The FFT method adds axes of its own to NumPy's 64.
 MAX_RANK = 32
 
 cdef enum:
-    # A job this small is over before the GIL could change hands, and its workspace fits the stack.
+    # A job this small is not worth weighing against another method.
     SMALL_PRODUCTS = 100_000
-    SMALL_WORKSPACE = 16384
+    SMALL_OUTPUTS = 4096
     # No FFT beats these cycles a call and a sample, so that shorter filters need no cost model.
     FFT_LEAST_CYCLES = 480_000
     FFT_LEAST_CYCLES_A_SAMPLE = 10
@@ -64,35 +104,10 @@ cdef bint fits(const cfund_filter *filter, cnp.ndarray y) except -1:
     return all([y.shape[i] == filter.axes[i].outputs for i in range(y.ndim)])
 
 
-cdef int apply_filter(
-    const cfund_filter *filter, const char *x, const char *kernel, char *y, bint small
-) except -1:
-    cdef char stack[SMALL_WORKSPACE + CFUND_ALIGNMENT]
-    cdef char *aligned = stack
-    aligned += -<uintptr_t>aligned % CFUND_ALIGNMENT
-    if small and CFUND_OK == cfund_filter_apply(
-        context(), filter, x, kernel, y, aligned, SMALL_WORKSPACE
-    ):
-        return 0
-
-    cdef ptrdiff_t size
-    cdef double cycles
-    cdef cfund_status status
-    check(cfund_filter_needs(context(), filter, &size, &cycles))
-    cdef Block workspace = allocate(size)
-    cdef cfund_watch watch
-    with nogil:
-        begin_watch(&watch)
-        status = cfund_filter_apply(context(), filter, x, kernel, y, workspace.data, size)
-        status = end_watch(&watch, status)
-    return check(status)
-
-
-cdef double cycles_for(const cfund_filter *filter) except -1:
-    cdef ptrdiff_t size
-    cdef double cycles
-    check(cfund_filter_needs(context(), filter, &size, &cycles))
-    return cycles
+cdef Kernel plan_filter(const cfund_filter *filter):
+    cdef cfund_plan *plan
+    check(cfund_plan_filter(the_context, filter, &plan))
+    return own(plan)
 
 
 def direct(
@@ -105,12 +120,12 @@ def direct(
     """
     cdef cfund_filter filter
     describe_filter(&filter, x, kernel, first, shape, batch)
-    filter.boundary = <cfund_boundary><int>BOUNDARIES.index(boundary)
+    filter.boundary = <cfund_boundary>choice(BOUNDARIES, boundary)
     if out is None:
         out = new_output(&filter, cnp.PyArray_TYPE(x), False)
     elif not fits(&filter, out):
         raise ValueError(f"out must be a dense, writable array of {x.dtype} with shape {shape}")
-    apply_filter(&filter, x.data, kernel.data, out.data, False)
+    plan_filter(&filter).launch([x.data, kernel.data, out.data])
     return out
 
 
@@ -121,7 +136,7 @@ def direct_cycles(
     """Estimate the cycles that `direct` would take on one core."""
     cdef cfund_filter filter
     describe_filter(&filter, x, kernel, first, shape, batch)
-    return cycles_for(&filter)
+    return plan_filter(&filter).info.cycles
 
 
 # ---- The shortcut ----
@@ -158,11 +173,10 @@ cdef bint is_finite(cnp.ndarray plain, cfund_dtype dtype) noexcept:
     return True
 
 
-cdef double peak_of(cnp.ndarray dense) except -1:
-    """Return the largest magnitude among finite float64 values."""
-    cdef double bounds[2]
-    check(cfund_filter_range(context(), CFUND_FLOAT64, dense.data, cnp.PyArray_SIZE(dense), bounds))
-    return max(fabs(bounds[0]), fabs(bounds[1]))
+cdef double peak_of(cnp.ndarray array) except -1:
+    """Return the largest magnitude among finite values."""
+    low, high = value_range(array)
+    return max(fabs(low), fabs(high))
 
 
 cdef void to_integers(cnp.ndarray y) noexcept:
@@ -232,7 +246,9 @@ def shortcut(a, kernel, mode, method, axes, boundary, max_lag, bint flip):
     cdef cfund_filter filter
     cdef cfund_filter_axis *side = NULL
     filter.dtype, filter.rank = CFUND_FLOAT32 if single else CFUND_FLOAT64, x.ndim
-    filter.boundary = <cfund_boundary>(0 if zeros else <int>BOUNDARIES.index(boundary))
+    filter.boundary = CFUND_BOUNDARY_ZEROS
+    if not zeros:
+        filter.boundary = <cfund_boundary>choice(BOUNDARIES, boundary)
     cdef const char *first_tap = taps.data
     cdef double outputs = 1, count = cnp.PyArray_SIZE(taps)
     cdef ptrdiff_t n, k = 0, lag = -1 if max_lag is None else max_lag
@@ -255,12 +271,13 @@ def shortcut(a, kernel, mode, method, axes, boundary, max_lag, bint flip):
                 side.outputs, side.first = 2 * lag + 1, -lag
         outputs *= side.outputs
 
-    cdef bint small = outputs * count <= SMALL_PRODUCTS and outputs <= SMALL_WORKSPACE // 4
+    cdef bint small = outputs * count <= SMALL_PRODUCTS and outputs <= SMALL_OUTPUTS
+    cdef Kernel planned = plan_filter(&filter)
     if not small:
         # The general path would exchange the arrays, or the axes.
         if overhangs or (x.ndim > 1 and 1 < k < 4 * NARROW and side.outputs < NARROW):
             return None
-        if automatic and cycles_for(&filter) > (
+        if automatic and planned.info.cycles > (
             FFT_LEAST_CYCLES + FFT_LEAST_CYCLES_A_SAMPLE * max(outputs, count)
         ):
             return None
@@ -270,7 +287,7 @@ def shortcut(a, kernel, mode, method, axes, boundary, max_lag, bint flip):
             return None
     elif zeros and (same or full) and not is_finite(taps, filter.dtype):
         return None  # Such a tap must not be multiplied by the zeros beyond the ends.
-    apply_filter(&filter, x.data, first_tap, y.data, small)
+    planned.launch([x.data, <void *>first_tap, y.data])
     if exact:
         to_integers(y)
     return y
@@ -278,33 +295,29 @@ def shortcut(a, kernel, mode, method, axes, boundary, max_lag, bint flip):
 
 # ---- For the FFT method ----
 
-def value_range(cnp.ndarray array not None):
+cpdef tuple value_range(cnp.ndarray array):
     """Return the least and the greatest value, or two NaNs if any is not finite."""
-    cdef cnp.ndarray dense = cnp.PyArray_Ravel(array, cnp.NPY_KEEPORDER)
-    cdef cfund_dtype dtype = dtype_of(dense)
-    cdef const char *data = dense.data
-    cdef ptrdiff_t count = dense.shape[0]
+    cdef cfund_dtype dtype = dtype_of(array)
+    cdef cfund_flat_spec spec = [dtype, cnp.PyArray_SIZE(array)]
+    cdef cfund_plan *plan
     cdef double bounds[2]
-    cdef cfund_status status
-    with nogil:
-        status = cfund_filter_range(context(), dtype, data, count, bounds)
-    check(status)
+    values = cnp.PyArray_Ravel(array, cnp.NPY_KEEPORDER)
+    check(cfund_plan_range(the_context, &spec, &plan))
+    own(plan).launch([data_of(values), &bounds[0]])
     return bounds[0], bounds[1]
 
 
 def census(cnp.ndarray array not None, tuple limits not None):
     """Count the values whose magnitude is below each of four limits."""
-    cdef cnp.ndarray dense = cnp.PyArray_Ravel(array, cnp.NPY_KEEPORDER)
-    cdef cfund_dtype dtype = dtype_of(dense)
-    cdef const char *data = dense.data
-    cdef ptrdiff_t count = dense.shape[0]
+    cdef cfund_dtype dtype = dtype_of(array)
+    cdef cfund_flat_spec spec = [dtype, cnp.PyArray_SIZE(array)]
+    cdef cfund_plan *plan
     cdef double bounds[CFUND_CENSUS_LIMITS]
     cdef ptrdiff_t below[CFUND_CENSUS_LIMITS]
-    cdef cfund_status status
     bounds[0], bounds[1], bounds[2], bounds[3] = limits
-    with nogil:
-        status = cfund_filter_census(context(), dtype, data, count, bounds, below)
-    check(status)
+    values = cnp.PyArray_Ravel(array, cnp.NPY_KEEPORDER)
+    check(cfund_plan_census(the_context, &spec, &plan))
+    own(plan).launch([data_of(values), &bounds[0], &below[0]])
     return below[0], below[1], below[2], below[3]
 
 
@@ -321,12 +334,9 @@ def filter_spectra(cnp.ndarray x not None, cnp.ndarray kernel not None):
         CFUND_FLOAT32 if number == cnp.NPY_COMPLEX64 else CFUND_FLOAT64,
         x.shape[0], kernel.shape[0], x.shape[1] - kernel.shape[1] + 1, kernel.shape[1], x.shape[2],
     )
-    cdef void *data = cnp.PyArray_DATA(x)
-    cdef const void *taps = cnp.PyArray_DATA(kernel)
-    cdef cfund_status status
-    with nogil:
-        status = cfund_filter_spectra(context(), &spectra, data, taps)
-    check(status)
+    cdef cfund_plan *plan
+    check(cfund_plan_spectra(the_context, &spectra, &plan))
+    own(plan).launch([kernel.data, x.data])
 
 
 cdef void run_task(void *job, ptrdiff_t index, int worker) noexcept with gil:

@@ -16,10 +16,6 @@ cdef extern from "cfund.h" nogil:
     ctypedef struct cfund_adam_settings:
         double lr, weight_decay, decoupled_decay, beta1, beta2, eps, step
 
-    ctypedef struct cfund_flat_spec:
-        cfund_dtype dtype
-        ptrdiff_t count
-
     ctypedef struct cfund_cross_entropy_spec:
         cfund_dtype dtype
         ptrdiff_t rows, classes

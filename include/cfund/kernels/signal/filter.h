@@ -128,10 +128,10 @@ static void filter_block(void *argument, ptrdiff_t task, int worker) {
     }
 }
 
-static void filter_run(cfund_pool *pool, int workers, const filter_plan *plan, const void *x,
-                       const void *kernel, void *y, void *workspace) {
+static void filter_run(const filter_plan *plan, const void *x, const void *kernel, void *y,
+                       void *workspace) {
     filter_job job = {plan, x, kernel, y, workspace};
-    cfund_pool_run(pool, workers, plan->blocks * plan->shares, filter_block, &job);
+    run_on_workers(&plan->header, plan->blocks * plan->shares, filter_block, &job);
     if (plan->shares == 1) return;
     for (ptrdiff_t i = 0; i < plan->outputs; i += LANES) {
         const ptrdiff_t n = plan->outputs - i;

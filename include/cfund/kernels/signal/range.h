@@ -50,12 +50,10 @@ static void range_task(void *argument, ptrdiff_t task, int worker) {
     job->high[task] = high + zero;
 }
 
-static void range_run(const cfund_context *context, const void *x, ptrdiff_t count,
-                      double range[2]) {
+static void range_run(const cfund_plan *plan, const void *x, ptrdiff_t count, double range[2]) {
     range_job job = {x, count, most(ceil_div(count, RANGE_TASKS), 1024 * LANES), {0}, {0}};
     const ptrdiff_t tasks = ceil_div(count, job.share);
-    cfund_pool_run(context->pool, workers_for(context, (double)count / LANES), tasks, range_task,
-                   &job);
+    run_on_workers(plan, tasks, range_task, &job);
     real low = job.low[0], high = job.high[0];
     for (ptrdiff_t task = 1; task < tasks; task++) {
         range_widen(&low, &high, job.low[task]);
@@ -89,12 +87,11 @@ static void census_task(void *argument, ptrdiff_t task, int worker) {
         cfund_atomic_add(&job->below[k], (int64_t)vsum(below[k]));
 }
 
-static void census_run(const cfund_context *context, const void *x, ptrdiff_t count,
+static void census_run(const cfund_plan *plan, const void *x, ptrdiff_t count,
                        const double limits[CFUND_CENSUS_LIMITS],
                        ptrdiff_t below[CFUND_CENSUS_LIMITS]) {
     census_job job = {x, count, limits, {0}};
-    cfund_pool_run(context->pool, workers_for(context, 4.0 * (double)count / LANES),
-                   ceil_div(count, CENSUS_SHARE), census_task, &job);
+    run_on_workers(plan, ceil_div(count, CENSUS_SHARE), census_task, &job);
     for (int k = 0; k < CFUND_CENSUS_LIMITS; k++) below[k] = (ptrdiff_t)job.below[k];
 }
 

@@ -88,12 +88,11 @@ static void spectra_task(void *argument, ptrdiff_t task, int worker) {
     }
 }
 
-static void spectra_run(const cfund_context *context, const cfund_spectra *shape, void *x,
+static void spectra_run(const cfund_plan *plan, const cfund_spectra *shape, void *x,
                         const void *kernel) {
     spectra_job job = {shape, x, kernel};
-    const double vectors = 2.0 * (double)(shape->batch * shape->rows * shape->bins) / LANES;
-    cfund_pool_run(context->pool, workers_for(context, vectors * (double)(shape->taps + 4)),
-                   shape->batch * ceil_div(2 * shape->bins, SPECTRA_TASK_COLS), spectra_task, &job);
+    run_on_workers(plan, shape->batch * ceil_div(2 * shape->bins, SPECTRA_TASK_COLS), spectra_task,
+                   &job);
 }
 
 #endif

@@ -11,5 +11,4 @@ static const struct signal_kernels signal_table = {
     .spectra = spectra_run,
     .range = range_run,
     .census = census_run,
-    .run_tasks = cfund_pool_run,
 };
