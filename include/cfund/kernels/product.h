@@ -26,7 +26,7 @@ typedef struct {
 
     const real *a;
     ptrdiff_t a_row, a_step;
-    const ptrdiff_t *a_rows; /* if not NULL, row i is at a_rows[i], not at i * a_row */
+    const ptrdiff_t *a_rows; /* if A_LISTED and not NULL, row i is at a_rows[i], not at i * a_row */
 
     const real *b;    /* read in whole vectors, up to LANES - 1 elements past the last column */
     ptrdiff_t b_step; /* 0: B is packed (see panel_width) */
@@ -52,47 +52,67 @@ typedef struct {
     uintptr_t at, step; /* an address, and its bytes for each step of a tile */
 } lookahead;
 
-/* These two find row r at c + at[r]. Its last vector has `lanes` lanes. */
-CFUND_INLINE void add_to_tile(tile sums, int rows, int vecs, const real *c, const ptrdiff_t *at,
+/* The last vector of each row has `lanes` lanes. Adds what lies `bytes` on from the rows of C. */
+CFUND_INLINE void add_to_tile(tile sums, int rows, int vecs, real *const *c, uintptr_t bytes,
                               ptrdiff_t lanes) {
     const int last = vecs - 1;
-    EACH_ROW(r, rows,
-             { EACH_VEC(v, last, sums[r][v] = vadd(sums[r][v], vload(c + at[r] + v * LANES))); });
-    c += last * LANES;
+    CFUND_OPAQUE(bytes);
+#define TERM(r, v) ((const real *)((uintptr_t)c[r] + bytes) + (v) * LANES)
+    EACH_ROW(r, rows, EACH_VEC(v, last, sums[r][v] = vadd(sums[r][v], vload(TERM(r, v)))));
     if (lanes >= LANES) {
-        EACH_ROW(r, rows, sums[r][last] = vadd(sums[r][last], vload(c + at[r])));
+        EACH_ROW(r, rows, sums[r][last] = vadd(sums[r][last], vload(TERM(r, last))));
     } else {
-        EACH_ROW(r, rows, sums[r][last] = vadd(sums[r][last], vload_part(c + at[r], lanes)));
+        EACH_ROW(r, rows, sums[r][last] = vadd(sums[r][last], vload_part(TERM(r, last), lanes)));
     }
+#undef TERM
 }
 
-CFUND_INLINE void store_tile(tile sums, int rows, int vecs, real *c, const ptrdiff_t *at,
-                             ptrdiff_t lanes) {
+CFUND_INLINE void store_tile(tile sums, int rows, int vecs, real *const *c, ptrdiff_t lanes) {
     const int last = vecs - 1;
     if (lanes >= LANES) {
-        EACH_ROW(r, rows, EACH_VEC(v, vecs, vstore(c + at[r] + v * LANES, sums[r][v])));
+        EACH_ROW(r, rows, EACH_VEC(v, vecs, vstore(c[r] + v * LANES, sums[r][v])));
         return;
     }
     EACH_ROW(r, rows, {
-        EACH_VEC(v, last, vstore(c + at[r] + v * LANES, sums[r][v]));
-        vstore_part(c + at[r] + last * LANES, sums[r][last], lanes);
+        EACH_VEC(v, last, vstore(c[r] + v * LANES, sums[r][v]));
+        vstore_part(c[r] + last * LANES, sums[r][last], lanes);
     });
 }
 
-/* One tile, from row i on, of one panel and one block of depth. */
-CFUND_INLINE void multiply_tile(const product *p, product_kind kind, int rows, int vecs,
-                                ptrdiff_t i, lookahead *fetch) {
+/* Points to a tile's rows, from row i on: by the list if there is one, or else `stride` apart. */
+CFUND_INLINE void find_rows(real **to, int rows, const real *matrix, const ptrdiff_t *list,
+                            ptrdiff_t stride, ptrdiff_t i) {
+    if (list) {
+        EACH_ROW(r, rows, to[r] = (real *)matrix + (list + i)[r]);
+    } else {
+        EACH_ROW(r, rows, to[r] = r ? to[r ? r - 1 : 0] + stride : (real *)matrix + i * stride);
+    }
+    EACH_ROW(r, rows, CFUND_OPAQUE(to[r]));
+}
+
+/* Where the loop over the tiles has got to. A tile's steps need every general register, and unless
+ * this is volatile the compiler parks it in vector registers, behind all their arithmetic. */
+typedef volatile struct {
+    const product *product;
+    ptrdiff_t row;
+} tile_cursor;
+
+/* One tile of one panel and one block of depth. */
+CFUND_INLINE void multiply_tile(tile_cursor *next, product_kind kind, int rows, int vecs,
+                                lookahead *fetch) {
+    const product *p = next->product;
+    ptrdiff_t i = next->row;
     tile sums;
-    const real *a[TILE_MAX_ROWS], *b = p->b;
-    CFUND_OPAQUE(i);
-    EACH_ROW(r, rows, {
-        a[r] = p->a + (kind != PADDED && p->a_rows ? p->a_rows[i + r] : (i + r) * p->a_row);
-        EACH_VEC(v, vecs, {
-            sums[r][v] = !p->bias           ? vset(0)
-                         : kind == B_LISTED ? vset(p->bias[i + r])
-                                            : vload(p->bias + v * LANES);
-        });
-    });
+    real *starts[TILE_MAX_ROWS];
+    const real *const *a = (const real *const *)starts, *b = p->b;
+    find_rows(starts, rows, p->a, kind == A_LISTED ? p->a_rows : NULL, p->a_row, i);
+    if (!p->bias) {
+        EACH_ROW(r, rows, EACH_VEC(v, vecs, sums[r][v] = vset(0)));
+    } else if (kind == B_LISTED) {
+        EACH_ROW(r, rows, EACH_VEC(v, vecs, sums[r][v] = vset(p->bias[i + r])));
+    } else {
+        EACH_ROW(r, rows, EACH_VEC(v, vecs, sums[r][v] = vload(p->bias + v * LANES)));
+    }
 
     if (kind == PADDED) {
         uintptr_t ahead = fetch->at;
@@ -129,40 +149,51 @@ CFUND_INLINE void multiply_tile(const product *p, product_kind kind, int rows, i
             tile_step(sums, rows, vecs, a, *at, b);
     }
 
-    ptrdiff_t at[TILE_MAX_ROWS];
-    EACH_ROW(r, rows, at[r] = kind != PADDED && p->c_rows ? p->c_rows[i + r] : (i + r) * p->c_row);
+    p = next->product, i = next->row;
+    next->row = i + rows;
+    real *c[TILE_MAX_ROWS];
+    find_rows(c, rows, p->c, kind == A_LISTED ? p->c_rows : NULL, p->c_row, i);
     const ptrdiff_t lanes = kind == PADDED ? LANES : p->cols - (vecs - 1) * LANES;
-    if (p->accumulate) add_to_tile(sums, rows, vecs, p->c, at, lanes);
-    if (kind == A_LISTED && p->addend) add_to_tile(sums, rows, vecs, p->addend, at, lanes);
+    if (p->accumulate) add_to_tile(sums, rows, vecs, c, 0, lanes);
+    if (kind == A_LISTED && p->addend)
+        add_to_tile(sums, rows, vecs, c, (uintptr_t)p->addend - (uintptr_t)p->c, lanes);
     if (kind == A_LISTED && p->ceiling > 0) {
         EACH_ROW(r, rows, EACH_VEC(v, vecs, sums[r][v] = clamp_sum(sums[r][v], p->ceiling)));
     }
-    store_tile(sums, rows, vecs, p->c, at, lanes);
+    store_tile(sums, rows, vecs, c, lanes);
 }
 
-/* Full tiles, and then the remainder in one or two of nearly equal height: a short one is slow. */
+/* As few tiles as can be, and the last ones of nearly equal height: a short one is slow.
+ * Heights between `tallest` and `full` are not on offer. */
+CFUND_INLINE int tile_height(ptrdiff_t left, int full, int tallest) {
+    if (left > full * tallest) return full;
+    const int rows = (int)left, tiles = (rows + full - 1) / full;
+    if (rows > tallest * tiles) return rows < full ? rows / 2 : full;
+    return (rows + tiles - 1) / tiles;
+}
+
 CFUND_INLINE void multiply_rows(const product *p, product_kind kind, int vecs, lookahead *fetch) {
     /* Each height is compiled. Only PADDED products have so few rows that all are worth it. */
     const int full = TILE_ROWS(vecs), tallest = kind == PADDED || full <= 5 ? full - 1 : 5;
-    ptrdiff_t i = 0, left = p->rows;
-    for (; left == full || left > 2 * tallest; i += full, left -= full)
-        multiply_tile(p, kind, full, vecs, i, fetch);
-    for (ptrdiff_t rows; left > 0; i += rows, left -= rows) {
-        rows = left <= tallest ? left : (left + 1) / 2;
-        if (tallest >= 7 && rows == 7)
-            multiply_tile(p, kind, 7, vecs, i, fetch);
+    tile_cursor next = {p, 0};
+    for (ptrdiff_t left; (left = next.product->rows - next.row) > 0;) {
+        const int rows = tile_height(left, full, tallest);
+        if (rows == full)
+            multiply_tile(&next, kind, full, vecs, fetch);
+        else if (tallest >= 7 && rows == 7)
+            multiply_tile(&next, kind, 7, vecs, fetch);
         else if (tallest >= 6 && rows == 6)
-            multiply_tile(p, kind, 6, vecs, i, fetch);
+            multiply_tile(&next, kind, 6, vecs, fetch);
         else if (tallest >= 5 && rows == 5)
-            multiply_tile(p, kind, 5, vecs, i, fetch);
+            multiply_tile(&next, kind, 5, vecs, fetch);
         else if (tallest >= 4 && rows == 4)
-            multiply_tile(p, kind, 4, vecs, i, fetch);
+            multiply_tile(&next, kind, 4, vecs, fetch);
         else if (rows == 3)
-            multiply_tile(p, kind, 3, vecs, i, fetch);
+            multiply_tile(&next, kind, 3, vecs, fetch);
         else if (rows == 2)
-            multiply_tile(p, kind, 2, vecs, i, fetch);
+            multiply_tile(&next, kind, 2, vecs, fetch);
         else
-            multiply_tile(p, kind, 1, vecs, i, fetch);
+            multiply_tile(&next, kind, 1, vecs, fetch);
     }
 }
 
@@ -208,9 +239,8 @@ CFUND_INLINE void deal_steps(const product *p, int vecs) {
         const vec rest = ways == 4 ? vadd(sums[2][v], sums[3][v]) : sums[2][v];
         sums[0][v] = vadd(vadd(sums[0][v], sums[1][v]), rest);
     });
-    const ptrdiff_t row = 0;
-    if (p->accumulate) add_to_tile(sums, 1, vecs, p->c, &row, LANES);
-    store_tile(sums, 1, vecs, p->c, &row, LANES);
+    if (p->accumulate) add_to_tile(sums, 1, vecs, &p->c, 0, LANES);
+    store_tile(sums, 1, vecs, &p->c, LANES);
 }
 
 /* A PADDED product of one row, faster but summed in another order. So the choice of it must

@@ -54,7 +54,8 @@ CFUND_INLINE void tile_step(tile sums, int rows, int vecs, const real *const *a,
         });
     } else {
         EACH_VEC(v, vecs, {
-            const vec column = vload(b + v * LANES);
+            vec column = vload(b + v * LANES);
+            if (rows > 1) CFUND_OPAQUE_VECTOR(column);
             EACH_ROW(r, rows, sums[r][v] = vfma(vset(a[r][at]), column, sums[r][v]));
         });
     }
