@@ -99,6 +99,28 @@ def interacting(rng, rows):
     return table(rng, {"a": a, "b": b, "c": c}, 0.5 * (a * b).clip(-3, 3) + c / 2, a * b + c)
 
 
+def three_way(rng, rows):
+    a, b, c, d = rng.normal(size=(4, rows))
+    columns = {"a": a, "b": b, "c": c, "d": d}
+    return table(rng, columns, 0.5 * (a * b * c).clip(-3, 3) + d / 2, a * b * c + d)
+
+
+def body_mass(rng, rows):
+    """Obesity confounds, but the table has only height and weight."""
+    age, height = rng.uniform(30, 80, rows), rng.normal(170, 9, rows)
+    index = rng.lognormal(np.log(27), 0.17, rows)
+    columns = {"age": age, "height": height, "weight": index * (height / 100) ** 2}
+    return table(rng, columns, 1.5 * (index >= 30) + age / 50 - 1.6, 2 * (index >= 30) + age / 20)
+
+
+def guideline(rng, rows):
+    """Those who meet three conditions are treated more often, and fare worse."""
+    age, pressure = rng.uniform(40, 90, rows), rng.normal(135, 18, rows)
+    columns = {"age": age, "pressure": pressure, "diabetes": rng.random(rows) < 0.5}
+    meets = (age >= 60) & (pressure >= 130) & columns["diabetes"]
+    return table(rng, columns, 1.8 * meets - 0.6, 2 * meets + age / 20 + pressure / 40)
+
+
 def clustered(rng, rows, schools, whole=True, uneven=False, binary=False):
     """Schools share part of the outcome, and of the effect. If `whole`, schools are treated."""
     sizes = rng.lognormal(0, 0.8 * uneven, schools)
@@ -164,6 +186,9 @@ SCENARIOS = [
     Scenario("Income, 30% of it zero", partial(skewed, zeros=0.3), (300, 4000)),
     Scenario("A jump at age 65", threshold, (500, 4000)),
     Scenario("Interacting confounders", interacting, (300, 4000)),
+    Scenario("A product of three confounders", three_way, (500, 2000)),
+    Scenario("Obesity, from height and weight", body_mass, (500, 2000)),
+    Scenario("A guideline with three conditions", guideline, (500, 2000)),
     Scenario("16 schools, treated whole", partial(clustered, schools=16), (480,), SCHOOLS),
     Scenario(
         "60 uneven schools, treated whole",

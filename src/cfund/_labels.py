@@ -115,11 +115,12 @@ def recode(column: Column, labels: Sequence[Any], name: str) -> Array:
     return _renumbered(codes, indices, len(labels))
 
 
-def own_labels(column: Column, *, gap_words: bool = True) -> Categories:
+def own_labels(column: Column, *, gap_words: bool = True, can_list: bool = True) -> Categories:
     """Return a column's categories, with one label for each thing that it spells.
 
     With `gap_words`, text such as ``"NA"`` is missing if the other labels are numbers, or yes and
     no. Otherwise it stays a label, for it may be North America; `is_gap` finds it there.
+    `can_list` says that the public call has an argument in which to list the labels.
     """
     codes, found = categories = column.categories()
     if not any(isinstance(label, str) for label in found):
@@ -141,10 +142,11 @@ def own_labels(column: Column, *, gap_words: bool = True) -> Categories:
     for members in groups.values():
         twins = [found[index] for index in members]
         if not plain and len(set(map(_unpadded, twins))) > 1:
+            in_options = "in labels= or states=, or " * can_list
             raise ValueError(
                 f"{column.name} has {listing(twins)}, which differ only in how they are written; "
-                "spell them alike or, if they are different things, list them in labels= or "
-                "states=, or as the column's categories (pandas.Categorical or polars.Enum)"
+                f"spell them alike or, if they are different things, list them {in_options}as the "
+                "column's categories (pandas.Categorical or polars.Enum)"
             )
         for index in members:
             indices[index] = len(labels)
@@ -181,6 +183,7 @@ def refuse_doubtful_negatives(column: Column, labels: Sequence[Any], positive: A
     index = find(positive, labels)
     negatives = [label for at, label in enumerate(labels) if at != index]
     refuse_gap_words(column, negatives)
+    refuse_synonyms(column, labels)
     folded = _unpadded(str(positive)).casefold()
     if twins := [x for x in negatives if isinstance(x, str) and _unpadded(x).casefold() == folded]:
         raise ValueError(
@@ -196,6 +199,17 @@ def refuse_gap_words(column: Column, labels: Sequence[Any]) -> None:
             f"{column.name} holds the text {words[0]!r}, which may be a label or a missing value. "
             f"Make it missing (polars.read_csv has null_values={words[0]!r}), or declare it among "
             "the column's categories (pandas.Categorical or polars.Enum)"
+        )
+
+
+def refuse_synonyms(column: Column, labels: Sequence[Any]) -> None:
+    """Refuse a column of yes and no that has two words for either, as ``"Y"`` and ``"yes"`` are."""
+    spelt = {spelling(label): label for label in labels}
+    answers = [[spelt[w] for w in words if w in spelt] for words in zip(*_NO_YES, strict=True)]
+    if all(answers) and len(twins := max(answers, key=len)) > 1:
+        raise ValueError(
+            f"{column.name} has {listing(twins)}, which look like one answer written in several "
+            "ways; spell them alike or, if they are different things, rename them"
         )
 
 

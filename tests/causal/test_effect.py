@@ -6,7 +6,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
-from scipy import special, stats
+from scipy import optimize, special, stats
 from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.neighbors import KNeighborsRegressor
@@ -75,11 +75,26 @@ def test_diagnostics():
 def test_e_value_of_a_risk_ratio():
     table = {"t": np.repeat([1, 0], 1000), "y": np.repeat([1, 0, 1, 0], [390, 610, 100, 900])}
     result = effect(table, [])
-    low = result.risk_ratio.interval[0]
-    katz = stats.contingency.relative_risk(390, 1000, 100, 1000).confidence_interval()
-    assert abs(low - katz.low) < 0.005  # Wilson's limits are near the delta method's.
-    assert result.e_value == pytest.approx(3.9 + np.sqrt(3.9 * 2.9))
-    assert result.e_value_interval == pytest.approx(low + np.sqrt(low * (low - 1)))
+    # Wilson's limits for each risk, at Welch's degrees of freedom, combined as Zou and Donner do.
+    dof = stats.ttest_ind(*table["y"].reshape(2, -1), equal_var=False).df
+    critical = stats.t.ppf(0.975, dof)
+
+    def limits(risk):
+        """Return the risks p at which (p − risk)² = critical² p (1 − p) / trials."""
+        variance = risk * (1 - risk) / 999
+        trials = (1000 * risk * (1 - risk) + 10) / (1000 * variance + 10 / 1000)
+        pull = critical**2 / trials
+        return np.sort(np.roots([1 + pull, -2 * risk - pull, risk**2]))
+
+    low = 3.9 / np.exp(np.hypot(np.log(0.39 / limits(0.39)[0]), np.log(limits(0.1)[1] / 0.1)))
+    assert result.risk_ratio.interval[0] == pytest.approx(low, rel=1e-9)
+
+    def explains(ratio):
+        """Return the strength at which a confounder's greatest bias, e² / (2e − 1), is `ratio`."""
+        return optimize.brentq(lambda e: e**2 / (2 * e - 1) - ratio, 1, 100)
+
+    assert result.e_value == pytest.approx(explains(3.9), rel=1e-9)
+    assert result.e_value_interval == pytest.approx(explains(low), rel=1e-9)
     assert effect(table, [], treated=0).e_value == pytest.approx(result.e_value)
 
 

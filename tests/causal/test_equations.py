@@ -88,7 +88,7 @@ def test_clipping(target):
 
 @pytest.mark.parametrize("cluster", [None, "pair"])
 @methods
-def test_the_small_sample_error_is_near_the_jackknifes(method, cluster):
+def test_the_small_sample_error_lies_between_the_sandwich_and_the_jackknife(method, cluster):
     pair = np.arange(80) // 2
     table = {"x": X[:80], "flag": FLAG[:80], "t": ARMS[:80] % 2, "y": AMOUNT[:80], "pair": pair}
 
@@ -101,5 +101,7 @@ def test_the_small_sample_error_is_near_the_jackknifes(method, cluster):
     left_out = [effect(unit != each).estimate for each in np.unique(unit)]
     jackknife = np.std(left_out) * np.sqrt(len(left_out))
     result = effect(unit >= 0)
-    assert result._adjusted.stderr(1, 0, kind=0) == pytest.approx(jackknife, rel=0.05)
-    assert np.diff(result.interval) > 2 * 1.96 * jackknife > 2 * 1.96 * result.stderr
+    # The sandwich divides residuals by (1 − leverage) to the power 0, and the jackknife to 1.
+    expected = result.stderr**0.25 * jackknife**0.75
+    assert result._adjusted.stderr(1, 0, kind=0) == pytest.approx(expected, rel=0.05)
+    assert np.diff(result.interval) > 2 * 1.96 * expected > 2 * 1.96 * result.stderr

@@ -65,8 +65,9 @@ def test_nsw_with_default_terms(read):
     assert low < 1794 < high
     with pytest.raises(causal.PositivityError, match="target='att'"):
         causal.effect(*cps, NSW[:8])
-    with pytest.raises(causal.PositivityError, match="SD apart"):
-        causal.effect(*psid, NSW[:8], target="att")
+    for confounders in (NSW, NSW[:8]):
+        with pytest.raises(causal.PositivityError, match="SD apart"):
+            causal.effect(*psid, confounders, target="att")
 
 
 def test_kidney_stones(read):

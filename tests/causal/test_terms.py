@@ -1,10 +1,13 @@
 """With default settings, `effect` finds the shapes in the confounders, and no others."""
 
+import re
+
 import numpy as np
 import pytest
 from scipy import special
 
 from cfund import causal
+from cfund.causal._models.terms import bins_of
 
 ROWS = 3000
 RNG = np.random.default_rng(0)
@@ -61,6 +64,47 @@ def test_a_shape_that_builds_on_another_or_hides_among_many(columns, score):
     assert abs(result.estimate) < 3 * result.stderr < 0.3
 
 
+HEIGHT = 170 + 9 * Z
+INDEX = 27 * np.exp(0.17 * OTHER)
+
+
+@pytest.mark.parametrize(
+    ("columns", "score", "note"),
+    [
+        (
+            {"x": Z, "w": OTHER, "v": MANY["z0"]},
+            Z * OTHER * MANY["z0"] / 3,
+            "times 'w' times 'v'",
+        ),
+        (
+            {"x": CODE % 2, "w": Z > 0, "v": OTHER > 0},
+            1.5 * ((CODE % 2 == 1) ^ (Z > 0) ^ (OTHER > 0)),
+            "times 'w' times 'v'",
+        ),
+        (
+            {"x": HEIGHT, "w": INDEX * (HEIGHT / 100) ** 2},
+            1.5 * (INDEX > 30),
+            r"a jump where log\(x\) - 0\.(49|50)\d* log\(w\)",
+        ),
+        (
+            {"x": Z, "w": OTHER},
+            1.5 * (Z + OTHER > 0.5),
+            r"a jump where x \+ (1|0\.9)\S* w > 0\.[45]",
+        ),
+        (
+            {"x": Z.round(1), "w": OTHER.round(1), "v": CODE % 2 == 1},
+            2.0 * ((Z.round(1) > 0) & (OTHER.round(1) <= 0.5) & (CODE % 2 == 1)),
+            r"a jump where (?=.*x > -?0\b)(?=.*w <= 0.5)(?=.*v=True)",
+        ),
+    ],
+    ids=["three numbers", "three flags", "body mass", "a sum", "three conditions"],
+)
+def test_a_shape_in_several_columns(columns, score, note):
+    result = effect(columns, score)
+    assert abs(result.estimate) < 3 * result.stderr < 0.3
+    assert any(re.search(note, each) for each in result.columns.values())
+
+
 def test_a_line_is_left_alone():
     result, line = (effect({"x": Z, "w": OTHER}, Z / 2, terms=each) for each in ("auto", "linear"))
     assert result.columns == {"x": "numeric", "w": "numeric"}
@@ -97,3 +141,25 @@ def test_a_shape_found_on_a_sample_applies_to_all_of_a_large_table():
     t = np.random.default_rng(1).logistic(size=60_000) < z
     result = causal.effect({"x": np.exp(z), "t": t, "y": z + noise}, "t", "y", "x")
     assert abs(result.estimate) < 3 * result.stderr < 0.04
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_the_sample_does_not_follow_a_simulated_column(seed):
+    rng = np.random.default_rng(seed)
+    x = rng.random(60_000)
+    table = {"x": x, "t": rng.logistic(size=len(x)) < (x > 0.8), "y": rng.normal(2.0 * (x > 0.8))}
+    assert re.search(r"jump above 0\.(8|799)", causal.effect(table, "t", "y", "x").columns["x"])
+
+
+@pytest.mark.parametrize("count", [0, 1, 7, 8, 100])
+def test_bins_are_those_of_a_binary_search(count):
+    edges = np.sort(Z[:count])
+    np.testing.assert_array_equal(bins_of(Z, edges), np.searchsorted(edges, Z))
+
+
+def test_noisy_rows_are_not_mistaken_for_a_region_or_a_product_of_three():
+    spread = np.where((Z > 1) & (OTHER > 1), 5, 1)
+    for noise in np.random.default_rng(1).normal(size=(5, ROWS)):
+        table = {"x": Z, "w": OTHER, "t": DRAW < 0.5, "y": Z * OTHER + spread * noise}
+        notes = str(causal.effect(table, "t", "y", ["x", "w"]).columns)
+        assert ("jump where" in notes, notes.count("times")) == (False, 1)

@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 from scipy import special
 
-from cfund import causal
+from cfund import bayes, causal
 
 RNG = np.random.default_rng(0)
 Z = RNG.integers(2, size=400)
@@ -36,6 +36,32 @@ def test_spellings_of_yes_and_no_are_one(estimate, column):
         CLEAN[column], *(RNG.choice([w, w.title(), f"{w} "], 400) for w in ("yes", "no"))
     )
     assert estimate(CLEAN | {column: spelt}) == pytest.approx(estimate(CLEAN))
+
+
+@either
+@pytest.mark.parametrize(("column", "options"), [("t", {}), ("y", {}), ("y", {"positive": "yes"})])
+@pytest.mark.parametrize("other", [("Y", "N"), ("1", "0"), ("true", "no")])
+def test_two_words_for_one_answer_are_refused(estimate, column, options, other):
+    spelt = np.where(
+        CLEAN[column], *(RNG.choice(w, 400) for w in zip(other, ("yes", "no"), strict=True))
+    )
+    with pytest.raises(ValueError, match="one answer written in several ways"):
+        estimate(CLEAN | {column: spelt}, **options)
+
+
+@either
+def test_the_advice_on_capitals_can_be_followed(estimate):
+    t = np.where(T, "drug", RNG.choice(["Control", "control"], 400))
+    with pytest.raises(ValueError, match="list them as the column's categories"):
+        estimate(CLEAN | {"t": t})
+    declared = pd.DataFrame(CLEAN | {"t": pd.Categorical(t)})
+    assert len(causal.effect(declared, "t", "y", "z", control="control").arms) == 3
+
+
+@either
+def test_a_bayesian_network_serves_as_the_graph(estimate):
+    network = bayes.Network.fit(CLEAN, {"z": [], "t": ["z"], "y": ["z", "t"]})
+    assert estimate(CLEAN, None, graph=network) == estimate(CLEAN)
 
 
 @either

@@ -10,7 +10,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from cfund._checks import Array, one_of
-from cfund._labels import indicator, own_labels, refuse_gap_words, refuse_measurements, the_yes
+from cfund._labels import (
+    indicator,
+    own_labels,
+    refuse_gap_words,
+    refuse_measurements,
+    refuse_synonyms,
+    the_yes,
+)
 from cfund._tables import Categories, Column, Table, listing
 
 Node: TypeAlias = Hashable  # A column's name, and a graph's node.
@@ -140,7 +147,7 @@ class Rows:
         """Return which of the rows in use have a value in a column, which may be any."""
         column = self.table[name]
         if not (column.is_numeric or name in self._coded):
-            self._coded[name] = own_labels(column)
+            self._coded[name] = own_labels(column, can_list=False)
         absent = self._coded[name].codes < 0 if name in self._coded else column.missing()
         return self._select(~absent)
 
@@ -168,9 +175,10 @@ class Rows:
         return self._select(self._all_categories(name).codes).astype(np.intp)
 
     def levels(self, name: Node) -> Categories:
-        """Return the `categories` of a treatment, among which a gap must not pass for a label."""
+        """Return the `categories` of a treatment, where no gap or slip may pass for a label."""
         found = self.categories(name)
         refuse_gap_words(self.table[name], found.labels)
+        refuse_synonyms(self.table[name], found.labels)
         return found
 
     def variable(self, name: Node, categorical: Sequence[Node]) -> Variable:

@@ -7,7 +7,7 @@ from typing import Any
 from cfund._tables import Table
 from cfund.causal._adjust.result import Adjustment, LabelAdjustment
 from cfund.causal._adjust.strata import Strata
-from cfund.causal._graphs.graph import Graph
+from cfund.causal._graphs.graph import GraphSource
 from cfund.causal._graphs.question import Question
 from cfund.causal._report import fraction, subject
 from cfund.causal._rows import Node, Rows
@@ -21,7 +21,7 @@ def adjust(
     outcome: Node,
     confounders: Any = None,
     *,
-    graph: Graph | str | None = None,
+    graph: GraphSource | None = None,
     unmeasured: Any = None,
     weights: Any = None,
     positive: Any = None,
@@ -37,7 +37,7 @@ def adjust(
         Column names. The treatment may have any number of levels.
     confounders : names, optional
         Columns whose combinations of values are the strata.
-    graph : Graph or str, optional
+    graph : Graph, str, networkx.DiGraph or cfund.bayes.Network, optional
         Chooses the confounders or, if they are given, checks them.
     unmeasured : names, optional
         Nodes of `graph` that have no column, besides those that it marks latent.

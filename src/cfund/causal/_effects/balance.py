@@ -10,6 +10,7 @@ from cfund._checks import Array
 from cfund._tables import Categories
 from cfund.causal._effects.study import Study
 from cfund.causal._models.design import Design, Term
+from cfund.causal._models.regions import Region
 from cfund.causal._models.terms import Product, equals, within
 from cfund.causal._rows import Node, as_discrete
 
@@ -30,8 +31,10 @@ def balance(study: Study, weights: Array) -> dict[Term, Balance]:
     """Return the balance of each term, and of the least balanced part of each numeric column."""
     terms = study.given_terms(all_labels=True)
     if study.plan.fits_a_regression:
-        products = [s for s in study.model_terms.shapes if isinstance(s, Product) and not s.shapes]
-        terms += [term for each in products for term in each.terms(study.variables)]
+        for each in study.model_terms.shapes:
+            is_pair = isinstance(each, Product) and len(each.columns) == 2 and not each.shapes
+            if is_pair or isinstance(each, Region):
+                terms += each.terms(study.variables)
     parts = [
         _parts(name, values)
         for name, values in study.variables.items()

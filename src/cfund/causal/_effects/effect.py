@@ -15,7 +15,7 @@ from cfund.causal._effects.adjusted_result import Effect
 from cfund.causal._effects.instrument import instrumented_effect
 from cfund.causal._effects.plan import Plan, choose_arms, clip_bounds, product_list
 from cfund.causal._effects.result import Result
-from cfund.causal._graphs.graph import Graph
+from cfund.causal._graphs.graph import GraphSource
 from cfund.causal._graphs.question import Question
 from cfund.causal._report import fraction
 from cfund.causal._rows import (
@@ -39,7 +39,7 @@ def effect(
     outcome: Node,
     confounders: Any = None,
     *,
-    graph: Graph | str | None = None,
+    graph: GraphSource | None = None,
     unmeasured: Any = None,
     terms: str = "auto",
     categorical: Any = None,
@@ -74,7 +74,7 @@ def effect(
         Column names. The treatment may have up to 10 values or, with an instrument, be any number.
     confounders : names, optional
         Columns to adjust for; ``[]`` for a randomised experiment.
-    graph : Graph or str, optional
+    graph : Graph, str, networkx.DiGraph or cfund.bayes.Network, optional
         Chooses the confounders or, if they are given, checks them.
     unmeasured : names, optional
         Nodes of `graph` that have no column, besides those that it marks latent.
@@ -255,7 +255,7 @@ def _subgroups(rows: Rows, by: Sequence[Node]) -> list[tuple[dict[Node, Any], Ro
 def _with_subgroups(
     overall: Result, groups: list[tuple[dict[Node, Any], Rows]], by: Sequence[Node], plan: Plan
 ) -> Result:
-    products = [each for each in plan.products if each.column not in by and each.other not in by]
+    products = [each for each in plan.products if set(by).isdisjoint(each.columns)]
     names = [name for name in plan.confounders if name not in by]
     within = replace(plan, confounders=names, products=products, positive=overall.positive)
     results, influences = {}, []

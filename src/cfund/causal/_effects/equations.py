@@ -23,7 +23,7 @@ from cfund.causal._intervals import Pair, correlation, rare_proportion, symmetri
 from cfund.causal._models.regression import MOST_LEVERAGE, Fit, Units
 from cfund.causal._report import Estimate
 
-# The three kinds of influence: were the unit left out, which holds in small samples; its limit in
+# The three kinds of influence: corrected for leverage, which holds in small samples; its limit in
 # large ones; and that limit were the weights known.
 SMALL_SAMPLE, SANDWICH, KNOWN_WEIGHTS = range(3)
 _PRIOR_EVENTS = 10  # With fewer events, a rate's precision is judged more by its weights.
@@ -54,13 +54,13 @@ def mean(
     values: Array,
     weights: Array,
     units: Units,
-    in_values: Iterable[tuple[Fit, Array]] = (),
+    in_values: Sequence[tuple[Fit, Array]] = (),
     in_weights: Iterable[tuple[Fit, Array]] = (),
 ) -> Mean:
     """Return the weighted mean of `values`.
 
-    Each fit comes with the derivative by its linear predictors: of the values, for `in_values`, and
-    of the logarithms of the weights, for `in_weights`.
+    Each fit comes with a derivative by its linear predictors: the estimate's, for `in_values`, and
+    that of the weights' logarithms, for `in_weights`, whose arrays are overwritten.
     """
     share = weights / weights.sum()
     dof, rows = units.dof(share), 1 / float(share @ share)
@@ -73,9 +73,13 @@ def mean(
     deviation *= share
     influence[:KNOWN_WEIGHTS] = deviation
     for fit, slopes in in_weights:  # These come first, since the others change `deviation`.
-        fit.add_influence(deviation, slopes, influence[SMALL_SAMPLE], influence[SANDWICH])
+        slopes *= deviation
+        if in_values:  # Overfitting shrinks the residuals once, and the outcome's model mends that.
+            fit.add_influence(slopes, influence[:KNOWN_WEIGHTS])
+        else:
+            fit.add_influence(slopes, influence[SANDWICH], influence[SMALL_SAMPLE])
     for fit, slopes in in_values:
-        fit.add_influence(share, slopes, influence[SMALL_SAMPLE], influence[SANDWICH:])
+        fit.add_influence(slopes, influence[SANDWICH:], influence[SMALL_SAMPLE])
     if units.codes is not None:
         influence = np.array([units.total(each) for each in influence])
     # The mean has a leverage too. For equal weights, this is the familiar n / (n − 1).

@@ -172,8 +172,9 @@ def _two_stages(
     if not added or h.std() <= 1e-9 * t.std() or not np.ptp(t):
         return Estimate(math.nan, math.nan, (-math.inf, math.inf)), 0.0, np.zeros(0)
     h /= h.std()
-    means = [mean(h * (f.y - f.prediction)[0], survey, units, [(f, -h[None])]) for f in fits]
-    means.append(mean(0 * h, survey, units, [(full, h[None])]))  # The first stage's error alone.
+    slopes = h[None] * survey / survey.sum()
+    means = [mean(h * (f.y - f.prediction)[0], survey, units, [(f, -slopes)]) for f in fits]
+    means.append(mean(0 * h, survey, units, [(full, slopes)]))  # The first stage's error alone.
     top, bottom, _ = (each.value for each in means)
     value, covariance = top / bottom, covariances(means, units)
     reported, small = covariance[sample.reported], covariance[SMALL_SAMPLE, :2, :2]

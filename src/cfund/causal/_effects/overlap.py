@@ -28,7 +28,9 @@ MOST_WEIGHT = 0.5  # Of an arm, on one row with an extreme chance.
 NO_ACCIDENT = 10  # Finding no row of an arm where the model expects this many is not chance.
 FAR_APART = 0.25  # Standard deviations between the weighted arms,
 BEYOND_CHANCE = 4  # which must also be this many standard errors.
-COLLAPSED = 10  # With fewer effective rows, an arm's uneven weights are no excuse for a gap.
+# An arm's weights have collapsed if they leave it fewer effective rows than this, or fewer than
+# both `ENOUGH_ROWS` and one in this many of its own.
+COLLAPSED = 10
 
 
 class Positivity:
@@ -173,8 +175,9 @@ class Positivity:
         values = Design([term], len(study)).matrix()[1]
         means = [mean(values, study.weights * members, study.units) for members in study.members]
         for each, members in zip(means, study.members, strict=True):
-            if each.rows < COLLAPSED:  # Or the worse the weights were, the more they could hide.
-                even = mean(values, study.survey * members, study.units)
+            even = mean(values, study.survey * members, study.units)
+            # Collapsed weights are no excuse, or the worse they were, the more they could hide.
+            if each.rows < np.clip(even.rows / COLLAPSED, COLLAPSED, ENOUGH_ROWS):
                 each.noise, each.rows = even.noise, even.rows
         # An arm that happens to lack a rare value has no spread of its own to show for it.
         control, *others = (

@@ -67,7 +67,7 @@ class Plan:
                 )
             elif not self.confounders:
                 raise ValueError("an estimator needs at least one confounder to learn from")
-        for column in (end for each in self.products for end in (each.column, each.other)):
+        for column in (name for each in self.products for name in each.columns):
             if column not in set(self.confounders):
                 raise ValueError(
                     "squares and interactions must name confounders "
@@ -100,7 +100,7 @@ def product_list(squares: Any, interactions: Any) -> list[Product]:
     """Return the distinct squares and interactions."""
     pairs = [(name, name) for name in name_list(squares, "squares")]
     pairs += pair_list(interactions, "interactions")
-    return list({frozenset(pair): Product(*pair) for pair in pairs}.values())
+    return list({frozenset(pair): Product(pair) for pair in pairs}.values())
 
 
 def clip_bounds(clip: Any) -> tuple[float, float]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,7 @@ from cfund.causal._report import MOST_LINES, labelled_rows
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_LABEL_WIDTH = 36  # Characters; a region's rule can be twice that.
 _IMBALANCE = 0.1  # The customary bound on a standardised difference.
 _EDGE = 1e-6  # More extreme propensities are drawn here.
 _BINS = 40
@@ -60,7 +62,7 @@ def draw_overlap(
 def draw_balance(ax: Axes | None, balance: Mapping[str, Balance]) -> Axes:
     """Draw the least balanced terms, before and after weighting."""
     terms = sorted(balance, key=lambda term: -max(map(abs, balance[term])))[:MOST_LINES]
-    ax = labelled_rows(ax, terms, 5, 0.25)
+    ax = labelled_rows(ax, [textwrap.fill(term, _LABEL_WIDTH) for term in terms], 5, 0.25)
     ax.axvspan(-_IMBALANCE, _IMBALANCE, color="0.92")
     ax.axvline(0, color="0.7", linewidth=0.8)
     heights = range(len(terms))

@@ -46,9 +46,9 @@ class Sample:
     def __init__(self, rows: Rows, plan: Plan) -> None:
         self.rows, self.plan = rows, plan
         self.variables = {name: rows.variable(name, plan.categorical) for name in plan.confounders}
-        for each in plan.products:
-            if each.column == each.other and isinstance(self.variables[each.column], Categories):
-                raise ValueError(f"{each.column!r} is categorical, and has no square")
+        for name, other in (each.columns for each in plan.products):
+            if name == other and isinstance(self.variables[name], Categories):
+                raise ValueError(f"{name!r} is categorical, and has no square")
         self.observed = rows.present(plan.outcome)
         if not self.observed.any():
             raise ValueError(f"no row has a value of the outcome {plan.outcome!r}")
@@ -80,7 +80,7 @@ class Sample:
 
     def given_terms(self, **options: bool) -> list[Term]:
         """Return the terms of the confounders, and of the caller's squares and interactions."""
-        pairs = [(each.column, each.other) for each in self.plan.products]
+        pairs = [each.columns for each in self.plan.products]
         return plain_terms(self.variables, pairs, **options)
 
     def terms(self, responses: Sequence[Response], arm: Array, groups: Sequence[Array]) -> Terms:
@@ -135,7 +135,7 @@ class Sample:
             if isinstance(shape, Levels):
                 notes[shape.column][0] = str(shape)
             else:
-                notes[shape.column].append(str(shape))
+                notes[shape.columns[0]].append(str(shape))
         for term in redundant:
             notes[term[0].column].append(f"{term_name(term)} is redundant and left out")
         return {name: ", ".join(parts) for name, parts in notes.items()}

@@ -144,16 +144,19 @@ class Study(Sample):
             in_weights = self._weight_slopes(arm) if method == "ipw" else ()
             return mean(self.y, weights, self.units, in_weights=in_weights)
         fit = self._fit_outcome(arm)
-        (predicted,), slope = fit.prediction, fit.slope()
-        if method == "regression":  # The arm's residuals still tell how well the variance is known.
-            residual = mean(self.y - predicted, self.survey * members, self.units)
-            residual.value, residual.influence[:] = 0.0, 0.0
+        (predicted,), target = fit.prediction, self.survey * self.target
+        # The model's errors are the arm's, so its whole influence goes with the arm's residuals.
+        slopes = fit.slope() * (target / target.sum())
+        if method == "regression":
+            residual = mean(0 * predicted, self.survey * members, self.units, [(fit, slopes)])
         else:
-            in_values, in_weights = [(fit, -slope)], self._weight_slopes(arm)
+            slopes -= fit.slope() * (self.weights * members / (self.weights @ members))
+            in_values, in_weights = [(fit, slopes)], self._weight_slopes(arm)
             residual = mean(
                 self.y - predicted, self.weights * members, self.units, in_values, in_weights
             )
-        return residual.add(mean(predicted, self.survey * self.target, self.units, [(fit, slope)]))
+        del slopes
+        return residual.add(mean(predicted, target, self.units))
 
     def describe_models(self) -> dict[str, str]:
         """Return the name of the model in each role, once the means have been found."""

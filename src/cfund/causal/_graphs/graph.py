@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 from difflib import get_close_matches
 from itertools import combinations
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import networkx as nx
 
@@ -40,6 +40,9 @@ class _Network(Protocol):
 
     @property
     def edges(self) -> Iterable[Edge]: ...
+
+
+GraphSource: TypeAlias = "str | nx.DiGraph | _Network | Graph"
 
 
 class Instrument(NamedTuple):
@@ -82,7 +85,7 @@ class Graph:
 
     def __init__(
         self,
-        source: str | nx.DiGraph | _Network | Graph,
+        source: GraphSource,
         *,
         latent: Any = None,
         bidirected: Iterable[Edge] = (),

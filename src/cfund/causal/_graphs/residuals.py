@@ -114,7 +114,7 @@ def _flexible_design(given: Mapping[Node, Variable], rows: int) -> Design:
     if bends > 0:
         design = design.plus(t for n, v in numbers.items() for t in Curve(n, v, bends).terms(given))
     for pair in combinations(given, 2):
-        if len(design) + len(terms := Product(*pair).terms(given)) <= most:
+        if len(design) + len(terms := Product(pair).terms(given)) <= most:
             design = design.plus(terms)
     return design
 

@@ -93,12 +93,17 @@ class Design:
         grams = np.zeros((len(weights), len(self), len(self)))
         for rows, block in self.blocks():
             for gram, each in zip(grams, weights, strict=True):
-                used = each[rows] > 0
-                part = block if used.all() else block.compress(used, axis=1)
-                if each.dtype != bool:
-                    part = part * np.sqrt(each[rows].compress(used))
-                gram += part @ part.T
+                gram += block_gram(block, each[rows])
         return grams
+
+
+def block_gram(block: Array, weights: Array) -> Array:
+    """Return one block's part of Xᵀ diag(weights) X."""
+    used = weights > 0
+    part = block if used.all() else block.compress(used, axis=1)
+    if weights.dtype != bool:
+        part = part * np.sqrt(weights.compress(used))
+    return np.asarray(part @ part.T)
 
 
 def _fill(block: Array, terms: Iterable[Term], rows: slice) -> Array:
@@ -124,9 +129,14 @@ def aliased(gram: Array, tolerance: float = _ALIASED) -> list[int]:
 
 def inverse(gram: Array) -> Array:
     """Return a pseudo-inverse that does not depend on the terms' scales."""
+    root = inverse_root(gram)
+    return np.asarray(root @ root.T)
+
+
+def inverse_root(gram: Array) -> Array:
+    """Return R such that R Rᵀ is the `inverse`, with a column for each independent term."""
     scale = np.sqrt(np.diag(gram))
     scale[scale == 0] = 1
     sizes, directions = np.linalg.eigh(gram / scale / scale[:, None])
     kept = sizes > 1e-14 * sizes[-1]
-    root = directions[:, kept] / np.sqrt(sizes[kept]) / scale[:, None]
-    return np.asarray(root @ root.T)
+    return np.asarray(directions[:, kept] / np.sqrt(sizes[kept]) / scale[:, None])

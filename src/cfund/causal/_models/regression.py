@@ -17,6 +17,9 @@ from cfund.causal._models.design import Design, inverse
 
 MOST_LEVERAGE = 0.9  # Beyond this, dividing by 1 − leverage would only magnify noise.
 _EXACTLY_FITTED = 1 - 1e-6  # A row with more leverage has a term of its own, and no residual.
+# The power of 1 − leverage that residuals are divided by. In small arms, ½ (HC2) covers less than
+# it says, and 1 (the jackknife) is wider than it need be.
+_SHRINKAGE = 0.75
 _EVENTS_PER_TERM = 5
 _MOST_STEPS = 200
 _CONVERGED = 1e-12  # Newton's decrement per row: about the mean square of the logits' last step.
@@ -57,11 +60,11 @@ class Fit:
         """Return a prediction's derivative by its linear predictor."""
         return np.ones((1, 1))
 
-    def add_influence(self, scale: Array, slopes: Array, left_out: Array, limit: Array) -> None:
+    def add_influence(self, slopes: Array, limit: Array, corrected: Array | None = None) -> None:
         """Add how far each row moves an estimate by way of this model's fit.
 
-        `scale` times `slopes` is the estimate's derivative by each linear predictor. `left_out`
-        gets the influence were the row's unit left out, and `limit` that in large samples.
+        `slopes` is the estimate's derivative by each linear predictor. `limit` gets the influence
+        in large samples, and `corrected` one that allows for the leverage of the row's unit.
         Under AIPW a cross-fitted learner has no first-order influence.
         """
 
@@ -80,19 +83,18 @@ class Regression(Fit):
     def slope(self) -> Array:
         return self.prediction * (1 - self.prediction) if self.is_logistic else super().slope()
 
-    def add_influence(self, scale: Array, slopes: Array, left_out: Array, limit: Array) -> None:
-        slopes = np.broadcast_to(slopes, self.y.shape)
-        score = sum((scale[rows] * slopes[:, rows]) @ x.T for rows, x in self.design.blocks())
-        direction = self._solve(np.asarray(score))
+    def add_influence(self, slopes: Array, limit: Array, corrected: Array | None = None) -> None:
+        direction = self._solve(self.design.project(slopes))
         for rows, block in self.design.blocks():
             reach = direction @ block  # x H⁻¹ Xᵀs
             limit[..., rows] += _inner(reach, self._residual(rows))
+            if corrected is None:
+                continue
             if self.units.codes is None:
-                pull, own = self._left_out(rows)
+                pull, own = self._unshrunk(rows)
             else:
-                pull, own = (each[:, rows] for each in self._clusters_left_out)
-            # A unit that is left out takes its own predictions with it.
-            left_out[rows] += _inner(reach, pull) - scale[rows] * _inner(slopes[:, rows], own)
+                pull, own = (each[:, rows] for each in self._clusters_unshrunk)
+            corrected[rows] += _inner(reach, pull) - _inner(slopes[:, rows], own)
 
     def _residual(self, rows: slice = slice(None)) -> Array:
         return np.asarray((self.y[:, rows] - self.prediction[:, rows]) * self.weights[rows])
@@ -102,11 +104,11 @@ class Regression(Fit):
         flat = scores.reshape(len(self.inverse_hessian), -1)
         return np.asarray(self.inverse_hessian @ flat).reshape(scores.shape)
 
-    def _left_out(self, rows: slice) -> tuple[Array, Array]:
-        """Return the residuals were each unit left out, and how far it moves its own predictors.
+    def _unshrunk(self, rows: slice) -> tuple[Array, Array]:
+        """Return the residuals at their true size, and how far that moves a unit's own predictors.
 
-        Leaving a unit out changes the coefficients by (H − its part of H)⁻¹ times its score. That
-        is taken to lie along H⁻¹ score, which is exact for a row with one response: r / (1 − h).
+        A fit shrinks a residual by a power of 1 − h. A cluster's leverage h is taken along H⁻¹
+        times its score, which is exact for a row with one response.
         """
         units, pull = self.units, self._residual(rows)
         weights, prediction = self.weights[rows], self.prediction[:, rows]
@@ -119,13 +121,15 @@ class Regression(Fit):
         leverage = units.spread(leverage)
         if (exact := leverage > _EXACTLY_FITTED).any():  # Such a row borrows the others' spread.
             pull[:, exact], leverage[exact] = self._spread * weights[exact], 0
-        pull /= 1 - leverage.clip(0, MOST_LEVERAGE)
-        return pull, self._move(pull, rows)
+        leverage = leverage.clip(1e-9, MOST_LEVERAGE)
+        kept = (1 - leverage) ** _SHRINKAGE
+        pull /= kept
+        return pull, self._move(pull, rows) * ((1 - kept) / leverage)
 
     @cached_property
-    def _clusters_left_out(self) -> tuple[Array, Array]:
-        """`_left_out` on all the rows at once, since a cluster may span blocks."""
-        return self._left_out(slice(None))
+    def _clusters_unshrunk(self) -> tuple[Array, Array]:
+        """`_unshrunk` on all the rows at once, since a cluster may span blocks."""
+        return self._unshrunk(slice(None))
 
     @cached_property
     def _spread(self) -> Array:

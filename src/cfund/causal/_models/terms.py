@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import chain, product
 from math import prod
 from typing import Any, Protocol, TypeAlias
 
@@ -74,6 +74,16 @@ def plain_terms(
     return [term for group in groups for term in product(*(parts[name] for name in group))]
 
 
+def bins_of(values: Array, edges: Array) -> Array:
+    """Return ``searchsorted(edges, values)``, by halving all rows at once, with no branches."""
+    step = 1 << len(edges).bit_length()
+    padded = np.r_[-np.inf, edges, np.full(step - len(edges), np.inf)]
+    bins = np.zeros(len(values), np.intp)
+    while step := step // 2:
+        bins += step * (padded[step:].take(bins) < values)
+    return bins
+
+
 def whole(number: float) -> float:
     """Return a number as an int if it is one, so that it prints as it was typed."""
     return int(number) if float(number).is_integer() else float(number)
@@ -83,7 +93,7 @@ class Shape(Protocol):
     """Terms beyond the plain ones. One that was found on some rows applies to any others."""
 
     @property
-    def column(self) -> Node: ...
+    def columns(self) -> tuple[Node, ...]: ...
 
     def terms(self, variables: Mapping[Node, Any]) -> list[Term]: ...
 
@@ -97,6 +107,10 @@ class Levels:
     column: Node
     values: tuple[float, ...]
 
+    @property
+    def columns(self) -> tuple[Node, ...]:
+        return (self.column,)
+
     def terms(self, variables: Mapping[Node, Any]) -> list[Term]:
         midpoints = np.convolve(self.values, [0.5, 0.5], "valid")
         codes = np.searchsorted(midpoints, variables[self.column]).astype(np.int16)
@@ -107,40 +121,33 @@ class Levels:
 
 
 @dataclass(frozen=True)
-class Jump:
-    """A step where a column passes `threshold`."""
-
-    column: Node
-    threshold: float
-
-    def terms(self, variables: Mapping[Node, Any]) -> list[Term]:
-        return [(within(self.column, variables[self.column], self.threshold, np.inf),)]
-
-    def __str__(self) -> str:
-        return f"a jump above {self.threshold:.4g}"
-
-
-@dataclass(frozen=True)
 class Product:
-    """The interaction of two columns. One that is among `shapes` enters in that shape."""
+    """The interaction of two or three columns. One that is among `shapes` enters in that shape."""
 
-    column: Node
-    other: Node
+    columns: tuple[Node, ...]
     shapes: tuple[Shape, ...] = ()
 
     def terms(self, variables: Mapping[Node, Any]) -> list[Term]:
-        sides = (own_terms(name, variables, self.shapes) for name in (self.column, self.other))
-        return [(*first, *second) for first, second in product(*sides)]
+        sides = [own_terms(name, variables, self.shapes) for name in self.columns]
+        if len(sides) > 2:  # Centred, it can do without the products of its pairs.
+            sides = [[(_centred(factor),) for (factor,) in side] for side in sides]
+        return [tuple(chain(*parts)) for parts in product(*sides)]
 
     def __str__(self) -> str:
-        if self.other == self.column:
+        first, *others = self.columns
+        if others == [first]:
             return "squared"
-        return f"times {self.other!r}" + " by level or curve" * bool(self.shapes)
+        return " ".join(f"times {n!r}" for n in others) + " by level or curve" * bool(self.shapes)
+
+
+def _centred(factor: Factor) -> Factor:
+    centre = factor.at(slice(None)).mean()
+    return factor._replace(at=lambda rows: factor.at(rows) - centre)
 
 
 def own_terms(name: Node, variables: Variables, shapes: Iterable[Shape]) -> list[Term]:
     """Return the terms of a column's shapes among `shapes`; if it has none, its plain ones."""
-    shaped = [term for each in shapes if each.column == name for term in each.terms(variables)]
+    shaped = [term for s in shapes if s.columns == (name,) for term in s.terms(variables)]
     return shaped or list(zip(factors(name, variables[name])))
 
 
@@ -152,7 +159,7 @@ class Curve:
     """
 
     def __init__(self, column: Node, values: Array, bends: int) -> None:
-        self.column = column
+        self.column, self.columns = column, (column,)
         distinct, counts = np.unique(values, return_counts=True)
         tallest = np.argsort(-counts, kind="stable")[:_MOST_SPIKES]
         least = max(_SPIKE_SHARE * len(values), _SPIKE_HEIGHT * np.median(counts))
@@ -180,7 +187,7 @@ class Curve:
 
     def terms(self, variables: Mapping[Node, Any]) -> list[Term]:
         values = variables[self.column]
-        bins = np.searchsorted(self._edges, values).astype(np.int16)
+        bins = bins_of(values, self._edges).astype(np.int16)
 
         def term(number: int, line: Array) -> Term:
             name = f"spline {number} of {self.column}"

@@ -1,0 +1,259 @@
+"""Regions in which a response steps up or down, as it does where a rule decides.
+
+A rule may cut one column (age over 65), a figure derived from two (a body mass index over 30), or
+up to three columns at once (over 65, with diabetes and a high blood pressure).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cfund._checks import Array
+from cfund._tables import Categories
+from cfund.causal._models.design import Factor, Term
+from cfund.causal._models.score_tests import CutTests, ScoreTests
+from cfund.causal._models.terms import Variables
+from cfund.causal._rows import FEW_VALUES, Node
+
+_JUMP_SCORE = 16  # The best of a column's thresholds seldom gets a χ² this far above its mean,
+_CHOICE_SCORE = 9  # and each further cut or direction must earn this much more.
+_TAIL = 0.02  # A cut nearer to the end of a range would only fit outliers.
+_BINS = 64  # A column's thresholds are tried in this many steps, and then within the best two.
+_ANGLES = 12  # Directions tried in the plane of two columns,
+_HALVINGS = 7  # and how often the step between them is then halved.
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column's numbers or, with a `code`, the indicator of that category."""
+
+    name: Node
+    code: int | None = None
+
+    @property
+    def columns(self) -> tuple[Node, ...]:
+        return (self.name,)
+
+    def values(self, variables: Mapping[Node, Any]) -> Array:
+        variable = variables[self.name]
+        return np.asarray(variable if self.code is None else 1.0 * (variable.codes == self.code))
+
+
+@dataclass(frozen=True)
+class Blend:
+    """A figure from two columns: ``a * b ** factor`` in logs, or else ``a + factor * b``."""
+
+    columns: tuple[Node, Node]
+    factor: float
+    in_logs: bool
+
+    def values(self, variables: Mapping[Node, Any]) -> Array:
+        a, b = (variables[name] for name in self.columns)
+        if self.in_logs:  # Rows that the search did not read may hold a 0.
+            a, b = (np.log(np.maximum(each, 1e-300)) for each in (a, b))
+        return np.asarray(a + self.factor * b)
+
+
+@dataclass(frozen=True)
+class Cut:
+    """The rows in which `figure` is above `threshold`, or the others."""
+
+    figure: Column | Blend
+    threshold: float
+    is_above: bool
+    name: str
+
+    def holds(self, variables: Variables) -> Array:
+        return np.asarray((self.figure.values(variables) > self.threshold) == self.is_above)
+
+
+@dataclass(frozen=True)
+class Region:
+    """A step in the rows where all of `cuts` hold."""
+
+    cuts: tuple[Cut, ...]
+
+    @property
+    def columns(self) -> tuple[Node, ...]:
+        return tuple(name for cut in self.cuts for name in cut.figure.columns)
+
+    def terms(self, variables: Mapping[Node, Any]) -> list[Term]:
+        inside = _inside(self.cuts, variables).view(np.uint8)
+        return [(Factor(self.columns[0], self._rule, inside.__getitem__),)]
+
+    @property
+    def _rule(self) -> str:
+        return " and ".join(cut.name for cut in self.cuts)
+
+    def __str__(self) -> str:
+        if len(self.columns) == 1:
+            return f"a jump above {self.cuts[0].threshold:.4g}"
+        return f"a jump where {self._rule}"
+
+
+class _Scored(NamedTuple):
+    """A region and its χ², less what the search for it would gain by chance beyond one cut."""
+
+    region: Region
+    score: float
+
+
+_NOTHING = _Scored(Region(()), 0.0)
+
+
+def find_region(columns: Sequence[Node], variables: Variables, tests: ScoreTests) -> Region | None:
+    """Return the step in one column, or the region that two mark out, perhaps with a third."""
+    finder = _Finder(variables, CutTests(tests, columns), len(tests.fits) + _JUMP_SCORE)
+    best = finder.jump(*columns) if len(columns) == 1 else finder.joint(*columns)
+    return best.region if best.score > finder.least_score else None
+
+
+class _Finder:
+    """Finds the regions of `variables` that the regressions in `tests` most lack."""
+
+    def __init__(self, variables: Variables, tests: CutTests, least_score: float) -> None:
+        self.variables, self.tests, self.least_score = variables, tests, least_score
+        self._bins: dict[Column, tuple[Array, Array]] = {}
+
+    def jump(self, name: Node) -> _Scored:
+        return self._cut(Column(name), exact=True)
+
+    def joint(self, a: Node, b: Node) -> _Scored:
+        return _best([self._corner(a, b), *self._slants(a, b)])
+
+    def _charged(self, found: _Scored) -> _Scored:
+        """Take off what each further column gains by chance. A third is the best of many."""
+        columns = len(found.region.columns)
+        charge = _CHOICE_SCORE * max(columns - 1, 0)
+        if columns == 3:
+            charge += 2 * np.log(len(self.variables) - 2)
+        return _Scored(found.region, found.score - charge)
+
+    def _is_worth_refining(self, found: _Scored) -> bool:
+        return found.score + _CHOICE_SCORE > self.least_score
+
+    def _corner(self, a: Node, b: Node) -> _Scored:
+        """Start from a few cuts of `a`, add the best of `b` and of a third column, and adjust."""
+        starts = (cut for figure in self._figures(a) for cut in self._first_cuts(figure))
+        two = self._settled(_best(self._best_cut([b], (cut,)) for cut in starts))
+        if not two.score:
+            return two
+        others = [name for name in self.variables if name not in (a, b)]
+        three = self._settled(self._best_cut(others, two.region.cuts))
+        best = _best(map(self._charged, (two, three)))
+        if not self._is_worth_refining(best):
+            return best
+        return self._charged(self._settled(best, exact=True))
+
+    def _slants(self, a: Node, b: Node) -> Iterator[_Scored]:
+        """Yield the best cut of a weighted sum of two measurements, and of their logarithms."""
+        pair = self.variables[a], self.variables[b]
+        numbers = [each for each in pair if not isinstance(each, Categories)]
+        if len(numbers) < 2 or any(
+            len(self._binned_column(Column(name))[1]) < FEW_VALUES for name in (a, b)
+        ):
+            return
+        yield self._slant((a, b), numbers[0].std() / numbers[1].std(), in_logs=False)
+        if all(each.min() > 0 for each in numbers):
+            yield self._slant((a, b), np.log(numbers[0]).std() / np.log(numbers[1]).std(), True)
+
+    def _slant(self, columns: tuple[Node, Node], scale: float, in_logs: bool) -> _Scored:
+        @cache
+        def at(angle: float, exact: bool = False) -> _Scored:
+            blend = Blend(columns, float(scale * np.tan(angle)), in_logs)
+            return self._charged(self._cut(blend, exact=exact))
+
+        step = np.pi / _ANGLES
+        angle = max(step * (np.arange(_ANGLES) + 0.5), key=lambda each: at(each).score)
+        if not self._is_worth_refining(at(angle)):
+            return at(angle)
+        for _ in range(_HALVINGS):
+            step /= 2
+            angle = max(angle, angle - step, angle + step, key=lambda each: at(each, True).score)
+        return at(angle, True)
+
+    def _settled(self, found: _Scored, exact: bool = False) -> _Scored:
+        """Move each cut in turn to where it is best, given the others."""
+        for _ in range(len(found.region.cuts) * (1 + exact)):
+            first, *rest = found.region.cuts
+            assert isinstance(first.figure, Column)
+            moved = self._cut(first.figure, tuple(rest), exact)
+            found = moved if moved.score else found
+        return found
+
+    def _best_cut(self, names: Iterable[Node], given: tuple[Cut, ...]) -> _Scored:
+        return _best(self._cut(each, given) for name in names for each in self._figures(name))
+
+    def _cut(
+        self, figure: Column | Blend, given: tuple[Cut, ...] = (), exact: bool = False
+    ) -> _Scored:
+        """Return the cuts `given` with the best cut of `figure`, among bins or `exact` values."""
+        inside = _inside(given, self.variables) if given else None
+        bins, edges = (
+            self._binned_column(figure) if isinstance(figure, Column) else self._binned(figure)
+        )
+        if not len(edges):
+            return _NOTHING
+        scores = self.tests.scores(bins, len(edges) + 1, inside)
+        if exact:
+            values, best = figure.values(self.variables), scores.max(0).argmax()
+            low, high = edges[max(best - 1, 0)], edges[min(best + 1, len(edges) - 1)]
+            edges = np.unique(values[(values >= low) & (values <= high)])
+            scores = self.tests.scores(np.searchsorted(edges, values), len(edges) + 1, inside)
+        side, best = np.unravel_index(scores.argmax(), scores.shape)
+        cut = self._named(figure, float(edges[best]), is_above=bool(side) or not given)
+        return _Scored(Region((*given, cut)), float(scores[side, best]))
+
+    def _binned_column(self, figure: Column) -> tuple[Array, Array]:
+        if figure not in self._bins:
+            self._bins[figure] = self._binned(figure)
+        return self._bins[figure]
+
+    def _binned(self, figure: Column | Blend) -> tuple[Array, Array]:
+        """Return each row's bin, and the greatest value in each bin but the last."""
+        values = figure.values(self.variables)
+        order = np.argsort(values)
+        ordered = values[order]
+        edges = np.unique(ordered[(np.linspace(_TAIL, 1 - _TAIL, _BINS) * len(values)).astype(int)])
+        edges = edges[edges < ordered[-1]]
+        bins = np.empty(len(values), np.intp)
+        bins[order] = np.searchsorted(edges, ordered)
+        return bins, edges
+
+    def _figures(self, name: Node) -> list[Column]:
+        variable = self.variables[name]
+        if not isinstance(variable, Categories):
+            return [Column(name)]
+        commonest = np.argsort(-np.bincount(variable.codes), kind="stable")
+        most = 1 if len(variable.labels) == 2 else FEW_VALUES
+        return [Column(name, int(code)) for code in commonest[:most]]
+
+    def _first_cuts(self, figure: Column) -> Iterator[Cut]:
+        edges = self._binned_column(figure)[1]
+        for threshold in np.unique(edges[len(edges) // 6 :: len(edges) // 3 + 1]):
+            yield from (self._named(figure, float(threshold), side) for side in (False, True))
+
+    def _named(self, figure: Column | Blend, threshold: float, is_above: bool) -> Cut:
+        sign = ">" if is_above else "<="
+        if isinstance(figure, Blend):
+            (a, b), factor = figure.columns, figure.factor
+            a, b = (f"log({name})" if figure.in_logs else name for name in (a, b))
+            name = f"{a} {'-' if factor < 0 else '+'} {abs(factor):.3g} {b} {sign} {threshold:.4g}"
+        elif isinstance(variable := self.variables[figure.name], Categories):
+            name = f"{figure.name}{'=' if is_above else '!='}{variable.labels[figure.code or 0]!r}"
+        else:
+            name = f"{figure.name} {sign} {threshold:.4g}"
+        return Cut(figure, threshold, is_above, name)
+
+
+def _inside(cuts: Iterable[Cut], variables: Variables) -> Array:
+    return np.asarray(np.logical_and.reduce([cut.holds(variables) for cut in cuts]))
+
+
+def _best(found: Iterable[_Scored]) -> _Scored:
+    return max(found, key=lambda each: each.score, default=_NOTHING)
