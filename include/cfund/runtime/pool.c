@@ -35,8 +35,9 @@ typedef struct {
     cfund_watch *watch;
 } posting;
 
-/* The caller makes IDLE into POSTED, and takes that back if the worker has not made it WORKING. */
-enum { IDLE, POSTED, WORKING, RETIRED };
+/* The caller makes IDLE into POSTED, and takes that back if the worker has not made it WORKING.
+ * The other bits of POSTED give the line of the job's arguments, to fetch while the claim travels. */
+enum { IDLE, POSTED, WORKING, RETIRED, STATE_BITS = CFUND_ALIGNMENT - 1 };
 
 typedef struct {
     cfund_atomic state;
@@ -177,11 +178,11 @@ static void worker_main(void *argument) {
     const int index = (int)(((char *)self - (char *)pool->sleepers) / sizeof *pool->sleepers);
     mailbox *mail = &pool->mailboxes[index].is;
     double idle_since = seconds_now(), turn_start = idle_since;
-    while (await_mail(self, mail, idle_since) == POSTED) {
-        if (cfund_atomic_replace(&mail->state, POSTED, WORKING)) {
+    for (int64_t posted; (posted = await_mail(self, mail, idle_since)) != RETIRED;) {
+        for (uintptr_t i = 0; i < ARGUMENT_LINES; i++)
+            cfund_prefetch((const void *)((uintptr_t)posted + i * CFUND_ALIGNMENT));
+        if (cfund_atomic_replace(&mail->state, posted, WORKING)) {
             const posting job = mail->posting;
-            for (uintptr_t i = 0; i < ARGUMENT_LINES; i++)
-                cfund_prefetch((const void *)((uintptr_t)job.job + i * CFUND_ALIGNMENT));
             wake_followers(pool, index, job.workers);
             if (cfund_fp_get() != job.fp_control) cfund_fp_set(job.fp_control);
             watching = job.watch;
@@ -231,12 +232,13 @@ void cfund_pool_spin(unsigned spins) {
 
 /* From the last worker down, so that each has its mail before another comes to wake it. */
 static void post(cfund_pool *pool, const posting *job) {
+    const int64_t posted = (int64_t)((uintptr_t)job->job & ~(uintptr_t)STATE_BITS) | POSTED;
     for (int i = job->workers - 1; i > 0; i--) {
         mailbox *mail = &pool->mailboxes[i].is;
         const ptrdiff_t tasks = stretch_start(job, i + 1) - stretch_start(job, i);
         mail->posting = *job;
         cfund_atomic_publish(&mail->left, tasks);
-        cfund_atomic_publish(&mail->state, POSTED);
+        cfund_atomic_publish(&mail->state, posted);
     }
     /* One full barrier for all those stores, so that no worker falls asleep unseen. */
     cfund_atomic_store(&pool->mailboxes[0].is.left, stretch_start(job, 1));
@@ -247,7 +249,7 @@ static void post(cfund_pool *pool, const posting *job) {
 static void dismiss(mailbox *mail) {
     int64_t state;
     for (unsigned spins = 1; (state = cfund_atomic_load(&mail->state)) != IDLE; spins++) {
-        if (state == POSTED && cfund_atomic_replace(&mail->state, POSTED, IDLE)) return;
+        if (state != WORKING && cfund_atomic_replace(&mail->state, state, IDLE)) return;
         if (spins % SPINS_PER_CHECK == 0) cfund_is_interrupted(); /* Only this thread can ask. */
         cfund_pool_spin(spins);
     }
