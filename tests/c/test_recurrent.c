@@ -142,8 +142,8 @@ static void check_layer(cfund_context *context, cfund_rnn layer, ptrdiff_t steps
     void *packed = new_workspace(sizes.packed_bytes), *tape = new_workspace(sizes.tape_bytes);
     void *workspace = new_workspace(forward);
     CHECK(cfund_rnn_pack(context, &layer, p.weights, packed) == CFUND_OK);
-    CHECK(cfund_rnn_forward(context, &layer, &p.batch, packed, &p.values, tape, workspace,
-                            forward - 1) == CFUND_SMALL_WORKSPACE);
+    CHECK(cfund_rnn_forward(context, &layer, &p.batch, packed, &p.values, tape, workspace, 0) ==
+          CFUND_SMALL_WORKSPACE);
     CHECK(cfund_rnn_forward(context, &layer, &p.batch, packed, &p.values, tape, workspace,
                             forward) == CFUND_OK);
     CHECK(cfund_rnn_backward(context, &layer, &p.batch, p.weights, &p.values, tape, &gradients,

@@ -9,7 +9,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from cfund import nn
-from cfund._native import Stack, Tape
+from cfund._native import Stack
+from cfund._ops.recurrent import Layers
 from tests.recurrent.reference import CELLS, make
 from tests.support import assert_close
 
@@ -266,21 +267,21 @@ def test_bad_arguments(call, error, message):
 
 
 def test_the_extension_checks_its_own_arguments():
-    w = np.zeros((5, 3), np.float32), np.zeros((5, 5), np.float32)
-    stack, none = Stack("tanh", [[w]], False), (None,)
-    tape, options = stack.record(0, X, none, none, None, False), (0, True, True, False)
+    layers = Layers("tanh", X.dtype, 5, 1, 1, False)
+    w = np.zeros((5, 3), np.float32), np.zeros((5, 5), np.float32), None, None
+    packed, kernel = layers.packer(3, 1)(*w), layers.kernel("infer", X.shape, 1)
+    outputs = [None] * 4
+    kernel.run(X, None, None, None, packed, *outputs)
     for call in [
-        lambda: Stack("lstm", [[w]], False),
-        lambda: Stack("tanh", [[w], [w]], False),
-        lambda: Stack("tanh", [[w] * 3], False),
-        lambda: stack.infer(None, none, None, True, False),
-        lambda: stack.infer(X, (X,), None, True, False),
-        lambda: stack.infer(X, none, np.array([9, 9]), True, False),
-        lambda: stack.infer(X, none, None, True, True),
-        lambda: stack.record(1, X, none, none, None, False),
-        lambda: stack.record(0, X, none, (tape.y[:1],), None, False),
-        lambda: tape.backward(X, None, none, none, *options),
-        lambda: Tape().backward(None, None, none, none, *options),
+        lambda: layers._replace(cell="lstm").packer(3, 1)(*w),
+        lambda: layers._replace(count=2).packer(3, 1)(*w),
+        lambda: layers._replace(directions=3).packer(3, 1),
+        lambda: layers.kernel("infer", X.shape, 1, y=(4, 4, 400)),
+        lambda: kernel.run(X[1:], None, None, None, packed, *outputs),
+        lambda: kernel.run(X, np.full(X.shape[1], len(X) + 1), None, None, packed, *outputs),
+        lambda: kernel.run(X, None, X, None, packed, *outputs),
+        lambda: Stack(packed, lambda x: (kernel, (1, 1), (1, 1)), False).try_infer(X, None),
+        lambda: Stack(packed, lambda x: (None, (1, 1), (1, 1)), False).try_infer(X, None),
     ]:
-        with pytest.raises((ValueError, IndexError)):
+        with pytest.raises((TypeError, ValueError)):
             call()

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "cfund/api/conv.h"
+#include "cfund/api/recurrent.h"
 
 /* Runs a plan once, if planning has succeeded, and destroys it. */
 static cfund_status run_once(cfund_status planned, cfund_plan **plan, void *const *arrays,
@@ -10,6 +11,133 @@ static cfund_status run_once(cfund_status planned, cfund_plan **plan, void *cons
     const cfund_status status = cfund_run(*plan, arrays, workspace, bytes);
     cfund_plan_destroy(*plan);
     return status;
+}
+
+/* ---- One recurrent layer ---- */
+
+static cfund_rnn_stack lone_layer(const cfund_rnn *layer, cfund_rnn_pass pass,
+                                  const cfund_rnn_batch *batch) {
+    cfund_rnn_stack s = {.pass = pass, .layers = 1};
+    if (layer) s.bottom = *layer; /* Otherwise its 0 directions are refused. */
+    if (batch) s.steps = batch->steps, s.batch = batch->size;
+    s.y_strides[2] = s.cells_strides[2] = s.flow_strides[2] = 1;
+    s.dx_strides[2] = s.dy_strides[2] = s.dcells_strides[2] = 1;
+    return s;
+}
+
+static void *take_strides(ptrdiff_t *strides, const cfund_sequences *view) {
+    if (view->data) memcpy(strides, view->strides, sizeof view->strides);
+    return view->data;
+}
+
+/* Lists the first `each` arrays of every direction, and returns the end of the list. */
+static void **list_weights(void **list, const cfund_rnn *layer, const cfund_rnn_weights *weights,
+                           int each) {
+    for (int i = 0; i < least(layer->directions, 2); i++, list += each) {
+        const cfund_rnn_weights w = weights ? weights[i] : (cfund_rnn_weights){0};
+        void *const all[] = {w.input, w.hidden, w.input_bias, w.hidden_bias};
+        memcpy(list, all, (size_t)each * sizeof *all);
+    }
+    return list;
+}
+
+static int has_stray_cells(const cfund_rnn *layer, const cfund_rnn_arrays *arrays) {
+    return layer->cell != CFUND_LSTM && (arrays->cells.data || arrays->first_c || arrays->last_c);
+}
+
+static cfund_status run_rnn(const cfund_context *context, const cfund_rnn_stack *s,
+                            void *const *arrays, void *workspace, ptrdiff_t bytes) {
+    cfund_plan *plan;
+    const cfund_status status =
+        run_once(cfund_plan_rnn(context, s, &plan), &plan, arrays, workspace, bytes);
+    if (status != CFUND_SMALL_WORKSPACE) return status;
+    cfund_context alone = *context;
+    alone.threads = 1;
+    return run_once(cfund_plan_rnn(&alone, s, &plan), &plan, arrays, workspace, bytes);
+}
+
+cfund_status cfund_rnn_measure(const cfund_context *context, const cfund_rnn *layer,
+                               const cfund_rnn_batch *batch, cfund_rnn_sizes *sizes) {
+    if (!sizes) return CFUND_BAD_ARGUMENT;
+    *sizes = (cfund_rnn_sizes){0};
+    const cfund_rnn_pass passes[] = {CFUND_RNN_INFER, CFUND_RNN_RECORD, CFUND_RNN_BACKWARD};
+    for (int i = 0; i < 3; i++) {
+        const cfund_rnn_stack s = lone_layer(layer, passes[i], batch);
+        cfund_plan *plan;
+        const cfund_status status = cfund_plan_rnn(context, &s, &plan);
+        if (status != CFUND_OK) return status;
+        ptrdiff_t *workspace = s.pass == CFUND_RNN_BACKWARD ? &sizes->backward_workspace_bytes
+                                                            : &sizes->forward_workspace_bytes;
+        *workspace = most(*workspace, plan->info.workspace_bytes);
+        if (s.pass == CFUND_RNN_RECORD) {
+            sizes->packed_bytes = plan->info.arrays[RNN_PACKED].bytes;
+            sizes->tape_bytes = plan->info.arrays[RNN_TAPE].bytes;
+        }
+        cfund_plan_destroy(plan);
+    }
+    for (ptrdiff_t i = 0; batch && batch->lengths && i < batch->size; i++)
+        if (batch->lengths[i] < 0 || batch->lengths[i] > batch->steps) return CFUND_BAD_SHAPE;
+    return CFUND_OK;
+}
+
+cfund_status cfund_rnn_pack(const cfund_context *context, const cfund_rnn *layer,
+                            const cfund_rnn_weights *weights, void *packed) {
+    const cfund_rnn_stack s = lone_layer(layer, CFUND_RNN_INFER, NULL);
+    cfund_plan *reader, *plan;
+    cfund_status status = cfund_plan_rnn(context, &s, &reader);
+    if (status != CFUND_OK) return status;
+    void *arrays[2 * RNN_WEIGHTS + 1];
+    *list_weights(arrays, layer, weights, RNN_WEIGHTS) = packed;
+    status = run_once(cfund_plan_packing(reader, &plan), &plan, arrays, NULL, 0);
+    cfund_plan_destroy(reader);
+    return status;
+}
+
+cfund_status cfund_rnn_forward(const cfund_context *context, const cfund_rnn *layer,
+                               const cfund_rnn_batch *batch, const void *packed,
+                               const cfund_rnn_arrays *values, void *tape, void *workspace,
+                               ptrdiff_t bytes) {
+    if (!layer || !batch || !values || has_stray_cells(layer, values)) return CFUND_BAD_ARGUMENT;
+    cfund_rnn_stack s = lone_layer(layer, tape ? CFUND_RNN_RECORD : CFUND_RNN_INFER, batch);
+    void *const arrays[] = {take_strides(s.x_strides, &values->x),
+                            (void *)batch->lengths,
+                            values->first_h,
+                            values->first_c,
+                            (void *)packed,
+                            take_strides(s.y_strides, &values->y),
+                            values->last_h,
+                            values->last_c,
+                            take_strides(s.cells_strides, &values->cells),
+                            tape};
+    return run_rnn(context, &s, arrays, workspace, bytes);
+}
+
+cfund_status cfund_rnn_backward(const cfund_context *context, const cfund_rnn *layer,
+                                const cfund_rnn_batch *batch, const cfund_rnn_weights *weights,
+                                const cfund_rnn_arrays *values, const void *tape,
+                                const cfund_rnn_gradients *gradients, void *workspace,
+                                ptrdiff_t bytes) {
+    if (!layer || !batch || !values || !gradients || has_stray_cells(layer, &gradients->arrays))
+        return CFUND_BAD_ARGUMENT;
+    const cfund_rnn_arrays *d = &gradients->arrays;
+    cfund_rnn_stack s = lone_layer(layer, CFUND_RNN_BACKWARD, batch);
+    s.truncate = gradients->truncate;
+    void *arrays[RNN_MATRICES + 2 * 2 + RNN_DWEIGHTS + 2 * RNN_WEIGHTS] = {
+        take_strides(s.x_strides, &values->x),
+        (void *)batch->lengths,
+        values->first_h,
+        take_strides(s.y_strides, &values->y),
+        (void *)tape,
+        take_strides(s.dy_strides, &d->y),
+        d->last_h,
+        d->last_c,
+        take_strides(s.dcells_strides, &d->cells)};
+    void **outputs = list_weights(arrays + RNN_MATRICES, layer, weights, 2);
+    outputs[RNN_DX] = take_strides(s.dx_strides, &d->x);
+    outputs[RNN_DFIRST_H] = d->first_h, outputs[RNN_DFIRST_C] = d->first_c;
+    outputs[RNN_FLOW] = take_strides(s.flow_strides, &gradients->flow);
+    list_weights(outputs + RNN_DWEIGHTS, layer, gradients->weights, RNN_WEIGHTS);
+    return run_rnn(context, &s, arrays, workspace, bytes);
 }
 
 /* ---- Convolution ---- */

@@ -1,300 +1,336 @@
-/* Recurrent layers: checks, and the plan that api/recurrent.h describes. */
+/* The plans of stacks of recurrent layers: their checks, their arrays, and each layer's job. */
 #include "cfund/api/recurrent.h"
 
-/* Weights up to this size stay in a core's second-level cache beside a step's other data. */
-#define CACHED_BYTES (768 * 1024)
-/* A team's member needs this much work in a step to pay for meeting the others after it. */
-#define MEMBER_CYCLES 3000
-/* And a pipeline this much in a chunk's products, to pay for handing the chunk over. */
-#define HANDOVER_CYCLES 8000
-#define LONE_CHUNK_SUMS 16384
-#define MAX_SHARES 16
-/* Bytes between two threads' workspaces: further than a hardware prefetcher runs ahead. */
-#define THREAD_GAP 32768
+#include <string.h>
 
-/* The widest panel that the register tile takes, unless one of 3 vectors cuts more evenly. */
-static ptrdiff_t panel_for(const cfund_kernels *kernels, ptrdiff_t columns) {
-    const ptrdiff_t vecs = ceil_div(columns, kernels->lanes);
-    const int threes = kernels->panel_vecs == 4 && (vecs == 5 || (vecs <= 12 && vecs % 3 == 0));
-    return (threes ? 3 : kernels->panel_vecs) * kernels->lanes;
+/* Far more than any model has, and few enough to count the arrays in an int. */
+#define MAX_LAYERS (1 << 20)
+
+typedef struct {
+    cfund_plan header;
+    cfund_rnn_stack s;
+    rnn_plan bottom, upper;
+    ptrdiff_t width;            /* of each layer's y */
+    ptrdiff_t between_bytes;    /* of the y that one layer hands to the next, or of its gradient */
+    ptrdiff_t gates_bytes;      /* Each layer's tape is its gates, and then that y. */
+    ptrdiff_t lengths, between; /* in the workspace, after the layers' own */
+    int packing_threads;
+} stack_plan;
+
+static const rnn_plan *layer_plan(const stack_plan *p, int layer) {
+    return layer == 0 ? &p->bottom : &p->upper;
 }
 
-/* An odd number of cache lines, so that the rows of a tile fall in different sets. */
-static ptrdiff_t row_stride(const rnn_plan *plan, ptrdiff_t count) {
-    const ptrdiff_t line = CFUND_ALIGNMENT / dtype_bytes(plan->layer.dtype);
-    return (ceil_div(count, line) | 1) * line;
+static ptrdiff_t item_bytes(const stack_plan *p) { return dtype_bytes(p->s.bottom.dtype); }
+
+static const struct recurrent_kernels *kernels_of(const stack_plan *p) {
+    return p->header.context.kernels[p->s.bottom.dtype]->recurrent;
 }
 
-static void add_stage(rnn_plan *plan, rnn_update update, int first_gate, int gates) {
-    const cfund_kernels *kernels = plan->context->kernels[plan->layer.dtype];
-    const ptrdiff_t columns = gates * plan->layer.hidden;
-    const ptrdiff_t panel = gates == 3 ? 3 * kernels->lanes : panel_for(kernels, columns);
-    plan->stages[plan->stage_count++] =
-        (rnn_stage){update, first_gate, gates, plan->columns, columns, panel};
-    plan->columns += round_up(columns, kernels->lanes);
+/* Of the packed weights of the layers below this one. */
+static ptrdiff_t packed_bytes(const stack_plan *p, int layer) {
+    const ptrdiff_t each = p->s.bottom.directions * item_bytes(p);
+    const ptrdiff_t upper = round_up(each * p->upper.packed_size, CFUND_ALIGNMENT);
+    const ptrdiff_t bottom = round_up(each * p->bottom.packed_size, CFUND_ALIGNMENT);
+    return layer == 0 ? 0 : bottom + capped_product(layer - 1, upper);
 }
 
-static cfund_status plan_layer(const cfund_context *context, const cfund_rnn *layer,
-                               rnn_plan *plan) {
-    if (!context || !layer || !is_dtype(layer->dtype) ||
-        (unsigned)layer->cell >= CFUND_CELL_COUNT || layer->directions < 1 || layer->directions > 2)
-        return CFUND_BAD_ARGUMENT;
-    if (layer->inputs < 1 || layer->hidden < 1) return CFUND_BAD_SHAPE;
-    if (most(layer->inputs, layer->hidden) >= CFUND_SIZE_LIMIT) return CFUND_TOO_LARGE;
+/* ---- Running ---- */
 
-    const cfund_kernels *kernels = context->kernels[layer->dtype];
-    plan->context = context;
-    plan->layer = *layer;
-    plan->stage_count = 0;
-    plan->columns = 0;
-    int recorded = 0; /* values on the tape for each unit; see kernels/recurrent/cells.h */
-    switch (layer->cell) {
-    case CFUND_LSTM: add_stage(plan, UPDATE_LSTM, 0, 4), recorded = 5; break;
-    case CFUND_GRU: add_stage(plan, UPDATE_GRU, 0, 3), recorded = 4; break;
-    case CFUND_GRU_RESET_BEFORE:
-        add_stage(plan, UPDATE_GRU_GATES, 0, 2);
-        add_stage(plan, UPDATE_GRU_CANDIDATE, 2, 1), recorded = 3;
-        break;
-    default: add_stage(plan, (rnn_update)layer->cell, 0, 1);
+static void *offset_by(void *array, ptrdiff_t bytes) {
+    return array ? (char *)array + bytes : NULL;
+}
+
+static cfund_sequences strided(void *data, const ptrdiff_t *strides) {
+    return (cfund_sequences){data, {strides[0], strides[1], strides[2]}};
+}
+
+static cfund_sequences between_layers(const stack_plan *p, char *data) {
+    return (cfund_sequences){data, {p->s.batch * p->width, p->width, 1}};
+}
+
+static char *layer_tape(const stack_plan *p, void *tape, int layer) {
+    return offset_by(tape, layer * (p->gates_bytes + p->between_bytes));
+}
+
+static cfund_sequences y_on_tape(const stack_plan *p, void *tape, int layer) {
+    return between_layers(p, offset_by(layer_tape(p, tape, layer), p->gates_bytes));
+}
+
+/* Two places take turns, so that a layer can read one and write the other. */
+static cfund_sequences y_in_workspace(const stack_plan *p, char *workspace, int layer) {
+    return between_layers(p, offset_by(workspace, p->between + layer % 2 * p->between_bytes));
+}
+
+static void *if_lstm(const stack_plan *p, void *array) {
+    return p->s.bottom.cell == CFUND_LSTM ? array : NULL;
+}
+
+static void set_states(const stack_plan *p, int layer, cfund_rnn_arrays *to, void *first_h,
+                       void *first_c, void *last_h, void *last_c) {
+    const ptrdiff_t at = layer * p->s.batch * p->width * item_bytes(p);
+    to->first_h = offset_by(first_h, at), to->first_c = offset_by(if_lstm(p, first_c), at);
+    to->last_h = offset_by(last_h, at), to->last_c = offset_by(if_lstm(p, last_c), at);
+}
+
+static void set_weights(cfund_rnn_weights *to, const stack_plan *p, int layer, void *const *arrays,
+                        int each) {
+    arrays += layer * p->s.bottom.directions * each;
+    for (int i = 0; i < p->s.bottom.directions; i++, arrays += each) {
+        to[i] = (cfund_rnn_weights){arrays[0], arrays[1], NULL, NULL};
+        if (each == RNN_WEIGHTS) to[i].input_bias = arrays[2], to[i].hidden_bias = arrays[3];
     }
-    plan->record = round_up(recorded * layer->hidden, kernels->lanes);
-    plan->input_panel = panel_for(kernels, layer->inputs);
-    plan->hidden_panel = panel_for(kernels, layer->hidden);
-    plan->packed_size = capped_product(plan->columns, layer->inputs + layer->hidden + 2);
-    plan->x_row = row_stride(plan, layer->inputs + 1);
-    plan->h_row = row_stride(plan, layer->hidden + 1);
-    plan->sum_row = row_stride(plan, plan->columns);
-    return capped_product(plan->packed_size, 16) < CFUND_SIZE_LIMIT ? CFUND_OK : CFUND_TOO_LARGE;
 }
 
-/* Roughly what one core takes to multiply rows by `depth` rows of weights. With few rows, it is
- * the time to read the weights. */
-static double product_cycles(const rnn_plan *plan, ptrdiff_t rows, ptrdiff_t depth) {
-    const int lanes = plan->context->kernels[plan->layer.dtype]->lanes;
-    return (double)most(rows, 2) * (double)depth * (double)plan->columns / (2 * lanes);
-}
-
-/* Groups are as small as makes good use of the weights that each step reads, which leaves the most
- * tasks. This must not depend on the threads: it settles the order of the gradients' sums. */
-static void plan_groups(rnn_plan *plan) {
-    const ptrdiff_t size = plan->batch.size, hidden = plan->layer.hidden;
-    const ptrdiff_t bytes = plan->columns * hidden * dtype_bytes(plan->layer.dtype);
-    const ptrdiff_t fewest_to_split = bytes <= CACHED_BYTES ? 3 : 32;
-    /* Each task has its own copy of the weights and of their gradients, which its rows must pay
-     * for: in time, and past two tasks in memory as well. */
-    const ptrdiff_t rows = plan->total_rows / plan->layer.directions;
-    const ptrdiff_t depth = plan->layer.inputs + hidden;
-    const ptrdiff_t affordable = least(least(rows / 48, most(rows / (2 * depth), 2)), MAX_SHARES);
-    const int halves = plan->layer.directions == 1 && size >= fewest_to_split;
-    const ptrdiff_t wanted = most(size / 16, halves ? 2 : 1);
-    const ptrdiff_t shares = least(wanted, affordable);
-    plan->shares = shares < 2 ? 1 : shares / 2 * 2;
-    plan->groups = ceil_div(size, plan->shares * RNN_MAX_GROUP);
-    plan->group_size = size ? ceil_div(size, plan->shares * plan->groups) : 0;
-    plan->streams_weights = bytes > CACHED_BYTES;
-}
-
-static cfund_status plan_batch(const cfund_context *context, const cfund_rnn *layer,
-                               const cfund_rnn_batch *batch, rnn_plan *plan) {
-    const cfund_status status = batch ? plan_layer(context, layer, plan) : CFUND_BAD_ARGUMENT;
-    if (status != CFUND_OK) return status;
-    if (batch->steps < 0 || batch->size < 0) return CFUND_BAD_SHAPE;
-    const ptrdiff_t padded_rows = capped_product(most(batch->steps, 1), most(batch->size, 1));
-    if (capped_product(padded_rows, 16 * (plan->record + plan->x_row + plan->h_row)) >=
-        CFUND_SIZE_LIMIT)
-        return CFUND_TOO_LARGE;
-    plan->batch = *batch;
-    plan->total_rows = batch->lengths ? 0 : batch->steps * batch->size;
-    for (ptrdiff_t i = 0; batch->lengths && i < batch->size; i++) {
-        if (batch->lengths[i] < 0 || batch->lengths[i] > batch->steps) return CFUND_BAD_SHAPE;
-        plan->total_rows += batch->lengths[i];
-    }
-    plan_groups(plan);
-    return CFUND_OK;
-}
-
-/* A lone task of several chunks can be pipelined. */
-static int could_pipeline(const rnn_plan *plan, const rnn_pass *pass) {
-    return plan->layer.directions * plan->shares == 1 && plan->total_rows > pass->chunk_rows;
-}
-
-/* `side_depth` is that of the products which do not wait for the state. */
-static void plan_threads(const rnn_plan *plan, rnn_pass *pass, ptrdiff_t side_depth) {
-    const ptrdiff_t tasks = plan->layer.directions * plan->shares;
-    const ptrdiff_t depth = plan->layer.inputs + plan->layer.hidden;
-    const double cycles = plan->layer.directions * product_cycles(plan, plan->total_rows, depth);
-    const int useful = workers_for(plan->context, cycles);
-    const double members =
-        product_cycles(plan, plan->group_size, plan->layer.hidden) / MEMBER_CYCLES;
-    const int team = members < useful ? (int)members : useful;
-    pass->team = team > tasks ? team : 1;
-    pass->workers = pass->team > 1 ? 1 : useful;
-    pass->pipelined = pass->workers > 1 && could_pipeline(plan, pass) &&
-                      product_cycles(plan, pass->chunk_rows, side_depth) > HANDOVER_CYCLES;
-}
-
-/* Chunks of `rows`, rounded down to whole steps. Narrow layers take more in a lone task, to pay for
- * handing each chunk to another thread. */
-static void plan_chunks(const rnn_plan *plan, rnn_pass *pass, ptrdiff_t rows) {
-    if (plan->layer.directions * plan->shares == 1)
-        rows = most(rows, least(LONE_CHUNK_SUMS / plan->sum_row, 256));
-    const ptrdiff_t steps = least(rows / most(plan->group_size, 1), plan->batch.steps);
-    pass->chunk_rows = most(steps, 1) * plan->group_size;
-}
-
-/* Keeps apart what two threads may write, if the pass can have two. */
-static void leave_gap(const rnn_plan *plan, const rnn_pass *pass, ptrdiff_t *bytes) {
-    if (plan->layer.directions * plan->shares > 1 || could_pipeline(plan, pass))
-        reserve(bytes, THREAD_GAP, 1);
-}
-
-/* Ends the parts of a chunk, and reserves their second copy. */
-static void end_chunk_parts(const rnn_plan *plan, rnn_pass *pass, ptrdiff_t *bytes) {
-    pass->chunk_bytes = 0;
-    if (!could_pipeline(plan, pass)) return;
-    leave_gap(plan, pass, bytes);
-    pass->chunk_bytes = reserve(bytes, *bytes, 1);
-}
-
-static void plan_forward(const rnn_plan *plan, rnn_pass *pass) {
-    const ptrdiff_t item = dtype_bytes(plan->layer.dtype), size = plan->group_size;
-    /* A group that fills the tile by itself keeps its sums in the nearest cache, step by step. */
-    const int fills_tile = size >= 8 && plan->packed_size * item <= CACHED_BYTES;
-    plan_chunks(plan, pass, fills_tile ? size : 48);
-    ptrdiff_t bytes = 0;
-    pass->input_sums = reserve(&bytes, pass->chunk_rows * plan->sum_row, item);
-    end_chunk_parts(plan, pass, &bytes);
-    pass->hidden_sums =
-        reserve(&bytes, plan->layer.cell == CFUND_GRU ? size * plan->sum_row : 0, item);
-    pass->h = reserve(&bytes, 2 * size * plan->h_row, item);
-    pass->c = reserve(&bytes, size * plan->h_row, item);
-    if (could_pipeline(plan, pass)) leave_gap(plan, pass, &bytes);
-    pass->x = reserve(&bytes, pass->chunk_rows * plan->x_row, item);
-    leave_gap(plan, pass, &bytes);
-    pass->task_bytes = bytes;
-    pass->bytes = capped_product(bytes, plan->layer.directions * plan->shares);
-}
-
-static void plan_backward(const rnn_plan *plan, rnn_pass *pass) {
-    const cfund_rnn *layer = &plan->layer;
-    const ptrdiff_t item = dtype_bytes(layer->dtype);
-    plan_chunks(plan, pass, 96); /* A panel of so many rows fills half of the nearest cache. */
-    const ptrdiff_t rows = pass->chunk_rows;
-    ptrdiff_t bytes = 0;
-    pass->reset_h = reserve(&bytes, (plan->stage_count - 1) * rows * plan->h_row, item);
-    pass->input_sums = pass->hidden_sums = reserve(&bytes, rows * plan->sum_row, item);
-    if (layer->cell == CFUND_GRU) pass->hidden_sums = reserve(&bytes, rows * plan->sum_row, item);
-    end_chunk_parts(plan, pass, &bytes);
-    pass->h = reserve(&bytes, plan->group_size * plan->h_row, item);
-    pass->c = reserve(&bytes, plan->group_size * plan->h_row, item);
-    pass->transposed =
-        reserve(&bytes, capped_product(plan->columns, plan->x_row + plan->h_row), item);
-    if (could_pipeline(plan, pass)) leave_gap(plan, pass, &bytes);
-    pass->x = reserve(&bytes, rows * plan->x_row, item);
-    pass->previous_h = reserve(&bytes, rows * plan->h_row, item);
-    pass->dx = reserve(&bytes, rows * plan->x_row, item);
-    pass->weight_sums = reserve(&bytes, plan->packed_size, item);
-    leave_gap(plan, pass, &bytes);
-    pass->task_bytes = bytes;
-
-    bytes = capped_product(bytes, layer->directions * plan->shares);
-    pass->zeros = reserve(&bytes, plan->h_row, item);
-    const ptrdiff_t reverse_rows = (layer->directions - 1) * plan->batch.steps * plan->batch.size;
-    pass->reverse_dx = reserve(&bytes, reverse_rows * layer->inputs, item);
-    pass->bytes = bytes;
-}
-
-cfund_status cfund_rnn_measure(const cfund_context *context, const cfund_rnn *layer,
-                               const cfund_rnn_batch *batch, cfund_rnn_sizes *sizes) {
-    const cfund_rnn_batch empty = {0, 0, NULL};
-    rnn_plan plan;
-    rnn_pass forward, backward;
-    if (!sizes) return CFUND_BAD_ARGUMENT;
-    const cfund_status status = plan_batch(context, layer, batch ? batch : &empty, &plan);
-    if (status != CFUND_OK) return status;
-    plan_forward(&plan, &forward);
-    plan_backward(&plan, &backward);
-    const ptrdiff_t each = layer->directions * dtype_bytes(layer->dtype);
-    *sizes = (cfund_rnn_sizes){each * plan.packed_size, each * plan.total_rows * plan.record,
-                               forward.bytes, backward.bytes};
-    return most(forward.bytes, backward.bytes) < CFUND_SIZE_LIMIT ? CFUND_OK : CFUND_TOO_LARGE;
-}
-
-static int has_matrices(const cfund_rnn *layer, const cfund_rnn_weights *weights) {
-    for (int i = 0; i < layer->directions; i++)
-        if (!weights || !weights[i].input || !weights[i].hidden) return 0;
+/* Gives the job a copy of the lengths, which no other thread can change once it is checked. */
+static int take_lengths(const stack_plan *p, const ptrdiff_t *lengths, rnn_job *job) {
+    job->lengths = NULL;
+    if (!lengths || p->s.batch == 0) return 1;
+    job->lengths =
+        memcpy(job->workspace + p->lengths, lengths, (size_t)p->s.batch * sizeof *lengths);
+    for (ptrdiff_t i = 0; i < p->s.batch; i++)
+        if (job->lengths[i] < 0 || job->lengths[i] > p->s.steps) return 0;
     return 1;
 }
 
-cfund_status cfund_rnn_pack(const cfund_context *context, const cfund_rnn *layer,
-                            const cfund_rnn_weights *weights, void *packed) {
-    rnn_plan plan;
-    const cfund_status status = plan_layer(context, layer, &plan);
-    if (status != CFUND_OK) return status;
-    if (!has_matrices(layer, weights) || !packed || !is_aligned(packed)) return CFUND_BAD_ARGUMENT;
-    context->kernels[layer->dtype]->recurrent->pack(&plan, weights, packed);
+static cfund_status run_packing(const cfund_plan *plan, void *const *arrays, char *workspace,
+                                ptrdiff_t bytes) {
+    const stack_plan *p = (const stack_plan *)plan;
+    char *packed = arrays[plan->info.array_count - 1];
+    (void)workspace, (void)bytes;
+    for (int layer = 0; layer < p->s.layers; layer++) {
+        cfund_rnn_weights weights[2];
+        set_weights(weights, p, layer, arrays, RNN_WEIGHTS);
+        kernels_of(p)->pack(layer_plan(p, layer), weights, packed + packed_bytes(p, layer));
+    }
     return CFUND_OK;
 }
 
-static int has_adjacent_features(const cfund_rnn *layer, const cfund_sequences *states) {
-    return !states->data || states->strides[2] == 1 || layer->directions * layer->hidden == 1;
-}
-
-static int are_usable(const cfund_rnn *layer, const cfund_rnn_arrays *arrays) {
-    const int has_cells = arrays->cells.data || arrays->first_c || arrays->last_c;
-    return has_adjacent_features(layer, &arrays->y) &&
-           has_adjacent_features(layer, &arrays->cells) &&
-           (layer->cell == CFUND_LSTM || !has_cells);
-}
-
-static cfund_status run_pass(rnn_job *job, void (*kernel)(rnn_job *), void *workspace,
-                             ptrdiff_t workspace_bytes) {
-    const rnn_plan *plan = &job->plan;
-    if (!job->values || !are_usable(&plan->layer, job->values) || !is_aligned(job->tape) ||
-        (plan->total_rows > 0 && !job->values->x.data))
-        return CFUND_BAD_ARGUMENT;
-    if (job->pass.bytes >= CFUND_SIZE_LIMIT) return CFUND_TOO_LARGE;
-    if (workspace_bytes < job->pass.bytes || !is_aligned(workspace) ||
-        (job->pass.bytes > 0 && !workspace))
-        return CFUND_SMALL_WORKSPACE;
-    job->workspace = workspace;
-    const uint64_t saved = cfund_flush_denormals();
-    kernel(job);
-    cfund_fp_set(saved);
+static cfund_status run_forward(const cfund_plan *plan, void *const *arrays, char *workspace,
+                                ptrdiff_t bytes) {
+    const stack_plan *p = (const stack_plan *)plan;
+    const cfund_rnn_stack *s = &p->s;
+    void *tape = s->pass == CFUND_RNN_RECORD ? arrays[RNN_TAPE] : NULL;
+    rnn_job job;
+    (void)bytes;
+    job.workspace = workspace;
+    if (!take_lengths(p, arrays[RNN_LENGTHS], &job)) return CFUND_BAD_SHAPE;
+    job.values.x = strided(arrays[RNN_X], s->x_strides);
+    for (int layer = 0; layer < s->layers; layer++, job.values.x = job.values.y) {
+        const int is_top = layer == s->layers - 1;
+        job.plan = layer_plan(p, layer);
+        job.packed = (char *)arrays[RNN_PACKED] + packed_bytes(p, layer);
+        job.tape = layer_tape(p, tape, layer);
+        job.values.y = is_top ? strided(arrays[RNN_Y], s->y_strides)
+                       : tape ? y_on_tape(p, tape, layer)
+                              : y_in_workspace(p, workspace, layer);
+        job.values.cells = strided(is_top ? if_lstm(p, arrays[RNN_CELLS]) : NULL, s->cells_strides);
+        set_states(p, layer, &job.values, arrays[RNN_FIRST_H], arrays[RNN_FIRST_C],
+                   arrays[RNN_LAST_H], arrays[RNN_LAST_C]);
+        kernels_of(p)->forward(&job);
+    }
     return CFUND_OK;
 }
 
-cfund_status cfund_rnn_forward(const cfund_context *context, const cfund_rnn *layer,
-                               const cfund_rnn_batch *batch, const void *packed,
-                               const cfund_rnn_arrays *values, void *tape, void *workspace,
-                               ptrdiff_t workspace_bytes) {
-    rnn_job job = {.values = values, .tape = tape, .packed = packed};
-    const cfund_status status = plan_batch(context, layer, batch, &job.plan);
-    if (status != CFUND_OK) return status;
-    if (!packed || !is_aligned(packed)) return CFUND_BAD_ARGUMENT;
-    plan_forward(&job.plan, &job.pass);
-    plan_threads(&job.plan, &job.pass, layer->inputs);
-    return run_pass(&job, context->kernels[layer->dtype]->recurrent->forward, workspace,
-                    workspace_bytes);
+static int wants_any(const cfund_rnn_weights *dweights, int directions) {
+    for (const cfund_rnn_weights *d = dweights; d < dweights + directions; d++)
+        if (d->input || d->hidden || d->input_bias || d->hidden_bias) return 1;
+    return 0;
 }
 
-cfund_status cfund_rnn_backward(const cfund_context *context, const cfund_rnn *layer,
-                                const cfund_rnn_batch *batch, const cfund_rnn_weights *weights,
-                                const cfund_rnn_arrays *values, const void *tape,
-                                const cfund_rnn_gradients *gradients, void *workspace,
-                                ptrdiff_t workspace_bytes) {
-    rnn_job job = {
-        .values = values, .tape = (void *)tape, .weights = weights, .gradients = gradients};
-    const cfund_status status = plan_batch(context, layer, batch, &job.plan);
-    if (status != CFUND_OK) return status;
-    if (!values || !has_matrices(layer, weights) || !gradients || gradients->truncate < 0 ||
-        (gradients->arrays.x.data && gradients->arrays.x.strides[2] != 1 && layer->inputs > 1) ||
-        !are_usable(layer, &gradients->arrays) || !has_adjacent_features(layer, &gradients->flow) ||
-        (gradients->weights && !has_matrices(layer, gradients->weights)) ||
-        (job.plan.total_rows > 0 && (!values->y.data || (job.plan.record > 0 && !tape))))
+static cfund_status run_backward(const cfund_plan *plan, void *const *arrays, char *workspace,
+                                 ptrdiff_t bytes) {
+    const stack_plan *p = (const stack_plan *)plan;
+    const cfund_rnn_stack *s = &p->s;
+    void *const *outputs = arrays + RNN_MATRICES + 2 * s->layers * s->bottom.directions;
+    void *tape = arrays[RNN_SAVED_TAPE];
+    cfund_rnn_weights dweights[2];
+    rnn_job job = {.workspace = workspace, .gradients.truncate = s->truncate};
+    cfund_rnn_arrays *d = &job.gradients.arrays;
+    (void)bytes;
+    if (!take_lengths(p, arrays[RNN_LENGTHS], &job)) return CFUND_BAD_SHAPE;
+    job.values.y = strided(arrays[RNN_SAVED_Y], s->y_strides);
+    d->y = strided(arrays[RNN_DY], s->dy_strides);
+    d->cells = strided(if_lstm(p, arrays[RNN_DCELLS]), s->dcells_strides);
+    for (int layer = s->layers - 1; layer >= 0; layer--) {
+        job.plan = layer_plan(p, layer);
+        job.tape = layer_tape(p, tape, layer);
+        job.values.x = layer ? y_on_tape(p, tape, layer - 1) : strided(arrays[RNN_X], s->x_strides);
+        d->x = layer ? y_in_workspace(p, workspace, layer - 1)
+                     : strided(outputs[RNN_DX], s->dx_strides);
+        const ptrdiff_t flow = layer * s->steps * s->batch * p->width * item_bytes(p);
+        job.gradients.flow = strided(offset_by(outputs[RNN_FLOW], flow), s->flow_strides);
+        set_states(p, layer, &job.values, arrays[RNN_FIRST_H], NULL, NULL, NULL);
+        set_states(p, layer, d, outputs[RNN_DFIRST_H], outputs[RNN_DFIRST_C], arrays[RNN_DLAST_H],
+                   arrays[RNN_DLAST_C]);
+        set_weights(job.weights, p, layer, arrays + RNN_MATRICES, 2);
+        set_weights(dweights, p, layer, outputs + RNN_DWEIGHTS, RNN_WEIGHTS);
+        job.gradients.weights = wants_any(dweights, s->bottom.directions) ? dweights : NULL;
+        kernels_of(p)->backward(&job);
+        job.values.y = job.values.x, d->y = d->x, d->cells.data = NULL;
+    }
+    return CFUND_OK;
+}
+
+/* ---- Listing the arrays ---- */
+
+/* An array with no elements may always be NULL. */
+static int optional_if(int is_empty) { return is_empty ? ARRAY_OPTIONAL : 0; }
+
+static void add_sequences(stack_plan *p, const char *name, int layers, ptrdiff_t features,
+                          const ptrdiff_t *strides, int use) {
+    const cfund_rnn_stack *s = &p->s;
+    const ptrdiff_t shape[] = {layers, s->steps, s->batch, features};
+    const ptrdiff_t all[] = {s->steps * s->batch * features, strides[0], strides[1], strides[2]};
+    cfund_add_strided_array(&p->header, name, reals(s->bottom.dtype), 4, shape, all,
+                            use | optional_if(s->steps * s->batch == 0));
+}
+
+static void add_state(stack_plan *p, const char *name, int use) {
+    add_array(&p->header, name, reals(p->s.bottom.dtype),
+              capped_product(p->s.layers, p->s.batch * p->width), use | ARRAY_OPTIONAL);
+}
+
+static void add_weights(stack_plan *p, int each, int use) {
+    const cfund_elements elements = reals(p->s.bottom.dtype);
+    for (int i = 0; i < p->s.layers * p->s.bottom.directions; i++) {
+        const rnn_plan *layer = layer_plan(p, i / p->s.bottom.directions);
+        const rnn_stage *last = &layer->stages[layer->stage_count - 1];
+        const ptrdiff_t rows = (last->first_gate + last->gates) * layer->layer.hidden;
+        add_array(&p->header, "weight_ih", elements, rows * layer->layer.inputs, use);
+        add_array(&p->header, "weight_hh", elements, rows * layer->layer.hidden, use);
+        if (each < RNN_WEIGHTS) continue;
+        add_array(&p->header, "bias_ih", elements, rows, use | ARRAY_OPTIONAL);
+        add_array(&p->header, "bias_hh", elements, rows, use | ARRAY_OPTIONAL);
+    }
+}
+
+static void add_tape(stack_plan *p, int use) {
+    const ptrdiff_t bytes =
+        p->gates_bytes + capped_product(p->s.layers - 1, p->gates_bytes + p->between_bytes);
+    add_array(&p->header, "tape", CFUND_BYTES, bytes, use | optional_if(bytes == 0));
+}
+
+static void add_arrays(stack_plan *p) {
+    const cfund_rnn_stack *s = &p->s;
+    const int input = ARRAY_OPTIONAL, output = ARRAY_WRITTEN | ARRAY_OPTIONAL;
+    add_sequences(p, "x", 1, s->bottom.inputs, s->x_strides, ARRAY_READ);
+    add_array(&p->header, "lengths", CFUND_INTEGERS, s->batch, input);
+    add_state(p, "first_h", input);
+    if (s->pass != CFUND_RNN_BACKWARD) {
+        add_state(p, "first_c", input);
+        add_array(&p->header, "packed", CFUND_BYTES, packed_bytes(p, s->layers), ARRAY_READ);
+        add_sequences(p, "y", 1, p->width, s->y_strides, output);
+        add_state(p, "last_h", output), add_state(p, "last_c", output);
+        add_sequences(p, "cells", 1, p->width, s->cells_strides, output);
+        if (s->pass == CFUND_RNN_RECORD) add_tape(p, ARRAY_WRITTEN);
+        return;
+    }
+    add_sequences(p, "y", 1, p->width, s->y_strides, ARRAY_READ);
+    add_tape(p, ARRAY_READ);
+    add_sequences(p, "dy", 1, p->width, s->dy_strides, input);
+    add_state(p, "dlast_h", input), add_state(p, "dlast_c", input);
+    add_sequences(p, "dcells", 1, p->width, s->dcells_strides, input);
+    add_weights(p, 2, ARRAY_READ);
+    add_sequences(p, "dx", 1, s->bottom.inputs, s->dx_strides, output);
+    add_state(p, "dfirst_h", output), add_state(p, "dfirst_c", output);
+    add_sequences(p, "flow", s->layers, p->width, s->flow_strides, output);
+    add_weights(p, RNN_WEIGHTS, output);
+}
+
+/* ---- Planning ---- */
+
+static int has_adjacent_features(const cfund_rnn_stack *s, ptrdiff_t width) {
+    if (s->steps == 0 || s->batch == 0) return 1;
+    if (s->pass != CFUND_RNN_BACKWARD)
+        return width == 1 || (s->y_strides[2] == 1 && s->cells_strides[2] == 1);
+    return (s->bottom.inputs == 1 || s->dx_strides[2] == 1) &&
+           (width == 1 || (s->y_strides[2] == 1 && s->dy_strides[2] == 1 &&
+                           s->dcells_strides[2] == 1 && s->flow_strides[2] == 1));
+}
+
+static cfund_status check_stack(const cfund_rnn_stack *s) {
+    const cfund_rnn *layer = &s->bottom;
+    if (!is_dtype(layer->dtype) || (unsigned)layer->cell >= CFUND_CELL_COUNT ||
+        layer->directions < 1 || layer->directions > 2 || s->truncate < 0)
         return CFUND_BAD_ARGUMENT;
-    plan_backward(&job.plan, &job.pass);
-    plan_threads(&job.plan, &job.pass, 2 * layer->inputs + layer->hidden);
-    return run_pass(&job, context->kernels[layer->dtype]->recurrent->backward, workspace,
-                    workspace_bytes);
+    if (layer->inputs < 1 || layer->hidden < 1 || s->layers < 1 || s->steps < 0 || s->batch < 0)
+        return CFUND_BAD_SHAPE;
+    /* Weights, tapes and workspace take less than this many bytes for each pair counted below. */
+    const ptrdiff_t pair_bytes = 256, rows = capped_product(most(s->steps, 1), most(s->batch, 1));
+    const ptrdiff_t features = least(most(layer->inputs, layer->hidden), CFUND_SIZE_LIMIT) + 32;
+    const ptrdiff_t pairs = capped_product(features, most(rows, layer->hidden));
+    if (s->layers > MAX_LAYERS || capped_product(pairs, pair_bytes) >= CFUND_SIZE_LIMIT)
+        return CFUND_TOO_LARGE;
+    return has_adjacent_features(s, layer->directions * layer->hidden) ? CFUND_OK
+                                                                       : CFUND_BAD_ARGUMENT;
+}
+
+static stack_plan *begin_stack(const cfund_context *context, const cfund_rnn_stack *s,
+                               const char *name, plan_runner *run) {
+    const int arrays = RNN_MATRICES + RNN_DWEIGHTS + 2 * (2 + RNN_WEIGHTS) * s->layers;
+    stack_plan *p = cfund_plan_begin(context, sizeof *p, arrays, name, run);
+    if (!p) return NULL;
+    p->s = *s;
+    p->width = s->bottom.directions * s->bottom.hidden;
+    int *workers = &p->header.info.workers;
+    *workers = cfund_rnn_plan_layer(&p->header.context, s, s->bottom.inputs, &p->bottom);
+    if (s->layers > 1)
+        *workers =
+            (int)most(*workers, cfund_rnn_plan_layer(&p->header.context, s, p->width, &p->upper));
+    return p;
+}
+
+static cfund_status plan_packing(const cfund_plan *reader, cfund_plan **plan) {
+    const stack_plan *theirs = (const stack_plan *)reader;
+    cfund_context context = reader->context;
+    context.threads = theirs->packing_threads;
+    stack_plan *p = begin_stack(&context, &theirs->s, "rnn packing", run_packing);
+    if (!p) return CFUND_NO_MEMORY;
+    p->header.info.workers = theirs->packing_threads;
+    add_weights(p, RNN_WEIGHTS, ARRAY_READ);
+    add_array(&p->header, "packed", CFUND_BYTES, packed_bytes(p, p->s.layers), ARRAY_WRITTEN);
+    return cfund_plan_finish(&p->header, plan);
+}
+
+static const char *pass_name(cfund_rnn_pass pass) {
+    switch (pass) {
+    case CFUND_RNN_INFER: return "rnn";
+    case CFUND_RNN_RECORD: return "rnn with tape";
+    case CFUND_RNN_BACKWARD: return "rnn backward";
+    }
+    return NULL;
+}
+
+cfund_status cfund_plan_rnn(const cfund_context *context, const cfund_rnn_stack *s,
+                            cfund_plan **plan) {
+    if (!can_plan(context, s, plan) || !pass_name(s->pass)) return CFUND_BAD_ARGUMENT;
+    const cfund_status status = check_stack(s);
+    if (status != CFUND_OK) return status;
+    const int is_backward = s->pass == CFUND_RNN_BACKWARD;
+    stack_plan *p =
+        begin_stack(context, s, pass_name(s->pass), is_backward ? run_backward : run_forward);
+    if (!p) return CFUND_NO_MEMORY;
+    cfund_plan_info *info = &p->header.info;
+    const ptrdiff_t rows = s->steps * s->batch, item = item_bytes(p);
+    reserve(&p->between_bytes, rows * p->width, item);
+    reserve(&p->gates_bytes, s->bottom.directions * rows * p->bottom.record, item);
+    add_arrays(p);
+
+    info->workspace_bytes = most(p->bottom.pass.bytes, p->upper.pass.bytes);
+    p->lengths = reserve(&info->workspace_bytes, s->batch, sizeof(ptrdiff_t));
+    const ptrdiff_t places = s->pass == CFUND_RNN_RECORD ? 0 : least(s->layers - 1, 2);
+    p->between = reserve(&info->workspace_bytes, places, p->between_bytes);
+
+    const rnn_stage *last = &p->bottom.stages[p->bottom.stage_count - 1];
+    const double depth = (double)s->bottom.inputs + (double)(s->layers - 1) * (double)p->width +
+                         (double)s->layers * (double)s->bottom.hidden;
+    info->flops = (is_backward ? 4 : 2) * (last->first_gate + last->gates) *
+                  (double)(rows * p->width) * depth;
+    if (!is_backward) {
+        p->packing_threads = workers_for(&p->header.context, (double)packed_bytes(p, 1) / 32);
+        p->header.plan_packing = plan_packing;
+        info->packing = 1;
+    }
+    return cfund_plan_finish(&p->header, plan);
 }

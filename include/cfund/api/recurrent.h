@@ -1,4 +1,4 @@
-/* The plan of a recurrent layer's work, which api/recurrent.c makes and the kernels follow.
+/* The plan of a recurrent layer's work, which api/recurrent_plan.c makes and the kernels follow.
  *
  * A step multiplies each sequence's state by the hidden weights, adds the projection of its input,
  * and updates the state from these sums. A row is one sequence at one step. Its sums come in
@@ -11,7 +11,22 @@
 #ifndef CFUND_RECURRENT_H
 #define CFUND_RECURRENT_H
 
-#include "cfund/runtime/context.h"
+#include "cfund/api/plan.h"
+
+/* Places among the arrays of each cfund_rnn_pass. The gradients count from after the matrices. */
+enum { RNN_X, RNN_LENGTHS, RNN_FIRST_H };
+enum { RNN_FIRST_C = 3, RNN_PACKED, RNN_Y, RNN_LAST_H, RNN_LAST_C, RNN_CELLS, RNN_TAPE };
+enum {
+    RNN_SAVED_Y = 3,
+    RNN_SAVED_TAPE,
+    RNN_DY,
+    RNN_DLAST_H,
+    RNN_DLAST_C,
+    RNN_DCELLS,
+    RNN_MATRICES
+};
+enum { RNN_DX, RNN_DFIRST_H, RNN_DFIRST_C, RNN_FLOW, RNN_DWEIGHTS };
+enum { RNN_WEIGHTS = 4 }; /* arrays in one direction of one layer */
 
 #define RNN_MAX_GROUP 32
 #define RNN_MAX_STAGES 2
@@ -34,26 +49,6 @@ typedef struct {
     ptrdiff_t column, columns; /* where its sums start in a row, and gates * hidden */
     ptrdiff_t panel;           /* columns in a panel of its packed weights */
 } rnn_stage;
-
-typedef struct {
-    const cfund_context *context;
-    cfund_rnn layer;
-    cfund_rnn_batch batch;
-
-    int stage_count;
-    rnn_stage stages[RNN_MAX_STAGES];
-    ptrdiff_t columns;                   /* of all stages, each in whole vectors */
-    ptrdiff_t input_panel, hidden_panel; /* panel widths of the backward products */
-    ptrdiff_t packed_size;               /* of one direction: input weights, then hidden ones */
-
-    ptrdiff_t shares;     /* tasks for each direction; all this follows from the shapes alone */
-    ptrdiff_t groups;     /* for each task */
-    ptrdiff_t group_size; /* the most sequences in a group */
-    ptrdiff_t total_rows; /* the sum of the lengths */
-    ptrdiff_t record;     /* elements of tape for each row */
-    ptrdiff_t x_row, h_row, sum_row; /* row strides in the workspace */
-    int streams_weights;             /* they do not stay in a core's cache from step to step */
-} rnn_plan;
 
 /* How one pass uses the threads, and its workspace as offsets in bytes. */
 typedef struct {
@@ -79,14 +74,39 @@ typedef struct {
 } rnn_pass;
 
 typedef struct {
-    rnn_plan plan;
+    const cfund_context *context;
+    cfund_rnn layer;
+    ptrdiff_t steps, batch;
+
+    int stage_count;
+    rnn_stage stages[RNN_MAX_STAGES];
+    ptrdiff_t columns;                   /* of all stages, each in whole vectors */
+    ptrdiff_t input_panel, hidden_panel; /* panel widths of the backward products */
+    ptrdiff_t packed_size;               /* of one direction: input weights, then hidden ones */
+
+    ptrdiff_t shares;     /* tasks for each direction; all this follows from the shapes alone */
+    ptrdiff_t groups;     /* for each task */
+    ptrdiff_t group_size; /* the most sequences in a group */
+    ptrdiff_t total_rows; /* steps * batch */
+    ptrdiff_t record;     /* elements of tape for each row */
+    ptrdiff_t x_row, h_row, sum_row; /* row strides in the workspace */
+    int streams_weights;             /* they do not stay in a core's cache from step to step */
+
     rnn_pass pass;
+} rnn_plan;
+
+/* One layer's part of a run. */
+typedef struct {
+    const rnn_plan *plan;
     char *workspace;
-    const cfund_rnn_arrays *values;
+    const ptrdiff_t *lengths; /* or NULL */
     void *tape;
-    const void *packed;                   /* forward */
-    const cfund_rnn_weights *weights;     /* backward */
-    const cfund_rnn_gradients *gradients; /* backward */
+    const void *packed; /* forward */
+    cfund_rnn_arrays values;
+
+    /* Backward. */
+    cfund_rnn_weights weights[2];
+    cfund_rnn_gradients gradients;
 } rnn_job;
 
 struct recurrent_kernels {
@@ -94,5 +114,9 @@ struct recurrent_kernels {
     void (*forward)(rnn_job *job);
     void (*backward)(rnn_job *job);
 };
+
+/* Plans the layer of a stack that has so many inputs, and returns the threads that it can use. */
+int cfund_rnn_plan_layer(const cfund_context *context, const cfund_rnn_stack *stack,
+                         ptrdiff_t inputs, rnn_plan *plan);
 
 #endif

@@ -20,62 +20,40 @@ typedef struct {
     int directions;
 } cfund_rnn;
 
-/* One direction's weights, or their gradients, dense and in PyTorch's order. */
+/* Each pass takes these arrays (? marks an optional one). A missing input counts as zeros, and
+ * missing lengths as every step. Only an LSTM uses c and cells. */
+typedef enum {
+    /* x, lengths?, first_h?, first_c?, packed, y?, last_h?, last_c?, cells?
+     * Its packing takes W_ih, W_hh, b_ih? and b_hh? for each layer and direction, dense and in
+     * PyTorch's order. The result is that of each layer in turn, and serves batches of any shape.
+     */
+    CFUND_RNN_INFER,
+    /* The same, and then the tape that the backward pass needs. */
+    CFUND_RNN_RECORD,
+    /* x, lengths?, first_h?, y, tape, dy?, dlast_h?, dlast_c?, dcells?, then W_ih and W_hh for each
+     * layer and direction; dx?, dfirst_h?, dfirst_c?, flow?, then dW_ih?, dW_hh?, db_ih? and db_hh?
+     * for each layer and direction. */
+    CFUND_RNN_BACKWARD
+} cfund_rnn_pass;
+
+/* Layers that feed each other, over a batch of sequences.
+ *
+ * Strides are those of (steps, batch, features). Features lie at stride 1, except in x. The top
+ * layer's h and c at each step are y and cells, with directions * hidden features. Past each
+ * length, inputs are not read and outputs are 0. States are dense, as
+ * (layers * directions, batch, hidden). `flow` gets the gradient that reaches h at each step: for
+ * each layer an array like y, at a distance of y's number of elements. */
 typedef struct {
-    void *input, *hidden;           /* (gates * hidden, inputs) and (gates * hidden, hidden) */
-    void *input_bias, *hidden_bias; /* (gates * hidden), or NULL */
-} cfund_rnn_weights;
+    cfund_rnn bottom;
+    cfund_rnn_pass pass;
+    int layers;
+    ptrdiff_t steps, batch;
+    ptrdiff_t x_strides[3], y_strides[3], cells_strides[3];
+    ptrdiff_t dx_strides[3], dy_strides[3], dcells_strides[3], flow_strides[3];
+    ptrdiff_t truncate; /* k > 0 lets no gradient pass between times m * k - 1 and m * k */
+} cfund_rnn_stack;
 
-typedef struct {
-    ptrdiff_t steps, size;
-    const ptrdiff_t *lengths; /* from 0 to steps for each sequence; NULL if all have every step */
-} cfund_rnn_batch;
-
-/* A view of (steps, batch, features). Past each length, inputs are not read and outputs are 0.
- * Features lie at stride 1, except that the values of x may have any strides. */
-typedef struct {
-    void *data;
-    ptrdiff_t strides[3];
-} cfund_sequences;
-
-/* What goes in and comes out, or the gradients of these. Any but the values of x may be NULL: such
- * an input counts as zeros, and such an output is left out. Only an LSTM has c and cells. */
-typedef struct {
-    cfund_sequences x;
-    cfund_sequences y, cells; /* h and c at each step: directions * hidden features */
-    void *first_h, *first_c, *last_h, *last_c; /* dense (directions, batch, hidden) */
-} cfund_rnn_arrays;
-
-typedef struct {
-    ptrdiff_t packed_bytes, tape_bytes, forward_workspace_bytes, backward_workspace_bytes;
-} cfund_rnn_sizes;
-
-/* `batch` may be NULL, for packed_bytes alone. */
-cfund_status cfund_rnn_measure(const cfund_context *context, const cfund_rnn *layer,
-                               const cfund_rnn_batch *batch, cfund_rnn_sizes *sizes);
-
-/* `weights` has one item for each direction. The result serves batches of any shape. */
-cfund_status cfund_rnn_pack(const cfund_context *context, const cfund_rnn *layer,
-                            const cfund_rnn_weights *weights, void *packed);
-
-/* The tape is aligned memory for the gates that the backward pass needs; NULL in inference. */
-cfund_status cfund_rnn_forward(const cfund_context *context, const cfund_rnn *layer,
-                               const cfund_rnn_batch *batch, const void *packed,
-                               const cfund_rnn_arrays *values, void *tape, void *workspace,
-                               ptrdiff_t workspace_bytes);
-
-typedef struct {
-    cfund_rnn_arrays arrays; /* those of y, cells and the last state are read; the rest written */
-    cfund_rnn_weights *weights; /* one for each direction, or NULL */
-    cfund_sequences flow;       /* like y, or NULL: gets the gradient that reaches h at each step */
-    ptrdiff_t truncate;         /* k > 0 lets no gradient pass between times m * k - 1 and m * k */
-} cfund_rnn_gradients;
-
-/* Backpropagation through time. Of the forward pass's `values` it reads x, y and first_h. */
-cfund_status cfund_rnn_backward(const cfund_context *context, const cfund_rnn *layer,
-                                const cfund_rnn_batch *batch, const cfund_rnn_weights *weights,
-                                const cfund_rnn_arrays *values, const void *tape,
-                                const cfund_rnn_gradients *gradients, void *workspace,
-                                ptrdiff_t workspace_bytes);
+cfund_status cfund_plan_rnn(const cfund_context *context, const cfund_rnn_stack *stack,
+                            cfund_plan **plan);
 
 #endif

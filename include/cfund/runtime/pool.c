@@ -21,7 +21,8 @@
 #define TURN_SECONDS 1e-3
 /* Between two questions to a watch. An answer may have to wait for a lock, such as Python's. */
 #define WATCH_SECONDS 0.1
-/* The workers that each one wakes. That takes microseconds apiece, too long for the caller alone. */
+/* The workers that each one wakes. That takes microseconds apiece, too long for the caller alone.
+ */
 #define FAN_OUT 8
 /* Lines of a job's arguments that a worker fetches at once, rather than miss them one by one. */
 #define ARGUMENT_LINES 4
@@ -36,7 +37,8 @@ typedef struct {
 } posting;
 
 /* The caller makes IDLE into POSTED, and takes that back if the worker has not made it WORKING.
- * The other bits of POSTED give the line of the job's arguments, to fetch while the claim travels. */
+ * The other bits of POSTED give the line of the job's arguments, to fetch while the claim travels.
+ */
 enum { IDLE, POSTED, WORKING, RETIRED, STATE_BITS = CFUND_ALIGNMENT - 1 };
 
 typedef struct {

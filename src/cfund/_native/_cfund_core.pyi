@@ -221,46 +221,25 @@ def sum_by_token(rows: Array, tokens: Array, count: int) -> Array: ...
 
 # recurrent.pxi
 
-_State: TypeAlias = tuple[Array | None, ...]
-
-GATES: dict[str, int]
+def plan_rnn(
+    which: str,
+    cell: str,
+    dtype: np.dtype[Any],
+    shape: tuple[int, ...],
+    hidden: int,
+    layers: int,
+    directions: int,
+    strides: Sequence[Sequence[int]],
+    truncate: int = 0,
+    threads: int = 0,
+) -> Kernel: ...
 
 @final
 class Stack:
-    def __new__(
-        cls, cell: str, weights: Sequence[Sequence[Sequence[Array]]], batch_first: bool
-    ) -> Stack: ...
+    def __new__(cls, packed: Array, plan: Callable[[Array], Any], has_cells: bool) -> Stack: ...
+    @property
+    def packed(self) -> Array: ...
     def try_infer(self, x: object, state: object) -> tuple[Array, Any] | None: ...
-    def infer(
-        self, x: Array, state: _State, lengths: Array | None, keep_y: bool, keep_cells: bool
-    ) -> tuple[Array | None, Any, Array | None]: ...
-    def record(
-        self,
-        index: int,
-        x: Array,
-        first: _State,
-        last: _State,
-        lengths: Array | None,
-        keep_cells: bool,
-    ) -> Tape: ...
-
-@final
-class Tape:
-    @property
-    def y(self) -> Array: ...
-    @property
-    def cells(self) -> Array | None: ...
-    def backward(
-        self,
-        dy: Array | None,
-        dcells: Array | None,
-        dlast: _State,
-        dfirst: _State,
-        truncate: int,
-        need_dx: bool,
-        need_dw: bool,
-        need_flow: bool,
-    ) -> tuple[Array | None, list[Array], Array | None]: ...
 
 # training.pxi
 

@@ -94,63 +94,6 @@ cdef extern from "cfund.h" nogil:
         ptrdiff_t samples, channels, positions
         int channels_last
 
-    ctypedef enum cfund_cell:
-        CFUND_LSTM
-
-    ctypedef struct cfund_rnn:
-        cfund_dtype dtype
-        cfund_cell cell
-        ptrdiff_t inputs, hidden
-        int directions
-
-    ctypedef struct cfund_rnn_weights:
-        void *input
-        void *hidden
-        void *input_bias
-        void *hidden_bias
-
-    ctypedef struct cfund_rnn_batch:
-        ptrdiff_t steps, size
-        const ptrdiff_t *lengths
-
-    ctypedef struct cfund_sequences:
-        void *data
-        ptrdiff_t strides[3]
-
-    ctypedef struct cfund_rnn_arrays:
-        cfund_sequences x, y, cells
-        void *first_h
-        void *first_c
-        void *last_h
-        void *last_c
-
-    ctypedef struct cfund_rnn_sizes:
-        ptrdiff_t packed_bytes, tape_bytes, forward_workspace_bytes, backward_workspace_bytes
-
-    ctypedef struct cfund_rnn_gradients:
-        cfund_rnn_arrays arrays
-        cfund_rnn_weights *weights
-        cfund_sequences flow
-        ptrdiff_t truncate
-
-    cfund_status cfund_rnn_measure(
-        const cfund_context *context, const cfund_rnn *layer, const cfund_rnn_batch *batch,
-        cfund_rnn_sizes *sizes,
-    )
-    cfund_status cfund_rnn_pack(
-        const cfund_context *context, const cfund_rnn *layer, const cfund_rnn_weights *weights,
-        void *packed,
-    )
-    cfund_status cfund_rnn_forward(
-        const cfund_context *context, const cfund_rnn *layer, const cfund_rnn_batch *batch,
-        const void *packed, const cfund_rnn_arrays *values, void *tape, void *workspace,
-        ptrdiff_t workspace_bytes,
-    )
-    cfund_status cfund_rnn_backward(
-        const cfund_context *context, const cfund_rnn *layer, const cfund_rnn_batch *batch,
-        const cfund_rnn_weights *weights, const cfund_rnn_arrays *values, const void *tape,
-        const cfund_rnn_gradients *gradients, void *workspace, ptrdiff_t workspace_bytes,
-    )
 
     enum:
         CFUND_ALIGNMENT

@@ -7,8 +7,9 @@
 
 /* h takes turns between two places, so that one member can write it while another still reads. */
 static inline real *state_before(const rnn_group *group, ptrdiff_t step) {
-    const rnn_plan *plan = &group->job->plan;
-    return group_part(group, group->job->pass.h) + (step & 1) * plan->group_size * plan->h_row;
+    const rnn_plan *plan = group->job->plan;
+    return group_part(group, group->job->plan->pass.h) +
+           (step & 1) * plan->group_size * plan->h_row;
 }
 
 typedef struct {
@@ -20,8 +21,8 @@ typedef struct {
 
 CFUND_INLINE void update_rows(rnn_update update, int half, const rnn_step *step) {
     const rnn_group *group = step->group;
-    const rnn_plan *plan = &group->job->plan;
-    const cfund_sequences *y = &group->job->values->y;
+    const rnn_plan *plan = group->job->plan;
+    const cfund_sequences *y = &group->job->values.y;
     const ptrdiff_t sum_row = plan->sum_row, h_row = plan->h_row, record = plan->record;
     const unit_range units = step->units;
     const int writes_y = update < UPDATE_LSTM || update == UPDATE_GRU_CANDIDATE || half;
@@ -61,18 +62,18 @@ static inline panel_range stage_panels(const real *panels, const rnn_stage *stag
 }
 
 static inline const real *direction_weights(const rnn_group *group) {
-    return (const real *)group->job->packed + group->direction * group->job->plan.packed_size;
+    return (const real *)group->job->packed + group->direction * group->job->plan->packed_size;
 }
 
 /* The sums of W x + b, for every row of the chunk. */
 static void project_inputs(const rnn_group *group, cfund_member member) {
-    const rnn_plan *plan = &group->job->plan;
+    const rnn_plan *plan = group->job->plan;
     const unit_range units = forward_units(plan, member);
-    real *const x = group_part(group, group->job->pass.x);
+    real *const x = group_part(group, group->job->plan->pass.x);
     const ptrdiff_t steps = group->end_step - group->first_step, inputs = plan->layer.inputs;
     for (ptrdiff_t i = 0, row = 0; i < steps; row += rows_at(group, group->first_step + i), i++)
         if (member.size == 1 || i * member.size / steps == member.rank)
-            gather_rows(group, x + row * plan->x_row, plan->x_row, group->job->values->x, inputs,
+            gather_rows(group, x + row * plan->x_row, plan->x_row, group->job->values.x, inputs,
                         rows_at(group, group->first_step + i), group->first_step + i, steps);
     meet(member);
     for (const rnn_stage *stage = plan->stages; stage < plan->stages + plan->stage_count; stage++) {
@@ -84,14 +85,14 @@ static void project_inputs(const rnn_group *group, cfund_member member) {
         range.lone_row = plan->total_rows == 1;
         range.streaming = plan->streams_weights;
         multiply_by_panels(&p, &range,
-                           chunk_part(group, group->job->pass.input_sums) + stage->column,
+                           chunk_part(group, group->job->plan->pass.input_sums) + stage->column,
                            nothing_after(x));
     }
 }
 
 static void forward_step(const rnn_step *step, cfund_member member) {
     const rnn_group *group = step->group;
-    const rnn_plan *plan = &group->job->plan;
+    const rnn_plan *plan = group->job->plan;
     const cell_row *row = &step->first_row;
     for (int i = 0; i < plan->stage_count; i++) {
         const rnn_stage *stage = &plan->stages[i];
@@ -113,7 +114,7 @@ static void forward_step(const rnn_step *step, cfund_member member) {
         update_states(stage->update, step);
         meet(member);
     }
-    const cfund_sequences *cells = &group->job->values->cells;
+    const cfund_sequences *cells = &group->job->values.cells;
     const ptrdiff_t first = step->units.first;
     for (ptrdiff_t r = 0; cells->data && r < step->rows; r++)
         copy_run(state_at(group, cells, r, step->step) + first, row->c + r * plan->h_row + first,
@@ -121,8 +122,8 @@ static void forward_step(const rnn_step *step, cfund_member member) {
 }
 
 static void forward_steps(const rnn_group *group, cfund_member member) {
-    const rnn_plan *plan = &group->job->plan;
-    const rnn_pass *pass = &group->job->pass;
+    const rnn_plan *plan = group->job->plan;
+    const rnn_pass *pass = &group->job->plan->pass;
     real *const sums = chunk_part(group, pass->input_sums);
     rnn_step step = {group, group->first_step, 0, forward_units(plan, member), {0}};
     cell_row *row = &step.first_row;
@@ -143,11 +144,11 @@ static void forward_steps(const rnn_group *group, cfund_member member) {
 
 static int next_chunk(rnn_group *group) {
     const rnn_job *job = group->job;
-    if (group->tape) group->tape += group->chunk_rows * job->plan.record;
+    if (group->tape) group->tape += group->chunk_rows * job->plan->record;
     group->first_step = group->end_step;
     for (group->chunk_rows = 0; group->end_step < group->length[0]; group->end_step++) {
         const ptrdiff_t rows = rows_at(group, group->end_step);
-        if (group->chunk_rows + rows > job->pass.chunk_rows) break;
+        if (group->chunk_rows + rows > job->plan->pass.chunk_rows) break;
         group->chunk_rows += rows;
     }
     return group->chunk_rows > 0;
@@ -155,9 +156,9 @@ static int next_chunk(rnn_group *group) {
 
 static void forward_group(rnn_group *group) {
     const rnn_job *job = group->job;
-    const rnn_plan *plan = &job->plan;
-    const cfund_rnn_arrays *values = job->values;
-    real *const c = group_part(group, job->pass.c);
+    const rnn_plan *plan = job->plan;
+    const cfund_rnn_arrays *values = &job->values;
+    real *const c = group_part(group, job->plan->pass.c);
     for (ptrdiff_t r = 0; r < group->size; r++) {
         load_state(group, state_before(group, 0) + r * plan->h_row, values->first_h, r);
         load_state(group, c + r * plan->h_row, values->first_c, r);
@@ -180,9 +181,9 @@ static void forward_task(void *job, ptrdiff_t task, int worker) {
 }
 
 static void rnn_forward(rnn_job *job) {
-    const rnn_plan *plan = &job->plan;
-    cfund_pool_run(plan->context->pool, job->pass.workers, plan->layer.directions * plan->shares,
-                   forward_task, job);
+    const rnn_plan *plan = job->plan;
+    cfund_pool_run(plan->context->pool, job->plan->pass.workers,
+                   plan->layer.directions * plan->shares, forward_task, job);
 }
 
 #endif

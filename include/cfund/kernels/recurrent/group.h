@@ -18,8 +18,8 @@ typedef struct {
     real *tape;                                 /* its first row's record, or NULL */
 } rnn_group;
 
-static inline ptrdiff_t sequence_length(const cfund_rnn_batch *batch, ptrdiff_t index) {
-    return batch->lengths ? batch->lengths[index] : batch->steps;
+static inline ptrdiff_t sequence_length(const rnn_job *job, ptrdiff_t index) {
+    return job->lengths ? job->lengths[index] : job->plan->steps;
 }
 
 static inline ptrdiff_t rows_at(const rnn_group *group, ptrdiff_t step) {
@@ -41,7 +41,7 @@ static inline real *state_at(const rnn_group *group, const cfund_sequences *view
                              ptrdiff_t step) {
     if (!view->data) return NULL;
     return sequence_at(view, time_of(group, row, step), group->index[row]) +
-           group->direction * group->job->plan.layer.hidden;
+           group->direction * group->job->plan->layer.hidden;
 }
 
 /* Bytes from a row of `view` to the same sequence's next step. */
@@ -59,30 +59,30 @@ static inline real *chunk_part(const rnn_group *group, ptrdiff_t offset) {
 
 /* A row's place in a first or last state. */
 static inline ptrdiff_t end_state_offset(const rnn_group *group, ptrdiff_t row) {
-    const rnn_plan *plan = &group->job->plan;
-    return (group->direction * plan->batch.size + group->index[row]) * plan->layer.hidden;
+    const rnn_plan *plan = group->job->plan;
+    return (group->direction * plan->batch + group->index[row]) * plan->layer.hidden;
 }
 
 /* Fills a whole row of workspace, so that no lane of a state starts with stale bits. */
 static void load_state(const rnn_group *group, real *to, const real *from, ptrdiff_t row) {
-    const ptrdiff_t hidden = group->job->plan.layer.hidden;
+    const ptrdiff_t hidden = group->job->plan->layer.hidden;
     fill(to, 0, round_up(hidden, LANES));
     if (from) copy_run(to, from + end_state_offset(group, row), hidden);
 }
 
 static void store_state(const rnn_group *group, real *to, const real *from, ptrdiff_t row) {
-    if (to) copy_run(to + end_state_offset(group, row), from, group->job->plan.layer.hidden);
+    if (to) copy_run(to + end_state_offset(group, row), from, group->job->plan->layer.hidden);
 }
 
 static void clear_padding(const rnn_group *group, const cfund_sequences *view, ptrdiff_t first,
                           ptrdiff_t features) {
     for (ptrdiff_t row = 0; view->data && row < group->size; row++)
-        for (ptrdiff_t time = group->length[row]; time < group->job->plan.batch.steps; time++)
+        for (ptrdiff_t time = group->length[row]; time < group->job->plan->steps; time++)
             fill(sequence_at(view, time, group->index[row]) + first, 0, features);
 }
 
 static void clear_state_padding(const rnn_group *group, const cfund_sequences *view) {
-    const ptrdiff_t hidden = group->job->plan.layer.hidden;
+    const ptrdiff_t hidden = group->job->plan->layer.hidden;
     clear_padding(group, view, group->direction * hidden, hidden);
 }
 
@@ -150,8 +150,8 @@ static void run_one_part(void *argument, ptrdiff_t is_products, int worker) {
 }
 
 static void for_each_chunk(rnn_group *group, const chunk_work *work) {
-    const rnn_pass *pass = &group->job->pass;
-    cfund_pool *pool = group->job->plan.context->pool;
+    const rnn_pass *pass = &group->job->plan->pass;
+    cfund_pool *pool = group->job->plan->context->pool;
     chunk_job job = {work, group, NULL};
     group->chunk_offset = group->chunk_rows = 0;
     if (!pass->pipelined) {
@@ -172,7 +172,7 @@ static void for_each_chunk(rnn_group *group, const chunk_work *work) {
 /* In a pipeline the other thread had the sums last, so a step asks early for a later one's. */
 static inline void claim_sums(const rnn_group *group, const real *sums, ptrdiff_t first,
                               ptrdiff_t rows, int towards) {
-    const ptrdiff_t stride = group->job->plan.sum_row;
+    const ptrdiff_t stride = group->job->plan->sum_row;
     first += towards * most(rows, ceil_div(4096, stride * (ptrdiff_t)sizeof(real)));
     if (first >= 0 && first + rows <= group->chunk_rows)
         prefetch_run(sums + first * stride, 0, rows * stride, 1);
@@ -181,8 +181,8 @@ static inline void claim_sums(const rnn_group *group, const real *sums, ptrdiff_
 /* Takes each group of a task through `run`, with its tape at the group's first record.
  * Returns the last group's rows_done. */
 static ptrdiff_t for_each_group(const rnn_job *job, ptrdiff_t task, void (*run)(rnn_group *)) {
-    const rnn_plan *plan = &job->plan;
-    const ptrdiff_t groups = plan->shares * plan->groups, size = plan->batch.size;
+    const rnn_plan *plan = job->plan;
+    const ptrdiff_t groups = plan->shares * plan->groups, size = plan->batch;
     rnn_group group;
     group.job = job;
     group.task = task;
@@ -194,13 +194,13 @@ static ptrdiff_t for_each_group(const rnn_job *job, ptrdiff_t task, void (*run)(
     const ptrdiff_t each = size / groups, larger = size % groups;
     ptrdiff_t index = first * each + least(first, larger);
     ptrdiff_t rows_before = group.direction * plan->total_rows;
-    for (ptrdiff_t i = 0; i < index; i++) rows_before += sequence_length(&plan->batch, i);
+    for (ptrdiff_t i = 0; i < index; i++) rows_before += sequence_length(job, i);
 
     for (ptrdiff_t number = first; number < first + plan->groups; number++) {
         group.tape =
             job->tape && plan->record ? (real *)job->tape + rows_before * plan->record : NULL;
         for (group.size = 0; group.size < each + (number < larger); group.size++, index++) {
-            const ptrdiff_t length = sequence_length(&plan->batch, index);
+            const ptrdiff_t length = sequence_length(job, index);
             ptrdiff_t place = group.size;
             for (; place > 0 && group.length[place - 1] < length; place--) {
                 group.length[place] = group.length[place - 1];

@@ -155,7 +155,7 @@ static void rnn_pack(const rnn_plan *plan, const cfund_rnn_weights *weights, voi
 /* ---- For the backward pass ---- */
 
 static inline real *task_part(const rnn_job *job, ptrdiff_t task, ptrdiff_t offset) {
-    return (real *)(job->workspace + task * job->pass.task_bytes + offset);
+    return (real *)(job->workspace + task * job->plan->pass.task_bytes + offset);
 }
 
 /* Features `first` to `end` of a run's rows, which start and end with panels. */
@@ -180,12 +180,12 @@ typedef struct {
 static void cut_run(const void *argument, const gate_run *run) {
     const cutting_job *cutting = argument;
     const rnn_job *job = cutting->job;
-    const rnn_plan *plan = &job->plan;
+    const rnn_plan *plan = job->plan;
     const cfund_rnn_weights *weights = &job->weights[run->direction];
     const unit_range units = cutting->units;
     const ptrdiff_t inputs = plan->layer.inputs, unit = run->row % plan->layer.hidden;
-    real *to = task_part(job, cutting->task, job->pass.transposed);
-    if (job->gradients->arrays.x.data && unit >= units.first && unit < units.end)
+    real *to = task_part(job, cutting->task, job->plan->pass.transposed);
+    if (job->gradients.arrays.x.data && unit >= units.first && unit < units.end)
         cut_matrix_run(to + transposed_input(plan, run->stage), plan->input_panel, run,
                        weights->input, inputs, 0, inputs);
     cut_matrix_run(to + transposed_hidden(plan, run->stage), plan->hidden_panel, run,
@@ -194,8 +194,8 @@ static void cut_run(const void *argument, const gate_run *run) {
 
 static void cut_part(void *argument, ptrdiff_t rank, int worker) {
     cutting_job cutting = *(const cutting_job *)argument;
-    const rnn_plan *plan = &cutting.job->plan;
-    const cfund_member member = {NULL, (int)rank, cutting.job->pass.team};
+    const rnn_plan *plan = cutting.job->plan;
+    const cfund_member member = {NULL, (int)rank, cutting.job->plan->pass.team};
     cutting.units = units_of(plan, member, plan->hidden_panel);
     run_visitor visitor = {plan, cut_run, &cutting, cutting.task >= plan->shares};
     for (ptrdiff_t block = 0; block * LANES < plan->layer.hidden; block++)
@@ -205,16 +205,18 @@ static void cut_part(void *argument, ptrdiff_t rank, int worker) {
 /* Each thread cuts the panels that it will read, which costs less than fetching another core's. */
 static void cut_weights(const rnn_job *job, ptrdiff_t task) {
     cutting_job cutting = {job, task, {0, 0}};
-    cfund_pool_run(job->plan.context->pool, job->pass.team, job->pass.team, cut_part, &cutting);
+    cfund_pool_run(job->plan->context->pool, job->plan->pass.team, job->plan->pass.team, cut_part,
+                   &cutting);
 }
 
 /* to[k] = the sum, in the tasks' order, of row `first + k` of their sums for a run. */
 static void add_shares(const rnn_job *job, const gate_run *run, ptrdiff_t at, ptrdiff_t first,
                        ptrdiff_t rows, real *to) {
-    const ptrdiff_t shares = job->plan.shares, width = run->width, count = run->count;
+    const ptrdiff_t shares = job->plan->shares, width = run->width, count = run->count;
     for (ptrdiff_t share = 0; share < shares; share++) {
-        const real *from = task_part(job, run->direction * shares + share, job->pass.weight_sums) +
-                           at + first * width;
+        const real *from =
+            task_part(job, run->direction * shares + share, job->plan->pass.weight_sums) + at +
+            first * width;
         for (ptrdiff_t k = 0; k < rows; k++, from += width) {
             const vec part = vload_part(from, count);
             vstore(to + k * LANES, share ? vadd(vload(to + k * LANES), part) : part);
@@ -228,7 +230,7 @@ static void collect_matrix_run(const rnn_job *job, const gate_run *run, ptrdiff_
     enum { STRIP = 128 }; /* Long enough to keep many loads from other cores under way. */
     CFUND_ALIGNED real strip[STRIP * LANES];
     const ptrdiff_t at = panels + run_offset(run, depth);
-    for (ptrdiff_t first = 0; first < depth; first += STRIP) {
+    for (ptrdiff_t first = 0; matrix && first < depth; first += STRIP) {
         const ptrdiff_t rows = least(STRIP, depth - first);
         add_shares(job, run, at, first, rows, strip);
         transpose(matrix + run->row * depth + first, depth, strip, LANES, rows, run->count);
@@ -238,8 +240,8 @@ static void collect_matrix_run(const rnn_job *job, const gate_run *run, ptrdiff_
 
 static void collect_run(const void *argument, const gate_run *run) {
     const rnn_job *job = argument;
-    const rnn_plan *plan = &job->plan;
-    const cfund_rnn_weights *to = &job->gradients->weights[run->direction];
+    const rnn_plan *plan = job->plan;
+    const cfund_rnn_weights *to = &job->gradients.weights[run->direction];
     real bias[LANES];
     collect_matrix_run(job, run, packed_input(plan, run->stage), to->input, plan->layer.inputs,
                        bias);

@@ -12,7 +12,6 @@ import numpy as np
 from cfund._checks import Array, Seed, flag, float_dtype, generator, integer, one_of, real
 from cfund._core.op import Memo
 from cfund._core.tracer import Value, apply, operand
-from cfund._native import GATES
 from cfund._ops import recurrent
 from cfund._time.following import has_time, with_lengths
 from cfund._time.steps import Timing, check_lengths
@@ -32,7 +31,7 @@ def first_weights(
     cell: str, inputs: int, hidden: int, bias: bool, dtype: np.dtype[Any], rng: np.random.Generator
 ) -> list[Array]:
     """Draw the arrays of one layer and direction, in the order of `KINDS`."""
-    rows, bound = GATES[cell] * hidden, 1 / math.sqrt(hidden)
+    rows, bound = recurrent.GATES[cell] * hidden, 1 / math.sqrt(hidden)
     shapes = [(rows, inputs), (rows, hidden), (rows,), (rows,)][: 4 if bias else 2]
     return [rng.uniform(-bound, bound, shape).astype(dtype) for shape in shapes]
 
@@ -86,7 +85,7 @@ class Recurrent(Layer):
         self.rng = generator(rng)
 
         # Too many layers for the memory fail here at once, and not after filling it.
-        rows = GATES[self._cell] * self.hidden_size
+        rows = recurrent.GATES[self._cell] * self.hidden_size
         np.empty((self.num_layers * self._directions, rows, self.hidden_size), self.dtype)
         names = iter(self._operand_names)
         for layer in range(self.num_layers):
