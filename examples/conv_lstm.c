@@ -30,10 +30,20 @@ static void fill_with_wave(void *array, size_t bytes, double frequency) {
         values[i] = (float)(0.5 * sin(frequency * (double)i));
 }
 
+/* Runs a plan once. A real program would keep its plans, and one workspace for them all. */
+static void run_and_destroy(cfund_plan *plan, void *const *arrays) {
+    const ptrdiff_t bytes = cfund_workspace_bytes(plan);
+    char *block;
+    check(cfund_run(plan, arrays, allocate_aligned(bytes, &block), bytes));
+    free(block);
+    cfund_plan_destroy(plan);
+}
+
 /* features = relu(causal convolution of x), written channels-last for the LSTM. */
-static void convolve(cfund_context *context) {
-    const cfund_conv_shape shape = {
+static void convolve(const cfund_context *context) {
+    const cfund_conv conv = {
         .dtype = CFUND_FLOAT32,
+        .pass = CFUND_CONV_FORWARD,
         .batch = BATCH,
         .in_channels = SENSORS,
         .out_channels = FILTERS,
@@ -44,23 +54,15 @@ static void convolve(cfund_context *context) {
         .stride = {1, 1, 1},
         .dilation = {1, 1, 1},
         .pad = {0, 0, TAPS - 1},
+        .source_strides = {SENSORS * STEPS, STEPS, 0, 0, 1},
+        .target_strides = {STEPS * FILTERS, 1, 0, 0, FILTERS},
+        .activation = {CFUND_RELU, 0},
         .direct = 1,
-        .target_channels_last = 1,
     };
-    const cfund_tensor source = {
-        x, {BATCH, SENSORS, 1, 1, STEPS}, {SENSORS * STEPS, STEPS, 0, 0, 1}};
-    const cfund_tensor target = {
-        features, {BATCH, FILTERS, 1, 1, STEPS}, {STEPS * FILTERS, 1, 0, 0, FILTERS}};
-    const cfund_activation relu = {CFUND_RELU, 0};
-
-    cfund_conv_plan *plan;
-    check(cfund_conv_plan_create(context, &shape, CFUND_CONV_FORWARD, &plan));
-    const ptrdiff_t bytes = cfund_conv_workspace_bytes(plan);
-    char *block;
-    void *workspace = allocate_aligned(bytes, &block);
-    check(cfund_conv_run(plan, &source, filters, NULL, NULL, relu, &target, workspace, bytes));
-    free(block);
-    cfund_conv_plan_destroy(plan);
+    void *const arrays[] = {x, filters, NULL /* bias */, NULL /* packed */, features};
+    cfund_plan *plan;
+    check(cfund_plan_conv(context, &conv, &plan));
+    run_and_destroy(plan, arrays);
 }
 
 /* last_h = the LSTM's state after the last step of features. */

@@ -60,7 +60,8 @@ def test_program(source, library, tmp_path):
     assert "scalar passed" in output
 
 
-def test_the_example_agrees_with_python(library, tmp_path):
+@pytest.mark.parametrize("source", [EXAMPLE, TESTS / "conv_lstm_by_calls.c"], ids=lambda p: p.stem)
+def test_the_example_agrees_with_python(source, library, tmp_path):
     def wave(frequency, *shape):
         return 0.5 * np.sin(frequency * np.arange(np.prod(shape))).reshape(shape)
 
@@ -70,5 +71,5 @@ def test_the_example_agrees_with_python(library, tmp_path):
     lstm.load_state_dict({"weight_ih_l0": wave(0.7, 16, 8), "weight_hh_l0": wave(1.1, 16, 4)})
     expected = lstm(features.transpose(0, 2, 1))[0][:, -1]
 
-    output = build_and_run([EXAMPLE, *library], tmp_path)
+    output = build_and_run([source, *library], tmp_path)
     np.testing.assert_allclose(np.loadtxt(output.splitlines()[1:]), expected, atol=2e-5)

@@ -5,7 +5,7 @@ on:
     branches: [main]
     tags: ["v*"]
   pull_request:
-    paths: [setup.py, pyproject.toml, MANIFEST.in, "include/**", "**.pyx", "**.pxd", ".github/**"]
+    paths: [setup.py, pyproject.toml, MANIFEST.in, "include/**", "src/cfund/_native/**", ".github/**"]
   workflow_dispatch:
 
 permissions:

@@ -1,0 +1,102 @@
+/* examples/conv_lstm.c as it was written for version 0.1.0. It must keep building, unchanged. */
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "cfund.h"
+
+enum { BATCH = 2, STEPS = 50, SENSORS = 3, FILTERS = 8, TAPS = 5, HIDDEN = 4, GATES = 4 };
+
+static float x[BATCH][SENSORS][STEPS], features[BATCH][STEPS][FILTERS], last_h[BATCH][HIDDEN];
+static float filters[FILTERS][SENSORS][TAPS];
+static float input_weights[GATES * HIDDEN][FILTERS], hidden_weights[GATES * HIDDEN][HIDDEN];
+
+static void check(cfund_status status) {
+    if (status == CFUND_OK) return;
+    fprintf(stderr, "cfund: %s\n", cfund_status_message(status));
+    exit(EXIT_FAILURE);
+}
+
+/* C99 has no aligned allocation, so this takes a little more. Free *block afterwards. */
+static void *allocate_aligned(ptrdiff_t bytes, char **block) {
+    if (!(*block = malloc((size_t)bytes + CFUND_ALIGNMENT))) check(CFUND_NO_MEMORY);
+    return *block + (CFUND_ALIGNMENT - (uintptr_t)*block % CFUND_ALIGNMENT);
+}
+
+/* Stands in for real data and trained weights. */
+static void fill_with_wave(void *array, size_t bytes, double frequency) {
+    float *values = array;
+    for (size_t i = 0; i < bytes / sizeof(float); i++)
+        values[i] = (float)(0.5 * sin(frequency * (double)i));
+}
+
+/* features = relu(causal convolution of x), written channels-last for the LSTM. */
+static void convolve(cfund_context *context) {
+    const cfund_conv_shape shape = {
+        .dtype = CFUND_FLOAT32,
+        .batch = BATCH,
+        .in_channels = SENSORS,
+        .out_channels = FILTERS,
+        .groups = 1,
+        .input = {1, 1, STEPS},
+        .output = {1, 1, STEPS},
+        .kernel = {1, 1, TAPS},
+        .stride = {1, 1, 1},
+        .dilation = {1, 1, 1},
+        .pad = {0, 0, TAPS - 1},
+        .direct = 1,
+        .target_channels_last = 1,
+    };
+    const cfund_tensor source = {
+        x, {BATCH, SENSORS, 1, 1, STEPS}, {SENSORS * STEPS, STEPS, 0, 0, 1}};
+    const cfund_tensor target = {
+        features, {BATCH, FILTERS, 1, 1, STEPS}, {STEPS * FILTERS, 1, 0, 0, FILTERS}};
+    const cfund_activation relu = {CFUND_RELU, 0};
+
+    cfund_conv_plan *plan;
+    check(cfund_conv_plan_create(context, &shape, CFUND_CONV_FORWARD, &plan));
+    const ptrdiff_t bytes = cfund_conv_workspace_bytes(plan);
+    char *block;
+    void *workspace = allocate_aligned(bytes, &block);
+    check(cfund_conv_run(plan, &source, filters, NULL, NULL, relu, &target, workspace, bytes));
+    free(block);
+    cfund_conv_plan_destroy(plan);
+}
+
+/* last_h = the LSTM's state after the last step of features. */
+static void recur(const cfund_context *context) {
+    const cfund_rnn layer = {CFUND_FLOAT32, CFUND_LSTM, FILTERS, HIDDEN, .directions = 1};
+    const cfund_rnn_weights weights = {.input = input_weights, .hidden = hidden_weights};
+    const cfund_rnn_batch batch = {.steps = STEPS, .size = BATCH};
+    const cfund_rnn_arrays arrays = {.x = {features, {FILTERS, STEPS * FILTERS, 1}},
+                                     .last_h = last_h};
+
+    cfund_rnn_sizes sizes;
+    check(cfund_rnn_measure(context, &layer, &batch, &sizes));
+    char *packed_block, *workspace_block;
+    void *packed = allocate_aligned(sizes.packed_bytes, &packed_block);
+    void *workspace = allocate_aligned(sizes.forward_workspace_bytes, &workspace_block);
+    check(cfund_rnn_pack(context, &layer, &weights, packed));
+    check(cfund_rnn_forward(context, &layer, &batch, packed, &arrays, NULL, workspace,
+                            sizes.forward_workspace_bytes));
+    free(workspace_block);
+    free(packed_block);
+}
+
+int main(void) {
+    fill_with_wave(x, sizeof x, 0.3);
+    fill_with_wave(filters, sizeof filters, 0.5);
+    fill_with_wave(input_weights, sizeof input_weights, 0.7);
+    fill_with_wave(hidden_weights, sizeof hidden_weights, 1.1);
+
+    cfund_context *context;
+    check(cfund_context_create(NULL, &context));
+    convolve(context);
+    recur(context);
+
+    printf("The last states, on %s:\n", cfund_isa(context));
+    for (int n = 0; n < BATCH; n++)
+        for (int i = 0; i < HIDDEN; i++) printf("%10.6f%c", last_h[n][i], " \n"[i == HIDDEN - 1]);
+    cfund_context_destroy(context);
+    return 0;
+}
