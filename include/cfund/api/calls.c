@@ -281,25 +281,42 @@ cfund_status cfund_copy(const cfund_context *context, cfund_dtype dtype, const c
                         const cfund_tensor *to) {
     if (!from || !to) return CFUND_BAD_ARGUMENT;
     if (memcmp(from->shape, to->shape, sizeof to->shape) != 0) return CFUND_BAD_SHAPE;
-    cfund_copy_spec spec = {.dtype = dtype};
-    memcpy(spec.shape, to->shape, sizeof spec.shape);
-    memcpy(spec.from_strides, from->strides, sizeof spec.from_strides);
-    memcpy(spec.to_strides, to->strides, sizeof spec.to_strides);
-    RUN_ONCE(copy, NULL, 0, from->data, to->data);
+    static const int result = 0;
+    ptrdiff_t strides[2][CFUND_MAP_MAX_RANK];
+    cfund_map spec = {dtype, 5, 1, 1, .strides = (const void *)strides, .results = &result};
+    memcpy(spec.shape, to->shape, sizeof to->shape);
+    memcpy(strides[0], from->strides, sizeof from->strides);
+    memcpy(strides[1], to->strides, sizeof to->strides);
+    RUN_ONCE(map, NULL, 0, from->data, to->data);
+}
+
+/* Runs a program over the flat arrays a and b, and writes its last value. */
+static cfund_status map_flat(const cfund_context *context, cfund_dtype dtype, ptrdiff_t count,
+                             const cfund_map_instruction *program, int length, const void *a,
+                             const void *b, void *out) {
+    static const ptrdiff_t strides[3][CFUND_MAP_MAX_RANK] = {{1}, {1}, {1}};
+    const int result = 1 + length;
+    const cfund_map spec = {dtype, 1, 2, 1, length, {count}, strides, program, &result};
+    RUN_ONCE(map, NULL, 0, a, b, out);
 }
 
 cfund_status cfund_activate(const cfund_context *context, cfund_dtype dtype, ptrdiff_t count,
                             cfund_activation activation, const void *x, const void *addend,
                             void *y) {
-    const cfund_activate_spec spec = {dtype, count, activation, 0};
-    RUN_ONCE(activate, NULL, 0, x, addend, y);
+    const cfund_map_instruction program[] = {
+        {.operation = CFUND_MAP_ADD, .operands = {0, 1}},
+        {CFUND_MAP_ACTIVATE, {addend ? 2 : 0}, activation.kind, activation.parameter}};
+    if (!addend) return map_flat(context, dtype, count, program + 1, 1, x, x, y);
+    return map_flat(context, dtype, count, program, activation.kind == CFUND_IDENTITY ? 1 : 2, x,
+                    addend, y);
 }
 
 cfund_status cfund_activate_backward(const cfund_context *context, cfund_dtype dtype,
                                      ptrdiff_t count, cfund_activation activation, const void *dy,
                                      const void *saved, void *dx) {
-    const cfund_activate_spec spec = {dtype, count, activation, 1};
-    RUN_ONCE(activate, NULL, 0, saved, dy, dx);
+    const cfund_map_instruction gradient = {
+        CFUND_MAP_ACTIVATE_BACKWARD, {0, 1}, activation.kind, activation.parameter};
+    return map_flat(context, dtype, count, &gradient, 1, dy, saved, dx);
 }
 
 cfund_status cfund_dropout(const cfund_context *context, cfund_dtype dtype, cfund_layout layout,
@@ -368,25 +385,30 @@ cfund_status cfund_batch_norm_workspace(cfund_dtype dtype, cfund_layout layout, 
     return size_once(cfund_plan_batch_norm(&ANY_CONTEXT, &spec, &plan), &plan, bytes);
 }
 
+static cfund_batch_norm_spec batch_norm_spec(cfund_dtype dtype, const cfund_batch_norm *n,
+                                             int backward) {
+    return (cfund_batch_norm_spec){
+        dtype,      n->layout, n->eps,
+        n->measure, backward,  .activation = {n->relu ? CFUND_RELU : CFUND_IDENTITY, 0}};
+}
+
 cfund_status cfund_batch_norm_forward(const cfund_context *context, cfund_dtype dtype,
                                       const cfund_batch_norm *n, const void *x, void *y,
                                       void *workspace, ptrdiff_t bytes) {
     if (!n) return CFUND_BAD_ARGUMENT;
-    const cfund_batch_norm_spec spec = {dtype,      n->layout, n->eps,
-                                        n->measure, n->relu,   .backward = 0};
+    const cfund_batch_norm_spec spec = batch_norm_spec(dtype, n, 0);
     RUN_ONCE(batch_norm, workspace, bytes, x, n->lengths, n->weight, n->bias, n->mean, n->variance,
-             y);
+             NULL, y, NULL, NULL, NULL, NULL, NULL, NULL, NULL);
 }
 
 cfund_status cfund_batch_norm_backward(const cfund_context *context, cfund_dtype dtype,
                                        const cfund_batch_norm *n, const void *dy, const void *x,
                                        void *dx, void *dweight, void *dbias, void *workspace,
                                        ptrdiff_t bytes) {
-    if (!n) return CFUND_BAD_ARGUMENT;
-    const cfund_batch_norm_spec spec = {dtype,      n->layout, n->eps,
-                                        n->measure, n->relu,   .backward = 1};
+    if (!n || !dweight != !dbias) return CFUND_BAD_ARGUMENT;
+    const cfund_batch_norm_spec spec = batch_norm_spec(dtype, n, 1);
     RUN_ONCE(batch_norm, workspace, bytes, x, n->lengths, n->weight, n->bias, n->mean, n->variance,
-             dy, dx, dweight, dbias);
+             NULL, dy, dx, dweight, dbias, NULL);
 }
 
 cfund_status cfund_layer_norm_workspace(const cfund_layer_norm *n, ptrdiff_t *bytes) {

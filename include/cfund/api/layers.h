@@ -1,4 +1,4 @@
-/* The jobs that api/layers/, api/copy.c and api/embedding.c plan, and kernels/layers/ runs. */
+/* The jobs that api/layers/ and api/embedding.c plan, and kernels/layers/ runs. */
 #ifndef CFUND_LAYERS_H
 #define CFUND_LAYERS_H
 
@@ -9,18 +9,12 @@
 
 /* A task takes about this many elements: it stays in L1, and outweighs the cost of claiming it. */
 #define LAYER_CHUNK 4096
-/* What an element costs a pass that only waits for memory. */
+/* What an element costs a pass that only waits for memory; and what an operation adds to that. */
 #define STREAM_CYCLES 0.25
+#define CHEAP_CYCLES 0.05
+#define COSTLY_CYCLES 0.45
 /* A window of more cells than this is summed in double, to keep its rounding small. */
 #define GATHER_DEPTH 256
-
-/* A batch of matrices. Rows are the axis along which `to` varies fastest. */
-typedef struct {
-    const void *from;
-    void *to;
-    ptrdiff_t shape[5], from_strides[5], to_strides[5]; /* rows, columns, then the batch */
-    ptrdiff_t block[2];                                 /* the rows and columns of a task */
-} copy_job;
 
 /* A task takes `part` of the tokens. */
 typedef struct {
@@ -34,10 +28,9 @@ typedef struct {
 /* Work on each element, or on each set of channels. */
 typedef struct {
     cfund_layout layout;
-    const void *x, *other; /* `other` is the addend, the key of a mask, or dy */
+    const void *x, *other; /* `other` is the key of a mask, or dy */
     void *out;
     int backward;
-    cfund_activation activation;
     int logarithm;
     double rate;
 } pointwise_job;
@@ -73,43 +66,21 @@ typedef struct {
     cell_span regular; /* the targets in a row that meet whole windows only */
 } gather_job;
 
-/* With c = x unit - pivot, z = c scale + shift, and g = dy wherever a ReLU of z lets it through: */
-typedef enum {
-    NORM_MOMENTS,   /* sums c and c c */
-    NORM_GRADIENTS, /* sums g and g c */
-    NORM_OUTPUT,    /* writes z */
-    NORM_FIXED_DX,  /* writes g scale unit */
-    NORM_DX         /* writes (g scale + c slope + offset) unit */
-} norm_pass;
-
-/* The unit is a power of two. It is 1 unless squares of the data would overflow or vanish. */
-enum { NORM_UNIT, NORM_PIVOT, NORM_SCALE, NORM_SHIFT, NORM_SLOPE, NORM_OFFSET, NORM_TERMS };
-
-/* A task takes a part of the batch's positions, and a group of the channels. */
-typedef struct {
-    norm_pass pass;
-    cfund_layout layout;
-    const ptrdiff_t *lengths;
-    int relu;
-    ptrdiff_t part, parts, group, groups;
-    const void *x, *dy;
-    void *out;
-    void *terms;  /* (NORM_TERMS, channels) */
-    double *sums; /* (parts, 2, channels) */
-} batch_norm_job;
-
 /* A task takes `part` rows. */
 typedef struct {
     ptrdiff_t rows, columns, part;
     double eps;
+    int keeps_mean;
     const void *x, *dy, *weight, *bias;
     void *out;
     double *sums; /* (parts, 2, columns), or NULL */
 } layer_norm_job;
 
+struct batch_norm_job;
+
 struct layer_kernels {
-    cfund_task *copy, *look_up, *activate, *dropout, *softmax, *batch_norm, *layer_norm;
-    cfund_task *map, *gather, *pool_rows, *plane_mean;
+    cfund_task *map, *look_up, *dropout, *softmax, *layer_norm, *gather, *pool_rows, *plane_mean;
+    void (*batch_norm)(struct batch_norm_job *job);
 };
 
 static inline const struct layer_kernels *layer_kernels(const cfund_context *context,
@@ -128,39 +99,17 @@ static inline cfund_status check_layout(cfund_dtype dtype, cfund_layout layout) 
     return most(longest, layout_size(layout)) < CFUND_SIZE_LIMIT ? CFUND_OK : CFUND_TOO_LARGE;
 }
 
-/* The values of x unit have the mean pivot + rest, and this variance. */
-typedef struct {
-    double unit, pivot, rest, variance;
-} norm_moments;
-
-/* Sweeps of NORM_MOMENTS that refine_moments can ask for: plain, in a new unit, and about the mean.
- */
-#define NORM_ATTEMPTS 3
-
-/* The unit for values of this mean square. */
-static inline double norm_unit(cfund_dtype dtype, double mean_square) {
-    const int single = dtype == CFUND_FLOAT32;
-    if (!(mean_square < (single ? 0x1p100 : 0x1p900))) return single ? 0x1p-72 : 0x1p-540;
-    return mean_square > (single ? 0x1p-60 : 0x1p-900) ? 1 : single ? 0x1p72 : 0x1p540;
+/* Leaves the total of `parts` sets of sums in the first. */
+static inline void add_parts(double *sums, ptrdiff_t parts, ptrdiff_t count) {
+    for (ptrdiff_t part = 1; part < parts; part++)
+        for (ptrdiff_t i = 0; i < count; i++) sums[i] += sums[part * count + i];
 }
 
-/* Takes in the means of c and c c. They give the variance as a difference: returns whether that is
- * free of overflow and cancellation, and if not, sets the unit or the pivot for another sweep. */
-static inline int refine_moments(norm_moments *m, cfund_dtype dtype, double eps, double mean,
-                                 double mean_square) {
-    m->rest = mean;
-    m->variance = mean_square < mean * mean ? 0 : mean_square - mean * mean;
-    if (m->pivot != 0) return 1;
-    if (m->unit == 1 && (m->unit = norm_unit(dtype, mean_square + eps)) != 1) return 0;
-    if (!(mean * mean > 16 * m->variance)) return 1;
-    m->pivot = dtype == CFUND_FLOAT32 ? (float)mean : mean;
-    return 0;
-}
-
-/* The reciprocal of the deviation of x unit. A small unit must not make eps vanish. */
-static inline double inverse_deviation(norm_moments m, double eps) {
-    const double square = m.variance + eps * m.unit * m.unit;
-    return 1 / sqrt(square == 0 && eps > 0 ? DBL_MIN : square);
+static inline double activation_cycles(cfund_activation_kind kind) {
+    const int is_piecewise = kind == CFUND_IDENTITY || kind == CFUND_RELU || kind == CFUND_RELU6 ||
+                             kind == CFUND_LEAKY_RELU || kind == CFUND_HARDSWISH ||
+                             kind == CFUND_HARDSIGMOID;
+    return is_piecewise ? CHEAP_CYCLES : COSTLY_CYCLES;
 }
 
 static inline double get_real(cfund_dtype dtype, const void *array, ptrdiff_t index) {

@@ -8,9 +8,6 @@
 /* A tile of a few instructions stays in L1 with its temporaries. One step needs no such care. */
 #define TILE_BYTES 4096
 #define LONE_STEP_TILE_BYTES 16384
-/* What an instruction costs for each element, beside STREAM_CYCLES. */
-#define CHEAP_CYCLES 0.05
-#define COSTLY_CYCLES 0.4
 
 typedef struct {
     cfund_plan header;
@@ -18,17 +15,11 @@ typedef struct {
     cfund_task *task;
 } map_plan;
 
-static int is_piecewise(cfund_activation_kind kind) {
-    return kind == CFUND_IDENTITY || kind == CFUND_RELU || kind == CFUND_RELU6 ||
-           kind == CFUND_LEAKY_RELU || kind == CFUND_HARDSWISH || kind == CFUND_HARDSIGMOID;
-}
-
 static double instruction_cycles(const cfund_map_instruction *instruction) {
     switch (instruction->operation) {
     case CFUND_MAP_CONSTANT: return 0;
     case CFUND_MAP_ACTIVATE:
-    case CFUND_MAP_ACTIVATE_BACKWARD:
-        return is_piecewise(instruction->activation) ? CHEAP_CYCLES : COSTLY_CYCLES;
+    case CFUND_MAP_ACTIVATE_BACKWARD: return activation_cycles(instruction->activation);
     case CFUND_MAP_EXP:
     case CFUND_MAP_LOG:
     case CFUND_MAP_LOG1P: return COSTLY_CYCLES;

@@ -82,4 +82,11 @@ static inline void run_on_workers(const cfund_plan *plan, ptrdiff_t count, cfund
     cfund_pool_run(plan->context.pool, plan->info.workers, count, task, job);
 }
 
+/* Reverses each worker's stretch of the tasks, so that a job starts where the one before ended. */
+static inline ptrdiff_t mirrored_task(const cfund_plan *plan, ptrdiff_t count, ptrdiff_t task) {
+    const ptrdiff_t workers = least(plan->info.workers, count);
+    const ptrdiff_t worker = ((task + 1) * workers - 1) / count;
+    return count * worker / workers + count * (worker + 1) / workers - 1 - task;
+}
+
 #endif

@@ -13,6 +13,16 @@ CFUND_INLINE void store_lanes(real *at, vec x, ptrdiff_t n) {
         vstore_part(at, x, n);
 }
 
+/* Adds the first n lanes to as many doubles. */
+CFUND_INLINE void add_lanes(double *totals, vec x, ptrdiff_t n) {
+    real lanes[LANES];
+    vstore(lanes, x);
+    if (n >= LANES)
+        for (int i = 0; i < LANES; i++) totals[i] += lanes[i];
+    else
+        for (int i = 0; i < n; i++) totals[i] += lanes[i];
+}
+
 static const real LANE_NUMBERS[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 
 /* The first n lanes of x, and `rest` after them. */

@@ -2,34 +2,7 @@
 #ifndef CFUND_PUBLIC_LAYERS_H
 #define CFUND_PUBLIC_LAYERS_H
 
-/* Copies between tensors of one shape, at any strides. Arrays: from, to. The other kernels here
- * take arrays without gaps, and the arrays of one call share a layout. */
-typedef struct {
-    cfund_dtype dtype;
-    ptrdiff_t shape[5], from_strides[5], to_strides[5];
-} cfund_copy_spec;
-
-cfund_status cfund_plan_copy(const cfund_context *context, const cfund_copy_spec *spec,
-                             cfund_plan **plan);
-
-/* y = activation(x + addend), where y may be either input.
- * Arrays: x, addend?, y. Backward: saved, dy, dx.
- *
- * `saved` is the output for sigmoid and tanh, and the input for the rest. For ReLU, ReLU6, and
- * leaky ReLU with a slope that is not negative, either serves. A sigmoid whose output has rounded
- * to 0 or 1 has the slope CFUND_SATURATED_SLOPE, so that a loss can divide by it as by any other.
- * A smaller one would make that quotient blow up in layers that do not cancel it, such as softmax.
- */
-#define CFUND_SATURATED_SLOPE 1e-12
-typedef struct {
-    cfund_dtype dtype;
-    ptrdiff_t count;
-    cfund_activation activation;
-    int backward;
-} cfund_activate_spec;
-
-cfund_status cfund_plan_activate(const cfund_context *context, const cfund_activate_spec *spec,
-                                 cfund_plan **plan);
+/* Unless stated, these kernels take arrays without gaps, and those of one call share a layout. */
 
 /* (samples, channels, positions) in C order or, with channels_last, with the last two swapped. */
 typedef struct {
@@ -104,31 +77,40 @@ typedef struct {
 cfund_status cfund_plan_resample(const cfund_context *context, const cfund_resample_spec *spec,
                                  cfund_plan **plan);
 
-/* y = (x - mean) / sqrt(variance + eps) weight + bias, with one of each for every channel.
- * Arrays: x, lengths?, weight?, bias?, mean, variance, y.
- * Backward: the same up to variance, then dy, dx?, dweight?, dbias?; the last two go together.
+/* y = activation((x - mean) / sqrt(variance + eps) weight + bias + addend), with a mean, a
+ * variance, a weight and a bias for every channel. The mean and the variance are doubles.
  *
- * The mean and the variance are doubles. Positions past a sample's length are never read, and come
- * out zero. */
+ * Arrays: x, lengths?, weight?, bias?, mean, variance, addend?; and then
+ * forward:  y, running_mean?, running_var?, batches?, new_mean?, new_var?, new_batches?, fault?
+ * backward: dy, dx?, dweight?, dbias?, daddend?
+ *
+ * Positions past a sample's length are never read, and come out zero. The six running statistics go
+ * together, and need `measure`. `fault` is 0, or 1 plus a channel of finite data whose statistics
+ * have overflowed. It and the counts of batches are one ptrdiff_t each. dx or daddend may be dy. */
 typedef struct {
     cfund_dtype dtype;
     cfund_layout layout;
     double eps;
     int measure; /* The forward pass writes the batch's mean and biased variance, and uses those. */
-    int relu;    /* apply a ReLU too */
     int backward;
+    cfund_activation activation;
+    double momentum; /* a batch's share of the running statistics; if negative, all count alike */
+    /* Channels-last: from one position to the next, or 0 for no gaps. dy has y's. */
+    ptrdiff_t x_pitch, y_pitch, addend_pitch;
 } cfund_batch_norm_spec;
 
 cfund_status cfund_plan_batch_norm(const cfund_context *context, const cfund_batch_norm_spec *spec,
                                    cfund_plan **plan);
 
-/* The same formula with each row's own mean and variance, and a weight and bias for each column.
+/* y = (x - mean) / sqrt(variance + eps) weight + bias, with each row's own mean and variance, and a
+ * weight and bias for each column.
  * Arrays: x, weight?, bias?, y. Backward: x, weight?, dy, dx, dweight?, dbias? */
 typedef struct {
     cfund_dtype dtype;
     ptrdiff_t rows, columns;
     double eps;
     int backward;
+    int keeps_mean; /* RMS normalisation: the mean counts as zero */
 } cfund_layer_norm_spec;
 
 cfund_status cfund_plan_layer_norm(const cfund_context *context, const cfund_layer_norm_spec *spec,

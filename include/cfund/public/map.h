@@ -7,7 +7,14 @@
 #define CFUND_MAP_MAX_OPERANDS 32 /* inputs and outputs together */
 #define CFUND_MAP_MAX_INSTRUCTIONS 256
 
-/* As in NumPy, except that comparisons give 0 or 1, and that denormal numbers count as zero. */
+/* As in NumPy, except that comparisons give 0 or 1, and that denormal numbers count as zero.
+ *
+ * `saved` is the output for sigmoid and tanh, and the input for the rest. For ReLU, ReLU6, and
+ * leaky ReLU with a slope that is not negative, either serves. A sigmoid whose output has rounded
+ * to 0 or 1 has the slope CFUND_SATURATED_SLOPE, so that a loss can divide by it as by any other.
+ * A smaller one would make that quotient blow up in layers that do not cancel it, such as softmax.
+ */
+#define CFUND_SATURATED_SLOPE 1e-12
 typedef enum {
     CFUND_MAP_CONSTANT, /* the parameter */
     CFUND_MAP_ADD,
@@ -31,7 +38,7 @@ typedef enum {
     CFUND_MAP_NOT_EQUAL,
     CFUND_MAP_WHERE,
     CFUND_MAP_ACTIVATE,          /* of x */
-    CFUND_MAP_ACTIVATE_BACKWARD, /* of dy and `saved`, as in cfund_activate_backward */
+    CFUND_MAP_ACTIVATE_BACKWARD, /* of dy and `saved` */
     CFUND_MAP_OPERATION_COUNT
 } cfund_map_operation;
 

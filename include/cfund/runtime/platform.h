@@ -46,6 +46,13 @@
 #endif
 #endif
 
+/* Goes before a loop whose turns share no memory, so that it may use vectors without checking. */
+#if defined(__GNUC__) && !defined(__clang__)
+#define CFUND_INDEPENDENT _Pragma("GCC ivdep")
+#else
+#define CFUND_INDEPENDENT
+#endif
+
 /* For tests and debugging: the same arithmetic, far slower to run but far quicker to compile. */
 #if defined(CFUND_QUICK_BUILD)
 #undef CFUND_INLINE

@@ -55,9 +55,6 @@ class Kernel:
 
 # copy.pxi
 
-def plan_copy(
-    dtype: DTypeLike, shape: _Axes, source: _Layout, target: _Layout, threads: int = ...
-) -> Kernel: ...
 def copy(array: Array, channels_last: bool) -> Array: ...
 def copy_into(place: Array, array: Array) -> None: ...
 
@@ -105,9 +102,6 @@ def plan_map(
 
 # layers.pxi
 
-def plan_activate(
-    dtype: DTypeLike, count: int, activation: _Activation, backward: bool = ..., threads: int = ...
-) -> Kernel: ...
 def plan_dropout(
     dtype: DTypeLike, shape: _Axes, channels_last: bool, rate: float, threads: int = ...
 ) -> Kernel: ...
@@ -171,8 +165,10 @@ def plan_batch_norm(
     channels_last: bool,
     eps: float,
     measure: bool,
-    relu: bool = ...,
+    activation: _Activation = ...,
     backward: bool = ...,
+    momentum: float | None = ...,
+    pitches: _Axes = ...,
     threads: int = ...,
 ) -> Kernel: ...
 def plan_layer_norm(
@@ -181,6 +177,7 @@ def plan_layer_norm(
     columns: int,
     eps: float,
     backward: bool = ...,
+    keeps_mean: bool = ...,
     threads: int = ...,
 ) -> Kernel: ...
 
@@ -197,18 +194,32 @@ class BatchNormalization:
         mean: Array | None = ...,
         variance: Array | None = ...,
         lengths: Array | None = ...,
-        relu: bool = ...,
+        activation: _Activation = ...,
     ) -> None: ...
     def forward(self) -> Array: ...
+    def track(
+        self, running: tuple[Array, ...] | None, momentum: float | None
+    ) -> tuple[Array, tuple[Array, ...], int | None]: ...
     def backward(
         self, dy: Array, of_input: bool, of_parameters: bool
     ) -> tuple[Array | None, Array | None, Array | None]: ...
 
 def layer_norm(
-    x: Array, columns: int, weight: Array | None, bias: Array | None, eps: float
+    x: Array,
+    columns: int,
+    weight: Array | None,
+    bias: Array | None,
+    eps: float,
+    keeps_mean: bool = ...,
 ) -> Array: ...
 def layer_norm_backward(
-    dy: Array, x: Array, columns: int, weight: Array | None, eps: float, of_parameters: bool
+    dy: Array,
+    x: Array,
+    columns: int,
+    weight: Array | None,
+    eps: float,
+    of_parameters: bool,
+    keeps_mean: bool = ...,
 ) -> tuple[Array, Array | None, Array | None]: ...
 
 # embedding.pxi

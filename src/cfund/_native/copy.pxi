@@ -1,30 +1,8 @@
 # Copying between layouts.
 
 cdef extern from "cfund.h" nogil:
-    ctypedef struct cfund_copy_spec:
-        cfund_dtype dtype
-        ptrdiff_t[5] shape, from_strides, to_strides
-
-    cfund_status cfund_plan_copy(
-        const cfund_context *, const cfund_copy_spec *, cfund_plan **)
-
-
-def plan_copy(dtype, tuple shape not None, source, target, int threads=0):
-    """Plan a copy of up to 5 axes between two layouts. Arrays: from, to."""
-    cdef cfund_copy_spec spec
-    cdef int axis, ndim = len(shape)
-    spec.dtype = to_dtype(dtype)
-    to_strides(spec.from_strides, shape, source, spec.dtype)
-    to_strides(spec.to_strides, shape, target, spec.dtype)
-    spec.shape = [1, 1, 1, 1, 1]
-    for axis in range(ndim):
-        spec.shape[axis if axis < 2 else axis + 5 - ndim] = shape[axis]
-    cdef cfund_plan *plan
-    check(cfund_plan_copy(context_for(threads), &spec, &plan))
-    cdef Kernel made = own(plan)
-    if not isinstance(target, tuple):
-        made.outputs = ((shape, dtype, target),)
-    return made
+    cfund_status cfund_copy(
+        const cfund_context *, cfund_dtype, const cfund_tensor *, const cfund_tensor *)
 
 
 cpdef cnp.ndarray copy(cnp.ndarray array, bint channels_last):
@@ -55,12 +33,9 @@ cpdef copy_into(cnp.ndarray place, cnp.ndarray array):
     cdef cfund_tensor source, target
     to_tensor(array, dtype, &source)
     to_tensor(place, dtype, &target)
-    cdef cfund_copy_spec spec
-    spec.dtype, spec.shape = dtype, target.shape
-    spec.from_strides, spec.to_strides = source.strides, target.strides
-    cdef cfund_plan *plan
-    check(cfund_plan_copy(the_context, &spec, &plan))
-    own(plan).launch([source.data, target.data])
+    with nogil:
+        status = cfund_copy(the_context, dtype, &source, &target)
+    check(status)
 
 
 cdef cnp.ndarray dense(cnp.ndarray array, bint channels_last):

@@ -1,12 +1,6 @@
 # Elementwise kernels and softmax. Each result is laid out as the first input is.
 
 cdef extern from "cfund.h" nogil:
-    ctypedef struct cfund_activate_spec:
-        cfund_dtype dtype
-        ptrdiff_t count
-        cfund_activation activation
-        int backward
-
     ctypedef struct cfund_dropout_spec:
         cfund_dtype dtype
         cfund_layout layout
@@ -17,8 +11,12 @@ cdef extern from "cfund.h" nogil:
         cfund_layout layout
         int logarithm, backward
 
-    cfund_status cfund_plan_activate(
-        const cfund_context *, const cfund_activate_spec *, cfund_plan **)
+    cfund_status cfund_activate(
+        const cfund_context *, cfund_dtype, ptrdiff_t, cfund_activation, const void *, const void *,
+        void *)
+    cfund_status cfund_activate_backward(
+        const cfund_context *, cfund_dtype, ptrdiff_t, cfund_activation, const void *, const void *,
+        void *)
     cfund_status cfund_plan_dropout(
         const cfund_context *, const cfund_dropout_spec *, cfund_plan **)
     cfund_status cfund_plan_softmax(
@@ -42,19 +40,26 @@ cdef cfund_layout layout_around(tuple shape, bint channels_last, int axis) excep
     return layout
 
 
-cpdef Kernel plan_activate(dtype, ptrdiff_t count, activation, bint backward=False, int threads=0):
-    """Plan ``activation(x + addend)``. Arrays: x, addend?, y. Backward: saved, dy, dx."""
-    cdef cfund_activate_spec spec = [to_dtype(dtype), count, to_activation(activation), backward]
-    cdef cfund_plan *plan
-    check(cfund_plan_activate(context_for(threads), &spec, &plan))
-    return own(plan)
-
-
 cdef cnp.ndarray run_activation(cnp.ndarray x, cnp.ndarray other, activation, bint backward):
     cdef bint last = is_channels_last(x)
-    kernel = plan_activate(x.descr, cnp.PyArray_SIZE(x), activation, backward)
-    y = new_like(x, last)
-    kernel.run_on((dense(x, last), None if other is None else matching(other, x, last), y))
+    cdef cfund_dtype dtype = dtype_of(x)
+    cdef cfund_activation function = to_activation(activation)
+    cdef const void *second = NULL
+    if other is not None:
+        if dtype_of(other) != dtype:
+            raise TypeError(f"expected {describe(x)}, got {describe(other)}")
+        other = matching(other, x, last)
+        second = cnp.PyArray_DATA(other)
+    x, y = dense(x, last), new_like(x, last)
+    cdef const void *first = cnp.PyArray_DATA(x)
+    cdef void *out = cnp.PyArray_DATA(y)
+    cdef ptrdiff_t count = cnp.PyArray_SIZE(y)
+    with nogil:
+        if backward:
+            status = cfund_activate_backward(the_context, dtype, count, function, second, first, out)
+        else:
+            status = cfund_activate(the_context, dtype, count, function, first, second, out)
+    check(status)
     return y
 
 
@@ -69,7 +74,7 @@ def add(cnp.ndarray a not None, cnp.ndarray b not None, activation=None):
 
 
 def activate_backward(cnp.ndarray dy not None, cnp.ndarray saved not None, activation):
-    """Return the input's gradient. public/layers.h says whether `saved` is input or output."""
+    """Return the input's gradient. public/map.h says whether `saved` is input or output."""
     return run_activation(saved, dy, activation, True)
 
 

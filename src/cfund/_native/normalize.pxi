@@ -5,13 +5,16 @@ cdef extern from "cfund.h" nogil:
         cfund_dtype dtype
         cfund_layout layout
         double eps
-        int measure, relu, backward
+        int measure, backward
+        cfund_activation activation
+        double momentum
+        ptrdiff_t x_pitch, y_pitch, addend_pitch
 
     ctypedef struct cfund_layer_norm_spec:
         cfund_dtype dtype
         ptrdiff_t rows, columns
         double eps
-        int backward
+        int backward, keeps_mean
 
     cfund_status cfund_plan_batch_norm(
         const cfund_context *, const cfund_batch_norm_spec *, cfund_plan **)
@@ -20,32 +23,33 @@ cdef extern from "cfund.h" nogil:
 
 
 cpdef Kernel plan_batch_norm(
-    dtype, tuple shape, bint channels_last, double eps, bint measure, bint relu=False,
-    bint backward=False, int threads=0,
+    dtype, tuple shape, bint channels_last, double eps, bint measure, activation=None,
+    bint backward=False, momentum=None, tuple pitches=(0, 0, 0), int threads=0,
 ):
-    """Plan a batch normalisation, whose mean and variance are float64.
+    """Plan a batch normalisation. `pitches` are those of x, y and the addend; 0 is for no gaps.
 
-    Arrays: x, lengths?, weight?, bias?, mean, variance; then y, or dy, dx?, dweight?, dbias?.
+    Arrays: x, lengths?, weight?, bias?, mean, variance (both float64), addend?. Then y,
+    running_mean?, running_var?, batches?, the three new ones?, fault?; or backward dy, dx?,
+    dweight?, dbias?, daddend?.
     """
+    x_pitch, y_pitch, addend_pitch = pitches
     cdef cfund_batch_norm_spec spec = [
-        to_dtype(dtype), layout_around(shape, channels_last, 1), eps, measure, relu, backward
+        to_dtype(dtype), layout_around(shape, channels_last, 1), eps, measure, backward,
+        to_activation(activation), -1 if momentum is None else momentum, x_pitch, y_pitch,
+        addend_pitch,
     ]
     cdef cfund_plan *plan
     check(cfund_plan_batch_norm(context_for(threads), &spec, &plan))
-    cdef Kernel made = own(plan)
-    made.outputs = ((shape, dtype, channels_last),)
-    if backward:
-        made.outputs += ((shape[1:2], dtype, False),) * 2
-    return made
+    return own(plan)
 
 
-cdef tuple gradients(Kernel kernel, tuple inputs, bint of_input, bint of_parameters):
-    """Run a normalisation backward. Return dx, dweight and dbias, or None for those not wanted."""
-    dx = empty(*kernel.outputs[0]) if of_input else None
-    dweight = empty(*kernel.outputs[1]) if of_parameters else None
-    dbias = empty(*kernel.outputs[2]) if of_parameters else None
-    kernel.run_on(inputs + (dx, dweight, dbias))
-    return dx, dweight, dbias
+cdef tuple new_gradients(cnp.ndarray x, bint last, cnp.npy_intp count, bint of_x, bint of_weights):
+    """Return arrays for dx, dweight and dbias, or None for those that are not wanted."""
+    dx = new_like(x, last) if of_x else None
+    if not of_weights:
+        return dx, None, None
+    cdef int typenum = cnp.PyArray_TYPE(x)
+    return dx, new_array(1, &count, typenum, False), new_array(1, &count, typenum, False)
 
 
 @cython.final
@@ -58,41 +62,59 @@ cdef class BatchNormalization:
     cdef cnp.ndarray x
     cdef tuple inputs
     cdef double eps
-    cdef bint last, measure, relu
+    cdef bint last, measure
+    cdef object activation
     cdef readonly cnp.ndarray mean, variance
 
     def __cinit__(
         self, cnp.ndarray x not None, cnp.ndarray weight, cnp.ndarray bias, double eps,
-        cnp.ndarray mean=None, cnp.ndarray variance=None, cnp.ndarray lengths=None, bint relu=False,
+        cnp.ndarray mean=None, cnp.ndarray variance=None, cnp.ndarray lengths=None, activation=None,
     ):
         if x.ndim < 2:
             raise ValueError(f"expected an array with channels, got {describe(x)}")
-        self.last, self.measure, self.relu, self.eps = is_channels_last(x), mean is None, relu, eps
+        self.last, self.measure, self.eps = is_channels_last(x), mean is None, eps
         if mean is None:
             mean = cnp.PyArray_ZEROS(1, x.shape + 1, cnp.NPY_FLOAT64, 0)
             variance = cnp.PyArray_ZEROS(1, x.shape + 1, cnp.NPY_FLOAT64, 0)
         self.x, self.mean, self.variance = dense(x, self.last), mean, variance
-        self.inputs = (self.x, lengths, weight, bias, mean, variance)
+        self.inputs = (self.x, lengths, weight, bias, mean, variance, None)
+        self.activation = activation
 
-    cdef Kernel plan(self, bint backward):
+    cdef Kernel plan(self, bint backward, momentum):
         return plan_batch_norm(
-            self.x.descr, shape_of(self.x), self.last, self.eps, self.measure, self.relu, backward
+            self.x.descr, shape_of(self.x), self.last, self.eps, self.measure, self.activation,
+            backward, momentum,
         )
 
     def forward(self):
         """Return y."""
-        return self.plan(False).call(self.inputs)
+        y = new_like(self.x, self.last)
+        self.plan(False, None).run_on(self.inputs + (y, None, None, None, None, None, None, None))
+        return y
+
+    def track(self, tuple running, momentum):
+        """Return y, the next `running` statistics if any, and a channel that overflows or None."""
+        cdef cnp.ndarray fault = cnp.PyArray_ZEROS(0, NULL, cnp.NPY_INTP, 0)
+        y = new_like(self.x, self.last)
+        updated = tuple([empty(old.shape, old.dtype) for old in running or ()])
+        statistics = running + updated if running else (None,) * 6
+        self.plan(False, momentum).run_on(self.inputs + (y,) + statistics + (fault,))
+        cdef ptrdiff_t channel = (<ptrdiff_t *>cnp.PyArray_DATA(fault))[0] - 1
+        return y, updated, None if channel < 0 else channel
 
     def backward(self, cnp.ndarray dy not None, bint of_input, bint of_parameters):
         """Return dx, dweight and dbias, with None for those that are not asked for."""
-        inputs = self.inputs + (matching(dy, self.x, self.last),)
-        return gradients(self.plan(True), inputs, of_input, of_parameters)
+        made = new_gradients(self.x, self.last, self.x.shape[1], of_input, of_parameters)
+        dy = matching(dy, self.x, self.last)
+        self.plan(True, None).run_on(self.inputs + (dy,) + made + (None,))
+        return made
 
 
 cpdef Kernel plan_layer_norm(
-    dtype, tuple shape, ptrdiff_t columns, double eps, bint backward=False, int threads=0
+    dtype, tuple shape, ptrdiff_t columns, double eps, bint backward=False, bint keeps_mean=False,
+    int threads=0,
 ):
-    """Plan to normalise each run of `columns` values, in C order.
+    """Plan to normalise each run of `columns` values, in C order; with `keeps_mean`, as RMSNorm.
 
     Arrays: x, weight?, bias?, y. Backward: x, weight?, dy, dx, dweight?, dbias?.
     """
@@ -100,7 +122,9 @@ cpdef Kernel plan_layer_norm(
     cdef ptrdiff_t size = whole.channels * whole.positions
     if columns < 1 or size % columns:
         raise ValueError(f"the shape {shape} does not divide into rows of {columns}")
-    cdef cfund_layer_norm_spec spec = [to_dtype(dtype), size // columns, columns, eps, backward]
+    cdef cfund_layer_norm_spec spec = [
+        to_dtype(dtype), size // columns, columns, eps, backward, keeps_mean
+    ]
     cdef cfund_plan *plan
     check(cfund_plan_layer_norm(context_for(threads), &spec, &plan))
     cdef Kernel made = own(plan, needs_c_order=True)
@@ -111,16 +135,20 @@ cpdef Kernel plan_layer_norm(
 
 
 def layer_norm(
-    cnp.ndarray x not None, ptrdiff_t columns, cnp.ndarray weight, cnp.ndarray bias, double eps
+    cnp.ndarray x not None, ptrdiff_t columns, cnp.ndarray weight, cnp.ndarray bias, double eps,
+    bint keeps_mean=False,
 ):
     """Normalise each run of `columns` values, in C order. The result is in C order."""
-    return plan_layer_norm(x.descr, shape_of(x), columns, eps).call((dense(x, False), weight, bias))
+    kernel = plan_layer_norm(x.descr, shape_of(x), columns, eps, False, keeps_mean)
+    return kernel.call((dense(x, False), weight, bias))
 
 
 def layer_norm_backward(
     cnp.ndarray dy not None, cnp.ndarray x not None, ptrdiff_t columns, cnp.ndarray weight,
-    double eps, bint of_parameters,
+    double eps, bint of_parameters, bint keeps_mean=False,
 ):
     """Return dx, and flat dweight and dbias or else None twice."""
-    kernel = plan_layer_norm(x.descr, shape_of(x), columns, eps, True)
-    return gradients(kernel, (dense(x, False), weight, matching(dy, x, False)), True, of_parameters)
+    kernel = plan_layer_norm(x.descr, shape_of(x), columns, eps, True, keeps_mean)
+    made = new_gradients(x, False, columns, True, of_parameters)
+    kernel.run_on((dense(x, False), weight, matching(dy, x, False)) + made)
+    return made

@@ -68,66 +68,56 @@ class BatchNorm(Op):
 
     def _start(
         self, x: Array, lengths: Array | None, weight: Any, bias: Any, running: tuple[Any, ...]
-    ) -> tuple[_native.BatchNormalization, int]:
-        """Set up one call, and count the values of a channel if it measures them."""
+    ) -> _native.BatchNormalization:
         mean = variance = None
-        count = 0
         if self.measures:
             lengths = None if lengths is None else lengths * math.prod(x.shape[3:])
-            count = x.size // self.channels if lengths is None else int(lengths.sum())
-            if count == 1:
+            if (x.size // self.channels if lengths is None else lengths.sum()) == 1:
                 raise ValueError(
                     "x must have more than one value in each channel to measure their variance, "
                     f"got shape {x.shape}; use a larger batch, or freeze the layer"
                 )
         else:
             mean, variance = self.memo.get(_doubled, running[:2])
-        call = _native.BatchNormalization(
-            x, weight, bias, self.eps, mean, variance, lengths, self.relu
+        return _native.BatchNormalization(
+            x, weight, bias, self.eps, mean, variance, lengths, self._activation
         )
-        return call, count
 
-    def _too_spread(self, channel: Any) -> NonFiniteError:
+    @property
+    def _activation(self) -> tuple[str, float] | None:
+        return ("relu", 0.0) if self.relu else None
+
+    def too_spread(self, channel: int) -> NonFiniteError:
+        """Return the error for a channel whose statistics have overflowed."""
         return NonFiniteError(
             f"channel {channel} of a BatchNorm has too large a variance for {self.dtype}, "
             "perhaps from a value that stands for missing data"
         )
 
-    def _outputs(self, y: Array, call: Any, count: int, running: tuple[Any, ...]) -> Any:
-        # A variance past float64 comes as NaN, beside a mean that shows the data to be finite.
-        if count and math.isnan(call.variance.max()):
-            overflows = np.isnan(call.variance) & np.isfinite(call.mean)
-            if overflows.any():
-                raise self._too_spread(overflows.argmax())
-        if not (self.updates and count):
-            return (y, *running) if self.updates else y
-        batches = running[2].item() + 1
-        share = 1 / batches if self.momentum is None else self.momentum
-        unbiased = share * count / (count - 1)
-        gains = np.array(((1 - share, 0, share, 0), (0, 1 - share, 0, unbiased)))
-        statistics = np.array((running[0], running[1], call.mean, call.variance))  # In float64.
-        try:
-            with np.errstate(over="raise", invalid="ignore"):
-                both = seal(gains.dot(statistics).astype(self.dtype))
-        except FloatingPointError:
-            raise self._too_spread(np.nanargmax(call.variance)) from None
-        return y, both[0], both[1], seal(np.array(batches, np.int64))
+    def _forward(self, call: _native.BatchNormalization, running: tuple[Any, ...]) -> list[Array]:
+        """Return y, and then any new running statistics."""
+        y, updated, faulty = call.track(running if self.updates else None, self.momentum)
+        if faulty is not None:
+            raise self.too_spread(faulty)
+        return [y, *map(seal, updated)]
 
     def run(self, x: Array, lengths: Any, weight: Any, bias: Any, *running: Any) -> Any:
-        call, count = self._start(self._checked(x), lengths, weight, bias, running)
-        return self._outputs(call.forward(), call, count, running)
+        call = self._start(self._checked(x), lengths, weight, bias, running)
+        y, *updated = self._forward(call, running)
+        return (y, *updated) if updated else y
 
     def bind(self, lengths: Any, weight: Any, bias: Any, *running: Any) -> Callable[[Array], Any]:
         if self.measures:
             return super().bind(lengths, weight, bias, *running)
-        options: Any = weight, bias, self.eps, *_doubled(*running[:2]), None, self.relu
+        options: Any = weight, bias, self.eps, *_doubled(*running[:2]), None, self._activation
         return lambda x: _native.BatchNormalization(self._checked(x), *options).forward()
 
     def record(
         self, needs: Needs, x: Array, lengths: Any, weight: Any, bias: Any, *running: Any
     ) -> tuple[Any, Any]:
-        call, count = self._start(retain(self._checked(x)), lengths, weight, bias, running)
-        return self._outputs(seal(call.forward()), call, count, running), call
+        call = self._start(retain(self._checked(x)), lengths, weight, bias, running)
+        y, *updated = self._forward(call, running)
+        return (seal(y), *updated) if updated else seal(y), call
 
     def vjp(self, dy: Any, saved: _native.BatchNormalization, needs: Needs) -> Gradients:
         dx, dweight, dbias = saved.backward(

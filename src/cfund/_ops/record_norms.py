@@ -19,7 +19,8 @@ def scaling(
 ) -> _native.BatchNormalization:
     """Set up ``x * weight + bias`` along axis 1: a batch norm whose statistics change nothing."""
     mean, variance = np.zeros(x.shape[1]), np.ones(x.shape[1])
-    return _native.BatchNormalization(x, weight, bias, 0, mean, variance, None, relu)
+    activation = ("relu", 0.0) if relu else None
+    return _native.BatchNormalization(x, weight, bias, 0, mean, variance, None, activation)
 
 
 class ByChannel(Op):
@@ -75,37 +76,19 @@ class RMSNorm(Op):
     shape: Shape
     eps: float
 
-    def _rows(self, x: Array) -> Array:
-        return x.reshape(-1, math.prod(self.shape))
-
-    def _inverses(self, rows: Array) -> Array:
-        """Return a column with the factor of each row."""
-        with np.errstate(all="ignore"):
-            roots = np.sqrt(np.vecdot(rows, rows) / rows.shape[1] + self.eps)
-            if (overflows := np.isinf(roots)).any():
-                roots[overflows] = np.hypot.reduce(rows[overflows] / math.sqrt(rows.shape[1]), 1)
-            return np.asarray(1 / roots[:, None])
-
     def run(self, x: Array, weight: Array | None) -> Array:
-        rows = self._rows(x)
-        with np.errstate(invalid="ignore"):
-            y = rows * self._inverses(rows)
-        return (y if weight is None else np.multiply(y, weight.ravel(), out=y)).reshape(x.shape)
+        return _native.layer_norm(x, math.prod(self.shape), weight, None, self.eps, True)
 
     def record(self, needs: Needs, x: Array, weight: Array | None) -> tuple[Array, Any]:
-        rows = self._rows(x)
-        inverses = self._inverses(rows)
-        with np.errstate(invalid="ignore"):
-            units = rows * inverses
-        call = scaling(units, None if weight is None else weight.flatten(), None)
-        return seal(call.forward()).reshape(x.shape), (call, units, inverses)
+        x = retain(x)
+        return seal(self.run(x, weight)), (x, kept(weight))
 
     def vjp(self, dy: Array, saved: Any, needs: Needs) -> Gradients:
-        call, units, inverses = saved
-        dx, dweight, _ = call.backward(self._rows(dy), True, needs[1])
-        dx -= units * (np.vecdot(dx, units) / units.shape[1])[:, None]
-        dx *= inverses
-        return dx.reshape(dy.shape), dweight.reshape(self.shape) if needs[1] else None
+        x, weight = saved
+        dx, dweight, _ = _native.layer_norm_backward(
+            dy, x, math.prod(self.shape), weight, self.eps, needs[1], True
+        )
+        return dx, None if dweight is None else dweight.reshape(self.shape)
 
     def axes(self, shape: Shape, weight: Shape) -> Axes:
         return [keeping(len(shape), dict.fromkeys(range(-len(self.shape), 0), MIXED))]

@@ -1,23 +1,4 @@
-/* Copies, look-ups, sums, activations and dropout. */
-
-static void copy_task(void *argument, ptrdiff_t task, int worker) {
-    const copy_job *job = argument;
-    const real *from = job->from;
-    real *to = job->to;
-    ptrdiff_t counts[5];
-    (void)worker;
-    for (int axis = 0; axis < 5; axis++) {
-        const ptrdiff_t block = axis < 2 ? job->block[axis] : 1;
-        const ptrdiff_t blocks = axis < 2 ? ceil_div(job->shape[axis], block) : job->shape[axis];
-        ptrdiff_t first = 0;
-        if (blocks > 1) first = task % blocks * block, task /= blocks;
-        counts[axis] = least(block, job->shape[axis] - first);
-        from += first * job->from_strides[axis];
-        to += first * job->to_strides[axis];
-    }
-    copy_matrix(to, job->to_strides[0], job->to_strides[1], from, job->from_strides[0],
-                job->from_strides[1], counts[0], counts[1]);
-}
+/* Look-ups and dropout. */
 
 static void look_up_task(void *argument, ptrdiff_t task, int worker) {
     look_up_job *job = argument;
@@ -38,26 +19,6 @@ static void look_up_task(void *argument, ptrdiff_t task, int worker) {
 static inline ptrdiff_t chunk_end(const pointwise_job *job, ptrdiff_t task) {
     const cfund_layout layout = job->layout;
     return least((task + 1) * LAYER_CHUNK, layout.samples * layout.channels * layout.positions);
-}
-
-static void activate_task(void *argument, ptrdiff_t task, int worker) {
-    const pointwise_job *job = argument;
-    const ptrdiff_t first = task * LAYER_CHUNK, count = chunk_end(job, task) - first;
-    const real *x = (const real *)job->x + first;
-    const real *other = job->other ? (const real *)job->other + first : NULL;
-    real *out = (real *)job->out + first;
-    (void)worker;
-    if (job->backward) {
-        activate_backward(out, other, x, count, job->activation);
-        return;
-    }
-    if (other) {
-        ptrdiff_t i = 0;
-        for (; i + LANES <= count; i += LANES)
-            vstore(out + i, vadd(vload(x + i), vload(other + i)));
-        for (; i < count; i++) out[i] = x[i] + other[i];
-    }
-    activate(out, other ? out : x, count, job->activation);
 }
 
 /* Multiplies by the gain or by zero, as a hash of each element's index and both halves of the key

@@ -1,4 +1,5 @@
 /* Pooling, normalisation and elementwise layers. */
+#include "cfund/api/batch_norm.h"
 #include "cfund/api/map.h"
 #include "cfund/api/windows.h"
 #include "cfund/kernels/activation.h"
@@ -8,20 +9,21 @@
 #include "cfund/kernels/layers/map.h"
 #include "cfund/kernels/layers/pointwise.h"
 #include "cfund/kernels/layers/softmax.h"
-#include "cfund/kernels/layers/normalize.h"
+#include "cfund/kernels/layers/moments.h"
+#include "cfund/kernels/layers/batch_norm_sweeps.h"
+#include "cfund/kernels/layers/batch_norm.h"
+#include "cfund/kernels/layers/layer_norm.h"
 #include "cfund/kernels/layers/gather.h"
 #include "cfund/kernels/layers/pool_rows.h"
 
 static const struct layer_kernels LAYER_KERNELS = {
-    .copy = copy_task,
     .look_up = look_up_task,
-    .activate = activate_task,
     .dropout = dropout_task,
     .softmax = softmax_task,
     .map = map_task,
     .gather = gather_band_task,
     .pool_rows = pool_rows_task,
     .plane_mean = plane_mean_task,
-    .batch_norm = batch_norm_task,
+    .batch_norm = batch_norm,
     .layer_norm = layer_norm_task,
 };

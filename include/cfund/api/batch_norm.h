@@ -1,0 +1,33 @@
+/* A batch normalisation as api/layers/batch_norm.c plans it. */
+#ifndef CFUND_BATCH_NORM_H
+#define CFUND_BATCH_NORM_H
+
+#include "cfund/api/layers.h"
+
+/* What the sweeps know of a channel. With c = x unit - pivot, the output before its activation is
+ * c scale + shift, and dx = (g scale + c slope + offset) unit. kernels/layers/moments.h says why.
+ */
+enum { NORM_UNIT, NORM_PIVOT, NORM_SCALE, NORM_SHIFT, NORM_SLOPE, NORM_OFFSET, NORM_TERMS };
+
+/* A task takes a part of the batch's positions, and a group of the channels. If there is only one
+ * part, a task makes all the sweeps of its group, while that is in cache. */
+typedef struct batch_norm_job {
+    const cfund_plan *plan;
+    cfund_batch_norm_spec spec; /* with no pitch left 0 */
+    ptrdiff_t part, parts, group, groups;
+    double count; /* of the values in a channel */
+
+    const ptrdiff_t *lengths;
+    const void *x, *addend, *dy, *weight, *bias;
+    double *mean, *variance;
+    void *out, *daddend, *dweight, *dbias; /* `out` is y or dx */
+    const void *running[2];                /* the mean and the variance, or NULL */
+    void *new_running[2];
+    double share; /* of this batch in those */
+
+    void *terms;             /* (NORM_TERMS, channels) */
+    double *sums;            /* (parts, 2, channels) */
+    cfund_atomic is_suspect; /* a statistic is not finite */
+} batch_norm_job;
+
+#endif

@@ -1,0 +1,184 @@
+/* Plans a batch normalisation. */
+#include "cfund/api/batch_norm.h"
+
+/* Enough tasks for any machine; and the rows, and the elements, that pay for a set of sums. */
+#define MOST_PARTS 64
+#define FEWEST_ROWS 256
+#define FEWEST_ELEMENTS (4 * LAYER_CHUNK)
+/* Channels-last, a group spans whole pairs of cache lines. */
+#define GROUP_UNIT 64
+
+/* The arrays of both passes, and then those of each. */
+enum { X, LENGTHS, WEIGHT, BIAS, MEAN, VARIANCE, ADDEND, OWN_ARRAYS };
+enum { Y = OWN_ARRAYS, RUNNING, BATCHES = RUNNING + 2, NEW_RUNNING, NEW_BATCHES = NEW_RUNNING + 2 };
+enum { FAULT = NEW_BATCHES + 1, MOST_ARRAYS };
+enum { DY = OWN_ARRAYS, DX, DWEIGHT, DBIAS, DADDEND };
+
+typedef struct {
+    cfund_plan header;
+    batch_norm_job job;
+    ptrdiff_t sums_at;
+} batch_norm_plan;
+
+/* Channels-last memory is cut by rows, as the layers around it cut it, unless those are few. */
+static void choose_tasks(batch_norm_job *job) {
+    const cfund_layout layout = job->spec.layout;
+    const ptrdiff_t rows = most(capped_product(layout.samples, layout.positions), 1);
+    const ptrdiff_t channels = most(layout.channels, 1);
+    const ptrdiff_t useful = layout_size(layout) / FEWEST_ELEMENTS;
+    const ptrdiff_t limit = layout.channels_last ? MOST_PARTS : ceil_div(MOST_PARTS / 2, channels);
+    ptrdiff_t parts = 1;
+    while (2 * parts <= least(least(rows / FEWEST_ROWS, useful), limit)) parts *= 2;
+    job->part = ceil_div(rows, parts);
+    job->parts = ceil_div(rows, job->part);
+    const ptrdiff_t groups = most(least(2 * useful, 2 * MOST_PARTS) / parts, 1);
+    const ptrdiff_t unit = !layout.channels_last ? 1 : parts > 1 ? 4 * GROUP_UNIT : GROUP_UNIT;
+    job->group = round_up(ceil_div(channels, groups), unit);
+    job->groups = ceil_div(layout.channels, job->group);
+}
+
+/* Takes the arrays that both passes have, and checks the lengths. */
+static cfund_status start_job(const cfund_plan *header, void *const *arrays, char *workspace,
+                              batch_norm_job *job) {
+    const batch_norm_plan *plan = (const batch_norm_plan *)header;
+    const cfund_layout layout = plan->job.spec.layout;
+    const ptrdiff_t *lengths = arrays[LENGTHS];
+    *job = plan->job;
+    job->count = lengths ? 0 : (double)layout.samples * (double)layout.positions;
+    for (ptrdiff_t i = 0; lengths && i < layout.samples; i++) {
+        if (lengths[i] < 0 || lengths[i] > layout.positions) return CFUND_BAD_SHAPE;
+        job->count += (double)lengths[i];
+    }
+    job->plan = header, job->lengths = lengths;
+    job->x = arrays[X], job->addend = arrays[ADDEND];
+    job->weight = arrays[WEIGHT], job->bias = arrays[BIAS];
+    job->mean = arrays[MEAN], job->variance = arrays[VARIANCE];
+    job->terms = workspace;
+    job->sums = layout.channels ? (double *)(workspace + plan->sums_at) : NULL;
+    if (layout.channels_last && !lengths && layout.channels > 0)
+        job->spec.layout = (cfund_layout){1, layout.channels, layout.samples * layout.positions, 1};
+    return CFUND_OK;
+}
+
+/* Whether finite data, and finite running statistics, have given one that is not. */
+static int has_overflowed(const batch_norm_job *job, ptrdiff_t c) {
+    const cfund_dtype dtype = job->spec.dtype;
+    int overflowed = !isfinite(job->variance[c]);
+    for (int i = 0; i < 2 && job->running[0]; i++)
+        overflowed |= isfinite(get_real(dtype, job->running[i], c)) &&
+                      !isfinite(get_real(dtype, job->new_running[i], c));
+    return overflowed && isfinite(job->mean[c]);
+}
+
+static cfund_status run_forward(const cfund_plan *plan, void *const *arrays, char *workspace,
+                                ptrdiff_t bytes) {
+    batch_norm_job job;
+    const cfund_status status = start_job(plan, arrays, workspace, &job);
+    (void)bytes;
+    if (status != CFUND_OK) return status;
+    for (int i = RUNNING; i <= NEW_BATCHES; i++)
+        if (!arrays[i] != !arrays[RUNNING] || (arrays[i] && !job.spec.measure))
+            return CFUND_BAD_ARGUMENT;
+    job.out = arrays[Y];
+    if (arrays[RUNNING]) {
+        const size_t batches = *(const size_t *)arrays[BATCHES] + (job.count > 0);
+        *(size_t *)arrays[NEW_BATCHES] = batches;
+        job.share = job.spec.momentum < 0 ? 1 / (double)batches : job.spec.momentum;
+        if (job.count == 0) job.share = 0;
+        for (int i = 0; i < 2; i++)
+            job.running[i] = arrays[RUNNING + i], job.new_running[i] = arrays[NEW_RUNNING + i];
+    }
+    layer_kernels(&plan->context, job.spec.dtype)->batch_norm(&job);
+
+    ptrdiff_t fault = 0;
+    for (ptrdiff_t c = 0; job.is_suspect && !fault && c < job.spec.layout.channels; c++)
+        if (has_overflowed(&job, c)) fault = c + 1;
+    if (arrays[FAULT]) *(ptrdiff_t *)arrays[FAULT] = fault;
+    return CFUND_OK;
+}
+
+static cfund_status run_backward(const cfund_plan *plan, void *const *arrays, char *workspace,
+                                 ptrdiff_t bytes) {
+    batch_norm_job job;
+    const cfund_status status = start_job(plan, arrays, workspace, &job);
+    (void)bytes;
+    if (status != CFUND_OK) return status;
+    job.dy = arrays[DY], job.out = arrays[DX], job.daddend = arrays[DADDEND];
+    job.dweight = arrays[DWEIGHT], job.dbias = arrays[DBIAS];
+    layer_kernels(&plan->context, job.spec.dtype)->batch_norm(&job);
+    return CFUND_OK;
+}
+
+static void add_batch(batch_norm_plan *plan, const char *name, ptrdiff_t pitch, int use) {
+    const cfund_layout layout = plan->job.spec.layout;
+    const ptrdiff_t shape[] = {capped_product(layout.samples, layout.positions), layout.channels};
+    cfund_add_strided_array(&plan->header, name, reals(plan->job.spec.dtype), 2, shape,
+                            (const ptrdiff_t[]){pitch, 1}, use);
+}
+
+static void add_arrays(batch_norm_plan *plan) {
+    const cfund_batch_norm_spec *spec = &plan->job.spec;
+    const cfund_elements elements = reals(spec->dtype);
+    const ptrdiff_t channels = spec->layout.channels;
+    const int statistics = spec->measure && !spec->backward ? ARRAY_WRITTEN : ARRAY_READ;
+    const int maybe_written = ARRAY_WRITTEN | ARRAY_OPTIONAL;
+    cfund_plan *header = &plan->header;
+    add_batch(plan, "x", spec->x_pitch, ARRAY_READ);
+    add_array(header, "lengths", CFUND_INTEGERS, spec->layout.samples, ARRAY_OPTIONAL);
+    add_array(header, "weight", elements, channels, ARRAY_OPTIONAL);
+    add_array(header, "bias", elements, channels, ARRAY_OPTIONAL);
+    add_array(header, "mean", CFUND_DOUBLES, channels, statistics);
+    add_array(header, "variance", CFUND_DOUBLES, channels, statistics);
+    add_batch(plan, "addend", spec->addend_pitch, ARRAY_OPTIONAL);
+    if (spec->backward) {
+        add_batch(plan, "dy", spec->y_pitch, ARRAY_READ);
+        add_batch(plan, "dx", channels, maybe_written);
+        add_array(header, "dweight", elements, channels, maybe_written);
+        add_array(header, "dbias", elements, channels, maybe_written);
+        add_batch(plan, "daddend", channels, maybe_written);
+        return;
+    }
+    add_batch(plan, "y", spec->y_pitch, ARRAY_WRITTEN);
+    for (int is_new = 0; is_new < 2; is_new++) {
+        const int use = is_new ? maybe_written : ARRAY_OPTIONAL;
+        add_array(header, is_new ? "new_mean" : "running_mean", elements, channels, use);
+        add_array(header, is_new ? "new_var" : "running_var", elements, channels, use);
+        add_array(header, is_new ? "new_batches" : "batches", CFUND_INTEGERS, 1, use);
+    }
+    add_array(header, "fault", CFUND_INTEGERS, 1, maybe_written);
+}
+
+cfund_status cfund_plan_batch_norm(const cfund_context *context, const cfund_batch_norm_spec *given,
+                                   cfund_plan **made) {
+    if (!can_plan(context, given, made) ||
+        (unsigned)given->activation.kind >= CFUND_ACTIVATION_COUNT)
+        return CFUND_BAD_ARGUMENT;
+    const cfund_status status = check_layout(given->dtype, given->layout);
+    if (status != CFUND_OK) return status;
+    cfund_batch_norm_spec spec = *given;
+    const ptrdiff_t channels = spec.layout.channels;
+    ptrdiff_t *const pitches[] = {&spec.x_pitch, &spec.y_pitch, &spec.addend_pitch};
+    spec.layout.channels_last = spec.layout.channels_last || spec.layout.positions == 1;
+    for (int i = 0; i < 3; i++) {
+        if (*pitches[i] == 0) *pitches[i] = channels;
+        if (*pitches[i] < channels || (*pitches[i] > channels && !spec.layout.channels_last))
+            return CFUND_BAD_SHAPE;
+    }
+
+    batch_norm_plan *plan = cfund_plan_begin(context, sizeof *plan, MOST_ARRAYS,
+                                             spec.backward ? "batch norm backward" : "batch norm",
+                                             spec.backward ? run_backward : run_forward);
+    if (!plan) return CFUND_NO_MEMORY;
+    const double size = (double)layout_size(spec.layout);
+    const int sweeps = spec.backward ? 3 : spec.measure ? 2 : 1;
+    cfund_plan_info *info = &plan->header.info;
+    plan->job.spec = spec;
+    choose_tasks(&plan->job);
+    reserve(&info->workspace_bytes, NORM_TERMS * channels, dtype_bytes(spec.dtype));
+    plan->sums_at = reserve(&info->workspace_bytes, plan->job.parts * 2 * channels, sizeof(double));
+    info->flops = (3 * sweeps - 1) * size;
+    choose_workers(&plan->header,
+                   (sweeps * STREAM_CYCLES + activation_cycles(spec.activation.kind)) * size);
+    add_arrays(plan);
+    return cfund_plan_finish(&plan->header, made);
+}

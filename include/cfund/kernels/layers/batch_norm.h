@@ -1,0 +1,158 @@
+/* The order of a batch normalisation's sweeps, and the work on each channel between them. */
+
+typedef struct {
+    const batch_norm_job *job;
+    norm_sweep sweep;
+} norm_sweep_job;
+
+static inline cell_span channel_group(const batch_norm_job *job, ptrdiff_t index) {
+    const ptrdiff_t first = index * job->group;
+    return (cell_span){first, least(job->group, job->spec.layout.channels - first)};
+}
+
+/* Each thread sums from its last rows to its first, and then writes from the first. So each sweep,
+ * and the next layer too, starts on rows that are still in the thread's cache. */
+static void norm_sweep_task(void *argument, ptrdiff_t task, int worker) {
+    const norm_sweep_job *each = argument;
+    const batch_norm_job *job = each->job;
+    (void)worker;
+    if (norm_sums(each->sweep)) task = mirrored_task(job->plan, job->parts * job->groups, task);
+    sweep_part(job, each->sweep, task / job->groups, channel_group(job, task % job->groups));
+}
+
+/* With several parts, the group is all the channels. Sums end in the first set. */
+static void sweep_group(const batch_norm_job *job, norm_sweep sweep, cell_span group) {
+    if (job->parts == 1) {
+        sweep_part(job, sweep, 0, group);
+        return;
+    }
+    norm_sweep_job each = {job, sweep};
+    run_on_workers(job->plan, job->parts * job->groups, norm_sweep_task, &each);
+    if (norm_sums(sweep)) add_parts(job->sums, job->parts, 2 * group.count);
+}
+
+/* ---- Channels ---- */
+
+static inline real *group_terms(const batch_norm_job *job, int term, cell_span group) {
+    return (real *)job->terms + term * job->spec.layout.channels + group.first;
+}
+
+/* Sets the mean and the variance from the sums, and returns whether a channel needs another sweep.
+ * The others keep their terms, and so their results. */
+static int refine_group(const batch_norm_job *job, cell_span group) {
+    const double *sum = job->sums + group.first, *squares = sum + job->spec.layout.channels;
+    const double share = 1 / fmax(job->count, 1), eps = job->spec.eps;
+    real *unit = group_terms(job, NORM_UNIT, group), *pivot = group_terms(job, NORM_PIVOT, group);
+    double *mean = job->mean + group.first, *variance = job->variance + group.first;
+    int again = 0;
+    CFUND_INDEPENDENT
+    for (ptrdiff_t c = 0; c < group.count; c++) {
+        norm_moments m = {unit[c], pivot[c], 0, 0};
+        again |= refine_moments(&m, eps, sum[c] * share, squares[c] * share);
+        unit[c] = (real)m.unit, pivot[c] = (real)m.pivot;
+        const double size = 1 / m.unit, spread = m.variance * size * size;
+        mean[c] = (m.pivot + m.rest) * size;
+        /* An infinite variance would pass for a result, by making every output the bias. */
+        variance[c] = spread + 0 * spread;
+    }
+    return again;
+}
+
+/* Updates any running statistics, and returns whether they and the batch's are all finite. */
+static int track_group(const batch_norm_job *job, cell_span group) {
+    const ptrdiff_t end = group.first + group.count;
+    const double keep = 1 - job->share;
+    int faults = 0;
+    for (ptrdiff_t c = group.first; c < end; c++) faults |= job->variance[c] != job->variance[c];
+    for (int i = 0; i < 2 && job->running[0]; i++) {
+        const double take = job->share * (i ? job->count / fmax(job->count - 1, 1) : 1);
+        const double *measured = i ? job->variance : job->mean;
+        const real *old = job->running[i];
+        real *updated = job->new_running[i];
+        CFUND_INDEPENDENT
+        for (ptrdiff_t c = group.first; c < end; c++) {
+            updated[c] = (real)(keep * old[c] + take * measured[c]);
+            faults |= updated[c] - updated[c] != 0;
+        }
+    }
+    return !faults;
+}
+
+static void measure_group(batch_norm_job *job, cell_span group) {
+    fill(group_terms(job, NORM_UNIT, group), 1, group.count);
+    fill(group_terms(job, NORM_PIVOT, group), 0, group.count);
+    for (int attempt = 0, again = 1; attempt < NORM_ATTEMPTS && again; attempt++) {
+        sweep_group(job, NORM_MOMENTS, group);
+        again = refine_group(job, group);
+    }
+    if (!track_group(job, group)) cfund_atomic_store(&job->is_suspect, 1);
+}
+
+static void take_parameter(real *to, const real *given, real otherwise, cell_span group) {
+    if (given)
+        copy_run(to, given + group.first, group.count);
+    else
+        fill(to, otherwise, group.count);
+}
+
+static void set_output_terms(const batch_norm_job *job, cell_span group) {
+    const double *mean = job->mean + group.first, *variance = job->variance + group.first;
+    const double eps = job->spec.eps;
+    real *unit = group_terms(job, NORM_UNIT, group), *pivot = group_terms(job, NORM_PIVOT, group);
+    real *scale = group_terms(job, NORM_SCALE, group), *shift = group_terms(job, NORM_SHIFT, group);
+    take_parameter(scale, job->weight, 1, group);
+    take_parameter(shift, job->bias, 0, group);
+    CFUND_INDEPENDENT
+    for (ptrdiff_t c = 0; c < group.count; c++) {
+        const norm_moments m = moments_of(mean[c], variance[c], eps);
+        const double gain = scale[c] * inverse_deviation(m, eps);
+        unit[c] = (real)m.unit, pivot[c] = (real)m.pivot;
+        scale[c] = (real)gain, shift[c] = (real)(shift[c] - m.rest * gain);
+    }
+}
+
+/* With h the normalised input, dbias = sum g and dweight = sum g h. Through measured statistics,
+ * dx = scale (g - (dbias + h dweight) / count). */
+static void set_gradient_terms(const batch_norm_job *job, cell_span group) {
+    const double *mean = job->mean + group.first, *variance = job->variance + group.first;
+    const double share = 1 / fmax(job->count, 1), eps = job->spec.eps;
+    const real *scale = group_terms(job, NORM_SCALE, group);
+    real *slopes = group_terms(job, NORM_SLOPE, group),
+         *offset = group_terms(job, NORM_OFFSET, group);
+    double *sum = job->sums + group.first, *along = sum + job->spec.layout.channels;
+    CFUND_INDEPENDENT
+    for (ptrdiff_t c = 0; c < group.count; c++) {
+        const norm_moments m = moments_of(mean[c], variance[c], eps);
+        const double inverse = inverse_deviation(m, eps), gain = -scale[c] * share;
+        along[c] = (along[c] - m.rest * sum[c]) * inverse;
+        const double slope = gain * along[c] * inverse;
+        slopes[c] = (real)slope, offset[c] = (real)(gain * sum[c] - m.rest * slope);
+    }
+    for (int i = 0; i < 2; i++) {
+        real *gradient = i ? job->dweight : job->dbias;
+        for (ptrdiff_t c = 0; gradient && c < group.count; c++)
+            gradient[group.first + c] = (real)(i ? along : sum)[c];
+    }
+}
+
+static void normalize_group(batch_norm_job *job, cell_span group) {
+    if (job->spec.measure && !job->dy) measure_group(job, group);
+    set_output_terms(job, group);
+    if (job->dy && (job->spec.measure || job->dweight || job->dbias || is_staged(job))) {
+        sweep_group(job, NORM_GRADIENTS, group);
+        set_gradient_terms(job, group);
+    }
+    if (job->out) sweep_group(job, job->dy ? NORM_DX : NORM_OUTPUT, group);
+}
+
+static void norm_group_task(void *job, ptrdiff_t task, int worker) {
+    (void)worker;
+    normalize_group(job, channel_group(job, task));
+}
+
+static void batch_norm(batch_norm_job *job) {
+    if (job->parts == 1)
+        run_on_workers(job->plan, job->groups, norm_group_task, job);
+    else
+        normalize_group(job, (cell_span){0, job->spec.layout.channels});
+}
