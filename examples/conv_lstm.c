@@ -67,22 +67,28 @@ static void convolve(const cfund_context *context) {
 
 /* last_h = the LSTM's state after the last step of features. */
 static void recur(const cfund_context *context) {
-    const cfund_rnn layer = {CFUND_FLOAT32, CFUND_LSTM, FILTERS, HIDDEN, .directions = 1};
-    const cfund_rnn_weights weights = {.input = input_weights, .hidden = hidden_weights};
-    const cfund_rnn_batch batch = {.steps = STEPS, .size = BATCH};
-    const cfund_rnn_arrays arrays = {.x = {features, {FILTERS, STEPS * FILTERS, 1}},
-                                     .last_h = last_h};
+    const cfund_rnn_stack lstm = {
+        .bottom = {CFUND_FLOAT32, CFUND_LSTM, FILTERS, HIDDEN, .directions = 1},
+        .pass = CFUND_RNN_INFER,
+        .layers = 1,
+        .steps = STEPS,
+        .batch = BATCH,
+        .x_strides = {FILTERS, STEPS * FILTERS, 1},
+    };
+    cfund_plan *plan, *packing;
+    check(cfund_plan_rnn(context, &lstm, &plan));
+    check(cfund_plan_packing(plan, &packing));
 
-    cfund_rnn_sizes sizes;
-    check(cfund_rnn_measure(context, &layer, &batch, &sizes));
-    char *packed_block, *workspace_block;
-    void *packed = allocate_aligned(sizes.packed_bytes, &packed_block);
-    void *workspace = allocate_aligned(sizes.forward_workspace_bytes, &workspace_block);
-    check(cfund_rnn_pack(context, &layer, &weights, packed));
-    check(cfund_rnn_forward(context, &layer, &batch, packed, &arrays, NULL, workspace,
-                            sizes.forward_workspace_bytes));
-    free(workspace_block);
-    free(packed_block);
+    const cfund_plan_info *info = cfund_plan_describe(packing);
+    char *block;
+    void *packed = allocate_aligned(info->arrays[info->array_count - 1].bytes, &block);
+    void *const weights[] = {input_weights, hidden_weights, NULL, NULL /* biases */, packed};
+    run_and_destroy(packing, weights);
+
+    enum { X, LENGTHS, FIRST_H, FIRST_C, PACKED, Y, LAST_H, LAST_C, CELLS, ARRAYS };
+    void *const arrays[ARRAYS] = {[X] = features, [PACKED] = packed, [LAST_H] = last_h};
+    run_and_destroy(plan, arrays);
+    free(block);
 }
 
 int main(void) {

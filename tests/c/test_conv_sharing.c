@@ -11,22 +11,25 @@ static const layer LAYERS[] = {
 
 static conv_plan plan_for(cfund_context *context, cfund_dtype dtype, layer l, cfund_conv_pass pass,
                           int threads) {
-    const cfund_conv_shape shape = {.dtype = dtype,
-                                    .batch = l.batch,
-                                    .in_channels = l.in,
-                                    .out_channels = l.out,
-                                    .groups = 1,
-                                    .input = {1, l.size, l.size},
-                                    .output = {1, l.size, l.size},
-                                    .kernel = {1, l.kernel, l.kernel},
-                                    .stride = {1, 1, 1},
-                                    .dilation = {1, 1, 1},
-                                    .pad = {0, l.kernel / 2, l.kernel / 2},
-                                    .source_channels_last = 1,
-                                    .target_channels_last = 1,
-                                    .prepacked = 1};
-    conv_plan plan = {
-        .context = context, .kernels = context->kernels[dtype], .shape = shape, .pass = pass};
+    const cfund_conv shape = {.dtype = dtype,
+                              .pass = pass,
+                              .batch = l.batch,
+                              .in_channels = l.in,
+                              .out_channels = l.out,
+                              .groups = 1,
+                              .input = {1, l.size, l.size},
+                              .output = {1, l.size, l.size},
+                              .kernel = {1, l.kernel, l.kernel},
+                              .stride = {1, 1, 1},
+                              .dilation = {1, 1, 1},
+                              .pad = {0, l.kernel / 2, l.kernel / 2},
+                              .prepacked = 1};
+    conv_plan plan = {.context = context,
+                      .kernels = context->kernels[dtype],
+                      .shape = shape,
+                      .source_channels_last = 1,
+                      .target_channels_last = 1,
+                      .pass = pass};
     CHECK(cfund_set_num_threads(context, threads) == CFUND_OK);
     cfund_conv_choose(&plan);
     return plan;

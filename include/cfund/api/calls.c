@@ -283,7 +283,12 @@ cfund_status cfund_copy(const cfund_context *context, cfund_dtype dtype, const c
     if (memcmp(from->shape, to->shape, sizeof to->shape) != 0) return CFUND_BAD_SHAPE;
     static const int result = 0;
     ptrdiff_t strides[2][CFUND_MAP_MAX_RANK];
-    cfund_map spec = {dtype, 5, 1, 1, .strides = (const void *)strides, .results = &result};
+    cfund_map spec = {dtype,
+                      5,
+                      1,
+                      1,
+                      .strides = (const ptrdiff_t (*)[CFUND_MAP_MAX_RANK])strides,
+                      .results = &result};
     memcpy(spec.shape, to->shape, sizeof to->shape);
     memcpy(strides[0], from->strides, sizeof from->strides);
     memcpy(strides[1], to->strides, sizeof to->strides);

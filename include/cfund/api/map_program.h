@@ -76,7 +76,7 @@ static int any_temporary(map_compiler *c) {
 
 static void emit(map_compiler *c, map_step_kind kind, int to, cfund_map_operation operation, int a,
                  int b) {
-    *c->pass->end++ = (map_step){kind, to, {operation, {a, b, a}}};
+    *c->pass->end++ = (map_step){kind, to, {operation, .operands = {a, b, a}}};
 }
 
 /* An input that goes straight to an output is read last. That is safe only if it is the one output,

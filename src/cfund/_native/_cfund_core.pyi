@@ -235,7 +235,7 @@ def sum_by_token(rows: Array, tokens: Array, count: int) -> Array: ...
 def plan_rnn(
     which: str,
     cell: str,
-    dtype: np.dtype[Any],
+    dtype: DTypeLike,
     shape: tuple[int, ...],
     hidden: int,
     layers: int,

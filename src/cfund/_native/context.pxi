@@ -28,12 +28,6 @@ ACTIVATIONS = {
 # ---- The context ----
 
 cdef cfund_context *the_context = NULL
-
-
-cdef cfund_context *context() noexcept nogil:
-    return the_context
-
-
 cdef cfund_context *shared_contexts[CFUND_MAX_THREADS]
 
 
@@ -98,7 +92,7 @@ create_context()
 
 # ---- Ctrl-C ----
 #
-# A call that can take long goes between begin_watch and end_watch, and its status to `check`.
+# A `Kernel` that can take long runs between begin_watch and end_watch, and checks the status.
 # Python's signal handlers then run during it, and an exception from one ends it.
 
 cdef unsigned long main_thread = threading.main_thread().ident

@@ -172,12 +172,13 @@ cdef class Kernel:
 
     cdef int take(self, void **data, int first, tuple arrays) except -1:
         """Check the arrays from number `first` on, and put their addresses in `data`."""
-        cdef int i = first
-        for array in arrays:
-            data[i] = checked_data(array, &self.info.arrays[i])
+        cdef int i
+        cdef PyObject *array  # Borrowed, since counting references takes calls in the stable ABI.
+        for i in range(first, first + len(arrays)):
+            array = PyTuple_GetItem(arrays, i - first)
+            data[i] = checked_data(<object>array, &self.info.arrays[i])
             if self.needs_c_order and data[i] and not has_no_gaps(<cnp.ndarray>array, False):
                 raise ValueError(f"{self.info.arrays[i].name.decode()} must be in C order")
-            i += 1
         return 0
 
     cdef int launch(self, void **data) except -1:

@@ -94,7 +94,6 @@ cdef extern from "cfund.h" nogil:
         ptrdiff_t samples, channels, positions
         int channels_last
 
-
     enum:
         CFUND_ALIGNMENT
         CFUND_MAX_THREADS

@@ -49,7 +49,9 @@ cdef dict MAP_OPERATIONS = {
 }
 
 
-cdef int to_instruction(cfund_map_instruction *instruction, str name, operands, parameter) except -1:
+cdef int to_instruction(
+    cfund_map_instruction *instruction, str name, operands, parameter
+) except -1:
     memset(instruction, 0, sizeof(cfund_map_instruction))
     if name in MAP_OPERATIONS:
         operation, count = MAP_OPERATIONS[name]

@@ -355,7 +355,7 @@ def run_tasks(function, tasks, int workers):
     cdef ptrdiff_t count = len(job[1])
     cdef cfund_status status
     with nogil:
-        status = cfund_filter_tasks(context(), workers, count, run_task, <void *>job)
+        status = cfund_filter_tasks(the_context, workers, count, run_task, <void *>job)
     check(status)
     if errors:
         raise errors.pop()
