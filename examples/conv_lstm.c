@@ -74,6 +74,8 @@ static void recur(const cfund_context *context) {
         .steps = STEPS,
         .batch = BATCH,
         .x_strides = {FILTERS, STEPS * FILTERS, 1},
+        .y_strides = {0, 0, 1}, /* These two outputs are left out. */
+        .cells_strides = {0, 0, 1},
     };
     cfund_plan *plan, *packing;
     check(cfund_plan_rnn(context, &lstm, &plan));

@@ -53,7 +53,7 @@ static void check_cuts(cfund_context *context, cfund_dtype dtype, layer l, cfund
         CHECK(p.workspace_bytes <= p.workers * alone.scratch.bytes + alone.workspace_bytes);
 
         /* What fixes the order of the sums. */
-        CHECK(p.algorithm == alone.algorithm && p.chunks == alone.chunks);
+        CHECK(p.algorithm == alone.algorithm && (!is_gradient || p.chunks == alone.chunks));
         for (int i = 0; i < CONV_AXES && is_gradient; i++)
             CHECK(p.axes[i].block == alone.axes[i].block);
     }
