@@ -33,6 +33,7 @@ extern "C" {
 #include "cfund/public/layers.h"
 #include "cfund/public/map.h"
 #include "cfund/public/recurrent.h"
+#include "cfund/public/sequence.h"
 #include "cfund/public/signal.h"
 #include "cfund/public/training.h"
 

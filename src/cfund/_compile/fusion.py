@@ -31,7 +31,7 @@ def _joined(op: Op, first: Link, second: Link, ndim: int | None = None) -> Link:
     return Link(op, operands, is_fixed, first.length + second.length, ndim or first.ndim)
 
 
-def _is_relu(op: Op | None) -> bool:
+def is_relu(op: Op | None) -> bool:
     return type(op) is Activate and op.kernel == RELU.kernel
 
 
@@ -42,7 +42,9 @@ def _is_max_pool(op: Op | None) -> bool:
 def fold_norm(first: Link, second: Link, after: Op | None, recording: bool) -> Link | None:
     """Fold a BatchNorm's running statistics into the weights before it."""
     conv, norm = first.op, second.op
-    if not isinstance(conv, Conv) or not isinstance(norm, BatchNorm) or first.length > 1:
+    if not isinstance(conv, Conv) or not isinstance(norm, BatchNorm) or conv.norm_eps is not None:
+        return None
+    if conv.activation or conv.adds:
         return None
     weight, options = first.operands[0], conv.options
     channels = weight.shape[1] * options.groups if options.transposed else len(weight)
@@ -59,7 +61,7 @@ def activate_in_conv(first: Link, second: Link, after: Op | None, recording: boo
     if not isinstance(conv, Conv) or conv.activation or type(activation) is not Activate:
         return None
     # A max pool takes a ReLU on with no pass for its gradient.
-    is_left_to_pool = _is_relu(activation) and _is_max_pool(after)
+    is_left_to_pool = is_relu(activation) and _is_max_pool(after)
     if recording and (is_left_to_pool or not activation.settled_by_output):
         return None
     return _joined(conv.replace(activation=activation), first, second)
@@ -67,14 +69,14 @@ def activate_in_conv(first: Link, second: Link, after: Op | None, recording: boo
 
 def relu_after(first: Link, second: Link, after: Op | None, recording: bool) -> Link | None:
     """Let a BatchNorm or a max pool clip its own output."""
-    if (isinstance(first.op, BatchNorm) or _is_max_pool(first.op)) and _is_relu(second.op):
+    if (isinstance(first.op, BatchNorm) or _is_max_pool(first.op)) and is_relu(second.op):
         return _joined(first.op.replace(relu=True), first, second)  # type: ignore[union-attr]
     return None
 
 
 def relu_before_pool(first: Link, second: Link, after: Op | None, recording: bool) -> Link | None:
     """Move a ReLU into the max pool after it: the two commute."""
-    if _is_relu(first.op) and _is_max_pool(second.op):
+    if is_relu(first.op) and _is_max_pool(second.op):
         return _joined(second.op.replace(relu=True), first, second)  # type: ignore[union-attr]
     return None
 
@@ -82,13 +84,20 @@ def relu_before_pool(first: Link, second: Link, after: Op | None, recording: boo
 RULES: list[Rule] = [fold_norm, activate_in_conv, relu_after, relu_before_pool]
 
 
+def join(first: Link, second: Link, after: Op | None, recording: bool) -> Link | None:
+    """Return the one link that computes the same as two, if a rule knows one."""
+    for rule in RULES:
+        if joined := rule(first, second, after, recording):
+            return joined
+    return None
+
+
 def fuse(chain: Sequence[Link], recording: bool) -> list[Link]:
     """Return links that compute the same as `chain`; `recording` says that gradients will pass."""
     fused: list[Link] = []
     for i, link in enumerate(chain):
         after = chain[i + 1].op if i + 1 < len(chain) else None
-        attempts = (rule(fused[-1], link, after, recording) for rule in RULES if fused)
-        if joined := next(filter(None, attempts), None):
+        if fused and (joined := join(fused[-1], link, after, recording)):
             fused[-1] = joined
         else:
             fused.append(link)

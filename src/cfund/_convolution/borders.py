@@ -9,9 +9,8 @@ from cfund._native import copy, copy_into, empty, is_channels_last
 Index = tuple[slice, ...]
 
 
-def pad(x: Array, pads: Pads, mode: str) -> Array:
-    """Return the batch `x` with its spatial axes padded."""
-    sizes = x.shape[2:]
+def check(sizes: Shape, pads: Pads, mode: str) -> None:
+    """Refuse more padding than the axes have cells for."""
     for size, widths in zip(sizes, pads, strict=True):
         widest = {"reflect": size - 1, "circular": size}.get(mode, size and max(widths))
         if max(widths) > max(widest, 0):
@@ -19,6 +18,11 @@ def pad(x: Array, pads: Pads, mode: str) -> Array:
                 f"padding_mode={mode!r} can add at most {max(widest, 0)} cells to each end of an "
                 f"axis of {size}, got padding {pads}"
             )
+
+
+def pad(x: Array, pads: Pads, mode: str) -> Array:
+    """Return the batch `x` with its spatial axes padded."""
+    check(sizes := x.shape[2:], pads, mode)
     padded_sizes = (size + sum(widths) for size, widths in zip(sizes, pads, strict=True))
     padded = empty((*x.shape[:2], *padded_sizes), x.dtype, is_channels_last(x))
     copy_into(padded[_interior(sizes, pads)], x)

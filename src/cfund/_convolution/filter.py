@@ -37,6 +37,8 @@ def plan_for(
     activation: tuple[str, float] | None,
     prepacked: bool,
     threads: int,
+    addend: Shape | None = None,
+    inference: bool = False,
 ) -> Kernel:
     """Check the shapes, and plan one pass of a layer that pads with zeros."""
     shapes = (x_shape, options.output_shape(x_shape, w_shape))
@@ -59,6 +61,8 @@ def plan_for(
         activation=activation,
         direct=direct,
         prepacked=prepacked,
+        inference=inference,
+        addend=addend,
         threads=threads,
     )
 
@@ -182,13 +186,7 @@ class Filter:
         """Return `x` padded, the options for convolving that, and the padding."""
         options, sizes, kernel = self.options, x.shape[2:], self.weight.shape[2:]
         _output_shape(options, x.shape, self.weight.shape)
-        pads = options.pads(sizes, kernel)
-        causal = which == FORWARD and options.is_causal(sizes, kernel)
-        unpadded = options._replace(
-            padding=((0, 0),) * len(sizes),
-            padding_mode="zeros",
-            method="direct" if causal else options.method,
-        )
+        unpadded, pads = options.unpadded(sizes, kernel, which == FORWARD)
         return borders.pad(x, pads, options.padding_mode), unpadded, pads
 
     def _plan(

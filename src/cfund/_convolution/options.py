@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -64,6 +64,27 @@ class ConvOptions(NamedTuple):
             return self.padding == "causal"
         axes = zip(self.pads(sizes, kernel), self.spans(kernel), strict=True)
         return any(before >= span - 1 > 0 for (before, _), span in axes)
+
+    def unpadded(self, sizes: Shape, kernel: Shape, is_forward: bool) -> tuple[Self, Pads]:
+        """Return the options for an input that has been padded, and the padding."""
+        is_causal = is_forward and self.is_causal(sizes, kernel)
+        options = self._replace(
+            padding=((0, 0),) * len(sizes),
+            padding_mode="zeros",
+            method="direct" if is_causal else self.method,
+        )
+        return options, self.pads(sizes, kernel)
+
+    def adjoint(self, sizes: Shape, kernel: Shape) -> Self:
+        """Return the options that take the output's gradient to the input's, with these weights."""
+        pads = self.pads(sizes, kernel)
+        if self.transposed:
+            extras = self.output_padding
+            pads = tuple((a, b - extra) for (a, b), extra in zip(pads, extras, strict=True))
+            return self._replace(padding=pads, transposed=False, output_padding=(0,) * len(sizes))
+        axes = zip(sizes, pads, self.spans(kernel), self.stride, strict=True)
+        unread = tuple((size + sum(pad) - span) % stride for size, pad, span, stride in axes)
+        return self._replace(padding=pads, transposed=True, output_padding=unread)
 
     def output_shape(self, x_shape: Shape, w_shape: Shape) -> Shape:
         """Return the output's shape for a batch of `x_shape`, or say why there is none."""

@@ -29,6 +29,8 @@ class Op:
     fields: ClassVar[tuple[str, ...]] = ()
     differentiable: ClassVar[bool] = True  # If not, the output is a constant.
     is_view: ClassVar[bool] = False  # Whether the output may share the first operand's memory.
+    is_check: ClassVar[bool] = False  # Whether it must run even if nothing uses its output.
+    is_random: ClassVar[bool] = False  # Whether it may differ from call to call by itself.
     for_sequences: ClassVar[bool] = False  # Whether an axis that it slides along must be time.
     may_blur_axes: ClassVar[bool] = False  # Whether `axes` is a guess among those of size 1.
 
@@ -84,6 +86,10 @@ class Op:
     def bind(self, *constants: Any, **_: Any) -> Callable[[Array], Any]:
         """Return `run` as a function of its first operand, with what the others allow done now."""
         return (lambda x: self.run(x, *constants)) if constants else self.run
+
+    def shares_memory(self) -> bool | None:
+        """Tell whether the output of a view does share it. None says that the layout decides."""
+        return True
 
     def written_back(self, x: Any, y: Any) -> Any:
         """Return `x` as it is once its view, the output, has been overwritten with `y`."""

@@ -70,6 +70,9 @@ class Tape(Interpreter):
     def would_lose(self, tracer: Tracer, needs_gradient: bool) -> str | None:
         return "its gradient" if needs_gradient and tracer.tag is not None else None
 
+    def has_gradient(self, tracer: Tracer) -> bool:
+        return tracer.tag is not None
+
     def apply(self, op: Op, operands: Sequence[Any]) -> Value:
         values, nodes = list(operands), [None] * len(operands)
         for i, x in enumerate(operands):
@@ -151,7 +154,7 @@ def foreign(x: Tracer) -> Any:
         interpreter = inner.interpreter
         if interpreter.active and interpreter.would_lose(inner, True):
             raise Unsupported("one call that takes gradients cannot use the arrays of another")
-        if isinstance(interpreter, Tape) and inner.tag is not None:
+        if interpreter.has_gradient(inner):
             raise ValueError(
                 "an array was kept from another call of the model, whose gradients it belongs to; "
                 "compute it again, return it from forward if the loss needs it, or keep "

@@ -12,7 +12,7 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self, TypeAlias, TypeVar
+from typing import Any, ClassVar, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -54,9 +54,29 @@ def apply(op: Op, *operands: Any) -> Value:
     if top.overwritten:
         top.check_overwritten()
     y = top.apply(op, operands)
-    if op.is_view and type(y) is Tracer and np.may_share_memory(raw(y), raw(operands[0])):
-        operands[0].add_view(op, y)
+    if op.is_view and type(y) is Tracer and (link := _link(op, operands[0], y)):
+        operands[0].add_view(link, y)
     return y
+
+
+class _Undecidable(Op):
+    """Links a view that would have shared memory in one layout, and not in another."""
+
+    def run(self, *operands: Any) -> Any:
+        raise Unsupported("it writes into an array that has been reshaped")
+
+    written_back = run
+
+
+def _link(op: Op, x: Tracer, y: Tracer) -> Op | None:
+    """Return what makes `y` of `x` after a write, if the two share their elements."""
+    innermost = y
+    while type(innermost.value) is Tracer:
+        innermost = innermost.value
+    if innermost.interpreter.is_lazy:
+        shares = op.shares_memory()
+        return op if shares else _Undecidable() if shares is None else None
+    return op if np.may_share_memory(raw(y), raw(x)) else None
 
 
 def raw(x: Value) -> Any:
@@ -88,6 +108,9 @@ def concrete(x: Value, use: str, needs_gradient: bool = True) -> Any:
 class Interpreter:
     """Gives operations a further meaning, for as long as its ``with`` block lasts."""
 
+    follows_time: ClassVar[bool] = False
+    is_lazy: ClassVar[bool] = False  # Whether `inner` has to compute the value.
+
     def __init__(self, context: Any = None) -> None:
         self.level = next(_levels)
         self.active = True
@@ -109,6 +132,10 @@ class Interpreter:
     def would_lose(self, tracer: Tracer, needs_gradient: bool) -> str | None:
         """Name what would be lost if `tracer` were taken for the value inside it."""
         raise NotImplementedError
+
+    def has_gradient(self, tracer: Tracer) -> bool:
+        """Tell whether this interpreter takes, or took, the gradient of `tracer`."""
+        return False
 
     def owns(self, x: object) -> bool:
         """Tell whether `x` is one of this interpreter's tracers."""

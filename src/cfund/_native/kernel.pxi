@@ -71,6 +71,7 @@ cdef class Kernel:
     cdef const cfund_plan_info *info
     cdef bint is_watched, needs_c_order
     cdef readonly tuple outputs
+    cdef tuple parts  # The kernels that a sequence runs.
 
     def __dealloc__(self):
         cfund_plan_destroy(self.plan)
@@ -124,6 +125,12 @@ cdef class Kernel:
             (a[i].name.decode(), a[i].bytes, a[i].is_written != 0, a[i].is_optional != 0)
             for i in range(self.info.array_count)
         ]
+
+    @property
+    def writes(self):
+        """Whether each array is written."""
+        cdef const cfund_array_info *a = self.described().arrays
+        return [a[i].is_written != 0 for i in range(self.info.array_count)]
 
     def packer(self):
         """Return the kernel that packs this one's weights. Calling it returns them, as bytes."""

@@ -299,12 +299,15 @@ def seal(cnp.ndarray array not None):
     return array
 
 
+cpdef bint is_sealed(cnp.ndarray array) except -1:
+    """Tell whether nobody can change `array`."""
+    cdef Block block = block_under(array)
+    return block is not None and block.sealed and not cnp.PyArray_ISWRITEABLE(array)
+
+
 def retain(cnp.ndarray array not None):
     """Return an array with these values that nobody can change: itself if sealed, else a copy."""
-    cdef Block block = block_under(array)
-    if block is not None and block.sealed and not cnp.PyArray_ISWRITEABLE(array):
-        return array
-    return seal(copy(array, is_channels_last(array)))
+    return array if is_sealed(array) else seal(copy(array, is_channels_last(array)))
 
 
 # ---- Conversions to the C API ----

@@ -22,7 +22,8 @@ class Conv(Op):
     """``activation(norm(conv(x, weight, bias)))``, in the weight's dtype.
 
     With `norm_eps`, the operands of a `BatchNorm` follow the bias. It is folded into the weights,
-    so that then only `x` has a gradient.
+    so that then only `x` has a gradient. With `adds`, which only a compiled graph has, the last
+    operand is added before the activation.
     """
 
     for_sequences: ClassVar[bool] = True
@@ -30,6 +31,7 @@ class Conv(Op):
     memo: Memo | None = None  # For packed weights, if these will always be sealed.
     activation: Activate | None = None
     norm_eps: float | None = None
+    adds: bool = False
     channels_last: bool | None = None  # The output's layout. None follows the input.
 
     def replace(self, **changes: Any) -> Any:
@@ -37,20 +39,8 @@ class Conv(Op):
 
     def _make_filter(self, weight: Array, bias: Array | None, *norm: Any) -> Filter:
         if self.norm_eps is not None:
-            weight, bias = self._folded(weight, bias, *scale_and_shift(self.norm_eps, *norm[1:5]))
+            weight, bias = folded(self.options, self.norm_eps, weight, bias, *norm)
         return Filter(weight, bias, self.options, getattr(self.activation, "kernel", None))
-
-    def _folded(
-        self, weight: Array, bias: Array | None, scale: Array, shift: Array
-    ) -> tuple[Array, Array]:
-        groups = self.options.groups
-        if self.options.transposed:  # (groups, inputs, outputs, taps)
-            grouped = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
-            scaled = grouped * scale.reshape(groups, 1, -1, 1)
-        else:
-            scaled = weight.reshape(len(weight), -1) * scale[:, None]
-        bias = shift if bias is None else bias * scale + shift
-        return scaled.reshape(weight.shape).astype(weight.dtype), bias.astype(weight.dtype)
 
     def _filter(self, weights: tuple[Any, ...]) -> Filter:
         if self.memo is None:
@@ -88,6 +78,20 @@ class Conv(Op):
     @functools.cached_property
     def _window(self) -> Callable[[int, Shape], Window]:
         return functools.cache(functools.partial(_window, self.replace()))
+
+
+def folded(
+    options: ConvOptions, eps: float, weight: Array, bias: Array | None, *norm: Any
+) -> tuple[Array, Array]:
+    """Return a weight and a bias that also do the work of a BatchNorm with these operands."""
+    (scale, shift), groups = scale_and_shift(eps, *norm[1:5]), options.groups
+    if options.transposed:  # (groups, inputs, outputs, taps)
+        grouped = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
+        scaled = grouped * scale.reshape(groups, 1, -1, 1)
+    else:
+        scaled = weight.reshape(len(weight), -1) * scale[:, None]
+    bias = shift if bias is None else bias * scale + shift
+    return scaled.reshape(weight.shape).astype(weight.dtype), bias.astype(weight.dtype)
 
 
 @functools.lru_cache(maxsize=256)

@@ -13,7 +13,7 @@ from cfund._checks import FLOAT64, Array
 from cfund._core.advice import Unsupported
 from cfund._core.axes import Axes, Shape, broadcasting
 from cfund._core.op import Gradients, Needs, Op, kept
-from cfund._core.tape import Tape, add
+from cfund._core.tape import add
 from cfund._core.tracer import Tracer, Value, apply, concrete, implements, operand
 from cfund._native import seal
 
@@ -109,7 +109,7 @@ _BOUNDED |= {"cos", "tanh", "maximum", "minimum", "clip", "where"}
 
 
 @functools.cache
-def _wanted(
+def wanted_slopes(
     name: str, needs: tuple[bool, ...]
 ) -> tuple[list[tuple[int, Any, list[int]]], set[int]]:
     """Return each wanted slope's operand, rule and places in (y, a, b, c); and all places."""
@@ -150,7 +150,7 @@ class Elementwise(Op):
                 f"{what} is not supported on an array inside this model, since its gradient would "
                 "be lost. Write it with np.where and arithmetic, or as a module with its own vjp"
             )
-        rules, read = _wanted(name, tuple(needs))
+        rules, read = wanted_slopes(name, tuple(needs))
         values = (y := seal(y), *operands)
         forms = [(operands[i].shape, operands[i].dtype) for i, _, _ in rules]
         return y, (rules, {place: kept(values[place]) for place in read}, forms)
@@ -218,6 +218,7 @@ class Require(Unary):
     """Raises `message` unless its operand is true at every step. Padding does not count."""
 
     differentiable: ClassVar[bool] = False
+    is_check: ClassVar[bool] = True
     message: str
 
     def run(self, is_valid: Array) -> Array:
@@ -354,7 +355,7 @@ def real(val: Value) -> Value:
 @implements(np.full_like)
 def full_like(a: Value, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Value:
     """As `numpy.full_like`."""
-    while shape is not None and type(a) is Tracer and not isinstance(a.interpreter, Tape):
+    while shape is not None and type(a) is Tracer and a.interpreter.follows_time:
         a = a.interpreter.inner(a)  # In another shape, it has no share in the time axis.
     if type(fill_value) in (bool, int, float):
         return apply(Full(fill_value, dtype, shape), a)

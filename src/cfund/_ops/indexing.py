@@ -78,6 +78,11 @@ def _places(key: Key) -> list[int | None]:
     return places
 
 
+def is_basic(key: Key) -> bool:
+    """Tell whether an index has no arrays, and so gives a view."""
+    return np.ndarray not in map(type, key)
+
+
 def _is_all(item: Any) -> bool:
     return isinstance(item, slice) and item == ALL
 
@@ -94,6 +99,9 @@ class Index(View):
         if all(item is None or _is_all(item) for item in self.key):
             return [dy.reshape(saved)]
         return [Patch(saved, self.key, dy)]
+
+    def shares_memory(self) -> bool:
+        return is_basic(self.key)
 
     def written_back(self, x: Value, y: Value) -> Value:
         return apply(Assign(self.key), x, y)
@@ -300,7 +308,8 @@ def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Value:
     x = operand(arr)
     x, axis = (x.reshape(-1), 0) if axis is None else (x, normalize_axis_index(axis, x.ndim))
     indices = operand(indices, "indices", "iu")
-    picks_one = indices.shape[axis : axis + 1] == (1,) and raw(indices).min(initial=0) >= 0
+    is_timed = any(type(each) is Tracer and each.interpreter.follows_time for each in (x, indices))
+    picks_one = is_timed and indices.shape[axis : axis + 1] == (1,) and raw(indices).min(initial=0) >= 0
     return apply(TakeAlong(axis, picks_one), x, indices)
 
 

@@ -22,6 +22,7 @@ class Dropout(Unary):
     """
 
     is_view: ClassVar[bool] = True
+    is_random: ClassVar[bool] = True
     p: float
     rank: int = 0
     key: int | None = None
@@ -50,15 +51,17 @@ class Dropout(Unary):
     def vjp(self, dy: Array, saved: None, needs: Needs) -> Gradients:
         return [self.run(dy)]
 
+    def shares_memory(self) -> bool:
+        return self.key is None
+
     def written_back(self, x: Any, y: Any) -> Any:
         return y
 
 
 class Noise(Unary):
-    """`values` that were drawn for each element of the operand, and so share its time axis."""
+    """Of ``x, values``, the `values` that were drawn for each element, and so share its time axis."""
 
     differentiable: ClassVar[bool] = False
-    values: Array
 
-    def run(self, x: Array) -> Array:
-        return self.values.copy()
+    def run(self, x: Array, values: Array) -> Array:
+        return values.copy()

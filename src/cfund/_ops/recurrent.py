@@ -89,6 +89,7 @@ class Recurrent(Op):
     """
 
     for_sequences: ClassVar[bool] = True
+    is_random: ClassVar[bool] = True
     cell: str  # A key of `GATES`.
     layers: int
     directions: int

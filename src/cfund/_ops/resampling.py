@@ -96,16 +96,20 @@ class Pool(Resample):
         last = (n + 2 * pad - self.spans()[axis] + (stride - 1) * self.ceil_mode) // stride
         return np.minimum(last, (n + pad - 1) // stride) + 1  # No window starts in the padding.
 
-    def plan(self, shape: Shape) -> Resampling:
+    def output_size(self, shape: Shape) -> Shape:
+        """Return the output's spatial shape."""
         sizes = tuple(int(self._size(axis, n)) for axis, n in enumerate(shape))
         if min(sizes) < 1:
             raise ValueError(
                 f"x has spatial shape {shape}, which is too small for windows of {self.spans()}"
             )
+        return sizes
+
+    def plan(self, shape: Shape) -> Resampling:
         return Resampling(
             "sliding",
             shape,
-            sizes,
+            self.output_size(shape),
             kernel=self.kernel,
             stride=self.stride,
             padding=self.padding,
@@ -168,9 +172,12 @@ class AdaptivePool(Resample):
     sizes: tuple[int | None, ...] = ()
     drops_space: bool = False  # Whether the output loses its spatial axes, which have one cell.
 
+    def output_size(self, shape: Shape) -> Shape:
+        """Return the output's spatial shape."""
+        return tuple(size or n for size, n in zip(self.sizes, shape, strict=True))
+
     def plan(self, shape: Shape) -> Resampling:
-        sizes = tuple(size or n for size, n in zip(self.sizes, shape, strict=True))
-        return Resampling("adaptive", shape, sizes, maximum=self.maximum)
+        return Resampling("adaptive", shape, self.output_size(shape), maximum=self.maximum)
 
     def _output(self, y: Array, x: Array) -> Array:
         pooled = y.reshape(y.shape[:2]) if self.drops_space else y

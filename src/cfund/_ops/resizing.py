@@ -93,19 +93,20 @@ class Nearest(Resize):
     """Output i takes input ``floor(i / scale)``, or ``floor((i + 0.5) / scale)`` if exact."""
 
     @functools.cached_property
-    def _windows(self) -> dict[int, Resample]:
+    def windows(self) -> dict[int, Resample]:
+        """The operation that does this, for each number of spatial axes."""
         return {rank: _NearestWindows(rank, resize=self.replace()) for rank in (1, 2, 3)}
 
     def run(self, x: Array) -> Array:
         x = floats(x)
-        return self._windows[self._rank(x.ndim)].run(x)
+        return self.windows[self._rank(x.ndim)].run(x)
 
     def record(self, needs: Needs, x: Array) -> tuple[Array, Any]:
         x = floats(x)
-        return self._windows[self._rank(x.ndim)].record(needs, x)
+        return self.windows[self._rank(x.ndim)].record(needs, x)
 
     def vjp(self, dy: Array, saved: Any, needs: Needs) -> Gradients:
-        return self._windows[dy.ndim - 2].vjp(dy, saved, needs)
+        return self.windows[dy.ndim - 2].vjp(dy, saved, needs)
 
 
 class _Banded(NamedTuple):

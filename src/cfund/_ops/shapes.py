@@ -13,7 +13,7 @@ from cfund._checks import Array
 from cfund._core.advice import Unsupported
 from cfund._core.axes import Axes, Mixed, Role, Shape, broadcasting
 from cfund._core.op import Gradients, Needs, Op
-from cfund._core.tracer import Value, apply, implements, raw
+from cfund._core.tracer import Tracer, Value, apply, implements
 from cfund._native import seal
 from cfund._ops.elementwise import summed_to
 
@@ -39,6 +39,9 @@ class Reshape(View):
 
     def vjp(self, dy: Array, saved: Shape, needs: Needs) -> Gradients:
         return [dy.reshape(saved)]
+
+    def shares_memory(self) -> None:
+        return None
 
     def written_back(self, x: Value, y: Value) -> Value:
         return y.reshape(x.shape)
@@ -213,9 +216,13 @@ def broadcast_arrays(*args: Any) -> tuple[Value, ...]:
     return tuple(np.where(everywhere, x, x) for x in args)
 
 
+def _dtype_of(x: Any) -> Any:
+    return x.dtype if type(x) is Tracer else x
+
+
 implements(np.shape)(lambda a: a.shape)
 implements(np.ndim)(lambda a: a.ndim)
 implements(np.size)(lambda a, axis=None: a.size if axis is None else a.shape[axis])
-implements(np.result_type)(lambda *types: np.result_type(*map(raw, types)))
+implements(np.result_type)(lambda *types: np.result_type(*map(_dtype_of, types)))
 implements(np.iscomplexobj)(lambda x: False)
 implements(np.ndarray.itemsize)(lambda a: a.dtype.itemsize)

@@ -79,6 +79,7 @@ class Follower(Interpreter):
     Padding is always finite, and its gradient is always zero.
     """
 
+    follows_time = True
     setting: str  # As an error puts it.
 
     def __init__(self, context: Any, axis: int, batch: int | None) -> None:

@@ -70,21 +70,6 @@ class Buffer(NamedTuple):
     origin: int = 0  # For a slice, the step that it began at.
 
 
-class _Past(Op):
-    """A copy of some steps, to keep. No gradient passes from one chunk to another."""
-
-    differentiable: ClassVar[bool] = False
-    axis: int
-    start: int
-    stop: int
-
-    def run(self, x: Array) -> Array:
-        return x[along(self.axis, slice(self.start, self.stop))].copy(order="K")
-
-    def axes(self, shape: Shape) -> Axes:
-        return [keeping(len(shape), {self.axis: MIXED})]
-
-
 class _Sequence:
     """The steps of one operand from some earlier chunk on, by their places in the whole."""
 
@@ -105,10 +90,9 @@ class _Sequence:
         return self.value[along(self.axis, item)]
 
     def past(self, start: int) -> Value:
-        """Return the settled steps from `start` on."""
-        return apply(
-            _Past(self.axis, max(start - self.first, 0), self.settled - self.first), self.value
-        )
+        """Return a copy of the settled steps from `start` on. No gradient passes into it."""
+        steps = slice(max(start - self.first, 0), self.settled - self.first)
+        return apply(Detach(), self.value[along(self.axis, steps)])
 
 
 class Streaming(Follower):
@@ -179,8 +163,8 @@ class Streaming(Follower):
         return Tracer(self, y, summary)
 
     def meet_constant(self, call: Call, operand: int, axis: int, steps: Steps) -> None:
-        x = raw(call.values[operand])
-        if x.shape[axis] > 1 and x.strides[axis]:  # It would start anew with each chunk.
+        x = call.values[operand]
+        if x.shape[axis] > 1 and raw(x).strides[axis]:  # It would start anew with each chunk.
             raise self.refusal("use an array that varies over time but is not from the input")
 
     def align(self, call: Call, steps: Steps) -> Steps:

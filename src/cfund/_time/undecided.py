@@ -20,6 +20,8 @@ from cfund._time.steps import TimeAxisError
 class Undecided(Interpreter):
     """Its tracers' tags hold the value that each of the `candidates` has, the likeliest first."""
 
+    follows_time = True
+
     def __init__(self, context: Any, candidates: list[Follower]) -> None:
         super().__init__(context)
         self.candidates = candidates

@@ -9,6 +9,8 @@ from cfund._lazy import on_first_use
 if TYPE_CHECKING:
     from cfund.nn import functional, utils
     from cfund.nn._combining import add, concat, stack
+    from cfund.nn._compiled.module import compile
+    from cfund.nn._compiled.profile import Profile
     from cfund.nn._differentiate import value_and_grad
     from cfund.nn._inspect.gradcheck import gradcheck
     from cfund.nn._inspect.gradient_flow import GradientFlow, gradient_flow
@@ -112,6 +114,8 @@ else:
         globals(),
         {
             "_combining": ["add", "concat", "stack"],
+            "_compiled.module": ["compile"],
+            "_compiled.profile": ["Profile"],
             "_differentiate": ["value_and_grad"],
             "_inspect.gradcheck": ["gradcheck"],
             "_inspect.gradient_flow": ["GradientFlow", "gradient_flow"],
@@ -290,6 +294,7 @@ __all__ = [
     "PReLU",
     "PixelShuffle",
     "PixelUnshuffle",
+    "Profile",
     "RMSNorm",
     "RNNCell",
     "ReLU",
@@ -323,6 +328,7 @@ __all__ = [
     "binary_cross_entropy_with_logits",
     "chain",
     "clip_grad_norm",
+    "compile",
     "concat",
     "cross_entropy",
     "ctc_loss",

@@ -82,7 +82,7 @@ def _held_arrays(modules: list[tuple[str, Any]]) -> Iterator[tuple[Any, str, lis
 
 def _outermost_on(tape: Tape, x: Any) -> Any:
     while type(x) is Tracer and not tape.owns(x):
-        x = x.interpreter.inner(x)
+        x = x.value if x.interpreter.is_lazy else x.interpreter.inner(x)
     return x
 
 

@@ -51,7 +51,7 @@ def call(
         check_held(run, module)
     outer, run.module = run.module, module
     try:
-        if module._has_own_vjp and not derive:
+        if module._has_own_vjp and not derive and not (run.is_traced and run.tape is None):
             output = _call_own_vjp(run, module, args, kwargs)
         else:
             output = _forward(run, module, args, kwargs)

@@ -13,7 +13,7 @@ from cfund._core.tracer import Tracer
 from cfund.nn import _slots
 from cfund.nn._calling import arguments, call, is_left_out
 from cfund.nn._holder import Holder, as_users_see
-from cfund.nn._run import current_run, within
+from cfund.nn._run import current_run, run_of, within
 from cfund.nn._trace import as_input, trace
 
 if TYPE_CHECKING:
@@ -109,15 +109,15 @@ class Module(Holder):
         if run is not None:
             return call(run, self, args, kwargs)
         for x in args:
-            if type(x) is Tracer and (run := x.interpreter.context):  # It came from another thread.
+            if type(x) is Tracer and (run := run_of(x)):  # It came from another thread.
                 return within(run, call, run, self, args, kwargs)
         names = arguments(type(self).forward)
         if "lengths" in kwargs and "lengths" not in names:
             return trace(self, args, kwargs).output
         if "training" in names and is_left_out("training", type(self).forward, args, kwargs):
             kwargs["training"] = False
-        if args and type(args[0]) is not np.ndarray and not _holds_arrays(args[0]):
-            args = (as_input(args[0]), *args[1:])
+        if args and type(args[0]) is not np.ndarray:
+            args = first_as_array(args)
         return self.forward(*args, **kwargs)
 
     @provided
@@ -255,5 +255,9 @@ def _described(module: Module, above: tuple[Module, ...]) -> str:
     return f"{type(module).__name__}(\n  {body}\n)"
 
 
-def _holds_arrays(x: Any) -> bool:
-    return isinstance(x, list) and any(isinstance(item, (np.ndarray, Tracer)) for item in x)
+def first_as_array(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Return the arguments of inference, with the first as an array unless it lists arrays."""
+    x = args[0] if args else None
+    if not args or (isinstance(x, list) and any(isinstance(y, (np.ndarray, Tracer)) for y in x)):
+        return args
+    return as_input(x), *args[1:]

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from cfund._core.tape import Node, Tape
+from cfund._checks import Array, Seed, generator
 from cfund._core.tracer import Tracer, Value
 
 # Takes a module, the shape of its first argument, and its output.
@@ -37,10 +37,21 @@ def draw_key(source: np.random.Generator) -> int:
     return int(source.integers(2**64, dtype=np.uint64))
 
 
+def draw(source: np.random.Generator, kind: str, shape: tuple[int, ...], dtype: Any) -> Array:
+    """Return what the method `kind` of `source` draws."""
+    return np.asarray(getattr(source, kind)(shape, dtype))
+
+
+def run_of(x: Value) -> Run | None:
+    """Return the run that this thread is in, or else the one that `x` has come from."""
+    return current_run() or (x.interpreter.context if type(x) is Tracer else None)
+
+
 class Run:
     """One call of a model that trains, records gradients or follows time."""
 
-    tape: Tape | None = None
+    tape: Any = None  # The interpreter that takes gradients, if any does.
+    is_traced = False  # Whether it is being compiled, so that every array must be a tracer.
     annotating: Any = None  # The interpreter that notes padding for a loss, if one asks.
     holds_all = True  # Whether a module that the model does not hold is a mistake.
 
@@ -57,9 +68,9 @@ class Run:
         self.rng = rng
         self.truncate = truncate
         self.observe = observe
-        self.parameters: dict[int, Node] = {}  # By the identity of the array.
+        self.parameters: dict[int, Any] = {}  # By the identity of the array.
         self.constants: set[int] = set()  # Likewise, the modules' other arrays that it has used.
-        self.read: set[Node] = set()  # The parameters that users' code has had in its hands.
+        self.read: set[Any] = set()  # The parameters that users' code has had in its hands.
         self.updates: dict[tuple[Any, str], Value] = {}  # For buffers, if the call succeeds.
         self._keys: set[int] = set()
 
@@ -69,7 +80,7 @@ class Run:
         if node is None:
             self.constants.add(id(array))
             return array
-        return Tracer(self.tape, array, node)  # type: ignore[arg-type]
+        return Tracer(self.tape, array, node)
 
     def draw_key(self, own: np.random.Generator | None) -> int:
         """Return a key that no other mask of this call has, even in a copy of the same layer."""
@@ -78,6 +89,10 @@ class Run:
             key = draw_key(np.random.default_rng(key))
         self._keys.add(key)
         return key
+
+    def draw(self, kind: str, shape: tuple[int, ...], dtype: Any, own: Seed) -> Value:
+        """Return what the generator's method `kind` draws."""
+        return draw(self.rng or generator(own), kind, shape, dtype)
 
     def culprit(self, module: Any = None, by_name: bool = False) -> str:
         """Describe a module, by default the one that is running, for an error."""

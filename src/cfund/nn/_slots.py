@@ -45,9 +45,9 @@ def _visit(
 ) -> None:
     found.append((name, module))
     if not module._is_kernel:
-        above = (*above, id(module))
+        above = (*above, id(module._cfund))
         for key, child in module.named_children():
-            if id(child) not in above:  # A reference back to an owner is no child.
+            if id(child._cfund) not in above:  # A reference back to an owner is no child.
                 _visit(child, f"{name}.{key}" if name else key, above, found)
 
 

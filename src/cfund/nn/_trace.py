@@ -78,7 +78,7 @@ def trace(
     run = Run(model, training, None if rng is None else generator(rng), truncate, observe)
     run.holds_all = borrowed is None
     if not record:
-        output, timings = _run(run, tuple(_input(x) for x in args), kwargs, carry, annotate, derive)
+        output, timings = _run(run, as_inputs(args), kwargs, carry, annotate, derive)
         _commit(run)
         return Traced(output, _not_recorded, timings)
 
@@ -153,6 +153,11 @@ def as_input(x: Any) -> Any:
     return as_array(x, "x") if hasattr(x, "__array__") and type(x) is not Tracer else x
 
 
+def as_inputs(args: Sequence[Any]) -> tuple[Any, ...]:
+    """Return arguments with arrays for all that stands for one."""
+    return tuple(map(_input, args))
+
+
 def _input(x: Any, tape: Tape | None = None, need_dx: bool = False) -> Any:
     """Put the arrays of floats in an argument on the tape. A list is an array, unless ragged."""
     if type(x) is not np.ndarray:
@@ -209,17 +214,7 @@ def _backward(
     (input_tree, input_ends), (output_tree, output_ends) = inputs, outputs
 
     def backward(dy: Any = None, *more: Any) -> tuple[Any, dict[str, Array]]:
-        # Several outputs take their gradients as one tuple, or one by one with the last left out.
-        if isinstance(output_tree, tuple) and (more or not isinstance(dy, (tuple, list))):
-            dy = (dy, *more, *[None] * (len(output_tree) - 1 - len(more)))
-        elif more:
-            raise TypeError(f"backward takes one gradient for this output, got {1 + len(more)}")
-        elif dy is None:
-            raise TypeError("dy must be an array with the shape of the output, got None")
-        seeds = [
-            None if end is None or seed is None else cotangent(seed, end.shape, end.dtype)
-            for end, seed in zip(output_ends, leaves_like(output_tree, dy, "dy"), strict=True)
-        ]
+        seeds = seeds_for(output_tree, output_ends, dy, more)
         gradients = tape.gradients([end and end.node for end in output_ends], seeds)
 
         def gradient(end: _End, dtype: Any = None) -> Array:
@@ -236,6 +231,21 @@ def _backward(
         return nested_as(input_tree, dx), grads
 
     return backward
+
+
+def seeds_for(tree: Any, ends: Sequence[Any], dy: Any, more: tuple[Any, ...]) -> list[Array | None]:
+    """Return a gradient or None for each of the `ends` of an output, from `backward`'s arguments."""
+    # Several outputs take their gradients as one tuple, or one by one with the last left out.
+    if isinstance(tree, tuple) and (more or not isinstance(dy, (tuple, list))):
+        dy = (dy, *more, *[None] * (len(tree) - 1 - len(more)))
+    elif more:
+        raise TypeError(f"backward takes one gradient for this output, got {1 + len(more)}")
+    elif dy is None:
+        raise TypeError("dy must be an array with the shape of the output, got None")
+    return [
+        None if end is None or seed is None else cotangent(seed, end.shape, end.dtype)
+        for end, seed in zip(ends, leaves_like(tree, dy, "dy"), strict=True)
+    ]
 
 
 def cotangent(dy: Any, shape: Shape, dtype: np.dtype[Any], name: str = "dy") -> Array:

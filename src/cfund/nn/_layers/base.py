@@ -107,7 +107,7 @@ class Layer(Shaped):
         _, operands, names, _ = held.bound or self._bound()
         if run is None or not operands:
             return operands
-        if run.tape is not None and not held.is_frozen:
+        if run.is_traced or (run.tape is not None and not held.is_frozen):
             if held.computed:
                 return tuple(getattr(self, name, None) for name in names)
             check_held(run, self)

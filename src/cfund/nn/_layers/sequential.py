@@ -10,13 +10,13 @@ import numpy as np
 
 from cfund._compile.fusion import Link, fuse
 from cfund._core.op import Op
-from cfund._core.tracer import Tracer, operand
+from cfund._core.tracer import operand
 from cfund._ops.conv import Conv
 from cfund.nn._holder import CHANGING, Holdings
 from cfund.nn._layers.recurrent import Recurrent
 from cfund.nn._layers.shapes import Flatten
 from cfund.nn._module import Module, provided
-from cfund.nn._run import Run, current_run, within
+from cfund.nn._run import Run, current_run, run_of, within
 
 _PLANS_KEPT = 16
 
@@ -129,8 +129,8 @@ def chain(x: Any, *layers: Module) -> Any:
     for layer in layers:
         if not isinstance(layer, Module):
             raise TypeError(f"layers must be instances of nn.Module, got {layer!r}")
-    run = current_run()
-    if run is None and type(x) is Tracer and (run := x.interpreter.context):
+    run = run_of(x)
+    if run is not current_run():
         return within(run, chain, x, *layers)
     return _run(run, layers, x, layers[0]._cfund) if layers else x
 

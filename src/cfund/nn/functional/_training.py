@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from cfund._checks import Seed, flag, generator, real
-from cfund._core.tracer import Tracer, Value, apply, operand
+from cfund._core.tracer import Value, apply, operand
 from cfund._ops.elementwise import Detach
 from cfund._ops.floats import float_operand
 from cfund._ops.random import Dropout, Noise
-from cfund.nn._run import Run, current_run, draw_key
+from cfund.nn._run import draw, draw_key, run_of
 from cfund.nn.functional._linear import named
 
 
@@ -25,15 +25,10 @@ def detach(input: Any) -> Value:
     return apply(Detach(), operand(input, "input"))
 
 
-def _run_of(x: Value) -> Run | None:
-    return current_run() or (x.interpreter.context if type(x) is Tracer else None)
-
-
 def _drawn(kind: str, input: Any, rng: Seed) -> Value:
     x = float_operand(input)
-    run = _run_of(x)
-    source = (run and run.rng) or generator(rng)
-    return apply(Noise(np.asarray(getattr(source, kind)(x.shape, x.dtype))), x)
+    run, form = run_of(x), (kind, x.shape, x.dtype)
+    return apply(Noise(), x, run.draw(*form, rng) if run else draw(generator(rng), *form))
 
 
 def randn_like(input: Any, *, rng: Seed = None) -> Value:
@@ -59,7 +54,7 @@ def _dropout(rank: int) -> Callable[..., Value]:
         x, op = operand(input, "input"), Dropout(real(p, "p", 0, 1), rank)
         if not flag(training, "training"):
             return apply(op, x)
-        run, own = _run_of(x), None if rng is None else generator(rng)
+        run, own = run_of(x), None if rng is None else generator(rng)
         return apply(
             op.in_training(lambda: run.draw_key(own) if run else draw_key(generator(own))), x
         )

@@ -1,0 +1,388 @@
+"""Rules that put operations in terms of the few that have kernels.
+
+Each is written as a model's own code would be. What no rule takes, and no kernel, runs in NumPy.
+"""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from cfund._checks import FLOAT64, Array, compute_dtype
+from cfund._compile.forms import forms, is_real, zeros
+from cfund._compile.primitives import Compare, Drop
+from cfund._compile.recorder import is_static, operands_of
+from cfund._convolution import ConvOptions, borders, conv_options
+from cfund._core.op import Op
+from cfund._core.tracer import Tracer, Value, apply
+from cfund._ops.activations import SIGMOID, Activate, AddActivate, Softmax
+from cfund._ops.conv import Conv, Linear, folded
+from cfund._ops.elementwise import Cast, Elementwise, Full
+from cfund._ops.gates import GLU, Mish, PReLU
+from cfund._ops.indexing import along
+from cfund._ops.joining import Concatenate, Pad, Repeat, Roll
+from cfund._ops.normalization import BatchNorm, LayerNorm
+from cfund._ops.products import MatMul
+from cfund._ops.random import Dropout, Noise
+from cfund._ops.record_norms import ByChannel, Standardize
+from cfund._ops.reductions import Reduce
+from cfund._ops.resampling import AdaptivePool, Pool
+from cfund._ops.resizing import Nearest, Shuffle
+
+_Rule = TypeVar("_Rule", bound=Callable[..., Any])
+
+
+class RuleBook(collections.defaultdict[type[Op], list[Callable[..., Any]]]):
+    """The rules for each kind of operation, in the order to try them."""
+
+    def __init__(self, *others: RuleBook) -> None:
+        super().__init__(list)
+        for other in others:
+            for kind, rules in other.items():
+                self[kind] += rules
+
+    def rule(self, *kinds: type[Op]) -> Callable[[_Rule], _Rule]:
+        """Add the decorated function, for these kinds."""
+
+        def register(function: _Rule) -> _Rule:
+            for kind in kinds:
+                self[kind].append(function)
+            return function
+
+        return register
+
+
+EXPANSIONS = RuleBook()
+LEFTOVERS = RuleBook()  # For what a convolution can take on, once it has had its chance.
+
+_TANH, _SOFTPLUS = Activate(("tanh", 0.0)), Activate(("softplus", 1.0))
+_LINEAR = Linear(conv_options(0))
+_PAD_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+_MIRRORED = {np.greater: np.less, np.greater_equal: np.less_equal}
+_COMPARISONS = {np.less, np.less_equal, np.equal, np.not_equal, *_MIRRORED}
+
+
+def _result_dtype(op: Op, *operands: Value) -> np.dtype[Any]:
+    form: Any = forms(op, [x.value if type(x) is Tracer else x for x in operands])
+    return (form[0] if type(form) is list else form)[1]  # type: ignore[no-any-return]
+
+
+def constant(like: Tracer, value: Any, shape: tuple[int, ...], dtype: Any = None) -> Value:
+    """Return an array of one number, which takes no memory, in the graph that `like` is in."""
+    recorder: Any = like.interpreter
+    array = np.broadcast_to(np.array(value).astype(dtype or like.dtype), shape)
+    return recorder.tracer(recorder.var(array))
+
+
+# ---- Dtypes and batches ----
+
+
+@EXPANSIONS.rule(Conv, Linear, BatchNorm, LayerNorm, Activate, Softmax, Pool, AdaptivePool, Nearest)
+def convert_input(op: Op, x: Tracer, *others: Value) -> Value:
+    """Make the conversion that a kernel's input would get."""
+    if isinstance(op, Conv):
+        wanted = others[0].dtype
+    else:
+        wanted = getattr(op, "dtype", None) or compute_dtype(x=zeros((), x.dtype))
+    return None if x.dtype == wanted else apply(op, x.astype(wanted), *others)
+
+
+@EXPANSIONS.rule(Conv, Pool, AdaptivePool)
+def add_batch(op: Conv | Pool | AdaptivePool, x: Tracer, *others: Value) -> Value:
+    """Give a lone sample an axis for the batch."""
+    rank = others[0].ndim - 2 if isinstance(op, Conv) else op.rank
+    return apply(op, x[None], *others)[0] if x.ndim == rank + 1 else None
+
+
+@EXPANSIONS.rule(Cast)
+def skip_copy(op: Cast, x: Tracer) -> Value:
+    """Values never change, so they need no copies."""
+    return x if x.dtype == op.dtype else None
+
+
+@EXPANSIONS.rule(Concatenate)
+def join_alike(op: Concatenate, *parts: Tracer) -> Value:
+    """Leave out empty parts, and give the rest one dtype."""
+    dtype = np.result_type(*{x.dtype for x in parts})
+    kept = [x.astype(dtype, copy=False) for x in parts if x.shape[op.axis]] or [parts[0]]
+    if len(kept) == 1:
+        return kept[0].astype(dtype, copy=False)
+    return None if list(map(id, kept)) == list(map(id, parts)) else apply(op, *kept)
+
+
+# ---- Elementwise ----
+
+
+def _as_floats(x: Value, dtype: np.dtype[Any], is_condition: bool = False) -> Value:
+    """Return an operand in `dtype`. The truths that a comparison gives never leave its kernel."""
+    if type(x) is not Tracer or x.dtype == dtype:
+        return x
+    op = x.value.node and x.value.node.op
+    if x.dtype == bool and type(op) is Elementwise:
+        inner = operands_of(x)
+        kinds = {part.dtype for part in inner if type(part) is Tracer}
+        if op.function in _COMPARISONS and kinds == {dtype}:
+            order = -1 if op.function in _MIRRORED else 1
+            return apply(Compare(_MIRRORED.get(op.function, op.function), dtype), *inner[::order])
+        if op.function in _LOGIC and kinds == {np.dtype(bool)}:
+            return _LOGIC[op.function](*[_as_floats(part, dtype) for part in inner])
+    return (x != 0 if is_condition and x.dtype != bool else x).astype(dtype)
+
+
+_LOGIC: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys([np.bitwise_and, np.logical_and], np.multiply),
+    **dict.fromkeys([np.bitwise_or, np.logical_or], np.maximum),
+    **dict.fromkeys([np.invert, np.logical_not], lambda truths: 1 - truths),
+}
+
+_POWERS: dict[float, Callable[[Any], Any]] = {
+    1: lambda x: x,
+    2: np.square,
+    3: lambda x: np.square(x) * x,
+    4: lambda x: np.square(np.square(x)),
+    0.5: np.sqrt,
+    -0.5: lambda x: 1 / np.sqrt(x),
+    -1: np.reciprocal,
+}
+
+
+@EXPANSIONS.rule(Elementwise)
+def in_one_dtype(op: Elementwise, *operands: Value) -> Value:
+    """Convert the operands as NumPy would."""
+    kinds = {x.dtype for x in operands if type(x) is Tracer}
+    dtype = _result_dtype(op, *operands)
+    if kinds == {dtype} or not is_real(dtype) or any(kind.kind == "c" for kind in kinds):
+        return None
+    tests = op.function is np.where
+    return apply(op, *[_as_floats(x, dtype, tests and not i) for i, x in enumerate(operands)])
+
+
+@EXPANSIONS.rule(Cast)
+def count_truths(op: Cast, x: Tracer) -> Value:
+    """``(a > b).astype(float)``."""
+    inner = x.value.node and x.value.node.op
+    compares = x.dtype == bool and type(inner) is Elementwise and inner.function in _COMPARISONS
+    is_alike = compares and all(getattr(y, "dtype", op.dtype) == op.dtype for y in operands_of(x))
+    return _as_floats(x, op.dtype) if is_alike and is_real(op.dtype) else None
+
+
+@EXPANSIONS.rule(Elementwise)
+def by_other_name(op: Elementwise, x: Value, *others: Value) -> Value:
+    """Use the kernels that some of NumPy's and SciPy's functions have under other names."""
+    if type(x) is not Tracer or not is_real(x.dtype):
+        return None
+    name = op.function.__name__
+    if name == "power" and type(others[0]) in (int, float) and others[0] in _POWERS:
+        return _POWERS[others[0]](x)
+    if name in ("tanh", "expit"):
+        return apply(_TANH if name == "tanh" else SIGMOID, x)
+    return x if name == "positive" else None
+
+
+@EXPANSIONS.rule(AddActivate)
+def add_then_activate(op: AddActivate, a: Tracer, b: Tracer) -> Value:
+    """Apart, so that the same rules join them as they would ``activation(a + b)``."""
+    return apply(op.activation, a + b)
+
+
+@EXPANSIONS.rule(Full)
+def fill(op: Full, x: Tracer) -> Value:
+    """It takes nothing but a shape from its operand."""
+    shape = x.shape if op.shape is None else np.broadcast_to(0, op.shape).shape
+    return constant(x, op.fill, shape, np.dtype(x.dtype if op.dtype is None else op.dtype))
+
+
+@EXPANSIONS.rule(Noise)
+def noise(op: Noise, x: Tracer, values: Tracer) -> Value:
+    """Likewise."""
+    return values
+
+
+@EXPANSIONS.rule(Dropout)
+def drop(op: Dropout, x: Tracer) -> Value:
+    """The key becomes an input."""
+    x = x.astype(_result_dtype(op, x), copy=False)  # type: ignore[assignment]
+    if op.key is None:
+        return x
+    key = x.interpreter.tracer(op.key.var)  # type: ignore[attr-defined]
+    if not op.rank:
+        return apply(Drop(op.p), x, key)
+    return x * apply(Drop(op.p), constant(x, 1, x.shape[: -op.rank] + (1,) * op.rank), key)
+
+
+def _by_channel(array: Value, ndim: int) -> Value:
+    return array.reshape(-1, *[1] * (ndim - 2)) if ndim > 1 else array.reshape(())
+
+
+@EXPANSIONS.rule(ByChannel)
+def scale_channels(op: ByChannel, x: Tracer, weight: Value, bias: Value) -> Value:
+    """As its name says."""
+    y = x if weight is None else x * _by_channel(weight, x.ndim)
+    return y if bias is None else y + _by_channel(bias, x.ndim)
+
+
+@EXPANSIONS.rule(PReLU)
+def prelu(op: PReLU, x: Tracer, weight: Tracer) -> Value:
+    """As its equation."""
+    return np.where(x > 0, x, x * _by_channel(weight, x.ndim))
+
+
+@EXPANSIONS.rule(Mish)
+def mish(op: Mish, x: Tracer) -> Value:
+    """As its equation, where infinity times 0 would be NaN. A gradient needs more such care."""
+    if x.value.needs or not is_real(x.dtype):
+        return None
+    return np.maximum(x, -1000) * apply(_TANH, apply(_SOFTPLUS, x))
+
+
+@EXPANSIONS.rule(GLU)
+def glu(op: GLU, x: Tracer) -> Value:
+    """As its equation."""
+    values, gates = np.split(x, 2, op.axis)
+    return values * apply(SIGMOID, gates)
+
+
+# ---- Sums ----
+
+
+@EXPANSIONS.rule(Reduce)
+def sum_in_place(op: Reduce, x: Tracer) -> Value:
+    """A mean is a sum, and a sum keeps its axes."""
+    if op.function not in (np.sum, np.mean) or not is_real(x.dtype) or not x.size:
+        return None
+    if op.function is np.mean:
+        return x.sum(op.over, keepdims=op.keepdims) / math.prod(x.shape[i] for i in op.over)
+    return None if op.keepdims else np.squeeze(x.sum(op.over, keepdims=True), op.over)
+
+
+@EXPANSIONS.rule(AdaptivePool)
+def global_pool(op: AdaptivePool, x: Tracer) -> Value:
+    """The average of all cells is a mean, which can join what comes before it."""
+    if not op.maximum and set(op.sizes) == {1}:
+        return x.mean(tuple(range(2, x.ndim)), keepdims=not op.drops_space)
+    return apply(op.replace(drops_space=False), x).reshape(x.shape[:2]) if op.drops_space else None
+
+
+@EXPANSIONS.rule(Nearest)
+def nearest_windows(op: Nearest, x: Tracer) -> Value:
+    """Windows of one cell each."""
+    return apply(op.windows[x.ndim - 2], x)
+
+
+@EXPANSIONS.rule(Standardize)
+def standardize(op: Standardize, x: Tracer) -> Value:
+    """A layer norm of each group."""
+    rows = x.reshape(len(x) * op.groups, -1)
+    return apply(LayerNorm(rows.shape[1:], x.dtype, op.eps), rows, None, None).reshape(x.shape)
+
+
+# ---- Products ----
+
+
+@EXPANSIONS.rule(MatMul)
+def as_linear(op: MatMul, a: Tracer, b: Tracer) -> Value:
+    """A product with one matrix is a linear layer."""
+    if b.ndim > 2 or a.dtype != b.dtype or not (is_real(a.dtype) and a.size and b.size):
+        return None
+    return apply(_LINEAR, a, b.T, None)
+
+
+class _Fold(Op):
+    """The weight and the bias of a `Conv` that has taken a BatchNorm on."""
+
+    options: ConvOptions
+    eps: float
+
+    def run(self, *operands: Any) -> tuple[Array, Array]:
+        return folded(self.options, self.eps, *operands)
+
+
+@EXPANSIONS.rule(Conv, Linear)
+def fold_weights(op: Conv, x: Tracer, *weights: Value) -> Value:
+    """Folded weights are static, so they are worked out only when the layers' own change."""
+    if op.norm_eps is None:
+        return None
+    weights = apply(_Fold(op.options, op.norm_eps), *weights)
+    return apply(op.replace(norm_eps=None), x, *weights)
+
+
+@EXPANSIONS.rule(Conv)
+def pad_first(op: Conv, x: Tracer, weight: Tracer, bias: Value) -> Value:
+    """The kernels pad with zeros alone."""
+    if op.options.padding_mode == "zeros":
+        return None
+    options, pads = op.options.unpadded(x.shape[2:], weight.shape[2:], True)
+    borders.check(x.shape[2:], pads, op.options.padding_mode)
+    padded = np.pad(x, [(0, 0), (0, 0), *pads], _PAD_MODES[op.options.padding_mode])  # type: ignore[call-overload]
+    return apply(op.replace(options=options), padded, weight, bias)
+
+
+# ---- Moving cells ----
+
+
+@EXPANSIONS.rule(Roll)
+def roll(op: Roll, x: Tracer) -> Value:
+    """The end, and then the start."""
+    cut = -op.shift % max(x.shape[op.axis], 1)
+    return np.concatenate(np.split(x, [cut], op.axis)[::-1], op.axis)
+
+
+@EXPANSIONS.rule(Repeat)
+def repeat(op: Repeat, x: Tracer) -> Value:
+    """A new axis that repeats, merged with the one before it."""
+    before, size, after = x.shape[: op.axis], x.shape[op.axis], x.shape[op.axis + 1 :]
+    spread = np.broadcast_to(x[along(op.axis + 1, None)], (*before, size, op.count, *after))
+    return spread.reshape(*before, size * op.count, *after)
+
+
+@EXPANSIONS.rule(Shuffle)
+def shuffle(op: Shuffle, x: Tracer) -> Value:
+    """Split, reorder and merge the axes."""
+    r, (*batch, channels, height, width) = op.factor, x.shape
+    if op.spreads:
+        squares = x.reshape(-1, channels // r**2, r, r, height, width).transpose(0, 1, 4, 2, 5, 3)
+        return squares.reshape(*batch, -1, height * r, width * r)
+    rows, columns = height // r, width // r
+    squares = x[..., : rows * r, : columns * r].reshape(-1, channels, rows, r, columns, r)
+    return squares.transpose(0, 1, 3, 5, 2, 4).reshape(*batch, channels * r**2, rows, columns)
+
+
+@LEFTOVERS.rule(Pad)
+def pad_by_joining(op: Pad, x: Tracer) -> Value:
+    """What computes `x` can then write between the borders."""
+    size = x.shape[op.axis]
+    if not size or (op.mode != "constant" and max(op.before, op.after) >= size):
+        return None
+
+    def cells(start: int | None, stop: int | None, step: int = 1) -> Value:
+        return x[along(op.axis, slice(start, stop, step))]
+
+    ends = {
+        "constant": lambda: [constant(x, fill, ()) for fill in op.fills],
+        "edge": lambda: [cells(0, 1), cells(-1, None)],
+        "wrap": lambda: [cells(size - op.before, None), cells(0, op.after)],
+        "reflect": lambda: [cells(op.before, 0, -1), cells(-2, -2 - op.after, -1)],
+        "symmetric": lambda: [cells(op.before - 1, None, -1), cells(-1, -1 - op.after, -1)],
+    }[op.mode]()
+    before, after = (
+        [np.broadcast_to(end, (*x.shape[: op.axis], n, *x.shape[op.axis + 1 :]))] if n else []
+        for end, n in zip(ends, (op.before, op.after), strict=True)
+    )
+    return np.concatenate([*before, x, *after], op.axis)
+
+
+@LEFTOVERS.rule(BatchNorm)
+def fixed_norm(op: BatchNorm, x: Tracer, lengths: None, *operands: Value) -> Value:
+    """With running statistics it is elementwise."""
+    if op.measures:
+        return None
+    weight, bias, mean, variance = operands[:4]
+    scale = 1 / np.sqrt(variance.astype(FLOAT64) + op.eps)
+    if weight is not None:
+        scale = scale * weight if is_static(weight) else scale.astype(x.dtype) * weight
+    y = apply(ByChannel(), x - _by_channel(mean, x.ndim), scale.astype(x.dtype), bias)
+    return apply(Activate(("relu", 0.0)), y) if op.relu else y

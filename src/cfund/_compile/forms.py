@@ -1,0 +1,202 @@
+"""The shapes and dtypes of an operation's outputs, found without computing them.
+
+A rule only has to notice operands that do not fit: the eager call that follows explains.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from cfund._checks import FLOAT32, FLOAT64
+from cfund._compile.graph import NotCompiled, Var
+from cfund._convolution import ConvOptions
+from cfund._core.axes import Shape
+from cfund._core.op import Op
+from cfund._ops.activations import Activate, AddActivate, Softmax
+from cfund._ops.conv import Conv, Linear
+from cfund._ops.elementwise import Cast, Detach, Elementwise, Require
+from cfund._ops.indexing import Assign, Lookup
+from cfund._ops.joining import Concatenate
+from cfund._ops.normalization import BatchNorm, LayerNorm
+from cfund._ops.opaque import Opaque
+from cfund._ops.products import MatMul
+from cfund._ops.random import Dropout, Noise
+from cfund._ops.recurrent import Recurrent
+from cfund._ops.reductions import Reduce
+from cfund._ops.resampling import AdaptivePool, Pool
+
+Form: TypeAlias = tuple[Shape, np.dtype[Any]]
+
+# Each gives the form of the output, a list for several, or None to leave it to `_by_running`.
+RULES: dict[type[Op], Callable[..., Any]] = {}
+
+
+def form_of(*kinds: type[Op]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Make the decorated function the rule for these kinds of operation."""
+
+    def register(rule: Callable[..., Any]) -> Callable[..., Any]:
+        RULES.update(dict.fromkeys(kinds, rule))
+        return rule
+
+    return register
+
+
+def forms(op: Op, operands: Sequence[Any]) -> Form | list[Form]:
+    """Return the form of the output of `op`, or a list if it gives a tuple."""
+    rule = RULES.get(type(op))
+    return (rule and rule(op, *operands)) or _by_running(op, operands)
+
+
+def is_real(dtype: np.dtype[Any]) -> bool:
+    """Tell whether kernels compute in `dtype`."""
+    return dtype in (FLOAT32, FLOAT64)
+
+
+@functools.lru_cache(maxsize=256)
+def zeros(shape: Shape, dtype: np.dtype[Any]) -> Any:
+    """Return zeros that take no memory."""
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
+def _by_running(op: Op, operands: Sequence[Any]) -> Form | list[Form]:
+    """Run `op` on zeros, which costs nothing if it gives a view."""
+    values = [
+        x if type(x) is not Var else x.source.get() if x.source else zeros(x.shape, x.dtype)
+        for x in operands
+    ]
+    with np.errstate(all="ignore"):
+        y = op.run(*values)
+    return [(part.shape, part.dtype) for part in y] if type(y) is tuple else (y.shape, y.dtype)
+
+
+def _check(fits: bool) -> None:
+    if not fits:
+        raise ValueError("the operands do not fit the operation")
+
+
+_conv_shape = functools.lru_cache(maxsize=1024)(ConvOptions.output_shape)
+
+
+@form_of(Conv)
+def _conv(op: Conv, x: Var, weight: Var, *others: Any) -> Form:
+    unbatched = len(weight.shape) - len(x.shape)
+    _check(x.dtype.kind == "f" and unbatched in (0, 1))
+    shape = _conv_shape(op.options, (1,) * unbatched + x.shape, weight.shape)
+    return shape[unbatched:], weight.dtype
+
+
+@form_of(Linear)
+def _linear(op: Linear, x: Var, weight: Var, *others: Any) -> Form:
+    outputs, inputs = weight.shape[:: -1 if op.options.transposed else 1]
+    _check(x.dtype.kind == "f" and x.shape[-1:] == (inputs,))
+    return (*x.shape[:-1], outputs), weight.dtype
+
+
+@form_of(Activate, Softmax)
+def _like_floats(op: Op, x: Var) -> Form | None:
+    return (x.shape, x.dtype) if is_real(x.dtype) else None
+
+
+@form_of(Dropout)
+def _dropout(op: Dropout, x: Var) -> Form | None:
+    return _like_floats(op, x) if not op.rank or x.ndim - op.rank in (1, 2) else None
+
+
+@form_of(Detach, Noise, Require, Assign)
+def _like(op: Op, x: Var, *others: Any) -> Form:
+    return x.shape, x.dtype
+
+
+@form_of(Cast)
+def _cast(op: Cast, x: Var) -> Form:
+    return x.shape, op.dtype
+
+
+@form_of(AddActivate)
+def _sum(op: AddActivate, a: Var, b: Var) -> Form | None:
+    return _like_floats(op, a) if (a.shape, a.dtype) == (b.shape, b.dtype) else None
+
+
+@form_of(Elementwise)
+def _elementwise(op: Elementwise, *operands: Any) -> Form:
+    shapes = {x.shape for x in operands if type(x) is Var}
+    kinds = [x.dtype if type(x) is Var else type(x) for x in operands]
+    shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+    return shape, _result_dtype(op.function, *kinds)
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _result_dtype(function: Callable[..., Any], *kinds: Any) -> np.dtype[Any]:
+    ones = [np.ones(1, kind) if isinstance(kind, np.dtype) else kind(1) for kind in kinds]
+    with np.errstate(all="ignore"):
+        return function(*ones).dtype  # type: ignore[no-any-return]
+
+
+@form_of(Concatenate)
+def _concatenation(op: Concatenate, *parts: Var) -> Form:
+    (before, after), *others = {(x.shape[: op.axis], x.shape[op.axis + 1 :]) for x in parts}
+    _check(not others)
+    size = sum(x.shape[op.axis] for x in parts)
+    return (*before, size, *after), np.result_type(*{x.dtype for x in parts})
+
+
+@form_of(Reduce)
+def _reduction(op: Reduce, x: Var) -> Form | None:
+    if op.function not in (np.sum, np.mean) or not is_real(x.dtype):
+        return None
+    sizes = [(1,) * op.keepdims if axis in op.over else (n,) for axis, n in enumerate(x.shape)]
+    return sum(sizes, ()), x.dtype
+
+
+@form_of(MatMul)
+def _product(op: MatMul, a: Var, b: Var) -> Form:
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return (*batch, a.shape[-2], b.shape[-1]), np.result_type(a.dtype, b.dtype)
+
+
+@form_of(Lookup)
+def _rows(op: Lookup, tokens: Var, table: Var) -> Form:
+    _check(tokens.dtype.kind in "iu")
+    return (*tokens.shape, table.shape[1]), table.dtype
+
+
+@form_of(BatchNorm)
+def _batch_norm(op: BatchNorm, x: Var, *others: Any) -> Form | list[Form]:
+    _check(x.dtype.kind == "f" and len(x.shape) in op.ranks and x.shape[1] == op.channels)
+    _check(not op.measures or x.size > op.channels)
+    y = x.shape, op.dtype
+    return [y, *[(state.shape, state.dtype) for state in others[3:6]]] if op.updates else y
+
+
+@form_of(LayerNorm)
+def _layer_norm(op: LayerNorm, x: Var, *others: Any) -> Form | None:
+    _check(x.shape[-len(op.shape) :] == op.shape)
+    return _like_floats(op, x) if op.dtype is None or op.dtype == x.dtype else None
+
+
+@form_of(Pool, AdaptivePool)
+def _pooled(op: Pool | AdaptivePool, x: Var) -> Form | None:
+    if len(x.shape) != op.rank + 2 or not is_real(x.dtype) or not x.size:
+        return None
+    drops_space = isinstance(op, AdaptivePool) and op.drops_space
+    return (*x.shape[:2], *(() if drops_space else op.output_size(x.shape[2:]))), x.dtype
+
+
+@form_of(Recurrent)
+def _recurrent(op: Recurrent, x: Var, lengths: Any, *rest: Any) -> list[Form]:
+    first, (weight, recurrent, *_) = rest[: op.states], rest[op.states :]
+    _check(x.dtype.kind == "f" and len(x.shape) in (2, 3) and x.shape[-1] == weight.shape[1])
+    state = op.state_shape(x.shape, recurrent.shape[1])
+    _check(all(part is None or (part.shape, part.dtype.kind) == (state, "f") for part in first))
+    steps = (*x.shape[:-1], op.directions * state[-1])
+    y = (*state[1:-1], steps[-1]) if op.last_only else steps
+    return [(shape, weight.dtype) for shape in (y, *[state] * op.states, *[steps] * op.keep_cells)]
+
+
+@form_of(Opaque)
+def _unknown(op: Opaque, *operands: Any) -> Form:
+    raise NotCompiled("a module has its own vjp")

@@ -1,0 +1,298 @@
+"""The graph of a backward pass, from that of the forward pass.
+
+Rules are written in NumPy over tracers, so a gradient is fused and planned as any other graph is.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cfund._compile.expansions import EXPANSIONS, LEFTOVERS, RuleBook, constant
+from cfund._compile.forms import Form
+from cfund._compile.graph import Graph, Node, NotCompiled, Var
+from cfund._compile.primitives import OPAQUE, Backward, Drop, Pullback, Recorded
+from cfund._compile.recorder import Recorder
+from cfund._compile.rewrites import FUSIONS
+from cfund._compile.sources import Sources
+from cfund._core.axes import Shape
+from cfund._core.op import Op
+from cfund._core.tape import Patch
+from cfund._core.tracer import Tracer, Value, apply
+from cfund._ops.activations import Activate
+from cfund._ops.conv import Conv, Linear
+from cfund._ops.elementwise import SLOPES, Cast, Elementwise, wanted_slopes
+from cfund._ops.indexing import ALL, Assign, Index, is_basic
+from cfund._ops.joining import Concatenate
+from cfund._ops.reductions import Reduce
+from cfund._ops.shapes import Broadcast, Reshape, Transpose
+
+_RULES_OF_EXPANSION = RuleBook(EXPANSIONS, LEFTOVERS)
+
+
+class Step(NamedTuple):
+    """A node of the forward pass, as a rule sees it."""
+
+    op: Any
+    operands: list[Value]
+    outputs: list[Value]
+    needs: list[bool]
+
+
+class _Rule(NamedTuple):
+    gradients: Callable[..., Sequence[Any]]  # Takes a `Step`, and the gradient of each output.
+    applies: Callable[[Any], bool]
+    saves: Callable[[Node], list[Form]]  # Further outputs, which the forward kernel then writes.
+
+
+RULES: dict[type[Op], _Rule] = {}
+
+
+def gradient_of(
+    *kinds: type[Op], when: Any = lambda op: True, saves: Any = lambda node: []
+) -> Callable[[Any], Any]:
+    """Make the decorated function the rule for these kinds of operation."""
+
+    def register(function: Any) -> Any:
+        RULES.update(dict.fromkeys(kinds, _Rule(function, when, saves)))
+        return function
+
+    return register
+
+
+def prepare(forward: Graph) -> None:
+    """Give each node that a gradient will pass the further outputs that this takes."""
+    for node in forward.nodes:
+        if any(y.needs for y in node.outputs):
+            rule = RULES.get(type(node.op))
+            if rule is None or not rule.applies(node.op):
+                node.op, rule = Recorded(node.op, _needs(node)), RULES[Recorded]
+            for form in rule.saves(node):
+                node.outputs.append(saved := Var(*form))
+                saved.node = node
+
+
+def _needs(node: Node) -> list[bool]:
+    return [type(x) is Var and x.needs for x in node.operands]
+
+
+class Derivative(NamedTuple):
+    """A backward pass. Its outputs are the gradients that were asked for."""
+
+    graph: Graph
+    seeds: list[Var]  # Its inputs: the gradients of the outputs that have one.
+    saved: dict[Var, Var]  # For each of its other leaves, the value in the forward pass.
+
+
+def differentiate(forward: Graph, outputs: Sequence[Var], wanted: Sequence[Var]) -> Derivative:
+    """Return the gradients of `wanted` from those of `outputs`, in a graph that is prepared."""
+    with Recorder(Sources(), _RULES_OF_EXPANSION) as recorder:
+        sums = _Sums(recorder)
+        seeds = [Var(y.shape, y.dtype) for y in outputs]
+        for y, seed in zip(outputs, seeds, strict=True):
+            sums.add(y, recorder.tracer(seed))
+        for node in reversed(forward.nodes):
+            recorder.label = node.label
+            dy = [sums.take(y) for y in node.outputs]
+            if any(part is not None for part in dy):
+                values = ([sums.borrow(x) for x in each] for each in (node.operands, node.outputs))
+                step = Step(node.op, *values, _needs(node))  # type: ignore[call-arg]
+                parts = RULES[type(node.op)].gradients(step, *dy)
+                for x, part in zip(node.operands, parts, strict=False):
+                    sums.add(x, part)
+        totals = [(sums.take(x), x) for x in wanted]
+        results = [
+            constant(sums.borrow(x), 0, x.shape) if total is None else total for total, x in totals
+        ]
+        graph = Graph(recorder.nodes, list(map(recorder.var, results))).pruned()
+    with Recorder(recorder.sources, FUSIONS) as recorder:
+        graph = recorder.rewritten(graph)
+    used = {x for node in graph.nodes for x in node.operands if type(x) is Var}
+    saved = {leaf: x for x, leaf in sums.leaves.items() if leaf in used}
+    return Derivative(graph, seeds, saved)
+
+
+class _Rows(NamedTuple):
+    """One use of a linear layer. The gradients of its weights take all uses in one product."""
+
+    op: Linear
+    x: Tracer
+    dy: Tracer
+    of_bias: bool
+
+
+class _Sums:
+    """Gathers the parts of each value's gradient, and adds them up when the whole is wanted."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.parts: dict[Var, list[Any]] = {}
+        self.leaves: dict[Var, Var] = {}
+        self._products: dict[tuple[int, ...], Any] = {}
+
+    def borrow(self, x: Any) -> Value:
+        """Return an operand or an output of the forward pass, as an input of this one."""
+        if type(x) is Var and x not in self.leaves:
+            self.leaves[x] = Var(x.shape, x.dtype)
+            self.leaves[x].uses = x.uses
+        return self.recorder.tracer(self.leaves[x]) if type(x) is Var else x
+
+    def add(self, x: Any, part: Any) -> None:
+        if part is not None and type(x) is Var and x.needs:
+            self.parts.setdefault(x, []).append(part)
+
+    def take(self, x: Var) -> Value:
+        parts = self.parts.pop(x, [])
+        whole = [part for part in parts if type(part) is Tracer]
+        whole += _assembled([part for part in parts if type(part) is Patch])
+        if rows := [part for part in parts if type(part) is _Rows]:
+            whole.append(self._product(rows)[rows[0].of_bias])
+        whole = [part.astype(x.dtype, copy=False) for part in whole]
+        return functools.reduce(operator.add, whole) if whole else None
+
+    def _product(self, uses: list[_Rows]) -> Any:
+        key = tuple(id(use.dy.value) for use in uses) + tuple(id(use.x.value) for use in uses)
+        if key not in self._products:
+            x, dy = (
+                np.concatenate([part.reshape(-1, part.shape[-1]) for part in parts])
+                for parts in zip(*[(use.x, use.dy) for use in uses], strict=True)
+            )
+            self._products[key] = _weight_gradient(uses[0].op, x, dy, (dy.shape[1], x.shape[1])), uses
+        return self._products[key][0]
+
+
+def _assembled(patches: list[Patch]) -> list[Value]:
+    """Return arrays that add up to `patches`. Those that lie apart along one axis share one."""
+    arrays, lanes = [], list[tuple[int, list[tuple[range, Value]]]]()
+    runs = [(_run_of(patch), patch) for patch in patches]
+    for run, patch in sorted(runs, key=lambda pair: pair[0][1].start if pair[0] else 0):
+        like: Any = patch.values
+        if run is None:
+            arrays.append(apply(Assign(patch.key), constant(like, 0, patch.shape), like))
+            continue
+        axis, cells = run
+        values = like.reshape(_resized(patch.shape, axis, len(cells)))
+        free = (lane for on, lane in lanes if on == axis and lane[-1][0].stop <= cells.start)
+        if (lane := next(free, None)) is None:
+            lanes.append((axis, lane := []))
+        lane.append((cells, values))
+    for axis, lane in lanes:
+        shape, pieces, end = patches[0].shape, [], 0
+        for cells, values in lane:
+            pieces += [constant(values, 0, _resized(shape, axis, cells.start - end)), values]
+            end = cells.stop
+        pieces.append(constant(pieces[-1], 0, _resized(shape, axis, shape[axis] - end)))
+        arrays.append(np.concatenate(pieces, axis))
+    return arrays
+
+
+def _run_of(patch: Patch) -> tuple[int, range] | None:
+    """Return the axis and the cells of a patch that is one run along one axis."""
+    items = [item for item in patch.key if item is not None]
+    cut = [axis for axis, item in enumerate(items) if item != ALL]
+    if len(cut) != 1:
+        return None
+    cells = range(patch.shape[cut[0]])[items[cut[0]]]
+    cells = range(cells, cells + 1) if isinstance(cells, int) else cells
+    return (cut[0], cells) if cells and cells.step == 1 else None
+
+
+def _resized(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def _summed_to(shape: Shape, gradient: Tracer) -> Value:
+    """Undo broadcasting."""
+    if gradient.shape == shape:
+        return gradient
+    sizes = (1,) * (gradient.ndim - len(shape)) + shape
+    over = tuple(axis for axis, size in enumerate(sizes) if size != gradient.shape[axis])
+    return (gradient.sum(over, keepdims=True) if over else gradient).reshape(shape)
+
+
+def forms_of(*values: Value) -> list[Form]:
+    """Return the shapes and dtypes of some tracers."""
+    return [(x.shape, x.dtype) for x in values]
+
+
+# ---- Rules ----
+
+
+@gradient_of(Recorded, saves=lambda node: [OPAQUE])
+def _in_numpy(step: Step, *dy: Value) -> Sequence[Any]:
+    wanted = [x for x, need in zip(step.operands, step.needs, strict=True) if need]
+    parts = iter(apply(Pullback(step.op, forms_of(*wanted)), step.outputs[-1], *dy[:-1]))
+    return [next(parts) if need else None for need in step.needs]
+
+
+@gradient_of(Reshape, Transpose, Reduce, when=lambda op: getattr(op, "function", np.sum) is np.sum)
+@gradient_of(Index, when=lambda op: is_basic(op.key))
+def _from_shape(step: Step, dy: Tracer) -> Sequence[Any]:
+    return step.op.vjp(dy, step.operands[0].shape, step.needs)  # type: ignore[no-any-return]
+
+
+@gradient_of(Broadcast, Cast)
+def _spread(step: Step, dy: Tracer) -> Sequence[Any]:
+    return [_summed_to(step.operands[0].shape, dy)]
+
+
+@gradient_of(Concatenate)
+def _joined(step: Step, dy: Tracer) -> Sequence[Any]:
+    return step.op.vjp(dy, [x.shape[step.op.axis] for x in step.operands], step.needs)  # type: ignore[no-any-return]
+
+
+@gradient_of(Assign, when=lambda op: is_basic(op.key))
+def _assigned(step: Step, dy: Tracer) -> Sequence[Any]:
+    part, shape = apply(Index(step.op.key), dy), np.shape(step.operands[1])
+    return apply(step.op, dy, 0), _summed_to(shape, part[(None,) * (len(shape) - part.ndim)])
+
+
+@gradient_of(Elementwise)
+def _elementwise(step: Step, dy: Tracer) -> Sequence[Any]:
+    name, values = step.op.function.__name__, [*step.outputs, *step.operands]
+    if name not in SLOPES:
+        raise NotCompiled(f"{name} has no gradient")
+    parts = [None] * len(step.needs)
+    for i, slope, places in wanted_slopes(name, tuple(step.needs))[0]:
+        parts[i] = _summed_to(step.operands[i].shape, slope(dy, *[values[p] for p in places]))
+    return parts
+
+
+def through(activation: Activate | None, dy: Tracer, saved: Tracer) -> Value:
+    """Return the gradient before an activation."""
+    return apply(Backward(activation, forms_of(dy)), dy, saved)[0] if activation else dy
+
+
+@gradient_of(Activate)
+def _activated(step: Step, dy: Tracer) -> Sequence[Any]:
+    return [through(step.op, dy, (step.outputs if step.op.settled_by_output else step.operands)[0])]
+
+
+@gradient_of(Drop)
+def _dropped(step: Step, dy: Tracer) -> Sequence[Any]:
+    return [apply(step.op, dy, step.operands[1])]
+
+
+def _weight_gradient(op: Conv, x: Tracer, dy: Tracer, shape: Shape) -> Any:
+    channels = dy.shape[-1 if type(op) is Linear else 1]
+    return apply(Backward(op, [(shape, x.dtype), ((channels,), x.dtype)]), x, dy)
+
+
+@gradient_of(Conv, Linear)
+def _convolved(step: Step, dy: Tracer) -> Sequence[Any]:
+    op, (x, weight, *_), (need_dx, need_dw, need_dbias, *_) = step.op, step.operands, step.needs
+    dy, dx, dw, dbias = through(op.activation, dy, step.outputs[0]), None, None, None
+    if type(op) is Linear and weight.value.uses > 1:
+        dw, dbias = _Rows(op, x, dy, False), _Rows(op, x, dy, True)
+    elif need_dw or need_dbias:
+        dw, dbias = _weight_gradient(op, x, dy, weight.shape)
+        if op.options.transposed:
+            dbias = dy.sum((0, *range(2, dy.ndim)))
+    if need_dx:
+        sizes = x.shape[2:] if type(op) is Conv else ()
+        dx = apply(type(op)(op.options.adjoint(sizes, weight.shape[2:])), dy, weight, None)
+    return dx, dw, dbias, dy

@@ -1,0 +1,90 @@
+"""A call of a model as data: operations in their order, over values that never change."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cfund._compile.sources import Source
+from cfund._core.axes import Shape
+from cfund._core.op import Op
+
+
+class NotCompiled(Exception):  # noqa: N818
+    """Says why a call has to run eagerly."""
+
+
+class Var:
+    """An array of which only the shape and the dtype are known."""
+
+    __slots__ = ("dtype", "is_static", "needs", "node", "shape", "source", "uses")
+
+    def __init__(self, shape: Shape, dtype: np.dtype[Any], needs: bool = False) -> None:
+        self.shape, self.dtype = shape, dtype
+        self.needs = needs  # Whether its gradient is wanted.
+        self.node: Node | None = None  # What computes it.
+        self.source: Source | None = None  # Where else it comes from, if it is no input.
+        self.is_static = False  # Whether it is the same at each call, for as long as weights are.
+        self.uses = 1  # How many operands and outputs it is; see `Graph.pruned`.
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+
+class Node:
+    """An operation on `operands`, which are each a `Var`, a Python number or None."""
+
+    __slots__ = ("label", "op", "operands", "outputs")
+
+    def __init__(self, op: Op, operands: Sequence[Any], outputs: list[Var], label: Any) -> None:
+        self.op, self.operands, self.outputs = op, operands, outputs
+        self.label = label  # The module that it came from, for a profile.
+        for output in outputs:
+            output.node = self
+
+
+class Graph(NamedTuple):
+    """Nodes, each after those that it takes from."""
+
+    nodes: list[Node]
+    outputs: list[Var]
+
+    def pruned(self) -> Graph:
+        """Return the graph without the nodes that nothing needs, and count each value's uses."""
+        for node in self.nodes:
+            for output in node.outputs:
+                output.uses = 0
+        _count(self.outputs)
+        needed = []
+        for node in reversed(self.nodes):
+            outputs = node.outputs
+            if outputs[0].uses or node.op.is_check or any(y.uses for y in outputs[1:]):
+                needed.append(node)
+                _count(node.operands)
+            else:
+                node.outputs = []
+        return Graph(needed[::-1], self.outputs)
+
+    def release(self) -> None:
+        """Undo the cycles between nodes and their outputs, so that memory goes back at once."""
+        for node in self.nodes:
+            node.outputs = []
+
+
+def _count(operands: Iterable[Any]) -> None:
+    for x in operands:
+        if type(x) is Var and x.node is not None:
+            x.uses += 1

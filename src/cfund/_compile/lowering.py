@@ -1,0 +1,326 @@
+"""From a graph to a list of kernels, with a place in memory for each value.
+
+A kernel's output goes straight to its *home*, if it has one: an array that the caller gets, or a
+part of a concatenation.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cfund._compile import maps
+from cfund._compile.forms import is_real
+from cfund._compile.graph import Graph, Node, Var
+from cfund._compile.places import (
+    VIEWS,
+    ArrayForm,
+    Buffer,
+    Order,
+    Place,
+    broadcast_strides,
+    c_order,
+    dense_strides,
+    indexed,
+    is_dense,
+    order_for_reshape,
+    order_of,
+    reshaped_strides,
+)
+from cfund._compile.primitives import OPAQUE
+from cfund._compile.sources import Constant, Source, Sources
+from cfund._core.axes import Shape
+from cfund._core.op import Op
+from cfund._native import MAP_MAX_RANK, Kernel
+from cfund._ops.elementwise import Cast
+from cfund._ops.indexing import ALL, Assign, Index, along, is_basic
+from cfund._ops.joining import Concatenate
+from cfund._ops.shapes import Reshape, Transpose
+
+
+class Step(NamedTuple):
+    """A kernel and its arrays; or a function of arrays, with its operands and then its outputs."""
+
+    run: Kernel | Callable[..., Any]
+    places: Sequence[Place | None]
+    label: Any
+    # Pairs among `places`: an output, and an input that it may overwrite cell by cell.
+    may_overwrite: Sequence[tuple[int, int]] = ()
+    is_copy: bool = False  # Whether it then has nothing to do.
+    node: Node | None = None  # Of a function.
+
+    @property
+    def name(self) -> str:
+        """What a profile calls it."""
+        if self.node is None:
+            return "copy" if self.is_copy else self.run.name  # type: ignore[union-attr]
+        op: Any = self.node.op
+        op = getattr(getattr(op, "of", op), "op", op)
+        return f"NumPy: {getattr(op, 'function', type(op)).__name__}"
+
+
+# Each lowers a node, or returns NotImplemented to leave it to NumPy.
+KERNELS: dict[type[Op], Callable[[Lowering, Node], Any]] = {}
+
+
+def lowers(*kinds: type[Op]) -> Callable[[Any], Any]:
+    """Make the decorated function the one for these kinds of operation."""
+
+    def register(function: Any) -> Any:
+        KERNELS.update(dict.fromkeys(kinds, function))
+        return function
+
+    return register
+
+
+class Lowering:
+    """Builds the steps of one graph."""
+
+    def __init__(self, sources: Sources, threads: int) -> None:
+        self.sources, self.threads = sources, threads
+        self.steps: list[Step] = []
+        self.places: dict[Var, Place] = {}
+        self.homes: dict[Var, Callable[[Order], Place | None]] = {}
+        self.label: Any = None
+        self.shared: dict[Any, Place] = {}  # What several nodes would each make, by a key.
+        self._group: maps.Group | None = None
+
+    def lower(self, graph: Graph) -> None:
+        """Add the steps for the nodes. Inputs have their `places`, and outputs their `homes`."""
+        for node in reversed(graph.nodes):
+            self._find_homes(node)
+        for node in graph.nodes:
+            self.label = node.label
+            kernel = KERNELS.get(type(node.op))
+            if found := maps.instruction(node):
+                self._join_group(node, *found)
+            elif kernel is None or kernel(self, node) is NotImplemented:
+                self._in_numpy(node)
+        self._close_group()
+
+    # ---- Places ----
+
+    def place(self, x: Var) -> Place:
+        """Return the place of a value that has been computed, or that has a source."""
+        if x not in self.places:
+            if x.source:
+                self.places[x] = self.place_of(x.source)
+            else:
+                self._close_group()
+        return self.places[x]
+
+    def place_of(self, source: Source) -> Place:
+        """Return the place of the array that `source` gives."""
+        if source not in self.shared:
+            array = source.get()
+            buffer = Buffer(array=ArrayForm(array.shape, array.dtype, array.strides))
+            buffer.source = source
+            self.shared[source] = Place(buffer, 0, array.strides)
+        return self.shared[source]
+
+    def fresh(self, shape: Shape, dtype: np.dtype[Any], order: Order) -> Place:
+        """Return a new buffer, with no gaps."""
+        strides = dense_strides(shape, order, dtype.itemsize)
+        nbytes = strides[order[0]] * shape[order[0]] if order else dtype.itemsize
+        return Place(Buffer(nbytes), 0, strides)
+
+    def result(self, y: Var, order: Order, fits: Callable[[Shape], Any] | None = None) -> Place:
+        """Choose the place of an output: its home, if the kernel `fits` its strides."""
+        home = self.homes.get(y)
+        place = home and home(order)
+        if not place or (fits and not fits(place.strides)):
+            place = self.fresh(y.shape, y.dtype, order)
+        self.places[y] = place
+        return place
+
+    def dense_result(self, y: Var, order: Order) -> Place:
+        """Do `result` for a kernel that leaves no gaps."""
+        itemsize = y.dtype.itemsize
+        return self.result(y, order, lambda strides: is_dense(y.shape, strides, order, itemsize))
+
+    def dense(self, x: Var | None, order: Order | None = None) -> Place | None:
+        """Return the place of `x`, or of a copy, with no gaps. The default order is C's."""
+        if x is None:
+            return None
+        order = c_order(x.ndim) if order is None else order
+        if x.is_static and x.source and order == c_order(x.ndim):
+            return self.place_of(self.contiguous(x.source))
+        place = self.place(x)
+        if is_dense(x.shape, place.strides, order, x.dtype.itemsize):
+            return place
+        if (x, order) not in self.shared:
+            self.shared[x, order] = self.fresh(x.shape, x.dtype, order)
+            self.copy(x, place, self.shared[x, order])
+        return self.shared[x, order]
+
+    def contiguous(self, source: Source) -> Source:
+        """Return the source of the same values in C order."""
+        if source.get().flags.c_contiguous:
+            return source
+        return self.sources.derived("C order", np.ascontiguousarray, source)
+
+    def _find_homes(self, node: Node) -> None:
+        op, y = node.op, node.outputs[0]
+        if type(op) is Concatenate:
+            homes = self.homes
+            whole = homes[y] = _once(homes.get(y), lambda order: self.fresh(y.shape, y.dtype, order))
+            for x, key in _parts(node):
+                homes.setdefault(x, lambda order, key=key: indexed(whole(order), y.shape, key))  # type: ignore[misc]
+        elif y in self.homes and type(op) in (Reshape, Transpose, Index):
+            (x,) = node.operands
+            if type(op) is not Index or all(item is None or item is ALL for item in op.key):
+                self.homes.setdefault(x, _behind_view(op, x, y, self.homes[y]))
+
+    # ---- Steps ----
+
+    def emit(self, kernel: Kernel, *places: Place | None, may_overwrite: Any = ()) -> None:
+        """Add a kernel."""
+        self.steps.append(Step(kernel, places, self.label, may_overwrite))
+
+    def copy(self, x: Var, source: Place, target: Place) -> None:
+        """Copy a value of the form of `x`, unless it is in its place already."""
+        strides = [broadcast_strides(x.shape, place.strides, x.ndim) for place in (source, target)]
+        if not x.size or (source[:2], strides[0]) == (target[:2], strides[1]):
+            return
+        if is_real(x.dtype) and x.ndim <= MAP_MAX_RANK:
+            kernel = maps.planned(x.dtype, x.shape, (strides[0],), (), (0,), (strides[1],), self.threads)
+            self.steps.append(Step(kernel, (source, target), self.label, [(1, 0)], is_copy=True))
+        else:
+            form = Var(x.shape, x.dtype)
+            node = Node(Cast(x.dtype), [form], [], self.label)
+            node.outputs = [form]
+            self.steps.append(Step(np.asarray, (source, target), self.label, node=node))
+
+    def _in_numpy(self, node: Node) -> None:
+        given = [self.place(x) if type(x) is Var else None for x in node.operands]
+        orders = {
+            x.ndim: order_of(x.shape, place.strides)
+            for x, place in zip(node.operands[::-1], given[::-1], strict=True)
+            if place and not x.source
+        }
+        for y in node.outputs:
+            if y.dtype == OPAQUE[1]:
+                self.places[y] = Place(Buffer(array=ArrayForm(*OPAQUE, ())), 0, ())
+            else:
+                self.result(y, orders.get(y.ndim, c_order(y.ndim)))
+        places = [*given, *[self.places[y] for y in node.outputs]]
+        copied = Node(node.op, [_unlinked(x) for x in node.operands], [], node.label)
+        copied.outputs = list(map(_unlinked, node.outputs))
+        self.steps.append(Step(node.op.run, places, self.label, node=copied))
+
+    def _join_group(self, node: Node, name: str, parameter: float) -> None:
+        shape = (node.operands[0] if name == "sum" else node.outputs[0]).shape
+        if self._group and not self._group.takes(node, shape):
+            self._close_group()
+        self._group = self._group or maps.Group(shape, node.outputs[0].dtype, node.label)
+        self._group.add(node, name, parameter)
+
+    def _close_group(self) -> None:
+        group, self._group = self._group, None
+        if group is None:
+            return
+        shape, given = group.shape, list(map(self.place, group.inputs))
+        inputs = _strides_among(shape, group.inputs, given)
+        # The operand that repeats least leads.
+        leader = min(inputs, key=lambda strides: strides.count(0), default=None)
+        order = order_of(shape, leader) if leader else c_order(len(shape))
+        made = [self.result(y, order) for y in group.unused]
+        outputs = _strides_among(shape, list(group.unused), made)
+        pairs = itertools.product(enumerate(outputs, len(inputs)), enumerate(inputs))
+        alike = [(i, j) for (i, a), (j, b) in pairs if a == b and not group.sums]
+        if 0 not in shape:
+            kernel = group.kernel(inputs, outputs, self.threads)
+            self.steps.append(Step(kernel, [*given, *made], group.label, alike))
+
+
+def _strides_among(shape: Shape, values: list[Var], places: list[Place]) -> list[Shape]:
+    pairs = zip(values, places, strict=True)
+    return [broadcast_strides(x.shape, place.strides, len(shape)) for x, place in pairs]
+
+
+def _unlinked(x: Any) -> Any:
+    """Return the form of an operand, with no hold on its graph."""
+    return Var(x.shape, x.dtype) if type(x) is Var else x
+
+
+def _once(home: Any, fresh: Callable[[Order], Place]) -> Callable[[Order], Place]:
+    """Return a home that stays where it is first asked for."""
+    found: list[Place] = []
+
+    def place(order: Order) -> Place:
+        if not found:
+            found.append((home and home(order)) or fresh(order))
+        return found[0]
+
+    return place
+
+
+def _behind_view(op: Any, x: Var, y: Var, home: Any) -> Callable[[Order], Place | None]:
+    """Return the home of `x` from that of `y`, which is all its cells in another arrangement."""
+
+    def place(order: Order) -> Place | None:
+        if type(op) is Transpose:
+            whole = home(tuple(map(op.order.index, order)))
+            strides = whole and tuple(whole.strides[op.order.index(i)] for i in range(x.ndim))
+        else:
+            own = dense_strides(x.shape, order, 1)
+            whole = home(order_for_reshape(x.shape, own, y.shape)) if x.size else None
+            strides = whole and reshaped_strides(y.shape, whole.strides, x.shape)
+        return None if strides is None else Place(whole.buffer, whole.offset, strides)
+
+    return place
+
+
+def _parts(node: Node) -> list[tuple[Var, tuple[Any, ...]]]:
+    """Return each operand of a concatenation, with its index in the output."""
+    axis, ndim = node.op.axis, node.outputs[0].ndim  # type: ignore[attr-defined]
+    ends = itertools.accumulate([x.shape[axis] for x in node.operands], initial=0)
+    keys = [(*along(axis, slice(*pair)), *[ALL] * (ndim - axis - 1)) for pair in itertools.pairwise(ends)]
+    return list(zip(node.operands, keys, strict=True))
+
+
+@lowers(*VIEWS)
+def _view(lowering: Lowering, node: Node) -> Any:
+    (x,), (y,) = node.operands, node.outputs
+    place = lowering.place(x)
+    if view := VIEWS[type(node.op)](node.op, place, x.shape, y.shape):
+        lowering.places[y] = view
+    elif type(node.op) is Reshape:
+        order = order_for_reshape(x.shape, place.strides, y.shape)
+        whole = lowering.result(y, order, lambda its: reshaped_strides(y.shape, its, x.shape))
+        lowering.copy(x, place, whole._replace(strides=reshaped_strides(y.shape, whole.strides, x.shape)))  # type: ignore[arg-type]
+    else:
+        return NotImplemented
+    return None
+
+
+@lowers(Concatenate)
+def _concatenate(lowering: Lowering, node: Node) -> None:
+    y, parts = node.outputs[0], [(x, lowering.place(x), key) for x, key in _parts(node)]
+    largest, its, _ = max(parts, key=lambda part: (not part[0].source, part[0].size))
+    whole = lowering.result(y, order_of(largest.shape, its.strides))
+    for x, place, key in parts:
+        lowering.copy(x, place, indexed(whole, y.shape, key))
+
+
+@lowers(Assign)
+def _assign(lowering: Lowering, node: Node) -> Any:
+    (x, value), (y,), key = node.operands, node.outputs, node.op.key  # type: ignore[attr-defined]
+    if not (is_basic(key) and is_real(y.dtype) and getattr(value, "dtype", y.dtype) == y.dtype):
+        return NotImplemented
+    part = Var(np.broadcast_to(0, y.shape)[key].shape, y.dtype)
+    if type(value) is not Var:
+        source = Place(lowering.place_of(Constant(np.array(value, y.dtype))).buffer, 0, (0,) * part.ndim)
+    elif value.ndim <= part.ndim and np.broadcast_shapes(value.shape, part.shape) == part.shape:
+        source = lowering.place(value)
+        source = source._replace(strides=broadcast_strides(value.shape, source.strides, part.ndim))
+    else:
+        return NotImplemented
+    place = lowering.place(x)
+    whole = lowering.result(y, order_of(x.shape, place.strides))
+    lowering.copy(x, place, whole)
+    lowering.copy(part, source, indexed(whole, y.shape, key))
+    return None

@@ -1,0 +1,152 @@
+"""Steps that are ready to run: runs of kernels as one call of C each, and Python code between."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from cfund._checks import Array
+from cfund._compile import memory
+from cfund._compile.graph import Node, Var
+from cfund._compile.lowering import Step
+from cfund._compile.places import ArrayForm, Buffer, Place
+from cfund._compile.primitives import OPAQUE
+from cfund._compile.sources import Source
+from cfund._native import NOWHERE, SCRATCH, Kernel, Views, empty, plan_sequence
+
+Stage = Callable[[list[Any]], object]  # It takes the table of a run's arrays.
+
+BYTES = np.dtype(np.uint8)
+
+
+def block(nbytes: int = 0) -> Buffer:
+    """Return a buffer that a run makes, to hold others."""
+    return Buffer(nbytes, ArrayForm((nbytes,), BYTES, (1,)))
+
+
+class Program:
+    """Runs steps on a table of arrays: those that it is given, its sources', and new ones.
+
+    Nothing in it changes, and each run has its own table, so any number of threads may share it.
+    """
+
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        given: Sequence[Buffer],
+        outputs: Sequence[Buffer],
+        saved: Sequence[Buffer],
+        threads: int,
+    ) -> None:
+        self.scratch, kept = Buffer(), Buffer()
+        self.steps = memory.assign(steps, saved, self.scratch, kept)
+        kept.array = block(kept.nbytes).array
+        roots = [memory.root(b)[0] for b in saved]
+        roots += [memory.root(p.buffer)[0] for step in self.steps for p in step.places if p]
+        known = {*given, *outputs, self.scratch}
+        others = [buffer for buffer in dict.fromkeys(roots) if buffer.array and buffer not in known]
+        sourced = [buffer for buffer in others if buffer.source]
+        made = [*outputs, *[buffer for buffer in others if not buffer.source]]
+
+        self.sources: list[Source] = [buffer.source for buffer in sourced if buffer.source]
+        self.buffers = [*given, *sourced, *made]
+        self.forms = [b.array[:2] if b.array and b.array.dtype != OPAQUE[1] else None for b in made]
+        self.first_made, self.threads = len(given) + len(sourced), threads
+        self.slots = {buffer: slot for slot, buffer in enumerate(self.buffers)}
+        self.stages: list[Stage] = []
+        for is_python, run in itertools.groupby(self.steps, lambda step: step.node is not None):
+            self.stages += map(self._function, run) if is_python else [self._sequence(list(run))]
+
+    def bound(self) -> list[Array]:
+        """Return the arrays of the sources, as they are now."""
+        return [source.get() for source in self.sources]
+
+    def run(self, table: list[Any]) -> list[Any]:
+        """Run on the given arrays and then the bound ones. A table that is longer has outputs too.
+
+        Return the table, to which the rest have been added.
+        """
+        table += [form and empty(*form) for form in self.forms[len(table) - self.first_made :]]
+        for stage in self.stages:
+            stage(table)
+        return table
+
+    def apart(self, table: list[Any]) -> Iterator[Callable[[], object]]:
+        """Yield a function for each step, which runs it alone on the arrays of a finished run."""
+        arrays = dict(zip(self.buffers, table, strict=True))
+        arrays[self.scratch] = empty((self.scratch.nbytes,), BYTES)
+        for step in self.steps:
+            if step.node is None:
+                kernel, buffers = joined([step], None, self.threads)
+                yield functools.partial(kernel.run, *map(arrays.get, buffers))
+            else:
+                yield functools.partial(self._function(step), table)
+
+    def _sequence(self, steps: list[Step]) -> Stage:
+        """Return the stage for a run of kernels."""
+        kernel, buffers = joined(steps, self.scratch, self.threads)
+        slots, run = [self.slots[buffer] for buffer in buffers], kernel.run
+        return lambda table: run(*map(table.__getitem__, slots))
+
+    def _function(self, step: Step) -> Stage:
+        """Return the stage for a step in Python. Its results are copied to their places."""
+        node: Node = step.node  # type: ignore[assignment]
+        pairs = list(zip([*node.operands, *node.outputs], step.places, strict=True))
+        readers = [self._reader(x, place) for x, place in pairs[: len(node.operands)]]
+        writers = [self._writer(y, place) for y, place in pairs[len(node.operands) :]]
+        function: Any = step.run
+
+        def stage(table: list[Any]) -> None:
+            y = function(*[read(table) for read in readers])
+            for write, part in zip(writers, y if type(y) is tuple else (y,), strict=True):
+                write(table, part)
+
+        return stage
+
+    def _reader(self, x: Any, place: Place | None) -> Callable[[list[Any]], Any]:
+        if type(x) is not Var or place is None:
+            return lambda table: x
+        buffer, offset = memory.root(place.buffer)
+        slot, offset = self.slots[buffer], offset + place.offset
+        if (offset, (x.shape, x.dtype, place.strides)) == (0, buffer.array):
+            return lambda table: table[slot]
+        views = Views([(offset, x.shape, x.dtype, place.strides)])
+        return lambda table: views(table[slot])[0]
+
+    def _writer(self, y: Var, place: Any) -> Callable[[list[Any], Any], None]:
+        if y.dtype == OPAQUE[1]:
+            slot = self.slots[place.buffer]
+            return lambda table, value: table.__setitem__(slot, value)
+        read = self._reader(y, place)
+        return lambda table, value: np.copyto(read(table), value, "unsafe")
+
+
+def joined(
+    steps: Sequence[Step], scratch: Buffer | None, threads: int, side_by_side: bool = False
+) -> tuple[Kernel, list[Buffer]]:
+    """Return the kernel that runs `steps`, and the buffers that are its arrays."""
+    slots: dict[Buffer, int] = {scratch: SCRATCH} if scratch else {}
+    buffers: list[Buffer] = []
+    written: set[Buffer] = set()
+    listed = []
+    for step in steps:
+        places = []
+        for place, is_written in zip(step.places, step.run.writes, strict=True):  # type: ignore[union-attr]
+            if place is None:
+                places.append((NOWHERE, 0))
+                continue
+            buffer, offset = memory.root(place.buffer)
+            if buffer not in slots:
+                slots[buffer] = len(buffers)
+                buffers.append(buffer)
+            if is_written:
+                written.add(buffer)
+            places.append((slots[buffer], offset + place.offset))
+        listed.append((step.run, places))
+    arrays = [(*(b.array or block(b.nbytes).array), b in written) for b in buffers]  # type: ignore[misc]
+    nbytes = scratch.nbytes if scratch else 0
+    return plan_sequence(arrays, listed, nbytes, side_by_side, threads), buffers

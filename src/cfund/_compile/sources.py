@@ -1,0 +1,94 @@
+"""Arrays that a plan needs but its caller does not pass: weights, and what follows from them."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from operator import is_not
+from typing import Any
+
+from cfund._checks import Array
+
+
+class Source:
+    """Gives an array that nobody changes. When its value is another, so is the array."""
+
+    __slots__ = ("__weakref__",)
+
+    def get(self) -> Any:
+        """Return the array as it is now."""
+        raise NotImplementedError
+
+    def weights(self) -> Iterator[Weight]:
+        """Yield the weights that it follows."""
+        yield from ()
+
+
+class Constant(Source):
+    """An array that the traced code has supplied."""
+
+    __slots__ = ("array",)
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+
+    def get(self) -> Array:
+        return self.array
+
+
+class Weight(Source):
+    """A parameter or a buffer, by its place among the sealed `arrays` of a module."""
+
+    __slots__ = ("arrays", "name")
+
+    def __init__(self, arrays: Mapping[str, Array], name: str) -> None:
+        self.arrays, self.name = arrays, name
+
+    def get(self) -> Array:
+        return self.arrays[self.name]
+
+    def weights(self) -> Iterator[Weight]:
+        yield self
+
+
+class Derived(Source):
+    """``make(*operands)``, worked out again only when a source among the operands has changed."""
+
+    __slots__ = ("_last", "_make", "_operands")
+
+    def __init__(self, make: Callable[..., Any], operands: Sequence[Any]) -> None:
+        self._make, self._operands = make, operands
+        self._last: tuple[list[Any], Any] | None = None
+
+    def get(self) -> Any:
+        values = [x.get() if isinstance(x, Source) else x for x in self._operands]
+        last = self._last
+        if last is None or any(map(is_not, values, last[0])):
+            last = self._last = values, self._make(*values)
+        return last[1]
+
+    def weights(self) -> Iterator[Weight]:
+        for operand in self._operands:
+            if isinstance(operand, Source):
+                yield from operand.weights()
+
+
+class Sources:
+    """Those of one model. Its plans share each, so packed weights serve every shape."""
+
+    def __init__(self) -> None:
+        self._alive: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+
+    def weight(self, arrays: Mapping[str, Array], name: str) -> Weight:
+        """Return the source of ``arrays[name]``."""
+        found = self._alive.get(key := (id(arrays), name))
+        return found or self._alive.setdefault(key, Weight(arrays, name))
+
+    def derived(self, what: Any, make: Callable[..., Any], *operands: Any) -> Derived:
+        """Return the source of ``make(*operands)``. Equal `what` stands for the same function."""
+        key = what, operands, *map(type, operands)  # 1 and 1.0 are equal, but promote otherwise.
+        try:
+            found = self._alive.get(key)
+        except TypeError:  # An option has no hash.
+            return Derived(make, operands)
+        return found or self._alive.setdefault(key, Derived(make, operands))

@@ -1,0 +1,235 @@
+"""Inference and `vjp` from a plan. Each returns NotImplemented for a call that must run eagerly."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cfund._checks import Array
+from cfund._compile import plans
+from cfund._compile.graph import NotCompiled, Var
+from cfund._core.trees import SCALARS, leaves, map_leaves
+from cfund._native import get_num_threads, retain, seal
+from cfund.nn._audit import audit
+from cfund.nn._calling import arguments, call
+from cfund.nn._compiled.compiler import Compiler, Made
+from cfund.nn._compiled.tracing import Draw, TracedRun, arrays_in
+from cfund.nn._holder import Holdings
+from cfund.nn._run import Run, within
+from cfund.nn._slots import slots, walk
+from cfund.nn._trace import Backward, seeds_for
+
+_ARRAY = object()  # Stands for an array in the outline of a tree.
+
+
+def signature(tree: Any, arrays: list[Array]) -> Hashable:
+    """Return all that a plan can depend on in some arguments, and list their arrays."""
+    kind = type(tree)
+    if kind is np.ndarray:
+        arrays.append(tree)
+        if not tree.size or tree.dtype.kind not in "biuf":
+            raise NotCompiled("an argument is empty, or holds no real numbers")
+        return tree.shape, tree.strides, tree.dtype
+    if kind in SCALARS or isinstance(tree, np.generic):
+        return kind, repr(tree)
+    if kind is dict:
+        return (*[(key, signature(item, arrays)) for key, item in tree.items()],)
+    if kind in (tuple, list) or hasattr(kind, "_make"):
+        return kind, *[signature(item, arrays) for item in tree]
+    raise NotCompiled(f"an argument is a {kind.__name__}")
+
+
+def _is_array(x: Any) -> bool:
+    return type(x) not in SCALARS
+
+
+class Ends(NamedTuple):
+    """What a call needs of the model, besides the graph."""
+
+    outline: Any  # Of the output.
+    draws: list[Draw]
+    updated: list[tuple[Holdings, list[str]]]
+
+    @classmethod
+    def of(cls, run: TracedRun, output: Any) -> Ends:
+        """Return those of a trace."""
+        outline = map_leaves(lambda y: _ARRAY if _is_array(y) else y, output)
+        return cls(outline, run.draws, run.updated())
+
+    def nested(self, arrays: Sequence[Any]) -> Any:
+        """Return the output that has these arrays."""
+        if self.outline is _ARRAY:
+            return arrays[0]
+        unused = iter(arrays)
+        return map_leaves(lambda y: next(unused) if y is _ARRAY else y, self.outline)
+
+    def drawn(self, made: Made[Any], *options: Any) -> list[Array]:
+        """Return the inputs that are random, for a run with these `options`."""
+        if made.draws is not None or not self.draws:
+            return made.draws or []
+        run = Run(None, *options, None)  # type: ignore[call-arg]
+        return [draw(run) for draw in self.draws]
+
+    def commit(self, forward: plans.Pass, table: list[Any]) -> None:
+        """Store the buffers' new values."""
+        if self.updated:
+            values = iter(forward.views(seal(table[forward.outputs.stop])))
+            for held, names in self.updated:
+                held.store(zip(names, values, strict=False))
+
+
+class Inference(NamedTuple):
+    """The plan of a model's call."""
+
+    forward: plans.Pass
+    ends: Ends
+
+    def finish(self, table: list[Any]) -> Any:
+        """Return the output of a run. NumPy gives a number where there are no axes."""
+        self.ends.commit(self.forward, table)
+        return self.ends.nested([y if y.ndim else y[()] for y in table[self.forward.outputs]])
+
+
+def _check_untimed(model: Any, kwargs: Mapping[str, Any]) -> None:
+    if kwargs.get("lengths") is not None and "lengths" not in arguments(type(model).forward):
+        raise NotCompiled("it is given lengths")
+
+
+def inference(
+    compiler: Compiler, model: Any, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Made[Inference]:
+    """Return the plan for ``model(*args, **kwargs)``."""
+
+    def trace(run: TracedRun) -> Callable[[], Inference]:
+        _check_untimed(model, kwargs)
+        given = map_leaves(lambda x: run.take(x) if type(x) is np.ndarray else x, (args, kwargs))
+        output = within(run, call, run, model, *given)
+        arrays, ends = arrays_in(output), Ends.of(run, output)
+        parts = run.graph(arrays), run.inputs, len(arrays), run.recorder.sources, get_num_threads()
+        return lambda: Inference(plans.inference(*parts), ends)
+
+    return compiler.plan(model, key, trace)
+
+
+def infer(compiler: Compiler, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Return ``model(*args, **kwargs)``."""
+    if len(args) == 1 and type(x := args[0]) is np.ndarray and not kwargs:  # Most calls.
+        arrays, key = [x], (x.shape, x.strides, x.dtype, get_num_threads())
+    else:
+        arrays, key = [], None
+    version = compiler.version(model)
+    if (ready := version.ready.get(key)) is None:
+        try:
+            arrays.clear()
+            forms = signature((args, kwargs), arrays), get_num_threads()
+        except NotCompiled:
+            return NotImplemented
+        key = key or forms  # type: ignore[assignment]
+        ready = version.ready.get(key)
+    if ready is None:
+        made = inference(compiler, model, key, args, kwargs)
+        if isinstance(plan := made.plan, str):
+            return NotImplemented
+        ready = plan, plan.forward.program.bound()
+        if plan.ends.draws:
+            arrays += plan.ends.drawn(made, False, None, None)
+        elif made.is_kept:
+            version.ready[key] = ready
+    plan, bound = ready
+    try:
+        table = plan.forward.program.run(arrays + bound)
+    except (TypeError, ValueError):  # The eager call can tell what is wrong, and where.
+        return NotImplemented
+    return plan.finish(table)
+
+
+class Training(NamedTuple):
+    """The plan of a model's `vjp`."""
+
+    passes: plans.Training
+    ends: Ends
+    outputs: list[Var | None]  # The form of each leaf of the output that is an array.
+    inputs: Any  # The outline of `dx`, with True for each gradient.
+    names: list[str]  # Of the parameters.
+
+    def backward(self, table: list[Any]) -> Backward:
+        """Return the function that takes gradients back through the run that left `table`."""
+
+        def backward(dy: Any = None, *more: Any) -> tuple[Any, dict[str, Array]]:
+            given = seeds_for(self.ends.outline, self.outputs, dy, more)
+            seeds = [seed for seed, y in zip(given, self.outputs, strict=True) if y is not None]
+            dx, grads = self.passes.gradients(table, seeds)
+            unused = iter(dx)
+            dx = dx[0] if self.inputs is True else map_leaves(lambda x: x and next(unused), self.inputs)
+            return dx, dict(zip(self.names, grads, strict=True))
+
+        return backward
+
+
+def training(
+    compiler: Compiler,
+    model: Any,
+    key: Hashable,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    options: tuple[Any, ...],
+    need_dx: bool,
+) -> Made[Training]:
+    """Return the plan for ``model.vjp(*args, **kwargs)``, in a run with these `options`."""
+
+    def trace(run: TracedRun) -> Callable[[], Training]:
+        _check_untimed(model, kwargs)
+        run.tape, modules = run.recorder, walk(model)
+        found = slots(model, modules)
+        trained = {name: run.weight(slot.value, True) for name, slot in found.items() if slot.trainable}
+        run.parameters = {id(slot.value): trained.get(name) for name, slot in found.items()}
+
+        def take(x: Any, needs: bool = False) -> Any:
+            return run.take(x, needs and x.dtype.kind == "f") if type(x) is np.ndarray else x
+
+        given = map_leaves(lambda x: take(x, need_dx), args)
+        inputs = map_leaves(lambda x: bool(getattr(x, "tag", None)) or None, given[0] if len(given) == 1 else given)
+        output = within(run, call, run, model, given, map_leaves(take, kwargs), True)
+        if not all(module._is_built_in for _, module in modules):
+            audit(run, modules, found, kwargs)
+        arrays, ends = arrays_in(output), Ends.of(run, output)
+        forms = [Var(y.shape, y.dtype) if _is_array(y) else None for y in leaves(output)]
+        sources, threads = run.recorder.sources, get_num_threads()
+        parts = run.graph(arrays), run.inputs, len(arrays), list(trained.values()), sources, threads
+        return lambda: Training(plans.Training(*parts), ends, forms, inputs, list(trained))
+
+    return compiler.plan(model, key, trace, options)
+
+
+def vjp(
+    compiler: Compiler,
+    model: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    options: tuple[Any, ...],
+    need_dx: bool = True,
+) -> Any:
+    """Return the output and `backward`. `options` are the mode, the generator and the truncation."""
+    arrays: list[Array] = []
+    try:
+        # The backward pass reads them, so they must not change.
+        if len(args) == 1 and type(args[0]) is np.ndarray and not kwargs:
+            forms = signature((args := (retain(args[0]),))[0], arrays)
+        else:
+            args, kwargs = map_leaves(lambda x: retain(x) if type(x) is np.ndarray else x, (args, kwargs))
+            forms = signature((args, kwargs), arrays)
+    except (NotCompiled, TypeError):
+        return NotImplemented
+    key = forms, options[0], options[2], need_dx, get_num_threads()
+    made = training(compiler, model, key, args, kwargs, options, need_dx)
+    if isinstance(plan := made.plan, str):
+        return NotImplemented
+    forward = plan.passes.forward
+    try:
+        table = forward.run(*arrays, *plan.ends.drawn(made, *options))
+    except (TypeError, ValueError):
+        return NotImplemented
+    plan.ends.commit(forward, table)
+    return plan.ends.nested(list(map(seal, table[forward.outputs]))), plan.backward(table)

@@ -1,0 +1,164 @@
+"""The plans of one model: making them, keeping them, and dropping them when they would be stale."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from cfund._compile.graph import NotCompiled
+from cfund._compile.sources import Sources
+from cfund._native import are_unchanged
+from cfund.nn._compiled.reads import Reads
+from cfund.nn._compiled.tracing import TracedRun
+from cfund.nn._holder import CHANGING
+from cfund.nn._slots import walk
+
+_PLANS_KEPT = 32
+_MOST_CHANGES = 3  # A model that changes itself in so many traces on end always will.
+
+_Plan = TypeVar("_Plan")
+
+
+class _Kept(NamedTuple):
+    plan: Any  # Or why there is none.
+    seen: list[tuple[Any, str, Any]]  # The weights whose values the code has looked at.
+
+
+class _Edition:
+    """A model for as long as nothing changes in it but the values of its arrays."""
+
+    def __init__(self, model: Any) -> None:
+        self.reads, self.sources = Reads(model), Sources()
+        self.plans: dict[Hashable, _Kept] = {}
+        self.ties = self._ties()
+
+    def _ties(self) -> list[int]:
+        """Return, for each array, the first place that holds it."""
+        ids = [id(array) for held in self.reads.holdings for array in held.arrays.values()]
+        return list(map({}.setdefault, ids, itertools.count()))  # type: ignore[var-annotated]
+
+    def holds(self) -> bool:
+        return self.reads.hold() and self._ties() == self.ties
+
+
+class Version:
+    """A model for as long as nothing at all changes in it."""
+
+    def __init__(self, edition: _Edition) -> None:
+        reads = edition.reads
+        self.edition, self.sizes, self.tests = edition, reads.sizes, reads.tests
+        # A new edition comes with a new stamp.
+        self.items = [(vars(held), "stamp", held.stamp) for held in reads.holdings]
+        self.items += reads.items
+        self.ready: dict[Hashable, Any] = {}  # Plans, with the weights that they take.
+
+    def holds(self) -> bool:
+        """Tell whether the model is still as it was."""
+        return are_unchanged(self.items, self.sizes) and not (
+            self.tests and not all(test() for test in self.tests)
+        )
+
+
+class Made(NamedTuple, Generic[_Plan]):
+    """The result of `Compiler.plan`."""
+
+    plan: _Plan | str  # Or why the call has to run eagerly.
+    draws: list[Any] | None = None  # Those that its trace has made for this call, if it is new.
+    is_kept: bool = True
+
+
+class Compiler:
+    """Holds the plans of a model, but not the model, which each method is given."""
+
+    def __init__(self, only_built_in: bool = False) -> None:
+        self._only_built_in = only_built_in
+        self._version: Version | None = None
+        self._changes = 0
+
+    def version(self, model: Any) -> Version:
+        """Return the model as it is now."""
+        version = self._version
+        if version is not None and (self._changes >= _MOST_CHANGES or version.holds()):
+            return version
+        with CHANGING:
+            edition = version.edition if version and version.edition.holds() else _Edition(model)
+            if self._only_built_in and not (version and edition is version.edition):
+                edition.reads.obstacle = "" if is_built_in(model) else "it has code of its own"
+            version = self._version = Version(edition)
+        return version
+
+    def plan(
+        self,
+        model: Any,
+        key: Hashable,
+        trace: Callable[[TracedRun], Callable[[], _Plan]],
+        options: tuple[Any, ...] = (False, None, None),
+    ) -> Made[_Plan]:
+        """Return the plan for calls like this one.
+
+        If there is none yet, `trace` runs the model's code and returns what compiles the graph.
+        `options` are the mode, the generator and the truncation of that run.
+        """
+        edition = self.version(model).edition
+        if self._changes >= _MOST_CHANGES:
+            return Made("its code changes its own attributes, or other objects, at each call")
+        if edition.reads.obstacle:
+            return Made(edition.reads.obstacle)
+        kept = edition.plans.get(key)
+        if kept is not None and not (kept.seen and not are_unchanged(kept.seen)):
+            return Made(kept.plan)
+
+        plan: Any
+        with CHANGING:  # So no other thread swaps a weight, which the trace knows by identity.
+            version = self.version(model)
+            edition = version.edition
+            run = TracedRun(model, edition.reads, edition.sources, *options)
+            try:
+                with run.recorder as recorder:
+                    plan = trace(run)
+            except Exception as error:  # The eager call will give the answer, or its own error.
+                plan = _reason(error)
+            if not (has_held := version.holds()):
+                run.settle()
+        self._changes = 0 if has_held else self._changes + 1
+        draws = [recorder.known[var] for var in list(run.inputs)[len(run.inputs) - len(run.draws) :]]
+        seen = [(weight.arrays, weight.name, array) for weight, array in recorder.seen_weights.items()]
+        if callable(plan):
+            try:
+                plan = plan()
+            except Exception as error:
+                plan = _reason(error)
+        is_kept = has_held and not recorder.has_seen_data
+        if has_held:
+            with CHANGING:
+                later = plan if is_kept else "its code looks at the values of its data"
+                edition.plans[key] = _Kept(later, seen)
+                if len(edition.plans) > _PLANS_KEPT:
+                    version.ready.pop(oldest := next(iter(edition.plans)), None)
+                    del edition.plans[oldest]
+        return Made(plan, draws, is_kept)
+
+
+def _reason(error: Exception) -> str:
+    return str(error) if type(error) is NotCompiled else f"tracing it raised {error!r}"
+
+
+def is_built_in(model: Any) -> bool:
+    """Tell whether a model runs no code but cfund's own."""
+    return all(module._is_built_in for _, module in walk(model))
+
+
+_OF_BUILT_IN: dict[int, Compiler] = {}
+
+
+def compiler_of(model: Any) -> tuple[Compiler | None, Any]:
+    """Return the compiler of a model that is compiled or built in, and the model to give it."""
+    if hasattr(type(model), "_compiled"):
+        return model._compiled  # type: ignore[no-any-return]
+    compiler = _OF_BUILT_IN.get(id(model))
+    if compiler is None and is_built_in(model):
+        compiler = _OF_BUILT_IN[id(model)] = Compiler(only_built_in=True)
+        weakref.finalize(model, _OF_BUILT_IN.pop, id(model), None)
+    return compiler, model

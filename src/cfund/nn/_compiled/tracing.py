@@ -1,0 +1,127 @@
+"""Running a model's code once, on tracers that compute nothing, to get its graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from cfund._checks import Array, Seed
+from cfund._compile.graph import Graph, NotCompiled, Var
+from cfund._compile.primitives import Key
+from cfund._compile.recorder import Recorder
+from cfund._compile.sources import Sources
+from cfund._core.axes import Shape
+from cfund._core.tracer import Tracer, Value, raw
+from cfund._core.trees import SCALARS, leaves, map_leaves
+from cfund.nn._holder import Holder, Holdings
+from cfund.nn._compiled.reads import Reads
+from cfund.nn._run import Run
+
+Draw: TypeAlias = Callable[[Run], Array]  # Gives an input from the random numbers of a call.
+
+
+class TracedRun(Run):
+    """A call whose arguments, weights and random draws are all inputs of a graph."""
+
+    is_traced = True
+
+    def __init__(self, model: Holder, reads: Reads, sources: Sources, *options: Any) -> None:
+        super().__init__(model, *options, None)  # type: ignore[call-arg]
+        self.recorder = Recorder(sources, {}, self)
+        self.inputs: dict[Var, Shape] = {}  # With their strides. The draws come last.
+        self.draws: list[Draw] = []
+        self._reads = reads
+        self._places = {
+            id(array): (held.arrays, name)
+            for held in reads.holdings
+            for name, array in held.arrays.items()
+        }
+        self._weights: dict[int, Var] = {}
+
+    def label(self) -> Holdings:
+        """Return what stands for the running module in a plan, without keeping it alive."""
+        return self.module._cfund  # type: ignore[no-any-return]
+
+    def take(self, array: Array, needs: bool = False) -> Value:
+        """Return the tracer of the next input."""
+        var = self.recorder.input(array, needs)
+        self.inputs[var] = array.strides
+        return self.recorder.tracer(var)
+
+    def weight(self, array: Array, needs: bool = False) -> Var:
+        """Return the value of a module's array."""
+        var = self._weights.get(id(array))
+        if var is None:
+            if id(array) not in self._places:
+                raise NotCompiled("it makes a layer with weights as it runs")
+            source = self.recorder.sources.weight(*self._places[id(array)])
+            var = self._weights[id(array)] = self.recorder.sourced(source, needs)
+        return var
+
+    def variable(self, array: Any) -> Value:
+        return None if array is None else self.recorder.tracer(self.weight(array))
+
+    def draw_key(self, own: np.random.Generator | None) -> int:
+        self._check_source(own)
+        key = Key(super().draw_key(own))
+        key.var = self._drawn(_as_array(key), lambda run: _as_array(run.draw_key(own))).value
+        return key
+
+    def draw(self, kind: str, shape: Shape, dtype: Any, own: Seed) -> Value:
+        self._check_source(own)
+        first = super().draw(kind, shape, dtype, own)
+        return self._drawn(first, lambda run: run.draw(kind, first.shape, dtype, None))
+
+    def _check_source(self, own: Seed) -> None:
+        if own is not None and id(own) not in self._reads.generators:
+            raise NotCompiled("it seeds random numbers as it runs")
+
+    def _drawn(self, first: Array, again: Draw) -> Value:
+        self.draws.append(again)
+        return self.take(first)
+
+    def graph(self, outputs: Sequence[Value]) -> Graph:
+        """Return the graph of `outputs`, and then of the buffers' `updates`."""
+        if any(type(value) is not Tracer for value in self.updates.values()):
+            self.recorder.has_seen_data = True  # The code has made them of values that it saw.
+        values = [*outputs, *self.updates.values()]
+        return Graph(self.recorder.nodes, list(map(self.recorder.var, values)))
+
+    def updated(self) -> list[tuple[Holdings, list[str]]]:
+        """Return each module whose buffers have new values, with their names, in their order."""
+        names: dict[Holdings, list[str]] = {}
+        for held, name in self.updates:
+            names.setdefault(held, []).append(name)
+        self.updates = {(held, n): self.updates[held, n] for held in names for n in names[held]}
+        return list(names.items())
+
+    def settle(self) -> None:
+        """Give the tracers that the code has stored their values, as inference would have."""
+        for container in self._reads.containers:
+            for key, item in list(container.items() if isinstance(container, dict) else enumerate(container)):
+                if any(map(self.recorder.owns, leaves(item))):
+                    container[key] = map_leaves(self._value_of, item)
+
+    def _value_of(self, x: Any) -> Any:
+        if not self.recorder.owns(x):
+            return x
+        array = np.array(raw(x))
+        return x if self.tape else array if array.ndim else array[()]
+
+
+def _as_array(key: int) -> Array:
+    return np.array([key], np.uint64).view(np.int64)
+
+
+def arrays_in(output: Any) -> list[Value]:
+    """Return the arrays of an output, which must hold nothing else that could change."""
+    if type(output) in (Tracer, np.ndarray) or isinstance(output, np.generic):
+        return [output]
+    if type(output) in (list, dict, tuple) or hasattr(output, "_make"):
+        parts = output.values() if type(output) is dict else output
+        return [array for part in parts for array in arrays_in(part)]
+    if type(output) not in SCALARS:
+        raise NotCompiled(f"it returns a {type(output).__name__}")
+    return []
