@@ -129,6 +129,7 @@ cfund_status cfund_plan_sequence(const cfund_context *context, const cfund_seque
 
     cfund_place *places = (cfund_place *)(p->steps + s->step_count);
     ptrdiff_t pointers = 1, workspace = 0;
+    int is_estimated = 1;
     for (; p->step_count < s->step_count; p->step_count++) {
         const cfund_step *step = &s->steps[p->step_count];
         const cfund_plan_info *its = &step->plan->info;
@@ -138,8 +139,11 @@ cfund_status cfund_plan_sequence(const cfund_context *context, const cfund_seque
         pointers = most(pointers, its->array_count);
         workspace = most(workspace, its->workspace_bytes);
         info->flops += its->flops;
+        info->cycles += its->cycles;
+        is_estimated &= its->cycles > 0;
         info->workers = (int)most(info->workers, its->workers);
     }
+    if (!is_estimated) info->cycles = 0;
     if (s->side_by_side)
         info->workers = (int)least(most(s->step_count, 1), cfund_get_num_threads(context));
     p->scratch_bytes = round_up(s->scratch_bytes, CFUND_ALIGNMENT);

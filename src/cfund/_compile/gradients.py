@@ -15,7 +15,7 @@ import numpy as np
 from cfund._compile.expansions import EXPANSIONS, LEFTOVERS, RuleBook, constant
 from cfund._compile.forms import Form
 from cfund._compile.graph import Graph, Node, NotCompiled, Var
-from cfund._compile.primitives import OPAQUE, Backward, Drop, Pullback, Recorded
+from cfund._compile.primitives import OPAQUE, Backward, Pullback, Recorded
 from cfund._compile.recorder import Recorder
 from cfund._compile.rewrites import FUSIONS
 from cfund._compile.sources import Sources
@@ -24,7 +24,6 @@ from cfund._core.op import Op
 from cfund._core.tape import Patch
 from cfund._core.tracer import Tracer, Value, apply
 from cfund._ops.activations import Activate
-from cfund._ops.conv import Conv, Linear
 from cfund._ops.elementwise import SLOPES, Cast, Elementwise, wanted_slopes
 from cfund._ops.indexing import ALL, Assign, Index, is_basic
 from cfund._ops.joining import Concatenate
@@ -34,7 +33,7 @@ from cfund._ops.shapes import Broadcast, Reshape, Transpose
 _RULES_OF_EXPANSION = RuleBook(EXPANSIONS, LEFTOVERS)
 
 
-class Step(NamedTuple):
+class Taken(NamedTuple):
     """A node of the forward pass, as a rule sees it."""
 
     op: Any
@@ -43,8 +42,16 @@ class Step(NamedTuple):
     needs: list[bool]
 
 
+class Pooled(NamedTuple):
+    """A part of a gradient that is cheaper to find together with the other such parts."""
+
+    find: Callable[[list[Any]], Sequence[Value]]  # Takes each part's `use`.
+    use: tuple[Any, ...]
+    result: int  # Which of its results this gradient is.
+
+
 class _Rule(NamedTuple):
-    gradients: Callable[..., Sequence[Any]]  # Takes a `Step`, and the gradient of each output.
+    gradients: Callable[..., Sequence[Any]]  # Takes a `Taken`, and the gradient of each output.
     applies: Callable[[Any], bool]
     saves: Callable[[Node], list[Form]]  # Further outputs, which the forward kernel then writes.
 
@@ -100,8 +107,8 @@ def differentiate(forward: Graph, outputs: Sequence[Var], wanted: Sequence[Var])
             dy = [sums.take(y) for y in node.outputs]
             if any(part is not None for part in dy):
                 values = ([sums.borrow(x) for x in each] for each in (node.operands, node.outputs))
-                step = Step(node.op, *values, _needs(node))  # type: ignore[call-arg]
-                parts = RULES[type(node.op)].gradients(step, *dy)
+                taken = Taken(node.op, *values, _needs(node))  # type: ignore[call-arg]
+                parts = RULES[type(node.op)].gradients(taken, *dy)
                 for x, part in zip(node.operands, parts, strict=False):
                     sums.add(x, part)
         totals = [(sums.take(x), x) for x in wanted]
@@ -116,15 +123,6 @@ def differentiate(forward: Graph, outputs: Sequence[Var], wanted: Sequence[Var])
     return Derivative(graph, seeds, saved)
 
 
-class _Rows(NamedTuple):
-    """One use of a linear layer. The gradients of its weights take all uses in one product."""
-
-    op: Linear
-    x: Tracer
-    dy: Tracer
-    of_bias: bool
-
-
 class _Sums:
     """Gathers the parts of each value's gradient, and adds them up when the whole is wanted."""
 
@@ -132,7 +130,7 @@ class _Sums:
         self.recorder = recorder
         self.parts: dict[Var, list[Any]] = {}
         self.leaves: dict[Var, Var] = {}
-        self._products: dict[tuple[int, ...], Any] = {}
+        self._found: dict[tuple[int, ...], Any] = {}
 
     def borrow(self, x: Any) -> Value:
         """Return an operand or an output of the forward pass, as an input of this one."""
@@ -149,20 +147,13 @@ class _Sums:
         parts = self.parts.pop(x, [])
         whole = [part for part in parts if type(part) is Tracer]
         whole += _assembled([part for part in parts if type(part) is Patch])
-        if rows := [part for part in parts if type(part) is _Rows]:
-            whole.append(self._product(rows)[rows[0].of_bias])
+        if pooled := [part for part in parts if type(part) is Pooled]:
+            uses = [part.use for part in pooled]
+            if (key := tuple(map(id, uses))) not in self._found:
+                self._found[key] = pooled[0].find(uses), uses  # Those must keep their identities.
+            whole.append(self._found[key][0][pooled[0].result])
         whole = [part.astype(x.dtype, copy=False) for part in whole]
         return functools.reduce(operator.add, whole) if whole else None
-
-    def _product(self, uses: list[_Rows]) -> Any:
-        key = tuple(id(use.dy.value) for use in uses) + tuple(id(use.x.value) for use in uses)
-        if key not in self._products:
-            x, dy = (
-                np.concatenate([part.reshape(-1, part.shape[-1]) for part in parts])
-                for parts in zip(*[(use.x, use.dy) for use in uses], strict=True)
-            )
-            self._products[key] = _weight_gradient(uses[0].op, x, dy, (dy.shape[1], x.shape[1])), uses
-        return self._products[key][0]
 
 
 def _assembled(patches: list[Patch]) -> list[Value]:
@@ -223,42 +214,42 @@ def forms_of(*values: Value) -> list[Form]:
 
 
 @gradient_of(Recorded, saves=lambda node: [OPAQUE])
-def _in_numpy(step: Step, *dy: Value) -> Sequence[Any]:
-    wanted = [x for x, need in zip(step.operands, step.needs, strict=True) if need]
-    parts = iter(apply(Pullback(step.op, forms_of(*wanted)), step.outputs[-1], *dy[:-1]))
-    return [next(parts) if need else None for need in step.needs]
+def _in_numpy(taken: Taken, *dy: Value) -> Sequence[Any]:
+    wanted = [x for x, need in zip(taken.operands, taken.needs, strict=True) if need]
+    parts = iter(apply(Pullback(taken.op, forms_of(*wanted)), taken.outputs[-1], *dy[:-1]))
+    return [next(parts) if need else None for need in taken.needs]
 
 
 @gradient_of(Reshape, Transpose, Reduce, when=lambda op: getattr(op, "function", np.sum) is np.sum)
 @gradient_of(Index, when=lambda op: is_basic(op.key))
-def _from_shape(step: Step, dy: Tracer) -> Sequence[Any]:
-    return step.op.vjp(dy, step.operands[0].shape, step.needs)  # type: ignore[no-any-return]
+def _from_shape(taken: Taken, dy: Tracer) -> Sequence[Any]:
+    return taken.op.vjp(dy, taken.operands[0].shape, taken.needs)  # type: ignore[no-any-return]
 
 
 @gradient_of(Broadcast, Cast)
-def _spread(step: Step, dy: Tracer) -> Sequence[Any]:
-    return [_summed_to(step.operands[0].shape, dy)]
+def _spread(taken: Taken, dy: Tracer) -> Sequence[Any]:
+    return [_summed_to(taken.operands[0].shape, dy)]
 
 
 @gradient_of(Concatenate)
-def _joined(step: Step, dy: Tracer) -> Sequence[Any]:
-    return step.op.vjp(dy, [x.shape[step.op.axis] for x in step.operands], step.needs)  # type: ignore[no-any-return]
+def _joined(taken: Taken, dy: Tracer) -> Sequence[Any]:
+    return taken.op.vjp(dy, [x.shape[taken.op.axis] for x in taken.operands], taken.needs)  # type: ignore[no-any-return]
 
 
 @gradient_of(Assign, when=lambda op: is_basic(op.key))
-def _assigned(step: Step, dy: Tracer) -> Sequence[Any]:
-    part, shape = apply(Index(step.op.key), dy), np.shape(step.operands[1])
-    return apply(step.op, dy, 0), _summed_to(shape, part[(None,) * (len(shape) - part.ndim)])
+def _assigned(taken: Taken, dy: Tracer) -> Sequence[Any]:
+    part, shape = apply(Index(taken.op.key), dy), np.shape(taken.operands[1])
+    return apply(taken.op, dy, 0), _summed_to(shape, part[(None,) * (len(shape) - part.ndim)])
 
 
 @gradient_of(Elementwise)
-def _elementwise(step: Step, dy: Tracer) -> Sequence[Any]:
-    name, values = step.op.function.__name__, [*step.outputs, *step.operands]
+def _elementwise(taken: Taken, dy: Tracer) -> Sequence[Any]:
+    name, values = taken.op.function.__name__, [*taken.outputs, *taken.operands]
     if name not in SLOPES:
         raise NotCompiled(f"{name} has no gradient")
-    parts = [None] * len(step.needs)
-    for i, slope, places in wanted_slopes(name, tuple(step.needs))[0]:
-        parts[i] = _summed_to(step.operands[i].shape, slope(dy, *[values[p] for p in places]))
+    parts = [None] * len(taken.needs)
+    for i, slope, places in wanted_slopes(name, tuple(taken.needs))[0]:
+        parts[i] = _summed_to(taken.operands[i].shape, slope(dy, *[values[p] for p in places]))
     return parts
 
 
@@ -268,31 +259,5 @@ def through(activation: Activate | None, dy: Tracer, saved: Tracer) -> Value:
 
 
 @gradient_of(Activate)
-def _activated(step: Step, dy: Tracer) -> Sequence[Any]:
-    return [through(step.op, dy, (step.outputs if step.op.settled_by_output else step.operands)[0])]
-
-
-@gradient_of(Drop)
-def _dropped(step: Step, dy: Tracer) -> Sequence[Any]:
-    return [apply(step.op, dy, step.operands[1])]
-
-
-def _weight_gradient(op: Conv, x: Tracer, dy: Tracer, shape: Shape) -> Any:
-    channels = dy.shape[-1 if type(op) is Linear else 1]
-    return apply(Backward(op, [(shape, x.dtype), ((channels,), x.dtype)]), x, dy)
-
-
-@gradient_of(Conv, Linear)
-def _convolved(step: Step, dy: Tracer) -> Sequence[Any]:
-    op, (x, weight, *_), (need_dx, need_dw, need_dbias, *_) = step.op, step.operands, step.needs
-    dy, dx, dw, dbias = through(op.activation, dy, step.outputs[0]), None, None, None
-    if type(op) is Linear and weight.value.uses > 1:
-        dw, dbias = _Rows(op, x, dy, False), _Rows(op, x, dy, True)
-    elif need_dw or need_dbias:
-        dw, dbias = _weight_gradient(op, x, dy, weight.shape)
-        if op.options.transposed:
-            dbias = dy.sum((0, *range(2, dy.ndim)))
-    if need_dx:
-        sizes = x.shape[2:] if type(op) is Conv else ()
-        dx = apply(type(op)(op.options.adjoint(sizes, weight.shape[2:])), dy, weight, None)
-    return dx, dw, dbias, dy
+def _activated(taken: Taken, dy: Tracer) -> Sequence[Any]:
+    return [through(taken.op, dy, (taken.outputs if taken.op.settled_by_output else taken.operands)[0])]

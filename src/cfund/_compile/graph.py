@@ -10,7 +10,6 @@ import numpy as np
 
 from cfund._compile.sources import Source
 from cfund._core.axes import Shape
-from cfund._core.op import Op
 
 
 class NotCompiled(Exception):  # noqa: N818
@@ -43,13 +42,16 @@ class Var:
     def __len__(self) -> int:
         return self.shape[0]
 
+    def __bool__(self) -> bool:
+        return True
+
 
 class Node:
     """An operation on `operands`, which are each a `Var`, a Python number or None."""
 
     __slots__ = ("label", "op", "operands", "outputs")
 
-    def __init__(self, op: Op, operands: Sequence[Any], outputs: list[Var], label: Any) -> None:
+    def __init__(self, op: Any, operands: Sequence[Any], outputs: list[Var], label: Any) -> None:
         self.op, self.operands, self.outputs = op, operands, outputs
         self.label = label  # The module that it came from, for a profile.
         for output in outputs:

@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cfund._checks import Array
 from cfund._compile import maps
 from cfund._compile.forms import is_real
 from cfund._compile.graph import Graph, Node, Var
 from cfund._compile.places import (
+    BYTES,
     VIEWS,
     ArrayForm,
     Buffer,
@@ -30,12 +32,11 @@ from cfund._compile.places import (
     order_of,
     reshaped_strides,
 )
-from cfund._compile.primitives import OPAQUE
+from cfund._compile.primitives import OPAQUE, Backward
 from cfund._compile.sources import Constant, Source, Sources
 from cfund._core.axes import Shape
-from cfund._core.op import Op
 from cfund._native import MAP_MAX_RANK, Kernel
-from cfund._ops.elementwise import Cast
+from cfund._ops.elementwise import Cast, Require
 from cfund._ops.indexing import ALL, Assign, Index, along, is_basic
 from cfund._ops.joining import Concatenate
 from cfund._ops.shapes import Reshape, Transpose
@@ -62,11 +63,14 @@ class Step(NamedTuple):
         return f"NumPy: {getattr(op, 'function', type(op)).__name__}"
 
 
-# Each lowers a node, or returns NotImplemented to leave it to NumPy.
-KERNELS: dict[type[Op], Callable[[Lowering, Node], Any]] = {}
+_INTEGER = np.dtype(np.intp)
+
+# Each lowers a node, or returns NotImplemented to leave it to NumPy. The key is the kind of its
+# operation; for a gradient, the pair of `Backward` and that kind.
+KERNELS: dict[Any, Callable[[Lowering, Node], Any]] = {}
 
 
-def lowers(*kinds: type[Op]) -> Callable[[Any], Any]:
+def lowers(*kinds: Any) -> Callable[[Any], Any]:
     """Make the decorated function the one for these kinds of operation."""
 
     def register(function: Any) -> Any:
@@ -87,6 +91,7 @@ class Lowering:
         self.label: Any = None
         self.shared: dict[Any, Place] = {}  # What several nodes would each make, by a key.
         self._group: maps.Group | None = None
+        self._faults = Buffer()
 
     def lower(self, graph: Graph) -> None:
         """Add the steps for the nodes. Inputs have their `places`, and outputs their `homes`."""
@@ -94,12 +99,17 @@ class Lowering:
             self._find_homes(node)
         for node in graph.nodes:
             self.label = node.label
-            kernel = KERNELS.get(type(node.op))
+            kind = type(node.op)
+            kernel = KERNELS.get((kind, type(node.op.of)) if kind is Backward else kind)
             if found := maps.instruction(node):
                 self._join_group(node, *found)
             elif kernel is None or kernel(self, node) is NotImplemented:
                 self._in_numpy(node)
         self._close_group()
+        if self._faults.nbytes:
+            faults = Var((self._faults.nbytes // _INTEGER.itemsize,), _INTEGER)
+            node = Node(Require(""), [faults], [], None)
+            self.steps.append(Step(_check, [Place(self._faults, 0, (_INTEGER.itemsize,))], None, node=node))
 
     # ---- Places ----
 
@@ -136,25 +146,52 @@ class Lowering:
         self.places[y] = place
         return place
 
-    def dense_result(self, y: Var, order: Order) -> Place:
-        """Do `result` for a kernel that leaves no gaps."""
-        itemsize = y.dtype.itemsize
-        return self.result(y, order, lambda strides: is_dense(y.shape, strides, order, itemsize))
+    def dense_result(self, y: Var, order: Order | None = None) -> Place:
+        """Do `result` for a kernel that leaves no gaps. The default order is C's."""
+        order = c_order(y.ndim) if order is None else order
+        return self.result(y, order, _dense_in(y, order))
 
-    def dense(self, x: Var | None, order: Order | None = None) -> Place | None:
-        """Return the place of `x`, or of a copy, with no gaps. The default order is C's."""
-        if x is None:
-            return None
-        order = c_order(x.ndim) if order is None else order
-        if x.is_static and x.source and order == c_order(x.ndim):
-            return self.place_of(self.contiguous(x.source))
+    def if_used(self, y: Var, order: Order | None = None) -> Place | None:
+        """Do `dense_result` for an output that the kernel can leave out."""
+        return self.dense_result(y, order) if y.uses else None
+
+    def laid_out(self, x: Var, order: Order, fits: Callable[[Shape], Any]) -> Place:
+        """Return the place of `x` if the kernel `fits` its strides, and else that of a copy."""
         place = self.place(x)
-        if is_dense(x.shape, place.strides, order, x.dtype.itemsize):
+        if fits(place.strides):
             return place
         if (x, order) not in self.shared:
             self.shared[x, order] = self.fresh(x.shape, x.dtype, order)
             self.copy(x, place, self.shared[x, order])
         return self.shared[x, order]
+
+    def dense(self, x: Var | None, order: Order | None = None) -> Place | None:
+        """Do `laid_out` for a kernel that takes no gaps. The default order is C's."""
+        if x is None:
+            return None
+        if x.is_static and x.source and order is None:
+            return self.place_of(self.contiguous(x.source))
+        order = c_order(x.ndim) if order is None else order
+        return self.laid_out(x, order, _dense_in(x, order))
+
+    def packed(self, what: Any, packer: Callable[[], Kernel], weights: Sequence[Any]) -> Place:
+        """Return packed weights: kept between calls if they are static, else made once in each.
+
+        Equal `what` stands for the same packing.
+        """
+        if all(x is None or x.is_static for x in weights):
+            sources = [x and self.contiguous(x.source) for x in weights]
+            return self.place_of(self.sources.derived(what, lambda *w: packer()(*w), *sources))
+        if (key := (what, *weights)) not in self.shared:
+            kernel = packer()
+            self.shared[key] = self.fresh(kernel.outputs[0][0], BYTES, (0,))
+            self.emit(kernel, *map(self.dense, weights), self.shared[key])
+        return self.shared[key]
+
+    def fault(self) -> Place:
+        """Return a place for a kernel to write an integer, which fails the run unless it is 0."""
+        self._faults.nbytes += _INTEGER.itemsize
+        return Place(self._faults, self._faults.nbytes - _INTEGER.itemsize, ())
 
     def contiguous(self, source: Source) -> Source:
         """Return the source of the same values in C order."""
@@ -234,6 +271,16 @@ class Lowering:
         if 0 not in shape:
             kernel = group.kernel(inputs, outputs, self.threads)
             self.steps.append(Step(kernel, [*given, *made], group.label, alike))
+
+
+def _check(faults: Array) -> tuple[()]:
+    if np.count_nonzero(faults):
+        raise ValueError("a kernel has met a value that it cannot take")
+    return ()
+
+
+def _dense_in(x: Var, order: Order) -> Callable[[Shape], bool]:
+    return lambda strides: is_dense(x.shape, strides, order, x.dtype.itemsize)
 
 
 def _strides_among(shape: Shape, values: list[Var], places: list[Place]) -> list[Shape]:

@@ -68,18 +68,31 @@ def _overwrite(step: Step, now: int) -> bool:
 
 
 def _pack(buffers: list[Buffer], owner: Buffer) -> None:
-    """Put each buffer, in the order of their births, in the lowest gap that holds it."""
-    alive: list[tuple[int, int]] = []  # Their starts and ends, in order.
-    deaths: list[tuple[int, tuple[int, int]]] = []
+    """Share slots among buffers, which come in the order of their births.
+
+    Each lies in the middle of its slot. Kernels cut their arrays into a stretch for each thread, so
+    the lower half of a slot then stays with the first threads, and the upper with the last. Writing
+    to memory that another core has cached can take ten times as long.
+    """
+    slots: list[list[Buffer]] = []
+    free: list[tuple[int, int]] = []  # Each one's size and number, in order.
+    taken: list[tuple[int, int, int]] = []  # The same, after its tenant's last step.
     for buffer in buffers:
-        while deaths and deaths[0][0] < buffer.first:
-            alive.pop(bisect.bisect_left(alive, heapq.heappop(deaths)[1]))
-        start, size = 0, aligned(buffer.nbytes)
-        for other_start, other_end in alive:
-            if other_start - start >= size:
-                break
-            start = other_end
-        bisect.insort(alive, span := (start, start + size))
-        heapq.heappush(deaths, (buffer.last, span))
-        buffer.owner, buffer.offset = owner, start
-        owner.nbytes = max(owner.nbytes, start + size)
+        while taken and taken[0][0] < buffer.first:
+            bisect.insort(free, heapq.heappop(taken)[1:])
+        size, number = aligned(buffer.nbytes), len(slots)
+        # The smallest that holds it, or else the largest. What is saved would hold on to the waste.
+        i = min(bisect.bisect_left(free, (size, 0)), len(free) - 1)
+        if free and not (buffer.is_saved and free[i][0] > size):
+            room, number = free.pop(i)
+            size = max(size, room)
+        else:
+            slots.append([])
+        slots[number].append(buffer)
+        heapq.heappush(taken, (buffer.last, size, number))
+    for tenants in slots:
+        room = aligned(max(buffer.nbytes for buffer in tenants))
+        for buffer in tenants:
+            margin = (room - buffer.nbytes) // 2
+            buffer.owner, buffer.offset = owner, owner.nbytes + margin - margin % _ALIGNMENT
+        owner.nbytes += room

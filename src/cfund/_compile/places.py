@@ -18,6 +18,8 @@ from cfund._ops.shapes import Broadcast, Reshape, Transpose
 
 Order: TypeAlias = tuple[int, ...]  # The axes, from the one that varies slowest.
 
+BYTES = np.dtype(np.uint8)
+
 
 class Buffer:
     """Memory that holds a value, or several side by side."""

@@ -40,14 +40,10 @@ class Compare(Op):
 
 
 class Backward(Op):
-    """The kernel for the gradient `of` an operation. It gives a tuple, of these `forms`.
-
-    A kind of operation with several such kernels tells them apart by `part`.
-    """
+    """The kernel for the gradient `of` an operation. It gives a tuple, of these `forms`."""
 
     of: Op
     forms: list[Form]
-    part: Any = None
 
 
 class Recorded(Op):

@@ -13,14 +13,12 @@ from cfund._checks import Array
 from cfund._compile import memory
 from cfund._compile.graph import Node, Var
 from cfund._compile.lowering import Step
-from cfund._compile.places import ArrayForm, Buffer, Place
+from cfund._compile.places import BYTES, ArrayForm, Buffer, Place
 from cfund._compile.primitives import OPAQUE
 from cfund._compile.sources import Source
 from cfund._native import NOWHERE, SCRATCH, Kernel, Views, empty, plan_sequence
 
 Stage = Callable[[list[Any]], object]  # It takes the table of a run's arrays.
-
-BYTES = np.dtype(np.uint8)
 
 
 def block(nbytes: int = 0) -> Buffer:

@@ -54,6 +54,8 @@ cdef int to_array_info(cfund_array_info *info, shape, cnp.dtype dtype, strides, 
         info.elements = CFUND_FLOATS if dtype.type_num == cnp.NPY_FLOAT32 else CFUND_DOUBLES
     elif dtype.type_num == cnp.NPY_UINT8:
         info.elements, info.alignment = CFUND_BYTES, CFUND_ALIGNMENT
+    elif dtype.kind == b"u":
+        info.elements, info.alignment = CFUND_KEYS, sizeof(uint64_t)
     else:
         info.elements, info.alignment = CFUND_INTEGERS, sizeof(ptrdiff_t)
     first, end = span_of(shape, dtype.itemsize, strides)

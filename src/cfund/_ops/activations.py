@@ -120,7 +120,8 @@ class Softmax(Op):
     dim: int | None
     logarithm: bool
 
-    def _axis(self, ndim: int) -> int:
+    def axis(self, ndim: int) -> int:
+        """Return the axis of the classes, in an array of `ndim`."""
         if self.dim is not None and -ndim <= self.dim < ndim:
             return self.dim % ndim
         if self.dim is None and ndim > 2:
@@ -129,17 +130,17 @@ class Softmax(Op):
 
     def run(self, x: Array) -> Array:
         x = floats(x)
-        return _native.softmax(x, self._axis(x.ndim), self.logarithm)
+        return _native.softmax(x, self.axis(x.ndim), self.logarithm)
 
     def record(self, needs: Needs, x: Array) -> tuple[Array, Array]:
         y = seal(self.run(x))
         return y, y
 
     def vjp(self, dy: Array, saved: Array, needs: Needs) -> Gradients:
-        return [_native.softmax_backward(dy, saved, self._axis(dy.ndim), self.logarithm)]
+        return [_native.softmax_backward(dy, saved, self.axis(dy.ndim), self.logarithm)]
 
     def axes(self, shape: Shape) -> Axes:
-        axis = self._axis(len(shape))
+        axis = self.axis(len(shape))
         return [keeping(len(shape), {axis: Reduced(-math.inf, to=axis)})]
 
 

@@ -81,8 +81,14 @@ class Resize(Op):
         )
 
 
-class _NearestWindows(Resample):
+class NearestWindows(Resample):
+    """`Nearest` for a batch with `rank` spatial axes."""
+
     resize: Any = None
+
+    def output_size(self, shape: Shape) -> Shape:
+        """Return the output's spatial shape."""
+        return self.resize.scales(shape)[0]  # type: ignore[no-any-return]
 
     def plan(self, shape: Shape) -> Resampling:
         sizes, scales = self.resize.scales(shape)
@@ -95,7 +101,7 @@ class Nearest(Resize):
     @functools.cached_property
     def windows(self) -> dict[int, Resample]:
         """The operation that does this, for each number of spatial axes."""
-        return {rank: _NearestWindows(rank, resize=self.replace()) for rank in (1, 2, 3)}
+        return {rank: NearestWindows(rank, resize=self.replace()) for rank in (1, 2, 3)}
 
     def run(self, x: Array) -> Array:
         x = floats(x)

@@ -112,7 +112,7 @@ class TracedRun(Run):
 
 
 def _as_array(key: int) -> Array:
-    return np.array([key], np.uint64).view(np.int64)
+    return np.array([key], np.uint64)
 
 
 def arrays_in(output: Any) -> list[Value]:

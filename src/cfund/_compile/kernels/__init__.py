@@ -1,0 +1,8 @@
+"""For each family of layers: how its kernels are planned for their places, and its gradient.
+
+Importing a module enters its functions in the tables of `lowering` and `gradients`.
+"""
+
+from cfund._compile.kernels import batch_norm, conv, layers, recurrent
+
+__all__ = ["batch_norm", "conv", "layers", "recurrent"]

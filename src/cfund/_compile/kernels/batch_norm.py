@@ -1,0 +1,72 @@
+"""Batch normalisation that measures its batch, with a residual and an activation after it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from cfund._checks import FLOAT64
+from cfund._compile.forms import Form
+from cfund._compile.gradients import Taken, forms_of, gradient_of
+from cfund._compile.graph import Node, Var
+from cfund._compile.kernels.layers import layout
+from cfund._compile.lowering import Lowering, lowers
+from cfund._compile.primitives import Backward
+from cfund._core.tracer import Tracer, apply
+from cfund._native import plan_batch_norm
+from cfund._ops.normalization import BatchNorm
+
+
+def _statistics(node: Node) -> list[Form]:
+    return [((node.op.channels,), FLOAT64)] * 2
+
+
+def _planned(lowering: Lowering, op: BatchNorm, x: Var, is_last: bool, backward: bool) -> Any:
+    activation = op.activation and op.activation.kernel
+    options = op.eps, True, activation, backward, op.momentum
+    return plan_batch_norm(x.dtype, x.shape, is_last, *options, threads=lowering.threads)
+
+
+@lowers(BatchNorm)
+def _normalize(lowering: Lowering, node: Node) -> None:
+    op, (x, _, weight, bias, *rest), (y, *others) = node.op, node.operands, node.outputs
+    running, updated = (rest[:3], others[:3]) if op.updates else ([None] * 3, [])
+    statistics = others[len(updated) :] or [Var(*form) for form in _statistics(node)]
+    order, is_last = layout(lowering, x)
+    source, addend = (lowering.dense(each, order) for each in (x, rest[-1] if op.adds else None))
+    given = [lowering.dense(each) for each in (None, weight, bias)]
+    old = list(map(lowering.dense, running))
+    lowering.emit(
+        _planned(lowering, op, x, is_last, False),
+        *(source, *given, *map(lowering.dense_result, statistics), addend),
+        *(lowering.dense_result(y, order), *old),
+        *(list(map(lowering.dense_result, updated)) or [None] * 3),
+        lowering.fault(),
+    )
+
+
+@gradient_of(BatchNorm, saves=_statistics)
+def _gradients(taken: Taken, dy: Tracer | None, *_: Any) -> Sequence[Any]:
+    if dy is None:  # The running statistics pass none on.
+        return []
+    op, (x, _, weight, bias, *rest) = taken.op, taken.operands
+    addend = rest[-1] if op.adds and op.activation else None
+    forms = forms_of(x) + [((op.channels,), x.dtype)] * 2 + forms_of(x)
+    given = x, weight, bias, *taken.outputs[-2:], addend, dy
+    dx, dweight, dbias, daddend = apply(Backward(op, forms), *given)
+    return dx, None, dweight, dbias, None, None, None, dy if addend is None else daddend
+
+
+@lowers((Backward, BatchNorm))
+def _normalize_backward(lowering: Lowering, node: Node) -> None:
+    op, (x, *vectors, addend, dy), (dx, dweight, dbias, daddend) = node.op.of, node.operands, node.outputs
+    order, is_last = layout(lowering, x)
+    source, addend, dy = (lowering.dense(each, order) for each in (x, addend, dy))
+    given = [lowering.dense(each) for each in (None, *vectors)]
+    learns = dweight.uses or dbias.uses
+    lowering.emit(
+        _planned(lowering, op, x, is_last, True),
+        *(source, *given, addend, dy, lowering.if_used(dx, order)),
+        *[lowering.dense_result(each) if learns else None for each in (dweight, dbias)],
+        lowering.if_used(daddend, order),
+    )
