@@ -19,7 +19,10 @@ from tests.nn.model_support import (
 
 def cfund_layers(seed=0):
     """cfund.nn, with float64 and one generator as the defaults."""
-    rng, layers = np.random.default_rng(seed), SimpleNamespace(**vars(nn))
+    rng, layers = (
+        np.random.default_rng(seed),
+        SimpleNamespace(**{name: getattr(nn, name) for name in nn.__all__}),
+    )
     for name in ("Conv2d", "ConvTranspose2d", "Embedding", "GRU", "Linear"):
         setattr(layers, name, functools.partial(getattr(nn, name), dtype=np.float64, rng=rng))
     layers.BatchNorm2d = functools.partial(nn.BatchNorm2d, dtype=np.float64)

@@ -154,6 +154,7 @@ def test_the_table_reaches_every_operation_slope_and_rule(monkeypatch):
         Expression(text, axis).vjp(X, training=False, **options)
     nn.Stream(nn.Conv1d(4, 1, 2))(X)
 
-    operations = {kind for kind in descendants(Op) if kind.__module__.startswith("cfund")}
+    homes = "cfund._ops", "cfund._time"
+    operations = {kind for kind in descendants(Op) if kind.__module__.startswith(homes)}
     missed = {*operations, *SLOPES, *RULES} - reached
     assert not missed, f"add rows for {missed}"

@@ -385,4 +385,4 @@ def fixed_norm(op: BatchNorm, x: Tracer, lengths: None, *operands: Value) -> Val
     if weight is not None:
         scale = scale * weight if is_static(weight) else scale.astype(x.dtype) * weight
     y = apply(ByChannel(), x - _by_channel(mean, x.ndim), scale.astype(x.dtype), bias)
-    return apply(Activate(("relu", 0.0)), y) if op.relu else y
+    return apply(op.activation, y) if op.activation else y

@@ -19,12 +19,14 @@ from cfund._core.op import Op
 from cfund._ops.activations import Activate, AddActivate, Softmax
 from cfund._ops.conv import Conv, Linear
 from cfund._ops.elementwise import Cast, Detach, Elementwise, Require
+from cfund._ops.gates import Mish, PReLU
 from cfund._ops.indexing import Assign, Lookup
 from cfund._ops.joining import Concatenate
 from cfund._ops.normalization import BatchNorm, LayerNorm
 from cfund._ops.opaque import Opaque
 from cfund._ops.products import MatMul
 from cfund._ops.random import Dropout, Noise
+from cfund._ops.record_norms import ByChannel, RMSNorm, Standardize
 from cfund._ops.recurrent import Recurrent
 from cfund._ops.reductions import Reduce
 from cfund._ops.resampling import AdaptivePool, Pool
@@ -97,8 +99,8 @@ def _linear(op: Linear, x: Var, weight: Var, *others: Any) -> Form:
     return (*x.shape[:-1], outputs), weight.dtype
 
 
-@form_of(Activate, Softmax)
-def _like_floats(op: Op, x: Var) -> Form | None:
+@form_of(Activate, Softmax, RMSNorm, Standardize, ByChannel, PReLU, Mish)
+def _like_floats(op: Op, x: Var, *others: Any) -> Form | None:
     return (x.shape, x.dtype) if is_real(x.dtype) else None
 
 

@@ -50,9 +50,13 @@ def fold_norm(first: Link, second: Link, after: Op | None, recording: bool) -> L
     channels = weight.shape[1] * options.groups if options.transposed else len(weight)
     fits = (norm.channels, norm.dtype) == (channels, weight.dtype) and weight.ndim in norm.ranks
     # Folded weights would give the gradients of neither layer's own parameters.
+    if recording and norm.activation and not norm.activation.settled_by_output:
+        return None
     if norm.measures or not (fits and first.is_fixed and second.is_fixed):
         return None
-    return _joined(conv.replace(norm_eps=norm.eps), first, second, weight.ndim)
+    return _joined(
+        conv.replace(norm_eps=norm.eps, activation=norm.activation), first, second, weight.ndim
+    )
 
 
 def activate_in_conv(first: Link, second: Link, after: Op | None, recording: bool) -> Link | None:
@@ -67,9 +71,17 @@ def activate_in_conv(first: Link, second: Link, after: Op | None, recording: boo
     return _joined(conv.replace(activation=activation), first, second)
 
 
-def relu_after(first: Link, second: Link, after: Op | None, recording: bool) -> Link | None:
-    """Let a BatchNorm or a max pool clip its own output."""
-    if (isinstance(first.op, BatchNorm) or _is_max_pool(first.op)) and is_relu(second.op):
+def activate_in_norm(first: Link, second: Link, after: Op | None, recording: bool) -> Link | None:
+    """Compute an activation as a BatchNorm stores its output. Its gradient recomputes that."""
+    norm, activation = first.op, second.op
+    if isinstance(norm, BatchNorm) and not norm.activation and type(activation) is Activate:
+        return _joined(norm.replace(activation=activation), first, second)
+    return None
+
+
+def relu_after_pool(first: Link, second: Link, after: Op | None, recording: bool) -> Link | None:
+    """Let a max pool clip its own output."""
+    if _is_max_pool(first.op) and is_relu(second.op):
         return _joined(first.op.replace(relu=True), first, second)  # type: ignore[union-attr]
     return None
 
@@ -81,7 +93,13 @@ def relu_before_pool(first: Link, second: Link, after: Op | None, recording: boo
     return None
 
 
-RULES: list[Rule] = [fold_norm, activate_in_conv, relu_after, relu_before_pool]
+RULES: list[Rule] = [
+    fold_norm,
+    activate_in_conv,
+    activate_in_norm,
+    relu_after_pool,
+    relu_before_pool,
+]
 
 
 def join(first: Link, second: Link, after: Op | None, recording: bool) -> Link | None:

@@ -260,4 +260,6 @@ def through(activation: Activate | None, dy: Tracer, saved: Tracer) -> Value:
 
 @gradient_of(Activate)
 def _activated(taken: Taken, dy: Tracer) -> Sequence[Any]:
-    return [through(taken.op, dy, (taken.outputs if taken.op.settled_by_output else taken.operands)[0])]
+    return [
+        through(taken.op, dy, (taken.outputs if taken.op.settled_by_output else taken.operands)[0])
+    ]

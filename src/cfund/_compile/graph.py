@@ -12,7 +12,7 @@ from cfund._compile.sources import Source
 from cfund._core.axes import Shape
 
 
-class NotCompiled(Exception):  # noqa: N818
+class NotCompiled(Exception):
     """Says why a call has to run eagerly."""
 
 

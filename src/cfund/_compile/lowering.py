@@ -109,7 +109,9 @@ class Lowering:
         if self._faults.nbytes:
             faults = Var((self._faults.nbytes // _INTEGER.itemsize,), _INTEGER)
             node = Node(Require(""), [faults], [], None)
-            self.steps.append(Step(_check, [Place(self._faults, 0, (_INTEGER.itemsize,))], None, node=node))
+            self.steps.append(
+                Step(_check, [Place(self._faults, 0, (_INTEGER.itemsize,))], None, node=node)
+            )
 
     # ---- Places ----
 
@@ -203,7 +205,9 @@ class Lowering:
         op, y = node.op, node.outputs[0]
         if type(op) is Concatenate:
             homes = self.homes
-            whole = homes[y] = _once(homes.get(y), lambda order: self.fresh(y.shape, y.dtype, order))
+            whole = homes[y] = _once(
+                homes.get(y), lambda order: self.fresh(y.shape, y.dtype, order)
+            )
             for x, key in _parts(node):
                 homes.setdefault(x, lambda order, key=key: indexed(whole(order), y.shape, key))  # type: ignore[misc]
         elif y in self.homes and type(op) in (Reshape, Transpose, Index):
@@ -223,7 +227,9 @@ class Lowering:
         if not x.size or (source[:2], strides[0]) == (target[:2], strides[1]):
             return
         if is_real(x.dtype) and x.ndim <= MAP_MAX_RANK:
-            kernel = maps.planned(x.dtype, x.shape, (strides[0],), (), (0,), (strides[1],), self.threads)
+            kernel = maps.planned(
+                x.dtype, x.shape, (strides[0],), (), (0,), (strides[1],), self.threads
+            )
             self.steps.append(Step(kernel, (source, target), self.label, [(1, 0)], is_copy=True))
         else:
             form = Var(x.shape, x.dtype)
@@ -325,7 +331,10 @@ def _parts(node: Node) -> list[tuple[Var, tuple[Any, ...]]]:
     """Return each operand of a concatenation, with its index in the output."""
     axis, ndim = node.op.axis, node.outputs[0].ndim  # type: ignore[attr-defined]
     ends = itertools.accumulate([x.shape[axis] for x in node.operands], initial=0)
-    keys = [(*along(axis, slice(*pair)), *[ALL] * (ndim - axis - 1)) for pair in itertools.pairwise(ends)]
+    keys = [
+        (*along(axis, slice(*pair)), *[ALL] * (ndim - axis - 1))
+        for pair in itertools.pairwise(ends)
+    ]
     return list(zip(node.operands, keys, strict=True))
 
 
@@ -338,7 +347,9 @@ def _view(lowering: Lowering, node: Node) -> Any:
     elif type(node.op) is Reshape:
         order = order_for_reshape(x.shape, place.strides, y.shape)
         whole = lowering.result(y, order, lambda its: reshaped_strides(y.shape, its, x.shape))
-        lowering.copy(x, place, whole._replace(strides=reshaped_strides(y.shape, whole.strides, x.shape)))  # type: ignore[arg-type]
+        lowering.copy(
+            x, place, whole._replace(strides=reshaped_strides(y.shape, whole.strides, x.shape))
+        )  # type: ignore[arg-type]
     else:
         return NotImplemented
     return None
@@ -360,7 +371,9 @@ def _assign(lowering: Lowering, node: Node) -> Any:
         return NotImplemented
     part = Var(np.broadcast_to(0, y.shape)[key].shape, y.dtype)
     if type(value) is not Var:
-        source = Place(lowering.place_of(Constant(np.array(value, y.dtype))).buffer, 0, (0,) * part.ndim)
+        source = Place(
+            lowering.place_of(Constant(np.array(value, y.dtype))).buffer, 0, (0,) * part.ndim
+        )
     elif value.ndim <= part.ndim and np.broadcast_shapes(value.shape, part.shape) == part.shape:
         source = lowering.place(value)
         source = source._replace(strides=broadcast_strides(value.shape, source.strides, part.ndim))

@@ -54,7 +54,9 @@ class Group:
     def __init__(self, shape: Shape, dtype: np.dtype[Any], label: Any) -> None:
         self.shape, self.dtype, self.label = shape, dtype, label
         self.inputs: list[Var] = []
-        self.steps: list[tuple[str, list[Any], float]] = []  # An operand is a Var or a step's index.
+        self.steps: list[
+            tuple[str, list[Any], float]
+        ] = []  # An operand is a Var or a step's index.
         self.values: dict[Var, Any] = {}  # The same for each result.
         self.sums: set[Var] = set()  # Results that are whole only once the kernel has run.
         self.unused: dict[Var, int] = {}  # How many uses of each result lie outside.
@@ -75,7 +77,9 @@ class Group:
             self.sums.add(y)
             self.values[y] = operands[0]
         elif name == "clip":
-            self.values[y] = self._step("minimum", [self._step("maximum", operands[:2]), operands[2]])
+            self.values[y] = self._step(
+                "minimum", [self._step("maximum", operands[:2]), operands[2]]
+            )
         else:
             self.values[y] = self._step(name, operands, parameter)
         self.unused[y] = y.uses

@@ -17,7 +17,9 @@ def aligned(nbytes: int) -> int:
     return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
 
 
-def assign(steps: Sequence[Step], saved: Sequence[Buffer], scratch: Buffer, kept: Buffer) -> list[Step]:
+def assign(
+    steps: Sequence[Step], saved: Sequence[Buffer], scratch: Buffer, kept: Buffer
+) -> list[Step]:
     """Give each buffer that has no owner one of two, and return the steps that are then left.
 
     `scratch` lasts for one run of kernels. What Python code or a backward pass uses is `kept`.

@@ -60,14 +60,18 @@ class _Builder:
     def build(self, graph: Graph, own: int, any_order: bool, saved: Sequence[Var] = ()) -> Pass:
         """Return the pass. With `any_order`, outputs in the block lie as they were computed."""
         lowering, shared = self.lowering, block()
-        buffers = [Buffer(array=ArrayForm(y.shape, y.dtype, _c_strides(y))) for y in graph.outputs[:own]]
+        buffers = [
+            Buffer(array=ArrayForm(y.shape, y.dtype, _c_strides(y))) for y in graph.outputs[:own]
+        ]
         places: list[Any] = [Place(buffer, 0, buffer.array.strides) for buffer in buffers]  # type: ignore[union-attr]
         places += [None] * (len(graph.outputs) - own)
 
         def home(i: int, order: Order) -> Place:
             if places[i] is None:
                 y = graph.outputs[i]
-                places[i] = lowering.fresh(y.shape, y.dtype, order if any_order else c_order(y.ndim))
+                places[i] = lowering.fresh(
+                    y.shape, y.dtype, order if any_order else c_order(y.ndim)
+                )
                 part = places[i].buffer
                 part.owner, part.offset = shared, shared.nbytes
                 shared.nbytes += aligned(part.nbytes)
@@ -85,7 +89,9 @@ class _Builder:
         kept = [lowering.place(x).buffer for x in saved]
         program = Program(lowering.steps, self.given, buffers, kept, lowering.threads)
         parts = zip(graph.outputs[own:], places[own:], strict=True)
-        views = Views([(place.buffer.offset, y.shape, y.dtype, place.strides) for y, place in parts])
+        views = Views(
+            [(place.buffer.offset, y.shape, y.dtype, place.strides) for y, place in parts]
+        )
         lowering.homes.clear()
         return Pass(program, slice(program.first_made, program.first_made + own), views)
 
@@ -146,7 +152,9 @@ class Training:
         """Return the pass for seeds with these strides, and the forward slots that follow them."""
         if strides not in self._backward:
             is_seeded = tuple(its is not None for its in strides)
-            graph, seeds, saved = self._unlowered.pop(is_seeded, None) or self._derivative(is_seeded)
+            graph, seeds, saved = self._unlowered.pop(is_seeded, None) or self._derivative(
+                is_seeded
+            )
             builder = _Builder(Sources(), self._threads)
             for seed, its in zip(seeds, [its for its in strides if its is not None], strict=True):
                 builder.take(seed, its)
@@ -167,7 +175,9 @@ class Training:
         given = [dy for dy in seeds if dy is not None]
         found = backward.run(*given, *map(table.__getitem__, slots))
         has_block = len(self._wanted) > self._input_count
-        return found[backward.outputs], backward.views(found[backward.outputs.stop]) if has_block else []
+        return found[backward.outputs], backward.views(
+            found[backward.outputs.stop]
+        ) if has_block else []
 
 
 _BACKWARD_PASSES_KEPT = 8

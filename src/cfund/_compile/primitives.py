@@ -66,7 +66,10 @@ class Pullback(Op):
     def run(self, saved: Any, *dy: Any) -> tuple[Any, ...]:
         op, needs = self.of.op, self.of.needs
         with np.errstate(all="ignore"):  # An optimizer refuses a gradient that is not finite.
-            parts = [*op.vjp(list(dy) if len(dy) > 1 else dy[0], saved, needs), *[None] * len(needs)]
+            parts = [
+                *op.vjp(list(dy) if len(dy) > 1 else dy[0], saved, needs),
+                *[None] * len(needs),
+            ]
             return tuple(_dense(part) for part, need in zip(parts, needs, strict=False) if need)
 
 

@@ -90,7 +90,9 @@ class Recorder(Interpreter):
             return y
         if type(op) is Transpose and operands[0].source:
             key = op.order, operands[0]
-            return self._views.get(key) or self._views.setdefault(key, self._node(op, operands, needs))
+            return self._views.get(key) or self._views.setdefault(
+                key, self._node(op, operands, needs)
+            )
         return self._node(op, operands, needs)
 
     def _node(self, op: Op, operands: list[Any], needs: bool) -> Any:

@@ -103,7 +103,7 @@ def leave_relu_to_pool(op: Pool | AdaptivePool, x: Tracer) -> Value:
 def add_while_storing(op: Elementwise, *operands: Value) -> Value:
     """A convolution or a BatchNorm in training adds a residual as it stores its own values."""
     for x, addend in _either_way(*operands) if op.function is np.add else ():
-        node = maker(x, Conv)
+        node = maker(x, Conv, BatchNorm)
         is_alike = node and type(addend) is Tracer and addend.shape == x.shape
         if is_alike and _is_bare(node.op) and getattr(node.op, "measures", True):
             return _instead_of(x, node.op.replace(adds=True), *operands_of(x), addend)
@@ -130,7 +130,7 @@ def fold_into_weights(op: Elementwise, *operands: Value) -> Value:
             continue
         x, weight, bias = operands_of(y)
         if op.function is np.add:
-            if bias is None or is_static(bias) and is_static(other):
+            if bias is None or (is_static(bias) and is_static(other)):
                 return apply(node.op, x, weight, numbers if bias is None else bias + numbers)
         elif all(map(is_static, (weight, bias, other))) and not node.op.options.transposed:
             scaled = weight * numbers.reshape(-1, *[1] * (weight.ndim - 1))

@@ -309,7 +309,9 @@ def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Value:
     x, axis = (x.reshape(-1), 0) if axis is None else (x, normalize_axis_index(axis, x.ndim))
     indices = operand(indices, "indices", "iu")
     is_timed = any(type(each) is Tracer and each.interpreter.follows_time for each in (x, indices))
-    picks_one = is_timed and indices.shape[axis : axis + 1] == (1,) and raw(indices).min(initial=0) >= 0
+    picks_one = (
+        is_timed and indices.shape[axis : axis + 1] == (1,) and raw(indices).min(initial=0) >= 0
+    )
     return apply(TakeAlong(axis, picks_one), x, indices)
 
 

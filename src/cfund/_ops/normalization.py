@@ -15,6 +15,7 @@ from cfund._core.axes import MEASURED, MIXED, Axes, Role, Shape, keeping
 from cfund._core.op import Gradients, Memo, Needs, Op, kept
 from cfund._errors import NonFiniteError
 from cfund._native import retain, seal
+from cfund._ops.activations import Activate
 from cfund._ops.floats import floats
 
 _LAYOUTS = {2: "(N, C)", 3: "(N, C, L)", 4: "(N, C, H, W)", 5: "(N, C, D, H, W)"}
@@ -49,7 +50,8 @@ class BatchNorm(Op):
     tracks: bool  # Whether training `updates`.
     memo: Memo
     updates: bool = False
-    relu: bool = False
+    activation: Activate | None = None
+    adds: bool = False  # As in `Conv`.
 
     def in_training(self, draw_key: Callable[[], int]) -> Op:
         return self._measuring
@@ -85,7 +87,7 @@ class BatchNorm(Op):
 
     @property
     def _activation(self) -> tuple[str, float] | None:
-        return ("relu", 0.0) if self.relu else None
+        return self.activation and self.activation.kernel
 
     def too_spread(self, channel: int) -> NonFiniteError:
         """Return the error for a channel whose statistics have overflowed."""

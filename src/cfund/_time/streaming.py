@@ -9,13 +9,12 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from cfund._checks import Array
-from cfund._core.axes import MIXED, Axes, Indexed, Reduced, Scanned, Shape, Sliding, Window, keeping
-from cfund._core.op import Op
+from cfund._core.axes import Indexed, Reduced, Scanned, Shape, Sliding, Window
 from cfund._core.tracer import Tracer, Value, apply, raw
 from cfund._core.trees import leaves, map_leaves
 from cfund._ops.elementwise import Detach

@@ -59,7 +59,11 @@ def _gradients(taken: Taken, dy: Tracer | None, *_: Any) -> Sequence[Any]:
 
 @lowers((Backward, BatchNorm))
 def _normalize_backward(lowering: Lowering, node: Node) -> None:
-    op, (x, *vectors, addend, dy), (dx, dweight, dbias, daddend) = node.op.of, node.operands, node.outputs
+    op, (x, *vectors, addend, dy), (dx, dweight, dbias, daddend) = (
+        node.op.of,
+        node.operands,
+        node.outputs,
+    )
     order, is_last = layout(lowering, x)
     source, addend, dy = (lowering.dense(each, order) for each in (x, addend, dy))
     given = [lowering.dense(each) for each in (None, *vectors)]
@@ -69,4 +73,5 @@ def _normalize_backward(lowering: Lowering, node: Node) -> None:
         *(source, *given, addend, dy, lowering.if_used(dx, order)),
         *[lowering.dense_result(each) if learns else None for each in (dweight, dbias)],
         lowering.if_used(daddend, order),
+        may_overwrite=[(8, 7)] * bool(dx.uses),
     )

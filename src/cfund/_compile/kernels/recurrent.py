@@ -100,12 +100,16 @@ def _recur(lowering: Lowering, node: Node) -> None:
     last = [part and lowering.if_used(part) for part in _in_pairs(others[: op.states])]
     strides = _strides(x.dtype, x=source, y=steps, cells=cells)
     kernel = layers.kernel("record" if tape else "infer", x.shape, threads, **strides)
-    lowering.emit(kernel, source, *given, packed, steps, *last, cells, *map(lowering.dense_result, tape))
+    lowering.emit(
+        kernel, source, *given, packed, steps, *last, cells, *map(lowering.dense_result, tape)
+    )
 
 
 def _tape(node: Node) -> list[Form]:
     layers = _layers(node.op, node.operands[2 + node.op.states :])
-    *_, (_, nbytes, _, _) = layers.kernel("record", node.operands[0].shape, get_num_threads()).arrays
+    *_, (_, nbytes, _, _) = layers.kernel(
+        "record", node.operands[0].shape, get_num_threads()
+    ).arrays
     return [((nbytes,), BYTES)]
 
 
@@ -125,7 +129,9 @@ def _recur_backward(lowering: Lowering, node: Node) -> None:
     op, (dx, *results) = node.op.of, node.outputs
     x, lengths, h, y, tape, dy, dh, dc, dcells, *weights = node.operands
     sequences = {"x": lowering.place(x)}
-    sequences |= {k: _sequence(lowering, v) for k, v in {"y": y, "dy": dy, "dcells": dcells}.items()}  # type: ignore[misc]
+    sequences |= {
+        k: _sequence(lowering, v) for k, v in {"y": y, "dy": dy, "dcells": dcells}.items()
+    }  # type: ignore[misc]
     first, later = ([lowering.dense(part) for part in each] for each in ((lengths, h), (dh, dc)))
     given = sequences["x"], *first, sequences["y"], lowering.place(tape), sequences["dy"], *later
     given += (sequences["dcells"], *map(lowering.dense, weights))
@@ -135,5 +141,7 @@ def _recur_backward(lowering: Lowering, node: Node) -> None:
     learns = any(dw.uses for dw in results[op.states :])
     made = [lowering.dense_result(dw) if learns and dw is not None else None for dw in dweights]
     strides = _strides(x.dtype, dx=target, **sequences)
-    kernel = _layers(op, weights).kernel("backward", x.shape, lowering.threads, op.truncate, **strides)
+    kernel = _layers(op, weights).kernel(
+        "backward", x.shape, lowering.threads, op.truncate, **strides
+    )
     lowering.emit(kernel, *given, target, *dfirst, None, *made)

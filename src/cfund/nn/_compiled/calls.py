@@ -162,7 +162,11 @@ class Training(NamedTuple):
             seeds = [seed for seed, y in zip(given, self.outputs, strict=True) if y is not None]
             dx, grads = self.passes.gradients(table, seeds)
             unused = iter(dx)
-            dx = dx[0] if self.inputs is True else map_leaves(lambda x: x and next(unused), self.inputs)
+            dx = (
+                dx[0]
+                if self.inputs is True
+                else map_leaves(lambda x: x and next(unused), self.inputs)
+            )
             return dx, dict(zip(self.names, grads, strict=True))
 
         return backward
@@ -183,14 +187,18 @@ def training(
         _check_untimed(model, kwargs)
         run.tape, modules = run.recorder, walk(model)
         found = slots(model, modules)
-        trained = {name: run.weight(slot.value, True) for name, slot in found.items() if slot.trainable}
+        trained = {
+            name: run.weight(slot.value, True) for name, slot in found.items() if slot.trainable
+        }
         run.parameters = {id(slot.value): trained.get(name) for name, slot in found.items()}
 
         def take(x: Any, needs: bool = False) -> Any:
             return run.take(x, needs and x.dtype.kind == "f") if type(x) is np.ndarray else x
 
         given = map_leaves(lambda x: take(x, need_dx), args)
-        inputs = map_leaves(lambda x: bool(getattr(x, "tag", None)) or None, given[0] if len(given) == 1 else given)
+        inputs = map_leaves(
+            lambda x: bool(getattr(x, "tag", None)) or None, given[0] if len(given) == 1 else given
+        )
         output = within(run, call, run, model, given, map_leaves(take, kwargs), True)
         if not all(module._is_built_in for _, module in modules):
             audit(run, modules, found, kwargs)
@@ -218,7 +226,9 @@ def vjp(
         if len(args) == 1 and type(args[0]) is np.ndarray and not kwargs:
             forms = signature((args := (retain(args[0]),))[0], arrays)
         else:
-            args, kwargs = map_leaves(lambda x: retain(x) if type(x) is np.ndarray else x, (args, kwargs))
+            args, kwargs = map_leaves(
+                lambda x: retain(x) if type(x) is np.ndarray else x, (args, kwargs)
+            )
             forms = signature((args, kwargs), arrays)
     except (NotCompiled, TypeError):
         return NotImplemented

@@ -123,8 +123,12 @@ class Compiler:
             if not (has_held := version.holds()):
                 run.settle()
         self._changes = 0 if has_held else self._changes + 1
-        draws = [recorder.known[var] for var in list(run.inputs)[len(run.inputs) - len(run.draws) :]]
-        seen = [(weight.arrays, weight.name, array) for weight, array in recorder.seen_weights.items()]
+        draws = [
+            recorder.known[var] for var in list(run.inputs)[len(run.inputs) - len(run.draws) :]
+        ]
+        seen = [
+            (weight.arrays, weight.name, array) for weight, array in recorder.seen_weights.items()
+        ]
         if callable(plan):
             try:
                 plan = plan()

@@ -37,7 +37,9 @@ class Compiled(Module if TYPE_CHECKING else object):  # type: ignore[misc]
                 return output
         return model(*args, **kwargs)
 
-    def vjp(self, *args: Any, **kwargs: Any) -> tuple[Any, Callable[..., tuple[Any, dict[str, Array]]]]:
+    def vjp(
+        self, *args: Any, **kwargs: Any
+    ) -> tuple[Any, Callable[..., tuple[Any, dict[str, Array]]]]:
         """Return the output and `backward`, as the model's `vjp` does."""
         compiler, model = self._compiled
         # A bare recurrent layer is one kernel already, and its `vjp` has arguments of its own.
@@ -85,7 +87,7 @@ def _compiled_class(kind: type[Module]) -> Any:
     return type(kind)(kind.__name__, (Compiled, kind), members)  # type: ignore[misc]
 
 
-def compile(model: Module, precision: str = "float32") -> Compiled:  # noqa: A001
+def compile(model: Module, precision: str = "float32") -> Compiled:
     """Return `model` in a form that runs, and takes gradients, from a plan in C.
 
     The first call at each shape traces `forward`, joins operations, chooses layouts and plans

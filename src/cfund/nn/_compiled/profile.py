@@ -57,10 +57,14 @@ class Profile:
         rows = [("layer", "kernel", "µs", "of time", "of peak")]
         for layer, kernel, seconds, flops in (*self.steps, total):
             shares = seconds / (total.seconds or 1), flops / (seconds or 1) / self.peak
-            rows.append((layer, kernel, f"{seconds * 1e6:.1f}", f"{shares[0]:.1%}", f"{shares[1]:.0%}"))
+            rows.append(
+                (layer, kernel, f"{seconds * 1e6:.1f}", f"{shares[0]:.1%}", f"{shares[1]:.0%}")
+            )
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join(
-            "  ".join(f"{cell:{side}{n}}" for cell, side, n in zip(row, "<<>>>", widths, strict=True))
+            "  ".join(
+                f"{cell:{side}{n}}" for cell, side, n in zip(row, "<<>>>", widths, strict=True)
+            )
             for row in rows
         )
 

@@ -102,7 +102,7 @@ class _Search:
             self._module(x)
         elif isinstance(x, (tuple, frozenset)):
             self.pending += [*x, type(x)]
-        elif type(x) in (list, dict) or isinstance(x, (list, dict)) and _is_pure(type(x)):
+        elif type(x) in (list, dict) or (isinstance(x, (list, dict)) and _is_pure(type(x))):
             self._container(x)
         elif type(x) is set:
             self.reads.tests.append(_same_members(x))
@@ -127,7 +127,10 @@ class _Search:
         else:
             self.namespaces.append((attributes, set(), False))
             self.reads.generators.add(id(attributes.get("rng")))
-        for name, value in attributes.items():  # Children count, whether the code names them or not.
+        for (
+            name,
+            value,
+        ) in attributes.items():  # Children count, whether the code names them or not.
             if name == "forward" or any(named_leaves(name, value, Holder)):
                 self.pending.append(value)
 
@@ -213,7 +216,9 @@ def _is_pure(x: Any) -> bool:
     is_package = isinstance(x, types.ModuleType)
     home = x.__name__ if is_package else getattr(x, "__module__", None)
     owner = getattr(x, "__self__", None)  # Of a method, which has its state.
-    if not isinstance(home, str) or not (is_package or isinstance(owner, (type(None), types.ModuleType))):
+    if not isinstance(home, str) or not (
+        is_package or isinstance(owner, (type(None), types.ModuleType))
+    ):
         return False
     names = {*home.split("."), "" if is_package else getattr(x, "__name__", "")}
     return names.isdisjoint(_IMPURE) and any(f"{home}.".startswith(f"{p}.") for p in _PURE_PACKAGES)

@@ -15,8 +15,8 @@ from cfund._compile.sources import Sources
 from cfund._core.axes import Shape
 from cfund._core.tracer import Tracer, Value, raw
 from cfund._core.trees import SCALARS, leaves, map_leaves
-from cfund.nn._holder import Holder, Holdings
 from cfund.nn._compiled.reads import Reads
+from cfund.nn._holder import Holder, Holdings
 from cfund.nn._run import Run
 
 Draw: TypeAlias = Callable[[Run], Array]  # Gives an input from the random numbers of a call.
@@ -100,7 +100,9 @@ class TracedRun(Run):
     def settle(self) -> None:
         """Give the tracers that the code has stored their values, as inference would have."""
         for container in self._reads.containers:
-            for key, item in list(container.items() if isinstance(container, dict) else enumerate(container)):
+            for key, item in list(
+                container.items() if isinstance(container, dict) else enumerate(container)
+            ):
                 if any(map(self.recorder.owns, leaves(item))):
                     container[key] = map_leaves(self._value_of, item)
 

@@ -9,8 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from cfund._checks import Seed, flag, generator, real
 from cfund._core.tracer import Value, apply, operand
 from cfund._ops.elementwise import Detach
