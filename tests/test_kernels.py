@@ -107,3 +107,15 @@ def test_an_array_that_does_not_suit_the_plan_is_refused(index, spoil):
 def test_a_call_that_does_not_suit_the_plan_is_refused(call):
     with pytest.raises((TypeError, ValueError)):
         call()
+
+
+def test_recent_kernels_are_told_apart():
+    """Far more calls than the cache holds, which differ in one thing at a time."""
+    for _ in range(2):
+        for size in range(150):
+            for dtype in (np.float32, np.float64):
+                x = np.linspace(-1, 1, size, dtype=dtype)
+                for slope in (0.5, 0.25):
+                    y = _native.activate(x, ("leaky_relu", slope))
+                    np.testing.assert_array_equal(y, np.maximum(x, slope * x))
+                np.testing.assert_array_equal(_native.add(x, x), 2 * x)

@@ -5,6 +5,7 @@ threadpoolctl finds libraries by file name, hence this module's. The parts share
 
 import _thread
 import gc
+import itertools
 import os
 import threading
 import time
@@ -17,10 +18,10 @@ from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.pyport cimport PY_SSIZE_T_MAX
 from cpython.ref cimport Py_INCREF, PyObject
 from cpython.tuple cimport PyTuple_GetItem
-from libc.math cimport fabs, isfinite
+from libc.math cimport NAN, fabs, isfinite
 from libc.stddef cimport ptrdiff_t
 from libc.stdint cimport int64_t, uint64_t, uintptr_t
-from libc.string cimport memcpy, memset
+from libc.string cimport memcmp, memcpy, memset
 
 from cfund._native.library cimport *
 
@@ -29,6 +30,7 @@ cnp.import_array()
 include "context.pxi"
 include "memory.pxi"
 include "kernel.pxi"
+include "recent.pxi"
 include "copy.pxi"
 include "sequence.pxi"
 include "conv.pxi"

@@ -11,12 +11,6 @@ cdef extern from "cfund.h" nogil:
         cfund_layout layout
         int logarithm, backward
 
-    cfund_status cfund_activate(
-        const cfund_context *, cfund_dtype, ptrdiff_t, cfund_activation, const void *, const void *,
-        void *)
-    cfund_status cfund_activate_backward(
-        const cfund_context *, cfund_dtype, ptrdiff_t, cfund_activation, const void *, const void *,
-        void *)
     cfund_status cfund_plan_dropout(
         const cfund_context *, const cfund_dropout_spec *, cfund_plan **)
     cfund_status cfund_plan_softmax(
@@ -40,26 +34,28 @@ cdef cfund_layout layout_around(tuple shape, bint channels_last, int axis) excep
     return layout
 
 
+cdef Kernel plan_activation(dtype, ptrdiff_t count, activation, bint adds, bint backward):
+    """Plan a map over flat arrays: x, the addend or dy if there is one, and the result."""
+    name, parameter = activation or ("identity", 0.0)
+    if backward:
+        program = [(name + "_backward", (1, 0), parameter)]
+    elif adds:
+        program = [("add", (0, 1), 0.0), (name, (2,), parameter)][:1 if name == "identity" else 2]
+    else:
+        program = [(name, (0,), parameter)]
+    inputs = [(1,)] * (1 + (adds or backward))
+    return plan_map(dtype, (count,), inputs, program, [(len(inputs) + len(program) - 1, (1,))])
+
+
 cdef cnp.ndarray run_activation(cnp.ndarray x, cnp.ndarray other, activation, bint backward):
-    cdef bint last = is_channels_last(x)
-    cdef cfund_dtype dtype = dtype_of(x)
-    cdef cfund_activation function = to_activation(activation)
-    cdef const void *second = NULL
-    if other is not None:
-        if dtype_of(other) != dtype:
-            raise TypeError(f"expected {describe(x)}, got {describe(other)}")
-        other = matching(other, x, last)
-        second = cnp.PyArray_DATA(other)
+    cdef bint last = is_channels_last(x), has_other = other is not None
+    cdef cfund_activation f = to_activation(activation)
+    entry = recent(ACTIVATE, x, False, [<int>f.kind, f.parameter, has_other, backward, 0, 0])
+    if entry.kernel is None:
+        count = cnp.PyArray_SIZE(x)
+        entry.kernel = plan_activation(x.descr, count, activation, has_other, backward)
     x, y = dense(x, last), new_like(x, last)
-    cdef const void *first = cnp.PyArray_DATA(x)
-    cdef void *out = cnp.PyArray_DATA(y)
-    cdef ptrdiff_t count = cnp.PyArray_SIZE(y)
-    with nogil:
-        if backward:
-            status = cfund_activate_backward(the_context, dtype, count, function, second, first, out)
-        else:
-            status = cfund_activate(the_context, dtype, count, function, first, second, out)
-    check(status)
+    entry.kernel.run_on((x, matching(other, x, last), y) if has_other else (x, y))
     return y
 
 
@@ -116,14 +112,21 @@ cpdef Kernel plan_softmax(
     return made
 
 
+cdef Kernel softmax_for(cnp.ndarray x, bint last, int axis, bint logarithm, bint backward):
+    entry = recent(SOFTMAX, x, last, [axis, logarithm, backward, 0, 0, 0])
+    if entry.kernel is None:
+        entry.kernel = plan_softmax(x.descr, shape_of(x), last, axis, logarithm, backward)
+    return entry.kernel
+
+
 def softmax(cnp.ndarray x not None, int axis, bint logarithm):
     """Return the softmax along an axis, or its logarithm."""
     cdef bint last = is_channels_last(x)
-    return plan_softmax(x.descr, shape_of(x), last, axis, logarithm).call((dense(x, last),))
+    return softmax_for(x, last, axis, logarithm, False).call((dense(x, last),))
 
 
 def softmax_backward(cnp.ndarray dy not None, cnp.ndarray y not None, int axis, bint logarithm):
     """Return the gradient of the input that gave y."""
     cdef bint last = is_channels_last(y)
-    kernel = plan_softmax(y.descr, shape_of(y), last, axis, logarithm, True)
+    kernel = softmax_for(y, last, axis, logarithm, True)
     return kernel.call((dense(y, last), matching(dy, y, last)))

@@ -81,10 +81,18 @@ cdef class BatchNormalization:
         self.activation = activation
 
     cdef Kernel plan(self, bint backward, momentum):
-        return plan_batch_norm(
-            self.x.descr, shape_of(self.x), self.last, self.eps, self.measure, self.activation,
-            backward, momentum,
+        cdef cfund_activation f = to_activation(self.activation)
+        cdef double share = NAN if momentum is None else momentum
+        entry = recent(
+            BATCH_NORM, self.x, self.last,
+            [self.eps, self.measure, <int>f.kind, f.parameter, backward, share],
         )
+        if entry.kernel is None:
+            entry.kernel = plan_batch_norm(
+                self.x.descr, shape_of(self.x), self.last, self.eps, self.measure, self.activation,
+                backward, momentum,
+            )
+        return entry.kernel
 
     def forward(self):
         """Return y."""
@@ -134,12 +142,21 @@ cpdef Kernel plan_layer_norm(
     return made
 
 
+cdef Kernel layer_norm_for(
+    cnp.ndarray x, ptrdiff_t columns, double eps, bint backward, bint keeps_mean
+):
+    entry = recent(LAYER_NORM, x, False, [columns, eps, backward, keeps_mean, 0, 0])
+    if entry.kernel is None:
+        entry.kernel = plan_layer_norm(x.descr, shape_of(x), columns, eps, backward, keeps_mean)
+    return entry.kernel
+
+
 def layer_norm(
     cnp.ndarray x not None, ptrdiff_t columns, cnp.ndarray weight, cnp.ndarray bias, double eps,
     bint keeps_mean=False,
 ):
     """Normalise each run of `columns` values, in C order. The result is in C order."""
-    kernel = plan_layer_norm(x.descr, shape_of(x), columns, eps, False, keeps_mean)
+    kernel = layer_norm_for(x, columns, eps, False, keeps_mean)
     return kernel.call((dense(x, False), weight, bias))
 
 
@@ -148,7 +165,7 @@ def layer_norm_backward(
     double eps, bint of_parameters, bint keeps_mean=False,
 ):
     """Return dx, and flat dweight and dbias or else None twice."""
-    kernel = plan_layer_norm(x.descr, shape_of(x), columns, eps, True, keeps_mean)
+    kernel = layer_norm_for(x, columns, eps, True, keeps_mean)
     made = new_gradients(x, False, columns, True, of_parameters)
     kernel.run_on((dense(x, False), weight, matching(dy, x, False)) + made)
     return made

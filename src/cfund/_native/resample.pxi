@@ -31,6 +31,8 @@ WINDOWS = {
     "nearest-exact": CFUND_NEAREST_EXACT,
 }
 
+cdef object resampling_serials = itertools.count()
+
 
 @cython.final
 cdef class Resampling:
@@ -38,6 +40,7 @@ cdef class Resampling:
 
     cdef cfund_resampling layer
     cdef tuple input, output
+    cdef double serial  # It stands for `layer` among the recent kernels.
 
     def __cinit__(
         self, str windows not None, tuple input not None, tuple output not None, *,
@@ -45,7 +48,7 @@ cdef class Resampling:
         tuple dilation not None=(), tuple scale not None=(), bint maximum=False,
         bint count_padding=False, double divisor=0,
     ):
-        self.input, self.output = input, output
+        self.input, self.output, self.serial = input, output, next(resampling_serials)
         if len(output) != len(input) or len(scale) > len(input):
             raise ValueError(f"shapes {input} and {output} and scale {scale} differ in rank")
         to_three_axes(self.layer.input, input, 1)
@@ -76,11 +79,14 @@ cdef class Resampling:
         return made
 
     cdef Kernel plan_like(self, cnp.ndarray source, bint channels_last, bint relu, bint backward):
-        if source.ndim < 2 or shape_of(source)[2:] != (self.output if backward else self.input):
-            raise ValueError(f"{describe(source)} does not have the planned spatial shape")
-        return self.plan(
-            source.descr, source.shape[0], source.shape[1], channels_last, relu, backward
-        )
+        entry = recent(RESAMPLE, source, channels_last, [self.serial, relu, backward, 0, 0, 0])
+        if entry.kernel is None:
+            if source.ndim < 2 or shape_of(source)[2:] != (self.output if backward else self.input):
+                raise ValueError(f"{describe(source)} does not have the planned spatial shape")
+            entry.kernel = self.plan(
+                source.descr, source.shape[0], source.shape[1], channels_last, relu, backward
+            )
+        return entry.kernel
 
     def forward(self, cnp.ndarray x not None, bint record=False, bint relu=False):
         """Return y and, with `record`, the winners of a maximum: an array for `backward`."""
