@@ -146,6 +146,42 @@ def test_depthwise_borders_and_clamps(kernel, stride, dilation):
                 np.testing.assert_array_equal(y, plain.clip(0, ceiling))
 
 
+@dtypes
+@pytest.mark.parametrize(
+    ("x_shape", "w_shape", "options"),
+    [
+        ((8, 130, 3, 3), (150, 130, 3, 3), {"padding": 1}),
+        ((5, 70, 4, 3), (83, 70, 3, 3), {"padding": 1, "stride": 2}),
+        ((3, 50, 5, 4), (40, 50, 3, 3), {"padding": 4, "dilation": 4}),
+        ((17, 90, 3, 2), (63, 90, 4, 3), {"padding": (3, 1), "stride": (3, 1)}),
+        ((150, 64, 3), (96, 64, 5), {"padding": 2}),
+        ((2, 48, 2, 2, 3), (64, 48, 3, 3, 3), {"padding": 1}),
+    ],
+)
+def test_taps_that_see_mostly_padding(x_shape, w_shape, options, dtype):
+    x, w, bias = operands(x_shape, w_shape, dtype)
+    assert algorithms(x, w, method="direct", **options) == ("tapwise",) * 3
+    check_all_passes(x, w, bias, method="direct", **options)
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "w_shape", "options"),
+    [
+        ((5, 700, 1), (100, 700, 1), {}),
+        ((3, 40, 5, 5), (70, 40, 1, 1), {"stride": 2, "padding": 1}),
+        ((8, 130, 3, 3), (150, 130, 3, 3), {"padding": 1}),
+    ],
+)
+def test_weights_packed_on_the_way_give_the_same_bits(x_shape, w_shape, options):
+    x, w, bias = operands(x_shape, w_shape)
+    assert algorithms(x, w, **options)[:2] == ("tapwise",) * 2
+    check_all_passes(x, w, bias, **options)
+    weights = Filter(w, bias, conv_options(w.ndim - 2, **options), ("relu", 0.0))
+    first, second = (weights.forward(channels_last(x)) for _ in range(2))
+    np.testing.assert_array_equal(first, second)
+    np.testing.assert_array_equal(first, cfund.conv(x, w, bias, **options).clip(0))
+
+
 def test_every_remainder_of_a_winograd_tile():
     for size in range(12, 18):
         check_all_passes(*operands((1, 31, size, size + 1), (33, 31, 3, 3)), padding=1)

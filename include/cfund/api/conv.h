@@ -28,6 +28,7 @@ typedef enum {
     CONV_DEPTHWISE, /* vectors run over groups of one channel */
     CONV_SHIFT_ADD, /* as planar, but sums over channels first: for very few target channels */
     CONV_WINOGRAD,
+    CONV_TAPWISE,   /* as direct, a tap at a time, so as to skip the padding: for few pixels */
     CONV_ALGORITHMS /* how many there are */
 } conv_algorithm;
 
@@ -93,11 +94,12 @@ struct conv_plan {
 
     int transposed; /* in a weight gradient: dy is the source, so vectors run over x's channels */
     int dense_rows; /* planar: stages a run for each tap, so that no position is wasted */
-    int planar_source;   /* the staged source holds one plane a channel */
-    int packs_by_slice;  /* each worker packs the slices that it meets, for itself */
-    int streams_weights; /* a slice of them does not stay in L2 */
-    int sums_in_place;   /* a weight gradient's one chunk has the layout of dw, and goes there */
-    int is_phased;       /* some period is above 1 */
+    int planar_source;      /* the staged source holds one plane a channel */
+    int packs_by_slice;     /* each worker packs the slices that it meets, for itself */
+    int keeps_slices_whole; /* one task has all the blocks of a slice, so that it is packed once */
+    int streams_weights;    /* a slice of them does not stay in L2 */
+    int sums_in_place;      /* a weight gradient's one chunk has the layout of dw, and goes there */
+    int is_phased;          /* some period is above 1 */
     conv_axis axes[CONV_AXES];
     ptrdiff_t groups, sources, targets; /* the last two are channels a group */
     ptrdiff_t taps, phases;
@@ -120,6 +122,7 @@ struct conv_plan {
 
     /* A slice is some whole groups, or part of one. Only a weight gradient slices the sources. */
     ptrdiff_t slice_groups, slice_sources, slice_targets;
+    ptrdiff_t piece_sources; /* tapwise: the source channels whose weights are taken together */
     ptrdiff_t blocks, slices;
     ptrdiff_t chunks; /* runs of blocks, one a task; a weight gradient sums each apart */
     double cycles;    /* of one core, by the cost model */
@@ -175,6 +178,12 @@ void cfund_conv_choose(conv_plan *plan);
 
 static inline int is_planar(const conv_plan *plan) {
     return plan->algorithm == CONV_PLANAR || plan->algorithm == CONV_SHIFT_ADD;
+}
+
+/* These skip the taps that lie in the padding, so they stage none of it. */
+static inline int skips_padding(const conv_plan *plan) {
+    return plan->algorithm == CONV_DEPTHWISE || plan->algorithm == CONV_SHIFT_ADD ||
+           plan->algorithm == CONV_TAPWISE;
 }
 
 /* Whether a depthwise plan suits the kernel for 3×3 taps. */

@@ -20,6 +20,7 @@ enum {
     /* A block may grow to this, for the sake of enough rows in a product. */
     MOST_BLOCK_BYTES = 4 * L2_BYTES,
     FEWEST_ROWS = 96,
+    FEWEST_TAPWISE_ROWS = 256, /* Each of its blocks may pack the weights anew. */
 
     SUM_BYTES = L2_BYTES / 64 * 75, /* the sums of a weight gradient's slice */
     /* Weights that serve one call are packed by slice above the first size, in slices of the
@@ -129,11 +130,17 @@ static void fit_to_cache(conv_plan *p, int channels_last) {
                                                                    : MOST_TARGETS;
     while (p->slice_groups > 1 && p->slice_groups * p->sources > channels && shrink_slice(p))
         continue;
+    if (p->algorithm == CONV_TAPWISE && is_gradient(p)) { /* Its sums take one block. */
+        lay_out_weights(p);
+        return;
+    }
     while (is_gradient(p) && slice_weight_bytes(p) > SUM_BYTES && shrink_slice(p)) continue;
     while (p->slice_targets > MOST_TARGETS && shrink_slice(p)) continue;
     if (winograd) choose_tiles_at_once(p);
 
-    const ptrdiff_t fewest = winograd ? p->winograd.tiles_at_once : FEWEST_ROWS;
+    const ptrdiff_t fewest = winograd                       ? p->winograd.tiles_at_once
+                             : p->algorithm == CONV_TAPWISE ? FEWEST_TAPWISE_ROWS
+                                                            : FEWEST_ROWS;
 
     const int large =
         !sums_directly(p) || p->taps == 1 || (!channels_last && p->algorithm == CONV_DIRECT);

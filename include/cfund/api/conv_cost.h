@@ -8,6 +8,7 @@
 #include "cfund/api/conv_layout.h"
 
 #define STREAMED_BYTES_PER_CYCLE 24.0
+#define PACKED_BYTES_PER_CYCLE 12.0
 #define MEMORY_BYTES_PER_CYCLE 4.0
 
 static double larger(double a, double b) { return a > b ? a : b; }
@@ -80,10 +81,39 @@ static double winograd_cycles(const conv_plan *p) {
     return (double)tiles * transforms + rounds * (points * products + streaming) * used;
 }
 
+/* Of all grid points and taps, the share whose cell is not in the padding. */
+static double live_share(const conv_plan *p) {
+    const cfund_conv *s = &p->shape;
+    double share = 1;
+    for (int i = 0; i < 3; i++) {
+        ptrdiff_t pairs = 0;
+        for (ptrdiff_t tap = 0; tap < s->kernel[i]; tap++) {
+            const ptrdiff_t cell = tap * s->dilation[i] - s->pad[i];
+            const ptrdiff_t end = ceil_div(most(s->input[i] - cell, 0), s->stride[i]);
+            pairs += most(least(end, s->output[i]) - ceil_div(most(-cell, 0), s->stride[i]), 0);
+        }
+        share *= (double)pairs / (double)(s->kernel[i] * p->axes[i + 1].grid);
+    }
+    return share;
+}
+
+static double tapwise_cycles(const conv_plan *p) {
+    const double pairs = live_share(p) * (double)block_points(p), taps = (double)p->taps;
+    const ptrdiff_t cols = p->slice_targets, sources = p->piece_sources;
+    const double pieces = (double)p->slice_sources / (double)sources;
+    /* Each piece reads the sums once more, and the two lists slow every step. */
+    const double products =
+        is_gradient(p) ? product_cycles(p, sources, cols, pairs)
+                       : product_cycles(p, most((ptrdiff_t)pairs, 4), cols, (double)sources + 4);
+    return taps * (1.08 * pieces * products + 2 * pairs + 150);
+}
+
 /* The arithmetic for one block and one slice. */
 static double arithmetic_cycles(const conv_plan *p) {
     const double groups = (double)p->slice_groups, phases = (double)p->phases;
     if (p->algorithm == CONV_WINOGRAD) return groups * phases * winograd_cycles(p);
+
+    if (p->algorithm == CONV_TAPWISE) return tapwise_cycles(p);
 
     const ptrdiff_t cols = p->slice_targets;
     const ptrdiff_t taps = p->taps * p->slice_sources, points = block_points(p);
@@ -118,7 +148,11 @@ static double weight_cycles(const conv_plan *p) {
         (double)p->matrix.count * (double)weights_per_pair(p) * (double)p->matrix.rows;
     /* With one tap and dy as the source, the sums need no transposing. */
     const int in_order = is_gradient(p) && p->transposed && p->taps == 1;
-    return (in_order ? 3 : 5) * count * vectors(p, p->matrix.cols);
+    const int leaves_l2 = count * (double)(p->matrix.cols * item_bytes(p)) > 2 * L2_BYTES;
+    return (in_order || p->algorithm == CONV_TAPWISE ? 3
+            : leaves_l2                              ? 10
+                                                     : 5) *
+           count * vectors(p, p->matrix.cols);
 }
 
 /* One full block of one slice, with its staging. */

@@ -72,9 +72,7 @@ static void lay_out_block(conv_plan *p) {
             a->period == 1 && !a->spacing &&
             (is_smaller || (planar && a->step > 1) || (p->dense_rows && i == CONV_WIDTH_AXIS));
         a->cells = a->run_per_tap ? a->block : span;
-        if (p->algorithm == CONV_SHIFT_ADD ||
-            p->algorithm == CONV_DEPTHWISE) /* They skip the padding. */
-            a->run_per_tap = 0, a->cells = least(span, most(a->source, 1));
+        if (skips_padding(p)) a->run_per_tap = 0, a->cells = least(span, most(a->source, 1));
         a->cell_stride = size;
         size = capped_product(size, a->cells);
     }
@@ -91,6 +89,7 @@ static void lay_out_block(conv_plan *p) {
             : planar_span(p);
     p->target_pitch =
         planar ? spread(plane, p->shape.dtype) : pixel_pitch(p, p->slice_groups * p->slice_targets);
+    if (p->algorithm == CONV_TAPWISE && is_gradient(p)) p->target_pitch = panel_cols(p);
     count_tasks(p);
 }
 
@@ -176,10 +175,16 @@ static void lay_out_workspace(conv_plan *p) {
     p->scratch.source = reserve(&bytes, p->staged_size + lanes, item);
     p->scratch.target = reserve(&bytes, target_size(p) + lanes, item);
     if (p->shape.adds) p->scratch.addend = reserve(&bytes, target_size(p) + lanes, item);
-    p->scratch.source_list = reserve(&bytes, block_points(p), offset);
-    p->scratch.target_list = reserve(&bytes, block_points(p), offset);
+    const int tapwise = p->algorithm == CONV_TAPWISE;
+    p->scratch.source_list = reserve(&bytes, block_points(p), (tapwise ? p->taps : 1) * offset);
+    p->scratch.target_list = reserve(&bytes, block_points(p), (tapwise ? p->taps : 1) * offset);
     p->scratch.tap_list = reserve(&bytes, p->taps * (2 * p->slice_sources + 1), offset);
-    p->scratch.weights = reserve(&bytes, 2 * sources_to_turn(p) * p->taps, lanes * item);
+    p->scratch.weights = reserve(
+        &bytes, (tapwise ? p->piece_sources : sources_to_turn(p)) * p->taps, panel_cols(p) * item);
+    if (tapwise) {
+        p->scratch.terms = reserve(&bytes, p->taps, offset);
+        p->scratch.sums = reserve(&bytes, p->slice_targets + lanes, item);
+    }
     if (p->packs_by_slice) {
         p->scratch.packed = reserve(&bytes, p->chunk_size, item);
         p->scratch.packed_slice = reserve(&bytes, 1, offset);
@@ -196,7 +201,9 @@ static void lay_out_workspace(conv_plan *p) {
 
     p->workspace_bytes = 0;
     reserve(&p->workspace_bytes, p->workers, bytes);
-    const ptrdiff_t shared = is_gradient(p) ? p->chunks : !p->shape.prepacked && !p->packs_by_slice;
+    const ptrdiff_t shared = tapwise          ? 0
+                             : is_gradient(p) ? p->chunks
+                                              : !p->shape.prepacked && !p->packs_by_slice;
     reserve(&p->workspace_bytes, capped_product(shared, p->chunk_size), item);
     if (is_gradient(p) && p->algorithm == CONV_WINOGRAD)
         reserve(&p->workspace_bytes, p->chunks * scales_per_chunk(p), sizeof(double));

@@ -80,6 +80,16 @@ static int use_winograd(conv_plan *p, int taps, int count) {
     return found == count;
 }
 
+/* A piece of the weights, and the next one on its way, leave most of L2 to the pixels. */
+static conv_plan describe_tapwise(const conv_plan *base) {
+    conv_plan p = describe(*base, CONV_TAPWISE, base->pass == CFUND_CONV_TRANSPOSED);
+    const ptrdiff_t fit = L2_BYTES / 4 / (p.taps * panel_cols(&p) * item_bytes(&p));
+    const ptrdiff_t unit = is_gradient(&p) ? 48 : 16; /* whole tiles, and whole vectors */
+    p.piece_sources = least(most(fit / unit, 1) * unit, depth_block(p.sources));
+    if (p.taps == 1) p.piece_sources = depth_block(p.sources);
+    return p;
+}
+
 /* ---- The choice ---- */
 
 typedef struct {
@@ -93,7 +103,7 @@ static void consider(candidate *best, conv_plan p, int source_channels_last,
     const double cycles = plan_cycles(&p, source_channels_last, target_channels_last);
     /* A dilation can make even the smallest block too large, where taps are not staged apart. */
     const int stages_span = p.algorithm == CONV_SHIFT_ADD || p.algorithm == CONV_WINOGRAD;
-    if (stages_span && block_bytes(&p) > MOST_BLOCK_BYTES) return;
+    if ((stages_span || p.algorithm == CONV_TAPWISE) && block_bytes(&p) > MOST_BLOCK_BYTES) return;
     if (best->cycles < 0 || cycles < best->cycles) *best = (candidate){p, cycles};
 }
 
@@ -120,6 +130,25 @@ static candidate best_direct(const conv_plan *base, int source_last, int target_
     return best;
 }
 
+/* The pixels of y. */
+static double count_pixels(const cfund_conv *s) {
+    return (double)s->batch * (double)s->output[0] * (double)s->output[1] * (double)s->output[2];
+}
+
+static int suits_tapwise(const conv_plan *p) {
+    const cfund_conv *s = &p->shape;
+    const int is_empty = count_pixels(s) == 0 || s->input[0] * s->input[1] * s->input[2] == 0;
+    return s->groups == 1 && least(s->in_channels, s->out_channels) >= 16 && p->taps <= 64 &&
+           !is_empty && count_pixels(s) <= 640;
+}
+
+/* With one tap it gives the direct algorithm's bits. So it takes over if there is packing to hide.
+ */
+static int packs_better_tapwise(const conv_plan *p) {
+    return p->algorithm == CONV_DIRECT && p->taps == 1 && !p->shape.prepacked && suits_tapwise(p) &&
+           (count_pixels(&p->shape) <= 192 || slice_weight_bytes(p) > L2_BYTES / 2);
+}
+
 /* The algorithms whose sums go in another order. */
 static void consider_others(candidate *best, const conv_plan *base) {
     const cfund_conv *s = &base->shape;
@@ -132,6 +161,8 @@ static void consider_others(candidate *best, const conv_plan *base) {
     if (!is_gradient(base) &&
         (transposed || most(s->stride[0], most(s->stride[1], s->stride[2])) == 1))
         consider(best, describe(*base, CONV_SHIFT_ADD, transposed), 1, 1);
+    if (best->plan.taps > 1 && suits_tapwise(&best->plan))
+        consider(best, describe_tapwise(base), 1, 1);
     for (int taps = 2; taps < WINOGRAD_POINTS && !s->direct; taps++) {
         for (int axes = 1; axes <= 2; axes++) {
             conv_plan p = describe(*base, CONV_WINOGRAD, transposed);
@@ -167,10 +198,15 @@ void cfund_conv_choose(conv_plan *plan) {
             best = best_direct(plan, source_last, target_last);
         else
             fit_to_cache(&best.plan, both_last);
+        if (packs_better_tapwise(&best.plan)) {
+            best.plan = describe_tapwise(plan);
+            fit_to_cache(&best.plan, both_last);
+        }
     }
 
     *plan = best.plan;
-    if (is_gradient(plan)) choose_chunks(plan, best.cycles);
+    plan->chunks = 1;
+    if (is_gradient(plan) && plan->algorithm != CONV_TAPWISE) choose_chunks(plan, best.cycles);
     if (!source_last) stage_from_planes(plan);
     plan->cycles = best.cycles;
     plan->workers = workers_for(plan->context, best.cycles);

@@ -11,14 +11,9 @@
  * their arithmetic units. */
 #define WORK_WEIGHT 0.25
 
-/* Whether a slice's weights take so long to pack that one task should have all its blocks. */
-static int keeps_slices_whole(const conv_plan *p) {
-    return p->packs_by_slice && p->algorithm != CONV_DEPTHWISE;
-}
-
 /* Tasks in a slice. Each takes an equal run of the blocks. */
 static ptrdiff_t tasks_per_slice(const conv_plan *p) {
-    return is_gradient(p) ? p->chunks : keeps_slices_whole(p) ? 1 : p->blocks;
+    return is_gradient(p) ? p->chunks : p->keeps_slices_whole ? 1 : p->blocks;
 }
 
 /* The cycles of all tasks together, and of the longest. */
@@ -29,7 +24,9 @@ typedef struct {
 static workload weigh(const conv_plan *p, int source_last, int target_last) {
     const double blocks = (double)p->blocks * (double)p->slices;
     const double setup = SETUP_CYCLES * (double)p->phases;
-    const double full = block_cycles(p, source_last, target_last);
+    const int packs_by_block = p->algorithm == CONV_TAPWISE && !p->shape.prepacked;
+    const double full = block_cycles(p, source_last, target_last) +
+                        packs_by_block * (double)slice_weight_bytes(p) / PACKED_BYTES_PER_CYCLE;
     /* Blocks and slices at the far edges are smaller, though not quite in proportion. */
     const double channels = (double)p->groups * (double)p->sources * (double)p->targets;
     const double in_slice = (double)(p->slice_groups * p->slice_sources * p->slice_targets);
@@ -40,9 +37,10 @@ static workload weigh(const conv_plan *p, int source_last, int target_last) {
 
 static double finishing_cycles(const conv_plan *p, workload w) {
     const double workers = p->workers, mean = w.total / w.tasks;
-    /* Each worker fetches the weights of the slices that it meets. */
-    const double fetching = (double)slice_weight_bytes(p) / STREAMED_BYTES_PER_CYCLE *
-                            larger((double)p->slices / workers, 1);
+    /* Each worker fetches or packs the weights of the slices that it meets. */
+    const double rate = p->packs_by_slice ? PACKED_BYTES_PER_CYCLE : STREAMED_BYTES_PER_CYCLE;
+    const double fetching =
+        (double)slice_weight_bytes(p) / rate * larger((double)p->slices / workers, 1);
     /* The more cores there are, the likelier that a slow one is left with a last task. */
     const double straggling = 0.4 * (1 - 2 / workers) * w.longest;
     return (ceil(w.tasks / workers) - 1) * mean + w.longest + fetching + straggling +
@@ -51,7 +49,7 @@ static double finishing_cycles(const conv_plan *p, workload w) {
 
 /* Each of these makes more tasks, or returns 0. */
 static int cut_grid(conv_plan *p) {
-    return !is_gradient(p) && !keeps_slices_whole(p) && shrink_block(p);
+    return !is_gradient(p) && !p->keeps_slices_whole && shrink_block(p);
 }
 
 static int cut_targets(conv_plan *p) {
@@ -113,13 +111,22 @@ static void find_soonest_cut(conv_plan *p, int source_last, int target_last) {
     lay_out_block(p);
 }
 
-static void share_among_workers(conv_plan *p, int source_last, int target_last) {
-    p->packs_by_slice = !is_gradient(p) && !p->shape.prepacked && p->groups == 1 && !is_planar(p) &&
-                        p->targets >= 2 * p->workers * panel_cols(p) &&
-                        slice_weight_bytes(p) > WHOLE_PACK_BYTES;
-    while (p->packs_by_slice && slice_weight_bytes(p) > SLICE_PACK_BYTES && shrink_slice(p))
+/* For weights that serve one call. Workers share the packing only of those of middling size. */
+static void choose_packing(conv_plan *p) {
+    const int has_one_matrix = p->groups == 1 && !is_planar(p) && p->algorithm != CONV_TAPWISE;
+    /* Large ones would leave the cache before they were used. */
+    p->keeps_slices_whole = has_one_matrix && p->targets >= 2 * p->workers * panel_cols(p) &&
+                            slice_weight_bytes(p) > WHOLE_PACK_BYTES;
+    while (p->keeps_slices_whole && slice_weight_bytes(p) > SLICE_PACK_BYTES && shrink_slice(p))
         continue;
-    p->packs_by_slice |= !is_gradient(p) && !p->shape.prepacked && p->algorithm == CONV_DEPTHWISE;
+    /* Small ones take less time to pack again than to pass from core to core. */
+    p->packs_by_slice =
+        p->keeps_slices_whole || p->algorithm == CONV_DEPTHWISE ||
+        (has_one_matrix && slice_weight_bytes(p) <= 2 * SLICE_PACK_BYTES / p->workers);
+}
+
+static void share_among_workers(conv_plan *p, int source_last, int target_last) {
+    if (!is_gradient(p) && !p->shape.prepacked) choose_packing(p);
     if (p->workers > 1 && p->blocks > 0) find_soonest_cut(p, source_last, target_last);
     p->chunks = tasks_per_slice(p);
     /* Each worker has its own scratch memory, so there are no more of them than tasks. */

@@ -17,9 +17,12 @@ CFUND_INLINE void copy_run(real *to, const real *from, ptrdiff_t count) {
     if (i < count) vstore_part(to + i, vload_part(from + i, count - i), count - i);
 }
 
+/* The longest rows that have a transpose of their own: the taps of a 3×3 kernel. */
+#define SHORT_ROW 9
+
 /* One perfect shuffle of `count` vectors. log2(count) of them interleave the vectors fully. */
 CFUND_INLINE void shuffle(vec *x, int count) {
-    vec zipped[LANES + 1];
+    vec zipped[2 * SHORT_ROW];
     CFUND_UNROLL
     for (int i = 0; i < count / 2; i++) {
         zipped[2 * i] = vzip_low(x[i], x[i + count / 2]);
@@ -77,6 +80,23 @@ static void transpose_pairs(real *to, const real *from, ptrdiff_t row, ptrdiff_t
     }
 }
 
+/* At least 2 * LANES short rows with no gaps. A perfect shuffle doubles each element's place,
+ * modulo the last place, so a few of them take place i * cols + j to j * 2 * LANES + i. */
+CFUND_INLINE void transpose_short_rows(real *to, ptrdiff_t to_row, const real *from, ptrdiff_t rows,
+                                       int cols) {
+    for (ptrdiff_t next = 0; next < rows; next += 2 * LANES) {
+        const ptrdiff_t i = least(next, rows - 2 * LANES);
+        vec x[2 * SHORT_ROW];
+        CFUND_UNROLL
+        for (int k = 0; k < 2 * cols; k++) x[k] = vload(from + i * cols + k * LANES);
+        CFUND_UNROLL
+        for (int stage = 0; stage < 5; stage++)
+            if (LANES >> stage > 0) shuffle(x, 2 * cols);
+        CFUND_UNROLL
+        for (int k = 0; k < 2 * cols; k++) vstore(to + k / 2 * to_row + i + k % 2 * LANES, x[k]);
+    }
+}
+
 /* A last square that would be partial overlaps the one before it instead, if there is one. */
 CFUND_NOINLINE void transpose(real *to, ptrdiff_t to_row, const real *from, ptrdiff_t from_row,
                               ptrdiff_t rows, ptrdiff_t cols) {
@@ -88,10 +108,19 @@ CFUND_NOINLINE void transpose(real *to, ptrdiff_t to_row, const real *from, ptrd
         transpose_pairs(to, from, from_row, cols, 1);
         return;
     }
+    if (from_row == cols && rows >= 2 * LANES && (cols == 3 || cols == 4 || cols == SHORT_ROW)) {
+        cols == 3   ? transpose_short_rows(to, to_row, from, rows, 3)
+        : cols == 4 ? transpose_short_rows(to, to_row, from, rows, 4)
+                    : transpose_short_rows(to, to_row, from, rows, SHORT_ROW);
+        return;
+    }
+    /* The inner loop follows the rows of the side on which they lie farther apart. */
+    const int down = to_row > from_row;
     const ptrdiff_t height = least(rows, LANES), width = least(cols, LANES);
-    for (ptrdiff_t next_i = 0; next_i < rows; next_i += LANES) {
-        for (ptrdiff_t next_j = 0; next_j < cols; next_j += LANES) {
-            const ptrdiff_t i = least(next_i, rows - height), j = least(next_j, cols - width);
+    for (ptrdiff_t outer = 0; outer < (down ? cols : rows); outer += LANES) {
+        for (ptrdiff_t inner = 0; inner < (down ? rows : cols); inner += LANES) {
+            const ptrdiff_t i = least(down ? inner : outer, rows - height);
+            const ptrdiff_t j = least(down ? outer : inner, cols - width);
             real *target = to + j * to_row + i;
             const real *source = from + i * from_row + j;
             if (height == LANES && width == LANES)

@@ -9,9 +9,6 @@
 #include "cfund/kernels/copy.h"
 #include "cfund/kernels/epilogue.h"
 
-/* Steps between visits to C. This keeps B's panel in cache, and the rounding error low. */
-#define DEPTH_BLOCK 256
-
 typedef enum {
     STRIDED,  /* step k reads A at k * a_step and B at k * b_step */
     A_LISTED, /* step k reads A at steps[k] */
@@ -263,8 +260,7 @@ static inline void multiply(const product *p) {
         multiply_strided(p);
         return;
     }
-    const ptrdiff_t block =
-        p->depth <= DEPTH_BLOCK ? p->depth : ceil_div(p->depth, ceil_div(p->depth, DEPTH_BLOCK));
+    const ptrdiff_t block = depth_block(p->depth);
     const int packed = p->b_step == 0 && p->kind != B_LISTED;
     product part = *p;
     for (ptrdiff_t j = 0; j < p->cols; j += PANEL) {

@@ -84,7 +84,7 @@ cfund_status cfund_conv_plan_create(cfund_context *context, const cfund_conv_sha
                                     cfund_conv_pass pass, cfund_conv_plan **plan);
 void cfund_conv_plan_destroy(cfund_conv_plan *plan);
 
-/* "direct", "planar", "depthwise", "shift-add" or "winograd". */
+/* "direct", "planar", "depthwise", "shift-add", "tapwise" or "winograd". */
 const char *cfund_conv_algorithm(const cfund_conv_plan *plan);
 
 /* The least that serves. Reusing one workspace of twice the largest such size is faster. */

@@ -14,6 +14,14 @@ ptrdiff_t cfund_detect_l2_bytes(void);
 /* The most that stays in a cache, while other data passes through. */
 static inline ptrdiff_t resident_bytes(ptrdiff_t cache_bytes) { return cache_bytes / 4 * 3; }
 
+/* A product's steps between visits to its result. This keeps a panel of its weights in cache, and
+ * the rounding error low. */
+enum { DEPTH_BLOCK = 256 };
+
+static inline ptrdiff_t depth_block(ptrdiff_t depth) {
+    return depth <= DEPTH_BLOCK ? depth : ceil_div(depth, ceil_div(depth, DEPTH_BLOCK));
+}
+
 /* A stride for rows of `count` items: whole cache lines, but no multiple of four. Rows at such a
  * multiple would crowd into a few sets of the cache. */
 static inline ptrdiff_t spread(ptrdiff_t count, cfund_dtype dtype) {

@@ -21,9 +21,6 @@ from cfund._native import (
 
 Layout = Shape | bool  # Strides in bytes; or no gaps, and whether channels are last.
 
-# For so few rows, packing so many weights of a linear layer costs more than multiplying by them.
-_FEW_ROWS, _MANY_WEIGHTS = 32, 2**15
-
 
 @functools.lru_cache(maxsize=1024)
 def plan_for(
@@ -140,14 +137,7 @@ class Filter:
         elif need_dw:
             kernel = self._plan(WEIGHT_GRADIENT, padded.shape, options, padded.strides, dy.strides)
             dw, dbias = kernel(padded, dy)
-        if (
-            need_dx
-            and x.ndim == 2
-            and 0 < len(x) <= _FEW_ROWS
-            and self.weight.size >= _MANY_WEIGHTS
-        ):
-            dx = self._rows_times_weight(dy)
-        elif need_dx:
+        if need_dx:
             kernel = self._plan(TRANSPOSED, padded.shape, options, dy.strides, is_channels_last(x))
             dx = kernel(dy, self.weight, None, None)
             if pads is not None:
@@ -155,22 +145,6 @@ class Filter:
             if unbatched:
                 dx = dx[0]
         return dx, dw, dbias
-
-    def _rows_times_weight(self, dy: Array) -> Array:
-        """Return ``dy @ weight`` as a weight gradient, which reads the weight without packing."""
-        w, columns = self.weight, dy.T
-        shapes, layouts = (w.shape, (len(dy), w.shape[1])), (w.strides, columns.strides)
-        kernel = plan_for(
-            WEIGHT_GRADIENT,
-            w.dtype,
-            *shapes,
-            self.options,
-            *layouts,
-            None,
-            False,
-            get_num_threads(),
-        )
-        return _without_bias(kernel, w, columns)
 
     def _as_batch(self, x: Array) -> Array:
         rank = self.weight.ndim - 2

@@ -222,7 +222,8 @@ typedef struct {
 static unpadded_source stage_unpadded(const conv_task *t) {
     const conv_plan *p = t->plan;
     const ptrdiff_t channels = t->groups * t->sources;
-    conv_view from = view_from_channel(t->call->source, t->first_group * p->sources);
+    conv_view from =
+        view_from_channel(t->call->source, t->first_group * p->sources + t->first_source);
     unpadded_source s = {.view = {CONV_SCRATCH(t, real, source), p->channel_stride, {0}},
                          .count = 1};
     for (int i = CONV_AXES - 1; i >= 0; i--) {

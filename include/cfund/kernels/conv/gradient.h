@@ -6,6 +6,7 @@
 
 #include "cfund/kernels/conv/depthwise.h"
 #include "cfund/kernels/conv/gradient_direct.h"
+#include "cfund/kernels/conv/tapwise.h"
 #include "cfund/kernels/conv/winograd.h"
 
 static real *chunk_sums(const conv_call *call, ptrdiff_t chunk) {
@@ -35,25 +36,6 @@ static conv_view stage_target(const conv_task *t) {
     const conv_view staged = staged_target(t, extent);
     copy_box(staged, target, extent, t->groups * t->targets);
     return staged;
-}
-
-/* Adds up pixels that are listed, or else `stride` apart. */
-static void sum_pixels(real *sums, int accumulate, const real *from, const ptrdiff_t *list,
-                       ptrdiff_t stride, ptrdiff_t pixels, ptrdiff_t channels) {
-    for (ptrdiff_t c = 0; c < channels; c += LANES) {
-        const ptrdiff_t lanes = channels - c;
-        vec part[4] = {vset(0), vset(0), vset(0), vset(0)};
-        for (ptrdiff_t i = 0; i < pixels; i += 4) {
-            CFUND_UNROLL
-            for (int k = 0; k < 4; k++) {
-                if (i + k >= pixels) break;
-                const real *pixel = from + (list ? list[i + k] : (i + k) * stride);
-                part[k] = vadd(part[k], load_lanes(pixel + c, lanes));
-            }
-        }
-        const vec sum = vadd(vadd(part[0], part[1]), vadd(part[2], part[3]));
-        store_lanes(sums + c, accumulate ? vadd(sum, load_lanes(sums + c, lanes)) : sum, lanes);
-    }
 }
 
 /* The bias's gradient is the sum of dy, taken by the first of the slices that see each channel. */
@@ -166,8 +148,18 @@ static void sum_weight_gradient(conv_call *call) {
     }
 }
 
+static void tapwise_gradient_task(void *job, ptrdiff_t slice, int worker) {
+    conv_task t = begin_task(job, slice, worker);
+    move_to_block(&t, 0);
+    tapwise_gradient_block(&t);
+}
+
 static void conv_weight_gradient(conv_call *call) {
     const conv_plan *p = call->plan;
+    if (p->algorithm == CONV_TAPWISE) {
+        cfund_pool_run(p->context->pool, p->workers, p->slices, tapwise_gradient_task, call);
+        return;
+    }
     const int winograd = p->algorithm == CONV_WINOGRAD;
     if (winograd)
         memset(chunk_scales(call, 0), 0,

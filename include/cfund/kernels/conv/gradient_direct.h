@@ -4,6 +4,25 @@
 
 #include "cfund/kernels/conv/blocks.h"
 
+/* Adds up pixels that are listed, or else `stride` apart. */
+static void sum_pixels(real *sums, int accumulate, const real *from, const ptrdiff_t *list,
+                       ptrdiff_t stride, ptrdiff_t pixels, ptrdiff_t channels) {
+    for (ptrdiff_t c = 0; c < channels; c += LANES) {
+        const ptrdiff_t lanes = channels - c;
+        vec part[4] = {vset(0), vset(0), vset(0), vset(0)};
+        for (ptrdiff_t i = 0; i < pixels; i += 4) {
+            CFUND_UNROLL
+            for (int k = 0; k < 4; k++) {
+                if (i + k >= pixels) break;
+                const real *pixel = from + (list ? list[i + k] : (i + k) * stride);
+                part[k] = vadd(part[k], load_lanes(pixel + c, lanes));
+            }
+        }
+        const vec sum = vadd(vadd(part[0], part[1]), vadd(part[2], part[3]));
+        store_lanes(sums + c, accumulate ? vadd(sum, load_lanes(sums + c, lanes)) : sum, lanes);
+    }
+}
+
 /* sums[c, tap][o] += source[pixel + tap, c] * target[pixel, o], for one group. The `count` pixels
  * are those of source_list, and lie `target_step` apart in the target. */
 static void sum_over_pixels(const conv_task *t, const conv_window *w, const real *source,

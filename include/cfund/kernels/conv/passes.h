@@ -6,6 +6,7 @@
 #include "cfund/kernels/conv/direct.h"
 #include "cfund/kernels/conv/gradient.h"
 #include "cfund/kernels/conv/shift_add.h"
+#include "cfund/kernels/conv/tapwise.h"
 #include "cfund/kernels/conv/weights.h"
 #include "cfund/kernels/conv/winograd.h"
 
@@ -32,7 +33,7 @@ static int adds_in_place(const conv_task *t, conv_view target, const ptrdiff_t *
     const conv_plan *p = t->plan;
     /* A deep product leaves partial sums in the target. */
     const int is_deep = p->algorithm == CONV_DIRECT && p->taps * p->sources > DEPTH_BLOCK;
-    int suits = p->algorithm != CONV_DEPTHWISE && !(is_deep && t->addend.data == target.data) &&
+    int suits = !skips_padding(p) && !(is_deep && t->addend.data == target.data) &&
                 t->addend.channel == target.channel;
     for (int i = 0; i < CONV_AXES; i++)
         suits &= extent[i] == 1 || t->addend.stride[i] == target.stride[i];
@@ -55,14 +56,17 @@ static void run_block(conv_task *t, ptrdiff_t block) {
     const conv_view out = in_place ? target : staged_target(t, extent);
     const real *addend = t->addend.data;
     if (addend && !in_place) addend = stage_addend(t, t->addend, out, extent);
-    const int adds_later = addend && p->algorithm == CONV_DEPTHWISE;
-    const epilogue end = split_activation(t->call->activation, !adds_later);
+    const int adds_later = addend && skips_padding(p);
+    const epilogue end =
+        split_activation(t->call->activation, !adds_later && p->algorithm != CONV_TAPWISE);
     t->fused.out = out.data, t->fused.addend = addend, t->fused.ceiling = end.ceiling;
 
     if (p->algorithm == CONV_WINOGRAD)
         winograd_forward_block(t, out, extent);
     else if (p->algorithm == CONV_DEPTHWISE)
         depthwise_block(t, out, extent, end.ceiling);
+    else if (p->algorithm == CONV_TAPWISE)
+        tapwise_block(t, out, extent);
     else
         direct_block(t, out, extent);
 
@@ -91,7 +95,7 @@ static void conv_run(conv_call *call) {
     const conv_plan *p = call->plan;
     if (p->packs_by_slice) {
         forget_own_weights(call);
-    } else if (!p->shape.prepacked) {
+    } else if (!p->shape.prepacked && p->algorithm != CONV_TAPWISE) {
         call->packed = call->shared;
         conv_pack(call);
     }

@@ -1,6 +1,7 @@
 /* Packing the weights. Each group's matrix holds:
  *
  *   direct              [phase][panel][tap, source channel][target channel]
+ *   tapwise                    [panel][source channel, tap][target channel]
  *   depthwise           [phase][vector of channels][tap][channel]
  *   planar, shift-add                [phase][target channel][tap, source channel]
  *   Winograd            [phase][point][panel][term, source channel][target channel]
@@ -23,7 +24,7 @@ static ptrdiff_t sources_to_pack(const conv_plan *p) {
 static void place_taps(const conv_task *task) {
     const conv_plan *p = task->plan;
     tap_place *places = CONV_SCRATCH(task, tap_place, tap_list);
-    if (p->algorithm == CONV_WINOGRAD) return;
+    if (p->algorithm == CONV_WINOGRAD || p->algorithm == CONV_TAPWISE) return;
     if (!p->is_phased) {
         for (ptrdiff_t i = 0; i < p->taps; i++)
             places[i] = (tap_place){0, p->taps, p->transposed ? p->taps - 1 - i : i};
@@ -35,40 +36,40 @@ static void place_taps(const conv_task *task) {
             for (t[3] = 0; t[3] < p->axes[3].kernel; t[3]++) *places++ = place_tap(p, t);
 }
 
-/* Some source channels by one vector of target channels, turned so that each weight is a vector. */
+/* Some source channels by one vector of target channels, out of a panel that is packed by source.
+ */
 typedef struct {
     const conv_plan *plan;
-    const real *turned; /* [source channel][tap][lane] */
+    const real *turned; /* each weight is a vector, `width` after that of the tap before */
     ptrdiff_t first_source, sources;
     ptrdiff_t panel, width, col; /* the panel's first column and width; the column within it */
     real *matrix;
 } weight_strip;
 
-/* The weights hold the taps of one channel together, so if the target channel is the inner one it
- * takes two transposes, through `spare`, to get a vector of those. */
-static void turn_weights(const conv_plan *p, real *to, real *spare, const real *from,
-                         ptrdiff_t sources, ptrdiff_t lanes) {
-    const ptrdiff_t taps = p->taps;
-    if (lanes < LANES) fill(to, 0, sources * taps * LANES);
-    if (taps == 1 || p->source_stride == taps || sources == 1) {
-        copy_matrix(to, LANES, 1, from, taps == 1 ? p->source_stride : 1, p->target_stride,
-                    sources * taps, lanes);
+/* Some source channels of a panel of `cols` target channels, as [source channel, tap][target]. */
+static void pack_by_source(const conv_plan *p, real *to, const real *from, ptrdiff_t sources,
+                           ptrdiff_t cols) {
+    const ptrdiff_t taps = p->taps, width = round_up(cols, LANES);
+    for (ptrdiff_t row = 1; cols < width && row <= sources * taps; row++)
+        vstore(to + row * width - LANES, vset(0));
+    if (taps == 1 || p->source_stride == taps) {
+        copy_matrix(to, width, 1, from, taps == 1 ? p->source_stride : 1, p->target_stride,
+                    sources * taps, cols);
         return;
     }
-    copy_matrix(spare, sources, 1, from, 1, p->source_stride, lanes * taps, sources);
-    for (ptrdiff_t t = 0; t < taps; t++)
-        copy_matrix(to + t * LANES, taps * LANES, 1, spare + t * sources, 1, taps * sources,
-                    sources, lanes);
+    for (ptrdiff_t c = 0; c < sources; c++)
+        copy_matrix(to + c * taps * width, width, 1, from + c * p->source_stride, 1, taps, taps,
+                    cols);
 }
 
 static void pack_direct(const weight_strip *s, const tap_place *places) {
     const ptrdiff_t taps = s->plan->taps, sources = s->plan->sources, width = s->width;
     for (ptrdiff_t t = 0; t < taps; t++) {
         const tap_place at = places[t];
-        const real *from = s->turned + t * LANES;
+        const real *from = s->turned + t * width;
         real *to = s->matrix + sources * (at.first * s->plan->matrix.pitch + at.count * s->panel) +
                    (at.index * sources + s->first_source) * width + s->col;
-        for (ptrdiff_t c = s->sources; c > 0; c--, to += width, from += taps * LANES)
+        for (ptrdiff_t c = s->sources; c > 0; c--, to += width, from += taps * width)
             vstore(to, vload(from));
     }
 }
@@ -77,12 +78,12 @@ CFUND_INLINE void pack_terms(const weight_strip *s, real *planes, const term_lis
                              int r) {
     const conv_plan *p = s->plan;
     const ptrdiff_t plane = p->winograd.weight_plane;
-    const ptrdiff_t down = list->weight[0] * LANES, across = list->weight[1] * LANES;
+    const ptrdiff_t down = list->weight[0] * s->width, across = list->weight[1] * s->width;
     real *panel = planes + s->panel * p->winograd.terms * p->sources + s->col;
     for (ptrdiff_t n = 0; n < list->count; n++) {
         const winograd_term term = list->terms[n];
         for (ptrdiff_t c = 0; c < s->sources; c++) {
-            const real *from = s->turned + (c * p->taps + term.weight) * LANES;
+            const real *from = s->turned + (c * p->taps + term.weight) * s->width;
             patch w;
             CFUND_UNROLL
             for (int k = 0; k < patch_size(rows, r); k++) {
@@ -104,24 +105,24 @@ static void pack_compact(const weight_strip *s, const term_list *list) {
         real *to = s->matrix + (s->panel + s->col) * p->taps * p->sources +
                    (n * p->sources + s->first_source) * 9 * LANES;
         for (ptrdiff_t c = 0; c < s->sources; c++) {
-            const real *from = s->turned + (c * p->taps + list->terms[n].weight) * LANES;
+            const real *from = s->turned + (c * p->taps + list->terms[n].weight) * s->width;
             for (int k = 0; k < 9; k++, to += LANES)
-                vstore(to,
-                       vload(from + (k / 3 * list->weight[0] + k % 3 * list->weight[1]) * LANES));
+                vstore(to, vload(from +
+                                 (k / 3 * list->weight[0] + k % 3 * list->weight[1]) * s->width));
         }
     }
 }
 
 /* The energy of one term's taps, for each target channel of a vector. */
-CFUND_INLINE vec term_energy(const real *from, const term_list *list, winograd_term term, int rows,
-                             int r) {
+CFUND_INLINE vec term_energy(const real *from, ptrdiff_t width, const term_list *list,
+                             winograd_term term, int rows, int r) {
     vec squares = vset(LOST_ENERGY);
     CFUND_UNROLL
     for (int k = 0; k < patch_size(rows, r); k++) {
         const int i = k / r, j = k % r;
         if (i >= term.taps[0] || j >= term.taps[1]) continue;
         const vec w =
-            vload(from + (term.weight + i * list->weight[0] + j * list->weight[1]) * LANES);
+            vload(from + (term.weight + i * list->weight[0] + j * list->weight[1]) * width);
         squares = vfma(w, w, squares);
     }
     return squares;
@@ -136,9 +137,10 @@ CFUND_INLINE void pack_energies(const weight_strip *s, real *energies, const ter
     for (ptrdiff_t n = 0; n < list->count; n++) {
         for (ptrdiff_t first = 0; first < s->sources; first += LANES) {
             const ptrdiff_t count = least(LANES, s->sources - first);
-            const real *from = s->turned + first * p->taps * LANES;
-            for (ptrdiff_t c = 0; c < count; c++, from += p->taps * LANES)
-                vstore(by_source + c * LANES, term_energy(from, list, list->terms[n], rows, r));
+            const real *from = s->turned + first * p->taps * s->width;
+            for (ptrdiff_t c = 0; c < count; c++, from += p->taps * s->width)
+                vstore(by_source + c * LANES,
+                       term_energy(from, s->width, list, list->terms[n], rows, r));
             copy_matrix(by_target, 1, LANES, by_source, LANES, 1, count, LANES);
             real *to = energies + n * p->sources + s->first_source + first;
             vec greatest = s->col ? load_lanes(to, count) : vset(0);
@@ -170,8 +172,8 @@ static void pack_planar(const weight_strip *s, const tap_place *places, ptrdiff_
         const tap_place at = places[t];
         const ptrdiff_t first_row = at.first * p->targets + at.count * (s->panel + s->col);
         copy_matrix(s->matrix + (first_row + at.index) * p->sources + s->first_source, 1,
-                    at.count * p->sources, s->turned + t * LANES, p->taps * LANES, 1, s->sources,
-                    lanes);
+                    at.count * p->sources, s->turned + t * s->width, p->taps * s->width, 1,
+                    s->sources, lanes);
     }
 }
 
@@ -179,28 +181,29 @@ static void pack_planar(const weight_strip *s, const tap_place *places, ptrdiff_
 static void pack_panel(const conv_task *t, const real *weights, real *matrix, ptrdiff_t panel,
                        ptrdiff_t cols, ptrdiff_t first_source, ptrdiff_t sources) {
     const conv_plan *p = t->plan;
+    if (p->algorithm == CONV_TAPWISE || (p->algorithm == CONV_DIRECT && p->taps == 1)) {
+        pack_by_source(
+            p, matrix + p->taps * (panel * p->sources + first_source * round_up(cols, LANES)),
+            weights + first_source * p->source_stride + panel * p->target_stride, sources, cols);
+        return;
+    }
     real *turned = CONV_SCRATCH(t, real, weights);
     const tap_place *places = CONV_SCRATCH(t, tap_place, tap_list);
 
     const ptrdiff_t at_once = sources_to_turn(p);
-    weight_strip s = {.plan = p,
-                      .turned = turned,
-                      .panel = panel,
-                      .width = round_up(cols, LANES),
-                      .matrix = matrix};
+    weight_strip s = {.plan = p, .panel = panel, .width = round_up(cols, LANES), .matrix = matrix};
     for (ptrdiff_t c = 0; c < sources; c += at_once) {
         s.first_source = first_source + c;
         s.sources = least(at_once, sources - c);
+        pack_by_source(p, turned,
+                       weights + s.first_source * p->source_stride + panel * p->target_stride,
+                       s.sources, cols);
         for (s.col = 0; s.col < cols; s.col += LANES) {
-            const ptrdiff_t lanes = least(LANES, cols - s.col);
-            turn_weights(p, turned, turned + at_once * p->taps * LANES,
-                         weights + s.first_source * p->source_stride +
-                             (panel + s.col) * p->target_stride,
-                         s.sources, lanes);
+            s.turned = turned + s.col;
             if (p->algorithm == CONV_WINOGRAD)
                 pack_winograd(t, &s);
             else if (is_planar(p))
-                pack_planar(&s, places, lanes);
+                pack_planar(&s, places, least(LANES, cols - s.col));
             else
                 pack_direct(&s, places);
         }
@@ -218,8 +221,7 @@ static void pack_direct_panel(const conv_task *t, const real *weights, real *to,
     pack_panel(&task, weights, to, 0, cols, 0, plan.sources);
 }
 
-static void pack_bias(const conv_call *call, real *packed, ptrdiff_t first, ptrdiff_t count) {
-    real *to = packed + call->plan->packed_bias;
+static void pack_bias(const conv_call *call, real *to, ptrdiff_t first, ptrdiff_t count) {
     fill(to, 0, count + LANES);
     if (call->bias) copy_run(to, (const real *)call->bias + first, count);
 }
@@ -241,7 +243,7 @@ static void conv_pack(conv_call *call) {
     const ptrdiff_t tasks = p->matrix.count * ceil_div(p->matrix.cols, p->matrix.panel) *
                             ceil_div(p->sources, sources_to_pack(p));
     const int workers = workers_for(p->context, 16.0 * (double)p->packed_bias / LANES);
-    pack_bias(call, call->packed, 0, p->groups * p->targets);
+    pack_bias(call, (real *)call->packed + p->packed_bias, 0, p->groups * p->targets);
     cfund_pool_run(p->context->pool, (int)least(workers, p->workers), tasks, pack_task, call);
 }
 
@@ -264,7 +266,7 @@ static void use_own_weights(conv_task *t, ptrdiff_t slice) {
     /* The columns are the targets of the only group, or the groups of a depthwise layer. */
     const ptrdiff_t first = t->first_group + t->first_target, cols = t->groups * t->targets;
     const real *weights = (const real *)t->call->weights + first * p->target_stride;
-    pack_bias(t->call, t->packed, first, cols);
+    pack_bias(t->call, t->packed + p->packed_bias, first, cols);
     place_taps(t);
     for (ptrdiff_t panel = 0; panel < cols; panel += p->matrix.panel)
         pack_panel(t, weights, t->packed, panel, least(p->matrix.panel, cols - panel), 0,
