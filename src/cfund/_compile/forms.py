@@ -23,7 +23,7 @@ from cfund._ops.gates import Mish, PReLU
 from cfund._ops.indexing import Assign, Lookup
 from cfund._ops.joining import Concatenate
 from cfund._ops.normalization import BatchNorm, LayerNorm
-from cfund._ops.opaque import Opaque
+from cfund._ops.opaque import Losses, Opaque
 from cfund._ops.products import MatMul
 from cfund._ops.random import Dropout, Noise
 from cfund._ops.record_norms import ByChannel, RMSNorm, Standardize
@@ -198,6 +198,13 @@ def _recurrent(op: Recurrent, x: Var, lengths: Any, *rest: Any) -> list[Form]:
     steps = (*x.shape[:-1], op.directions * state[-1])
     y = (*state[1:-1], steps[-1]) if op.last_only else steps
     return [(shape, weight.dtype) for shape in (y, *[state] * op.states, *[steps] * op.keep_cells)]
+
+
+@form_of(Losses)
+def _losses(op: Losses, x: Var, target: Var) -> Form | None:
+    if op.class_axis is None or x.dtype != target.dtype:  # Only probabilities must not be zeros.
+        return None
+    return (*x.shape[: op.class_axis], *x.shape[op.class_axis + 1 :]), x.dtype
 
 
 @form_of(Opaque)

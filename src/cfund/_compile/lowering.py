@@ -36,7 +36,7 @@ from cfund._compile.primitives import OPAQUE, Backward
 from cfund._compile.sources import Constant, Source, Sources
 from cfund._core.axes import Shape
 from cfund._native import MAP_MAX_RANK, Kernel
-from cfund._ops.elementwise import Cast, Require
+from cfund._ops.elementwise import Cast, Detach, Require
 from cfund._ops.indexing import ALL, Assign, Index, along, is_basic
 from cfund._ops.joining import Concatenate
 from cfund._ops.shapes import Reshape, Transpose
@@ -210,7 +210,7 @@ class Lowering:
             )
             for x, key in _parts(node):
                 homes.setdefault(x, lambda order, key=key: indexed(whole(order), y.shape, key))  # type: ignore[misc]
-        elif y in self.homes and type(op) in (Reshape, Transpose, Index):
+        elif y in self.homes and type(op) in (Reshape, Transpose, Index, Detach):
             (x,) = node.operands
             if type(op) is not Index or all(item is None or item is ALL for item in op.key):
                 self.homes.setdefault(x, _behind_view(op, x, y, self.homes[y]))

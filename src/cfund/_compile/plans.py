@@ -39,6 +39,7 @@ class Pass(NamedTuple):
     program: Program
     outputs: slice  # Those that are arrays of their own. The block of the others follows.
     views: Views  # The others.
+    has_block: bool
 
     def run(self, *arrays: Any) -> list[Any]:
         """Return the table of a run."""
@@ -93,7 +94,7 @@ class _Builder:
             [(place.buffer.offset, y.shape, y.dtype, place.strides) for y, place in parts]
         )
         lowering.homes.clear()
-        return Pass(program, slice(program.first_made, program.first_made + own), views)
+        return Pass(program, slice(program.first_made, program.first_made + own), views, len(places) > own)
 
 
 def _c_strides(x: Var) -> Shape:
@@ -174,10 +175,9 @@ class Training:
         backward, slots = self.backward_for(tuple(dy if dy is None else dy.strides for dy in seeds))
         given = [dy for dy in seeds if dy is not None]
         found = backward.run(*given, *map(table.__getitem__, slots))
-        has_block = len(self._wanted) > self._input_count
         return found[backward.outputs], backward.views(
             found[backward.outputs.stop]
-        ) if has_block else []
+        ) if backward.has_block else []
 
 
 _BACKWARD_PASSES_KEPT = 8

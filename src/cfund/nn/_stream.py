@@ -8,85 +8,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cfund._checks import Array, as_array, integer
-from cfund._core.graph import Graph, Recorder
-from cfund._core.tracer import raw
-from cfund._core.trees import leaves, map_leaves, nested_as
 from cfund._time.streaming import CANNOT, Carry
+from cfund.nn._compiled.chunks import Repeats
+from cfund.nn._compiled.compiler import compiler_of, is_built_in
 from cfund.nn._layers.recurrent import Recurrent
 from cfund.nn._module import Module
 from cfund.nn._trace import trace
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
-
-_SHAPES_KEPT = 32
-
-
-def _is_built_in(model: Module) -> bool:
-    return all(module._is_built_in for module in model.named_modules().values())
-
-
-class _Replay:
-    """The graph from a chunk and the state's arrays to the outputs and the next such arrays."""
-
-    def __init__(self, graph: Graph, nesting: Any, counts: list[int]) -> None:
-        self.graph, self.nesting, self.outputs = graph, nesting, len(leaves(nesting))
-        self.counts = counts  # What it adds to those of the carry.
-        self.uses = 0  # Since the carry was brought up to date.
-
-
-class _Replays:
-    """Spares a model of built-in layers the interpreter, once its chunks repeat themselves.
-
-    A chunk that leaves the outline of the carry as it was needs the same operations each time.
-    """
-
-    def __init__(self, model: Module) -> None:
-        self.model, self.is_possible = model, _is_built_in(model)
-        self.holdings = [module._cfund for module in model.named_modules().values()]
-        self.stamps = [held.stamp for held in self.holdings]
-        self.by_shape: dict[object, _Replay] = {}
-        self.arrays: list[Array] = []
-
-    def is_current(self) -> bool:
-        return self.stamps == [held.stamp for held in self.holdings]
-
-    def run(self, x: Array) -> Any:
-        """Return the output, or None if this chunk has to be followed."""
-        replay = self.by_shape.get((x.shape, x.dtype))
-        if replay is None or not self.is_current():
-            return None
-        values = replay.graph.run(x, *self.arrays)
-        self.arrays, replay.uses = values[replay.outputs :], replay.uses + 1
-        return values[0] if replay.nesting is None else nested_as(replay.nesting, values)
-
-    def hand_back(self, carry: Carry) -> None:
-        """Bring `carry` up to date."""
-        for replay in self.by_shape.values():
-            if replay.uses:
-                carry.advance([count * replay.uses for count in replay.counts], self.arrays)
-                replay.uses = 0
-
-    def record(self, x: Array, carry: Carry) -> Any:
-        """Follow a chunk, and keep its operations if they will serve again."""
-        outline, counts, trial = carry.outline(), carry.counts(), copy.copy(carry)
-        with Recorder() as recorder:
-            chunk = recorder.input(x)
-            trial.states = map_leaves(
-                lambda leaf: recorder.input(leaf) if hasattr(leaf, "shape") else leaf, carry.states
-            )
-            output = trace(self.model, (chunk,), {}, carry=trial).output
-            arrays = [leaf for leaf in leaves(trial.states) if hasattr(leaf, "shape")]
-            graph = recorder.graph([*leaves(output), *arrays])
-        vars(carry).update(vars(trial), states=map_leaves(raw, trial.states))
-        self.arrays = list(map(raw, arrays))
-        if carry.outline() != outline or len(self.by_shape) >= _SHAPES_KEPT:
-            self.by_shape.clear()
-        else:
-            added = [after - before for before, after in zip(counts, carry.counts(), strict=True)]
-            nesting = map_leaves(lambda _: None, output)
-            self.by_shape[x.shape, x.dtype] = _Replay(graph, nesting, added)
-        return map_leaves(raw, output)
 
 
 class Stream:
@@ -100,7 +30,8 @@ class Stream:
     Parameters
     ----------
     model : Module
-        Run in inference mode. A bare recurrent layer gives `y` alone.
+        Run in inference mode. A bare recurrent layer gives `y` alone. One that is compiled, or is
+        made of built-in layers, runs from a plan once its chunks repeat themselves.
     time_axis : int, optional
         The axis of the chunks that holds time. By default, the one that the layers work along.
 
@@ -115,7 +46,7 @@ class Stream:
     """
 
     _carry: Carry | None  # None before the first chunk.
-    _replays: _Replays | None
+    _repeats: Repeats | None  # None before the second, and for a model that is not compiled.
 
     def __init__(self, model: Module, *, time_axis: int | None = None) -> None:
         if not isinstance(model, Module):
@@ -136,8 +67,8 @@ class Stream:
     def __call__(self, chunk: ArrayLike) -> Any:
         """Return the output for the next steps. After an error, the state is as it was."""
         x = chunk if type(chunk) is np.ndarray else as_array(chunk, "chunk")
-        output = self._replays and self._replays.run(x)
-        if output is None:
+        output = self._repeats.run(x) if self._repeats else NotImplemented
+        if output is NotImplemented:
             output = self._start(x) if self._carry is None else self._follow(x, self._carry)
         return output[0] if type(output) is tuple and self._is_bare else output
 
@@ -145,7 +76,7 @@ class Stream:
         carry = Carry(self._time_axis)
         output = trace(self._model, (x,), {}, carry=carry).output
         assert carry.axis is not None
-        if x.shape[carry.axis] < 2 and not _is_built_in(self._model):
+        if x.shape[carry.axis] < 2 and not is_built_in(self._model):
             # One step cannot show a constant that varies over time, as positions do.
             shape = (*x.shape[: carry.axis], 2, *x.shape[carry.axis + 1 :])
             twice = np.broadcast_to(x, shape) if x.size else np.zeros(shape, x.dtype)
@@ -155,23 +86,24 @@ class Stream:
         return output
 
     def _follow(self, x: Array, carry: Carry) -> Any:
-        replays = self._replays
-        if replays is not None:
-            replays.hand_back(carry)
-        if replays is None or not replays.is_current():
-            replays = self._replays = _Replays(self._model)
-        if not replays.is_possible:
-            return trace(self._model, (x,), {}, carry=carry).output
-        return replays.record(x, carry)
+        if self._repeats is None and (compiler := compiler_of(self._model)):
+            self._repeats = Repeats(compiler, self._model)
+        if repeats := self._repeats:
+            repeats.hand_back(carry)
+            repeats.prepare(x, carry)
+            if (output := repeats.run(x)) is not NotImplemented:
+                return output
+            repeats.forget_state()
+        return trace(self._model, (x,), {}, carry=carry).output
 
     def reset(self) -> None:
         """Forget the state, to start another sequence."""
-        self._carry = self._replays = None
+        self._carry = self._repeats = None
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._replays is not None and self._carry is not None:
-            self._replays.hand_back(self._carry)
-        return vars(self) | {"_carry": copy.copy(self._carry), "_replays": None}
+        if self._repeats is not None and self._carry is not None:
+            self._repeats.hand_back(self._carry)
+        return vars(self) | {"_carry": copy.copy(self._carry), "_repeats": None}
 
     def __repr__(self) -> str:
         return f"Stream({self.model!r})"

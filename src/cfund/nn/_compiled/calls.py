@@ -98,7 +98,7 @@ def _check_untimed(model: Any, kwargs: Mapping[str, Any]) -> None:
 
 
 def inference(
-    compiler: Compiler, model: Any, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]
+    compiler: Compiler, model: Any, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any], rng: Any = None
 ) -> Made[Inference]:
     """Return the plan for ``model(*args, **kwargs)``."""
 
@@ -110,11 +110,13 @@ def inference(
         parts = run.graph(arrays), run.inputs, len(arrays), run.recorder.sources, get_num_threads()
         return lambda: Inference(plans.inference(*parts), ends)
 
-    return compiler.plan(model, key, trace)
+    return compiler.plan(model, key, trace, (False, rng, None))
 
 
-def infer(compiler: Compiler, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Return ``model(*args, **kwargs)``."""
+def infer(
+    compiler: Compiler, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], rng: Any = None
+) -> Any:
+    """Return ``model(*args, **kwargs)``, with any random draws from `rng`."""
     if len(args) == 1 and type(x := args[0]) is np.ndarray and not kwargs:  # Most calls.
         arrays, key = [x], (x.shape, x.strides, x.dtype, get_num_threads())
     else:
@@ -129,12 +131,12 @@ def infer(compiler: Compiler, model: Any, args: tuple[Any, ...], kwargs: dict[st
         key = key or forms  # type: ignore[assignment]
         ready = version.ready.get(key)
     if ready is None:
-        made = inference(compiler, model, key, args, kwargs)
+        made = inference(compiler, model, key, args, kwargs, rng)
         if isinstance(plan := made.plan, str):
             return NotImplemented
         ready = plan, plan.forward.program.bound()
         if plan.ends.draws:
-            arrays += plan.ends.drawn(made, False, None, None)
+            arrays += plan.ends.drawn(made, False, rng, None)
         elif made.is_kept:
             version.ready[key] = ready
     plan, bound = ready
@@ -186,6 +188,8 @@ def training(
     def trace(run: TracedRun) -> Callable[[], Training]:
         _check_untimed(model, kwargs)
         run.tape, modules = run.recorder, walk(model)
+        if any(module._has_own_vjp for _, module in modules):
+            raise NotCompiled("a module has its own vjp")
         found = slots(model, modules)
         trained = {
             name: run.weight(slot.value, True) for name, slot in found.items() if slot.trainable
@@ -199,7 +203,7 @@ def training(
         inputs = map_leaves(
             lambda x: bool(getattr(x, "tag", None)) or None, given[0] if len(given) == 1 else given
         )
-        output = within(run, call, run, model, given, map_leaves(take, kwargs), True)
+        output = within(run, call, run, model, given, map_leaves(take, kwargs))
         if not all(module._is_built_in for _, module in modules):
             audit(run, modules, found, kwargs)
         arrays, ends = arrays_in(output), Ends.of(run, output)

@@ -134,6 +134,8 @@ class Compiler:
                 plan = plan()
             except Exception as error:
                 plan = _reason(error)
+        if isinstance(plan, str):
+            run.take_draws_back()
         is_kept = has_held and not recorder.has_seen_data
         if has_held:
             with CHANGING:
@@ -157,12 +159,12 @@ def is_built_in(model: Any) -> bool:
 _OF_BUILT_IN: dict[int, Compiler] = {}
 
 
-def compiler_of(model: Any) -> tuple[Compiler | None, Any]:
-    """Return the compiler of a model that is compiled or built in, and the model to give it."""
-    if hasattr(type(model), "_compiled"):
-        return model._compiled  # type: ignore[no-any-return]
+def compiler_of(model: Any) -> Compiler | None:
+    """Return the compiler of a model that is compiled, or is made of built-in layers."""
+    if hasattr(type(model), "_cfund_compiled"):
+        return model._cfund_compiled[0]  # type: ignore[no-any-return]
     compiler = _OF_BUILT_IN.get(id(model))
     if compiler is None and is_built_in(model):
         compiler = _OF_BUILT_IN[id(model)] = Compiler(only_built_in=True)
         weakref.finalize(model, _OF_BUILT_IN.pop, id(model), None)
-    return compiler, model
+    return compiler

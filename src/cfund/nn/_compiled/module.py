@@ -23,14 +23,14 @@ class Compiled(Module if TYPE_CHECKING else object):  # type: ignore[misc]
     """What `compile` adds to the class of a model. The two instances share all attributes."""
 
     __slots__ = ()
-    _compiled: tuple[Compiler, Any]  # With the model.
+    _cfund_compiled: tuple[Compiler, Any]  # With the model.
 
     def __init_subclass__(cls) -> None:
         """Keep the model's class, and any hook of its own, from taking this for a new kind."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run inference."""
-        compiler, model = self._compiled
+        compiler, model = self._cfund_compiled
         if current_run() is None:
             given = args if args and type(args[0]) is np.ndarray else first_as_array(args)
             if (output := calls.infer(compiler, model, given, kwargs)) is not NotImplemented:
@@ -41,7 +41,7 @@ class Compiled(Module if TYPE_CHECKING else object):  # type: ignore[misc]
         self, *args: Any, **kwargs: Any
     ) -> tuple[Any, Callable[..., tuple[Any, dict[str, Array]]]]:
         """Return the output and `backward`, as the model's `vjp` does."""
-        compiler, model = self._compiled
+        compiler, model = self._cfund_compiled
         # A bare recurrent layer is one kernel already, and its `vjp` has arguments of its own.
         if current_run() is None and not (model._has_own_vjp or isinstance(model, Recurrent)):
             found = calls.vjp(compiler, model, as_inputs(args), *_split(model, **kwargs))
@@ -64,10 +64,10 @@ class Compiled(Module if TYPE_CHECKING else object):  # type: ignore[misc]
         Profile
             Print it for a table. It says why, if the call runs eagerly.
         """
-        return profile(*self._compiled, as_inputs(args), kwargs, flag(training, "training"))
+        return profile(*self._cfund_compiled, as_inputs(args), kwargs, flag(training, "training"))
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return compile, (self._compiled[1],)
+        return compile, (self._cfund_compiled[1],)
 
 
 def _split(
@@ -83,7 +83,7 @@ def _split(
 
 @functools.lru_cache(maxsize=256)
 def _compiled_class(kind: type[Module]) -> Any:
-    members = {"__slots__": ("_compiled",), "__module__": kind.__module__, "__doc__": kind.__doc__}
+    members = {"__slots__": ("_cfund_compiled",), "__module__": kind.__module__, "__doc__": kind.__doc__}
     return type(kind)(kind.__name__, (Compiled, kind), members)  # type: ignore[misc]
 
 
@@ -124,5 +124,5 @@ def compile(model: Module, precision: str = "float32") -> Compiled:
         return model
     twin = object.__new__(_compiled_class(type(model)))
     object.__setattr__(twin, "__dict__", vars(model))
-    object.__setattr__(twin, "_compiled", (Compiler(), model))
+    object.__setattr__(twin, "_cfund_compiled", (Compiler(), model))
     return twin  # type: ignore[no-any-return]

@@ -39,6 +39,7 @@ class TracedRun(Run):
             for name, array in held.arrays.items()
         }
         self._weights: dict[int, Var] = {}
+        self._before: dict[int, tuple[Any, Any]] = {}  # Each generator, with its first state.
 
     def label(self) -> Holdings:
         """Return what stands for the running module in a plan, without keeping it alive."""
@@ -64,19 +65,27 @@ class TracedRun(Run):
         return None if array is None else self.recorder.tracer(self.weight(array))
 
     def draw_key(self, own: np.random.Generator | None) -> int:
-        self._check_source(own)
+        self._note_source(own)
         key = Key(super().draw_key(own))
         key.var = self._drawn(_as_array(key), lambda run: _as_array(run.draw_key(own))).value
         return key
 
     def draw(self, kind: str, shape: Shape, dtype: Any, own: Seed) -> Value:
-        self._check_source(own)
+        self._note_source(own)
         first = super().draw(kind, shape, dtype, own)
         return self._drawn(first, lambda run: run.draw(kind, first.shape, dtype, None))
 
-    def _check_source(self, own: Seed) -> None:
+    def _note_source(self, own: Seed) -> None:
         if own is not None and id(own) not in self._reads.generators:
             raise NotCompiled("it seeds random numbers as it runs")
+        source: Any = self.rng or own
+        if source is not None and id(source) not in self._before:
+            self._before[id(source)] = source.bit_generator, source.bit_generator.state
+
+    def take_draws_back(self) -> None:
+        """Leave the generators as they were, for the eager call that takes this one's place."""
+        for bits, state in self._before.values():
+            bits.state = state
 
     def _drawn(self, first: Array, again: Draw) -> Value:
         self.draws.append(again)

@@ -131,7 +131,7 @@ def _check_arguments(model: object, optimizer: object, rng: object) -> None:
         raise TypeError(f"model must be a Module, got {type(model).__name__}")
     if not isinstance(optimizer, Optimizer | None):
         raise TypeError(f"optimizer must be one of cfund's, got {type(optimizer).__name__}")
-    if optimizer is not None and optimizer.model is not model:
+    if optimizer is not None and vars(optimizer.model) is not vars(model):
         raise ValueError("optimizer belongs to another model")
     if rng is not None and not isinstance(rng, np.random.Generator):
         raise TypeError(f"rng must be a numpy.random.Generator, which has a state; got {rng!r}")

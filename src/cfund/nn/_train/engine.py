@@ -13,10 +13,13 @@ import numpy as np
 from cfund._checks import Array
 from cfund._core.trees import leaves, map_leaves, nested_as
 from cfund._time.streaming import Carry
+from cfund.nn._compiled import calls as compiled
+from cfund.nn._compiled.compiler import compiler_of
 from cfund.nn._layers.conv import Convolution
 from cfund.nn._layers.normalization import BatchNorm
 from cfund.nn._layers.recurrent import Recurrent
 from cfund.nn._module import Module
+from cfund.nn._run import current_run
 from cfund.nn._trace import trace
 
 Tree: TypeAlias = Any  # An array, or tuples and dicts of them.
@@ -54,6 +57,8 @@ def forward(
     stream: Carry | None = None,
 ) -> Forward:
     """Run `model` on one batch, or with `stream` on its next window of time."""
+    if lengths is None and stream is None and (found := _compiled(model, inputs, training, rng)):
+        return found
     if not training and lengths is None and rng is None and stream is None:  # Nothing to trace.
         return Forward(map_leaves(Tagged, model(*inputs)), _no_gradients)
     kwargs = {} if lengths is None else {"lengths": lengths}
@@ -73,6 +78,23 @@ def forward(
         for array, time in zip(leaves(output), timings, strict=True)
     ]
     return Forward(nested_as(output, tagged), lambda seeds: backward(nested_as(output, seeds))[1])
+
+
+def _compiled(
+    model: Module, inputs: tuple[Tree, ...], training: bool, rng: np.random.Generator | None
+) -> Forward | None:
+    """Do `forward` from a plan, if the model has one."""
+    compiler = compiler_of(model) if current_run() is None else None
+    if compiler is None:
+        return None
+    if not training:
+        output = compiled.infer(compiler, model, inputs, {}, rng)
+        return None if output is NotImplemented else Forward(map_leaves(Tagged, output), _no_gradients)
+    found = compiled.vjp(compiler, model, inputs, {}, (True, rng, None), need_dx=False)
+    if found is NotImplemented:
+        return None
+    output, backward = found
+    return Forward(map_leaves(Tagged, output), lambda seeds: backward(nested_as(output, seeds))[1])
 
 
 def _no_gradients(seeds: Seeds) -> Grads:

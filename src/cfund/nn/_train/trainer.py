@@ -87,7 +87,8 @@ class Trainer:
         self.scorer, self.model, self.ranks = scorer, scorer.model, scorer.ranks
         if not callable(getattr(optimizer, "step", None)) or isinstance(optimizer, type):
             raise TypeError(f"optimizer must be one such as nn.Adam(model), got {optimizer!r}")
-        if getattr(optimizer, "model", self.model) is not self.model:
+        # A compiled model shares its attributes with the one that it was made of.
+        if vars(getattr(optimizer, "model", self.model)) is not vars(self.model):
             raise ValueError(
                 "optimizer belongs to another model; build it on this one, and freeze the layers "
                 "that should not change"
