@@ -93,8 +93,7 @@ class Filter:
         call = (x.shape, x.strides, channels_last, get_num_threads())
         last = self._last
         if last is not None and last[0] == call:
-            y: Array = last[1](x, self.weight, self.bias, last[2])
-            return y
+            return last[1](x, self.weight, self.bias, last[2])  # type: ignore[no-any-return]
         if x.ndim != self.weight.ndim:
             return self.forward(self._as_batch(x), channels_last)[0]  # type: ignore[no-any-return]
 
@@ -112,7 +111,7 @@ class Filter:
                 packed = self._packed[kernel.packing] = kernel.packer()(self.weight, self.bias)
             if options is self.options:
                 self._last = (call, kernel, packed)
-        y = kernel(x, self.weight, self.bias, packed)
+        y: Array = kernel(x, self.weight, self.bias, packed)
         return y
 
     def backward(
