@@ -166,6 +166,38 @@ static void check_layer(cfund_context *context, cfund_rnn layer, ptrdiff_t steps
     free(y);
 }
 
+/* Layers that run side by side give the bits that they give in turn. */
+static void check_wavefront(cfund_context *context, cfund_dtype dtype) {
+    enum { LAYERS = 3, STEPS = 200, HIDDEN = 20 };
+    const cfund_rnn_stack stack = {{dtype, CFUND_LSTM, HIDDEN, HIDDEN, 1},
+                                   CFUND_RNN_INFER,
+                                   LAYERS,
+                                   STEPS,
+                                   1,
+                                   .x_strides = {HIDDEN, 0, 1},
+                                   .y_strides = {HIDDEN, 0, 1},
+                                   .cells_strides = {0, 0, 1}};
+    void *weights[4 * LAYERS + 1] = {NULL}, *x = random_array(dtype, STEPS * HIDDEN), *y[2];
+    for (int i = 0; i < 4 * LAYERS; i++)
+        weights[i] = small_array(dtype, i % 4 < 2 ? 4 * HIDDEN * HIDDEN : 4 * HIDDEN);
+    for (int i = 0; i < 2; i++) {
+        cfund_plan *plan, *packing;
+        CHECK(cfund_set_num_threads(context, i ? LAYERS : 1) == CFUND_OK);
+        CHECK(cfund_plan_rnn(context, &stack, &plan) == CFUND_OK);
+        CHECK(cfund_plan_describe(plan)->workers == (i ? LAYERS : 1));
+        CHECK(cfund_plan_packing(plan, &packing) == CFUND_OK);
+        void *packed = new_workspace(cfund_plan_describe(packing)->arrays[4 * LAYERS].bytes);
+        weights[4 * LAYERS] = packed, y[i] = new_array(dtype, STEPS * HIDDEN);
+        CHECK(cfund_run(packing, weights, NULL, 0) == CFUND_OK);
+        void *const arrays[] = {x, NULL, NULL, NULL, packed, y[i], NULL, NULL, NULL};
+        const ptrdiff_t bytes = cfund_workspace_bytes(plan);
+        CHECK(cfund_run(plan, arrays, new_workspace(bytes), bytes) == CFUND_OK);
+        cfund_plan_destroy(packing), cfund_plan_destroy(plan);
+    }
+    for (ptrdiff_t i = 0; i < STEPS * HIDDEN; i++)
+        CHECK(get(dtype, y[0], i) == get(dtype, y[1], i));
+}
+
 static cfund_status measure(cfund_context *context, cfund_rnn layer, cfund_rnn_batch batch) {
     cfund_rnn_sizes sizes;
     return cfund_rnn_measure(context, &layer, &batch, &sizes);
@@ -178,9 +210,12 @@ void run_tests(cfund_context *context, cfund_dtype dtype) {
         check_layer(context, (cfund_rnn){dtype, cell, 5, 19, 2}, 4, 3, 1);
         check_layer(context, (cfund_rnn){dtype, cell, 17, 7, 1}, 9, 37, 0); /* several tasks */
     }
-    check_layer(context, (cfund_rnn){dtype, CFUND_GRU, 30, 33, 1}, 300, 1, 0); /* a pipeline */
-    check_layer(context, (cfund_rnn){dtype, CFUND_GRU_RESET_BEFORE, 3, 230, 1}, 4, 2,
-                0); /* a team */
+    /* A side task; a team; and then splits, slices and teams together. */
+    check_layer(context, (cfund_rnn){dtype, CFUND_GRU, 60, 33, 1}, 300, 1, 0);
+    check_layer(context, (cfund_rnn){dtype, CFUND_GRU_RESET_BEFORE, 3, 230, 1}, 4, 2, 0);
+    CHECK(cfund_set_num_threads(context, 12) == CFUND_OK);
+    check_layer(context, (cfund_rnn){dtype, CFUND_LSTM, 9, 130, 1}, 14, 14, 0);
+    check_wavefront(context, dtype);
 
     const ptrdiff_t huge = PTRDIFF_MAX / 2, too_long = 3;
     const cfund_rnn lstm = {dtype, CFUND_LSTM, 4, 4, 1};

@@ -108,16 +108,23 @@ def test_weights_too_large_for_the_cache(cell):
 
 @every_cell
 @pytest.mark.parametrize(
-    ("steps", "batch", "hidden", "bidirectional"),
-    [(121, 1, 150, False), (25, 3, 200, True), (12, 70, 40, False), (9, 1, 260, False)],
+    ("steps", "batch", "hidden", "options"),
+    [
+        (121, 1, 150, {}),
+        (25, 3, 200, {"bidirectional": True}),
+        (12, 70, 40, {}),
+        (9, 1, 260, {}),
+        (20, 21, 140, {}),
+        (150, 2, 30, {"num_layers": 3}),
+    ],
 )
-def test_same_bits_at_any_thread_count(cell, steps, batch, hidden, bidirectional):
-    layer = make(cell, 19, hidden, bidirectional=bidirectional)
+def test_same_bits_at_any_thread_count(cell, steps, batch, hidden, options):
+    layer = make(cell, 19, hidden, **options)
     given_arrays = arguments(layer, steps, batch)
     lengths = steps - np.arange(batch) % 5
     with threads(1):
         expected = results(layer, *given_arrays, lengths, 7)
-    for count in (2, 3, 7):
+    for count in (2, 3, 7, 20):
         with threads(count):
             for name, result in results(layer, *given_arrays, lengths, 7).items():
                 np.testing.assert_array_equal(result, expected[name], name)

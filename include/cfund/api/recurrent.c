@@ -5,6 +5,8 @@
 
 /* Far more than any model has, and few enough to count the arrays in an int. */
 #define MAX_LAYERS (1 << 20)
+/* To start and to end one. */
+#define WAVEFRONT_CYCLES 8000
 
 typedef struct {
     cfund_plan header;
@@ -14,6 +16,8 @@ typedef struct {
     ptrdiff_t between_bytes;    /* of the y that one layer hands to the next, or of its gradient */
     ptrdiff_t gates_bytes;      /* Each layer's tape is its gates, and then that y. */
     ptrdiff_t lengths, between; /* in the workspace, after the layers' own */
+    ptrdiff_t counters;
+    int is_wavefront; /* Layers run side by side, each a chunk of steps behind the one below. */
     int packing_threads;
 } stack_plan;
 
@@ -57,9 +61,14 @@ static cfund_sequences y_on_tape(const stack_plan *p, void *tape, int layer) {
     return between_layers(p, offset_by(layer_tape(p, tape, layer), p->gates_bytes));
 }
 
-/* Two places take turns, so that a layer can read one and write the other. */
+/* Layers that run in turn need two places at most: one to read, and one to write. */
+static ptrdiff_t places_between(const stack_plan *p) {
+    if (p->s.pass == CFUND_RNN_RECORD) return 0;
+    return p->is_wavefront ? p->s.layers - 1 : least(p->s.layers - 1, 2);
+}
+
 static cfund_sequences y_in_workspace(const stack_plan *p, char *workspace, int layer) {
-    return between_layers(p, offset_by(workspace, p->between + layer % 2 * p->between_bytes));
+    return between_layers(p, workspace + p->between + layer % places_between(p) * p->between_bytes);
 }
 
 static void *if_lstm(const stack_plan *p, void *array) {
@@ -82,14 +91,12 @@ static void set_weights(cfund_rnn_weights *to, const stack_plan *p, int layer, v
     }
 }
 
-/* Gives the job a copy of the lengths, which no other thread can change once it is checked. */
-static int take_lengths(const stack_plan *p, const ptrdiff_t *lengths, rnn_job *job) {
-    job->lengths = NULL;
-    if (!lengths || p->s.batch == 0) return 1;
-    job->lengths =
-        memcpy(job->workspace + p->lengths, lengths, (size_t)p->s.batch * sizeof *lengths);
+/* Replaces the lengths with a copy, which no other thread can change once it is checked. */
+static int check_lengths(const stack_plan *p, char *workspace, const ptrdiff_t **lengths) {
+    if (!*lengths || p->s.batch == 0) return 1;
+    *lengths = memcpy(workspace + p->lengths, *lengths, (size_t)p->s.batch * sizeof **lengths);
     for (ptrdiff_t i = 0; i < p->s.batch; i++)
-        if (job->lengths[i] < 0 || job->lengths[i] > p->s.steps) return 0;
+        if ((*lengths)[i] < 0 || (*lengths)[i] > p->s.steps) return 0;
     return 1;
 }
 
@@ -106,28 +113,72 @@ static cfund_status run_packing(const cfund_plan *plan, void *const *arrays, cha
     return CFUND_OK;
 }
 
+typedef struct {
+    const stack_plan *plan;
+    char *workspace;
+    const ptrdiff_t *lengths;
+    void *arrays[RNN_TAPE + 1];
+    cfund_atomic layers_taken;
+} forward_run;
+
+static cfund_sequences y_of(const forward_run *run, int layer) {
+    const stack_plan *p = run->plan;
+    if (layer == p->s.layers - 1) return strided(run->arrays[RNN_Y], p->s.y_strides);
+    return p->s.pass == CFUND_RNN_RECORD ? y_on_tape(p, run->arrays[RNN_TAPE], layer)
+                                         : y_in_workspace(p, run->workspace, layer);
+}
+
+static ptrdiff_t layer_workspace_bytes(const stack_plan *p) {
+    return most(p->bottom.pass.bytes, p->upper.pass.bytes);
+}
+
+static void forward_layer(const forward_run *run, int layer) {
+    const stack_plan *p = run->plan;
+    void *const *arrays = run->arrays;
+    const int is_top = layer == p->s.layers - 1;
+    rnn_job job;
+    job.plan = layer_plan(p, layer);
+    job.workspace = run->workspace;
+    job.lengths = run->lengths;
+    job.packed = (char *)arrays[RNN_PACKED] + packed_bytes(p, layer);
+    job.tape = layer_tape(p, arrays[RNN_TAPE], layer);
+    job.values.x = layer ? y_of(run, layer - 1) : strided(arrays[RNN_X], p->s.x_strides);
+    job.values.y = y_of(run, layer);
+    job.values.cells = strided(is_top ? if_lstm(p, arrays[RNN_CELLS]) : NULL, p->s.cells_strides);
+    set_states(p, layer, &job.values, arrays[RNN_FIRST_H], arrays[RNN_FIRST_C], arrays[RNN_LAST_H],
+               arrays[RNN_LAST_C]);
+    job.progress = job.progress_below = NULL;
+    if (p->is_wavefront) {
+        cfund_counter *counters = (cfund_counter *)(run->workspace + p->counters);
+        job.workspace += layer * layer_workspace_bytes(p);
+        if (!is_top) job.progress = counters + layer;
+        if (layer > 0) job.progress_below = counters + layer - 1;
+    }
+    kernels_of(p)->forward(&job);
+    if (job.progress) cfund_counter_raise(job.progress, INT64_MAX); /* even if interrupted */
+}
+
+/* Tasks take the layers in the order that they start, so none waits for one yet to start. */
+static void forward_next_layer(void *argument, ptrdiff_t task, int worker) {
+    forward_run *run = argument;
+    (void)task, (void)worker;
+    forward_layer(run, (int)cfund_atomic_add(&run->layers_taken, 1));
+}
+
 static cfund_status run_forward(const cfund_plan *plan, void *const *arrays, char *workspace,
                                 ptrdiff_t bytes) {
     const stack_plan *p = (const stack_plan *)plan;
-    const cfund_rnn_stack *s = &p->s;
-    void *tape = s->pass == CFUND_RNN_RECORD ? arrays[RNN_TAPE] : NULL;
-    rnn_job job;
+    forward_run run = {p, workspace, arrays[RNN_LENGTHS], {NULL}, 0};
     (void)bytes;
-    job.workspace = workspace;
-    if (!take_lengths(p, arrays[RNN_LENGTHS], &job)) return CFUND_BAD_SHAPE;
-    job.values.x = strided(arrays[RNN_X], s->x_strides);
-    for (int layer = 0; layer < s->layers; layer++, job.values.x = job.values.y) {
-        const int is_top = layer == s->layers - 1;
-        job.plan = layer_plan(p, layer);
-        job.packed = (char *)arrays[RNN_PACKED] + packed_bytes(p, layer);
-        job.tape = layer_tape(p, tape, layer);
-        job.values.y = is_top ? strided(arrays[RNN_Y], s->y_strides)
-                       : tape ? y_on_tape(p, tape, layer)
-                              : y_in_workspace(p, workspace, layer);
-        job.values.cells = strided(is_top ? if_lstm(p, arrays[RNN_CELLS]) : NULL, s->cells_strides);
-        set_states(p, layer, &job.values, arrays[RNN_FIRST_H], arrays[RNN_FIRST_C],
-                   arrays[RNN_LAST_H], arrays[RNN_LAST_C]);
-        kernels_of(p)->forward(&job);
+    memcpy(run.arrays, arrays, RNN_TAPE * sizeof *arrays);
+    if (p->s.pass == CFUND_RNN_RECORD) run.arrays[RNN_TAPE] = arrays[RNN_TAPE];
+    if (!check_lengths(p, workspace, &run.lengths)) return CFUND_BAD_SHAPE;
+    if (p->is_wavefront) {
+        for (int i = 0; i < p->s.layers; i++)
+            ((cfund_counter *)(workspace + p->counters))[i].count = 0;
+        run_on_workers(plan, p->s.layers, forward_next_layer, &run);
+    } else {
+        for (int layer = 0; layer < p->s.layers; layer++) forward_layer(&run, layer);
     }
     return CFUND_OK;
 }
@@ -148,7 +199,8 @@ static cfund_status run_backward(const cfund_plan *plan, void *const *arrays, ch
     rnn_job job = {.workspace = workspace, .gradients.truncate = s->truncate};
     cfund_rnn_arrays *d = &job.gradients.arrays;
     (void)bytes;
-    if (!take_lengths(p, arrays[RNN_LENGTHS], &job)) return CFUND_BAD_SHAPE;
+    job.lengths = arrays[RNN_LENGTHS];
+    if (!check_lengths(p, workspace, &job.lengths)) return CFUND_BAD_SHAPE;
     job.values.y = strided(arrays[RNN_SAVED_Y], s->y_strides);
     d->y = strided(arrays[RNN_DY], s->dy_strides);
     d->cells = strided(if_lstm(p, arrays[RNN_DCELLS]), s->dcells_strides);
@@ -266,6 +318,32 @@ static cfund_status check_stack(const cfund_rnn_stack *s) {
                                                                        : CFUND_BAD_ARGUMENT;
 }
 
+/* Returns roughly the cycles from start to end. */
+static double plan_layers(stack_plan *p, int as_wavefront) {
+    const cfund_context *context = &p->header.context;
+    const cfund_rnn_stack *s = &p->s;
+    const double bottom =
+        cfund_rnn_plan_layer(context, s, s->bottom.inputs, as_wavefront, &p->bottom);
+    const double upper =
+        s->layers > 1 ? cfund_rnn_plan_layer(context, s, p->width, as_wavefront, &p->upper) : 0;
+    const double in_turn = bottom + (s->layers - 1) * upper;
+    p->is_wavefront = as_wavefront;
+    p->header.info.cycles = p->bottom.cycles + (s->layers - 1) * p->upper.cycles;
+    p->header.info.workers = (int)most(p->bottom.pass.workers, p->upper.pass.workers);
+    if (!as_wavefront) return in_turn;
+
+    const int workers = p->header.info.workers =
+        (int)least(workers_for(context, in_turn), s->layers);
+    const double lag =
+        (double)((workers - 1) * p->upper.pass.chunk_rows) / (double)p->upper.total_rows;
+    return (bottom > upper ? bottom : upper) * ((double)ceil_div(s->layers, workers) + lag) +
+           WAVEFRONT_CYCLES;
+}
+
+static int is_one_group(const rnn_plan *plan) {
+    return plan->layer.directions * plan->shares * plan->groups == 1;
+}
+
 static stack_plan *begin_stack(const cfund_context *context, const cfund_rnn_stack *s,
                                const char *name, plan_runner *run) {
     const int arrays = RNN_MATRICES + RNN_DWEIGHTS + 2 * (2 + RNN_WEIGHTS) * s->layers;
@@ -273,12 +351,15 @@ static stack_plan *begin_stack(const cfund_context *context, const cfund_rnn_sta
     if (!p) return NULL;
     p->s = *s;
     p->width = s->bottom.directions * s->bottom.hidden;
-    int *workers = &p->header.info.workers;
-    *workers = cfund_rnn_plan_layer(&p->header.context, s, s->bottom.inputs, &p->bottom);
-    if (s->layers > 1)
-        *workers =
-            (int)most(*workers, cfund_rnn_plan_layer(&p->header.context, s, p->width, &p->upper));
+    const double in_turn = plan_layers(p, 0);
+    if (s->pass != CFUND_RNN_BACKWARD && s->steps > 1 && is_one_group(&p->bottom) &&
+        is_one_group(&p->upper) && plan_layers(p, 1) >= in_turn)
+        plan_layers(p, 0);
     return p;
+}
+
+static double packing_cycles(const stack_plan *p) {
+    return (double)packed_bytes(p, p->s.layers) / 8;
 }
 
 static cfund_status plan_packing(const cfund_plan *reader, cfund_plan **plan) {
@@ -287,7 +368,7 @@ static cfund_status plan_packing(const cfund_plan *reader, cfund_plan **plan) {
     context.threads = theirs->packing_threads;
     stack_plan *p = begin_stack(&context, &theirs->s, "rnn packing", run_packing);
     if (!p) return CFUND_NO_MEMORY;
-    p->header.info.workers = theirs->packing_threads;
+    choose_workers(&p->header, packing_cycles(p));
     add_weights(p, RNN_WEIGHTS, ARRAY_READ);
     add_array(&p->header, "packed", CFUND_BYTES, packed_bytes(p, p->s.layers), ARRAY_WRITTEN);
     return cfund_plan_finish(&p->header, plan);
@@ -317,10 +398,11 @@ cfund_status cfund_plan_rnn(const cfund_context *context, const cfund_rnn_stack 
     reserve(&p->gates_bytes, s->bottom.directions * rows * p->bottom.record, item);
     add_arrays(p);
 
-    info->workspace_bytes = most(p->bottom.pass.bytes, p->upper.pass.bytes);
-    p->lengths = reserve(&info->workspace_bytes, s->batch, sizeof(ptrdiff_t));
-    const ptrdiff_t places = s->pass == CFUND_RNN_RECORD ? 0 : least(s->layers - 1, 2);
-    p->between = reserve(&info->workspace_bytes, places, p->between_bytes);
+    ptrdiff_t *bytes = &info->workspace_bytes;
+    reserve(bytes, p->is_wavefront ? s->layers : 1, layer_workspace_bytes(p));
+    p->counters = reserve(bytes, p->is_wavefront ? s->layers : 0, sizeof(cfund_counter));
+    p->lengths = reserve(bytes, s->batch, sizeof(ptrdiff_t));
+    p->between = reserve(bytes, places_between(p), p->between_bytes);
 
     const rnn_stage *last = &p->bottom.stages[p->bottom.stage_count - 1];
     const double depth = (double)s->bottom.inputs + (double)(s->layers - 1) * (double)p->width +
@@ -328,7 +410,7 @@ cfund_status cfund_plan_rnn(const cfund_context *context, const cfund_rnn_stack 
     info->flops = (is_backward ? 4 : 2) * (last->first_gate + last->gates) *
                   (double)(rows * p->width) * depth;
     if (!is_backward) {
-        p->packing_threads = workers_for(&p->header.context, (double)packed_bytes(p, 1) / 32);
+        p->packing_threads = workers_for(&p->header.context, packing_cycles(p));
         p->header.plan_packing = plan_packing;
         info->packing = 1;
     }

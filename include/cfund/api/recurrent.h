@@ -5,13 +5,16 @@
  * blocks of one vector of units, the block's gates side by side. The last block is only as wide as
  * its units, so a product wastes less than one vector whatever the hidden size.
  *
- * Sequences run in groups. Each task takes some groups of one direction through all their steps
- * and keeps its own sums of the weight gradients, so tasks never wait for each other. A group goes
- * chunk by chunk: products that do not depend on the state cover a chunk of steps at once. */
+ * Sequences run in groups, and a group goes chunk by chunk. A chunk's work has two parts: its
+ * steps, and its side products, which do not depend on the state and so cover all its rows at once.
+ * Each task takes some groups of one direction through all their steps, and keeps its own sums of
+ * the weight gradients. With a worker a task, nobody waits. With more workers, all tasks advance in
+ * rounds of one chunk; see kernels/recurrent/schedule.h. */
 #ifndef CFUND_RECURRENT_H
 #define CFUND_RECURRENT_H
 
 #include "cfund/api/plan.h"
+#include "cfund/runtime/team.h"
 
 /* Places among the arrays of each cfund_rnn_pass. The gradients count from after the matrices. */
 enum { RNN_X, RNN_LENGTHS, RNN_FIRST_H };
@@ -29,6 +32,7 @@ enum { RNN_DX, RNN_DFIRST_H, RNN_DFIRST_C, RNN_FLOW, RNN_DWEIGHTS };
 enum { RNN_WEIGHTS = 4 }; /* arrays in one direction of one layer */
 
 #define RNN_MAX_GROUP 32
+#define RNN_MAX_TASKS 64
 #define RNN_MAX_STAGES 2
 
 /* What follows a product with the hidden weights. The first four are those of cfund_cell. */
@@ -50,26 +54,39 @@ typedef struct {
     ptrdiff_t panel;           /* columns in a panel of its packed weights */
 } rnn_stage;
 
-/* How one pass uses the threads, and its workspace as offsets in bytes. */
+/* How a pass uses the workers. None of this changes the order of a sum. */
 typedef struct {
-    int workers;   /* run tasks side by side; with too few tasks, either of the next two helps */
-    int team;      /* threads that share out the units of each step */
-    int pipelined; /* a second thread makes one chunk's products during the steps of another */
+    int splits;     /* forward: tasks that deal out the sequences of each group */
+    int slices;     /* backward: the same for the steps alone, within one task's workspace */
+    int team;       /* workers that deal out the units of each step, and meet after it */
+    int side_tasks; /* that make one chunk's side products during the steps of another; or 0 */
+} rnn_sharing;
 
-    /* Each task has `task_bytes`, from offset 0. They start with a chunk's parts, twice over if
-     * the pass could be pipelined. */
-    ptrdiff_t chunk_rows, chunk_bytes;
+static inline int is_in_rounds(rnn_sharing sharing) {
+    return sharing.team > 1 || sharing.side_tasks > 0;
+}
+
+typedef struct {
+    rnn_sharing sharing;
+    int workers, tasks;
+    ptrdiff_t group_size, chunk_rows; /* the most in a task's group, and in its chunk */
+    int streams_weights;              /* they do not stay in a core's cache from step to step */
+
+    /* The workspace, as offsets in bytes. Each task has `task_bytes`, from offset 0. They start
+     * with a chunk's parts, which side tasks need twice over. */
     ptrdiff_t input_sums, hidden_sums; /* the forward pass keeps hidden sums for one step only */
     ptrdiff_t reset_h;                 /* backward: what a second stage multiplied */
-    /* What the steps alone use. */
-    ptrdiff_t h, c;       /* the group's state, or its gradient */
-    ptrdiff_t transposed; /* backward: the weights, for products with the sums' gradients */
-    /* What a chunk's products alone use. */
-    ptrdiff_t x;
-    ptrdiff_t previous_h, dx, weight_sums; /* backward; the sums are laid out as packed weights */
+    ptrdiff_t chunk_bytes;
+    ptrdiff_t h, c;        /* the group's state, or its gradient */
+    ptrdiff_t transposed;  /* backward: the weights, for products with the sums' gradients */
+    ptrdiff_t weight_sums; /* backward: laid out as packed weights */
     ptrdiff_t task_bytes;
 
-    ptrdiff_t zeros, reverse_dx; /* backward; shared by the tasks */
+    /* Then each worker has `scratch_bytes`, for the operands of side products. */
+    ptrdiff_t scratch, x, previous_h, dx, scratch_bytes;
+
+    ptrdiff_t teams;
+    ptrdiff_t zeros, reverse_dx; /* backward */
     ptrdiff_t bytes;
 } rnn_pass;
 
@@ -80,7 +97,8 @@ typedef struct {
 
     int stage_count;
     rnn_stage stages[RNN_MAX_STAGES];
-    ptrdiff_t columns;                   /* of all stages, each in whole vectors */
+    ptrdiff_t columns;    /* of all stages, each in whole vectors */
+    ptrdiff_t unit_grain; /* so many units fill whole panels of sums in every stage */
     ptrdiff_t input_panel, hidden_panel; /* panel widths of the backward products */
     ptrdiff_t packed_size;               /* of one direction: input weights, then hidden ones */
 
@@ -90,8 +108,8 @@ typedef struct {
     ptrdiff_t total_rows; /* steps * batch */
     ptrdiff_t record;     /* elements of tape for each row */
     ptrdiff_t x_row, h_row, sum_row; /* row strides in the workspace */
-    int streams_weights;             /* they do not stay in a core's cache from step to step */
 
+    double cycles; /* on one core, roughly */
     rnn_pass pass;
 } rnn_plan;
 
@@ -101,8 +119,11 @@ typedef struct {
     char *workspace;
     const ptrdiff_t *lengths; /* or NULL */
     void *tape;
-    const void *packed; /* forward */
     cfund_rnn_arrays values;
+
+    /* Forward. In a wavefront, the counters have the steps done by this layer and the one below. */
+    const void *packed;
+    cfund_counter *progress, *progress_below;
 
     /* Backward. */
     cfund_rnn_weights weights[2];
@@ -115,8 +136,9 @@ struct recurrent_kernels {
     void (*backward)(rnn_job *job);
 };
 
-/* Plans the layer of a stack that has so many inputs, and returns the threads that it can use. */
-int cfund_rnn_plan_layer(const cfund_context *context, const cfund_rnn_stack *stack,
-                         ptrdiff_t inputs, rnn_plan *plan);
+/* Plans the layer of a stack that has so many inputs, and returns roughly its cycles from start to
+ * end. In a wavefront, it has one worker and short chunks. */
+double cfund_rnn_plan_layer(const cfund_context *context, const cfund_rnn_stack *stack,
+                            ptrdiff_t inputs, int in_wavefront, rnn_plan *plan);
 
 #endif

@@ -1,12 +1,10 @@
 /* Cuts a recurrent layer's work up, as api/recurrent.h describes. */
 #include "cfund/api/recurrent.h"
 
-/* Weights up to this size stay in a core's second-level cache beside a step's other data. */
-#define CACHED_BYTES (768 * 1024)
-/* A team's member needs this much work in a step to pay for meeting the others after it. */
-#define MEMBER_CYCLES 3000
-/* And a pipeline this much in a chunk's products, to pay for handing the chunk over. */
-#define HANDOVER_CYCLES 8000
+#include <math.h>
+
+#include "cfund/api/recurrent_cost.h"
+
 #define LONE_CHUNK_SUMS 16384
 #define MAX_SHARES 16
 /* Bytes between two threads' workspaces: further than a hardware prefetcher runs ahead. */
@@ -17,12 +15,6 @@ static ptrdiff_t panel_for(const cfund_kernels *kernels, ptrdiff_t columns) {
     const ptrdiff_t vecs = ceil_div(columns, kernels->lanes);
     const int threes = kernels->panel_vecs == 4 && (vecs == 5 || (vecs <= 12 && vecs % 3 == 0));
     return (threes ? 3 : kernels->panel_vecs) * kernels->lanes;
-}
-
-/* An odd number of cache lines, so that the rows of a tile fall in different sets. */
-static ptrdiff_t row_stride(const rnn_plan *plan, ptrdiff_t count) {
-    const ptrdiff_t line = CFUND_ALIGNMENT / dtype_bytes(plan->layer.dtype);
-    return (ceil_div(count, line) | 1) * line;
 }
 
 static void add_stage(rnn_plan *plan, rnn_update update, int first_gate, int gates) {
@@ -49,20 +41,18 @@ static void plan_weights(rnn_plan *plan) {
         break;
     default: add_stage(plan, (rnn_update)layer->cell, 0, 1);
     }
+    const rnn_stage *first = plan->stages, *last = first + plan->stage_count - 1;
+    plan->unit_grain = kernels->lanes;
+    while (plan->unit_grain * first->gates % first->panel ||
+           plan->unit_grain * last->gates % last->panel)
+        plan->unit_grain += kernels->lanes;
     plan->record = round_up(recorded * layer->hidden, kernels->lanes);
     plan->input_panel = panel_for(kernels, layer->inputs);
     plan->hidden_panel = panel_for(kernels, layer->hidden);
     plan->packed_size = capped_product(plan->columns, layer->inputs + layer->hidden + 2);
-    plan->x_row = row_stride(plan, layer->inputs + 1);
-    plan->h_row = row_stride(plan, layer->hidden + 1);
-    plan->sum_row = row_stride(plan, plan->columns);
-}
-
-/* Roughly what one core takes to multiply rows by `depth` rows of weights. With few rows, it is
- * the time to read the weights. */
-static double product_cycles(const rnn_plan *plan, ptrdiff_t rows, ptrdiff_t depth) {
-    const int lanes = plan->context->kernels[plan->layer.dtype]->lanes;
-    return (double)most(rows, 2) * (double)depth * (double)plan->columns / (2 * lanes);
+    plan->x_row = spread(layer->inputs + 1, layer->dtype);
+    plan->h_row = spread(layer->hidden + 1, layer->dtype);
+    plan->sum_row = spread(plan->columns, layer->dtype);
 }
 
 /* Groups are as small as makes good use of the weights that each step reads, which leaves the most
@@ -70,121 +60,149 @@ static double product_cycles(const rnn_plan *plan, ptrdiff_t rows, ptrdiff_t dep
 static void plan_groups(rnn_plan *plan) {
     const ptrdiff_t size = plan->batch, hidden = plan->layer.hidden;
     const ptrdiff_t bytes = plan->columns * hidden * dtype_bytes(plan->layer.dtype);
-    const ptrdiff_t fewest_to_split = bytes <= CACHED_BYTES ? 3 : 32;
+    const ptrdiff_t fewest_to_split = bytes <= resident_bytes(L2_BYTES) ? 3 : 32;
     /* Each task has its own copy of the weights and of their gradients, which its rows must pay
      * for: in time, and past two tasks in memory as well. */
     const ptrdiff_t rows = plan->total_rows / plan->layer.directions;
     const ptrdiff_t depth = plan->layer.inputs + hidden;
     const ptrdiff_t affordable = least(least(rows / 48, most(rows / (2 * depth), 2)), MAX_SHARES);
     const int halves = plan->layer.directions == 1 && size >= fewest_to_split;
-    const ptrdiff_t wanted = most(size / 16, halves ? 2 : 1);
+    /* A narrow layer's chunks are too brief for many workers, but it loses little in small groups.
+     */
+    const ptrdiff_t narrow = bytes <= 2 * L1_BYTES ? least(size / 8, 4) : 0;
+    const ptrdiff_t wanted = most(most(size / 16, narrow), halves ? 2 : 1);
     const ptrdiff_t shares = least(wanted, affordable);
     plan->shares = shares < 2 ? 1 : shares / 2 * 2;
     plan->groups = ceil_div(size, plan->shares * RNN_MAX_GROUP);
     plan->group_size = size ? ceil_div(size, plan->shares * plan->groups) : 0;
-    plan->streams_weights = bytes > CACHED_BYTES;
 }
 
-/* A lone task of several chunks can be pipelined. */
-static int could_pipeline(const rnn_plan *plan, const rnn_pass *pass) {
-    return plan->layer.directions * plan->shares == 1 && plan->total_rows > pass->chunk_rows;
+/* ---- Sharing the work ---- */
+
+/* Rounded down to whole steps. */
+static ptrdiff_t chunk_rows(const rnn_plan *plan, ptrdiff_t group_size, ptrdiff_t rows) {
+    return most(least(rows / most(group_size, 1), plan->steps), 1) * group_size;
 }
 
-/* `side_depth` is that of the products which do not wait for the state. */
-static void plan_threads(const rnn_plan *plan, rnn_pass *pass, ptrdiff_t side_depth) {
-    const ptrdiff_t tasks = plan->layer.directions * plan->shares;
-    const ptrdiff_t depth = plan->layer.inputs + plan->layer.hidden;
-    const double cycles = plan->layer.directions * product_cycles(plan, plan->total_rows, depth);
-    const int useful = workers_for(plan->context, cycles);
-    const double members =
-        product_cycles(plan, plan->group_size, plan->layer.hidden) / MEMBER_CYCLES;
-    const int team = members < useful ? (int)members : useful;
-    pass->team = team > tasks ? team : 1;
-    pass->workers = pass->team > 1 ? 1 : useful;
-    pass->pipelined = pass->workers > 1 && could_pipeline(plan, pass) &&
-                      product_cycles(plan, pass->chunk_rows, side_depth) > HANDOVER_CYCLES;
-}
+/* Fills in what follows from the sharing. The backward pass's chunks settle the order of its sums,
+ * so they follow from the shapes alone. */
+static void share_as(rnn_plan *plan, int is_backward, rnn_sharing sharing) {
+    rnn_pass *pass = &plan->pass;
+    const ptrdiff_t item = dtype_bytes(plan->layer.dtype);
+    const ptrdiff_t cache = resident_bytes(plan->context->l2_bytes);
+    pass->sharing = sharing;
+    pass->tasks = (int)(plan->layer.directions * plan->shares * sharing.splits);
+    pass->group_size = ceil_div(plan->group_size, sharing.splits);
+    pass->streams_weights = plan->columns * plan->layer.hidden * item / sharing.team > cache;
 
-/* Chunks of `rows`, rounded down to whole steps. Narrow layers take more in a lone task, to pay for
- * handing each chunk to another thread. */
-static void plan_chunks(const rnn_plan *plan, rnn_pass *pass, ptrdiff_t rows) {
-    if (plan->layer.directions * plan->shares == 1)
+    /* A panel of 96 rows fills half of the nearest cache. */
+    ptrdiff_t rows = is_backward ? 96 : 48;
+    /* Narrow layers take more in a lone task, to pay for handing each chunk to another thread. */
+    if (pass->tasks == 1 && (is_backward || sharing.side_tasks))
         rows = most(rows, least(LONE_CHUNK_SUMS / plan->sum_row, 256));
-    const ptrdiff_t steps = least(rows / most(plan->group_size, 1), plan->steps);
-    pass->chunk_rows = most(steps, 1) * plan->group_size;
-}
-
-/* Keeps apart what two threads may write, if the pass can have two. */
-static void leave_gap(const rnn_plan *plan, const rnn_pass *pass, ptrdiff_t *bytes) {
-    if (plan->layer.directions * plan->shares > 1 || could_pipeline(plan, pass))
-        reserve(bytes, THREAD_GAP, 1);
-}
-
-/* Ends the parts of a chunk, and reserves their second copy. */
-static void end_chunk_parts(const rnn_plan *plan, rnn_pass *pass, ptrdiff_t *bytes) {
-    pass->chunk_bytes = 0;
-    if (!could_pipeline(plan, pass)) return;
-    leave_gap(plan, pass, bytes);
-    pass->chunk_bytes = reserve(bytes, *bytes, 1);
-}
-
-static void plan_forward(const rnn_plan *plan, rnn_pass *pass) {
-    const ptrdiff_t item = dtype_bytes(plan->layer.dtype), size = plan->group_size;
     /* A group that fills the tile by itself keeps its sums in the nearest cache, step by step. */
-    const int fills_tile = size >= 8 && plan->packed_size * item <= CACHED_BYTES;
-    plan_chunks(plan, pass, fills_tile ? size : 48);
-    ptrdiff_t bytes = 0;
-    pass->input_sums = reserve(&bytes, pass->chunk_rows * plan->sum_row, item);
-    end_chunk_parts(plan, pass, &bytes);
-    pass->hidden_sums =
-        reserve(&bytes, plan->layer.cell == CFUND_GRU ? size * plan->sum_row : 0, item);
-    pass->h = reserve(&bytes, 2 * size * plan->h_row, item);
-    pass->c = reserve(&bytes, size * plan->h_row, item);
-    if (could_pipeline(plan, pass)) leave_gap(plan, pass, &bytes);
-    pass->x = reserve(&bytes, pass->chunk_rows * plan->x_row, item);
-    leave_gap(plan, pass, &bytes);
-    pass->task_bytes = bytes;
-    pass->bytes = capped_product(bytes, plan->layer.directions * plan->shares);
+    if (!is_backward && !is_in_rounds(sharing) && pass->group_size >= 8 &&
+        plan->packed_size * item <= cache)
+        rows = pass->group_size;
+    pass->chunk_rows = chunk_rows(plan, pass->group_size, rows);
 }
 
-static void plan_backward(const rnn_plan *plan, rnn_pass *pass) {
-    const cfund_rnn *layer = &plan->layer;
-    const ptrdiff_t item = dtype_bytes(layer->dtype);
-    plan_chunks(plan, pass, 96); /* A panel of so many rows fills half of the nearest cache. */
-    const ptrdiff_t rows = pass->chunk_rows;
+/* Takes the sharing that ends first, and returns its cycles. Near ties go to the simpler. */
+static double choose_sharing(rnn_plan *plan, int is_backward, int threads) {
+    rnn_sharing best = {1, 1, 1, 0};
+    share_as(plan, is_backward, best);
+    const int tasks = plan->pass.tasks;
+    plan->cycles = pass_cycles(plan, is_backward, 1);
+    const int workers = (int)least(threads, workers_for(plan->context, plan->cycles));
+    double least_cycles = pass_cycles(plan, is_backward, workers);
+    const ptrdiff_t most_cuts = workers == 1 ? 0 : least(plan->group_size, RNN_MAX_TASKS / tasks);
+    for (int cuts = 1; cuts <= most_cuts && tasks * cuts <= 2 * workers; cuts++) {
+        for (int team = 1; team <= CFUND_MAX_TEAM; team++) {
+            const int most_side = workers > tasks ? 2 * workers / tasks : 0;
+            for (int side = 0; side <= most_side; side += 1 + side / 8) {
+                const rnn_sharing sharing = {is_backward ? 1 : cuts, is_backward ? cuts : 1, team,
+                                             side};
+                if (is_in_rounds(sharing) && tasks * cuts * team > workers) break;
+                if (is_backward && side == 0) continue;
+                share_as(plan, is_backward, sharing);
+                const double cycles = pass_cycles(plan, is_backward, workers);
+                if (cycles < 0.97 * least_cycles) best = sharing, least_cycles = cycles;
+            }
+        }
+    }
+    share_as(plan, is_backward, best);
+    plan->pass.workers =
+        (int)least(workers, plan->pass.tasks * (best.slices * best.team + best.side_tasks));
+    return least_cycles;
+}
+
+/* ---- The workspace ---- */
+
+/* Keeps apart what two threads may write. */
+static void leave_gap(const rnn_pass *pass, ptrdiff_t *bytes) {
+    if (pass->workers > 1) reserve(bytes, THREAD_GAP, 1);
+}
+
+static void lay_out_task(const rnn_plan *plan, int is_backward, rnn_pass *pass) {
+    const ptrdiff_t item = dtype_bytes(plan->layer.dtype), rows = pass->chunk_rows;
+    const int is_gru = plan->layer.cell == CFUND_GRU;
     ptrdiff_t bytes = 0;
-    pass->reset_h = reserve(&bytes, (plan->stage_count - 1) * rows * plan->h_row, item);
     pass->input_sums = pass->hidden_sums = reserve(&bytes, rows * plan->sum_row, item);
-    if (layer->cell == CFUND_GRU) pass->hidden_sums = reserve(&bytes, rows * plan->sum_row, item);
-    end_chunk_parts(plan, pass, &bytes);
-    pass->h = reserve(&bytes, plan->group_size * plan->h_row, item);
-    pass->c = reserve(&bytes, plan->group_size * plan->h_row, item);
-    pass->transposed =
-        reserve(&bytes, capped_product(plan->columns, plan->x_row + plan->h_row), item);
-    if (could_pipeline(plan, pass)) leave_gap(plan, pass, &bytes);
-    pass->x = reserve(&bytes, rows * plan->x_row, item);
-    pass->previous_h = reserve(&bytes, rows * plan->h_row, item);
-    pass->dx = reserve(&bytes, rows * plan->x_row, item);
-    pass->weight_sums = reserve(&bytes, plan->packed_size, item);
-    leave_gap(plan, pass, &bytes);
-    pass->task_bytes = bytes;
+    if (is_backward && is_gru) pass->hidden_sums = reserve(&bytes, rows * plan->sum_row, item);
+    if (is_backward)
+        pass->reset_h = reserve(&bytes, (plan->stage_count - 1) * rows * plan->h_row, item);
+    if (pass->sharing.side_tasks) {
+        leave_gap(pass, &bytes);
+        pass->chunk_bytes = reserve(&bytes, bytes, 1);
+    }
 
-    bytes = capped_product(bytes, layer->directions * plan->shares);
-    pass->zeros = reserve(&bytes, plan->h_row, item);
-    const ptrdiff_t reverse_rows = (layer->directions - 1) * plan->steps * plan->batch;
-    pass->reverse_dx = reserve(&bytes, reverse_rows * layer->inputs, item);
-    pass->bytes = bytes;
+    const ptrdiff_t size = pass->group_size;
+    if (!is_backward && is_gru) pass->hidden_sums = reserve(&bytes, size * plan->sum_row, item);
+    pass->h = reserve(&bytes, (is_backward ? 1 : 2) * size * plan->h_row, item);
+    pass->c = reserve(&bytes, size * plan->h_row, item);
+    if (is_backward) {
+        pass->transposed = reserve(&bytes, plan->columns * (plan->x_row + plan->h_row), item);
+        if (pass->sharing.side_tasks) leave_gap(pass, &bytes);
+        pass->weight_sums = reserve(&bytes, plan->packed_size, item);
+    }
+    leave_gap(pass, &bytes);
+    pass->task_bytes = bytes;
 }
 
-int cfund_rnn_plan_layer(const cfund_context *context, const cfund_rnn_stack *stack,
-                         ptrdiff_t inputs, rnn_plan *plan) {
+static void lay_out(const rnn_plan *plan, int is_backward, rnn_pass *pass) {
+    const ptrdiff_t item = dtype_bytes(plan->layer.dtype), rows = pass->chunk_rows;
+    lay_out_task(plan, is_backward, pass);
+    pass->x = reserve(&pass->scratch_bytes, rows * plan->x_row, item);
+    pass->previous_h = reserve(&pass->scratch_bytes, is_backward * rows * plan->h_row, item);
+    pass->dx = reserve(&pass->scratch_bytes, is_backward * rows * plan->x_row, item);
+    leave_gap(pass, &pass->scratch_bytes);
+
+    pass->bytes = capped_product(pass->task_bytes, pass->tasks);
+    pass->scratch = reserve(&pass->bytes, pass->workers, pass->scratch_bytes);
+    const ptrdiff_t teams = pass->sharing.team > 1 ? pass->tasks * pass->sharing.slices : 0;
+    pass->teams = reserve(&pass->bytes, teams, sizeof(cfund_team));
+    if (!is_backward) return;
+    pass->zeros = reserve(&pass->bytes, plan->h_row, item);
+    const ptrdiff_t reverse_rows = (plan->layer.directions - 1) * plan->total_rows;
+    pass->reverse_dx = reserve(&pass->bytes, reverse_rows * plan->layer.inputs, item);
+}
+
+double cfund_rnn_plan_layer(const cfund_context *context, const cfund_rnn_stack *stack,
+                            ptrdiff_t inputs, int in_wavefront, rnn_plan *plan) {
+    const int is_backward = stack->pass == CFUND_RNN_BACKWARD;
     *plan = (rnn_plan){context, stack->bottom, stack->steps, stack->batch,
                        .total_rows = stack->steps * stack->batch};
     plan->layer.inputs = inputs;
     plan_weights(plan);
     plan_groups(plan);
-    const int is_backward = stack->pass == CFUND_RNN_BACKWARD;
-    (is_backward ? plan_backward : plan_forward)(plan, &plan->pass);
-    plan_threads(plan, &plan->pass, is_backward ? 2 * inputs + plan->layer.hidden : inputs);
-    return (int)most(plan->pass.workers, plan->pass.team);
+    rnn_pass *pass = &plan->pass;
+    const double cycles = choose_sharing(plan, is_backward, in_wavefront ? 1 : CFUND_MAX_THREADS);
+    if (in_wavefront) {
+        /* The layer above starts a chunk late, and each chunk costs about a step to set up. */
+        const ptrdiff_t rows = round_up((ptrdiff_t)sqrt((double)plan->total_rows), 6);
+        pass->chunk_rows = least(pass->chunk_rows, chunk_rows(plan, pass->group_size, rows));
+    }
+    lay_out(plan, is_backward, pass);
+    if (in_wavefront) reserve(&pass->bytes, THREAD_GAP, 1);
+    return cycles;
 }

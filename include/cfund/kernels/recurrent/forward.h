@@ -3,18 +3,18 @@
 #define CFUND_RECURRENT_FORWARD_H
 
 #include "cfund/kernels/recurrent/cells.h"
-#include "cfund/kernels/recurrent/group.h"
+#include "cfund/kernels/recurrent/schedule.h"
 
 /* h takes turns between two places, so that one member can write it while another still reads. */
 static inline real *state_before(const rnn_group *group, ptrdiff_t step) {
     const rnn_plan *plan = group->job->plan;
     return group_part(group, group->job->plan->pass.h) +
-           (step & 1) * plan->group_size * plan->h_row;
+           (step & 1) * plan->pass.group_size * plan->h_row;
 }
 
 typedef struct {
     const rnn_group *group;
-    ptrdiff_t step, rows;
+    ptrdiff_t step, skipped, rows; /* A slice starts after the first few of the group. */
     unit_range units;
     cell_row first_row;
 } rnn_step;
@@ -65,32 +65,56 @@ static inline const real *direction_weights(const rnn_group *group) {
     return (const real *)group->job->packed + group->direction * group->job->plan->packed_size;
 }
 
-/* The sums of W x + b, for every row of the chunk. */
-static void project_inputs(const rnn_group *group, cfund_member member) {
-    const rnn_plan *plan = group->job->plan;
-    const unit_range units = forward_units(plan, member);
-    real *const x = group_part(group, group->job->plan->pass.x);
-    const ptrdiff_t steps = group->end_step - group->first_step, inputs = plan->layer.inputs;
-    for (ptrdiff_t i = 0, row = 0; i < steps; row += rows_at(group, group->first_step + i), i++)
-        if (member.size == 1 || i * member.size / steps == member.rank)
-            gather_rows(group, x + row * plan->x_row, plan->x_row, group->job->values.x, inputs,
-                        rows_at(group, group->first_step + i), group->first_step + i, steps);
-    meet(member);
+/* Gathers the chunk's x, and returns where. */
+static const real *gather_inputs(const rnn_chunk *chunk, int worker) {
+    const rnn_group *group = chunk->group;
+    const rnn_job *job = group->job;
+    const rnn_plan *plan = job->plan;
+    real *const x = scratch_part(job, worker, plan->pass.x);
+    ptrdiff_t ahead = chunk->end_step - chunk->first_step;
+    /* Lines that the layer below has yet to write must stay in its cache. */
+    if (job->progress_below &&
+        cfund_counter_await(job->progress_below, chunk->end_step) < chunk->end_step + ahead)
+        ahead = 0;
+    for (ptrdiff_t step = chunk->first_step, row = 0, rows; step < chunk->end_step;
+         step++, row += rows) {
+        rows = rows_at(group, step);
+        gather_rows(group, x + row * plan->x_row, plan->x_row, job->values.x, plan->layer.inputs,
+                    rows, step, ahead);
+    }
+    return x;
+}
+
+/* The sums of W x + b, for some units in some rows of the chunk. */
+static void project(const rnn_chunk *chunk, const real *x, unit_range units, unit_range rows) {
+    const rnn_plan *plan = chunk->group->job->plan;
+    real *const sums = chunk_part(chunk, plan->pass.input_sums) + rows.first * plan->sum_row;
     for (const rnn_stage *stage = plan->stages; stage < plan->stages + plan->stage_count; stage++) {
         product p;
-        set_rows(&p, group->chunk_rows, inputs, x, plan->x_row, plan->sum_row, 0);
-        panel_range range = stage_panels(direction_weights(group) + packed_input(plan, stage),
-                                         stage, inputs, units);
+        set_rows(&p, rows.end - rows.first, plan->layer.inputs, x + rows.first * plan->x_row,
+                 plan->x_row, plan->sum_row, 0);
+        panel_range range = stage_panels(
+            direction_weights(chunk->group) + packed_input(plan, stage), stage, p.depth, units);
         range.has_bias = 1;
         range.lone_row = plan->total_rows == 1;
-        range.streaming = plan->streams_weights;
-        multiply_by_panels(&p, &range,
-                           chunk_part(group, group->job->plan->pass.input_sums) + stage->column,
-                           nothing_after(x));
+        range.streaming = plan->pass.streams_weights;
+        multiply_by_panels(&p, &range, sums + stage->column, nothing_after(x));
     }
 }
 
-static void forward_step(const rnn_step *step, cfund_member member) {
+static void project_part(const rnn_chunk *chunk, work_part part) {
+    const rnn_plan *plan = chunk->group->job->plan;
+    const ptrdiff_t grain = plan->unit_grain, hidden = plan->layer.hidden,
+                    grains = ceil_div(hidden, grain);
+    const real *x = gather_inputs(chunk, part.worker);
+    for (ptrdiff_t i = 0; i < grains; i++) {
+        const unit_range rows = rows_of_part(part, i, grains, chunk->rows);
+        if (rows.first < rows.end)
+            project(chunk, x, (unit_range){i * grain, least(hidden, (i + 1) * grain)}, rows);
+    }
+}
+
+static void forward_step(const rnn_step *step, cfund_member *member) {
     const rnn_group *group = step->group;
     const rnn_plan *plan = group->job->plan;
     const cell_row *row = &step->first_row;
@@ -104,15 +128,15 @@ static void forward_step(const rnn_step *step, cfund_member member) {
         panel_range range = stage_panels(direction_weights(group) + packed_hidden(plan, stage),
                                          stage, p.depth, step->units);
         range.has_bias = apart;
-        range.lone_row = step->rows == 1;
+        range.lone_row = plan->group_size == 1;
         range.backwards = step->step & 1;
-        range.streaming = plan->streams_weights;
+        range.streaming = plan->pass.streams_weights;
         multiply_by_panels(&p, &range, sums,
-                           row->tape && i == 0 && member.size == 1
+                           row->tape && i == 0 && member->size == 1
                                ? spread_over(&p, &range, row->tape, step->rows * plan->record)
                                : nothing_after(sums));
         update_states(stage->update, step);
-        meet(member);
+        cfund_team_meet(member);
     }
     const cfund_sequences *cells = &group->job->values.cells;
     const ptrdiff_t first = step->units.first;
@@ -121,69 +145,69 @@ static void forward_step(const rnn_step *step, cfund_member member) {
                  step->units.end - first);
 }
 
-static void forward_steps(const rnn_group *group, cfund_member member) {
+static void forward_steps(const rnn_chunk *chunk, work_part slice, cfund_member *member) {
+    const rnn_group *group = chunk->group;
     const rnn_plan *plan = group->job->plan;
-    const rnn_pass *pass = &group->job->plan->pass;
-    real *const sums = chunk_part(group, pass->input_sums);
-    rnn_step step = {group, group->first_step, 0, forward_units(plan, member), {0}};
+    const rnn_pass *pass = &plan->pass;
+    const unit_range units = units_of(plan, member->rank, member->size, plan->unit_grain);
+    if (!pass->sharing.side_tasks)
+        project(chunk, gather_inputs(chunk, slice.worker), units, (unit_range){0, chunk->rows});
+
+    real *const sums = chunk_part(chunk, pass->input_sums);
+    rnn_step step = {group, chunk->first_step, 0, 0, units, {0}};
     cell_row *row = &step.first_row;
     row->c = group_part(group, pass->c);
-    for (ptrdiff_t first = 0; step.step < group->end_step; step.step++, first += step.rows) {
+    for (ptrdiff_t first = 0; step.step < chunk->end_step; step.step++, first += step.rows) {
         step.rows = rows_at(group, step.step);
-        if (pass->pipelined) claim_sums(group, sums, first, step.rows, 1);
+        if (pass->sharing.side_tasks && member->size == 1)
+            claim_sums(chunk, sums, first, step.rows, step.rows, 1);
         row->sums = sums + first * plan->sum_row;
         row->hidden_sums = plan->layer.cell == CFUND_GRU
                                ? group_part(group, pass->hidden_sums)
                                : row->sums + plan->stages[plan->stage_count - 1].column;
         row->previous_h = state_before(group, step.step);
         row->h = state_before(group, step.step + 1);
-        row->tape = group->tape ? group->tape + first * plan->record : NULL;
+        row->tape = tape_at(group, 0, step.step);
         forward_step(&step, member);
     }
+    if (group->job->progress) cfund_counter_raise(group->job->progress, chunk->end_step);
 }
 
-static int next_chunk(rnn_group *group) {
-    const rnn_job *job = group->job;
-    if (group->tape) group->tape += group->chunk_rows * job->plan->record;
-    group->first_step = group->end_step;
-    for (group->chunk_rows = 0; group->end_step < group->length[0]; group->end_step++) {
-        const ptrdiff_t rows = rows_at(group, group->end_step);
-        if (group->chunk_rows + rows > job->plan->pass.chunk_rows) break;
-        group->chunk_rows += rows;
-    }
-    return group->chunk_rows > 0;
-}
-
-static void forward_group(rnn_group *group) {
-    const rnn_job *job = group->job;
-    const rnn_plan *plan = job->plan;
-    const cfund_rnn_arrays *values = &job->values;
-    real *const c = group_part(group, job->plan->pass.c);
+static void load_first_states(const rnn_group *group) {
+    const rnn_plan *plan = group->job->plan;
+    const cfund_rnn_arrays *values = &group->job->values;
     for (ptrdiff_t r = 0; r < group->size; r++) {
         load_state(group, state_before(group, 0) + r * plan->h_row, values->first_h, r);
-        load_state(group, c + r * plan->h_row, values->first_c, r);
+        load_state(group, group_part(group, plan->pass.c) + r * plan->h_row, values->first_c, r);
     }
-    static const chunk_work work = {next_chunk, forward_steps, project_inputs, 1};
-    group->end_step = 0;
-    for_each_chunk(group, &work);
+}
+
+static void store_last_states(const rnn_group *group) {
+    const rnn_plan *plan = group->job->plan;
+    const cfund_rnn_arrays *values = &group->job->values;
     for (ptrdiff_t r = 0; r < group->size; r++) {
         const real *h = state_before(group, group->length[r]);
         store_state(group, values->last_h, h + r * plan->h_row, r);
-        store_state(group, values->last_c, c + r * plan->h_row, r);
+        store_state(group, values->last_c, group_part(group, plan->pass.c) + r * plan->h_row, r);
     }
+    if (!group->job->lengths) return;
     clear_state_padding(group, &values->y);
     clear_state_padding(group, &values->cells);
 }
 
+static const pass_work FORWARD_WORK = {0, load_first_states, forward_steps, project_part,
+                                       store_last_states};
+
 static void forward_task(void *job, ptrdiff_t task, int worker) {
-    (void)worker;
-    for_each_group(job, task, forward_group);
+    run_alone(job, &FORWARD_WORK, task, worker);
 }
 
 static void rnn_forward(rnn_job *job) {
-    const rnn_plan *plan = job->plan;
-    cfund_pool_run(plan->context->pool, job->plan->pass.workers,
-                   plan->layer.directions * plan->shares, forward_task, job);
+    const rnn_pass *pass = &job->plan->pass;
+    if (is_in_rounds(pass->sharing))
+        run_in_rounds(job, &FORWARD_WORK);
+    else
+        cfund_pool_run(job->plan->context->pool, pass->workers, pass->tasks, forward_task, job);
 }
 
 #endif

@@ -12,11 +12,16 @@ typedef struct {
     ptrdiff_t task;
     int direction;
     ptrdiff_t size, index[RNN_MAX_GROUP], length[RNN_MAX_GROUP];
-    ptrdiff_t first_step, end_step, chunk_rows; /* the chunk at hand */
-    ptrdiff_t rows_done;                        /* backward: those of the task's earlier chunks */
-    ptrdiff_t chunk_offset;                     /* of its copy of the chunk's parts */
-    real *tape;                                 /* its first row's record, or NULL */
+    real *tape;          /* the record of its first row at step 0, or NULL */
+    ptrdiff_t tape_step; /* elements from there to the next step's */
 } rnn_group;
+
+typedef struct {
+    const rnn_group *group;
+    ptrdiff_t first_step, end_step, rows;
+    ptrdiff_t rows_done; /* those of the task's earlier chunks */
+    ptrdiff_t offset;    /* of its copy of the chunk's parts */
+} rnn_chunk;
 
 static inline ptrdiff_t sequence_length(const rnn_job *job, ptrdiff_t index) {
     return job->lengths ? job->lengths[index] : job->plan->steps;
@@ -53,8 +58,18 @@ static inline real *group_part(const rnn_group *group, ptrdiff_t offset) {
     return task_part(group->job, group->task, offset);
 }
 
-static inline real *chunk_part(const rnn_group *group, ptrdiff_t offset) {
-    return group_part(group, group->chunk_offset + offset);
+static inline real *chunk_part(const rnn_chunk *chunk, ptrdiff_t offset) {
+    return group_part(chunk->group, chunk->offset + offset);
+}
+
+static inline real *scratch_part(const rnn_job *job, int worker, ptrdiff_t offset) {
+    const rnn_pass *pass = &job->plan->pass;
+    return (real *)(job->workspace + pass->scratch + worker * pass->scratch_bytes + offset);
+}
+
+static inline real *tape_at(const rnn_group *group, ptrdiff_t row, ptrdiff_t step) {
+    if (!group->tape) return NULL;
+    return group->tape + step * group->tape_step + row * group->job->plan->record;
 }
 
 /* A row's place in a first or last state. */
@@ -116,103 +131,53 @@ static void gather_rows(const rnn_group *group, real *to, ptrdiff_t to_row, cfun
     }
 }
 
-static inline void meet(cfund_member member) {
-    if (member.size > 1) cfund_team_meet(member);
-}
-
-/* The two parts of a chunk's work: its steps, and the products that cover all its rows at once. */
-typedef struct {
-    int (*advance)(rnn_group *group); /* moves to the next chunk, if there is one */
-    void (*steps)(const rnn_group *group, cfund_member member);
-    void (*products)(const rnn_group *group, cfund_member member);
-    int products_first;
-} chunk_work;
-
-typedef struct {
-    const chunk_work *work;
-    const rnn_group *entering, *leaving; /* the chunks for the first and the second part; or NULL */
-} chunk_job;
-
-static void run_both_parts(void *argument, cfund_member member) {
-    const chunk_job *job = argument;
-    const chunk_work *work = job->work;
-    (work->products_first ? work->products : work->steps)(job->entering, member);
-    (work->products_first ? work->steps : work->products)(job->entering, member);
-}
-
-/* The steps are task 0, so they stay on the calling thread, whose cache holds their weights. */
-static void run_one_part(void *argument, ptrdiff_t is_products, int worker) {
-    const chunk_job *job = argument;
-    const rnn_group *group =
-        is_products == job->work->products_first ? job->entering : job->leaving;
-    (void)worker;
-    if (group) (is_products ? job->work->products : job->work->steps)(group, CFUND_ALONE);
-}
-
-static void for_each_chunk(rnn_group *group, const chunk_work *work) {
-    const rnn_pass *pass = &group->job->plan->pass;
-    cfund_pool *pool = group->job->plan->context->pool;
-    chunk_job job = {work, group, NULL};
-    group->chunk_offset = group->chunk_rows = 0;
-    if (!pass->pipelined) {
-        while (work->advance(group) && !cfund_is_interrupted())
-            cfund_team_run(pool, pass->team, run_both_parts, &job);
-        return;
-    }
-    rnn_group before;
-    while ((job.entering = work->advance(group) ? group : NULL) != NULL || job.leaving) {
-        if (cfund_is_interrupted()) return;
-        cfund_pool_run(pool, job.entering && job.leaving ? 2 : 1, 2, run_one_part, &job);
-        before = *group;
-        job.leaving = job.entering ? &before : NULL;
-        group->chunk_offset = pass->chunk_bytes - group->chunk_offset;
-    }
-}
-
-/* In a pipeline the other thread had the sums last, so a step asks early for a later one's. */
-static inline void claim_sums(const rnn_group *group, const real *sums, ptrdiff_t first,
-                              ptrdiff_t rows, int towards) {
-    const ptrdiff_t stride = group->job->plan->sum_row;
-    first += towards * most(rows, ceil_div(4096, stride * (ptrdiff_t)sizeof(real)));
-    if (first >= 0 && first + rows <= group->chunk_rows)
+/* A side task had the sums last, so a step asks early for a later one's. */
+static inline void claim_sums(const rnn_chunk *chunk, const real *sums, ptrdiff_t first,
+                              ptrdiff_t rows, ptrdiff_t step_rows, int towards) {
+    const ptrdiff_t stride = chunk->group->job->plan->sum_row;
+    first += towards * step_rows * ceil_div(4096, step_rows * stride * (ptrdiff_t)sizeof(real));
+    if (first >= 0 && first + rows <= chunk->rows)
         prefetch_run(sums + first * stride, 0, rows * stride, 1);
 }
 
-/* Takes each group of a task through `run`, with its tape at the group's first record.
- * Returns the last group's rows_done. */
-static ptrdiff_t for_each_group(const rnn_job *job, ptrdiff_t task, void (*run)(rnn_group *)) {
+/* Finds the group of a task that has this `number`. Its tape has a place for every step, whatever
+ * the lengths, and is the same however many tasks split the group. */
+static void find_group(const rnn_job *job, ptrdiff_t task, ptrdiff_t number, rnn_group *group) {
     const rnn_plan *plan = job->plan;
-    const ptrdiff_t groups = plan->shares * plan->groups, size = plan->batch;
-    rnn_group group;
-    group.job = job;
-    group.task = task;
-    group.direction = task >= plan->shares;
-    group.rows_done = 0;
-    if (size == 0) return 0;
-
-    const ptrdiff_t first = (task - group.direction * plan->shares) * plan->groups;
-    const ptrdiff_t each = size / groups, larger = size % groups;
-    ptrdiff_t index = first * each + least(first, larger);
-    ptrdiff_t rows_before = group.direction * plan->total_rows;
-    for (ptrdiff_t i = 0; i < index; i++) rows_before += sequence_length(job, i);
-
-    for (ptrdiff_t number = first; number < first + plan->groups; number++) {
-        group.tape =
-            job->tape && plan->record ? (real *)job->tape + rows_before * plan->record : NULL;
-        for (group.size = 0; group.size < each + (number < larger); group.size++, index++) {
-            const ptrdiff_t length = sequence_length(job, index);
-            ptrdiff_t place = group.size;
-            for (; place > 0 && group.length[place - 1] < length; place--) {
-                group.length[place] = group.length[place - 1];
-                group.index[place] = group.index[place - 1];
-            }
-            group.length[place] = length;
-            group.index[place] = index;
-            rows_before += length;
-        }
-        if (group.size > 0) run(&group);
+    const ptrdiff_t splits = plan->pass.sharing.splits, groups = plan->shares * plan->groups;
+    ptrdiff_t first = 0, size = plan->batch, share = splits > 1 ? task / splits : task;
+    group->job = job, group->task = task, group->direction = share >= plan->shares;
+    if (groups > 1) { /* Divisions would show in a single step. */
+        number += (share - group->direction * plan->shares) * plan->groups;
+        first = number * (size / groups) + least(number, size % groups);
+        size = size / groups + (number < size % groups);
     }
-    return group.rows_done;
+    for (ptrdiff_t i = 0; i < size; i++) {
+        const ptrdiff_t length = sequence_length(job, first + i);
+        ptrdiff_t place = i;
+        for (; place > 0 && group->length[place - 1] < length; place--) {
+            group->length[place] = group->length[place - 1];
+            group->index[place] = group->index[place - 1];
+        }
+        group->length[place] = length;
+        group->index[place] = first + i;
+    }
+    ptrdiff_t skipped = 0;
+    group->size = size;
+    if (splits > 1) {
+        skipped = size * (task % splits) / splits;
+        group->size = size * (task % splits + 1) / splits - skipped;
+        memmove(group->index, group->index + skipped, (size_t)group->size * sizeof *group->index);
+        memmove(group->length, group->length + skipped,
+                (size_t)group->size * sizeof *group->length);
+    }
+    const ptrdiff_t rows_before = (group->direction * plan->batch + first) * plan->steps + skipped;
+    group->tape = job->tape && plan->record ? (real *)job->tape + rows_before * plan->record : NULL;
+    group->tape_step = size * plan->record;
+}
+
+static inline ptrdiff_t group_steps(const rnn_group *group) {
+    return group->size > 0 ? group->length[0] : 0;
 }
 
 #endif

@@ -4,7 +4,6 @@
 
 #include "cfund/api/recurrent.h"
 #include "cfund/kernels/copy.h"
-#include "cfund/runtime/team.h"
 
 /* Packed weights are the input matrix and then the hidden one, each transposed, with its bias as a
  * last row. These give where a stage's panels start. */
@@ -31,23 +30,14 @@ typedef struct {
     ptrdiff_t first, end;
 } unit_range;
 
-/* Parts end at multiples of `grain` units, or with the last unit. */
-static inline unit_range units_of(const rnn_plan *plan, cfund_member member, ptrdiff_t grain) {
+/* Part `rank` of `size`. Parts end at multiples of `grain` units, or with the last unit. */
+static inline unit_range units_of(const rnn_plan *plan, ptrdiff_t rank, ptrdiff_t size,
+                                  ptrdiff_t grain) {
     const ptrdiff_t hidden = plan->layer.hidden;
-    if (member.size == 1) return (unit_range){0, hidden};
+    if (size == 1) return (unit_range){0, hidden};
     const ptrdiff_t grains = ceil_div(hidden, grain);
-    return (unit_range){least(hidden, grains * member.rank / member.size * grain),
-                        least(hidden, grains * (member.rank + 1) / member.size * grain)};
-}
-
-/* A part whose sums fill whole panels in every stage. */
-static inline unit_range forward_units(const rnn_plan *plan, cfund_member member) {
-    const rnn_stage *first = plan->stages, *last = first + plan->stage_count - 1;
-    ptrdiff_t grain = LANES;
-    while (member.size > 1 &&
-           (grain * first->gates % first->panel || grain * last->gates % last->panel))
-        grain += LANES;
-    return units_of(plan, member, grain);
+    return (unit_range){least(hidden, grains * rank / size * grain),
+                        least(hidden, grains * (rank + 1) / size * grain)};
 }
 
 /* Columns of a stage's sums that are also consecutive rows of PyTorch's matrices. */
@@ -91,7 +81,7 @@ static void visit_runs(const rnn_plan *plan, void (*visit)(const void *, const g
     const int directions = plan->layer.directions;
     run_visitor visitor = {plan, visit, job, 0};
     cfund_pool_run(plan->context->pool,
-                   workers_for(plan->context, (double)(directions * plan->packed_size) / 8),
+                   workers_for(plan->context, (double)(directions * plan->packed_size) / 2),
                    directions * ceil_div(plan->layer.hidden, LANES), visit_block, &visitor);
 }
 
@@ -184,7 +174,7 @@ static void cut_run(const void *argument, const gate_run *run) {
     const cfund_rnn_weights *weights = &job->weights[run->direction];
     const unit_range units = cutting->units;
     const ptrdiff_t inputs = plan->layer.inputs, unit = run->row % plan->layer.hidden;
-    real *to = task_part(job, cutting->task, job->plan->pass.transposed);
+    real *to = task_part(job, cutting->task, plan->pass.transposed);
     if (job->gradients.arrays.x.data && unit >= units.first && unit < units.end)
         cut_matrix_run(to + transposed_input(plan, run->stage), plan->input_panel, run,
                        weights->input, inputs, 0, inputs);
@@ -192,21 +182,16 @@ static void cut_run(const void *argument, const gate_run *run) {
                    weights->hidden, plan->layer.hidden, units.first, units.end);
 }
 
-static void cut_part(void *argument, ptrdiff_t rank, int worker) {
-    cutting_job cutting = *(const cutting_job *)argument;
-    const rnn_plan *plan = cutting.job->plan;
-    const cfund_member member = {NULL, (int)rank, cutting.job->plan->pass.team};
-    cutting.units = units_of(plan, member, plan->hidden_panel);
-    run_visitor visitor = {plan, cut_run, &cutting, cutting.task >= plan->shares};
-    for (ptrdiff_t block = 0; block * LANES < plan->layer.hidden; block++)
-        visit_block(&visitor, block, worker);
-}
-
-/* Each thread cuts the panels that it will read, which costs less than fetching another core's. */
-static void cut_weights(const rnn_job *job, ptrdiff_t task) {
-    cutting_job cutting = {job, task, {0, 0}};
-    cfund_pool_run(job->plan->context->pool, job->plan->pass.team, job->plan->pass.team, cut_part,
-                   &cutting);
+/* Part `part` of `parts` of a task's weights. Each member of a team cuts the panels that it will
+ * read, which costs less than fetching another core's. */
+static void cut_weights(const rnn_job *job, ptrdiff_t task, ptrdiff_t part, ptrdiff_t parts) {
+    const rnn_plan *plan = job->plan;
+    const ptrdiff_t team = plan->pass.sharing.team;
+    const unit_range rows = units_of(plan, part / team, parts / team, LANES);
+    const cutting_job cutting = {job, task, units_of(plan, part % team, team, plan->hidden_panel)};
+    run_visitor visitor = {plan, cut_run, &cutting, task >= plan->shares};
+    for (ptrdiff_t unit = rows.first; unit < rows.end; unit += LANES)
+        visit_block(&visitor, unit / LANES, 0);
 }
 
 /* to[k] = the sum, in the tasks' order, of row `first + k` of their sums for a run. */

@@ -1,0 +1,93 @@
+/* Roughly the cycles that a recurrent layer takes, to choose among the ways of sharing its work. */
+#ifndef CFUND_RECURRENT_COST_H
+#define CFUND_RECURRENT_COST_H
+
+#include <math.h>
+
+#include "cfund/api/recurrent.h"
+
+#define STEP_CYCLES 200     /* from a step's last product to the next step's first */
+#define UPDATE_CYCLES 8     /* for each vector of sums */
+#define MEETING_CYCLES 2500 /* of a team, with the new state's way to each member */
+#define ROUND_CYCLES 4000
+#define HANDOVER_CYCLES 2 /* for each vector of sums that goes to another core, on both */
+#define GATHER_CYCLES 10  /* for each row of a side task, besides one for each vector */
+
+static inline double larger(double a, double b) { return a > b ? a : b; }
+
+static inline double in_vectors(const rnn_plan *plan, ptrdiff_t count) {
+    return (double)ceil_div(count, plan->context->kernels[plan->layer.dtype]->lanes);
+}
+
+/* Of rows times so many vectors of weights. With few rows, it is the time to read those. */
+static inline double product_cycles(const rnn_plan *plan, double rows, double vectors) {
+    const int lanes = plan->context->kernels[plan->layer.dtype]->lanes;
+    const double bytes = vectors * lanes * (double)dtype_bytes(plan->layer.dtype);
+    const double bytes_a_cycle = bytes <= L1_BYTES                                          ? 128
+                                 : bytes <= (double)resident_bytes(plan->context->l2_bytes) ? 56
+                                                                                            : 14;
+    return larger((rows + 0.4) * vectors / 2, bytes / bytes_a_cycle);
+}
+
+/* The largest part of the units that a member of the team has. */
+static inline double member_part(const rnn_plan *plan, int is_backward) {
+    const ptrdiff_t grain = is_backward ? plan->hidden_panel : plan->unit_grain;
+    const ptrdiff_t grains = ceil_div(ceil_div(plan->layer.hidden, grain), plan->pass.sharing.team);
+    return (double)least(grains * grain, plan->layer.hidden) / (double)plan->layer.hidden;
+}
+
+/* Of one member in one slice. */
+static inline double step_cycles(const rnn_plan *plan, int is_backward) {
+    const rnn_sharing sharing = plan->pass.sharing;
+    const double rows = (double)ceil_div(plan->pass.group_size, sharing.slices);
+    const double sums = in_vectors(plan, plan->columns) * member_part(plan, is_backward);
+    return product_cycles(plan, rows, sums * (double)plan->layer.hidden) +
+           rows * sums * (UPDATE_CYCLES + (sharing.side_tasks ? HANDOVER_CYCLES : 0)) +
+           plan->stage_count * (STEP_CYCLES + (sharing.team > 1 ? MEETING_CYCLES : 0));
+}
+
+/* Of a part of one chunk's side products. */
+static inline double side_cycles(const rnn_plan *plan, int is_backward, double part) {
+    const ptrdiff_t operands = plan->layer.inputs + (is_backward ? plan->layer.hidden : 0);
+    const double depth = (double)(operands + (is_backward ? plan->layer.inputs : 0));
+    const double rows = (double)plan->pass.chunk_rows,
+                 sums = in_vectors(plan, plan->columns) * part;
+    return product_cycles(plan, rows, sums * depth) +
+           rows * (GATHER_CYCLES + in_vectors(plan, operands)) +
+           rows * sums * (plan->pass.sharing.side_tasks ? HANDOVER_CYCLES : 0);
+}
+
+/* When `count` tasks of so many `cycles` end, if `busy` of the workers are free only at `start`. */
+static inline double finish(int workers, int busy, double start, int count, double cycles) {
+    double early = busy < workers ? cycles : HUGE_VAL, late = start + cycles, end = start;
+    while (count > 0) {
+        const int is_early = early < late;
+        end = larger(end, is_early ? early : late);
+        count -= is_early ? workers - busy : busy;
+        *(is_early ? &early : &late) += cycles;
+    }
+    return end;
+}
+
+static inline double pass_cycles(const rnn_plan *plan, int is_backward, int workers) {
+    const rnn_pass *pass = &plan->pass;
+    const rnn_sharing sharing = pass->sharing;
+    if (plan->total_rows == 0) return 0;
+    const ptrdiff_t chunk_steps = pass->chunk_rows / pass->group_size;
+    const double chunks = (double)plan->steps / (double)chunk_steps;
+    const double steps = (double)chunk_steps * step_cycles(plan, is_backward);
+    if (!sharing.side_tasks) {
+        const double chunk = steps +
+                             side_cycles(plan, is_backward, member_part(plan, is_backward)) +
+                             (sharing.team > 1 ? ROUND_CYCLES : 0);
+        return (double)(ceil_div(pass->tasks, workers) * plan->groups) * chunks * chunk;
+    }
+    const int busy = pass->tasks * sharing.slices * sharing.team;
+    const int count = pass->tasks * sharing.side_tasks;
+    const double side = side_cycles(plan, is_backward, 1.0 / sharing.side_tasks);
+    const double ends = steps + (double)ceil_div(count, workers) * side + 2 * ROUND_CYCLES;
+    const double round = finish(workers, busy, steps, count, side) + ROUND_CYCLES;
+    return (double)plan->groups * (ends + (chunks - 1) * round);
+}
+
+#endif
