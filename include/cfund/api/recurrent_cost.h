@@ -9,9 +9,10 @@
 #define STEP_CYCLES 200     /* from a step's last product to the next step's first */
 #define UPDATE_CYCLES 8     /* for each vector of sums */
 #define MEETING_CYCLES 2500 /* of a team, with the new state's way to each member */
-#define ROUND_CYCLES 4000
-#define HANDOVER_CYCLES 2 /* for each vector of sums that goes to another core, on both */
-#define GATHER_CYCLES 10  /* for each row of a side task, besides one for each vector */
+#define ROUND_CYCLES 3500
+#define POSTING_CYCLES 250 /* for each worker of a round */
+#define HANDOVER_CYCLES 2  /* for each vector of sums that goes to another core, on both */
+#define GATHER_CYCLES 10   /* for each row of a side task, besides one for each vector */
 
 static inline double larger(double a, double b) { return a > b ? a : b; }
 
@@ -26,6 +27,7 @@ static inline double product_cycles(const rnn_plan *plan, double rows, double ve
     const double bytes_a_cycle = bytes <= L1_BYTES                                          ? 128
                                  : bytes <= (double)resident_bytes(plan->context->l2_bytes) ? 56
                                                                                             : 14;
+    if (plan->group_size > 1) rows = larger(rows, 2); /* See multiply_lone_row. */
     return larger((rows + 0.4) * vectors / 2, bytes / bytes_a_cycle);
 }
 
@@ -76,17 +78,18 @@ static inline double pass_cycles(const rnn_plan *plan, int is_backward, int work
     const ptrdiff_t chunk_steps = pass->chunk_rows / pass->group_size;
     const double chunks = (double)plan->steps / (double)chunk_steps;
     const double steps = (double)chunk_steps * step_cycles(plan, is_backward);
+    const int busy = pass->tasks * sharing.slices * sharing.team;
+    const int count = pass->tasks * sharing.side_tasks;
+    const double posting = ROUND_CYCLES + POSTING_CYCLES * (double)least(workers, busy + count);
     if (!sharing.side_tasks) {
         const double chunk = steps +
                              side_cycles(plan, is_backward, member_part(plan, is_backward)) +
-                             (sharing.team > 1 ? ROUND_CYCLES : 0);
+                             (sharing.team > 1 ? posting : 0);
         return (double)(ceil_div(pass->tasks, workers) * plan->groups) * chunks * chunk;
     }
-    const int busy = pass->tasks * sharing.slices * sharing.team;
-    const int count = pass->tasks * sharing.side_tasks;
     const double side = side_cycles(plan, is_backward, 1.0 / sharing.side_tasks);
-    const double ends = steps + (double)ceil_div(count, workers) * side + 2 * ROUND_CYCLES;
-    const double round = finish(workers, busy, steps, count, side) + ROUND_CYCLES;
+    const double ends = steps + (double)ceil_div(count, workers) * side + 2 * posting;
+    const double round = finish(workers, busy, steps, count, side) + posting;
     return (double)plan->groups * (ends + (chunks - 1) * round);
 }
 
