@@ -24,14 +24,13 @@ static fetch_cursor fetch_rows(const real *first, ptrdiff_t stride, ptrdiff_t ro
     return (fetch_cursor){at, at + cols * item, LINE_BYTES, rows, cols * item, stride * item};
 }
 
-/* The first two members are apart, so that they can be registers. */
-CFUND_INLINE void fetch_line(uintptr_t *at, uintptr_t *row_end, fetch_cursor *f) {
-    cfund_prefetch_far((const void *)*at);
-    if ((*at += f->step) < *row_end) return;
-    if (--f->rows_left > 0)
-        *row_end += f->stride, *at = *row_end - f->length;
-    else
-        *row_end = UINTPTR_MAX, *at -= f->step, f->step = 0;
+/* `at` stands in for the cursor's own, so that it alone takes a register. */
+CFUND_INLINE uintptr_t fetch_line(uintptr_t at, volatile fetch_cursor *f) {
+    cfund_prefetch_far((const void *)at);
+    if (at + f->step < f->row_end) return at + f->step;
+    if (--f->rows_left > 0) return (f->row_end += f->stride) - f->length;
+    f->row_end = UINTPTR_MAX, f->step = 0;
+    return at;
 }
 
 /* As `product`, for one panel, but both A and B have lists of steps. */
@@ -47,41 +46,56 @@ typedef struct {
 #define PAIRED_ROWS TILE_ROWS(PANEL_VECS)
 #define FEW_PAIRED_ROWS 4
 
-/* The `count` rows from i on, in a tile of `rows`. Spare rows repeat the last, sums and all. */
-CFUND_INLINE void multiply_paired_tile(paired_product *p, ptrdiff_t i, ptrdiff_t count, int rows,
-                                       int vecs) {
-    tile sums;
-    const real *a[TILE_MAX_ROWS], *b = p->b;
-    EACH_ROW(r, rows, {
-        a[r] = p->a + p->a_rows[i + least(r, count - 1)];
-        EACH_VEC(v, vecs, sums[r][v] = p->bias ? vload(p->bias + v * LANES) : vset(0));
-    });
-    const ptrdiff_t *a_steps = p->a_steps + p->depth, *b_steps = p->b_steps + p->depth;
-    uintptr_t ahead = p->fetch.at, row_end = p->fetch.row_end;
-    for (ptrdiff_t k = -p->depth; k < 0; k++) {
-        tile_step(sums, rows, vecs, a, a_steps[k], b + b_steps[k]);
-        fetch_line(&ahead, &row_end, &p->fetch);
-        if (rows < PAIRED_ROWS) fetch_line(&ahead, &row_end, &p->fetch);
-    }
-    p->fetch.at = ahead, p->fetch.row_end = row_end;
+/* Volatile for the same reason as a tile_cursor. */
+typedef volatile struct {
+    paired_product *product;
+    ptrdiff_t row;
+    fetch_cursor fetch;
+} paired_cursor;
 
-    real *c[TILE_MAX_ROWS];
-    EACH_ROW(r, rows, c[r] = p->c + p->c_rows[i + least(r, count - 1)]);
+/* Rows past the last repeat it, sums and all. */
+CFUND_INLINE void find_paired_rows(real **to, int rows, const real *matrix, const ptrdiff_t *list,
+                                   ptrdiff_t left) {
+    EACH_ROW(r, rows, to[r] = (real *)matrix + list[least(r, left - 1)]);
+    EACH_ROW(r, rows, CFUND_OPAQUE(to[r]));
+}
+
+CFUND_INLINE void multiply_paired_tile(paired_cursor *next, int rows, int vecs) {
+    const paired_product *p = next->product;
+    tile sums;
+    real *a[TILE_MAX_ROWS], *c[TILE_MAX_ROWS];
+    find_paired_rows(a, rows, p->a, p->a_rows + next->row, p->rows - next->row);
+    EACH_ROW(r, rows, EACH_VEC(v, vecs, sums[r][v] = p->bias ? vload(p->bias + v * LANES) : vset(0)));
+
+    const ptrdiff_t *a_steps = p->a_steps + p->depth, *b_steps = p->b_steps + p->depth;
+    const real *const panel = p->b;
+    uintptr_t ahead = next->fetch.at;
+    for (ptrdiff_t k = -p->depth; k < 0; k++) {
+        const real *b = panel + b_steps[k];
+        CFUND_OPAQUE(b);
+        tile_step(sums, rows, vecs, (const real *const *)a, a_steps[k], b);
+        ahead = fetch_line(ahead, &next->fetch);
+        if (rows < PAIRED_ROWS) ahead = fetch_line(ahead, &next->fetch);
+    }
+    next->fetch.at = ahead;
+
+    p = next->product;
+    find_paired_rows(c, rows, p->c, p->c_rows + next->row, p->rows - next->row);
+    next->row += rows;
     const ptrdiff_t lanes = p->cols - (vecs - 1) * LANES;
     if (p->accumulate) add_to_tile(sums, rows, vecs, c, 0, lanes);
     store_tile(sums, rows, vecs, c, lanes);
 }
 
 CFUND_INLINE void multiply_paired_rows(paired_product *p, int vecs) {
-    for (ptrdiff_t i = 0, left; (left = p->rows - i) > 0;) {
-        if (left <= FEW_PAIRED_ROWS || (left > PAIRED_ROWS && left <= 2 * FEW_PAIRED_ROWS)) {
-            multiply_paired_tile(p, i, left, FEW_PAIRED_ROWS, vecs);
-            i += FEW_PAIRED_ROWS;
-        } else {
-            multiply_paired_tile(p, i, left, PAIRED_ROWS, vecs);
-            i += PAIRED_ROWS;
-        }
+    paired_cursor next = {p, 0, p->fetch};
+    for (ptrdiff_t left; (left = next.product->rows - next.row) > 0;) {
+        if (left <= FEW_PAIRED_ROWS || (left > PAIRED_ROWS && left <= 2 * FEW_PAIRED_ROWS))
+            multiply_paired_tile(&next, FEW_PAIRED_ROWS, vecs);
+        else
+            multiply_paired_tile(&next, PAIRED_ROWS, vecs);
     }
+    next.product->fetch = next.fetch;
 }
 
 CFUND_NOINLINE void multiply_paired(paired_product *p) {
