@@ -51,7 +51,9 @@ static void run_block(conv_task *t, ptrdiff_t block) {
         return;
     }
 
-    const int in_place = (target.channel == 1 || p->groups * p->targets == 1) &&
+    /* Sums that are visited for every tap should share no cache set or page with other slices. */
+    const int is_revisited = p->algorithm == CONV_TAPWISE && p->taps > 1;
+    const int in_place = !is_revisited && (target.channel == 1 || p->groups * p->targets == 1) &&
                          (!p->shape.adds || adds_in_place(t, target, extent));
     const conv_view out = in_place ? target : staged_target(t, extent);
     const real *addend = t->addend.data;
