@@ -9,15 +9,18 @@
 
 static void run_depthwise(const conv_task *t, const unpadded_source *source,
                           const block_phase *phase, real *weights, real *bias, real ceiling) {
-    const depthwise_job job = {.axes = t->plan->axes,
+    const conv_plan *p = t->plan;
+    const depthwise_job job = {.has_cold_array =
+                                   !p->shape.prepacked && !p->transposed && p->slices == 1,
+                               .axes = p->axes,
                                .source = source,
                                .phase = phase,
-                               .is_gradient = t->plan->pass == CFUND_CONV_WEIGHT_GRADIENT,
+                               .is_gradient = p->pass == CFUND_CONV_WEIGHT_GRADIENT,
                                .channels = t->groups,
                                .weights = weights,
                                .bias = bias,
                                .ceiling = ceiling};
-    if (walks_bands(t->plan))
+    if (walks_bands(p))
         walk_block(&job);
     else
         slide_block(&job, CONV_SCRATCH(t, slide_term, terms));

@@ -16,6 +16,11 @@ typedef struct {
     ptrdiff_t rows, cols;                                     /* of outputs */
     unsigned live_rows;   /* a bit for each row of cells that exists */
     ptrdiff_t begin, end; /* the columns of cells that exist */
+
+    /* What the next band takes of the job's cold array, and its bytes for each column of each
+     * vector. The CPU does not foresee a walk across pixels far enough to hide the wait for memory.
+     */
+    uintptr_t ahead, pace;
 } depthwise_band;
 
 /* The outputs under way: [r][j] is in row r, and j columns after the next to be finished. */
@@ -49,7 +54,7 @@ CFUND_INLINE void meet_column(band_window window, vec *taps, const depthwise_ban
 }
 
 /* The vector of channels from c on. */
-CFUND_INLINE void walk_vector(const depthwise_job *job, const depthwise_band *b, ptrdiff_t c,
+CFUND_INLINE void walk_vector(const depthwise_job *job, depthwise_band *b, ptrdiff_t c,
                               ptrdiff_t lanes, int stride, int gradient) {
     const int last = 2 / stride; /* column of the window */
     const real ceiling = job->ceiling;
@@ -81,7 +86,15 @@ CFUND_INLINE void walk_vector(const depthwise_job *job, const depthwise_band *b,
                 meet_column(window, taps, b, from + k * b->source_col, lanes, col, stride,
                             gradient);
         }
-        if (gradient || x < 0) continue;
+        if (x < 0) continue;
+        if (b->pace) {
+            CFUND_UNROLL
+            for (size_t i = 0; i < BAND_ROWS * (gradient ? stride * stride : 1) * sizeof(vec);
+                 i += LINE_BYTES)
+                cfund_prefetch_far((const void *)(b->ahead + i));
+            b->ahead += b->pace;
+        }
+        if (gradient) continue;
         if (ceiling > 0) {
             EACH_ROW(r, BAND_ROWS, window[r][0] = clamp_sum(window[r][0], ceiling));
         }
@@ -99,7 +112,7 @@ CFUND_INLINE void walk_vector(const depthwise_job *job, const depthwise_band *b,
 
 CFUND_INLINE void walk_vectors(const depthwise_job *job, const depthwise_band *band, int stride,
                                int gradient) {
-    const depthwise_band b = *band; /* Stores could alias the original. */
+    depthwise_band b = *band; /* Stores could alias the original. */
     const ptrdiff_t rest = (size_t)job->channels % LANES, whole = job->channels - rest;
     for (ptrdiff_t c = 0; c < whole; c += LANES) walk_vector(job, &b, c, LANES, stride, gradient);
     if (rest) walk_vector(job, &b, whole, rest, stride, gradient);
@@ -110,6 +123,13 @@ CFUND_NOINLINE void walk_band(const depthwise_job *job, const depthwise_band *b,
         stride == 1 ? walk_vectors(job, b, 1, 1) : walk_vectors(job, b, 2, 1);
     else
         stride == 1 ? walk_vectors(job, b, 1, 0) : walk_vectors(job, b, 2, 0);
+}
+
+static void look_ahead(const depthwise_job *job, depthwise_band *b, ptrdiff_t stride) {
+    b->pace = (uintptr_t)(b->rows * (job->is_gradient ? stride * stride : 1)) * sizeof(vec);
+    b->ahead =
+        (uintptr_t)(job->is_gradient ? b->source + ((b->rows - 1) * stride + 3) * b->source_row
+                                     : b->target + b->rows * b->target_row);
 }
 
 /* One image, or one plane of a volume. */
@@ -138,6 +158,7 @@ static void walk_plane(const depthwise_job *job, const real *source, real *targe
                     b.live_rows |= (unsigned)(row >= 0 && row < s->cells[2]) << i;
                 b.source = source + top * from[2] + left * from[3];
                 b.target = target + y * to[2] + x * to[3];
+                if (job->has_cold_array && down->tap_step == 1) look_ahead(job, &b, stride);
                 walk_band(job, &b, stride);
             }
         }

@@ -16,6 +16,7 @@ typedef struct {
     const unpadded_source *source;
     const block_phase *phase;
     int is_gradient;
+    int has_cold_array; /* in training: y, which is kept, or in the gradient x, which was */
     ptrdiff_t channels;
     real *weights, *bias; /* packed; in the gradient, the sums for these */
     real ceiling;         /* see epilogue */

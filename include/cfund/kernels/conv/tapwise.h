@@ -65,7 +65,8 @@ CFUND_INLINE void multiply_paired_tile(paired_cursor *next, int rows, int vecs) 
     tile sums;
     real *a[TILE_MAX_ROWS], *c[TILE_MAX_ROWS];
     find_paired_rows(a, rows, p->a, p->a_rows + next->row, p->rows - next->row);
-    EACH_ROW(r, rows, EACH_VEC(v, vecs, sums[r][v] = p->bias ? vload(p->bias + v * LANES) : vset(0)));
+    EACH_ROW(r, rows,
+             EACH_VEC(v, vecs, sums[r][v] = p->bias ? vload(p->bias + v * LANES) : vset(0)));
 
     const ptrdiff_t *a_steps = p->a_steps + p->depth, *b_steps = p->b_steps + p->depth;
     const real *const panel = p->b;
