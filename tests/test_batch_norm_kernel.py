@@ -25,7 +25,9 @@ def placed(values, dtype, last, gap=0):
 def both_passes(values, weight, bias, name, dtype, last, lengths, threads):
     """Return y, dx, dweight, dbias, daddend and the new running statistics."""
     shape, channels, gaps = values[0].shape, len(weight), (1, 16, 3)
-    x, dy, addend = [a if a is None else placed(a, dtype, last, g) for a, g in zip(values, gaps)]
+    x, dy, addend = [
+        a if a is None else placed(a, dtype, last, g) for a, g in zip(values, gaps, strict=True)
+    ]
     pitches = tuple((channels + gap) * last for gap in gaps)
     forward, backward = [
         _native.plan_batch_norm(

@@ -5,9 +5,9 @@
 #include "cfund/api/map_program.h"
 #include "cfund/api/plan.h"
 
-/* A tile of a few instructions stays in L1 with its temporaries. One step needs no such care. */
+/* A tile stays in L1 with its temporaries. A transpose that has none moves larger squares. */
 #define TILE_BYTES 4096
-#define LONE_STEP_TILE_BYTES 16384
+#define TRANSPOSE_TILE_BYTES 16384
 
 typedef struct {
     cfund_plan header;
@@ -31,7 +31,8 @@ static double instruction_cycles(const cfund_map_instruction *instruction) {
 static void fit_tile(const cfund_map *map, map_pass *pass) {
     const ptrdiff_t item = dtype_bytes(map->dtype);
     const int transposes = bring_forward_transposed(pass);
-    for (ptrdiff_t bytes = LONE_STEP_TILE_BYTES;; bytes = least(bytes / 2, TILE_BYTES)) {
+    for (ptrdiff_t bytes = transposes ? TRANSPOSE_TILE_BYTES : TILE_BYTES;;
+         bytes = least(bytes / 2, TILE_BYTES)) {
         choose_tile(pass, most(bytes / item, WHOLE_VECTORS), transposes);
         pass->along = choose_direction(pass, map->input_count);
         compile_steps(map, pass);
@@ -40,6 +41,14 @@ static void fit_tile(const cfund_map *map, map_pass *pass) {
             continue;
         if (pass->temporaries * pass->temporary_size <= MAP_SCRATCH_SIZE) return;
     }
+}
+
+/* The workers to cut a sum for, whatever the thread count is: a power of two, for even shares. */
+static int summing_workers(cfund_context context, double cycles) {
+    int workers = 32;
+    context.threads = workers;
+    while (workers > workers_for(&context, cycles)) workers /= 2;
+    return workers;
 }
 
 static cfund_status add_pass(map_plan *plan, const cfund_map *map, const ptrdiff_t *shape,
@@ -90,10 +99,9 @@ static cfund_status add_pass(map_plan *plan, const cfund_map *map, const ptrdiff
         cycles += instruction_cycles(&map->instructions[i]);
     for (int axis = 0; axis < CFUND_MAP_MAX_RANK; axis++) cycles *= (double)pass->shape[axis];
     for (int i = map->input_count; i < count; i++) sums |= is_summed(pass, &pass->operands[i]);
-    cfund_context widest = plan->header.context; /* The strips of a sum ignore the thread count. */
-    widest.threads = 32;
+    plan->header.info.cycles += cycles;
     pass->workers = workers_for(&plan->header.context, cycles);
-    choose_strips(pass, sums ? workers_for(&widest, cycles) : pass->workers);
+    choose_strips(pass, sums ? summing_workers(plan->header.context, cycles) : pass->workers);
     plan->header.info.workers = (int)most(plan->header.info.workers, pass->workers);
 
     cfund_status status = CFUND_OK;

@@ -111,13 +111,17 @@ static int choose_direction(const map_pass *pass, int inputs) {
     return best;
 }
 
-/* Cuts the shape into about four strips for each of `workers`. */
+/* Cuts the shape into about four strips for each of `workers`, and as many for each. */
 static void choose_strips(map_pass *pass, int workers) {
-    ptrdiff_t tiles = 1;
-    for (int axis = 0; axis < CFUND_MAP_MAX_RANK; axis++) tiles *= tiles_along(pass, axis);
-    const ptrdiff_t share = workers > 1 ? most(tiles / (4 * workers), SHORTEST_STRIP) : tiles;
-    const ptrdiff_t length =
-        even_piece(tiles_along(pass, pass->along), least(share, LONGEST_STRIP), 1);
+    const ptrdiff_t along = tiles_along(pass, pass->along);
+    ptrdiff_t lines = 1;
+    for (int axis = 0; axis < CFUND_MAP_MAX_RANK; axis++)
+        if (axis != pass->along) lines *= tiles_along(pass, axis);
+    const ptrdiff_t share =
+        workers > 1 ? most(lines * along / (4 * workers), SHORTEST_STRIP) : along;
+    const ptrdiff_t pieces = ceil_div(along, least(share, LONGEST_STRIP));
+    const ptrdiff_t even = lines < workers ? round_up(pieces, ceil_div(workers, lines)) : pieces;
+    const ptrdiff_t length = most(ceil_div(along, even), 2);
     pass->tasks = 1;
     for (int axis = 0; axis < CFUND_MAP_MAX_RANK; axis++) {
         const ptrdiff_t extent = pass->tile[axis] * (axis == pass->along ? length : 1);

@@ -17,10 +17,12 @@ CFUND_INLINE void store_lanes(real *at, vec x, ptrdiff_t n) {
 CFUND_INLINE void add_lanes(double *totals, vec x, ptrdiff_t n) {
     real lanes[LANES];
     vstore(lanes, x);
-    if (n >= LANES)
+    if (n >= LANES) {
+        CFUND_AS_VECTORS
         for (int i = 0; i < LANES; i++) totals[i] += lanes[i];
-    else
+    } else {
         for (int i = 0; i < n; i++) totals[i] += lanes[i];
+    }
 }
 
 static const real LANE_NUMBERS[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};

@@ -46,11 +46,12 @@
 #endif
 #endif
 
-/* Goes before a loop whose turns share no memory, so that it may use vectors without checking. */
+/* Goes before a loop whose turns share no memory. GCC then uses vectors, with no check for overlap,
+ * where it would otherwise unroll the loop first and lose sight of them. */
 #if defined(__GNUC__) && !defined(__clang__)
-#define CFUND_INDEPENDENT _Pragma("GCC ivdep")
+#define CFUND_AS_VECTORS _Pragma("GCC ivdep") _Pragma("GCC unroll 1")
 #else
-#define CFUND_INDEPENDENT
+#define CFUND_AS_VECTORS
 #endif
 
 /* For tests and debugging: the same arithmetic, far slower to run but far quicker to compile. */

@@ -3,10 +3,10 @@
 
 /* Enough tasks for any machine; and the rows, and the elements, that pay for a set of sums. */
 #define MOST_PARTS 64
-#define FEWEST_ROWS 256
+#define PART_ROWS 256
 #define FEWEST_ELEMENTS (4 * LAYER_CHUNK)
 /* Channels-last, a group spans whole pairs of cache lines. */
-#define GROUP_UNIT 64
+#define GROUP_UNIT 32
 
 /* The arrays of both passes, and then those of each. */
 enum { X, LENGTHS, WEIGHT, BIAS, MEAN, VARIANCE, ADDEND, OWN_ARRAYS };
@@ -20,20 +20,23 @@ typedef struct {
     ptrdiff_t sums_at;
 } batch_norm_plan;
 
-/* Channels-last memory is cut by rows, as the layers around it cut it, unless those are few. */
-static void choose_tasks(batch_norm_job *job) {
+/* Channels-last memory is cut by rows, as the layers around it cut it, unless those are few. Only
+ * the parts affect the order of sums, so the groups can be as wide as the workers allow. */
+static void choose_tasks(batch_norm_job *job, int workers) {
     const cfund_layout layout = job->spec.layout;
     const ptrdiff_t rows = most(capped_product(layout.samples, layout.positions), 1);
     const ptrdiff_t channels = most(layout.channels, 1);
     const ptrdiff_t useful = layout_size(layout) / FEWEST_ELEMENTS;
     const ptrdiff_t limit = layout.channels_last ? MOST_PARTS : ceil_div(MOST_PARTS / 2, channels);
     ptrdiff_t parts = 1;
-    while (2 * parts <= least(least(rows / FEWEST_ROWS, useful), limit)) parts *= 2;
+    while (2 * parts <= least(useful, limit) &&
+           rows >= parts * (parts > 1 ? 2 * PART_ROWS : PART_ROWS / 2))
+        parts *= 2;
     job->part = ceil_div(rows, parts);
     job->parts = ceil_div(rows, job->part);
-    const ptrdiff_t groups = most(least(2 * useful, 2 * MOST_PARTS) / parts, 1);
-    const ptrdiff_t unit = !layout.channels_last ? 1 : parts > 1 ? 4 * GROUP_UNIT : GROUP_UNIT;
-    job->group = round_up(ceil_div(channels, groups), unit);
+    const ptrdiff_t groups =
+        layout.channels_last ? ceil_div(workers, parts) : most(useful / parts, workers);
+    job->group = round_up(ceil_div(channels, groups), layout.channels_last ? GROUP_UNIT : 1);
     job->groups = ceil_div(layout.channels, job->group);
 }
 
@@ -173,12 +176,12 @@ cfund_status cfund_plan_batch_norm(const cfund_context *context, const cfund_bat
     const int sweeps = spec.backward ? 3 : spec.measure ? 2 : 1;
     cfund_plan_info *info = &plan->header.info;
     plan->job.spec = spec;
-    choose_tasks(&plan->job);
+    choose_workers(&plan->header,
+                   (sweeps * STREAM_CYCLES + activation_cycles(spec.activation.kind)) * size);
+    choose_tasks(&plan->job, info->workers);
     reserve(&info->workspace_bytes, NORM_TERMS * channels, dtype_bytes(spec.dtype));
     plan->sums_at = reserve(&info->workspace_bytes, plan->job.parts * 2 * channels, sizeof(double));
     info->flops = (3 * sweeps - 1) * size;
-    choose_workers(&plan->header,
-                   (sweeps * STREAM_CYCLES + activation_cycles(spec.activation.kind)) * size);
     add_arrays(plan);
     return cfund_plan_finish(&plan->header, made);
 }

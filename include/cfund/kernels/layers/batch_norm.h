@@ -37,27 +37,6 @@ static inline real *group_terms(const batch_norm_job *job, int term, cell_span g
     return (real *)job->terms + term * job->spec.layout.channels + group.first;
 }
 
-/* Sets the mean and the variance from the sums, and returns whether a channel needs another sweep.
- * The others keep their terms, and so their results. */
-static int refine_group(const batch_norm_job *job, cell_span group) {
-    const double *sum = job->sums + group.first, *squares = sum + job->spec.layout.channels;
-    const double share = 1 / fmax(job->count, 1), eps = job->spec.eps;
-    real *unit = group_terms(job, NORM_UNIT, group), *pivot = group_terms(job, NORM_PIVOT, group);
-    double *mean = job->mean + group.first, *variance = job->variance + group.first;
-    int again = 0;
-    CFUND_INDEPENDENT
-    for (ptrdiff_t c = 0; c < group.count; c++) {
-        norm_moments m = {unit[c], pivot[c], 0, 0};
-        again |= refine_moments(&m, eps, sum[c] * share, squares[c] * share);
-        unit[c] = (real)m.unit, pivot[c] = (real)m.pivot;
-        const double size = 1 / m.unit, spread = m.variance * size * size;
-        mean[c] = (m.pivot + m.rest) * size;
-        /* An infinite variance would pass for a result, by making every output the bias. */
-        variance[c] = spread + 0 * spread;
-    }
-    return again;
-}
-
 /* Updates any running statistics, and returns whether they and the batch's are all finite. */
 static int track_group(const batch_norm_job *job, cell_span group) {
     const ptrdiff_t end = group.first + group.count;
@@ -69,7 +48,7 @@ static int track_group(const batch_norm_job *job, cell_span group) {
         const double *measured = i ? job->variance : job->mean;
         const real *old = job->running[i];
         real *updated = job->new_running[i];
-        CFUND_INDEPENDENT
+        CFUND_AS_VECTORS
         for (ptrdiff_t c = group.first; c < end; c++) {
             updated[c] = (real)(keep * old[c] + take * measured[c]);
             faults |= updated[c] - updated[c] != 0;
@@ -78,12 +57,24 @@ static int track_group(const batch_norm_job *job, cell_span group) {
     return !faults;
 }
 
+/* Channels that need no further sweep keep their terms, and so their results. */
 static void measure_group(batch_norm_job *job, cell_span group) {
-    fill(group_terms(job, NORM_UNIT, group), 1, group.count);
-    fill(group_terms(job, NORM_PIVOT, group), 0, group.count);
-    for (int attempt = 0, again = 1; attempt < NORM_ATTEMPTS && again; attempt++) {
-        sweep_group(job, NORM_MOMENTS, group);
-        again = refine_group(job, group);
+    const double *sum = job->sums + group.first, *squares = sum + job->spec.layout.channels;
+    const double share = 1 / fmax(job->count, 1);
+    real *unit = group_terms(job, NORM_UNIT, group), *pivot = group_terms(job, NORM_PIVOT, group);
+    double *mean = job->mean + group.first, *variance = job->variance + group.first;
+    fill(unit, 1, group.count);
+    fill(pivot, 0, group.count);
+    do sweep_group(job, NORM_MOMENTS, group);
+    while (refine_terms(unit, pivot, sum, squares, group.count, share, share, job->spec.eps));
+    CFUND_AS_VECTORS
+    for (ptrdiff_t c = 0; c < group.count; c++) {
+        const norm_moments m =
+            measured_moments(unit[c], pivot[c], sum[c] * share, squares[c] * share);
+        const double size = 1 / m.unit, spread = m.variance * size * size;
+        mean[c] = (m.pivot + m.rest) * size;
+        /* An infinite variance would pass for a result, by making every output the bias. */
+        variance[c] = spread + 0 * spread;
     }
     if (!track_group(job, group)) cfund_atomic_store(&job->is_suspect, 1);
 }
@@ -102,7 +93,7 @@ static void set_output_terms(const batch_norm_job *job, cell_span group) {
     real *scale = group_terms(job, NORM_SCALE, group), *shift = group_terms(job, NORM_SHIFT, group);
     take_parameter(scale, job->weight, 1, group);
     take_parameter(shift, job->bias, 0, group);
-    CFUND_INDEPENDENT
+    CFUND_AS_VECTORS
     for (ptrdiff_t c = 0; c < group.count; c++) {
         const norm_moments m = moments_of(mean[c], variance[c], eps);
         const double gain = scale[c] * inverse_deviation(m, eps);
@@ -120,7 +111,7 @@ static void set_gradient_terms(const batch_norm_job *job, cell_span group) {
     real *slopes = group_terms(job, NORM_SLOPE, group),
          *offset = group_terms(job, NORM_OFFSET, group);
     double *sum = job->sums + group.first, *along = sum + job->spec.layout.channels;
-    CFUND_INDEPENDENT
+    CFUND_AS_VECTORS
     for (ptrdiff_t c = 0; c < group.count; c++) {
         const norm_moments m = moments_of(mean[c], variance[c], eps);
         const double inverse = inverse_deviation(m, eps), gain = -scale[c] * share;

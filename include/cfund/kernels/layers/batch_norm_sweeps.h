@@ -3,7 +3,8 @@
  *
  * A *strip* is a few vectors that share their terms: channels-last, the same channels of successive
  * rows, and otherwise successive positions of one channel. A clamp is applied in registers. Any
- * other activation, or an addend, takes the strip through the stack. */
+ * other activation, or an addend, takes the strip through the stack. The CPU cannot foresee this
+ * order, so each strip fetches the one below it. */
 
 typedef enum {
     NORM_MOMENTS,   /* sums c and c c */
@@ -12,9 +13,6 @@ typedef enum {
     NORM_DX
 } norm_sweep;
 
-#define AHEAD NORM_DEPTH
-#define PF(p) cfund_prefetch_far(p)
-#define PFW(p) cfund_prefetch_far(p)
 /* The most vectors in a strip. Its sums then move to double. */
 #define NORM_DEPTH 16
 
@@ -47,17 +45,17 @@ CFUND_INLINE void norm_step(const norm_strip *s, norm_sweep sweep, ptrdiff_t i, 
                             vec *sums) {
     const vec *terms = s->terms, zero = vset(0), x = load_lanes(s->x + i * s->x_step, n);
     vec centred = vfma(x, terms[NORM_UNIT], vsub(zero, terms[NORM_PIVOT])), value;
-    PF(s->x + (i + AHEAD) * s->x_step);
+    cfund_prefetch(s->x + (i + s->count) * s->x_step);
     if (sweep == NORM_MOMENTS) {
         value = centred = keep_lanes(centred, n, 0);
     } else {
         const vec z = vfma(centred, terms[NORM_SCALE], terms[NORM_SHIFT]);
         if (sweep == NORM_OUTPUT) {
-            PFW(s->out + (i + AHEAD) * s->out_step);
+            cfund_prefetch(s->out + (i + s->count) * s->out_step);
             store_lanes(s->out + i * s->out_step, vclamp(z, s->clamp.floor, s->clamp.ceiling), n);
             return;
         }
-        PF(s->dy + (i + AHEAD) * s->dy_step);
+        cfund_prefetch(s->dy + (i + s->count) * s->dy_step);
         value =
             vselect(vless(z, vset(s->clamp.first)), zero, load_lanes(s->dy + i * s->dy_step, n));
         value = vselect(vless(vset(s->clamp.last), z), zero, value);
@@ -68,7 +66,7 @@ CFUND_INLINE void norm_step(const norm_strip *s, norm_sweep sweep, ptrdiff_t i, 
         return;
     }
     const vec drift = s->is_measured ? vfma(centred, terms[NORM_SLOPE], terms[NORM_OFFSET]) : zero;
-    PFW(s->out + (i + AHEAD) * s->out_step);
+    cfund_prefetch(s->out + (i + s->count) * s->out_step);
     store_lanes(s->out + i * s->out_step,
                 vmul(vfma(value, terms[NORM_SCALE], drift), terms[NORM_UNIT]), n);
 }
@@ -131,13 +129,13 @@ CFUND_NOINLINE void activate_strip(const batch_norm_job *job, const norm_place *
                     addend_pitch = spec->addend_pitch;
     for (ptrdiff_t i = 0; i < place.count; i++) {
         vec z = vfma(vfma(load_lanes(x + AT(i, x_pitch), n), unit, below), scale, shift);
-        PF(x + AT(i + AHEAD, x_pitch));
+        cfund_prefetch(x + AT(i + place.count, x_pitch));
         if (addend) {
-            PF(addend + AT(i + AHEAD, addend_pitch));
+            cfund_prefetch(addend + AT(i + place.count, addend_pitch));
             z = vadd(z, load_lanes(addend + AT(i, addend_pitch), n));
         }
         if (dy) {
-            PF(dy + AT(i + AHEAD, y_pitch));
+            cfund_prefetch(dy + AT(i + place.count, y_pitch));
             vstore(gradient + i * LANES, load_lanes(dy + AT(i, y_pitch), n));
         }
         vstore(stage + i * LANES, z);
@@ -150,7 +148,7 @@ CFUND_NOINLINE void activate_strip(const batch_norm_job *job, const norm_place *
     real *out = job->daddend ? job->daddend : job->out;
     const ptrdiff_t out_pitch = dy ? spec->layout.channels : y_pitch;
     for (ptrdiff_t i = 0; out && i < place.count; i++) {
-        PFW(out + AT(i + AHEAD, out_pitch));
+        cfund_prefetch(out + AT(i + place.count, out_pitch));
         store_lanes(out + AT(i, out_pitch), vload(stage + i * LANES), n);
     }
 #undef AT
@@ -208,10 +206,11 @@ CFUND_INLINE void sweep_rows(const batch_norm_job *job, norm_sweep sweep, ptrdif
     const real *terms = job->terms;
     const int staged = is_staged(job);
     norm_strip arrays = arrays_for(job, sweep);
-    for (ptrdiff_t row = 0; row < cells.count; row += NORM_DEPTH) {
+    const ptrdiff_t depth = channels <= 64 ? NORM_DEPTH : NORM_DEPTH / 2; /* to stay in L1 */
+    for (ptrdiff_t row = 0; row < cells.count; row += depth) {
         for (ptrdiff_t c = group.first; c < end; c += LANES) {
             const ptrdiff_t n = least(end - c, LANES);
-            const norm_place place = {first + row, c, least(NORM_DEPTH, cells.count - row), n, 1};
+            const norm_place place = {first + row, c, least(depth, cells.count - row), n, 1};
             vec sums[2] = {vset(0), vset(0)};
             for (int i = 0; i < norm_term_count(sweep); i++)
                 arrays.terms[i] = load_lanes(terms + i * channels + c, n);
@@ -263,6 +262,10 @@ CFUND_NOINLINE void sweep_part(const batch_norm_job *job, norm_sweep sweep, ptrd
     const ptrdiff_t channels = layout->channels, positions = layout->positions;
     const ptrdiff_t end = least((part + 1) * job->part, layout->samples * positions);
     double *totals = job->sums + part * 2 * channels;
+    /* Another core may have written the terms. Fetched together, they cost one wait. */
+    for (int i = 0; i < norm_term_count(sweep) && job->parts > 1; i++)
+        for (ptrdiff_t c = 0; c < group.count; c += LINE_BYTES / sizeof(real))
+            cfund_prefetch((const real *)job->terms + i * channels + group.first + c);
     for (int i = 0; i < 2 && norm_sums(sweep); i++)
         memset(totals + i * channels + group.first, 0, (size_t)group.count * sizeof *totals);
 

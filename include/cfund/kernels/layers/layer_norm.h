@@ -63,26 +63,32 @@ CFUND_INLINE void sum_rows(row_block *b, int backward) {
     }
 }
 
-/* Sets the terms from the sums, and returns whether a row needs other sums first. */
-static int set_row_terms(row_block *b, const layer_norm_job *job) {
+static void measure_rows(row_block *b, const layer_norm_job *job) {
     const double share = 1 / (double)b->columns, eps = job->eps;
     const double mean_share = job->keeps_mean ? 0 : share;
-    int again = 0;
-    for (int i = 0; i < ROW_BLOCK; i++) {
-        norm_moments m = {b->terms[NORM_UNIT][i], b->terms[NORM_PIVOT][i], 0, 0};
-        const double mean = b->sums[SUM_C][i] * share, sum = b->sums[SUM_G][i];
-        again |= refine_moments(&m, eps, mean_share ? mean : 0, b->sums[SUM_CC][i] * share) &
-                 (i < (int)b->rows);
+    real *unit = b->terms[NORM_UNIT], *pivot = b->terms[NORM_PIVOT];
+    fill(unit, 1, ROW_BLOCK);
+    fill(pivot, 0, ROW_BLOCK);
+    do {
+        if (b->dy)
+            sum_rows(b, 1);
+        else
+            sum_rows(b, 0);
+    } while (refine_terms(unit, pivot, b->sums[SUM_C], b->sums[SUM_CC], b->rows, mean_share, share,
+                          eps));
+    CFUND_AS_VECTORS
+    for (ptrdiff_t i = 0; i < b->rows; i++) {
+        const double sum = b->sums[SUM_G][i];
+        const norm_moments m = measured_moments(unit[i], pivot[i], b->sums[SUM_C][i] * mean_share,
+                                                b->sums[SUM_CC][i] * share);
         const double inverse = inverse_deviation(m, eps);
         const double slope =
             -share * inverse * (b->sums[SUM_GC][i] - m.rest * sum) * inverse * inverse;
-        b->terms[NORM_UNIT][i] = (real)m.unit, b->terms[NORM_PIVOT][i] = (real)m.pivot;
         b->terms[NORM_SCALE][i] = (real)inverse,
         b->terms[NORM_SHIFT][i] = (real)(-m.rest * inverse);
         b->terms[NORM_SLOPE][i] = (real)slope;
         b->terms[NORM_OFFSET][i] = (real)(-mean_share * inverse * sum - m.rest * slope);
     }
-    return again;
 }
 
 /* Adds the block's dbias to the totals, and its dweight after them. */
@@ -139,15 +145,7 @@ static void layer_norm_task(void *argument, ptrdiff_t task, int worker) {
         b.x = (const real *)job->x + first * columns, b.out = (real *)job->out + first * columns;
         b.dy = job->dy ? (const real *)job->dy + first * columns : NULL;
         b.rows = least(height, end - first);
-        fill(b.terms[NORM_UNIT], 1, ROW_BLOCK);
-        fill(b.terms[NORM_PIVOT], 0, ROW_BLOCK);
-        for (int attempt = 0, again = 1; attempt < NORM_ATTEMPTS && again; attempt++) {
-            if (b.dy)
-                sum_rows(&b, 1);
-            else
-                sum_rows(&b, 0);
-            again = set_row_terms(&b, job);
-        }
+        measure_rows(&b, job);
         if (totals) sum_columns(&b, totals);
         if (b.dy)
             write_rows(&b, 1);

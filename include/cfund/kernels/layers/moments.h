@@ -2,35 +2,54 @@
  *
  * One sweep with a unit of 1 and no pivot serves most data. Where the squares overflow or vanish,
  * another takes a power of two as the unit; and where the mean dwarfs the deviation, another takes
- * it as the pivot. These functions have no branches, so that loops over them use vectors. */
+ * it as the pivot. The inline functions have no branches, so that loops over them use vectors. */
 
 /* The values of x unit have the mean pivot + rest, and this variance. */
 typedef struct {
     double unit, pivot, rest, variance;
 } norm_moments;
 
-/* Sweeps that refine_moments can ask for: plain, in a new unit, and about the mean. */
-#define NORM_ATTEMPTS 3
+/* The mean squares that need no unit. */
+#define LEAST_SQUARE BY_DTYPE(0x1p-60, 0x1p-900)
+#define GREATEST_SQUARE BY_DTYPE(0x1p100, 0x1p900)
 
-/* The unit for values of this mean square. */
 CFUND_INLINE double norm_unit(double mean_square) {
-    const double for_small =
-        mean_square > BY_DTYPE(0x1p-60, 0x1p-900) ? 1 : BY_DTYPE(0x1p72, 0x1p540);
-    return mean_square < BY_DTYPE(0x1p100, 0x1p900) ? for_small : BY_DTYPE(0x1p-72, 0x1p-540);
+    const double for_small = mean_square > LEAST_SQUARE ? 1 : BY_DTYPE(0x1p72, 0x1p540);
+    return mean_square < GREATEST_SQUARE ? for_small : BY_DTYPE(0x1p-72, 0x1p-540);
 }
 
-/* Takes in the means of c and c c. Returns whether another sweep is needed, in the unit and about
- * the pivot that it has then set. */
-CFUND_INLINE int refine_moments(norm_moments *m, double eps, double mean, double mean_square) {
-    const double difference = mean_square - mean * mean, unit = norm_unit(mean_square + eps);
-    const double rounded = (real)mean;
-    m->rest = mean;
-    m->variance = difference < 0 ? 0 : difference;
-    const int rescales = (m->pivot == 0) & (m->unit == 1) & (unit != 1);
-    const int shifts = (m->pivot == 0) & !rescales & (mean * mean > 16 * m->variance);
-    m->unit = rescales ? unit : m->unit;
-    m->pivot = shifts ? rounded : m->pivot;
-    return rescales | shifts;
+/* Whether the mean is over four deviations, so that the variance would lose digits. */
+CFUND_INLINE int cancels(double mean, double mean_square) {
+    return 17 * (mean * mean) > 16 * mean_square;
+}
+
+/* Takes `count` pairs of sums, with the factors that make means of them. Returns whether any needs
+ * another sweep, and changes the unit or the pivot of those. That happens at most once to each. */
+static int refine_terms(real *unit, real *pivot, const double *sum, const double *squares,
+                        ptrdiff_t count, double sum_share, double share, double eps) {
+    int is_doubtful = 0, again = 0;
+    CFUND_AS_VECTORS
+    for (ptrdiff_t i = 0; i < count; i++) {
+        const double mean_square = squares[i] * share, padded = mean_square + eps;
+        is_doubtful |= !(padded > LEAST_SQUARE) | !(padded < GREATEST_SQUARE) |
+                       cancels(sum[i] * sum_share, mean_square);
+    }
+    for (ptrdiff_t i = 0; is_doubtful && i < count; i++) {
+        const double mean = sum[i] * sum_share, mean_square = squares[i] * share;
+        if (pivot[i] != 0) continue;
+        if (unit[i] == 1 && (unit[i] = (real)norm_unit(mean_square + eps)) != 1)
+            again = 1;
+        else if (cancels(mean, mean_square))
+            again |= (pivot[i] = (real)mean) != 0;
+    }
+    return again;
+}
+
+/* From the means of c and c c. */
+CFUND_INLINE norm_moments measured_moments(double unit, double pivot, double mean,
+                                           double mean_square) {
+    const double difference = mean_square - mean * mean;
+    return (norm_moments){unit, pivot, mean, (difference + fabs(difference)) / 2};
 }
 
 /* The moments to compute with. The pivot is the mean, rounded. */
