@@ -57,9 +57,11 @@ typedef struct {
 
 /* A Winograd tile of a block: where it starts, and its outputs on each transformed axis. */
 typedef struct {
-    ptrdiff_t source, target;
-    int outputs[2];
-    double energy; /* the sum of the squares of its cells */
+    ptrdiff_t source, target; /* `source` is in the staged copy */
+    ptrdiff_t unstaged;       /* the same, in the caller's memory */
+    unsigned char outputs[2];
+    unsigned char padding[2]; /* bit i says that cell i is not in the caller's memory */
+    double energy;            /* the sum of the squares of its cells */
 } winograd_tile;
 
 /* A tile whose outputs did not stand, in the panel that starts at this column. */
@@ -142,7 +144,7 @@ struct conv_plan {
     struct {
         ptrdiff_t source, target, addend, source_list, target_list, tap_list;
         ptrdiff_t tiles, terms, runs, planes, target_planes, sums, weights, packed, packed_slice;
-        ptrdiff_t energies, target_energies, fallen, direct_panel, bytes;
+        ptrdiff_t energies, target_energies, zeros, fallen, direct_panel, bytes;
     } scratch;
     ptrdiff_t workspace_bytes, packed_bytes;
 };

@@ -111,7 +111,10 @@ static void choose_tiles_at_once(conv_plan *p) {
     const ptrdiff_t fewest = is_gradient(p)                     ? (weights > resident / 2 ? 64 : 32)
                              : weights > resident || is_shallow ? 24
                                                                 : 12;
+    const ptrdiff_t height =
+        tile_rows(p, least(ceil_div(p->slice_targets, p->kernels->lanes), p->kernels->panel_vecs));
     p->winograd.tiles_at_once = most(fit >= 24 ? least(fit / 24 * 24, 96) : fit / 6 * 6, fewest);
+    if (!is_gradient(p)) p->winograd.tiles_at_once = round_up(p->winograd.tiles_at_once, height);
     p->winograd.most_tiles = p->winograd.tiles_at_once * 3 / 2;
 }
 

@@ -25,8 +25,12 @@ static double tile_cycles(const conv_plan *p, ptrdiff_t rows, ptrdiff_t vecs, do
     return depth * larger(larger(sums, loads) / 2, latency) + sums + 8;
 }
 
+static ptrdiff_t tile_rows(const conv_plan *p, ptrdiff_t vecs) {
+    return least(p->kernels->tile_sums / vecs, 8);
+}
+
 static double panel_cycles(const conv_plan *p, ptrdiff_t rows, ptrdiff_t vecs, double depth) {
-    const ptrdiff_t full = least(p->kernels->tile_sums / vecs, 8);
+    const ptrdiff_t full = tile_rows(p, vecs);
     return (double)(rows / full) * tile_cycles(p, full, vecs, depth) +
            (rows % full ? tile_cycles(p, rows % full, vecs, depth) : 0) + 30;
 }
@@ -64,7 +68,7 @@ static double winograd_cycles(const conv_plan *p) {
         const ptrdiff_t at_a_time = p->kernels->tile_sums / WINOGRAD_POINTS;
         const double steps = (double)(ceil_div(tiles, at_a_time) * WINOGRAD_POINTS * depth);
         return (double)tiles * transforms +
-               steps * vectors(p, p->slice_targets) * (p->kernels->tile_sums / 2 + 9);
+               steps * vectors(p, p->slice_targets) * (p->kernels->tile_sums / 2 + 6);
     }
     const double products = is_gradient(p)
                                 ? product_cycles(p, depth, p->slice_targets, (double)at_once)

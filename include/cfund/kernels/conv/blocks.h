@@ -174,19 +174,19 @@ static int reads_padding(const conv_task *t) {
     return 0;
 }
 
-/* With may_skip, a source that needs neither padding nor another layout is read where it is. */
-static conv_window stage_source(const conv_task *t, int may_skip) {
-    const conv_plan *p = t->plan;
-    const conv_view from =
-        view_from_channel(t->call->source, t->first_group * p->sources + t->first_source);
-    const int padded = reads_padding(t);
-    const int in_place =
-        may_skip && !padded && (from.channel == 1 || t->groups * t->sources <= FEW_CHANNELS);
-    real *staged = CONV_SCRATCH(t, real, source);
+static conv_view task_source(const conv_task *t) {
+    return view_from_channel(t->call->source, t->first_group * t->plan->sources + t->first_source);
+}
 
-    conv_window w = {
-        in_place ? from.data : staged, in_place ? from.channel : p->channel_stride, {0}, {0}, {0}};
-    ptrdiff_t runs = 1;
+/* The block's source where it is, or else where fill_window puts it. */
+static conv_window source_window(const conv_task *t, int in_place) {
+    const conv_plan *p = t->plan;
+    const conv_view from = task_source(t);
+    conv_window w = {in_place ? from.data : CONV_SCRATCH(t, real, source),
+                     in_place ? from.channel : p->channel_stride,
+                     {0},
+                     {0},
+                     {0}};
     for (int i = 0; i < CONV_AXES; i++) {
         const conv_axis *a = &p->axes[i];
         const int run_per_tap = a->run_per_tap && !in_place;
@@ -195,11 +195,16 @@ static conv_window stage_source(const conv_task *t, int may_skip) {
         w.tap[i] = run_per_tap ? a->run_stride : a->kernel == 1 ? 0 : w.cell[i] * a->tap_step;
         if (a->spacing) w.step[i] = w.cell[i] * a->step;
         if (in_place) w.data += (t->first[i] * a->step + a->low) * from.stride[i];
-        if (run_per_tap) runs *= a->kernel;
     }
-    if (in_place) return w;
+    return w;
+}
 
-    if (padded && p->planar_source) fill(staged, 0, p->staged_size);
+static void fill_window(const conv_task *t) {
+    const conv_plan *p = t->plan;
+    real *staged = CONV_SCRATCH(t, real, source);
+    ptrdiff_t runs = 1;
+    for (int i = 0; i < CONV_AXES; i++) runs *= p->axes[i].run_per_tap ? p->axes[i].kernel : 1;
+    if (p->planar_source && reads_padding(t)) fill(staged, 0, p->staged_size);
     for (ptrdiff_t run = 0; run < runs; run++) {
         ptrdiff_t start[CONV_AXES], rest = run, unused;
         for (int i = CONV_AXES - 1; i >= 0; i--) {
@@ -207,9 +212,16 @@ static conv_window stage_source(const conv_task *t, int may_skip) {
             const ptrdiff_t tap = a->run_per_tap ? take_part(&rest, a->kernel, 1, &unused) : 0;
             start[i] = t->first[i] * a->step + a->low + tap * a->tap_step;
         }
-        stage_run(t, staged + run * p->axes[CONV_WIDTH_AXIS].run_stride, from, start);
+        stage_run(t, staged + run * p->axes[CONV_WIDTH_AXIS].run_stride, task_source(t), start);
     }
-    return w;
+}
+
+/* With may_skip, a source that needs neither padding nor another layout is read where it is. */
+static conv_window stage_source(const conv_task *t, int may_skip) {
+    const int in_place = may_skip && !reads_padding(t) &&
+                         (task_source(t).channel == 1 || t->groups * t->sources <= FEW_CHANNELS);
+    if (!in_place) fill_window(t);
+    return source_window(t, in_place);
 }
 
 /* The source cells that a block reads and that exist, for algorithms that skip the padding. */

@@ -106,9 +106,13 @@ static void pack_compact(const weight_strip *s, const term_list *list) {
                    (n * p->sources + s->first_source) * 9 * LANES;
         for (ptrdiff_t c = 0; c < s->sources; c++) {
             const real *from = s->turned + (c * p->taps + list->terms[n].weight) * s->width;
-            for (int k = 0; k < 9; k++, to += LANES)
-                vstore(to, vload(from +
-                                 (k / 3 * list->weight[0] + k % 3 * list->weight[1]) * s->width));
+            CFUND_UNROLL
+            for (int k = 0; k < 9; k++, to += LANES) {
+                const ptrdiff_t tap = k / 3 * list->weight[0] + k % 3 * list->weight[1];
+                /* See value_at. */
+                const double factor = (k / 3 == 1 ? POINT_P : 1) * (k % 3 == 1 ? POINT_P : 1);
+                vstore(to, times(factor, vload(from + tap * s->width)));
+            }
         }
     }
 }

@@ -7,7 +7,7 @@
 
 /* ---- Forward and transposed ---- */
 
-/* A tile's outputs, for one vector of target channels. */
+/* Where the outputs of a tile go. */
 typedef struct {
     real *data;
     const real *addend; /* or NULL */
@@ -15,22 +15,20 @@ typedef struct {
     real ceiling;
 } output_patch;
 
-CFUND_INLINE void store_outputs(output_patch to, const vec *y, ptrdiff_t height, ptrdiff_t width,
-                                ptrdiff_t lanes) {
-    ptrdiff_t row = 0;
-    CFUND_UNROLL
-    for (int i = 0; i < 5; i++, row += to.down) {
-        if (i >= height) break;
-        CFUND_OPAQUE(row);
-        CFUND_UNROLL
-        for (int j = 0; j < 5; j++) {
-            if (j >= width) break;
-            const ptrdiff_t at = row + j * to.across;
-            vec sum = y[6 * i + j];
-            if (to.addend) sum = vadd(sum, load_lanes(to.addend + at, lanes));
-            store_lanes(to.data + at, to.ceiling > 0 ? clamp_sum(sum, to.ceiling) : sum, lanes);
-        }
+/* Finishes up to m outputs that lie `s` apart in y, and `step` apart from `at` on. */
+CFUND_INLINE void store_line(const output_patch *to, ptrdiff_t at, ptrdiff_t step, vec *y, int s,
+                             int m, int count, ptrdiff_t lanes) {
+    CFUND_OPAQUE(at);
+    if (to->addend) {
+        const real *addend = to->addend + at;
+        EACH_ROW(i, m,
+                 if (i < count) y[i * s] = vadd(y[i * s], load_lanes(addend + i * step, lanes)));
     }
+    if (to->ceiling > 0) {
+        EACH_ROW(i, m, y[i * s] = clamp_sum(y[i * s], to->ceiling));
+    }
+    real *out = to->data + at;
+    EACH_ROW(i, m, if (i < count) store_lanes(out + i * step, y[i * s], lanes));
 }
 
 /* Turns planes[tile][point][channel] into the outputs of `count` tiles, in one panel. Outputs that
@@ -38,32 +36,79 @@ CFUND_INLINE void store_outputs(output_patch to, const vec *y, ptrdiff_t height,
 CFUND_INLINE void collect_outputs(winograd_block *b, const output_panel *panel, ptrdiff_t first,
                                   ptrdiff_t count, real *planes, int rows, int m) {
     const conv_task *t = b->task;
-    const ptrdiff_t cols = panel->cols, plane = t->plan->winograd.plane;
-    const int full_height = rows > 1 ? m : 1;
+    const ptrdiff_t plane = t->plan->winograd.plane;
+    /* A line of outputs is a column of the tile, or its only row. */
+    const int lines = rows > 1 ? m : 1, s = rows > 1 ? 6 : 1;
     for (ptrdiff_t i = first; i < first + count; i++, planes += t->plan->winograd.pitch) {
         const winograd_tile *at = &b->tiles[i];
-        const int height = at->outputs[0], width = at->outputs[1];
+        const int length = at->outputs[rows == 1];
         output_patch to = {panel->target + at->target, addend_for(t, panel->target + at->target),
                            b->target[0], b->target[1], t->fused.ceiling};
-        int stands = 1;
-        for (ptrdiff_t c = 0; c < cols; c += LANES) {
+        for (ptrdiff_t c = 0; c < panel->cols; c += LANES) {
             patch y;
-            collect_patch(y, rows, m, planes + c, plane, 0);
+            collect_rows(y, rows, m, planes + c, plane, 0);
             const vec bias = vload(panel->bias + c);
+            const ptrdiff_t lanes = panel->cols - c;
             CFUND_UNROLL
-            for (int k = 0; k < patch_size(rows, m); k++)
-                y[k / m * 6 + k % m] = vadd(y[k / m * 6 + k % m], bias);
-            if (c == 0 && !(stands = clearly_stand(at, panel, y[0])))
-                to = (output_patch){planes, NULL, 6 * plane, plane, 0};
-            if (width == m && height == full_height && c + LANES <= cols)
-                store_outputs(to, y, full_height, m, LANES);
-            else
-                store_outputs(to, y, least(height, full_height), least(width, m), cols - c);
-            to.data += LANES;
-            if (to.addend) to.addend += LANES;
+            for (int j = 0; j < lines; j++) {
+                if (j > 0 && j >= at->outputs[1]) break;
+                if (rows > 1) collect_from_points(y + j, 6, m);
+                EACH_ROW(k, m, y[j + k * s] = vadd(y[j + k * s], bias));
+                if (j == 0 && c == 0 && !clearly_stand(at, panel, y[0]))
+                    to = (output_patch){planes, NULL, 6 * plane, plane, 0};
+                const ptrdiff_t start = c + j * to.across, step = rows > 1 ? to.down : to.across;
+                if (length == m && lanes >= LANES)
+                    store_line(&to, start, step, y + j, s, m, m, LANES);
+                else
+                    store_line(&to, start, step, y + j, s, m, length, lanes);
+            }
         }
-        if (!stands) settle_outputs(b, panel, i, planes);
+        if (to.data == planes) settle_outputs(b, panel, i, planes);
     }
+}
+
+CFUND_NOINLINE void finish_tiles(winograd_block *b, const output_panel *panel, ptrdiff_t first,
+                                 ptrdiff_t count, real *planes) {
+    const conv_plan *p = b->task->plan;
+    WITH_CONSTANT_SIZES(p, p->winograd.outputs, collect_outputs, b, panel, first, count, planes);
+}
+
+/* One register tile's rows, at all points. Only an offset changes from one point to the next. */
+CFUND_INLINE void multiply_shallow_tile(const winograd_block *b, const real *weights, real *planes,
+                                        int vecs) {
+    const conv_plan *p = b->task->plan;
+    const int rows = TILE_ROWS(vecs);
+    real *a[TILE_MAX_ROWS];
+    find_rows(a, rows, planes, NULL, p->winograd.pitch, 0);
+    for (int point = 0; point < p->winograd.points; point++) {
+        const real *w = weights + point * p->winograd.weight_plane;
+        tile sums;
+        EACH_ROW(r, rows, EACH_VEC(v, vecs, sums[r][v] = vset(0)));
+        ptrdiff_t at = (point + 1) * p->winograd.plane;
+        for (const ptrdiff_t end = at + b->depths[point]; at < end; at++, w += vecs * LANES) {
+            CFUND_OPAQUE(at);
+            tile_step(sums, rows, vecs, (const real *const *)a, at, w);
+        }
+        at = point * p->winograd.plane;
+        CFUND_OPAQUE(at);
+        EACH_ROW(r, rows, EACH_VEC(v, vecs, vstore(a[r] + at + v * LANES, sums[r][v])));
+    }
+}
+
+CFUND_INLINE ptrdiff_t multiply_shallow_tiles(const winograd_block *b, const real *weights,
+                                              real *planes, ptrdiff_t tiles, int vecs) {
+    ptrdiff_t done = 0;
+    for (; done + TILE_ROWS(vecs) <= tiles; done += TILE_ROWS(vecs))
+        multiply_shallow_tile(b, weights, planes + done * b->task->plan->winograd.pitch, vecs);
+    return done;
+}
+
+/* Products of one or two vectors, so short that setting up each would show. Returns how many of the
+ * tiles it took. */
+CFUND_NOINLINE ptrdiff_t multiply_shallow(const winograd_block *b, const real *weights,
+                                          real *planes, ptrdiff_t tiles) {
+    return b->task->targets <= LANES ? multiply_shallow_tiles(b, weights, planes, tiles, 1)
+                                     : multiply_shallow_tiles(b, weights, planes, tiles, 2);
 }
 
 /* Each point's product overwrites the source of the point before it, which is in cache. */
@@ -72,32 +117,38 @@ static void multiply_points(const winograd_block *b, const real *weights, real *
     const conv_task *t = b->task;
     const conv_plan *p = t->plan;
     const ptrdiff_t depth = p->winograd.terms * p->sources;
-    product job = {.rows = tiles,
+    weights += t->packed_target * depth;
+    const int is_shallow = t->targets <= 2 * LANES && depth <= 64;
+    const ptrdiff_t done = is_shallow ? multiply_shallow(b, weights, planes, tiles) : 0;
+    product job = {.rows = tiles - done,
                    .cols = round_up(t->targets, LANES),
                    .a_row = p->winograd.pitch,
                    .a_step = 1,
                    .c_row = p->winograd.pitch};
     if (job.cols <= PANEL) job.b_step = job.cols; /* One panel is a plain matrix. */
-    for (int point = 0; point < p->winograd.points; point++) {
-        job.depth = terms_at(b, point) * p->sources;
+    for (int point = 0; point < p->winograd.points && job.rows > 0; point++) {
+        job.depth = b->depths[point];
         job.unused_rows = depth - job.depth;
-        job.c = planes + point * p->winograd.plane;
+        job.c = planes + done * p->winograd.pitch + point * p->winograd.plane;
         job.a = job.c + p->winograd.plane;
-        job.b = weights + point * p->winograd.weight_plane + t->packed_target * depth;
+        job.b = weights + point * p->winograd.weight_plane;
         if (p->streams_weights) job.next_b = job.b + p->winograd.weight_plane;
         multiply(&job);
     }
 }
 
-static void winograd_phase(const conv_task *t, const conv_window *w, const block_phase *phase) {
+static void winograd_phase(const conv_task *t, const conv_window *w, const block_phase *phase,
+                           const real *zeros) {
     const conv_plan *p = t->plan;
-    winograd_block b = begin_winograd(t, w, phase);
+    winograd_block b = begin_winograd(t, w, phase, zeros);
+    int is_staged = !zeros;
     real *planes = CONV_SCRATCH(t, real, planes), *transformed = planes + p->winograd.plane;
     real *products = p->winograd.compact ? CONV_SCRATCH(t, real, target_planes) : planes;
 
     for (ptrdiff_t g = 0; g < t->groups; g++) {
         const ptrdiff_t group = t->first_group + g;
-        const real *source = phase_source(w, phase) + g * p->sources;
+        const real *source =
+            (zeros ? task_source(t).data : phase_source(w, phase)) + g * p->sources;
         const real *packed = t->packed + group * p->matrix.size + first_plane(p, phase);
         b.kept = b.tile_count, b.fallen = 0;
         for (ptrdiff_t first = 0, count;
@@ -109,20 +160,37 @@ static void winograd_phase(const conv_task *t, const conv_window *w, const block
                 multiply_points(&b, packed, planes, count);
             for (ptrdiff_t o = 0; o < t->targets; o += PANEL) {
                 const output_panel panel = begin_panel(&b, phase, g, o);
-                WITH_CONSTANT_SIZES(p, p->winograd.outputs, collect_outputs, &b, &panel, first,
-                                    count, products + o);
+                finish_tiles(&b, &panel, first, count, products + o);
             }
         }
-        if (b.kept < b.tile_count || b.fallen) mend_outputs(&b, w, phase, g);
+        if (b.kept == b.tile_count && !b.fallen) continue;
+        if (!is_staged) fill_window(t);
+        is_staged = 1;
+        mend_outputs(&b, w, phase, g);
     }
+}
+
+/* Whether tiles can be read from the caller's source: each as one term, and with padding only on
+ * its own axes. */
+static int needs_no_staging(const conv_task *t) {
+    const conv_plan *p = t->plan;
+    int suits = p->winograd.terms == 1 && !p->is_phased && task_source(t).channel == 1;
+    for (const conv_axis *a = p->axes; a < p->axes + CONV_AXES; a++)
+        suits &= a->spacing || (a->low == 0 && (a->grid - 1) * a->step < a->source);
+    return suits;
 }
 
 /* The target must be channels-last. */
 static void winograd_forward_block(const conv_task *t, conv_view target, const ptrdiff_t *extent) {
-    const conv_window w = stage_source(t, 0);
+    const conv_window w = source_window(t, 0);
+    real *zeros = needs_no_staging(t) ? CONV_SCRATCH(t, real, zeros) : NULL;
+    if (zeros)
+        fill(zeros, 0, t->sources);
+    else
+        fill_window(t);
     for (ptrdiff_t index = 0; index < t->plan->phases; index++) {
         const block_phase phase = begin_phase(t, target, extent, index);
-        winograd_phase(t, &w, &phase);
+        winograd_phase(t, &w, &phase, zeros);
     }
 }
 
@@ -169,7 +237,7 @@ static void add_products(const winograd_block *b, ptrdiff_t g, ptrdiff_t count, 
                    .c_row = pitch,
                    .accumulate = accumulate};
     for (int point = 0; point < p->winograd.points && (count > 0 || !accumulate); point++) {
-        job.rows = terms_at(b, point) * t->sources;
+        job.rows = b->depths[point];
         job.a = CONV_SCRATCH(t, real, planes) + point * p->winograd.plane;
         job.b = CONV_SCRATCH(t, real, target_planes) + point * p->winograd.plane;
         job.c = CONV_SCRATCH(t, real, sums) +
@@ -185,7 +253,7 @@ static int winograd_gradient_block(const conv_task *t, const conv_window *w, con
                                    real *sums, double *chunk_scales, int accumulate) {
     const conv_plan *p = t->plan;
     const block_phase phase = begin_phase(t, target, t->points, 0);
-    winograd_block b = begin_winograd(t, w, &phase);
+    winograd_block b = begin_winograd(t, w, &phase, NULL);
     for (ptrdiff_t g = 0; g < t->groups; g++) {
         const real *source = w->data + g * p->sources, *dy = target.data + g * p->targets;
         double *scales = group_scales(t, chunk_scales, g);

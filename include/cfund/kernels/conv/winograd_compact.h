@@ -18,56 +18,74 @@ typedef struct {
     real *target;        /* [tile][point][target channel] */
     const real *ahead;   /* the weights to prefetch */
     ptrdiff_t depth, tiles, plane, pitch;
-    int accumulate;
 } compact_product;
 
-/* Points 6 * row to 6 * row + 5 of the first tiles. Tiles past the last repeat it. */
-CFUND_NOINLINE void multiply_compact_row(const compact_product *p, int row) {
-    static const real POINTS[WINOGRAD_POINTS] = {0, POINT_P, -POINT_P, POINT_Q, -POINT_Q, 0};
-    /* The value at infinity is the value at 0 with the coefficients reversed. */
-    const ptrdiff_t first = row == 5 ? 6 * LANES : 0, last = 6 * LANES - first, plane = p->plane;
-    const vec point = vset(POINTS[row]);
-    const real *source[COMPACT_TILES], *w = p->weights;
-    vec sums[COMPACT_TILES][WINOGRAD_POINTS];
-    CFUND_UNROLL
-    for (int t = 0; t < COMPACT_TILES; t++) {
-        source[t] = p->source + least(t, p->tiles - 1) * p->pitch + 6 * row * plane;
-        CFUND_UNROLL
-        for (int j = 0; j < 6; j++) sums[t][j] = vset(0);
-    }
+typedef struct {
+    vec pp, qq, q_over_p;
+} point_factors;
 
-    for (ptrdiff_t k = 0; k < p->depth; k++, w += 9 * LANES) {
-        const real *ahead = p->ahead + (row * p->depth + k) * 3 * LANES / 2;
+/* A filter's value at one point. Its middle tap comes multiplied by P, which turns half of the
+ * multiply-adds that it takes part in into additions. Many CPUs have units to spare for those. */
+CFUND_INLINE vec value_at(int point, vec first, vec middle, vec last, point_factors f) {
+    switch (point) {
+    case 0: return first;
+    case 1: return vadd(vfma(f.pp, last, first), middle);
+    case 2: return vsub(vfma(f.pp, last, first), middle);
+    case 3: return vfma(f.q_over_p, middle, vfma(f.qq, last, first));
+    case 4: return vfnma(f.q_over_p, middle, vfma(f.qq, last, first));
+    default: return last;
+    }
+}
+
+/* Points 6 * row to 6 * row + 5 of the first tiles. Tiles past the last repeat it. */
+CFUND_INLINE void multiply_compact_row(const compact_product *p, int row) {
+    const ptrdiff_t plane = p->plane;
+    const real *source[COMPACT_TILES], *w = p->weights;
+    const real *ahead = p->ahead + row * p->depth * 3 * LANES / 2;
+    vec sums[COMPACT_TILES][WINOGRAD_POINTS];
+    point_factors f = {vset(POINT_PP), vset(POINT_QQ), vset((real)(POINT_Q / POINT_P))};
+    if (VECTOR_REGISTERS > 16) { /* The loop has no loads to spare. */
+        CFUND_OPAQUE_VECTOR(f.pp);
+        CFUND_OPAQUE_VECTOR(f.qq);
+        CFUND_OPAQUE_VECTOR(f.q_over_p);
+    }
+    EACH_ROW(t, COMPACT_TILES, {
+        source[t] = p->source + least(t, p->tiles - 1) * p->pitch + 6 * row * plane;
+        EACH_ROW(j, 6, sums[t][j] = vset(0));
+    });
+
+    for (ptrdiff_t k = 0; k < p->depth; k++, w += 9 * LANES, ahead += 3 * LANES / 2) {
         cfund_prefetch_far(ahead);
         cfund_prefetch_far(ahead + LANES);
-        vec u[WINOGRAD_POINTS];
-        CFUND_UNROLL
-        for (int j = 0; j < 3; j++) {
-            const real *column = w + j * LANES;
-            u[j] = vfma(vfma(vload(column + last), point, vload(column + 3 * LANES)), point,
-                        vload(column + first));
-        }
-        evaluate_at_points(u, 1, 3);
-        CFUND_UNROLL
-        for (int j = 0; j < 6; j++) {
-            ptrdiff_t at = k + j * plane;
+        vec u[3];
+        EACH_ROW(j, 3, {
+            u[j] = value_at(row, vload(w + j * LANES), vload(w + (3 + j) * LANES),
+                            vload(w + (6 + j) * LANES), f);
+            CFUND_OPAQUE_VECTOR(u[j]);
+        });
+        ptrdiff_t at = k;
+        EACH_ROW(j, 6, {
             CFUND_OPAQUE(at);
-            CFUND_UNROLL
-            for (int t = 0; t < COMPACT_TILES; t++)
-                sums[t][j] = vfma(vset(source[t][at]), u[j], sums[t][j]);
-        }
+            const vec weight = value_at(j, u[0], u[1], u[2], f);
+            EACH_ROW(t, COMPACT_TILES, sums[t][j] = vfma(vset(source[t][at]), weight, sums[t][j]));
+            at += plane;
+        });
     }
 
-    const double row_scale = point_scale(row);
-    CFUND_UNROLL
-    for (int t = 0; t < COMPACT_TILES; t++) {
-        if (t >= p->tiles) break;
+    EACH_ROW(t, COMPACT_TILES, {
         real *to = p->target + t * p->pitch + 6 * row * plane;
-        CFUND_UNROLL
-        for (int j = 0; j < 6; j++, to += plane)
-            vstore(to, times_plus(row_scale * point_scale(j), sums[t][j],
-                                  p->accumulate ? vload(to) : vset(0)));
-    }
+        if (t < p->tiles) {
+            EACH_ROW(j, 6, {
+                CFUND_OPAQUE(to);
+                vstore(to, times_plus(point_scale(row) * point_scale(j), sums[t][j], vload(to)));
+                to += plane;
+            });
+        }
+    });
+}
+
+CFUND_NOINLINE void add_compact_products(compact_product job) {
+    EACH_ROW(row, WINOGRAD_POINTS, multiply_compact_row(&job, row));
 }
 
 /* All 36 products. The weights are [vector of target channels][term, source channel][3][3][lane].
@@ -78,16 +96,18 @@ static void multiply_compact(const conv_task *t, const real *weights, const real
     const ptrdiff_t depth = p->winograd.terms * p->sources;
     compact_product job = {.plane = p->winograd.plane, .pitch = p->winograd.pitch};
     for (ptrdiff_t o = 0; o < t->targets; o += LANES) {
+        for (ptrdiff_t i = 0; i < tiles; i++)
+            for (int point = 0; point < p->winograd.points; point++)
+                vstore(target + i * job.pitch + point * job.plane + o, vset(0));
         for (ptrdiff_t k = 0; k < depth; k += COMPACT_DEPTH) {
             job.depth = least(COMPACT_DEPTH, depth - k);
             job.weights = weights + 9 * (o * depth + k * LANES);
             job.ahead = job.weights + 9 * LANES * job.depth;
-            job.accumulate = k > 0;
             for (ptrdiff_t first = 0; first < tiles; first += COMPACT_TILES) {
                 job.tiles = tiles - first;
                 job.source = source + first * job.pitch + k;
                 job.target = target + first * job.pitch + o;
-                for (int row = 0; row < WINOGRAD_POINTS; row++) multiply_compact_row(&job, row);
+                add_compact_products(job);
             }
         }
     }

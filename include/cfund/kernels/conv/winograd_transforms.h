@@ -24,18 +24,18 @@ typedef vec patch[WINOGRAD_POINTS * WINOGRAD_POINTS];
 CFUND_INLINE vec times_plus(double factor, vec x, vec y) { return vfma(vset((real)factor), x, y); }
 CFUND_INLINE vec times(double factor, vec x) { return vmul(vset((real)factor), x); }
 
-/* x = Bᵀ x, on six vectors that lie `s` apart. */
-CFUND_INLINE void transform_cells(vec *x, int s) {
-    const vec even_p = times_plus(-POINT_QQ, x[2 * s], x[4 * s]);
-    const vec odd_p = times_plus(-POINT_QQ, x[s], x[3 * s]);
-    const vec even_q = times_plus(-POINT_PP, x[2 * s], x[4 * s]);
-    const vec odd_q = times_plus(-POINT_PP, x[s], x[3 * s]);
-    x[0] = times_plus(POINT_PP * POINT_QQ, x[0], times_plus(-POINT_PP, x[2 * s], even_p));
-    x[5 * s] = times_plus(-POINT_PP, odd_p, times_plus(-POINT_QQ, x[3 * s], x[5 * s]));
-    x[s] = times_plus(POINT_P, odd_p, even_p);
-    x[2 * s] = times_plus(-POINT_P, odd_p, even_p);
-    x[3 * s] = times_plus(POINT_Q, odd_q, even_q);
-    x[4 * s] = times_plus(-POINT_Q, odd_q, even_q);
+/* Half of Bᵀ x, into three vectors that lie `s` apart: the points 0 and ±P, which need no x[5], or
+ * ±Q and infinity, which need no x[0]. The halves share no arithmetic. */
+CFUND_INLINE void transform_half(vec *to, int s, const vec *x, int half) {
+    const vec point = vset(half ? POINT_Q : POINT_P), own = vset(half ? POINT_QQ : POINT_PP);
+    const vec other = vset(half ? POINT_PP : POINT_QQ);
+    const vec even = vfnma(other, x[2], x[4]), odd = vfnma(other, x[1], x[3]);
+    to[(1 - half) * s] = vfma(point, odd, even);
+    to[(2 - half) * s] = vfnma(point, odd, even);
+    if (half)
+        to[2 * s] = vfnma(own, odd, vfnma(other, x[3], x[5]));
+    else
+        to[0] = vfnma(own, vfnma(other, x[0], x[2]), even);
 }
 
 /* Replaces n coefficients, from 2 to 5, by their polynomial's values at the six points. */
@@ -104,21 +104,28 @@ CFUND_INLINE void store_patch(real *to, ptrdiff_t plane, const vec *x, int rows)
     }
 }
 
-/* Loads the six or 36 points, `plane` apart, and collects them to n or n by n. */
-CFUND_INLINE void collect_patch(vec *x, int rows, int n, const real *from, ptrdiff_t plane,
-                                int scaled) {
+/* Loads the six or 36 points, `plane` apart, and collects each row of them to n. */
+CFUND_INLINE void collect_rows(vec *x, int rows, int n, const real *from, ptrdiff_t plane,
+                               int scaled) {
     CFUND_UNROLL
     for (int i = 0; i < rows; i++, from += 6 * plane) {
         CFUND_OPAQUE(from);
         CFUND_UNROLL
         for (int j = 0; j < 6; j++) {
             x[6 * i + j] = vload(from + j * plane);
+            CFUND_OPAQUE_VECTOR(x[6 * i + j]);
             if (scaled)
                 x[6 * i + j] =
                     times((rows > 1 ? point_scale(i) : 1) * point_scale(j), x[6 * i + j]);
         }
         collect_from_points(x + 6 * i, 1, n);
     }
+}
+
+/* And then each column, which leaves n or n by n. */
+CFUND_INLINE void collect_patch(vec *x, int rows, int n, const real *from, ptrdiff_t plane,
+                                int scaled) {
+    collect_rows(x, rows, n, from, plane, scaled);
     CFUND_UNROLL
     for (int j = 0; j < n; j++)
         if (rows > 1) collect_from_points(x + j, 6, n);
