@@ -160,7 +160,7 @@ static void fit_to_cache(conv_plan *p, int channels_last) {
 }
 
 static int shares_evenly(ptrdiff_t tasks, ptrdiff_t ways) {
-    return tasks % ways == 0 || tasks >= 12 * ways;
+    return tasks % ways == 0 || tasks >= most(3 * ways, 24);
 }
 
 /* A power of two, as large as keeps the chunks' own cost to a few percent. The first tasks are

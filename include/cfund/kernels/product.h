@@ -16,6 +16,11 @@ typedef enum {
     PADDED    /* STRIDED for short sums in workspace: no lists, and C takes whole vectors */
 } product_kind;
 
+/* Memory that a product brings into cache as it goes, for whatever follows it. */
+typedef struct {
+    uintptr_t at, step; /* an address, and its bytes for each step of a tile */
+} lookahead;
+
 typedef struct {
     product_kind kind;
     ptrdiff_t rows, cols, depth;
@@ -30,6 +35,7 @@ typedef struct {
     ptrdiff_t unused_rows; /* that a packed B has after the first `depth` */
     /* For a packed B that is not in cache: what will be read after it. Otherwise NULL. */
     const real *next_b;
+    lookahead *fetch; /* or NULL; for A_LISTED alone */
 
     real *c;
     ptrdiff_t c_row;
@@ -43,11 +49,6 @@ typedef struct {
     const real *addend;
     real ceiling;
 } product;
-
-/* Memory that a PADDED product brings to the nearest cache as it goes, for whatever follows it. */
-typedef struct {
-    uintptr_t at, step; /* an address, and its bytes for each step of a tile */
-} lookahead;
 
 /* The last vector of each row has `lanes` lanes. Adds what lies `bytes` on from the rows of C. */
 CFUND_INLINE void add_to_tile(tile sums, int rows, int vecs, real *const *c, uintptr_t bytes,
@@ -120,6 +121,15 @@ CFUND_INLINE void multiply_tile(tile_cursor *next, product_kind kind, int rows, 
             cfund_prefetch((const void *)ahead);
         }
         fetch->at = ahead;
+    } else if (kind == A_LISTED && p->fetch) {
+        volatile const uintptr_t step = p->fetch->step; /* No register is left for it. */
+        uintptr_t ahead = p->fetch->at;
+        p->fetch->at += (uintptr_t)p->depth * step;
+        for (const ptrdiff_t *at = p->steps, *end = at + p->depth; at < end;
+             at++, b += p->b_step, ahead += step) {
+            tile_step(sums, rows, vecs, a, *at, b);
+            cfund_prefetch_far((const void *)ahead);
+        }
     } else if (kind != B_LISTED && vecs == PANEL_VECS && p->next_b) {
         /* Each tile fetches its share of the next panel, so that memory is busy all the while. */
         const ptrdiff_t share = PANEL * rows / p->rows + 1;

@@ -88,9 +88,9 @@ CFUND_INLINE void walk_vector(const depthwise_job *job, depthwise_band *b, ptrdi
         }
         if (x < 0) continue;
         if (b->pace) {
+            const size_t bytes = BAND_ROWS * (gradient ? stride * stride : 1) * sizeof(vec);
             CFUND_UNROLL
-            for (size_t i = 0; i < BAND_ROWS * (gradient ? stride * stride : 1) * sizeof(vec);
-                 i += LINE_BYTES)
+            for (size_t i = 0; i < bytes; i += LINE_BYTES)
                 cfund_prefetch_far((const void *)(b->ahead + i));
             b->ahead += b->pace;
         }

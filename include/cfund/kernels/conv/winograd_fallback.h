@@ -204,7 +204,7 @@ CFUND_NOINLINE void add_unsafe_tiles(const winograd_block *b, const conv_window 
             pixels = list_pixels(b, &b->tiles[i], pixels);
         for (ptrdiff_t k = 0; k < pixels; k++)
             copy_run(dy + k * pitch, target + targets[k], t->targets);
-        sum_over_pixels(t, w, source, dy, pitch, pixels, sums, 1);
+        sum_over_pixels(t, w, source, dy, pitch, pixels, sums, 1, (lookahead){0, 0});
     }
 }
 
