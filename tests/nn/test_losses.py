@@ -166,3 +166,19 @@ def test_same_as_pytorch(name, output, target, options, reduction):
 def test_bad_input(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.kernel
+def test_a_mean_of_finite_squares_is_finite_though_their_sum_is_not():
+    errors = np.full(5000, 1e19, np.float32)
+    assert nn.mse_loss(errors, np.zeros_like(errors))[0] == pytest.approx(1e38, rel=1e-6)
+
+
+@pytest.mark.parametrize("options", [{}, {"weight": np.arange(5.0)}, {"reduction": "none"}])
+def test_the_layouts_of_the_output_and_the_target_may_differ(options):
+    output, target = np.random.default_rng(0).random((2, 2, 3, 4, 5))
+    channels_last = np.moveaxis(np.moveaxis(output, 1, -1).copy(), -1, 1)
+    for loss in (nn.mse_loss, nn.binary_cross_entropy_with_logits):
+        found, expected = loss(channels_last, target, **options), loss(output, target, **options)
+        np.testing.assert_allclose(found[0], expected[0])
+        np.testing.assert_array_equal(found[1], expected[1])

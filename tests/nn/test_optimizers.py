@@ -102,11 +102,51 @@ def test_frozen_tied_and_swapped_layers():
         assert_allclose(np.abs(layer.a - Pair(len(layer.a)).a), 0.5, rtol=1e-5)
 
 
+def test_each_step_finds_the_model_and_the_options_as_they_are_now():
+    model = nn.Module()
+    model.parts = {"listed": [Pair(), Pair(dtype=np.float32)]}
+    optimizer, listed = nn.SGD(model, lr=1), model.parts["listed"]
+
+    def moves():
+        before = model.parameters()
+        optimizer.step({name: np.ones_like(array) for name, array in before.items()})
+        return [round(float((before[k] - w).max()), 4) for k, w in model.parameters().items()]
+
+    assert moves() == [1] * 4
+    dropped, listed[0] = listed[0], Pair()
+    assert (moves(), dropped.b, listed[0].b) == ([1] * 4, 1, 1)
+    listed[1].b = 10
+    assert (moves(), listed[1].b) == ([1] * 4, 9)
+    listed.append(Pair())
+    listed[2].a = listed[0].a
+    assert moves() == [1] * 5
+    listed[2].freeze()
+    optimizer.set_groups({"*.b": {"lr_scale": 3}})
+    assert moves() == [3, 1, 3]
+    optimizer.momentum = 0.5
+    assert [moves(), moves()] == [[3, 1, 3], [4.5, 1.5, 4.5]]
+
+
+@pytest.mark.kernel
+def test_many_parameters_of_odd_sizes_take_one_step():
+    model = nn.Module()
+    model.parts = [Pair(size, np.float32) for size in (0, 1, 1023, 17, 9000, 4096, 0, 33, 70_000)]
+    before, grads = model.parameters(), gradients(model)
+    nn.SGD(model, lr=0.5, momentum=0.9).step(grads)
+    for name, weights in model.parameters().items():
+        assert_allclose(weights, before[name] - 0.5 * grads[name], atol=1e-6)
+    norm = np.linalg.norm(np.concatenate([array.ravel() for array in grads.values()]))
+    assert nn.clip_grad_norm(grads, 1)[1] == pytest.approx(norm, rel=1e-12)
+    grads["parts.7.a"][32] = np.nan
+    with pytest.raises(nn.NonFiniteError, match=r"gradient of parts\.7\.a is not finite"):
+        nn.SGD(model, lr=0).step(grads)
+
+
 def test_ctrl_c_waits_for_the_end_of_the_step(monkeypatch):
-    model, expected, kernel = Pair(), Pair(), _native.adam_step
+    model, expected, kernel = Pair(), Pair(), _native.take_step
     nn.Adam(expected).step(gradients(model))
     monkeypatch.setattr(
-        _native, "adam_step", lambda *args: signal.raise_signal(signal.SIGINT) or kernel(*args)
+        _native, "take_step", lambda *args: signal.raise_signal(signal.SIGINT) or kernel(*args)
     )
     optimizer = nn.Adam(model)
     with stopped_by_ctrl_c():
@@ -178,11 +218,13 @@ def test_bad_options(call, message):
 def test_the_extension_refuses_arrays_that_do_not_fit(bad):
     good, labels = np.ones(4), np.zeros(1, np.intp)
     for call in (
-        lambda: _native.sgd_step(good, bad, None, 1, 0, 0, 0, False),
-        lambda: _native.sgd_step(good, good, bad, 1, 0, 0.5, 0, False),
-        lambda: _native.adam_step(bad, good, good, good, None, 1, 0, 0, 0.9, 0.9, 1, 1),
-        lambda: _native.adam_step(good, good, good, bad, None, 1, 0, 0, 0.9, 0.9, 1, 1),
-        lambda: _native.pairwise_loss(True, good, bad, None, None, 1, False),
+        lambda: _native.take_step(False, (1, 0, 0, 0, 0), [good], [bad], []),
+        lambda: _native.take_step(False, (1, 0, 0.5, 0, 0), [good], [good], [bad]),
+        lambda: _native.take_step(True, (1, 0, 0, 0.9, 0.9, 1, 1), [bad], [good], [good, good]),
+        lambda: _native.take_step(True, (1, 0, 0, 0.9, 0.9, 1, 1), [good], [good], [good, bad]),
+        lambda: _native.take_step(True, (1, 0), [good], [good], [good, good]),
+        lambda: _native.take_step(False, (1, 0, 0, 0, 0), [good, good], [good], []),
+        lambda: _native.pairwise_loss(True, good[:2], bad, None, None, 1, False),
         lambda: _native.cross_entropy(bad, labels, None, 1),
         lambda: _native.cross_entropy(good[None], bad, None, 1),
     ):

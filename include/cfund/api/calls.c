@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "cfund/api/conv.h"
+#include "cfund/api/layers.h"
 #include "cfund/api/recurrent.h"
 
 /* Runs a plan once, if planning has succeeded, and destroys it. */
@@ -441,41 +442,46 @@ cfund_status cfund_layer_norm_backward(const cfund_context *context, cfund_dtype
 
 /* ---- Optimizers and losses ---- */
 
-static cfund_status step_once(cfund_status planned, cfund_plan **plan, const void **arrays,
-                              cfund_update *update) {
-    if (planned != CFUND_OK) return planned;
-    ptrdiff_t overflowed = 0;
-    arrays[(*plan)->info.array_count - 1] = &overflowed;
-    const cfund_status status = run_once(planned, plan, (void *const *)arrays, NULL, 0);
-    update->overflowed = (int)overflowed;
+/* Runs a step on one parameter, whose averages are the first of these that are not NULL. */
+static cfund_status step_once(const cfund_context *context, cfund_dtype dtype,
+                              cfund_status (*plan_step)(const cfund_context *,
+                                                        const cfund_arrays_spec *, cfund_plan **),
+                              const void *settings, cfund_update *u, void *m, void *v,
+                              void *largest_v) {
+    const cfund_arrays_spec spec = {dtype, 1, &u->count, !m ? 0 : !v ? 1 : !largest_v ? 2 : 3};
+    double squares = 0;
+    const void *arrays[] = {&squares,   settings, u->weights, u->gradient,
+                            u->updated, m,        v,          largest_v};
+    cfund_plan *plan;
+    const cfund_status status =
+        run_once(plan_step(context, &spec, &plan), &plan, (void *const *)arrays, NULL, 0);
+    u->overflowed = 0;
+    for (ptrdiff_t i = 0; !isfinite(squares) && i < u->count; i++)
+        u->overflowed |=
+            isfinite(get_real(dtype, u->weights, i)) && !isfinite(get_real(dtype, u->updated, i));
     return status;
 }
 
 cfund_status cfund_sgd_step(const cfund_context *context, cfund_dtype dtype, const cfund_sgd *o,
                             cfund_update *u, void *b) {
     if (!o || !u) return CFUND_BAD_ARGUMENT;
-    const cfund_step_spec spec = {dtype, u->count, o->nesterov};
-    const cfund_sgd_settings settings = {o->lr, o->weight_decay, o->momentum, o->dampening};
-    const void *arrays[] = {&settings, u->weights, u->gradient, b, u->updated, NULL};
-    cfund_plan *plan;
-    return step_once(cfund_plan_sgd(context, &spec, &plan), &plan, arrays, u);
+    const cfund_sgd_settings settings = {o->lr, o->weight_decay, o->momentum, o->dampening,
+                                         o->nesterov};
+    return step_once(context, dtype, cfund_plan_sgd, &settings, u, b, NULL, NULL);
 }
 
 cfund_status cfund_adam_step(const cfund_context *context, cfund_dtype dtype, const cfund_adam *o,
                              cfund_update *u, void *m, void *v, void *largest_v) {
     if (!o || !u) return CFUND_BAD_ARGUMENT;
-    const cfund_step_spec spec = {dtype, u->count, 0};
     const cfund_adam_settings settings = {o->lr,    o->weight_decay, o->decoupled_decay, o->beta1,
                                           o->beta2, o->eps,          (double)o->step};
-    const void *arrays[] = {&settings, u->weights, u->gradient, m, v, largest_v, u->updated, NULL};
-    cfund_plan *plan;
-    return step_once(cfund_plan_adam(context, &spec, &plan), &plan, arrays, u);
+    return step_once(context, dtype, cfund_plan_adam, &settings, u, m, v, largest_v);
 }
 
 cfund_status cfund_sum_of_squares(const cfund_context *context, cfund_dtype dtype, ptrdiff_t count,
                                   const void *x, double *sum) {
-    const cfund_flat_spec spec = {dtype, count};
-    RUN_ONCE(sum_of_squares, NULL, 0, x, sum);
+    const cfund_arrays_spec spec = {dtype, 1, &count, 0};
+    RUN_ONCE(sum_of_squares, NULL, 0, sum, x);
 }
 
 cfund_status cfund_cross_entropy(const cfund_context *context, cfund_dtype dtype,

@@ -4,11 +4,20 @@
 
 #include "cfund/api/plan.h"
 
+/* A pass over flat arrays, as if they lay end to end, that ends in a sum. `run` takes a block of
+ * one of them; array i spans the elements from starts[i] up to starts[i + 1]. */
+#define STREAM_BLOCK 1024
+typedef double stream_block(const void *job, int array, ptrdiff_t first, ptrdiff_t end);
+
+/* Each list has one array for each parameter. Those of averages may be NULL; m is also SGD's b. */
 typedef struct {
-    ptrdiff_t count;
-    const void *weights, *gradient;
-    void *updated, *m, *v, *largest_v; /* m is also SGD's b */
-} update_arrays;
+    void *const *weights, *const *gradient, *const *updated, *const *m, *const *v,
+                                                                            *const *largest_v;
+    double weight_decay;
+    double m_keep, m_take, v_keep, v_take; /* average = keep * average + take * news */
+    double w_keep, rate, root_scale, eps;
+    int nesterov;
+} update_job;
 
 /* A task takes `task_rows` rows. */
 typedef struct {
@@ -22,21 +31,18 @@ typedef struct {
 
 typedef struct {
     cfund_pairwise_kind kind;
-    ptrdiff_t count;
     double scale;
     const void *outputs, *targets, *weights, *positive_weights;
     void *losses, *gradient;
 } pairwise_job;
 
-/* A step returns whether a weight has overflowed. */
 struct training_kernels {
-    int (*sgd)(const cfund_plan *plan, const cfund_sgd_settings *settings, int nesterov,
-               const update_arrays *arrays);
-    int (*adam)(const cfund_plan *plan, const cfund_adam_settings *settings,
-                const update_arrays *arrays);
-    double (*sum_of_squares)(const cfund_plan *plan, ptrdiff_t count, const void *x);
-    double (*pairwise_loss)(const cfund_plan *plan, const pairwise_job *job);
+    stream_block *update, *squares, *pairwise_loss; /* The job of `squares` is a list of arrays. */
     cfund_task *cross_entropy;
 };
+
+/* Adds the blocks' results in double, in an order set by the sizes alone. */
+double cfund_stream_sum(const cfund_plan *plan, int count, const ptrdiff_t *starts,
+                        stream_block *run, const void *job, int is_mirrored);
 
 #endif

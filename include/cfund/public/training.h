@@ -2,39 +2,43 @@
 #ifndef CFUND_PUBLIC_TRAINING_H
 #define CFUND_PUBLIC_TRAINING_H
 
-/* A step takes one parameter of `count` elements. It writes `updated`, leaves `weights` as they
- * are, and changes the optimizer's running averages, which start as zeros, in place. `overflowed`
- * is one ptrdiff_t: whether a finite weight has become NaN or infinite. */
+/* These kernels take `count` arrays at once, of any sizes. In their lists, name* stands for one
+ * array of each size. Squares are taken in dtype, so they can overflow; their sum is one double. */
 typedef struct {
     cfund_dtype dtype;
-    ptrdiff_t count;
-    int nesterov; /* for SGD */
-} cfund_step_spec;
+    int count;
+    const ptrdiff_t *sizes;
+    int averages; /* of a step: how many running averages each weight has */
+} cfund_arrays_spec;
+
+/* Arrays: squares, x*. */
+cfund_status cfund_plan_sum_of_squares(const cfund_context *context, const cfund_arrays_spec *spec,
+                                       cfund_plan **plan);
+
+/* A step writes `updated`, leaves `weights` as they are, and changes the running averages, which
+ * start as zeros, in place. If the squares of `updated` have a finite sum, all has gone well.
+ * Arrays: squares, settings, weights*, gradient*, updated*, and each average* in turn. */
 
 /* g = gradient + weight_decay w;  b = momentum b + (1 - dampening) g;
  * w -= lr (nesterov ? g + momentum b : b)
- * Arrays: settings, weights, gradient, b? (needed with momentum), updated, overflowed. */
+ * The one average is b. Without momentum there need be none. */
 typedef struct {
-    double lr, weight_decay, momentum, dampening;
+    double lr, weight_decay, momentum, dampening, nesterov;
 } cfund_sgd_settings;
 
-cfund_status cfund_plan_sgd(const cfund_context *context, const cfund_step_spec *spec,
+cfund_status cfund_plan_sgd(const cfund_context *context, const cfund_arrays_spec *spec,
                             cfund_plan **plan);
 
 /* g = gradient + weight_decay w;  m = beta1 m + (1 - beta1) g;  v = beta2 v + (1 - beta2) g^2;
  * w -= lr (decoupled_decay w + m' / (sqrt(v') + eps)), with m' = m / (1 - beta1^step) and v' alike.
- * The first step is 1. For AMSGrad, largest_v is the running maximum of v, and replaces it in v'.
- * Arrays: settings, weights, gradient, m, v, largest_v?, updated, overflowed. */
+ * The first step is 1. The averages are m, v and, for AMSGrad, the running maximum of v, which
+ * then replaces it in v'. */
 typedef struct {
     double lr, weight_decay, decoupled_decay, beta1, beta2, eps, step;
 } cfund_adam_settings;
 
-cfund_status cfund_plan_adam(const cfund_context *context, const cfund_step_spec *spec,
+cfund_status cfund_plan_adam(const cfund_context *context, const cfund_arrays_spec *spec,
                              cfund_plan **plan);
-
-/* The squares are taken in dtype, so they can overflow. Arrays: x, sum (one double). */
-cfund_status cfund_plan_sum_of_squares(const cfund_context *context, const cfund_flat_spec *spec,
-                                       cfund_plan **plan);
 
 /* With p = softmax(row of logits) and w = weights[label]: the row's loss is -w log p[label], and
  * its gradient is scale w (p - onehot(label)). Both are zero if the label is not a class.

@@ -277,41 +277,15 @@ class Stack:
 
 # training.pxi
 
-def plan_sgd(dtype: DTypeLike, count: int, nesterov: bool, threads: int = ...) -> Kernel: ...
-def plan_adam(dtype: DTypeLike, count: int, threads: int = ...) -> Kernel: ...
-def plan_sum_of_squares(dtype: DTypeLike, count: int, threads: int = ...) -> Kernel: ...
 def plan_cross_entropy(dtype: DTypeLike, rows: int, classes: int, threads: int = ...) -> Kernel: ...
 def plan_pairwise_loss(
     dtype: DTypeLike, count: int, logistic: bool, threads: int = ...
 ) -> Kernel: ...
-def sgd_step(
-    weights: Array,
-    gradient: Array,
-    b: Array | None,
-    lr: float,
-    weight_decay: float,
-    momentum: float,
-    dampening: float,
-    nesterov: bool,
-) -> Array | None: ...
-def adam_step(
-    weights: Array,
-    gradient: Array,
-    m: Array,
-    v: Array,
-    largest_v: Array | None,
-    lr: float,
-    weight_decay: float,
-    decoupled_decay: float,
-    beta1: float,
-    beta2: float,
-    eps: float,
-    step: int,
-) -> Array | None: ...
-def sum_of_squares(x: Array) -> float: ...
 def cross_entropy(
     logits: Array, labels: Array, weights: Array | None, scale: float
 ) -> tuple[Array, Array]: ...
+def mean_cross_entropy(logits: object, labels: object) -> tuple[float, Array] | None: ...
+def mean_squared_error(outputs: object, targets: object) -> tuple[float, Array] | None: ...
 def pairwise_loss(
     logistic: bool,
     outputs: Array,
@@ -321,6 +295,20 @@ def pairwise_loss(
     scale: float,
     each: bool,
 ) -> tuple[float | Array, Array]: ...
+
+# optimizers.pxi
+
+def take_step(
+    is_adam: bool,
+    settings: tuple[float, ...],
+    weights: Iterable[Array],
+    gradients: Iterable[Array],
+    averages: Sequence[Array],
+) -> tuple[tuple[Array, ...], float]: ...
+def sum_of_squares(arrays: Iterable[Array]) -> float: ...
+def picked_like(
+    mapping: dict[str, Any], keys: list[str], models: tuple[Array, ...]
+) -> list[Array] | None: ...
 
 # signal.pxi
 

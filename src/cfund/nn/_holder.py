@@ -48,6 +48,21 @@ class Holdings:
             self.arrays.update(sealed)
             self.bound, self.kernel, self.stamp = None, None, object()
 
+    @staticmethod
+    def store_each(
+        holdings: Iterable[Holdings],
+        tables: list[dict[str, Array]],
+        names: list[str],
+        sealed: list[Array],
+    ) -> None:
+        """Do `store` for many at once. `tables` has, for each array, the `arrays` that it goes in."""
+        with CHANGING:
+            for table, name, array in zip(tables, names, sealed, strict=True):
+                table[name] = array
+            stamp = object()
+            for held in holdings:
+                held.bound, held.kernel, held.stamp = None, None, stamp
+
     def forget(self) -> None:
         """Drop what was worked out from the attributes, after one has changed."""
         with CHANGING:

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 _REDUCTIONS = ("mean", "sum", "none")
+# Options that are left as these very objects need no checks, which outlast a small batch's loss.
+_MEAN, _NO_LABEL, _NO_SMOOTHING = "mean", -100, 0.0
 _LOG_FLOOR = -100.0  # PyTorch's floor under log p, which keeps a certain mistake finite.
 _SUM_TOLERANCE = 1e-2  # Wide enough for probabilities that were stored in half precision.
 
@@ -43,9 +45,9 @@ def cross_entropy(
     *,
     axis: int | None = None,
     lengths: ArrayLike | None = None,
-    ignore_index: int = -100,
-    reduction: str = "mean",
-    label_smoothing: float = 0.0,
+    ignore_index: int = _NO_LABEL,
+    reduction: str = _MEAN,
+    label_smoothing: float = _NO_SMOOTHING,
 ) -> tuple[Any, Array]:
     """Return the mean of ``-log softmax(input)[target]``, and its gradient.
 
@@ -84,6 +86,10 @@ def cross_entropy(
     >>> round(value, 4), gradient
     (0.6931, array([[ 0.5, -0.5]]))
     """
+    is_default = weight is None and lengths is None and axis is None and reduction is _MEAN
+    is_default &= ignore_index is _NO_LABEL and label_smoothing is _NO_SMOOTHING
+    if is_default and (quick := _native.mean_cross_entropy(input, target)):
+        return quick
     logits, target = _as_output(input), as_array(target, "target")
     axis = class_axis(logits, axis)
     one_of(reduction, "reduction", _REDUCTIONS)
@@ -148,7 +154,7 @@ def mse_loss(
     weight: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
     time_axis: int = 1,
-    reduction: str = "mean",
+    reduction: str = _MEAN,
 ) -> tuple[Any, Array]:
     """Return the mean of ``(input - target)²``, and its gradient.
 
@@ -175,6 +181,9 @@ def mse_loss(
     >>> mse_loss([1.0, 2.0], [1.0, 4.0])
     (2.0, array([ 0., -2.]))
     """
+    is_default = weight is None and lengths is None and reduction is _MEAN
+    if is_default and (quick := _native.mean_squared_error(input, target)):
+        return quick
     terms = _Terms(input, target, lengths, time_axis, reduction)
     weights = terms.weights(weight, "weight")
     if weights is not None:
@@ -292,7 +301,7 @@ class _Terms:
 
     def _select(self, array: Array) -> Array:
         chosen = np.atleast_1d(array) if self.counted is None else array[self.counted]
-        return chosen.astype(self.dtype, order="C", copy=not chosen.flags.aligned)
+        return chosen.astype(self.dtype, copy=not chosen.flags.aligned)
 
     def weights(self, value: ArrayLike | None, name: str) -> Array | None:
         """Return a weight for each element that counts."""

@@ -5,9 +5,8 @@
 #include "cfund/kernels/training/pairwise.h"
 
 static const struct training_kernels training_entries = {
-    .sgd = sgd_step,
-    .adam = adam_step,
-    .sum_of_squares = squares_total,
+    .update = update_block,
+    .squares = squares_block,
     .cross_entropy = cross_entropy_task,
-    .pairwise_loss = pairwise_loss,
+    .pairwise_loss = pairwise_block,
 };

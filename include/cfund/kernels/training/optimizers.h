@@ -3,14 +3,13 @@
 #ifndef CFUND_OPTIMIZERS_H
 #define CFUND_OPTIMIZERS_H
 
-#include "cfund/kernels/training/streams.h"
+#include "cfund/kernels/lanes.h"
 
+/* An update_job for one parameter, in its dtype. */
 typedef struct {
     const real *weights, *gradient;
-    real *updated, *m, *v, *largest_v; /* m is also SGD's b */
-    real weight_decay;
-    real m_keep, m_take, v_keep, v_take; /* average = keep * average + take * news */
-    real w_keep, rate, root_scale, eps;
+    real *updated, *m, *v, *largest_v;
+    real weight_decay, m_keep, m_take, v_keep, v_take, w_keep, rate, root_scale, eps;
     int nesterov;
 } update_terms;
 
@@ -20,7 +19,7 @@ CFUND_INLINE vec update_average(real *at, real keep, real take, vec news, ptrdif
     return average;
 }
 
-/* Updates n elements from i on. Returns NaN where a finite weight has overflowed, and else zero. */
+/* Updates n elements from i on. Returns their new values. */
 CFUND_INLINE vec update_vector(const update_terms *t, ptrdiff_t i, ptrdiff_t n) {
     const vec w = load_lanes(t->weights + i, n);
     vec g = load_lanes(t->gradient + i, n);
@@ -38,56 +37,38 @@ CFUND_INLINE vec update_vector(const update_terms *t, ptrdiff_t i, ptrdiff_t n) 
     }
     const vec updated = vfnma(vset(t->rate), direction, vmul(w, vset(t->w_keep)));
     store_lanes(t->updated + i, updated, n);
-    return vselect(vless(vabs(w), vset(REAL_MAX)), vmul(updated, vset(0)), vset(0));
+    return updated;
 }
 
-static real update_block(const void *arrays, ptrdiff_t i, ptrdiff_t end) {
-    const update_terms terms = *(const update_terms *)arrays; /* A copy, which no store aliases. */
-    vec alarm = vset(0);
-    for (; i + LANES <= end; i += LANES) alarm = vadd(alarm, update_vector(&terms, i, LANES));
-    if (i < end) alarm = vadd(alarm, update_vector(&terms, i, end - i));
-    return vsum(alarm);
+static double update_block(const void *argument, int array, ptrdiff_t i, ptrdiff_t end) {
+    const update_job *job = argument;
+    const update_terms terms = {job->weights[array],
+                                job->gradient[array],
+                                job->updated[array],
+                                job->m ? job->m[array] : NULL,
+                                job->v ? job->v[array] : NULL,
+                                job->largest_v ? job->largest_v[array] : NULL,
+                                (real)job->weight_decay,
+                                (real)job->m_keep,
+                                (real)job->m_take,
+                                (real)job->v_keep,
+                                (real)job->v_take,
+                                (real)job->w_keep,
+                                (real)job->rate,
+                                (real)job->root_scale,
+                                job->eps > REAL_MIN ? (real)job->eps : REAL_MIN, /* never 0 / 0 */
+                                job->nesterov};
+    vec squares = vset(0);
+    for (; i < end; i += LANES) {
+        const vec w =
+            end - i >= LANES ? update_vector(&terms, i, LANES) : update_vector(&terms, i, end - i);
+        squares = vfma(w, w, squares);
+    }
+    return vsum(squares);
 }
 
-static int update_run(const cfund_plan *plan, update_terms terms, const update_arrays *arrays) {
-    terms.weights = arrays->weights, terms.gradient = arrays->gradient;
-    terms.updated = arrays->updated;
-    terms.m = arrays->m, terms.v = arrays->v, terms.largest_v = arrays->largest_v;
-    return stream_sum(plan, arrays->count, update_block, &terms) != 0;
-}
-
-static int sgd_step(const cfund_plan *plan, const cfund_sgd_settings *options, int nesterov,
-                    const update_arrays *arrays) {
-    const update_terms terms = {
-        .weight_decay = (real)options->weight_decay,
-        .m_keep = (real)options->momentum,
-        .m_take = (real)(1 - options->dampening),
-        .w_keep = 1,
-        .rate = (real)options->lr,
-        .nesterov = nesterov,
-    };
-    return update_run(plan, terms, arrays);
-}
-
-static int adam_step(const cfund_plan *plan, const cfund_adam_settings *options,
-                     const update_arrays *arrays) {
-    const double step = options->step;
-    const update_terms terms = {
-        .weight_decay = (real)options->weight_decay,
-        .m_keep = (real)options->beta1,
-        .m_take = (real)(1 - options->beta1),
-        .v_keep = (real)options->beta2,
-        .v_take = (real)(1 - options->beta2),
-        .w_keep = (real)(1 - options->lr * options->decoupled_decay),
-        .rate = (real)(options->lr / (1 - pow(options->beta1, step))),
-        .root_scale = (real)(1 / sqrt(1 - pow(options->beta2, step))),
-        .eps = options->eps > REAL_MIN ? (real)options->eps : REAL_MIN, /* never 0 / 0 */
-    };
-    return update_run(plan, terms, arrays);
-}
-
-static real squares_block(const void *array, ptrdiff_t i, ptrdiff_t end) {
-    const real *x = array;
+static double squares_block(const void *arrays, int array, ptrdiff_t i, ptrdiff_t end) {
+    const real *x = ((void *const *)arrays)[array];
     vec even = vset(0), odd = vset(0);
     for (; i + 2 * LANES <= end; i += 2 * LANES) {
         const vec a = vload(x + i), b = vload(x + i + LANES);
@@ -99,10 +80,6 @@ static real squares_block(const void *array, ptrdiff_t i, ptrdiff_t end) {
         even = vfma(a, a, even);
     }
     return vsum(vadd(even, odd));
-}
-
-static double squares_total(const cfund_plan *plan, ptrdiff_t count, const void *x) {
-    return stream_sum(plan, count, squares_block, x);
 }
 
 #endif

@@ -3,7 +3,7 @@
 #define CFUND_PAIRWISE_H
 
 #include "cfund/kernels/activation.h"
-#include "cfund/kernels/training/streams.h"
+#include "cfund/kernels/lanes.h"
 
 /* A term of weight zero counts for nothing, even if it is infinite. */
 CFUND_INLINE vec weighted(vec weight, vec term) {
@@ -40,16 +40,21 @@ CFUND_INLINE vec pairwise_vector(const pairwise_job *pairs, ptrdiff_t i, ptrdiff
     return loss;
 }
 
-static real pairwise_block(const void *arrays, ptrdiff_t i, ptrdiff_t end) {
-    const pairwise_job pairs = *(const pairwise_job *)arrays; /* A copy, which no store aliases. */
-    vec sum = vset(0);
-    for (; i + LANES <= end; i += LANES) sum = vadd(sum, pairwise_vector(&pairs, i, LANES));
-    if (i < end) sum = vadd(sum, keep_lanes(pairwise_vector(&pairs, i, end - i), end - i, 0));
-    return vsum(sum);
-}
-
-static double pairwise_loss(const cfund_plan *plan, const pairwise_job *job) {
-    return stream_sum(plan, job->count, pairwise_block, job);
+/* Finite losses must not overflow in the sum, so each first shrinks by the length of a block. The
+ * plain sum is kept where it is finite, since the smallest losses would vanish. */
+static double pairwise_block(const void *job, int array, ptrdiff_t i, ptrdiff_t end) {
+    const pairwise_job pairs = *(const pairwise_job *)job; /* A copy, which no store aliases. */
+    vec sum = vset(0), shrunk = vset(0);
+    (void)array;
+    for (; i < end; i += LANES) {
+        const vec loss = end - i >= LANES
+                             ? pairwise_vector(&pairs, i, LANES)
+                             : keep_lanes(pairwise_vector(&pairs, i, end - i), end - i, 0);
+        sum = vadd(sum, loss);
+        shrunk = vfma(loss, vset((real)1 / STREAM_BLOCK), shrunk);
+    }
+    const real plain = vsum(sum);
+    return plain <= REAL_MAX ? plain : (double)vsum(shrunk) * STREAM_BLOCK;
 }
 
 #endif

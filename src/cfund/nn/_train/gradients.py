@@ -86,7 +86,7 @@ def as_gradients(grads: Mapping[str, ArrayLike]) -> dict[str, Array]:
 
 def finite_norm(grads: Mapping[str, Array]) -> float:
     """Return the norm of `grads`, or raise NonFiniteError, naming those that are not finite."""
-    total = sum(map(_native.sum_of_squares, grads.values()))
+    total = _native.sum_of_squares(grads.values())
     if _SMALLEST_EXACT_SUM < total < math.inf:
         return math.sqrt(total)
     # The squares of finite numbers may overflow or underflow too, so scale them first.
@@ -95,4 +95,4 @@ def finite_norm(grads: Mapping[str, Array]) -> float:
         raise NonFiniteError(f"the gradient of {', '.join(faulty)} is not finite")
     peak = max(peaks.values(), default=0.0)
     scaled = (np.asarray(np.divide(array, peak or 1, dtype=float)) for array in grads.values())
-    return peak * math.sqrt(sum(map(_native.sum_of_squares, scaled)))
+    return peak * math.sqrt(sum(_native.sum_of_squares([array]) for array in scaled))

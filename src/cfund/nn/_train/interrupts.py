@@ -4,7 +4,6 @@ from __future__ import annotations
 
 # The wrappers in `signal` look each handler up in an enum, which costs 5% of a small update.
 import _signal as signal  # type: ignore[import-not-found]
-import contextlib
 from typing import Any
 
 
@@ -18,9 +17,11 @@ class Uninterrupted:
         self._handler: Any = None
         # Only a handler that is a Python function raises in mid-block.
         if not Uninterrupted._holding and callable(signal.getsignal(signal.SIGINT)):
-            with contextlib.suppress(ValueError):  # Other threads are never interrupted.
+            try:
                 self._handler = signal.signal(signal.SIGINT, self)
-                Uninterrupted._holding = True
+            except ValueError:  # Other threads are never interrupted.
+                return
+            Uninterrupted._holding = True
 
     def __call__(self, *arrival: Any) -> None:
         self._held = arrival

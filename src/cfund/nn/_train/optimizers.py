@@ -1,10 +1,10 @@
-"""Optimizers, with PyTorch's equations and defaults. The arithmetic is one C pass a parameter."""
+"""Optimizers, with PyTorch's equations and defaults. The arithmetic is one C pass for all."""
 
 from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -14,7 +14,8 @@ from cfund._checks import Array, as_array, flag, integer, real
 from cfund._errors import NonFiniteError
 from cfund._native import empty
 from cfund.nn._module import Module
-from cfund.nn._slots import Slot, converted, slots
+from cfund.nn._slots import Slot, converted, slots, walk
+from cfund.nn._train.cohorts import Cohort, Guard, State, structure_guard
 from cfund.nn._train.gradients import as_gradients, finite_norm
 from cfund.nn._train.groups import GROUP_OPTIONS, Groups, options_by_parameter
 from cfund.nn._train.interrupts import Uninterrupted
@@ -25,17 +26,7 @@ if TYPE_CHECKING:
 Rate: TypeAlias = float | Callable[[int], float]
 
 _HARMLESS = 1e30  # Adding less than this takes no finite float32 to infinity.
-
-
-class _State:
-    """What an optimizer remembers about one parameter."""
-
-    def __init__(self, step: int, averages: list[Array]) -> None:
-        self.step = step
-        self.averages = averages
-
-    def copy(self) -> _State:
-        return _State(self.step, [np.array(average) for average in self.averages])
+_State = State  # The name in older pickles.
 
 
 class Optimizer:
@@ -53,6 +44,9 @@ class Optimizer:
 
     weight_decay: float
     _decoupled = False  # Whether the decay stays out of the running averages.
+    _is_adam = False
+    # From the last step, with what tells whether they still stand, and their number of averages.
+    _cohorts: tuple[list[Cohort], Guard, int] | None = None
 
     def __init__(self, model: Module, lr: Rate, groups: Groups | None, **options: Any) -> None:
         if not isinstance(model, Module):
@@ -63,7 +57,7 @@ class Optimizer:
         self.model = model
         self.lr = lr if callable(lr) else real(lr, "lr", 0)
         self.steps = 0
-        self._states: dict[str, _State] = {}
+        self._states: dict[str, State] = {}
         self._norm_sum = 0.0  # Of all gradients so far. It bounds their running averages.
         self._own_options: dict[str, dict[str, Any]] = {}  # From groups, by parameter.
         self._option_names = tuple(options)
@@ -91,22 +85,21 @@ class Optimizer:
         """
         for name, options in options_by_parameter(self.model, groups).items():
             self._own_options[name] = self._own_options.get(name, {}) | options
+        self._cohorts = None
 
-    def _rates(self, names: Iterable[str]) -> dict[str, tuple[float, float]]:
-        """Return the learning rate and the weight decay of each parameter, for the next step."""
+    def _rates(self, cohorts: list[Cohort]) -> list[tuple[float, float]]:
+        """Return the learning rate and the weight decay of each cohort, for the next step."""
         known: dict[int, float] = {}  # A schedule is called once, however many use it.
-
-        def now(lr: Rate) -> float:
+        for lr in (self.lr, *[c.options["lr"] for c in cohorts if "lr" in c.options]):
             if id(lr) not in known:
                 known[id(lr)] = real(lr(self.steps) if callable(lr) else lr, "lr", 0)
-            return known[id(lr)]
-
-        rates = dict.fromkeys(names, (now(self.lr), self.weight_decay))
-        for name, own in self._own_options.items():
-            if name in rates:
-                lr = now(own.get("lr", self.lr)) * own.get("lr_scale", 1)
-                rates[name] = lr, own.get("weight_decay", self.weight_decay)
-        return rates
+        return [
+            (
+                known[id(cohort.options.get("lr", self.lr))] * cohort.options.get("lr_scale", 1),
+                cohort.options.get("weight_decay", self.weight_decay),
+            )
+            for cohort in cohorts
+        ]
 
     def _configure(self, *args: Any, **options: Any) -> None:
         """Check the options, and keep each in the attribute of its name."""
@@ -120,10 +113,8 @@ class Optimizer:
         """Return a bound on how far a weight moves, over lr times the largest average."""
         raise NotImplementedError
 
-    def _update(
-        self, weights: Array, gradient: Array, state: _State, lr: float, decay: float
-    ) -> Array | None:
-        """Advance the averages and return the new weights, or None if they overflow."""
+    def _settings(self, lr: float, decay: float, step: int) -> tuple[float, ...]:
+        """Return the kernel's settings, for parameters that have had `step` steps."""
         raise NotImplementedError
 
     def step(self, grads: Mapping[str, ArrayLike]) -> None:
@@ -139,42 +130,80 @@ class Optimizer:
         NonFiniteError
             If a gradient or a new weight is NaN or infinite.
         """
-        trainable = {name: slot for name, slot in slots(self.model).items() if slot.trainable}
-        gradients = _matched(as_gradients(grads), trainable)
-        rates = self._rates(trainable)
-        lr, decay = map(max, zip((0.0, 0.0), *rates.values(), strict=True))
-        norm_sum = self._norm_sum + finite_norm(gradients)
-        if decay and not self._decoupled:
-            squares = sum(_native.sum_of_squares(slot.value) for slot in trainable.values())
-            norm_sum += decay * math.sqrt(squares)
-        states = {name: self._state_for(name, slot.value) for name, slot in trainable.items()}
-        # The averages advance in place, except in the rare step that might fail half way.
-        largest = max(norm_sum * norm_sum, lr * self._gain() * (norm_sum + 1))
-        if not (largest < _HARMLESS and lr * decay <= 1):
-            states = {name: state.copy() for name, state in states.items()}
+        averages = len(self._average_names())
+        kept = self._cohorts
+        if not (
+            kept
+            and kept[2] == averages
+            and kept[1].holds()
+            and all(map(Cohort.is_in_place, kept[0]))
+        ):
+            kept = self._sort_parameters(averages)
+        cohorts = kept[0]
+        gradients = _gradients_of(cohorts, grads)
+        rates = self._rates(cohorts)
+        # Without averages nothing changes in place, so a fault can wait to show in the weights.
+        norm_sum, is_safe = self._bound(cohorts, gradients, rates) if averages else (0.0, True)
+        if not is_safe:  # The averages advance in place, except in the rare step that might fail.
+            self._cohorts = None
+            for cohort in cohorts:
+                cohort.use([state.copy() for state in cohort.states])
         with Uninterrupted():
-            updates = []
-            for name, slot in trainable.items():
-                updated = self._update(slot.value, gradients[name], states[name], *rates[name])
-                if updated is None:
-                    raise NonFiniteError(f"the update of {name} overflows at lr={rates[name][0]:g}")
-                updates.append((slot, updated))
-            for slot, updated in updates:
-                slot.replace(updated)
-            for state in states.values():
-                state.step += 1
-            self._states.update(states)
-            self._norm_sum = norm_sum
+            results = []
+            for cohort, own, (lr, decay) in zip(cohorts, gradients, rates, strict=True):
+                settings = self._settings(lr, decay, cohort.states[0].step)
+                result = _native.take_step(
+                    self._is_adam, settings, cohort.weights, own, cohort.averages
+                )
+                if not result[1] < math.inf:
+                    finite_norm(_by_name(cohorts, gradients))
+                    _refuse_overflow(cohort, result[0], lr)
+                results.append(result)
+            for cohort, result in zip(cohorts, results, strict=True):
+                cohort.advance(*result)
+                if kept is not self._cohorts:
+                    self._states.update(zip(cohort.names, cohort.states, strict=True))
+            self._cohorts, self._norm_sum = kept, norm_sum or self._norm_sum
             self.steps += 1
 
-    def _state_for(self, name: str, weights: Array) -> _State:
+    def _sort_parameters(self, averages: int) -> tuple[list[Cohort], Guard, int]:
+        modules = walk(self.model)
+        alike: dict[Any, tuple[list[Slot], list[State], dict[str, Any]]] = {}
+        for name, slot in slots(self.model, modules).items():
+            if slot.trainable:
+                state, own = self._state_for(name, slot.value), self._own_options.get(name, {})
+                options = [(key, id(v) if callable(v) else v) for key, v in own.items()]
+                members = alike.setdefault((slot.value.dtype, state.step, *options), ([], [], own))
+                members[0].append(slot)
+                members[1].append(state)
+        return [Cohort(*members) for members in alike.values()], structure_guard(modules), averages
+
+    def _bound(
+        self, cohorts: list[Cohort], gradients: list[list[Array]], rates: list[tuple[float, float]]
+    ) -> tuple[float, bool]:
+        """Return the next sum of all norms, and whether the step is sure to overflow nowhere."""
+        squares = sum(map(_native.sum_of_squares, gradients))
+        norm = (
+            math.sqrt(squares) if squares < math.inf else finite_norm(_by_name(cohorts, gradients))
+        )
+        norm_sum, top_lr, shrinks = self._norm_sum + norm, 0.0, True
+        for cohort, (lr, decay) in zip(cohorts, rates, strict=True):
+            top_lr, shrinks = max(top_lr, lr), shrinks and lr * decay <= 1
+            if decay and not self._decoupled:
+                norm_sum += decay * math.sqrt(
+                    cohort.squares or _native.sum_of_squares(cohort.weights)
+                )
+        move = top_lr * self._gain() * (norm_sum + 1)
+        return norm_sum, shrinks and norm_sum * norm_sum < _HARMLESS and move < _HARMLESS
+
+    def _state_for(self, name: str, weights: Array) -> State:
         """Return the state of a parameter: a new one, if its layer was swapped for another size."""
         state, count = self._states.get(name), len(self._average_names())
         if state is not None and len(state.averages) == count:
             first = state.averages[0] if count else weights
             if first.shape == weights.shape and first.dtype == weights.dtype:
                 return state
-        state = _State(0, [empty(weights.shape, weights.dtype) for _ in range(count)])
+        state = State(0, [empty(weights.shape, weights.dtype) for _ in range(count)])
         for average in state.averages:
             average.fill(0)
         return state
@@ -218,7 +247,7 @@ class Optimizer:
         if "lr" in unused:
             lr = real(option("lr"), "lr", 0)
             loaded.lr = self.lr if callable(self.lr) else lr
-        loaded._states, loaded._norm_sum, faults = {}, 0.0, []
+        loaded._states, loaded._norm_sum, loaded._cohorts, faults = {}, 0.0, None, []
         loaded._own_options = {name: dict(own) for name, own in self._own_options.items()}
         for name, slot in slots(self.model).items():
             for kind in (kind for kind in GROUP_OPTIONS if f"{name}.{kind}" in unused):
@@ -231,12 +260,12 @@ class Optimizer:
                     own[kind] = real(value, kind, 0)
             if f"{name}.step" not in unused:  # It has been frozen all along.
                 continue
-            state = loaded._states[name] = _State(integer(option(f"{name}.step"), "step", 0), [])
+            state = loaded._states[name] = State(integer(option(f"{name}.step"), "step", 0), [])
             for key in (f"{name}.{kind}" for kind in loaded._average_names()):
                 try:
                     average = converted(unused.pop(key), key, slot.value.shape, slot.value.dtype)
                     state.averages.append(average)
-                    loaded._norm_sum += math.sqrt(_native.sum_of_squares(average))
+                    loaded._norm_sum += math.sqrt(_native.sum_of_squares([average]))
                 except KeyError:
                     faults.append(f"missing key: {key}")
                 except (TypeError, ValueError) as error:
@@ -251,6 +280,9 @@ class Optimizer:
         heading = f"the state does not fit this {type(self).__name__}, which is unchanged:"
         return ValueError("\n  ".join([heading, *faults]))
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_cohorts": None}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         # joblib and Dask may hand back arrays that are read-only, or shared between processes.
         states = {name: old.copy() for name, old in state["_states"].items()}
@@ -261,7 +293,28 @@ class Optimizer:
         return f"{type(self).__name__}({', '.join(options)})"
 
 
-def _matched(grads: dict[str, Array], trainable: dict[str, Slot]) -> dict[str, Array]:
+def _gradients_of(cohorts: list[Cohort], grads: Mapping[str, ArrayLike]) -> list[list[Array]]:
+    """Return the gradients of each cohort's weights, as its kernel takes them."""
+    if type(grads) is dict:
+        found: Any = [_native.picked_like(grads, c.names, c.weights) for c in cohorts]
+        if None not in found and sum(map(len, found)) == len(grads):
+            return found  # type: ignore[no-any-return]
+    matched = _matched(as_gradients(grads), _by_name(cohorts, [c.weights for c in cohorts]))
+    return [[matched[name] for name in cohort.names] for cohort in cohorts]
+
+
+def _by_name(cohorts: list[Cohort], arrays: Sequence[Sequence[Array]]) -> dict[str, Array]:
+    pairs = zip(cohorts, arrays, strict=True)
+    return {name: a for cohort, own in pairs for name, a in zip(cohort.names, own, strict=True)}
+
+
+def _refuse_overflow(cohort: Cohort, updated: Sequence[Array], lr: float) -> None:
+    for name, old, new in zip(cohort.names, cohort.weights, updated, strict=True):
+        if (np.isfinite(old) & ~np.isfinite(new)).any():
+            raise NonFiniteError(f"the update of {name} overflows at lr={lr:g}")
+
+
+def _matched(grads: dict[str, Array], trainable: dict[str, Array]) -> dict[str, Array]:
     """Return a gradient for each parameter, in its dtype; or list what does not fit."""
     faults = []
     if grads.keys() != trainable.keys():
@@ -269,8 +322,8 @@ def _matched(grads: dict[str, Array], trainable: dict[str, Slot]) -> dict[str, A
             faults.append(f"missing keys: {', '.join(missing)}")
         if unknown := [str(name) for name in grads if name not in trainable]:
             faults.append(f"unknown or frozen keys: {', '.join(unknown)}")
-    for name, slot in trainable.items():
-        gradient, weights = grads.get(name, slot.value), slot.value
+    for name, weights in trainable.items():
+        gradient = grads.get(name, weights)
         if gradient.shape != weights.shape:
             faults.append(f"{name} must have shape {weights.shape}, got {gradient.shape}")
         elif gradient.dtype != weights.dtype:
@@ -346,21 +399,8 @@ class SGD(Optimizer):
     def _gain(self) -> float:
         return 2
 
-    def _update(
-        self, weights: Array, gradient: Array, state: _State, lr: float, decay: float
-    ) -> Array | None:
-        buffer = state.averages[0] if self.momentum else None
-        dampening = self.dampening if state.step else 0.0
-        return _native.sgd_step(
-            weights,
-            gradient,
-            buffer,
-            lr,
-            decay,
-            self.momentum,
-            dampening,
-            self.nesterov,
-        )
+    def _settings(self, lr: float, decay: float, step: int) -> tuple[float, ...]:
+        return lr, decay, self.momentum, self.dampening if step else 0.0, self.nesterov
 
 
 class Adam(Optimizer):
@@ -394,6 +434,8 @@ class Adam(Optimizer):
     1
     """
 
+    _is_adam = True
+
     def __init__(
         self,
         model: Module,
@@ -425,15 +467,9 @@ class Adam(Optimizer):
     def _gain(self) -> float:
         return 1 / (1 - self.betas[0]) / self.eps if self.eps else math.inf
 
-    def _update(
-        self, weights: Array, gradient: Array, state: _State, lr: float, decay: float
-    ) -> Array | None:
-        m, v = state.averages[:2]
-        largest_v = state.averages[2] if self.amsgrad else None
+    def _settings(self, lr: float, decay: float, step: int) -> tuple[float, ...]:
         decays = (0.0, decay) if self._decoupled else (decay, 0.0)
-        return _native.adam_step(
-            weights, gradient, m, v, largest_v, lr, *decays, *self.betas, self.eps, state.step + 1
-        )
+        return lr, *decays, *self.betas, self.eps, step + 1
 
 
 class AdamW(Adam):

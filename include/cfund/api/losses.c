@@ -1,11 +1,10 @@
-/* Plans of optimizers and losses. */
+/* Plans of losses. */
 #include "cfund/api/training.h"
 
 typedef struct {
     cfund_plan header;
     const struct training_kernels *kernels;
     ptrdiff_t count;
-    int nesterov;
     cfund_pairwise_kind kind;
     cross_entropy_job rows;
 } training_plan;
@@ -30,93 +29,6 @@ static cfund_status begin(const cfund_context *context, cfund_dtype dtype, ptrdi
     choose_workers(&made->header, kernel.cycles * (double)count / context->kernels[dtype]->lanes);
     return CFUND_OK;
 }
-
-/* ---- Optimizers ---- */
-
-static cfund_status run_sgd(const cfund_plan *plan, void *const *arrays, char *workspace,
-                            ptrdiff_t bytes) {
-    const training_plan *p = (const training_plan *)plan;
-    const cfund_sgd_settings *settings = arrays[0];
-    const update_arrays update = {p->count, arrays[1], arrays[2], arrays[4], arrays[3], NULL, NULL};
-    (void)workspace, (void)bytes;
-    if (settings->momentum != 0 && !update.m) return CFUND_BAD_ARGUMENT;
-    *(ptrdiff_t *)arrays[5] = p->kernels->sgd(plan, settings, p->nesterov, &update);
-    return CFUND_OK;
-}
-
-static int is_decay_rate(double beta) { return beta >= 0 && beta < 1; }
-
-static cfund_status run_adam(const cfund_plan *plan, void *const *arrays, char *workspace,
-                             ptrdiff_t bytes) {
-    const training_plan *p = (const training_plan *)plan;
-    const cfund_adam_settings *settings = arrays[0];
-    const update_arrays update = {p->count,  arrays[1], arrays[2], arrays[6],
-                                  arrays[3], arrays[4], arrays[5]};
-    (void)workspace, (void)bytes;
-    if (!(settings->step >= 1) || !is_decay_rate(settings->beta1) ||
-        !is_decay_rate(settings->beta2))
-        return CFUND_BAD_ARGUMENT;
-    *(ptrdiff_t *)arrays[7] = p->kernels->adam(plan, settings, &update);
-    return CFUND_OK;
-}
-
-static cfund_status plan_step(const cfund_context *context, const cfund_step_spec *spec,
-                              int is_adam, cfund_plan **plan) {
-    static const training_kernel SGD = {"sgd", run_sgd, 4, 4}, ADAM = {"adam", run_adam, 14, 10};
-    if (!can_plan(context, spec, plan)) return CFUND_BAD_ARGUMENT;
-    training_plan *made;
-    const ptrdiff_t count = spec->count;
-    const cfund_status status = begin(context, spec->dtype, count, is_adam ? ADAM : SGD, &made);
-    if (status != CFUND_OK) return status;
-    cfund_plan *header = &made->header;
-    const cfund_elements elements = reals(spec->dtype);
-    const size_t settings = is_adam ? sizeof(cfund_adam_settings) : sizeof(cfund_sgd_settings);
-    made->nesterov = spec->nesterov;
-    add_array(header, "settings", CFUND_DOUBLES, (ptrdiff_t)(settings / sizeof(double)),
-              ARRAY_READ);
-    add_array(header, "weights", elements, count, ARRAY_READ);
-    add_array(header, "gradient", elements, count, ARRAY_READ);
-    if (is_adam) {
-        add_array(header, "m", elements, count, ARRAY_WRITTEN);
-        add_array(header, "v", elements, count, ARRAY_WRITTEN);
-    }
-    add_array(header, is_adam ? "largest_v" : "b", elements, count, ARRAY_WRITTEN | ARRAY_OPTIONAL);
-    add_array(header, "updated", elements, count, ARRAY_WRITTEN);
-    add_array(header, "overflowed", CFUND_INTEGERS, 1, ARRAY_WRITTEN);
-    return cfund_plan_finish(header, plan);
-}
-
-cfund_status cfund_plan_sgd(const cfund_context *context, const cfund_step_spec *spec,
-                            cfund_plan **plan) {
-    return plan_step(context, spec, 0, plan);
-}
-
-cfund_status cfund_plan_adam(const cfund_context *context, const cfund_step_spec *spec,
-                             cfund_plan **plan) {
-    return plan_step(context, spec, 1, plan);
-}
-
-static cfund_status run_sum_of_squares(const cfund_plan *plan, void *const *arrays, char *workspace,
-                                       ptrdiff_t bytes) {
-    const training_plan *p = (const training_plan *)plan;
-    (void)workspace, (void)bytes;
-    *(double *)arrays[1] = p->kernels->sum_of_squares(plan, p->count, arrays[0]);
-    return CFUND_OK;
-}
-
-cfund_status cfund_plan_sum_of_squares(const cfund_context *context, const cfund_flat_spec *spec,
-                                       cfund_plan **plan) {
-    if (!can_plan(context, spec, plan)) return CFUND_BAD_ARGUMENT;
-    const training_kernel kernel = {"sum of squares", run_sum_of_squares, 2, 2};
-    training_plan *made;
-    const cfund_status status = begin(context, spec->dtype, spec->count, kernel, &made);
-    if (status != CFUND_OK) return status;
-    add_array(&made->header, "x", reals(spec->dtype), spec->count, ARRAY_READ);
-    add_array(&made->header, "sum", CFUND_DOUBLES, 1, ARRAY_WRITTEN);
-    return cfund_plan_finish(&made->header, plan);
-}
-
-/* ---- Losses ---- */
 
 static cfund_status run_cross_entropy(const cfund_plan *plan, void *const *arrays, char *workspace,
                                       ptrdiff_t bytes) {
@@ -160,11 +72,12 @@ cfund_status cfund_plan_cross_entropy(const cfund_context *context,
 static cfund_status run_pairwise_loss(const cfund_plan *plan, void *const *arrays, char *workspace,
                                       ptrdiff_t bytes) {
     const training_plan *p = (const training_plan *)plan;
-    const pairwise_job job = {p->kind,   p->count,  *(const double *)arrays[0],
-                              arrays[1], arrays[2], arrays[3],
-                              arrays[4], arrays[5], arrays[6]};
+    const pairwise_job job = {
+        p->kind,  *(const double *)arrays[0], arrays[1], arrays[2], arrays[3], arrays[4], arrays[5],
+        arrays[6]};
     (void)workspace, (void)bytes;
-    *(double *)arrays[7] = p->kernels->pairwise_loss(plan, &job);
+    *(double *)arrays[7] = cfund_stream_sum(plan, 1, (const ptrdiff_t[]){0, p->count},
+                                            p->kernels->pairwise_loss, &job, 0);
     return CFUND_OK;
 }
 

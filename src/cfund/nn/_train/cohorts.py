@@ -1,0 +1,99 @@
+"""A model's parameters, sorted once into those that a kernel can update together."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+from operator import getitem, is_
+from typing import Any
+
+import numpy as np
+
+from cfund._checks import Array
+from cfund._core.trees import SCALARS
+from cfund.nn._holder import Holder, Holdings
+from cfund.nn._slots import Slot
+
+
+class State:
+    """What an optimizer remembers about one parameter."""
+
+    def __init__(self, step: int, averages: list[Array]) -> None:
+        self.step = step
+        self.averages = averages
+
+    def copy(self) -> State:
+        """Return a state that shares no array with this one."""
+        return State(self.step, [np.array(average) for average in self.averages])
+
+
+class Cohort:
+    """Parameters with one dtype, the same `options` of their own, and equally many steps taken."""
+
+    def __init__(self, slots: list[Slot], states: list[State], options: Mapping[str, Any]) -> None:
+        self.names = [slot.names[0] for slot in slots]
+        self.weights = tuple(slot.value for slot in slots)
+        self.options = options
+        self.squares: float | None = None  # Of the weights, once a step has summed them.
+        self.use(states)
+        places = [(*place, i) for i, slot in enumerate(slots) for place in slot.places]
+        self._tables = [held.arrays for held, _, _ in places]
+        self._attributes = [attribute for _, attribute, _ in places]
+        self._indices = [index for _, _, index in places]
+        self._holdings: set[Holdings] = {held for held, _, _ in places}
+        self._placed = [self.weights[index] for index in self._indices]
+
+    def use(self, states: list[State]) -> None:
+        """Take these as the states of the parameters."""
+        self.states = states
+        by_kind = zip(*(state.averages for state in states), strict=True)
+        self.averages = tuple(itertools.chain.from_iterable(by_kind))
+
+    def is_in_place(self) -> bool:
+        """Tell whether the modules still hold these very weights."""
+        return all(map(is_, map(getitem, self._tables, self._attributes), self._placed))
+
+    def advance(self, weights: tuple[Array, ...], squares: float) -> None:
+        """Count a step, and put its sealed weights in the modules."""
+        self.weights, self.squares = weights, squares
+        self._placed = [weights[index] for index in self._indices]
+        Holdings.store_each(self._holdings, self._tables, self._attributes, self._placed)
+        for state in self.states:
+            state.step += 1
+
+
+class Guard:
+    """Watches `items`, each (container, key, item), and `sizes`, each (container, length)."""
+
+    def __init__(self, items: list[tuple[Any, Any, Any]], sizes: list[tuple[Any, int]]) -> None:
+        self._items, self._sizes = items, sizes
+
+    def holds(self) -> bool:
+        """Tell whether all is as it was."""
+        try:
+            return all([c[key] is item for c, key, item in self._items]) and all(
+                [len(c) == n for c, n in self._sizes]
+            )
+        except LookupError:
+            return False
+
+
+def structure_guard(modules: list[tuple[str, Holder]]) -> Guard:
+    """Return a guard that holds until a module gains, loses or freezes a parameter or a child."""
+    items, sizes = [], []
+    for _, module in modules:
+        held = module._cfund
+        items.append((vars(held), "edition", held.edition))
+        for container in () if module._is_kernel else _containers(vars(module)):
+            sizes.append((container, len(container)))
+            keys = container if isinstance(container, dict) else range(len(container))
+            items += [(container, key, container[key]) for key in keys]
+    return Guard(items, sizes)
+
+
+def _containers(tree: Any) -> Iterator[Any]:
+    """Yield the lists and dicts inside `tree`, which can change without their module's knowledge."""
+    for item in tree.values() if isinstance(tree, dict) else tree:
+        if type(item) not in SCALARS and isinstance(item, (list, tuple, dict)):
+            yield from () if isinstance(item, tuple) else (item,)
+            yield from _containers(item)
