@@ -168,7 +168,8 @@ static int shares_evenly(ptrdiff_t tasks, ptrdiff_t ways) {
 static void choose_chunks(conv_plan *p, double cycles) {
     const double overhead = weight_cycles(p) + 500;
     for (p->chunks = 1; 2 * p->chunks * p->slices <= MOST_GRADIENT_TASKS; p->chunks *= 2) {
-        const double share = 2 * p->chunks * p->slices <= MOST_GRADIENT_TASKS / 4 ? 0.06 : 0.025;
+        const ptrdiff_t tasks = 2 * p->chunks * p->slices;
+        const double share = tasks == 2 ? 0.15 : tasks <= MOST_GRADIENT_TASKS / 4 ? 0.06 : 0.025;
         if (2 * (double)p->chunks * overhead > share * cycles) break;
     }
     if (p->chunks == 1 && p->slices % 2 && cycles > 20000 && !shrink_slice(p)) p->chunks = 2;

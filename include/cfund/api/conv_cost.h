@@ -152,7 +152,8 @@ static double weight_cycles(const conv_plan *p) {
         (double)p->matrix.count * (double)weights_per_pair(p) * (double)p->matrix.rows;
     /* With one tap and dy as the source, the sums need no transposing. */
     const int in_order = is_gradient(p) && p->transposed && p->taps == 1;
-    const int leaves_l2 = count * (double)(p->matrix.cols * item_bytes(p)) > 2 * L2_BYTES;
+    const int leaves_l2 =
+        is_gradient(p) && count * (double)(p->matrix.cols * item_bytes(p)) > 2 * L2_BYTES;
     return (in_order || p->algorithm == CONV_TAPWISE ? 3
             : leaves_l2                              ? 10
                                                      : 5) *

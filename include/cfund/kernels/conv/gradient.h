@@ -58,6 +58,31 @@ static void sum_bias(const conv_task *t, const conv_window *w, conv_view target,
     }
 }
 
+/* Moves sums[source channel, tap][target channel] to the weights' layout. */
+static void unpack_sums(const conv_plan *p, real *dw, const real *sums, ptrdiff_t sources,
+                        ptrdiff_t cols) {
+    const ptrdiff_t taps = p->taps, pitch = p->matrix.pitch;
+    if (!p->transposed) {
+        copy_matrix(dw, 1, p->target_stride, sums, pitch, 1, sources * taps, cols);
+        return;
+    }
+    for (ptrdiff_t c = 0; c < sources; c++)
+        copy_matrix(dw + c * p->source_stride, 1, p->target_stride, sums + c * taps * pitch, pitch,
+                    1, taps, cols);
+}
+
+/* With one chunk a task's sums are final, and it moves them while they are in its core's cache. */
+static void unpack_slice(const conv_task *t, const real *sums) {
+    const conv_plan *p = t->plan;
+    const int depthwise = p->algorithm == CONV_DEPTHWISE;
+    const ptrdiff_t group_size = p->sources * p->targets * p->taps;
+    real *dw = (real *)t->call->weight_gradient + t->first_group * group_size +
+               t->first_source * p->source_stride + t->first_target * p->target_stride;
+    for (ptrdiff_t g = 0; g < (depthwise ? 1 : t->groups); g++)
+        unpack_sums(p, dw + g * group_size, sums + g * p->matrix.size, t->sources,
+                    depthwise ? t->groups : t->targets);
+}
+
 static void gradient_task(void *job, ptrdiff_t index, int worker) {
     const conv_call *call = job;
     const conv_plan *p = call->plan;
@@ -90,6 +115,7 @@ static void gradient_task(void *job, ptrdiff_t index, int worker) {
         if (call->bias_gradient) sum_bias(&t, &w, target, all_sums + p->packed_bias, block > first);
     }
     if (winograd) finish_winograd_gradient(&t, sums);
+    if (p->chunks == 1 && !p->sums_in_place) unpack_slice(&t, sums);
 }
 
 /* Adds the other chunks' sums to the first's, in their order. */
@@ -121,13 +147,7 @@ static void gather_task(void *job, ptrdiff_t index, int worker) {
                first * p->source_stride;
     (void)worker;
     add_chunks(p, sums, sources * taps * pitch);
-    if (!p->transposed) {
-        copy_matrix(dw, 1, p->target_stride, sums, pitch, 1, sources * taps, p->matrix.cols);
-        return;
-    }
-    for (ptrdiff_t c = 0; c < sources; c++)
-        copy_matrix(dw + c * p->source_stride, 1, p->target_stride, sums + c * taps * pitch, pitch,
-                    1, taps, p->matrix.cols);
+    unpack_sums(p, dw, sums, sources, p->matrix.cols);
 }
 
 static void sum_weight_gradient(conv_call *call) {
@@ -137,7 +157,7 @@ static void sum_weight_gradient(conv_call *call) {
     if (p->blocks > 0) cfund_pool_run(pool, p->workers, p->chunks * p->slices, gradient_task, call);
 
     const double cycles = 6.0 * (double)(p->chunks + 3) * (double)p->chunk_size / LANES;
-    if (!p->sums_in_place)
+    if (p->chunks > 1 || p->blocks == 0)
         cfund_pool_run(pool, workers_for(p->context, cycles),
                        p->matrix.count * ceil_div(p->sources, sources_to_gather(p)), gather_task,
                        call);

@@ -11,28 +11,6 @@
 
 /* ---- The product ---- */
 
-/* A walk over rows of memory, a cache line at a time. At the end it stays where it is. */
-typedef struct {
-    uintptr_t at, row_end, step; /* addresses, and the bytes between two prefetches */
-    ptrdiff_t rows_left, length, stride;
-} fetch_cursor;
-
-static fetch_cursor fetch_rows(const real *first, ptrdiff_t stride, ptrdiff_t rows,
-                               ptrdiff_t cols) {
-    const ptrdiff_t item = sizeof(real);
-    const uintptr_t at = (uintptr_t)first;
-    return (fetch_cursor){at, at + cols * item, LINE_BYTES, rows, cols * item, stride * item};
-}
-
-/* `at` stands in for the cursor's own, so that it alone takes a register. */
-CFUND_INLINE uintptr_t fetch_line(uintptr_t at, volatile fetch_cursor *f) {
-    cfund_prefetch_far((const void *)at);
-    if (at + f->step < f->row_end) return at + f->step;
-    if (--f->rows_left > 0) return (f->row_end += f->stride) - f->length;
-    f->row_end = UINTPTR_MAX, f->step = 0;
-    return at;
-}
-
 /* As `product`, for one panel, but both A and B have lists of steps. */
 typedef struct {
     ptrdiff_t rows, cols, depth;
@@ -180,10 +158,7 @@ static ptrdiff_t piece_offset(const conv_task *t, weight_piece piece) {
 }
 
 static fetch_cursor fetch_piece(const conv_task *t, const real *weights, weight_piece piece) {
-    const conv_plan *p = t->plan;
-    const real *first = weights + piece_offset(t, piece);
-    return p->transposed ? fetch_rows(first, p->source_stride, piece.sources, piece.cols * p->taps)
-                         : fetch_rows(first, p->target_stride, piece.cols, piece.sources * p->taps);
+    return fetch_weights(t->plan, weights + piece_offset(t, piece), piece.sources, piece.cols);
 }
 
 /* Lists a piece's source channels: in a pixel, and in the packed piece. */

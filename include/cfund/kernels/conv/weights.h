@@ -13,6 +13,7 @@
 #define CFUND_CONV_WEIGHTS_H
 
 #include "cfund/kernels/conv/winograd_tiles.h"
+#include "cfund/kernels/fetch.h"
 
 /* A task packs this many source channels of one panel: fewer, if workers would be left idle. */
 static ptrdiff_t sources_to_pack(const conv_plan *p) {
@@ -44,7 +45,15 @@ typedef struct {
     ptrdiff_t first_source, sources;
     ptrdiff_t panel, width, col; /* the panel's first column and width; the column within it */
     real *matrix;
+    fetch_cursor *next; /* the weights that will be packed after these */
 } weight_strip;
+
+/* For some source channels and `cols` target channels of the caller's weights. */
+static fetch_cursor fetch_weights(const conv_plan *p, const real *first, ptrdiff_t sources,
+                                  ptrdiff_t cols) {
+    return p->transposed ? fetch_rows(first, p->source_stride, sources, cols * p->taps)
+                         : fetch_rows(first, p->target_stride, cols, sources * p->taps);
+}
 
 /* Some source channels of a panel of `cols` target channels, as [source channel, tap][target]. */
 static void pack_by_source(const conv_plan *p, real *to, const real *from, ptrdiff_t sources,
@@ -84,6 +93,7 @@ CFUND_INLINE void pack_terms(const weight_strip *s, real *planes, const term_lis
         const winograd_term term = list->terms[n];
         for (ptrdiff_t c = 0; c < s->sources; c++) {
             const real *from = s->turned + (c * p->taps + term.weight) * s->width;
+            fetch_lines(s->next, ceil_div(patch_size(rows, r) * sizeof(vec), LINE_BYTES));
             patch w;
             CFUND_UNROLL
             for (int k = 0; k < patch_size(rows, r); k++) {
@@ -195,13 +205,23 @@ static void pack_panel(const conv_task *t, const real *weights, real *matrix, pt
     const tap_place *places = CONV_SCRATCH(t, tap_place, tap_list);
 
     const ptrdiff_t at_once = sources_to_turn(p);
-    weight_strip s = {.plan = p, .panel = panel, .width = round_up(cols, LANES), .matrix = matrix};
+    fetch_cursor next;
+    weight_strip s = {
+        .next = &next, .plan = p, .panel = panel, .width = round_up(cols, LANES), .matrix = matrix};
     for (ptrdiff_t c = 0; c < sources; c += at_once) {
         s.first_source = first_source + c;
         s.sources = least(at_once, sources - c);
         pack_by_source(p, turned,
                        weights + s.first_source * p->source_stride + panel * p->target_stride,
                        s.sources, cols);
+        const ptrdiff_t after = s.first_source + s.sources;
+        const int is_last =
+            after == p->sources; /* The next panel is then the likeliest to follow. */
+        next =
+            fetch_weights(p,
+                          weights + (is_last ? (panel + cols) * p->target_stride
+                                             : after * p->source_stride + panel * p->target_stride),
+                          at_once, cols);
         for (s.col = 0; s.col < cols; s.col += LANES) {
             s.turned = turned + s.col;
             if (p->algorithm == CONV_WINOGRAD)
