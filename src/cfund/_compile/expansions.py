@@ -78,6 +78,24 @@ def constant(like: Tracer, value: Any, shape: tuple[int, ...], dtype: Any = None
     return recorder.tracer(recorder.var(array))
 
 
+class _Fold(Op):
+    """The weight and the bias of a `Conv` that has taken a BatchNorm on."""
+
+    options: ConvOptions
+    eps: float
+
+    def run(self, *operands: Any) -> tuple[Array, Array]:
+        return folded(self.options, self.eps, *operands)
+
+
+@EXPANSIONS.rule(Conv, Linear)
+def fold_weights(op: Conv, x: Tracer, *weights: Value) -> Value:
+    """Folded weights are static, so they are worked out only when the layers' own change."""
+    if op.norm_eps is None:
+        return None
+    return apply(op.unfolded, x, *apply(_Fold(op.options, op.norm_eps), *weights))
+
+
 # ---- Dtypes and batches ----
 
 
@@ -289,25 +307,6 @@ def as_linear(op: MatMul, a: Tracer, b: Tracer) -> Value:
     if b.ndim > 2 or a.dtype != b.dtype or not (is_real(a.dtype) and a.size and b.size):
         return None
     return apply(_LINEAR, a, b.T, None)
-
-
-class _Fold(Op):
-    """The weight and the bias of a `Conv` that has taken a BatchNorm on."""
-
-    options: ConvOptions
-    eps: float
-
-    def run(self, *operands: Any) -> tuple[Array, Array]:
-        return folded(self.options, self.eps, *operands)
-
-
-@EXPANSIONS.rule(Conv, Linear)
-def fold_weights(op: Conv, x: Tracer, *weights: Value) -> Value:
-    """Folded weights are static, so they are worked out only when the layers' own change."""
-    if op.norm_eps is None:
-        return None
-    weights = apply(_Fold(op.options, op.norm_eps), *weights)
-    return apply(op.replace(norm_eps=None), x, *weights)
 
 
 @EXPANSIONS.rule(Conv)

@@ -47,7 +47,7 @@ def fold_norm(first: Link, second: Link, after: Op | None, recording: bool) -> L
     if conv.activation or conv.adds:
         return None
     weight, options = first.operands[0], conv.options
-    channels = weight.shape[1] * options.groups if options.transposed else len(weight)
+    channels = weight.shape[1] * options.groups if options.transposed else weight.shape[0]
     fits = (norm.channels, norm.dtype) == (channels, weight.dtype) and weight.ndim in norm.ranks
     # Folded weights would give the gradients of neither layer's own parameters.
     if recording and norm.activation and not norm.activation.settled_by_output:

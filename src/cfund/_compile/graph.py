@@ -29,6 +29,14 @@ class Var:
         self.is_static = False  # Whether it is the same at each call, for as long as weights are.
         self.uses = 1  # How many operands and outputs it is; see `Graph.pruned`.
 
+    @classmethod
+    def of(cls, source: Source, needs: bool = False) -> Var:
+        """Return the value that `source` gives. It is static unless it is being trained."""
+        array = source.get()
+        var = cls(array.shape, array.dtype, needs)
+        var.source, var.is_static = source, not needs
+        return var
+
     @property
     def ndim(self) -> int:
         """The number of axes."""
@@ -67,8 +75,9 @@ class Graph(NamedTuple):
     def pruned(self) -> Graph:
         """Return the graph without the nodes that nothing needs, and count each value's uses."""
         for node in self.nodes:
-            for output in node.outputs:
-                output.uses = 0
+            for x in (*node.operands, *node.outputs):
+                if type(x) is Var:
+                    x.uses = 0
         _count(self.outputs)
         needed = []
         for node in reversed(self.nodes):
@@ -88,5 +97,5 @@ class Graph(NamedTuple):
 
 def _count(operands: Iterable[Any]) -> None:
     for x in operands:
-        if type(x) is Var and x.node is not None:
+        if type(x) is Var:
             x.uses += 1

@@ -88,6 +88,7 @@ class Lowering:
         self.steps: list[Step] = []
         self.places: dict[Var, Place] = {}
         self.homes: dict[Var, Callable[[Order], Place | None]] = {}
+        self.saved: set[Var] = set()  # What a backward pass will read.
         self.label: Any = None
         self.shared: dict[Any, Place] = {}  # What several nodes would each make, by a key.
         self._group: maps.Group | None = None
@@ -155,7 +156,7 @@ class Lowering:
 
     def if_used(self, y: Var, order: Order | None = None) -> Place | None:
         """Do `dense_result` for an output that the kernel can leave out."""
-        return self.dense_result(y, order) if y.uses else None
+        return self.dense_result(y, order) if y.uses or y in self.saved else None
 
     def laid_out(self, x: Var, order: Order, fits: Callable[[Shape], Any]) -> Place:
         """Return the place of `x` if the kernel `fits` its strides, and else that of a copy."""
@@ -259,7 +260,7 @@ class Lowering:
         if self._group and not self._group.takes(node, shape):
             self._close_group()
         self._group = self._group or maps.Group(shape, node.outputs[0].dtype, node.label)
-        self._group.add(node, name, parameter)
+        self._group.add(node, name, parameter, node.outputs[0] in self.saved)
 
     def _close_group(self) -> None:
         group, self._group = self._group, None

@@ -70,7 +70,7 @@ class Group:
             and len(self.steps) + _MOST_PER_NODE <= MAP_MAX_INSTRUCTIONS
         )
 
-    def add(self, node: Node, name: str, parameter: float) -> None:
+    def add(self, node: Node, name: str, parameter: float, is_saved: bool) -> None:
         """Add a node, with its `instruction`."""
         operands, y = list(map(self._operand, node.operands)), node.outputs[0]
         if name == "sum":
@@ -82,7 +82,7 @@ class Group:
             )
         else:
             self.values[y] = self._step(name, operands, parameter)
-        self.unused[y] = y.uses
+        self.unused[y] = y.uses + is_saved
 
     def _operand(self, x: Any) -> Any:
         if type(x) is not Var:

@@ -21,13 +21,13 @@ from cfund._compile.sources import Sources
 from cfund._core.axes import Shape
 from cfund._native import Views
 
-_FIRST, _LAST = RuleBook(EXPANSIONS, SPELLINGS), RuleBook(EXPANSIONS, LEFTOVERS)
+TRACING = RuleBook(EXPANSIONS, SPELLINGS)  # The rules that a trace applies as it goes.
+_LAST = RuleBook(EXPANSIONS, LEFTOVERS)
 
 
 def optimized(graph: Graph, sources: Sources) -> Graph:
     """Return a graph that computes the same, in operations that have kernels, and in fewer."""
-    for rules in (_FIRST, FUSIONS):
-        graph = Recorder(sources, rules).rewritten(graph)
+    graph = Recorder(sources, FUSIONS).rewritten(graph.pruned())
     if any(type(node.op) in LEFTOVERS for node in graph.nodes):
         graph = Recorder(sources, _LAST).rewritten(graph)
     return graph
@@ -37,13 +37,17 @@ class Pass(NamedTuple):
     """A program, and how to find its outputs in its table."""
 
     program: Program
-    outputs: slice  # Those that are arrays of their own. The block of the others follows.
+    own: int  # How many are arrays of their own. The block of the others follows those.
     views: Views  # The others.
     has_block: bool
 
     def run(self, *arrays: Any) -> list[Any]:
         """Return the table of a run."""
-        return self.program.run([*arrays, *self.program.bound()])
+        return self.program.runner.run([*arrays, *self.program.bound()])
+
+    def made(self, table: list[Any]) -> list[Any]:
+        """Return the arrays that a run has made, with the outputs first."""
+        return table[self.program.first_made :]
 
 
 class _Builder:
@@ -80,6 +84,7 @@ class _Builder:
 
         for i, y in enumerate(graph.outputs):
             lowering.homes.setdefault(y, functools.partial(home, i))
+        lowering.saved.update(saved)
         lowering.lower(graph)
         for i, y in enumerate(graph.outputs):
             place = lowering.place(y)
@@ -94,7 +99,7 @@ class _Builder:
             [(place.buffer.offset, y.shape, y.dtype, place.strides) for y, place in parts]
         )
         lowering.homes.clear()
-        return Pass(program, slice(program.first_made, program.first_made + own), views, len(places) > own)
+        return Pass(program, own, views, len(places) > own)
 
 
 def _c_strides(x: Var) -> Shape:
@@ -105,7 +110,7 @@ def inference(
     graph: Graph, inputs: dict[Var, Shape], own: int, sources: Sources, threads: int
 ) -> Pass:
     """Compile a graph, for `inputs` with these strides. Outputs after the first `own` are state."""
-    graph, builder = optimized(graph.pruned(), sources), _Builder(sources, threads)
+    graph, builder = optimized(graph, sources), _Builder(sources, threads)
     for x, strides in inputs.items():
         builder.take(x, strides)
     compiled = builder.build(graph, own, any_order=True)
@@ -125,7 +130,7 @@ class Training:
         sources: Sources,
         threads: int,
     ) -> None:
-        self._graph = graph = optimized(graph.pruned(), sources)
+        self._graph = graph = optimized(graph, sources)
         self._threads, self._own = threads, own
         self._input_count = sum(x.needs for x in inputs)
         self._wanted = [*[x for x in inputs if x.needs], *parameters]
@@ -136,7 +141,6 @@ class Training:
         builder = _Builder(sources, threads)
         for x, strides in inputs.items():
             builder.take(x, strides)
-        Graph(graph.nodes, [*graph.outputs, *saved]).pruned()  # To count their uses.
         self.forward = builder.build(graph, own, any_order=False, saved=saved)
         self._places = {x: builder.lowering.places[x] for x in saved}
         self._backward: dict[tuple[Shape | None, ...], tuple[Pass, list[int]]] = {}
@@ -174,10 +178,8 @@ class Training:
         """Return the gradients of the inputs and of the parameters, after the run that left `table`."""
         backward, slots = self.backward_for(tuple(dy if dy is None else dy.strides for dy in seeds))
         given = [dy for dy in seeds if dy is not None]
-        found = backward.run(*given, *map(table.__getitem__, slots))
-        return found[backward.outputs], backward.views(
-            found[backward.outputs.stop]
-        ) if backward.has_block else []
+        made = backward.made(backward.run(*given, *map(table.__getitem__, slots)))
+        return made[: backward.own], backward.views(made[backward.own]) if backward.has_block else []
 
 
 _BACKWARD_PASSES_KEPT = 8

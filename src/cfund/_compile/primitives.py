@@ -12,6 +12,7 @@ from cfund._compile.forms import Form, form_of
 from cfund._compile.graph import Var
 from cfund._core.op import Needs, Op
 from cfund._core.tape import Patch
+from cfund._native import dropout
 
 OPAQUE: Form = (), np.dtype(object)  # Of what only the operation that saved it can read.
 
@@ -26,6 +27,9 @@ class Drop(Op):
     """Dropout of ``x, key``."""
 
     p: float
+
+    def run(self, x: Array, key: Array) -> Array:
+        return dropout(x, self.p, int(key[0]))
 
 
 class Compare(Op):

@@ -16,9 +16,8 @@ from cfund._compile.lowering import Step
 from cfund._compile.places import BYTES, ArrayForm, Buffer, Place
 from cfund._compile.primitives import OPAQUE
 from cfund._compile.sources import Source
-from cfund._native import NOWHERE, SCRATCH, Kernel, Views, empty, plan_sequence
+from cfund._native import NOWHERE, SCRATCH, Kernel, Runner, Views, empty, plan_sequence
 
-Stage = Callable[[list[Any]], object]  # It takes the table of a run's arrays.
 
 
 def block(nbytes: int = 0) -> Buffer:
@@ -55,23 +54,15 @@ class Program:
         self.forms = [b.array[:2] if b.array and b.array.dtype != OPAQUE[1] else None for b in made]
         self.first_made, self.threads = len(given) + len(sourced), threads
         self.slots = {buffer: slot for slot, buffer in enumerate(self.buffers)}
-        self.stages: list[Stage] = []
+        stages: list[Any] = []
         for is_python, run in itertools.groupby(self.steps, lambda step: step.node is not None):
-            self.stages += map(self._function, run) if is_python else [self._sequence(list(run))]
+            stages += map(self._function, run) if is_python else [self._sequence(list(run))]
+        self.is_one_kernel = list(map(type, stages)) == [tuple]
+        self.runner = Runner(stages, self.forms, self.first_made)
 
     def bound(self) -> list[Array]:
         """Return the arrays of the sources, as they are now."""
         return [source.get() for source in self.sources]
-
-    def run(self, table: list[Any]) -> list[Any]:
-        """Run on the given arrays and then the bound ones. A table that is longer has outputs too.
-
-        Return the table, to which the rest have been added.
-        """
-        table += [form and empty(*form) for form in self.forms[len(table) - self.first_made :]]
-        for stage in self.stages:
-            stage(table)
-        return table
 
     def apart(self, table: list[Any]) -> Iterator[Callable[[], object]]:
         """Yield a function for each step, which runs it alone on the arrays of a finished run."""
@@ -84,13 +75,12 @@ class Program:
             else:
                 yield functools.partial(self._function(step), table)
 
-    def _sequence(self, steps: list[Step]) -> Stage:
+    def _sequence(self, steps: list[Step]) -> tuple[Kernel, list[int]]:
         """Return the stage for a run of kernels."""
         kernel, buffers = joined(steps, self.scratch, self.threads)
-        slots, run = [self.slots[buffer] for buffer in buffers], kernel.run
-        return lambda table: run(*map(table.__getitem__, slots))
+        return kernel, [self.slots[buffer] for buffer in buffers]
 
-    def _function(self, step: Step) -> Stage:
+    def _function(self, step: Step) -> Callable[[list[Any]], None]:
         """Return the stage for a step in Python. Its results are copied to their places."""
         node: Node = step.node  # type: ignore[assignment]
         pairs = list(zip([*node.operands, *node.outputs], step.places, strict=True))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from operator import itemgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from cfund._checks import Array
 from cfund._compile.forms import forms
 from cfund._compile.graph import Graph, Node, NotCompiled, Var
-from cfund._compile.sources import Constant, Source, Sources, Weight
+from cfund._compile.sources import Constant, Part, Sources, Weight
 from cfund._core.op import Op
 from cfund._core.tracer import Interpreter, Tracer, Value
 from cfund._native import retain
@@ -40,7 +39,7 @@ class Recorder(Interpreter):
         self.has_seen_data = False  # Whether the graph may be wrong for other inputs.
         self.seen_weights: dict[Weight, Array] = {}  # It may be wrong once one of these changes.
         self.replaced: dict[Var, Var] = {}
-        self._views: dict[object, Var] = {}  # Of weights in training, which a loop takes often.
+        self._transposes: dict[object, Var] = {}  # Of weights in training, which a loop takes often.
 
     # ---- Values ----
 
@@ -48,13 +47,6 @@ class Recorder(Interpreter):
         """Return a value that each call will supply."""
         var = Var(example.shape, example.dtype, needs)
         self.known[var] = example
-        return var
-
-    def sourced(self, source: Source, needs: bool = False) -> Var:
-        """Return the value that `source` gives. It is static unless it is being trained."""
-        array = source.get()
-        var = Var(array.shape, array.dtype, needs)
-        var.source, var.is_static = source, not needs
         return var
 
     def tracer(self, x: Any) -> Value:
@@ -69,33 +61,29 @@ class Recorder(Interpreter):
             return x.value
         if isinstance(x, (np.ndarray, np.generic)):
             self.constants.update((id(x), id(x.base)))
-            return self.sourced(Constant(_kept(np.asarray(x))))
+            return Var.of(Constant(_kept(np.asarray(x))))
         return x
 
     # ---- Operations ----
 
     def apply(self, op: Op, operands: Sequence[Any]) -> Value:
-        y = self.add(op, list(map(self.var, operands)))
-        return tuple(map(self.tracer, y)) if type(y) is tuple else self.tracer(y)
-
-    def add(self, op: Op, operands: list[Any]) -> Any:
-        """Do `apply` for values that are in no tracers."""
+        values = [
+            x.value if type(x) is Tracer and x.interpreter is self else x if x is None else self.var(x)
+            for x in operands
+        ]
         is_static, needs = not op.is_random, False
-        for x in operands:
+        for x in values:
             if type(x) is Var and not x.is_static:
                 is_static, needs = False, needs or x.needs
         if is_static:
-            return self._derive(op, operands)
-        if (y := self._by_rule(op, operands)) is not None:
-            return y
-        if type(op) is Transpose and operands[0].source:
-            key = op.order, operands[0]
-            return self._views.get(key) or self._views.setdefault(
-                key, self._node(op, operands, needs)
-            )
-        return self._node(op, operands, needs)
+            y = self._derive(op, values)
+        elif (y := self._by_rule(op, values)) is None:
+            y = self._node(op, values, needs)
+        return tuple(map(self.tracer, y)) if type(y) is tuple else self.tracer(y)
 
     def _node(self, op: Op, operands: list[Any], needs: bool) -> Any:
+        if type(op) is Transpose and (key := (op.order, operands[0])) in self._transposes:
+            return self._transposes[key]
         found, needs = forms(op, operands), needs and op.differentiable
         outputs = [
             Var(shape, dtype, needs and dtype.kind == "f")
@@ -103,12 +91,16 @@ class Recorder(Interpreter):
         ]
         label = self.context.label() if self.context else self.label
         self.nodes.append(Node(op, operands, outputs, label))
+        if type(op) is Transpose and operands[0].source:
+            self._transposes[key] = outputs[0]
         return tuple(outputs) if type(found) is list else outputs[0]
 
     def _by_rule(self, op: Op, operands: Sequence[Any]) -> Any:
         rules = self.rules.get(type(op))
         if rules:
-            tracers = list(map(self.tracer, operands))
+            tracers = [
+                Tracer(self, x, x if x.needs else None) if type(x) is Var else x for x in operands
+            ]
             for rule in rules:
                 if (y := rule(op, *tracers)) is not None:
                     return tuple(map(self.var, y)) if type(y) is tuple else self.var(y)
@@ -119,9 +111,8 @@ class Recorder(Interpreter):
         given = [x.source if type(x) is Var else x for x in operands]
         source = self.sources.derived(what, op.run, *given)
         if type(y := source.get()) is not tuple:
-            return self.sourced(source)
-        parts = [self.sources.derived(i, itemgetter(i), source) for i in range(len(y))]
-        return tuple(map(self.sourced, parts))
+            return Var.of(source)
+        return tuple([Var.of(Part(source, i)) for i in range(len(y))])
 
     def rewritten(self, graph: Graph) -> Graph:
         """Return `graph`, which is used up, after its nodes have gone through the rules."""

@@ -54,18 +54,20 @@ class Weight(Source):
 class Derived(Source):
     """``make(*operands)``, worked out again only when a source among the operands has changed."""
 
-    __slots__ = ("_last", "_make", "_operands")
+    __slots__ = ("_last", "_make", "_operands", "_period")
 
-    def __init__(self, make: Callable[..., Any], operands: Sequence[Any]) -> None:
-        self._make, self._operands = make, operands
-        self._last: tuple[list[Any], Any] | None = None
+    def __init__(self, make: Callable[..., Any], operands: Sequence[Any], period: list[object]) -> None:
+        self._make, self._operands, self._period = make, operands, period
+        self._last: tuple[object, list[Any], Any] = None, [], None  # When, from what, and what.
 
     def get(self) -> Any:
-        values = [x.get() if isinstance(x, Source) else x for x in self._operands]
-        last = self._last
-        if last is None or any(map(is_not, values, last[0])):
-            last = self._last = values, self._make(*values)
-        return last[1]
+        (now,), (then, old, result) = self._period, self._last
+        if then is not now:
+            values = [x.get() if isinstance(x, Source) else x for x in self._operands]
+            if then is None or any(map(is_not, values, old)):
+                result = self._make(*values)
+            self._last = now, values, result
+        return result
 
     def weights(self) -> Iterator[Weight]:
         for operand in self._operands:
@@ -73,11 +75,37 @@ class Derived(Source):
                 yield from operand.weights()
 
 
+class Part(Source):
+    """One of the arrays of a source that gives a tuple. Those of one place are equal."""
+
+    __slots__ = ("_place",)
+
+    def __init__(self, whole: Source, index: int) -> None:
+        self._place = whole, index
+
+    def __hash__(self) -> int:
+        return hash(self._place)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Part and other._place == self._place
+
+    def get(self) -> Any:
+        return self._place[0].get()[self._place[1]]
+
+    def weights(self) -> Iterator[Weight]:
+        return self._place[0].weights()
+
+
 class Sources:
     """Those of one model. Its plans share each, so packed weights serve every shape."""
 
     def __init__(self) -> None:
         self._alive: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+        self._period = [object()]  # Stands for a time in which no weight changes.
+
+    def expire(self) -> None:
+        """Note that weights may have changed."""
+        self._period[0] = object()
 
     def weight(self, arrays: Mapping[str, Array], name: str) -> Weight:
         """Return the source of ``arrays[name]``."""
@@ -90,5 +118,5 @@ class Sources:
         try:
             found = self._alive.get(key)
         except TypeError:  # An option has no hash.
-            return Derived(make, operands)
-        return found or self._alive.setdefault(key, Derived(make, operands))
+            return Derived(make, operands, self._period)
+        return found or self._alive.setdefault(key, Derived(make, operands, self._period))

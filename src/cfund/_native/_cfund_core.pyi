@@ -84,9 +84,33 @@ class Views:
     def __new__(cls, parts: Iterable[tuple[int, _Axes, DTypeLike, _Axes]]) -> Self: ...
     def __call__(self, whole: Array) -> list[Array]: ...
 
-def are_unchanged(
-    items: list[tuple[Any, Any, Any]], sizes: list[tuple[Any, int]] = ...
-) -> bool: ...
+@final
+class Runner:
+    def __new__(cls, stages: Iterable[Any], forms: Iterable[Any], first_made: int) -> Self: ...
+    def run(self, table: list[Any]) -> list[Any]: ...
+
+@final
+class Guard:
+    def __new__(
+        cls,
+        items: Iterable[tuple[Any, Any, Any]],
+        sizes: Iterable[tuple[Any, int]] = ...,
+        tests: Iterable[Callable[[], bool]] = ...,
+    ) -> Self: ...
+    def holds(self) -> bool: ...
+
+@final
+class Shortcut:
+    def __new__(
+        cls,
+        runner: Runner,
+        examples: Iterable[Array],
+        bound: Iterable[Array],
+        guard: Guard,
+        finish: Callable[[list[Array]], Any] | None,
+    ) -> Self: ...
+    def run(self, arguments: tuple[Any, ...]) -> Any: ...
+
 def plan_conv(
     which: int,
     dtype: DTypeLike,

@@ -1,5 +1,4 @@
-# What a compiled model needs besides its kernels: one that runs a list of them, views of the blocks
-# that it fills, and a quick look at whether the model is as it was.
+# A kernel that runs a list of others.
 
 cdef extern from "cfund.h" nogil:
     enum:
@@ -21,11 +20,6 @@ cdef extern from "cfund.h" nogil:
         int side_by_side
 
     cfund_status cfund_plan_sequence(const cfund_context *, const cfund_sequence *, cfund_plan **)
-
-
-cdef extern from "numpy/arrayobject.h":
-    object PyArray_NewFromDescr(
-        type, cnp.dtype, int, const cnp.npy_intp *, const cnp.npy_intp *, void *, int, void *)
 
 
 NOWHERE = CFUND_NOWHERE
@@ -98,65 +92,3 @@ def plan_sequence(
     cdef Kernel made = own(plan)
     made.parts = tuple([kernel for kernel, _ in listed])
     return made
-
-
-@cython.final
-@cython.auto_pickle(False)
-cdef class Views:
-    """Makes arrays that lie within another. Each is given as (offset, shape, dtype, strides)."""
-
-    cdef list dtypes
-    cdef Block numbers  # For each: its offset, its number of axes, its shape and its strides.
-    cdef ptrdiff_t first, end
-
-    def __cinit__(self, parts):
-        cdef list numbers = []
-        self.dtypes = []
-        for offset, shape, dtype, strides in parts:
-            number_type(dtype := np.dtype(dtype))
-            first, end = span_of(shape, dtype.itemsize, strides)
-            if end > first:
-                self.first, self.end = min(self.first, offset + first), max(self.end, offset + end)
-            numbers += [offset if end > first else 0, len(shape), *shape, *strides]
-            self.dtypes.append(dtype)
-        self.numbers = allocate(len(numbers) * sizeof(cnp.npy_intp))
-        for i, number in enumerate(numbers):
-            (<cnp.npy_intp *>self.numbers.data)[i] = number
-
-    def __call__(self, cnp.ndarray whole not None):
-        """Return the list of the views of `whole`. They are writable if it is."""
-        number_type(whole.descr)
-        cdef ptrdiff_t reach, first = 0, end = cnp.PyArray_NBYTES(whole) and whole.itemsize
-        for axis in range(whole.ndim if end else 0):
-            reach = (whole.shape[axis] - 1) * whole.strides[axis]
-            first, end = first + min(reach, 0), end + max(reach, 0)
-        if self.first < first or self.end > end:
-            raise ValueError("the views reach outside the array")
-        cdef const cnp.npy_intp *at = <cnp.npy_intp *>self.numbers.data
-        cdef int flags = cnp.NPY_ARRAY_WRITEABLE if cnp.PyArray_ISWRITEABLE(whole) else 0
-        cdef list made = []
-        for dtype in self.dtypes:
-            Py_INCREF(dtype)  # The call takes this reference, as the next does that to `whole`.
-            array = PyArray_NewFromDescr(
-                cnp.ndarray, <cnp.dtype>dtype, at[1], at + 2, at + 2 + at[1],
-                cnp.PyArray_BYTES(whole) + at[0], flags, NULL,
-            )
-            Py_INCREF(whole)
-            cnp.PyArray_SetBaseObject(array, whole)
-            made.append(array)
-            at += 2 + 2 * at[1]
-        return made
-
-
-def are_unchanged(list items not None, list sizes not None=[]):
-    """Tell whether each (container, key, item) and each (container, length) is still true."""
-    try:
-        for container, key, item in items:
-            if container[key] is not item:
-                return False
-    except LookupError:
-        return False
-    for container, size in sizes:
-        if len(container) != <Py_ssize_t>size:
-            return False
-    return True

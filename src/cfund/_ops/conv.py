@@ -37,6 +37,11 @@ class Conv(Op):
     def replace(self, **changes: Any) -> Any:
         return super().replace(memo=self.memo and Memo(), **changes)
 
+    @functools.cached_property
+    def unfolded(self) -> Conv:
+        """This operation, for weights that have been folded already."""
+        return self.replace(norm_eps=None)  # type: ignore[no-any-return]
+
     def _make_filter(self, weight: Array, bias: Array | None, *norm: Any) -> Filter:
         if self.norm_eps is not None:
             weight, bias = folded(self.options, self.norm_eps, weight, bias, *norm)

@@ -74,7 +74,9 @@ def _sequence(lowering: Lowering, x: Var | None) -> Place | None:
 
 
 def _new_sequence(lowering: Lowering, y: Var | None) -> Place | None:
-    return None if y is None or not y.uses else lowering.result(y, c_order(y.ndim), _adjacent(y))
+    if y is None or not (y.uses or y in lowering.saved):
+        return None
+    return lowering.result(y, c_order(y.ndim), _adjacent(y))
 
 
 def _strides(dtype: np.dtype[Any], **places: Place | None) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from cfund._checks import Array
 from cfund._compile import plans
 from cfund._compile.graph import NotCompiled, Var
 from cfund._core.trees import SCALARS, leaves, map_leaves
-from cfund._native import get_num_threads, retain, seal
+from cfund._native import Guard, Shortcut, get_num_threads, retain, seal
 from cfund.nn._audit import audit
 from cfund.nn._calling import arguments, call
 from cfund.nn._compiled.compiler import Compiler, Made
@@ -72,10 +72,10 @@ class Ends(NamedTuple):
         run = Run(None, *options, None)  # type: ignore[call-arg]
         return [draw(run) for draw in self.draws]
 
-    def commit(self, forward: plans.Pass, table: list[Any]) -> None:
-        """Store the buffers' new values."""
+    def commit(self, forward: plans.Pass, made: list[Any]) -> None:
+        """Store the buffers' new values, from the arrays that a run has made."""
         if self.updated:
-            values = iter(forward.views(seal(table[forward.outputs.stop])))
+            values = iter(forward.views(seal(made[forward.own])))
             for held, names in self.updated:
                 held.store(zip(names, values, strict=False))
 
@@ -86,10 +86,19 @@ class Inference(NamedTuple):
     forward: plans.Pass
     ends: Ends
 
-    def finish(self, table: list[Any]) -> Any:
-        """Return the output of a run. NumPy gives a number where there are no axes."""
-        self.ends.commit(self.forward, table)
-        return self.ends.nested([y if y.ndim else y[()] for y in table[self.forward.outputs]])
+    def finish(self, made: list[Any]) -> Any:
+        """Return the output, from the arrays that a run has made."""
+        self.ends.commit(self.forward, made)
+        # NumPy gives a number where there are no axes.
+        return self.ends.nested([y if y.ndim else y[()] for y in made[: self.forward.own]])
+
+    def shortcut(self, args: tuple[Any, ...], bound: list[Array], guard: Guard) -> Shortcut | None:
+        """Return what repeats a call with no Python, if it takes arrays and is one kernel."""
+        program: Any = self.forward.program
+        if set(map(type, args)) != {np.ndarray} or not program.is_one_kernel:
+            return None
+        is_one_array = self.ends.outline is _ARRAY and program.forms[0][0] and not self.ends.updated
+        return Shortcut(program.runner, args, bound, guard, None if is_one_array else self.finish)
 
 
 def _check_untimed(model: Any, kwargs: Mapping[str, Any]) -> None:
@@ -117,34 +126,29 @@ def infer(
     compiler: Compiler, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], rng: Any = None
 ) -> Any:
     """Return ``model(*args, **kwargs)``, with any random draws from `rng`."""
-    if len(args) == 1 and type(x := args[0]) is np.ndarray and not kwargs:  # Most calls.
-        arrays, key = [x], (x.shape, x.strides, x.dtype, get_num_threads())
-    else:
-        arrays, key = [], None
+    arrays: list[Array] = []
+    try:
+        key = signature((args, kwargs), arrays), get_num_threads()
+    except NotCompiled:
+        return NotImplemented
     version = compiler.version(model)
-    if (ready := version.ready.get(key)) is None:
-        try:
-            arrays.clear()
-            forms = signature((args, kwargs), arrays), get_num_threads()
-        except NotCompiled:
-            return NotImplemented
-        key = key or forms  # type: ignore[assignment]
-        ready = version.ready.get(key)
+    ready = version.ready.get(key)
     if ready is None:
         made = inference(compiler, model, key, args, kwargs, rng)
         if isinstance(plan := made.plan, str):
             return NotImplemented
-        ready = plan, plan.forward.program.bound()
+        ready = plan, plan.forward.program.bound(), None
         if plan.ends.draws:
             arrays += plan.ends.drawn(made, False, rng, None)
         elif made.is_kept:
-            version.ready[key] = ready
-    plan, bound = ready
+            shortcut = None if kwargs else plan.shortcut(args, ready[1], version.guard)
+            ready = version.ready[key] = (*ready[:2], shortcut)
+    plan, bound, compiler.shortcut = ready
     try:
-        table = plan.forward.program.run(arrays + bound)
+        table = plan.forward.program.runner.run(arrays + bound)
     except (TypeError, ValueError):  # The eager call can tell what is wrong, and where.
         return NotImplemented
-    return plan.finish(table)
+    return plan.finish(plan.forward.made(table))
 
 
 class Training(NamedTuple):
@@ -192,7 +196,7 @@ def training(
             raise NotCompiled("a module has its own vjp")
         found = slots(model, modules)
         trained = {
-            name: run.weight(slot.value, True) for name, slot in found.items() if slot.trainable
+            name: run.train(slot.value) for name, slot in found.items() if slot.trainable
         }
         run.parameters = {id(slot.value): trained.get(name) for name, slot in found.items()}
 
@@ -245,5 +249,5 @@ def vjp(
         table = forward.run(*arrays, *plan.ends.drawn(made, *options))
     except (TypeError, ValueError):
         return NotImplemented
-    plan.ends.commit(forward, table)
-    return plan.ends.nested(list(map(seal, table[forward.outputs]))), plan.backward(table)
+    plan.ends.commit(forward, outputs := forward.made(table))
+    return plan.ends.nested(list(map(seal, outputs[: forward.own]))), plan.backward(table)

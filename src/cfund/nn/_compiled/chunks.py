@@ -45,7 +45,7 @@ class _Repeat:
     def __init__(self, plan: _Plan, layouts: dict[Any, int]) -> None:
         self.plan, self.program = plan, plan.forward.program
         self.bound = self.program.bound()
-        own = plan.forward.outputs.stop - plan.forward.outputs.start
+        own = plan.forward.own
         self.output_forms = self.program.forms[:own]
         self.turns: list[tuple[list[Array], list[Array]]] = []  # A block, if any, and its arrays.
         for _ in range(2):
@@ -70,12 +70,12 @@ class Repeats:
     def run(self, x: Array) -> Any:
         """Return the output, or NotImplemented if no plan is ready for this chunk."""
         repeat = self._ready.get((x.shape, x.strides, x.dtype, self._layout, get_num_threads()))
-        if repeat is None or not self._version.holds():
+        if repeat is None or not self._version.guard.holds():
             return NotImplemented
         blocks, state = repeat.turns[self._state is repeat.turns[0][1]]
         outputs = [empty(*form) for form in repeat.output_forms]  # type: ignore[misc]
         try:
-            repeat.program.run([x, *self._state, *repeat.bound, *outputs, *blocks])
+            repeat.program.runner.run([x, *self._state, *repeat.bound, *outputs, *blocks])
         except (TypeError, ValueError):  # Following the chunk can tell what is wrong, and where.
             return NotImplemented
         self._state, self._layout, repeat.uses = state, repeat.layout, repeat.uses + 1

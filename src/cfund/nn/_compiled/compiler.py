@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Hashable
@@ -9,9 +10,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from cfund._compile.graph import NotCompiled
 from cfund._compile.sources import Sources
-from cfund._native import are_unchanged
+from cfund._native import Guard, Shortcut
 from cfund.nn._compiled.reads import Reads
-from cfund.nn._compiled.tracing import TracedRun
+from cfund.nn._compiled.tracing import TracedRun, Weights
 from cfund.nn._holder import CHANGING
 from cfund.nn._slots import walk
 
@@ -23,7 +24,13 @@ _Plan = TypeVar("_Plan")
 
 class _Kept(NamedTuple):
     plan: Any  # Or why there is none.
-    seen: list[tuple[Any, str, Any]]  # The weights whose values the code has looked at.
+    seen: Guard  # Of the weights whose values the code has looked at.
+
+
+def _guard(reads: Reads, mark: str) -> Guard:
+    """Return the guard of all that is read, and of one of each module's marks of change."""
+    marks = [(vars(held), mark, getattr(held, mark)) for held in reads.holdings]
+    return Guard(marks + reads.items, reads.sizes, reads.tests)
 
 
 class _Edition:
@@ -32,7 +39,7 @@ class _Edition:
     def __init__(self, model: Any) -> None:
         self.reads, self.sources = Reads(model), Sources()
         self.plans: dict[Hashable, _Kept] = {}
-        self.ties = self._ties()
+        self._guard, self._first_ties = _guard(self.reads, "edition"), self._ties()
 
     def _ties(self) -> list[int]:
         """Return, for each array, the first place that holds it."""
@@ -40,25 +47,21 @@ class _Edition:
         return list(map({}.setdefault, ids, itertools.count()))  # type: ignore[var-annotated]
 
     def holds(self) -> bool:
-        return self.reads.hold() and self._ties() == self.ties
+        return self._guard.holds() and self._ties() == self._first_ties
 
 
 class Version:
     """A model for as long as nothing at all changes in it."""
 
     def __init__(self, edition: _Edition) -> None:
-        reads = edition.reads
-        self.edition, self.sizes, self.tests = edition, reads.sizes, reads.tests
-        # A new edition comes with a new stamp.
-        self.items = [(vars(held), "stamp", held.stamp) for held in reads.holdings]
-        self.items += reads.items
+        self.edition, self.guard = edition, _guard(edition.reads, "stamp")
         self.ready: dict[Hashable, Any] = {}  # Plans, with the weights that they take.
+        edition.sources.expire()
 
-    def holds(self) -> bool:
-        """Tell whether the model is still as it was."""
-        return are_unchanged(self.items, self.sizes) and not (
-            self.tests and not all(test() for test in self.tests)
-        )
+    @functools.cached_property
+    def weights(self) -> Weights:
+        """The arrays, as a trace takes them."""
+        return Weights(self.edition.reads.holdings, self.edition.sources)
 
 
 class Made(NamedTuple, Generic[_Plan]):
@@ -76,17 +79,19 @@ class Compiler:
         self._only_built_in = only_built_in
         self._version: Version | None = None
         self._changes = 0
+        self.shortcut: Shortcut | None = None  # To the last plan of inference.
 
     def version(self, model: Any) -> Version:
         """Return the model as it is now."""
         version = self._version
-        if version is not None and (self._changes >= _MOST_CHANGES or version.holds()):
+        if version is not None and (self._changes >= _MOST_CHANGES or version.guard.holds()):
             return version
         with CHANGING:
             edition = version.edition if version and version.edition.holds() else _Edition(model)
             if self._only_built_in and not (version and edition is version.edition):
                 edition.reads.obstacle = "" if is_built_in(model) else "it has code of its own"
             version = self._version = Version(edition)
+            self.shortcut = None  # It would keep the old weights alive.
         return version
 
     def plan(
@@ -107,20 +112,20 @@ class Compiler:
         if edition.reads.obstacle:
             return Made(edition.reads.obstacle)
         kept = edition.plans.get(key)
-        if kept is not None and not (kept.seen and not are_unchanged(kept.seen)):
+        if kept is not None and kept.seen.holds():
             return Made(kept.plan)
 
         plan: Any
         with CHANGING:  # So no other thread swaps a weight, which the trace knows by identity.
             version = self.version(model)
             edition = version.edition
-            run = TracedRun(model, edition.reads, edition.sources, *options)
+            run = TracedRun(model, edition.reads, version.weights, *options)
             try:
                 with run.recorder as recorder:
                     plan = trace(run)
             except Exception as error:  # The eager call will give the answer, or its own error.
                 plan = _reason(error)
-            if not (has_held := version.holds()):
+            if not (has_held := version.guard.holds()):
                 run.settle()
         self._changes = 0 if has_held else self._changes + 1
         draws = [
@@ -140,7 +145,7 @@ class Compiler:
         if has_held:
             with CHANGING:
                 later = plan if is_kept else "its code looks at the values of its data"
-                edition.plans[key] = _Kept(later, seen)
+                edition.plans[key] = _Kept(later, Guard(seen))
                 if len(edition.plans) > _PLANS_KEPT:
                     version.ready.pop(oldest := next(iter(edition.plans)), None)
                     del edition.plans[oldest]

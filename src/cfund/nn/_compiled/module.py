@@ -32,6 +32,9 @@ class Compiled(Module if TYPE_CHECKING else object):  # type: ignore[misc]
         """Run inference."""
         compiler, model = self._cfund_compiled
         if current_run() is None:
+            shortcut = compiler.shortcut
+            if shortcut and not kwargs and (output := shortcut.run(args)) is not NotImplemented:
+                return output
             given = args if args and type(args[0]) is np.ndarray else first_as_array(args)
             if (output := calls.infer(compiler, model, given, kwargs)) is not NotImplemented:
                 return output

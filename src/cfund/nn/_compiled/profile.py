@@ -112,7 +112,7 @@ def _parts(
     table = forward.run(*arrays, *plan.ends.drawn(made, *options))
     yield "", forward.program, table
     if training:
-        seeds = [np.ones_like(y) for y in table[forward.outputs]]
+        seeds = [np.ones_like(y) for y in forward.made(table)[: forward.own]]
         backward, slots = plan.passes.backward_for(tuple(dy.strides for dy in seeds))
         yield "backward: ", backward.program, backward.run(*seeds, *[table[i] for i in slots])
 

@@ -20,7 +20,7 @@ import numpy as np
 from cfund._compile.graph import NotCompiled
 from cfund._core.tracer import Tracer
 from cfund._core.trees import named_leaves
-from cfund._native import are_unchanged, is_sealed
+from cfund._native import is_sealed
 from cfund.nn._holder import Holder, Holdings
 
 _UNCHANGING = (
@@ -45,7 +45,7 @@ _MOST_OBJECTS = 100_000
 
 
 class Reads:
-    """Watches what a model's code can read, but for the values of parameters and buffers."""
+    """Lists what a model's code can read, but for what the modules keep track of themselves."""
 
     def __init__(self, model: Holder) -> None:
         self.holdings: list[Holdings] = []
@@ -59,10 +59,6 @@ class Reads:
             _Search(self).run(model)
         except NotCompiled as error:
             self.obstacle = str(error)
-
-    def hold(self) -> bool:
-        """Tell whether all is as it was."""
-        return are_unchanged(self.items, self.sizes) and all(test() for test in self.tests)
 
 
 class _Search:
@@ -119,7 +115,6 @@ class _Search:
     def _module(self, module: Any) -> None:
         held, attributes = module._cfund, vars(module)
         self.reads.holdings.append(held)
-        self.reads.items.append((vars(held), "edition", held.edition))
         self.pending.append(type(module))
         is_users = not _is_pure(type(module))
         if is_users:

@@ -9,6 +9,7 @@ import numpy as np
 
 from cfund._checks import Array, Seed
 from cfund._compile.graph import Graph, NotCompiled, Var
+from cfund._compile.plans import TRACING
 from cfund._compile.primitives import Key
 from cfund._compile.recorder import Recorder
 from cfund._compile.sources import Sources
@@ -22,23 +23,30 @@ from cfund.nn._run import Run
 Draw: TypeAlias = Callable[[Run], Array]  # Gives an input from the random numbers of a call.
 
 
+class Weights:
+    """The arrays of a model as static values, by identity, for as long as none is replaced."""
+
+    def __init__(self, holdings: list[Holdings], sources: Sources) -> None:
+        self.sources = sources
+        self.by_identity = {
+            id(array): Var.of(sources.weight(held.arrays, name))
+            for held in holdings
+            for name, array in held.arrays.items()
+        }
+
+
 class TracedRun(Run):
     """A call whose arguments, weights and random draws are all inputs of a graph."""
 
     is_traced = True
 
-    def __init__(self, model: Holder, reads: Reads, sources: Sources, *options: Any) -> None:
+    def __init__(self, model: Holder, reads: Reads, weights: Weights, *options: Any) -> None:
         super().__init__(model, *options, None)  # type: ignore[call-arg]
-        self.recorder = Recorder(sources, {}, self)
+        self.recorder = Recorder(weights.sources, TRACING, self)
         self.inputs: dict[Var, Shape] = {}  # With their strides. The draws come last.
         self.draws: list[Draw] = []
         self._reads = reads
-        self._places = {
-            id(array): (held.arrays, name)
-            for held in reads.holdings
-            for name, array in held.arrays.items()
-        }
-        self._weights: dict[int, Var] = {}
+        self._weights, self._trained = weights, dict[int, Var]()
         self._before: dict[int, tuple[Any, Any]] = {}  # Each generator, with its first state.
 
     def label(self) -> Holdings:
@@ -51,18 +59,19 @@ class TracedRun(Run):
         self.inputs[var] = array.strides
         return self.recorder.tracer(var)
 
-    def weight(self, array: Array, needs: bool = False) -> Var:
-        """Return the value of a module's array."""
-        var = self._weights.get(id(array))
-        if var is None:
-            if id(array) not in self._places:
-                raise NotCompiled("it makes a layer with weights as it runs")
-            source = self.recorder.sources.weight(*self._places[id(array)])
-            var = self._weights[id(array)] = self.recorder.sourced(source, needs)
-        return var
+    def train(self, array: Array) -> Var:
+        """Return the value of a parameter whose gradient is wanted."""
+        source: Any = self._weights.by_identity[id(array)].source
+        return self._trained.setdefault(id(array), Var.of(source, needs=True))
 
     def variable(self, array: Any) -> Value:
-        return None if array is None else self.recorder.tracer(self.weight(array))
+        if array is None:
+            return None
+        if var := self._trained.get(id(array)):
+            return Tracer(self.recorder, var, var)
+        if var := self._weights.by_identity.get(id(array)):
+            return Tracer(self.recorder, var, None)
+        raise NotCompiled("it makes a layer with weights as it runs")
 
     def draw_key(self, own: np.random.Generator | None) -> int:
         self._note_source(own)
