@@ -310,14 +310,14 @@ def as_linear(op: MatMul, a: Tracer, b: Tracer) -> Value:
 
 
 @EXPANSIONS.rule(Conv)
-def pad_first(op: Conv, x: Tracer, weight: Tracer, bias: Value) -> Value:
+def pad_first(op: Conv, x: Tracer, weight: Tracer, *others: Value) -> Value:
     """The kernels pad with zeros alone."""
     if op.options.padding_mode == "zeros":
         return None
     options, pads = op.options.unpadded(x.shape[2:], weight.shape[2:], True)
     borders.check(x.shape[2:], pads, op.options.padding_mode)
     padded = np.pad(x, [(0, 0), (0, 0), *pads], _PAD_MODES[op.options.padding_mode])  # type: ignore[call-overload]
-    return apply(op.replace(options=options), padded, weight, bias)
+    return apply(op.replace(options=options), padded, weight, *others)
 
 
 # ---- Moving cells ----

@@ -78,9 +78,7 @@ def prepare(forward: Graph) -> None:
             rule = RULES.get(type(node.op))
             if rule is None or not rule.applies(node.op):
                 node.op, rule = Recorded(node.op, _needs(node)), RULES[Recorded]
-            for form in rule.saves(node):
-                node.outputs.append(saved := Var(*form))
-                saved.node = node
+            node.outputs += [Var(*form) for form in rule.saves(node)]
 
 
 def _needs(node: Node) -> list[bool]:
@@ -118,6 +116,7 @@ def differentiate(forward: Graph, outputs: Sequence[Var], wanted: Sequence[Var])
         graph = Graph(recorder.nodes, list(map(recorder.var, results))).pruned()
     with Recorder(recorder.sources, FUSIONS) as recorder:
         graph = recorder.rewritten(graph)
+    graph.unlink()
     used = {x for node in graph.nodes for x in node.operands if type(x) is Var}
     saved = {leaf: x for x, leaf in sums.leaves.items() if leaf in used}
     return Derivative(graph, seeds, saved)

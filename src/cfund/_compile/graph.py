@@ -89,10 +89,11 @@ class Graph(NamedTuple):
                 node.outputs = []
         return Graph(needed[::-1], self.outputs)
 
-    def release(self) -> None:
-        """Undo the cycles between nodes and their outputs, so that memory goes back at once."""
+    def unlink(self) -> None:
+        """Drop the values' links to their nodes, which only rules need. They make cycles."""
         for node in self.nodes:
-            node.outputs = []
+            for y in node.outputs:
+                y.node = None
 
 
 def _count(operands: Iterable[Any]) -> None:

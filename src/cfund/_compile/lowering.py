@@ -89,17 +89,23 @@ class Lowering:
         self.places: dict[Var, Place] = {}
         self.homes: dict[Var, Callable[[Order], Place | None]] = {}
         self.saved: set[Var] = set()  # What a backward pass will read.
-        self.label: Any = None
+        self.kernels: dict[Node, Kernel] = {}  # The last that each node has emitted.
+        self._node: Any = None  # The one that is being lowered.
         self.shared: dict[Any, Place] = {}  # What several nodes would each make, by a key.
         self._group: maps.Group | None = None
         self._faults = Buffer()
+
+    @property
+    def label(self) -> Any:
+        """That of the node that is being lowered."""
+        return self._node and self._node.label
 
     def lower(self, graph: Graph) -> None:
         """Add the steps for the nodes. Inputs have their `places`, and outputs their `homes`."""
         for node in reversed(graph.nodes):
             self._find_homes(node)
         for node in graph.nodes:
-            self.label = node.label
+            self._node = node
             kind = type(node.op)
             kernel = KERNELS.get((kind, type(node.op.of)) if kind is Backward else kind)
             if found := maps.instruction(node):
@@ -213,7 +219,7 @@ class Lowering:
                 homes.setdefault(x, lambda order, key=key: indexed(whole(order), y.shape, key))  # type: ignore[misc]
         elif y in self.homes and type(op) in (Reshape, Transpose, Index, Detach):
             (x,) = node.operands
-            if type(op) is not Index or all(item is None or item is ALL for item in op.key):
+            if type(op) is not Index or _takes_all(op.key, x, y):
                 self.homes.setdefault(x, _behind_view(op, x, y, self.homes[y]))
 
     # ---- Steps ----
@@ -221,6 +227,7 @@ class Lowering:
     def emit(self, kernel: Kernel, *places: Place | None, may_overwrite: Any = ()) -> None:
         """Add a kernel."""
         self.steps.append(Step(kernel, places, self.label, may_overwrite))
+        self.kernels[self._node] = kernel
 
     def copy(self, x: Var, source: Place, target: Place) -> None:
         """Copy a value of the form of `x`, unless it is in its place already."""
@@ -310,6 +317,11 @@ def _once(home: Any, fresh: Callable[[Order], Place]) -> Callable[[Order], Place
         return found[0]
 
     return place
+
+
+def _takes_all(key: Sequence[Any], x: Var, y: Var) -> bool:
+    """Tell whether an index keeps all cells, in their order."""
+    return x.size == y.size and is_basic(key) and not any(getattr(i, "step", 0) for i in key)
 
 
 def _behind_view(op: Any, x: Var, y: Var, home: Any) -> Callable[[Order], Place | None]:

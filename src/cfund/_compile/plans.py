@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from cfund._checks import Array
 from cfund._compile import kernels  # noqa: F401 (It fills the tables of kernels and gradients.)
+from cfund._compile.bands import banded
 from cfund._compile.expansions import EXPANSIONS, LEFTOVERS, RuleBook
 from cfund._compile.gradients import differentiate, prepare
-from cfund._compile.graph import Graph, Var
+from cfund._compile.graph import Graph, NotCompiled, Var
 from cfund._compile.lowering import Lowering
 from cfund._compile.memory import aligned, root
 from cfund._compile.places import ArrayForm, Buffer, Order, Place, c_order, dense_strides, order_of
@@ -30,6 +32,7 @@ def optimized(graph: Graph, sources: Sources) -> Graph:
     graph = Recorder(sources, FUSIONS).rewritten(graph.pruned())
     if any(type(node.op) in LEFTOVERS for node in graph.nodes):
         graph = Recorder(sources, _LAST).rewritten(graph)
+    graph.unlink()
     return graph
 
 
@@ -53,14 +56,12 @@ class Pass(NamedTuple):
 class _Builder:
     """Lowers a graph whose first outputs are each an array in C order, and the rest share a block."""
 
-    def __init__(self, sources: Sources, threads: int) -> None:
+    def __init__(self, sources: Sources, threads: int, inputs: dict[Var, Shape]) -> None:
         self.lowering = Lowering(sources, threads)
         self.given: list[Buffer] = []
-
-    def take(self, x: Var, strides: Shape) -> None:
-        """Add an input."""
-        self.given.append(Buffer(array=ArrayForm(x.shape, x.dtype, strides)))
-        self.lowering.places[x] = Place(self.given[-1], 0, strides)
+        for x, strides in inputs.items():
+            self.given.append(Buffer(array=ArrayForm(x.shape, x.dtype, strides)))
+            self.lowering.places[x] = Place(self.given[-1], 0, strides)
 
     def build(self, graph: Graph, own: int, any_order: bool, saved: Sequence[Var] = ()) -> Pass:
         """Return the pass. With `any_order`, outputs in the block lie as they were computed."""
@@ -106,16 +107,28 @@ def _c_strides(x: Var) -> Shape:
     return dense_strides(x.shape, c_order(x.ndim), x.dtype.itemsize)
 
 
-def inference(
-    graph: Graph, inputs: dict[Var, Shape], own: int, sources: Sources, threads: int
-) -> Pass:
-    """Compile a graph, for `inputs` with these strides. Outputs after the first `own` are state."""
-    graph, builder = optimized(graph, sources), _Builder(sources, threads)
-    for x, strides in inputs.items():
-        builder.take(x, strides)
-    compiled = builder.build(graph, own, any_order=True)
-    graph.release()
-    return compiled
+class Inference:
+    """The pass of a graph, for `inputs` with these strides. Outputs after `own` are state."""
+
+    def __init__(
+        self, graph: Graph, inputs: dict[Var, Shape], own: int, sources: Sources, threads: int
+    ) -> None:
+        self._options = inputs, own, sources, threads
+        graph = optimized(graph, sources)
+        self.forward, kernels = self._build(graph)
+        self._unrefined: Any = graph, kernels
+
+    def _build(self, graph: Graph) -> tuple[Pass, Any]:
+        inputs, own, sources, threads = self._options
+        builder = _Builder(sources, threads, inputs)
+        return builder.build(graph, own, any_order=True), builder.lowering.kernels
+
+    def refine(self) -> None:
+        """Take the time to make a quicker pass, with the same results, for a call that repeats."""
+        found, self._unrefined = self._unrefined, None
+        if found and len((graph := banded(*found, self._options[-1])).nodes) < len(found[0].nodes):
+            with contextlib.suppress(NotCompiled):
+                self.forward = self._build(graph)[0]
 
 
 class Training:
@@ -138,16 +151,10 @@ class Training:
         every = (True,) * own
         self._unlowered = {every: self._derivative(every)}
         saved = list(self._unlowered[every].saved.values())
-        builder = _Builder(sources, threads)
-        for x, strides in inputs.items():
-            builder.take(x, strides)
+        builder = _Builder(sources, threads, inputs)
         self.forward = builder.build(graph, own, any_order=False, saved=saved)
         self._places = {x: builder.lowering.places[x] for x in saved}
         self._backward: dict[tuple[Shape | None, ...], tuple[Pass, list[int]]] = {}
-
-    def __del__(self) -> None:
-        if "_graph" in vars(self):
-            self._graph.release()
 
     def _derivative(self, is_seeded: tuple[bool, ...]) -> Any:
         outputs = [y for y, flag in zip(self._graph.outputs, is_seeded, strict=False) if flag]
@@ -160,9 +167,8 @@ class Training:
             graph, seeds, saved = self._unlowered.pop(is_seeded, None) or self._derivative(
                 is_seeded
             )
-            builder = _Builder(Sources(), self._threads)
-            for seed, its in zip(seeds, [its for its in strides if its is not None], strict=True):
-                builder.take(seed, its)
+            inputs = dict(zip(seeds, [its for its in strides if its is not None], strict=True))
+            builder = _Builder(Sources(), self._threads, inputs)
             builder.lowering.places |= {leaf: self._places[x] for leaf, x in saved.items()}
             roots = dict.fromkeys(root(self._places[x].buffer)[0] for x in saved.values())
             held = [buffer for buffer in roots if buffer.array]
@@ -171,7 +177,6 @@ class Training:
             if len(self._backward) >= _BACKWARD_PASSES_KEPT:
                 self._backward = {}
             self._backward[strides] = builder.build(graph, self._input_count, False), slots
-            graph.release()
         return self._backward[strides]
 
     def gradients(self, table: list[Any], seeds: Sequence[Array | None]) -> tuple[Any, list[Array]]:

@@ -76,6 +76,7 @@ def plan_sequence(
     threads: int = ...,
 ) -> Kernel: ...
 
+L2_BYTES: int
 NOWHERE: int
 SCRATCH: int
 

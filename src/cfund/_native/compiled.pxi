@@ -8,6 +8,13 @@ cdef extern from "numpy/arrayobject.h":
         type, cnp.dtype, int, const cnp.npy_intp *, const cnp.npy_intp *, void *, int, void *)
 
 
+cdef extern from "cfund/runtime/caches.h":
+    ptrdiff_t cfund_detect_l2_bytes()
+
+
+L2_BYTES = cfund_detect_l2_bytes()
+
+
 cdef Block as_numbers(list numbers):
     cdef Block block = allocate(len(numbers) * sizeof(cnp.npy_intp))
     for i, number in enumerate(numbers):

@@ -83,22 +83,37 @@ class Ends(NamedTuple):
 class Inference(NamedTuple):
     """The plan of a model's call."""
 
-    forward: plans.Pass
+    passes: plans.Inference
     ends: Ends
 
-    def finish(self, made: list[Any]) -> Any:
-        """Return the output, from the arrays that a run has made."""
+
+class _Ready:
+    """A plan of inference, with the weights of one version of its model."""
+
+    def __init__(self, plan: Inference) -> None:
+        self.forward, self.ends = plan.passes.forward, plan.ends
+        self.bound = self.forward.program.bound()
+
+    def run(self, arrays: list[Array]) -> Any:
+        try:
+            table = self.forward.program.runner.run(arrays + self.bound)
+        except (TypeError, ValueError):  # The eager call can tell what is wrong, and where.
+            return NotImplemented
+        return self._finish(self.forward.made(table))
+
+    def _finish(self, made: list[Any]) -> Any:
         self.ends.commit(self.forward, made)
         # NumPy gives a number where there are no axes.
         return self.ends.nested([y if y.ndim else y[()] for y in made[: self.forward.own]])
 
-    def shortcut(self, args: tuple[Any, ...], bound: list[Array], guard: Guard) -> Shortcut | None:
+    def shortcut(self, args: tuple[Any, ...], guard: Guard) -> Shortcut | None:
         """Return what repeats a call with no Python, if it takes arrays and is one kernel."""
         program: Any = self.forward.program
         if set(map(type, args)) != {np.ndarray} or not program.is_one_kernel:
             return None
         is_one_array = self.ends.outline is _ARRAY and program.forms[0][0] and not self.ends.updated
-        return Shortcut(program.runner, args, bound, guard, None if is_one_array else self.finish)
+        finish = None if is_one_array else self._finish
+        return Shortcut(program.runner, args, self.bound, guard, finish)
 
 
 def _check_untimed(model: Any, kwargs: Mapping[str, Any]) -> None:
@@ -117,7 +132,7 @@ def inference(
         output = within(run, call, run, model, *given)
         arrays, ends = arrays_in(output), Ends.of(run, output)
         parts = run.graph(arrays), run.inputs, len(arrays), run.recorder.sources, get_num_threads()
-        return lambda: Inference(plans.inference(*parts), ends)
+        return lambda: Inference(plans.Inference(*parts), ends)
 
     return compiler.plan(model, key, trace, (False, rng, None))
 
@@ -132,23 +147,19 @@ def infer(
     except NotCompiled:
         return NotImplemented
     version = compiler.version(model)
-    ready = version.ready.get(key)
-    if ready is None:
-        made = inference(compiler, model, key, args, kwargs, rng)
-        if isinstance(plan := made.plan, str):
-            return NotImplemented
-        ready = plan, plan.forward.program.bound(), None
-        if plan.ends.draws:
-            arrays += plan.ends.drawn(made, False, rng, None)
-        elif made.is_kept:
-            shortcut = None if kwargs else plan.shortcut(args, ready[1], version.guard)
-            ready = version.ready[key] = (*ready[:2], shortcut)
-    plan, bound, compiler.shortcut = ready
-    try:
-        table = plan.forward.program.runner.run(arrays + bound)
-    except (TypeError, ValueError):  # The eager call can tell what is wrong, and where.
+    if found := version.ready.get(key):
+        ready, compiler.shortcut = found
+        return ready.run(arrays)
+    made = inference(compiler, model, key, args, kwargs, rng)
+    if isinstance(plan := made.plan, str):
         return NotImplemented
-    return plan.finish(plan.forward.made(table))
+    if not made.is_new:
+        plan.passes.refine()
+    ready = _Ready(plan)
+    if not (made.is_new or plan.ends.draws):
+        compiler.shortcut = None if kwargs else ready.shortcut(args, version.guard)
+        version.ready[key] = ready, compiler.shortcut
+    return ready.run(arrays + plan.ends.drawn(made, False, rng, None))
 
 
 class Training(NamedTuple):

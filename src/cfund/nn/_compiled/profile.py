@@ -108,7 +108,9 @@ def _parts(
         raise NotCompiled(plan)
     if not made.is_kept:
         raise NotCompiled("its code changes its own attributes, or other objects")
-    forward = plan.passes.forward if training else plan.forward
+    if not training:
+        plan.passes.refine()
+    forward = plan.passes.forward
     table = forward.run(*arrays, *plan.ends.drawn(made, *options))
     yield "", forward.program, table
     if training:

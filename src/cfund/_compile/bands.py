@@ -1,0 +1,249 @@
+"""Running a stretch of local operations a band of rows at a time, each band on one thread.
+
+What lies between the operations then stays in that core's cache, and no thread waits for another
+until the stretch ends. The price is that the rows where two bands meet are computed by both.
+Only kernels that sum in the same order at any size take part, so bands change no bits.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from cfund._compile import maps, memory
+from cfund._compile.graph import Graph, Node, NotCompiled, Var
+from cfund._compile.lowering import Lowering, Step, lowers
+from cfund._compile.places import Buffer, Place, channels_last, indexed
+from cfund._compile.program import block, joined
+from cfund._core.op import Op
+from cfund._native import L2_BYTES, Kernel
+from cfund._ops.conv import Conv
+from cfund._ops.indexing import ALL, Index
+from cfund._ops.joining import Concatenate
+from cfund._ops.resampling import Pool
+
+_ROWS = 2  # The axis that is cut, besides the batch.
+_AT_ANY_SIZE = ("direct", "planar", "depthwise")
+
+# The cost model, in cycles of one core.
+_MEETING = 4000  # For threads to start a kernel, fetch each other's edges and finish.
+_STEP = 700  # To start a kernel on one band.
+_PER_SPILLED_BYTE = 0.1  # Of a value that has left the cache before it is read.
+_PER_WEIGHT_BYTE = 0.04  # Each time that a band reads it from further out.
+_PER_ELEMENT = 0.25  # Of an operation that has no kernel of its own to ask.
+_ROOM = L2_BYTES // 2  # For the values that one kernel reads and writes.
+_FEWEST_PIXELS = 48  # In a band; fewer would not fill a product's tiles.
+_MOST_BANDS, _MOST_NODES = 256, 256
+
+
+class _Reach(NamedTuple):
+    """Row i of an output reads `span` rows of an operand, from ``i * stride + offset``."""
+
+    stride: int = 1
+    offset: int = 0
+    span: int = 1
+
+    def of(self, rows: range) -> range:
+        start = rows.start * self.stride + self.offset
+        return range(start, start + (len(rows) - 1) * self.stride + self.span)
+
+
+def _reaches(node: Node, kernel: Kernel | None) -> list[_Reach | None] | None:
+    """Return how a local node reads each operand; None for one that has no rows of its own."""
+    op, y, (x, *others) = node.op, node.outputs[0], node.operands
+    if y.ndim <= _ROWS or not y.size:
+        return None
+    if type(op) is Conv:
+        if op.options.transposed or kernel is None or kernel.algorithm not in _AT_ANY_SIZE:
+            return None
+        sizes = others[0].shape[2:]
+        before = op.options.pads(x.shape[2:], sizes)[0][0]
+        window = _Reach(op.options.stride[0], -before, op.options.spans(sizes)[0])
+        return [window, None, None, *[_Reach()] * op.adds] if _are_static(others[:2]) else None
+    if type(op) is Pool and not (op.padding[0] or op.ceil_mode):
+        return [_Reach(op.stride[0], 0, op.spans()[0])]
+    if type(op) is Concatenate and op.axis not in (0, _ROWS):
+        return [_Reach()] * len(node.operands)
+    if type(op) is Index and {*map(type, op.key)} == {slice} and op.key[0] == ALL:
+        rows = range(x.shape[_ROWS])[op.key[_ROWS]]
+        return [_Reach(1, rows.start)] if rows.step == 1 else None
+    if (found := maps.instruction(node)) and found[0] != "sum":
+        shapes = [getattr(each, "shape", ()) for each in node.operands]
+        timed = [shape for shape in shapes if ((1,) * y.ndim + shape)[_ROWS - y.ndim] > 1]
+        if all(len(shape) == y.ndim for shape in timed):
+            return [_Reach() if shape in timed else None for shape in shapes]
+    return None
+
+
+def _are_static(operands: Sequence[Var | None]) -> bool:
+    return all(x is None or x.is_static for x in operands)
+
+
+class Bands(Op):
+    """Some `nodes`, of which only the last has a use elsewhere, cut into `count` bands a sample."""
+
+    nodes: list[Node]
+    reaches: Mapping[Node, Any]
+    count: int
+
+
+def banded(graph: Graph, kernels: Mapping[Node, Kernel], threads: int) -> Graph:
+    """Return `graph` with the stretches in bands that should then be quickest.
+
+    `kernels` are those that its nodes have had as wholes.
+    """
+    nodes = graph.nodes
+    reaches = {node: _reaches(node, kernels.get(node)) for node in nodes}
+    # For the nodes up to each: the most cycles that can be saved, and the last stretch for that.
+    best: list[tuple[float, int, int]] = [(0.0, 0, 0)]
+    for end in range(1, len(nodes) + 1):
+        options = _stretches(nodes[max(end - _MOST_NODES, 0) : end], reaches, kernels, threads)
+        ways = [(best[end - length][0] + gain, length, count) for gain, length, count in options]
+        best.append(max([(best[-1][0], 1, 0), *ways], key=lambda way: way[0]))
+    result, end = [], len(nodes)
+    while end:
+        _, length, count = best[end]
+        stretch, end = nodes[end - length : end], end - length
+        result.append(_as_one(stretch, reaches, count) if count else stretch[0])
+    return Graph(result[::-1], graph.outputs)
+
+
+def _stretches(
+    nodes: Sequence[Node], reaches: Mapping[Node, Any], kernels: Mapping[Node, Kernel], threads: int
+) -> list[tuple[float, int, int]]:
+    """Return the gain, the length and the bands of each stretch that ends with the last node."""
+    last, found = nodes[-1].outputs[0], []
+    halos, unmet = {last: 0}, {last: 0}  # A band's further rows; uses that are yet to be seen.
+    whole = work = overlap = weights = footprint = steps = 0.0
+    most = _MOST_BANDS
+    for length, node in enumerate(reversed(nodes), 1):
+        y = node.outputs[0]
+        if reaches[node] is None or unmet.get(y) != 0 or len(y) != len(last):
+            break
+        for x, reach in zip(node.operands, reaches[node], strict=True):
+            if reach:
+                halos[x] = max(halos.get(x, 0), halos[y] * reach.stride + reach.span - reach.stride)
+                unmet[x] = unmet.get(x, x.uses) - 1
+        if type(node.op) is Index:
+            continue
+        kernel = kernels.get(node)
+        cycles = kernel.cycles if kernel and kernel.cycles else y.size * _PER_ELEMENT
+        workers = kernel.workers if kernel else threads
+        sizes = [x.size * x.dtype.itemsize for x in (y, *node.operands) if x in halos]
+        whole += cycles / workers + (_MEETING if kernel and workers > 1 else 0)
+        if y is not last and kernel and sizes[0] > _ROOM * threads:
+            whole += sizes[0] * _PER_SPILLED_BYTE / threads
+        work, overlap = work + cycles, overlap + cycles * max(halos[y], 0) / y.shape[_ROWS]
+        steps += _STEP * bool(kernel)
+        weights += node.operands[1].size * y.dtype.itemsize if type(node.op) is Conv else 0
+        footprint = max(footprint, sum(sizes) / len(y))
+        most = min(most, y.shape[_ROWS], math.prod(y.shape[2:]) // _FEWEST_PIXELS)
+
+        # The fewest bands that fit the cache, and give each thread as many.
+        even = threads // math.gcd(threads, len(y))
+        count = even * math.ceil(footprint / _ROOM / even)
+        tasks = count * len(y)
+        if count <= most and tasks <= _MOST_BANDS and length > 1:
+            readings = tasks if weights > _ROOM / 2 else threads
+            cost = work + (count - 1) * overlap + tasks * steps
+            cost += (readings - 1) * weights * _PER_WEIGHT_BYTE
+            found.append((whole - cost / threads - _MEETING * (threads > 1), length, count))
+    return found
+
+
+def _as_one(nodes: list[Node], reaches: Mapping[Node, Any], count: int) -> Node:
+    inside = {node.outputs[0] for node in nodes}
+    given = {x: None for node in nodes for x in node.operands if type(x) is Var and x not in inside}
+    joint = Node(Bands(nodes, reaches, count), list(given), [], nodes[-1].label)
+    joint.outputs = nodes[-1].outputs
+    return joint
+
+
+class _Band:
+    """The graph of some rows of one sample."""
+
+    def __init__(self, op: Bands, sample: int, rows: range) -> None:
+        self.sample, self.nodes = sample, list[Node]()
+        needed = {op.nodes[-1].outputs[0]: rows}
+        for node in reversed(op.nodes):
+            for x, reach in zip(node.operands, op.reaches[node], strict=True):
+                if reach:
+                    read, known = _inside(reach.of(needed[node.outputs[0]]), x), needed.get(x)
+                    if not read:
+                        raise NotCompiled("a band lies wholly in the padding")
+                    known = known or read
+                    needed[x] = range(min(read.start, known.start), max(read.stop, known.stop))
+        self._parts: dict[Var, tuple[Var, int]] = {}  # For each value, its part and where it starts.
+        for node in op.nodes:
+            self.output = self._add(node, op.reaches[node], needed[node.outputs[0]])
+
+    def _add(self, node: Node, reaches: list[_Reach | None], rows: range) -> Var:
+        op, (y,), x, first = node.op, node.outputs, node.operands[0], reaches[0]
+        operands = list(node.operands)
+        for i, (each, reach) in enumerate(zip(operands, reaches, strict=True)):
+            if reach:
+                operands[i] = self._cut(each, _inside(reach.of(rows), each))
+            elif type(op) is not Conv and getattr(each, "ndim", 0) == y.ndim:  # It may have samples.
+                operands[i] = self._cut(each, range(1))
+        if type(op) is Conv and first:
+            read, pads = first.of(rows), op.options.pads(x.shape[2:], node.operands[1].shape[2:])
+            own = max(-read.start, 0), max(read.stop - x.shape[_ROWS], 0)
+            op = op.replace(options=op.options._replace(padding=(own, *pads[1:]), method="direct"))
+        elif type(op) is Index:
+            op = Index((*op.key[:_ROWS], ALL, *op.key[_ROWS + 1 :]))
+        part = self._new(op, operands, (1, y.shape[1], len(rows), *y.shape[3:]), node.label, y)
+        self._parts[y] = part, rows.start
+        return part
+
+    def _cut(self, x: Var, rows: range) -> Var:
+        """Return the view of some rows of an operand."""
+        whole, start = self._parts.get(x, (x, 0))
+        samples = ALL if len(whole) == 1 else slice(self.sample, self.sample + 1)
+        cells = slice(rows.start - start, rows.stop - start)
+        key = samples, ALL, cells, *[ALL] * (x.ndim - 3)
+        shape = tuple(len(range(size)[item]) for size, item in zip(whole.shape, key, strict=True))
+        return whole if shape == whole.shape else self._new(Index(key), [whole], shape, None, x)
+
+    def _new(self, op: Op, operands: list[Any], shape: Any, label: Any, like: Var) -> Var:
+        self.nodes.append(Node(op, operands, [y := Var(shape, like.dtype)], label))
+        return y
+
+
+def _inside(rows: range, x: Var) -> range:
+    return range(max(rows.start, 0), min(rows.stop, x.shape[_ROWS]))
+
+
+@lowers(Bands)
+def _side_by_side(lowering: Lowering, node: Node) -> None:
+    op, (y,) = node.op, node.outputs
+    given = {x: lowering.place(x) for x in node.operands if not x.is_static}
+    given[y] = lowering.result(y, channels_last(y.ndim))
+    # To the bands, the buffers around them are whole arrays.
+    stand_ins = {p.buffer: Buffer(array=p.buffer.array or block(p.buffer.nbytes).array) for p in given.values()}
+    places = {x: place._replace(buffer=stand_ins[place.buffer]) for x, place in given.items()}
+    target, shared, size, steps = places.pop(y), dict[Any, Place](), y.shape[_ROWS], []
+    for sample in range(len(y)):
+        for i in range(op.count):
+            rows = range(size * i // op.count, size * (i + 1) // op.count)
+            key = slice(sample, sample + 1), ALL, slice(rows.start, rows.stop), *[ALL] * (y.ndim - 3)
+            inner = Lowering(lowering.sources, 1)
+            inner.places, inner.shared = dict(places), shared
+            steps.append(_band_step(inner, _Band(op, sample, rows), indexed(target, y.shape, key)))
+            shared = {key: place for key, place in shared.items() if place.buffer.source}
+    kernel, buffers = joined(steps, None, lowering.threads, side_by_side=True)
+    outer = {stand_in: Place(buffer, 0, ()) for buffer, stand_in in stand_ins.items()}
+    lowering.emit(kernel, *[lowering.place_of(b.source) if b.source else outer[b] for b in buffers])
+
+
+def _band_step(lowering: Lowering, band: _Band, target: Place) -> Step:
+    graph = Graph(band.nodes, [band.output]).pruned()
+    lowering.homes[band.output] = lambda order: target
+    lowering.lower(graph)
+    lowering.copy(band.output, lowering.place(band.output), target)
+    graph.unlink()
+    if any(kernel.algorithm not in ("", *_AT_ANY_SIZE) for node, kernel in lowering.kernels.items() if type(node.op) is Conv):
+        raise NotCompiled("a band would sum in another order")
+    scratch = Buffer()
+    kernel, buffers = joined(memory.assign(lowering.steps, [], scratch, Buffer()), scratch, 1)
+    return Step(kernel, [Place(buffer, 0, ()) for buffer in buffers], None)

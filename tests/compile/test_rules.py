@@ -1,0 +1,110 @@
+"""Each rewrite: the kernels that it leaves, and that the results stay."""
+
+import numpy as np
+import pytest
+
+from cfund import nn
+from cfund.nn import functional as F
+from tests.compile.support import assert_infers_alike, assert_trains_alike, kernels, programs
+from tests.nn.model_support import F64, Custom, normal, randomize
+
+X = normal(2, 4, 5, 6)
+
+
+def model_of(function):
+    layers = {
+        "conv": nn.Conv2d(4, 4, 3, padding=1, **F64),
+        "other": nn.Conv2d(4, 4, 1, bias=False, **F64),
+        "norm": nn.BatchNorm2d(4, dtype=np.float64),
+        "linear": nn.Linear(6, 6, **F64),
+        "scale": normal(4, 1, 1),
+        "matrix": normal(6, 3),
+    }
+    return randomize(Custom(function, **layers))
+
+
+INFERENCE = {
+    "a folded norm": (lambda m, x: m.norm(m.conv(x)), "conv"),
+    "an activation": (lambda m, x: F.gelu(m.norm(m.conv(x))), "conv"),
+    "a residual": (lambda m, x: F.relu(m.norm(m.conv(x)) + x), "conv"),
+    "a residual of two": (lambda m, x: np.tanh(m.conv(x) + m.other(x)), "conv conv"),
+    "no residual after an activation": (lambda m, x: F.relu(m.conv(x)) + x, "conv map"),
+    "no norm after a residual": (lambda m, x: m.norm(m.conv(x) + x), "conv map"),
+    "nothing that is used twice": (lambda m, x: F.relu(y := m.conv(x)) - y, "conv map"),
+    "SiLU spelt out": (lambda m, x: (y := m.conv(x)) * F.sigmoid(y), "conv"),
+    "Hardswish spelt out": (lambda m, x: F.hardsigmoid(y := m.conv(x)) * y, "conv"),
+    "ReLU spelt out": (lambda m, x: np.maximum(0, m.conv(x)), "conv"),
+    "ReLU6 spelt out": (lambda m, x: np.clip(m.conv(x), 0, 6), "conv"),
+    "a scale and a shift": (lambda m, x: F.relu(m.other(x) * m.scale + 2), "conv"),
+    "no scale by position": (lambda m, x: m.other(x) * m.matrix[:, 0], "conv map"),
+    "padding": (lambda m, x: m.other(F.pad(x, (1, 2, 0, 3))), "conv"),
+    "a product with a bias": (lambda m, x: F.relu(x @ m.matrix + m.matrix[0]), "conv"),
+    "a ReLU before a pool": (lambda m, x: F.max_pool2d(F.relu(x), 2), "resample"),
+    "a ReLU after a pool": (lambda m, x: F.relu(F.max_pool2d(x, 2)), "resample"),
+    "a chain": (lambda m, x: np.where(x > 0, np.exp(-(x**2)), m.norm(x)) / 3, "map"),
+    "a chain and its sum": (lambda m, x: (x * m.scale).sum((0, 2)), "map"),
+    "a concatenation": (lambda m, x: np.concatenate([m.conv(x), -x], 1), "conv map"),
+    "a stack": (lambda m, x: np.stack([m.linear(x), x * x]), "conv map"),
+    "views": (lambda m, x: m.linear(x.swapaxes(0, 1)[1:, 0, ::-1][0]), "conv"),
+    "constants": (lambda m, x: x * np.exp(m.linear(m.matrix.T)).sum(), "map"),
+    "what nothing uses": (lambda m, x: (m.conv(x), -x)[1], "map"),
+}
+
+
+@pytest.mark.parametrize("name", INFERENCE)
+def test_inference(name, monkeypatch):
+    function, expected = INFERENCE[name]
+    monkeypatch.setattr("cfund._compile.bands._MOST_BANDS", 0)
+    fast = assert_infers_alike(model_of(function), X)
+    assert kernels(fast, X) == expected.split()
+    assert_trains_alike(model_of(function), X)
+    assert_trains_alike(model_of(function), X, training=False)
+
+
+def trained(function):
+    """Return the kernels of both passes, but for copies and the zeros of unused parameters."""
+    fast = assert_trains_alike(model_of(function), X)
+    return [name for name in kernels(fast, X, training=True) if name != "copy"]
+
+
+def test_a_norm_in_training_takes_a_residual_and_any_activation():
+    found = trained(lambda m, x: m.other(F.silu(m.norm(m.conv(x)) + x)))
+    assert "map" not in found[: found.index("NumPy: Require")]
+
+
+def test_a_pool_takes_the_gradient_of_a_relu():
+    assert "map" not in trained(lambda m, x: F.max_pool2d(F.relu(m.conv(x)), 2))
+
+
+def test_gradients_that_meet_are_added_by_a_convolution():
+    assert "map" not in trained(lambda m, x: m.conv(x) + m.other(x))
+
+
+def test_a_norm_that_is_used_twice_counts_both_batches():
+    def siamese(m, x):
+        a, b = m.norm(m.conv(x)), m.norm(x)
+        return F.relu(b + F.relu(a + b))
+
+    assert assert_trains_alike(model_of(siamese), X).norm.num_batches_tracked == 4
+
+
+def test_a_loop_packs_its_weights_once_and_takes_their_gradient_once():
+    def loop(m, x):
+        h = x[0, 0]
+        for t in range(4):
+            h = np.tanh(m.linear(h) + x[1, t])
+        return h
+
+    found = trained(loop)
+    assert sum("gradient" in name for name in found) == 1
+    assert sum("pack" in name for name in found) == 2  # Once for each direction.
+
+
+def test_memory_is_used_again():
+    def deep(m, x):
+        for _ in range(20):
+            x = F.softmax(m.conv(x), 1)
+        return x
+
+    (program,) = programs(nn.compile(model_of(deep)), X)
+    assert program.scratch.nbytes <= 2 * X.nbytes
