@@ -27,7 +27,7 @@ static inline double product_cycles(const rnn_plan *plan, double rows, double ve
     const double bytes_a_cycle = bytes <= L1_BYTES                                          ? 128
                                  : bytes <= (double)resident_bytes(plan->context->l2_bytes) ? 56
                                                                                             : 14;
-    if (plan->group_size > 1) rows = larger(rows, 2); /* See multiply_lone_row. */
+    if (plan->group_size > 1) rows = larger(rows, 2); /* A tile of one row is no quicker. */
     return larger((rows + 0.4) * vectors / 2, bytes / bytes_a_cycle);
 }
 

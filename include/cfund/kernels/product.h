@@ -229,25 +229,23 @@ CFUND_INLINE void deal_steps(const product *p, int vecs) {
     const int ways = TILE_SUMS / vecs < 4 ? TILE_SUMS / vecs : 4;
     const ptrdiff_t a_step = p->a_step, b_step = p->b_step;
     const real *a = p->a, *b = p->b;
+    real *const c = p->c;
     tile sums;
     EACH_ROW(w, ways, EACH_VEC(v, vecs, sums[w][v] = vset(0)));
     if (p->bias) {
         EACH_VEC(v, vecs, sums[0][v] = vload(p->bias + v * LANES));
     }
-    ptrdiff_t left = p->depth, at = 0;
-    for (; left >= ways; left -= ways) {
-        EACH_ROW(w, ways, {
-            tile_step(sums + w, 1, vecs, &a, at, b);
-            at += a_step, b += b_step;
-        });
+    ptrdiff_t left = p->depth;
+    for (; left >= ways; left -= ways, a += ways * a_step, b += ways * b_step) {
+        EACH_ROW(w, ways, tile_step(sums + w, 1, vecs, &a, w * a_step, b + w * b_step));
     }
-    for (; left > 0; left--, at += a_step, b += b_step) tile_step(sums, 1, vecs, &a, at, b);
+    for (; left > 0; left--, a += a_step, b += b_step) tile_step(sums, 1, vecs, &a, 0, b);
     EACH_VEC(v, vecs, {
         const vec rest = ways == 4 ? vadd(sums[2][v], sums[3][v]) : sums[2][v];
         sums[0][v] = vadd(vadd(sums[0][v], sums[1][v]), rest);
     });
-    if (p->accumulate) add_to_tile(sums, 1, vecs, &p->c, 0, LANES);
-    store_tile(sums, 1, vecs, &p->c, LANES);
+    if (p->accumulate) add_to_tile(sums, 1, vecs, &c, 0, LANES);
+    store_tile(sums, 1, vecs, &c, LANES);
 }
 
 /* A PADDED product of one row, faster but summed in another order. So the choice of it must

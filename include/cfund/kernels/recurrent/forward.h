@@ -19,6 +19,12 @@ typedef struct {
     cell_row first_row;
 } rnn_step;
 
+CFUND_INLINE void update_units(rnn_update update, int half, const cell_row *row, unit_range units) {
+    ptrdiff_t unit = units.first;
+    for (; unit + LANES <= units.end; unit += LANES) cell_forward(update, half, row, unit, LANES);
+    if (unit < units.end) cell_forward(update, half, row, unit, units.end - unit);
+}
+
 CFUND_INLINE void update_rows(rnn_update update, int half, const rnn_step *step) {
     const rnn_group *group = step->group;
     const rnn_plan *plan = group->job->plan;
@@ -30,10 +36,7 @@ CFUND_INLINE void update_rows(rnn_update update, int half, const rnn_step *step)
     for (ptrdiff_t r = 0, rows = step->rows; r < rows; r++) {
         if (writes_y && (row.y = state_at(group, y, r, step->step)) != NULL)
             prefetch_run(row.y + units.first, step_bytes(group, y), units.end - units.first, 1);
-        ptrdiff_t unit = units.first;
-        for (; unit + LANES <= units.end; unit += LANES)
-            cell_forward(update, half, &row, unit, LANES);
-        if (unit < units.end) cell_forward(update, half, &row, unit, units.end - unit);
+        update_units(update, half, &row, units);
         row.sums += sum_row, row.hidden_sums += sum_row;
         row.h += h_row, row.c += h_row, row.previous_h += h_row;
         if (row.tape) row.tape += record;
@@ -71,11 +74,9 @@ static const real *gather_inputs(const rnn_chunk *chunk, int worker) {
     const rnn_job *job = group->job;
     const rnn_plan *plan = job->plan;
     real *const x = scratch_part(job, worker, plan->pass.x);
-    ptrdiff_t ahead = chunk->end_step - chunk->first_step;
     /* Lines that the layer below has yet to write must stay in its cache. */
-    if (job->progress_below &&
-        cfund_counter_await(job->progress_below, chunk->end_step) < chunk->end_step + ahead)
-        ahead = 0;
+    const ptrdiff_t ahead = job->progress_below ? 0 : chunk->end_step - chunk->first_step;
+    if (job->progress_below) cfund_counter_await(job->progress_below, chunk->end_step);
     for (ptrdiff_t step = chunk->first_step, row = 0, rows; step < chunk->end_step;
          step++, row += rows) {
         rows = rows_at(group, step);
@@ -145,14 +146,65 @@ static void forward_step(const rnn_step *step, cfund_member *member) {
                  step->units.end - first);
 }
 
-static void forward_steps(const rnn_chunk *chunk, work_part slice, cfund_member *member) {
+/* The layer below is at least a chunk ahead, so what it has just written can start on its way. */
+static inline void fetch_from_below(const rnn_chunk *chunk, ptrdiff_t step) {
+    const rnn_group *group = chunk->group;
+    const rnn_job *job = group->job;
+    const uintptr_t ahead =
+        (uintptr_t)(chunk->end_step - chunk->first_step) * step_bytes(group, &job->values.x);
+    for (ptrdiff_t r = 0; r < group->size; r++)
+        prefetch_run(sequence_at(&job->values.x, step, group->index[r]), ahead,
+                     job->plan->layer.inputs, 0);
+    if (step + 4 >= chunk->end_step) cfund_prefetch(job->progress_below);
+}
+
+/* The step of one narrow sequence is so short that finding its arrays anew would show. */
+CFUND_INLINE void lone_steps_of(rnn_update update, const rnn_chunk *chunk) {
+    const rnn_group *group = chunk->group;
+    const rnn_job *job = group->job;
+    const rnn_plan *plan = job->plan;
+    const int apart = update == UPDATE_GRU;
+    const unit_range units = {0, plan->layer.hidden};
+    panel_range range = stage_panels(direction_weights(group) + packed_hidden(plan, plan->stages),
+                                     plan->stages, units.end, units);
+    range.has_bias = apart;
+    const int turns = units.end * plan->columns * (ptrdiff_t)sizeof(real) > L1_BYTES;
+    const uintptr_t y_step = step_bytes(group, &job->values.y);
+    real *const sums = chunk_part(chunk, plan->pass.input_sums);
+    cell_row row = {sums, group_part(group, plan->pass.hidden_sums),
+                    state_before(group, chunk->first_step), group_part(group, plan->pass.c),
+                    .y = NULL};
+    real *next_h = state_before(group, chunk->first_step + 1);
+    row.y = state_at(group, &job->values.y, 0, chunk->first_step);
+    row.tape = tape_at(group, 0, chunk->first_step);
+    for (ptrdiff_t step = chunk->first_step; step < chunk->end_step; step++) {
+        real *const h = row.h;
+        row.previous_h = h, row.h = next_h, next_h = h;
+        if (row.y) prefetch_run(row.y, y_step, units.end, 1);
+        if (plan->pass.sharing.side_tasks)
+            claim_sums(chunk, sums, step - chunk->first_step, 1, 1, 1);
+        if (job->progress_below) fetch_from_below(chunk, step);
+        range.backwards = turns && step & 1;
+        multiply_row_by_panels(h, units.end, &range, apart ? row.hidden_sums : row.sums, !apart);
+        update_units(update, 0, &row, units);
+        update_units(update, 1, &row, units);
+        row.sums += plan->sum_row;
+        if (row.y) row.y = (real *)((uintptr_t)row.y + y_step);
+        if (row.tape) row.tape += group->tape_step;
+    }
+}
+
+CFUND_NOINLINE void lone_steps(const rnn_chunk *chunk) {
+    if (chunk->group->job->plan->layer.cell == CFUND_LSTM)
+        lone_steps_of(UPDATE_LSTM, chunk);
+    else
+        lone_steps_of(UPDATE_GRU, chunk);
+}
+
+static void batch_steps(const rnn_chunk *chunk, unit_range units, cfund_member *member) {
     const rnn_group *group = chunk->group;
     const rnn_plan *plan = group->job->plan;
     const rnn_pass *pass = &plan->pass;
-    const unit_range units = units_of(plan, member->rank, member->size, plan->unit_grain);
-    if (!pass->sharing.side_tasks)
-        project(chunk, gather_inputs(chunk, slice.worker), units, (unit_range){0, chunk->rows});
-
     real *const sums = chunk_part(chunk, pass->input_sums);
     rnn_step step = {group, chunk->first_step, 0, 0, units, {0}};
     cell_row *row = &step.first_row;
@@ -161,6 +213,7 @@ static void forward_steps(const rnn_chunk *chunk, work_part slice, cfund_member 
         step.rows = rows_at(group, step.step);
         if (pass->sharing.side_tasks && member->size == 1)
             claim_sums(chunk, sums, first, step.rows, step.rows, 1);
+        if (group->job->progress_below) fetch_from_below(chunk, step.step);
         row->sums = sums + first * plan->sum_row;
         row->hidden_sums = plan->layer.cell == CFUND_GRU
                                ? group_part(group, pass->hidden_sums)
@@ -170,7 +223,20 @@ static void forward_steps(const rnn_chunk *chunk, work_part slice, cfund_member 
         row->tape = tape_at(group, 0, step.step);
         forward_step(&step, member);
     }
-    if (group->job->progress) cfund_counter_raise(group->job->progress, chunk->end_step);
+}
+
+static void forward_steps(const rnn_chunk *chunk, work_part slice, cfund_member *member) {
+    const rnn_job *job = chunk->group->job;
+    const rnn_plan *plan = job->plan;
+    const unit_range units = units_of(plan, member->rank, member->size, plan->unit_grain);
+    if (!plan->pass.sharing.side_tasks)
+        project(chunk, gather_inputs(chunk, slice.worker), units, (unit_range){0, chunk->rows});
+    const int has_halves = plan->layer.cell == CFUND_LSTM || plan->layer.cell == CFUND_GRU;
+    if (plan->group_size == 1 && member->size == 1 && has_halves && !job->values.cells.data)
+        lone_steps(chunk);
+    else
+        batch_steps(chunk, units, member);
+    if (job->progress) cfund_counter_raise(job->progress, chunk->end_step);
 }
 
 static void load_first_states(const rnn_group *group) {

@@ -9,7 +9,7 @@ typedef struct {
     const real *data;
     ptrdiff_t height, panel, first, end;
     int has_bias;  /* in the row after each panel's depth */
-    int lone_row;  /* see multiply_lone_row */
+    int lone_row;  /* see multiply_row_by_panels */
     int backwards; /* in every other call, to start on the panels that are still in cache */
     int streaming; /* each panel prefetches the next */
 } panel_range;
@@ -37,14 +37,50 @@ static inline lookahead nothing_after(const real *cached) {
     return (lookahead){(uintptr_t)cached, 0};
 }
 
+/* With its strides as constants, which a step of 100 ns needs. */
+CFUND_INLINE void multiply_row_by_panel(product p, int vecs) {
+    p.a_step = 1, p.b_step = vecs * LANES;
+    deal_steps(&p, vecs);
+}
+
+static inline ptrdiff_t first_panel(const panel_range *range) {
+    const ptrdiff_t span = range->end - range->first;
+    return range->first + (range->backwards ? (span - 1) / range->panel * range->panel : 0);
+}
+
+/* This sums as multiply_lone_row does, and so the same holds for the choice of it. */
+CFUND_NOINLINE void multiply_row_by_panels(const real *a, ptrdiff_t depth, const panel_range *range,
+                                           real *c, int accumulate) {
+    const ptrdiff_t stride = range->backwards ? -range->panel : range->panel;
+    for (ptrdiff_t j = first_panel(range); j >= range->first && j < range->end; j += stride) {
+        const ptrdiff_t width = least(range->panel, (range->end - j + LANES - 1) & -LANES);
+        product p = {.a = a,
+                     .depth = depth,
+                     .b = range->data + j * range->height,
+                     .c = c + j,
+                     .accumulate = accumulate};
+        if (range->has_bias) p.bias = p.b + depth * width;
+        if (width == 4 * LANES && PANEL_VECS == 4)
+            multiply_row_by_panel(p, 4);
+        else if (width == 3 * LANES)
+            multiply_row_by_panel(p, 3);
+        else if (width == 2 * LANES)
+            multiply_row_by_panel(p, 2);
+        else
+            multiply_row_by_panel(p, 1);
+    }
+}
+
 /* `c` is the place of column 0. */
 CFUND_INLINE void multiply_by_panels(product *p, const panel_range *range, real *c,
                                      lookahead fetch) {
-    const ptrdiff_t span = range->end - range->first, panel = range->panel;
-    if (span <= 0) return;
-    const ptrdiff_t stride = range->backwards ? -panel : panel;
-    ptrdiff_t j = range->first + (range->backwards ? (span - 1) / panel * panel : 0);
-    for (; j >= range->first && j < range->end; j += stride) {
+    if (range->end <= range->first) return;
+    if (range->lone_row) {
+        multiply_row_by_panels(p->a, p->depth, range, c, p->accumulate);
+        return;
+    }
+    const ptrdiff_t panel = range->panel, stride = range->backwards ? -panel : panel;
+    for (ptrdiff_t j = first_panel(range); j >= range->first && j < range->end; j += stride) {
         p->cols = p->b_step = least(panel, round_up(range->end - j, LANES));
         p->b = range->data + j * range->height;
         p->bias = range->has_bias ? p->b + p->depth * p->b_step : NULL;
@@ -53,10 +89,7 @@ CFUND_INLINE void multiply_by_panels(product *p, const panel_range *range, real 
             fetch.at = (uintptr_t)p->b + (uintptr_t)(stride * range->height) * sizeof(real);
             fetch.step = CFUND_ALIGNMENT;
         }
-        if (range->lone_row)
-            multiply_lone_row(p);
-        else
-            multiply_padded(p, &fetch);
+        multiply_padded(p, &fetch);
     }
 }
 
