@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+import cfund
 from cfund._native import FORWARD, TRANSPOSED, WEIGHT_GRADIENT, plan_conv
 from tests.conv import reference
 from tests.conv.cases import operands
@@ -37,6 +38,11 @@ def with_gaps(array):
     return channels_last(np.concatenate([array, array], 1))[:, : array.shape[1]]
 
 
+def without_last_column(array):
+    """The same values, in a channels-last array whose rows do not adjoin."""
+    return channels_last(np.concatenate([array, array[..., :1]], -1))[..., :-1]
+
+
 def planner(which, x, w, y_shape, stride):
     options = {"kernel": w.shape[2:], "stride": (stride,) * 2, "dilation": (1, 1)}
     options |= {"pad": (w.shape[2] // 2,) * 2, "groups": x.shape[1] // w.shape[1]}
@@ -62,18 +68,25 @@ def check_fused_equals_separate(plan, source, w, bias):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize(("x_shape", "w_shape", "stride", "algorithm"), LAYERS)
-def test_fused_equals_separate(x_shape, w_shape, stride, algorithm, dtype):
+@pytest.mark.parametrize(("x_shape", "w_shape", "stride"), [layer[:3] for layer in LAYERS])
+def test_fused_equals_separate(x_shape, w_shape, stride, dtype):
     x, w, bias = operands(x_shape, w_shape, dtype)
     options = {"stride": stride, "padding": w_shape[2] // 2, "groups": x_shape[1] // w_shape[1]}
     y = reference.conv(x, w, bias, **options)
     forward = planner(FORWARD, x, w, y.shape, stride)
-    assert dtype == np.float64 or forward(True, True).algorithm == algorithm
     assert_close(check_fused_equals_separate(forward, x, w, bias), y)
 
     dy, backward = y.astype(dtype), planner(TRANSPOSED, x, w, y.shape, stride)
     dx = check_fused_equals_separate(backward, dy, w, None)
     assert_close(dx, reference.conv(x, w, dy=dy, **options)[0])
+
+
+@pytest.mark.skipif(cfund.info()["isa"] == "scalar", reason="it has other costs")
+@pytest.mark.parametrize(("x_shape", "w_shape", "stride", "algorithm"), LAYERS)
+def test_these_layers_cover_the_algorithms(x_shape, w_shape, stride, algorithm):
+    x, w, _ = operands(x_shape, w_shape)
+    y_shape = (len(x), len(w), *(-(-n // stride) for n in x_shape[2:]))
+    assert planner(FORWARD, x, w, y_shape, stride)(True, True).algorithm == algorithm
 
 
 @pytest.mark.parametrize("kind", ["unsafe", "cancelling", "doubtful"])
@@ -91,18 +104,42 @@ def test_tiles_that_leave_the_quick_way_of_winograd(kind):
     check_fused_equals_separate(plan, x, w, bias)
 
 
-@pytest.mark.parametrize(("x_shape", "w_shape", "stride", "_"), LAYERS)
-def test_plans_for_inference(x_shape, w_shape, stride, _):
-    x, w, bias = operands(x_shape, w_shape)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("x_shape", "w_shape", "stride"),
+    [
+        *(layer[:3] for layer in LAYERS),
+        ((1, 64, 8, 8), (72, 64, 3, 3), 1),
+        ((1, 1100, 1, 1), (10, 1100, 1, 1), 1),
+        ((1, 2 * 700, 1, 1), (2 * 150, 700, 1, 1), 1),
+    ],
+)
+def test_plans_for_inference(x_shape, w_shape, stride, dtype):
+    x, w, bias = operands(x_shape, w_shape, dtype)
+    x[0, 0, 0, 0] = 1e3  # Its Winograd tile takes the direct sum.
     groups = x_shape[1] // w_shape[1]
     y = reference.conv(x, w, bias, stride=stride, padding=w_shape[2] // 2, groups=groups)
     plan = planner(FORWARD, x, w, y.shape, stride)
-    kernels = [plan(True, True, prepacked=True, inference=True, threads=n) for n in (1, 2, 7)]
-    packed = kernels[0].packer()(w, bias)
-    first, *others = (kernel(channels_last(x), w, bias, packed) for kernel in kernels)
-    assert_close(first, y)
-    for other in others:
-        np.testing.assert_array_equal(other, first)
+    addend = np.random.default_rng(1).standard_normal(y.shape, dtype)
+    results = []
+    for threads, *layouts in [
+        (1, channels_last, channels_last, channels_last),
+        (2, channels_last, channels_last, without_last_column),
+        (3, without_last_column, channels_last, channels_last),
+        (7, with_gaps, with_gaps, with_gaps),
+        (2, np.array, np.array, np.array),
+    ]:
+        source, target, term = (
+            f(a) for f, a in zip(layouts, (x, addend * np.nan, addend), strict=True)
+        )
+        options = {"prepacked": True, "inference": True, "activation": ("relu", 0)}
+        kernel = plan(
+            source.strides, target.strides, addend=term.strides, threads=threads, **options
+        )
+        kernel.run(source, w, bias, kernel.packer()(w, bias), term, target)
+        results.append(target)
+        np.testing.assert_array_equal(target, results[0])
+    assert_close(results[0], np.maximum(y + addend, 0))
 
 
 def test_a_weight_gradient_takes_no_addend():

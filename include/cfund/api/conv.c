@@ -167,7 +167,8 @@ cfund_status cfund_plan_conv(const cfund_context *context, const cfund_conv *s, 
     const cfund_status status = check_shape(s);
     if (status != CFUND_OK) return status;
     const int is_gradient = s->pass == CFUND_CONV_WEIGHT_GRADIENT;
-    if (is_gradient && (s->adds || s->inference)) return CFUND_BAD_ARGUMENT;
+    if ((is_gradient && (s->adds || s->inference)) || (s->inference && !s->prepacked))
+        return CFUND_BAD_ARGUMENT;
     headed_conv_plan *made = cfund_plan_begin(context, sizeof *made, 6, pass_name(s->pass),
                                               is_gradient ? run_weight_gradient : run_pass);
     if (!made) return CFUND_NO_MEMORY;

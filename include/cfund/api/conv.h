@@ -18,6 +18,9 @@
 /* The batch is axis 0, with a kernel of one tap. */
 enum { CONV_AXES = 4, CONV_WIDTH_AXIS = 3, WINOGRAD_POINTS = 6 };
 
+/* Source channels in a compact Winograd product: their weights stay in L1 for all its tiles. */
+enum { COMPACT_DEPTH = 32 };
+
 /* So few channels are read straight from their planes, since they would not fill a transpose. */
 enum { FEW_CHANNELS = 4 };
 
@@ -101,6 +104,7 @@ struct conv_plan {
     int keeps_slices_whole; /* one task has all the blocks of a slice, so that it is packed once */
     int streams_weights;    /* a slice of them does not stay in L2 */
     int sums_in_place;      /* a weight gradient's one chunk has the layout of dw, and goes there */
+    int is_lone_pixel;      /* direct, for inference, with one grid point and one tap */
     int is_phased;          /* some period is above 1 */
     conv_axis axes[CONV_AXES];
     ptrdiff_t groups, sources, targets; /* the last two are channels a group */
@@ -111,8 +115,11 @@ struct conv_plan {
         int taps, outputs; /* along one axis; they add up to WINOGRAD_POINTS + 1 */
         int axis[2];       /* the transformed axes; axis[0] is 0 if there is only one */
         int points;
-        int compact;     /* the weights are transformed as they are used; all terms are 3×3 */
-        ptrdiff_t terms; /* of the phase with the most */
+        int compact; /* the weights are transformed as they are used; all terms are 3×3 */
+        /* Target channels whose accuracy is judged together, and so the unit of a slice: a panel,
+         * or half of one if the weights are compact and packed whole. */
+        ptrdiff_t judged_cols;
+        ptrdiff_t terms;                     /* of the phase with the most */
         ptrdiff_t tiles_at_once, most_tiles; /* in a round; in a block's last round */
         /* Elements between the points of a transformed tile, between tiles, and between the points
          * of the transformed weights. */

@@ -76,7 +76,11 @@ static int shrink_side(conv_plan *p, ptrdiff_t *size, ptrdiff_t total, ptrdiff_t
 }
 
 /* Target channels that fill the register tile: as its rows, if planar. */
-static ptrdiff_t target_unit(const conv_plan *p) { return is_planar(p) ? 6 : panel_cols(p); }
+static ptrdiff_t target_unit(const conv_plan *p) {
+    return is_planar(p)                    ? 6
+           : p->algorithm == CONV_WINOGRAD ? p->winograd.judged_cols
+                                           : panel_cols(p);
+}
 
 /* Shrinks the slice: to fewer groups, or else along its longer side. */
 static int shrink_slice(conv_plan *p) {

@@ -10,8 +10,16 @@
 #define STREAMED_BYTES_PER_CYCLE 24.0
 #define PACKED_BYTES_PER_CYCLE 12.0
 #define MEMORY_BYTES_PER_CYCLE 4.0
+#define PREFETCHED_BYTES_PER_CYCLE 10.0 /* from memory, ahead of their use */
 
 static double larger(double a, double b) { return a > b ? a : b; }
+
+/* Arithmetic, while this many bytes of weights are prefetched. The longer hides most of the other.
+ */
+static double with_weights(const conv_plan *p, double arithmetic, double bytes) {
+    return bytes > resident_bytes(p->l2_bytes) ? hypot(arithmetic, bytes / STREAMED_BYTES_PER_CYCLE)
+                                               : arithmetic;
+}
 
 static double vectors(const conv_plan *p, ptrdiff_t count) {
     return (double)ceil_div(count, p->kernels->lanes);
@@ -67,22 +75,25 @@ static double winograd_cycles(const conv_plan *p) {
     if (p->winograd.compact) {
         const ptrdiff_t at_a_time = p->kernels->tile_sums / WINOGRAD_POINTS;
         const double steps = (double)(ceil_div(tiles, at_a_time) * WINOGRAD_POINTS * depth);
+        /* The sums are cleared, and stored once for each block of the depth. */
+        const double stores = (double)tiles * points * (double)(1 + ceil_div(depth, COMPACT_DEPTH));
         return (double)tiles * transforms +
-               steps * vectors(p, p->slice_targets) * (p->kernels->tile_sums / 2 + 6);
+               vectors(p, p->slice_targets) * (steps * (p->kernels->tile_sums / 2 + 5) + stores);
     }
     const double products = is_gradient(p)
                                 ? product_cycles(p, depth, p->slice_targets, (double)at_once)
                                 : product_cycles(p, at_once, p->slice_targets, (double)depth);
     const double bytes = points * (double)(depth * p->slice_targets * item_bytes(p));
-    const double streaming = bytes > resident_bytes(p->l2_bytes)
-                                 ? (1 + 2 * is_gradient(p)) * bytes / STREAMED_BYTES_PER_CYCLE
-                                 : 0;
+    const int adds_to_l3 = is_gradient(p) && bytes > resident_bytes(p->l2_bytes);
+    const double round = is_gradient(p)
+                             ? points * products + adds_to_l3 * 3 * bytes / STREAMED_BYTES_PER_CYCLE
+                             : with_weights(p, points * products, bytes);
     /* The last terms, if short of taps, skip the points at infinity: one in six along an axis. */
     const double terms = (double)(p->phases * p->winograd.terms), r = p->winograd.taps;
     const int two_axes = p->winograd.axis[0] > 0;
     const int is_short = (double)p->taps < terms * r * (two_axes ? r : 1);
     const double used = 1 - is_short * (1 + 2 * two_axes) / terms / WINOGRAD_POINTS;
-    return (double)tiles * transforms + rounds * (points * products + streaming) * used;
+    return (double)tiles * transforms + rounds * round * used;
 }
 
 /* Of all grid points and taps, the share whose cell is not in the padding. */
@@ -109,7 +120,9 @@ static double tapwise_cycles(const conv_plan *p) {
     const double products =
         is_gradient(p) ? product_cycles(p, sources, cols, pairs)
                        : product_cycles(p, most((ptrdiff_t)pairs, 4), cols, (double)sources + 4);
-    return taps * (1.08 * pieces * products + 2 * pairs + 150);
+    const double cycles = taps * (1.08 * pieces * products + 2 * pairs + 150);
+    const double bytes = taps * (double)(p->slice_sources * cols * item_bytes(p));
+    return p->shape.inference ? with_weights(p, cycles, bytes) : cycles;
 }
 
 /* The arithmetic for one block and one slice. */
@@ -139,11 +152,10 @@ static double arithmetic_cycles(const conv_plan *p) {
     }
     if (is_gradient(p)) return products * product_cycles(p, taps, cols, (double)points);
     const double bytes = (double)taps * (double)(cols * item_bytes(p));
-    const double streaming =
-        bytes > resident_bytes(p->l2_bytes) ? bytes / STREAMED_BYTES_PER_CYCLE : 0;
-    return groups * streaming + products * (p->algorithm == CONV_PLANAR
-                                                ? product_cycles(p, cols, planar_span(p), depth)
-                                                : product_cycles(p, points, cols, depth));
+    const double product = p->algorithm == CONV_PLANAR
+                               ? product_cycles(p, cols, planar_span(p), depth)
+                               : product_cycles(p, points, cols, depth);
+    return groups * with_weights(p, phases * product, bytes);
 }
 
 /* Packing the weights, or clearing and adding up one chunk's sums for them. */
@@ -187,12 +199,21 @@ static double whole_blocks(const conv_plan *p) {
 
 static double plan_cycles(const conv_plan *p, int source_channels_last, int target_channels_last) {
     const double block = block_cycles(p, source_channels_last, target_channels_last);
-    const double cycles =
-        whole_blocks(p) * (double)p->slices * block + (p->shape.inference ? 0 : weight_cycles(p));
-    /* Weights that the last cache cannot hold for long come from memory at every call. */
+    const double cycles = whole_blocks(p) * (double)p->slices * block;
     const double bytes = (double)p->packed_bias * (double)item_bytes(p);
-    return bytes > L3_BYTES && !is_gradient(p) ? larger(cycles, bytes / MEMORY_BYTES_PER_CYCLE)
-                                               : cycles;
+    if (p->shape.inference && bytes <= L3_BYTES) {
+        /* Other layers run between two calls. A large layer's model fills the last cache too. */
+        const double used = (double)weights_per_pair(p) *
+                            (double)(p->groups * p->sources * p->targets * item_bytes(p));
+        const double fetching =
+            used / (used > L3_BYTES / 4 ? PREFETCHED_BYTES_PER_CYCLE : STREAMED_BYTES_PER_CYCLE);
+        return hypot(cycles, fetching) + 0.2 * fetching;
+    }
+    const double packing = p->shape.inference ? 0 : weight_cycles(p);
+    /* Weights that the last cache cannot hold for long come from memory at every call. */
+    return bytes > L3_BYTES && !is_gradient(p)
+               ? larger(cycles + packing, bytes / MEMORY_BYTES_PER_CYCLE)
+               : cycles + packing;
 }
 
 #endif

@@ -163,8 +163,9 @@ static void lay_out_winograd_scratch(conv_plan *p, ptrdiff_t *bytes) {
         p->scratch.sums = reserve(bytes, p->winograd.weight_plane, points * p->slice_groups * item);
     } else {
         p->scratch.zeros = reserve(bytes, p->sources, item);
-        p->scratch.fallen = reserve(bytes, block_tiles(p) * ceil_div(targets, panel_cols(p)),
-                                    sizeof(winograd_fallen));
+        p->scratch.fallen =
+            reserve(bytes, block_tiles(p) * ceil_div(targets, p->winograd.judged_cols),
+                    sizeof(winograd_fallen));
         p->scratch.direct_panel = reserve(bytes, p->taps * p->sources, panel_cols(p) * item);
     }
 }

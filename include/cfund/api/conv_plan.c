@@ -57,6 +57,7 @@ static int use_winograd(conv_plan *p, int taps, int count) {
     p->winograd.outputs = WINOGRAD_POINTS + 1 - taps;
     p->winograd.points = count == 2 ? WINOGRAD_POINTS * WINOGRAD_POINTS : WINOGRAD_POINTS;
     p->winograd.terms = 1;
+    p->winograd.judged_cols = panel_cols(p);
     int found = 0;
     for (int i = CONV_AXES - 1; i > 0; i--) {
         conv_axis *a = &p->axes[i];
@@ -170,6 +171,7 @@ static void consider_others(candidate *best, const conv_plan *base) {
             consider(best, p, 1, 1);
             p.winograd.compact = taps == 3 && axes == 2 && p.taps == 9 * p.winograd.terms &&
                                  !p.is_phased && !is_gradient(base);
+            if (s->inference) p.winograd.judged_cols /= 2;
             if (p.winograd.compact) consider(best, p, 1, 1);
         }
     }
@@ -179,6 +181,22 @@ static void consider_others(candidate *best, const conv_plan *base) {
 static int is_one_pixel(const conv_axis *axes, int in_target) {
     for (int i = 1; i < CONV_AXES; i++)
         if ((in_target ? axes[i].target : axes[i].source) != 1) return 0;
+    return 1;
+}
+
+/* Makes one axis of the last two, if the taps are single cells and each array's rows adjoin. Then
+ * workers can have equal shares of a small image. Returns whether it did. */
+static int join_rows(cfund_conv *s) {
+    ptrdiff_t *const strides[] = {s->source_strides, s->target_strides, s->addend_strides};
+    int joins = s->input[1] > 1 && s->input[2] > 1;
+    for (int i = 1; i < 3; i++)
+        joins &=
+            s->kernel[i] == 1 && s->stride[i] == 1 && !s->pad[i] && s->input[i] == s->output[i];
+    for (int i = 0; i < (s->adds ? 3 : 2); i++)
+        joins &= strides[i][3] == capped_product(strides[i][4], s->input[2]);
+    if (!joins) return 0;
+    s->input[2] = s->output[2] *= s->output[1];
+    s->input[1] = s->output[1] = 1;
     return 1;
 }
 
@@ -194,7 +212,9 @@ void cfund_conv_choose(conv_plan *plan) {
     if (!is_gradient(plan)) {
         const int both_last = source_last && target_last;
         best.plan.l2_bytes = plan->l2_bytes = plan->context->l2_bytes;
-        if (sums_directly(&best.plan) && !both_last)
+        const int is_direct = sums_directly(&best.plan);
+        const int is_joined = is_direct && plan->shape.inference && join_rows(&plan->shape);
+        if (is_joined || (is_direct && !both_last))
             best = best_direct(plan, source_last, target_last);
         else
             fit_to_cache(&best.plan, both_last);
@@ -211,8 +231,14 @@ void cfund_conv_choose(conv_plan *plan) {
     plan->cycles = best.cycles;
     plan->workers = workers_for(plan->context, best.cycles);
     share_among_workers(plan, source_last, exchanged ? plan->source_channels_last : target_last);
+    plan->is_lone_pixel = plan->shape.inference && plan->algorithm == CONV_DIRECT &&
+                          plan->taps == 1 && plan->sources >= 64 && !plan->is_phased &&
+                          plan->shape.batch == 1 && is_one_pixel(plan->axes, 0) &&
+                          is_one_pixel(plan->axes, 1);
     plan->sums_in_place = exchanged && plan->taps == 1 && plan->chunks == 1 && plan->blocks > 0;
-    plan->streams_weights = slice_weight_bytes(plan) > l2_share(plan, UNFETCHED_SHARE);
+    /* In a model, even small weights have left L2 since their last use. */
+    plan->streams_weights = slice_weight_bytes(plan) >
+                            (plan->shape.inference ? L1_BYTES : l2_share(plan, UNFETCHED_SHARE));
     lay_out_weights(plan);
     lay_out_workspace(plan);
 }

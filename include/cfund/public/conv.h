@@ -31,7 +31,7 @@ typedef struct {
     /* The weights will serve many calls, and cfund_plan_packing will prepare them once. */
     int prepacked;
     /* They will serve so many that the algorithm is chosen with no regard for the cost of packing.
-     * Unlike `prepacked`, this can change the last bits. */
+     * It needs `prepacked`, and unlike that it can change the last bits. */
     int inference;
     /* The target is the activation of the sum plus an addend of its shape. That may be the target
      * itself, with the same strides; otherwise the two must not overlap. */

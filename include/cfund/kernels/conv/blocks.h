@@ -291,4 +291,14 @@ static inline const real *addend_for(const conv_task *t, const real *out) {
     return t->fused.addend ? t->fused.addend + (out - t->fused.out) : NULL;
 }
 
+/* Moves one pixel's sums from scratch to the target, by way of the epilogue. */
+CFUND_NOINLINE void finish_pixel(const conv_task *t, real *to, const real *sums, ptrdiff_t cols) {
+    const real *addend = addend_for(t, to), ceiling = t->fused.ceiling;
+    for (ptrdiff_t c = 0; c < cols; c += LANES) {
+        vec y = vload(sums + c);
+        if (addend) y = vadd(y, load_lanes(addend + c, cols - c));
+        store_lanes(to + c, ceiling > 0 ? clamp_sum(y, ceiling) : y, cols - c);
+    }
+}
+
 #endif

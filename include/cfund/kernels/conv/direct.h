@@ -11,6 +11,24 @@ static ptrdiff_t list_steps(const conv_task *t, const conv_window *w, const bloc
     return list_offsets(CONV_SCRATCH(t, ptrdiff_t, tap_list), counts, strides);
 }
 
+/* A layer with one pixel and one tap. Its sums go in another order, in longer blocks. */
+static void multiply_lone_pixel(const conv_task *t, const product *whole, ptrdiff_t a_step) {
+    real sums[PANEL];
+    for (ptrdiff_t j = 0; j < whole->cols; j += PANEL) {
+        const ptrdiff_t cols = least(PANEL, whole->cols - j), block = 4 * DEPTH_BLOCK;
+        product part = {.cols = cols, .a_step = a_step, .b_step = round_up(cols, LANES), .c = sums};
+        for (ptrdiff_t k = 0; k < whole->depth; k += block) {
+            part.depth = least(block, whole->depth - k);
+            part.a = whole->a + k * a_step;
+            part.b = whole->b + j * whole->depth + k * part.b_step;
+            part.bias = k ? NULL : whole->bias + j;
+            part.accumulate = k > 0;
+            multiply_lone_row(&part);
+        }
+        finish_pixel(t, whole->c + j, sums, cols);
+    }
+}
+
 /* Rows are pixels and columns are target channels. The target must be channels-last. */
 static void direct_block(const conv_task *t, conv_view target, const ptrdiff_t *extent) {
     const conv_plan *p = t->plan;
@@ -22,7 +40,7 @@ static void direct_block(const conv_task *t, conv_view target, const ptrdiff_t *
 
     for (ptrdiff_t index = 0; index < p->phases; index++) {
         const block_phase b = begin_phase(t, target, extent, index);
-        const ptrdiff_t depth = list_steps(t, &w, &b);
+        const ptrdiff_t depth = p->is_lone_pixel ? t->sources : list_steps(t, &w, &b);
         const real *weights = packed + b.first_row * p->matrix.pitch;
         list_offsets(target_rows, b.points, b.target.stride);
         product job = {.kind = A_LISTED,
@@ -41,7 +59,10 @@ static void direct_block(const conv_task *t, conv_view target, const ptrdiff_t *
             job.addend = addend_for(t, job.c);
             if (p->streams_weights) job.next_b = job.b;
             job.bias = packed + p->packed_bias + group * p->targets + t->packed_target;
-            multiply(&job);
+            if (p->is_lone_pixel)
+                multiply_lone_pixel(t, &job, w.channel);
+            else
+                multiply(&job);
         }
     }
 }

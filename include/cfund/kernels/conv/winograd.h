@@ -158,7 +158,7 @@ static void winograd_phase(const conv_task *t, const conv_window *w, const block
                                  products, count);
             else
                 multiply_points(&b, packed, planes, count);
-            for (ptrdiff_t o = 0; o < t->targets; o += PANEL) {
+            for (ptrdiff_t o = 0; o < t->targets; o += p->winograd.judged_cols) {
                 const output_panel panel = begin_panel(&b, phase, g, o);
                 finish_tiles(&b, &panel, first, count, products + o);
             }

@@ -9,8 +9,6 @@
 #include "cfund/kernels/conv/winograd_tiles.h"
 
 #define COMPACT_TILES (TILE_SUMS / WINOGRAD_POINTS)
-/* Source channels at a time: their weights stay in L1 for all the rows and tiles. */
-#define COMPACT_DEPTH 32
 
 typedef struct {
     const real *weights; /* [source channel][3][3][lane] */

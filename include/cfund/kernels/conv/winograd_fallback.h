@@ -64,8 +64,8 @@ static inline ptrdiff_t list_pixels(const winograd_block *b, const winograd_tile
 
 /* ---- Forward and transposed ---- */
 
-/* A panel of one group's target channels. Blocks and slices hold whole tiles and panels, so whether
- * a tile's outputs stand in one does not depend on the threads. */
+/* Target channels of one group that are judged together. Blocks and slices hold whole tiles and
+ * panels, so whether a tile's outputs stand in one does not depend on the threads. */
 typedef struct {
     ptrdiff_t first, cols; /* among the task's targets */
     real *target;
@@ -80,7 +80,7 @@ static output_panel begin_panel(const winograd_block *b, const block_phase *phas
     const conv_plan *p = t->plan;
     const ptrdiff_t group = t->first_group + g, col = t->packed_target + first;
     output_panel panel = {.first = first,
-                          .cols = least(PANEL, t->targets - first),
+                          .cols = least(p->winograd.judged_cols, t->targets - first),
                           .target = phase->target.data + g * p->targets + first,
                           .bias = t->packed + p->packed_bias + group * p->targets + col,
                           .energies =
@@ -120,16 +120,6 @@ static int outputs_stand(const winograd_block *b, const output_panel *panel, ptr
     return stands;
 }
 
-/* Moves one pixel's sums from scratch to the target, by way of the epilogue. */
-CFUND_NOINLINE void finish_pixel(const conv_task *t, real *to, const real *sums, ptrdiff_t cols) {
-    const real *addend = addend_for(t, to), ceiling = t->fused.ceiling;
-    for (ptrdiff_t c = 0; c < cols; c += LANES) {
-        vec y = vload(sums + c);
-        if (addend) y = vadd(y, load_lanes(addend + c, cols - c));
-        store_lanes(to + c, ceiling > 0 ? clamp_sum(y, ceiling) : y, cols - c);
-    }
-}
-
 /* Stores a tile's outputs if they stand, or else lists it for mend_outputs. */
 CFUND_NOINLINE void settle_outputs(winograd_block *b, const output_panel *panel, ptrdiff_t index,
                                    const real *outputs) {
@@ -161,7 +151,7 @@ CFUND_NOINLINE void mend_outputs(const winograd_block *b, const conv_window *w,
     for (ptrdiff_t i = b->kept; i < b->tile_count; i++)
         unsafe_pixels = list_pixels(b, &b->tiles[i], unsafe_pixels);
 
-    for (ptrdiff_t o = 0; o < t->targets; o += PANEL) {
+    for (ptrdiff_t o = 0; o < t->targets; o += p->winograd.judged_cols) {
         ptrdiff_t pixels = unsafe_pixels;
         for (ptrdiff_t i = 0; i < b->fallen; i++)
             if (fallen[i].col == o) pixels = list_pixels(b, &b->tiles[fallen[i].tile], pixels);
