@@ -50,7 +50,7 @@ def scattered(rng, shape, dtype):
     """Return random numbers of `shape`, with the axes in any order and perhaps gaps or reversed."""
     order = rng.permutation(len(shape)) if rng.random() < 0.3 else np.arange(len(shape))
     steps = rng.choice([1, 2, -1], len(shape), p=[0.9, 0.05, 0.05])
-    sizes = np.array(shape, int) * abs(steps) + (rng.random(len(shape)) < 0.15)
+    sizes = np.array(shape, int) * abs(steps) + (rng.random(len(shape)) < 0.25)
     whole = rng.standard_normal(sizes[order]).astype(dtype).transpose(np.argsort(order))
     stepped = whole[(..., *(slice(None, None, step) for step in steps))]
     return stepped[(..., *map(slice, shape))]
@@ -73,7 +73,9 @@ def test_random_programs_at_any_strides(seed):
     for _ in range(60):
         shape, dtype = (10**6,), DTYPES[rng.random() < 0.3]
         while np.prod(shape) > 200_000:
-            shape = tuple(rng.choice([1, 2, 3, 7, 16, 24, 49, 300, 1100, 5000], rng.integers(6)))
+            shape = tuple(
+                rng.choice([1, 2, 3, 7, 16, 24, 32, 70, 300, 1100, 5000], rng.integers(6))
+            )
 
         def operand(share, shape=shape, dtype=dtype):
             return scattered(rng, [1 if rng.random() < share else n for n in shape], dtype)

@@ -1,8 +1,8 @@
 /* A map as api/map.c plans it, and kernels/layers/map.h runs it.
  *
  * Axes are sorted with the fastest first. A *tile* is a box over the first three that fits L1, and
- * each step of the program works on a whole tile as one flat run. An operand whose tile has gaps,
- * repeats or another order is copied to or from a temporary.
+ * each step of the program works on a whole tile: as one flat run, or row by row if there are gaps.
+ * An operand whose tile has short rows, repeats or another order goes through a temporary.
  *
  * A task is a *strip* of tiles along one axis. What does not change along it (constants, broadcast
  * operands, and all that follows from those alone) is computed once, before the strip. A sum along
@@ -24,9 +24,10 @@
 #define MAP_SCRATCH_SIZE (MAP_PLACES * WHOLE_VECTORS)
 
 typedef enum {
-    STEP_COMPUTE, /* to = the instruction's operation of its operands */
-    STEP_COPY,    /* to = operand 0, at any strides */
-    STEP_SUM      /* the same, summed where `to` has no stride; operand 1 is scratch */
+    STEP_COMPUTE,      /* to = the instruction's operation of its operands */
+    STEP_COMPUTE_ROWS, /* the same, where a place has gaps between its rows */
+    STEP_COPY,         /* to = operand 0, at any strides */
+    STEP_SUM           /* the same, summed where `to` has no stride; operand 1 is scratch */
 } map_step_kind;
 
 /* Steps name *places*: first the operands, then the temporaries. */

@@ -143,6 +143,14 @@ static int is_flat(const map_pass *pass, const map_operand *operand) {
     return 1;
 }
 
+/* Whether a step can take the operand where it lies: flat, or in rows that fill their vectors. */
+static int is_in_rows(const map_pass *pass, const map_operand *operand) {
+    const ptrdiff_t cols = pass->tile[0];
+    const int fills = cols % WHOLE_VECTORS == 0 || cols >= 4 * WHOLE_VECTORS;
+    return is_flat(pass, operand) ||
+           (fills && pass->tile[2] == 1 && operand->strides[0] == 1 && operand->strides[1] != 0);
+}
+
 static int is_summed(const map_pass *pass, const map_operand *output) {
     for (int axis = 0; axis < CFUND_MAP_MAX_RANK; axis++)
         if (pass->shape[axis] > 1 && output->strides[axis] == 0) return 1;

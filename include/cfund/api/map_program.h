@@ -2,6 +2,8 @@
 #ifndef CFUND_MAP_PROGRAM_H
 #define CFUND_MAP_PROGRAM_H
 
+#include <string.h>
+
 #include "cfund/api/map_layout.h"
 
 static int operands_of(cfund_map_operation operation) {
@@ -74,9 +76,19 @@ static int any_temporary(map_compiler *c) {
     return c->free_count ? c->free_places[--c->free_count] : new_temporary(c);
 }
 
+static void emit_step(map_compiler *c, map_step step) {
+    const map_pass *pass = c->pass;
+    for (int k = 0; k <= 3 && step.kind == STEP_COMPUTE; k++) {
+        const int place = k < 3 ? step.instruction.operands[k] : step.to;
+        if (place < pass->operand_count && !is_flat(pass, &pass->operands[place]))
+            step.kind = STEP_COMPUTE_ROWS;
+    }
+    *c->pass->end++ = step;
+}
+
 static void emit(map_compiler *c, map_step_kind kind, int to, cfund_map_operation operation, int a,
                  int b) {
-    *c->pass->end++ = (map_step){kind, to, {operation, .operands = {a, b, a}}};
+    emit_step(c, (map_step){kind, to, {.operation = operation, .operands = {a, b, a}}});
 }
 
 /* An input that goes straight to an output is read last. That is safe only if it is the one output,
@@ -85,21 +97,34 @@ static int is_read_in_place(const map_compiler *c, int input) {
     const map_pass *pass = c->pass;
     const int is_result = c->values[input].last_use == c->count;
     if (is_result && c->map->output_count > 1) return 0;
-    return is_flat(pass, &pass->operands[input]) ||
-           (is_result && !is_summed(pass, &pass->operands[c->map->input_count]));
+    if (!is_result) return is_in_rows(pass, &pass->operands[input]);
+    const int output = c->map->input_count;
+    if (stands_still(pass, output)) return is_in_rows(pass, &pass->operands[input]);
+    return is_flat(pass, &pass->operands[input]) || !is_summed(pass, &pass->operands[output]);
 }
 
-/* The output that a value can be computed into, or -1. No input may be needed after that. */
+/* Whether an input that is needed after this value might be the output's own array. */
+static int may_clobber(const map_compiler *c, const map_operand *output, int value) {
+    for (int i = 0; i < c->map->input_count; i++)
+        if (c->values[i].place == i && c->values[i].last_use > value &&
+            memcmp(c->pass->operands[i].strides, output->strides, sizeof output->strides) == 0)
+            return 1;
+    return 0;
+}
+
+/* The output that a value can be computed into, or -1. Only a flat one can be summed later. */
 static int output_for(const map_compiler *c, int value) {
     const int inputs = c->map->input_count;
-    for (int i = 0; i < inputs; i++)
-        if (c->values[i].place == i && c->values[i].last_use > value) return -1;
+    int found = -1, is_summed_too = 0;
     for (int i = 0; i < c->map->output_count; i++) {
         const map_operand *output = &c->pass->operands[inputs + i];
-        if (c->map->results[i] == value && is_flat(c->pass, output) && !is_summed(c->pass, output))
-            return inputs + i;
+        if (c->map->results[i] != value) continue;
+        if (is_summed(c->pass, output))
+            is_summed_too = 1;
+        else if (is_in_rows(c->pass, output) && !may_clobber(c, output, value))
+            found = inputs + i;
     }
-    return -1;
+    return found >= 0 && is_summed_too && !is_flat(c->pass, &c->pass->operands[found]) ? -1 : found;
 }
 
 static void emit_instruction(map_compiler *c, int value) {
@@ -117,7 +142,7 @@ static void emit_instruction(map_compiler *c, int value) {
     result->place = result->is_steady ? new_temporary(c) : output_for(c, value);
     if (result->place < 0) result->place = any_temporary(c);
     for (int k = count; k < 3; k++) instruction.operands[k] = result->place;
-    *c->pass->end++ = (map_step){STEP_COMPUTE, result->place, instruction};
+    emit_step(c, (map_step){STEP_COMPUTE, result->place, instruction});
 }
 
 static void emit_values(map_compiler *c, int steady) {

@@ -135,40 +135,55 @@ CFUND_INLINE vec vactivate_backward(vec dy, vec x, cfund_activation_kind kind, r
     }
 }
 
+/* `count` rows of `cols` elements in each of a result and up to three operands. */
+typedef struct {
+    real *to;
+    const real *from[3];
+    ptrdiff_t to_pitch, from_pitch[3], count, cols;
+} operand_rows;
+
 /* The function of x or, with `backward`, dy times its derivative. */
-CFUND_INLINE void activation_loop(real *to, const real *dy, const real *x, ptrdiff_t count,
-                                  cfund_activation_kind kind, real parameter, int backward) {
-    ptrdiff_t i = 0;
+CFUND_INLINE void activation_loop(const operand_rows *rows, cfund_activation_kind kind,
+                                  real parameter, int backward) {
+    const ptrdiff_t cols = rows->cols, whole = cols / LANES * LANES;
+    const ptrdiff_t to_pitch = rows->to_pitch, dy_pitch = rows->from_pitch[0],
+                    x_pitch = rows->from_pitch[backward];
+    for (ptrdiff_t row = 0, count = rows->count; row < count; row++) {
+        real *to = rows->to + row * to_pitch;
+        const real *dy = rows->from[0] + row * dy_pitch, *x = rows->from[backward] + row * x_pitch;
+        ptrdiff_t i = 0;
 #if CFUND_BITS == 32
-    /* GELU's chain is too long for the CPU to overlap, so its first half runs two vectors ahead. */
-    if (kind == CFUND_GELU && parameter == 0 && !backward && count >= 4 * LANES) {
-        vec logit = normal_logit(vload(x)), next = normal_logit(vload(x + LANES));
-        for (; i + 3 * LANES <= count; i += LANES) {
-            const vec later = normal_logit(vload(x + i + 2 * LANES));
-            vstore(to + i, gated(vload(x + i), vsigmoid(logit)));
-            logit = next, next = later;
+        /* GELU's chain is too long for the CPU to overlap, so its first half runs two vectors
+         * ahead. */
+        if (kind == CFUND_GELU && parameter == 0 && !backward && cols >= 4 * LANES) {
+            vec logit = normal_logit(vload(x)), next = normal_logit(vload(x + LANES));
+            for (; i + 3 * LANES <= cols; i += LANES) {
+                const vec later = normal_logit(vload(x + i + 2 * LANES));
+                vstore(to + i, gated(vload(x + i), vsigmoid(logit)));
+                logit = next, next = later;
+            }
         }
-    }
 #endif
-    for (; i + LANES <= count; i += LANES)
-        vstore(to + i, backward ? vactivate_backward(vload(dy + i), vload(x + i), kind, parameter)
-                                : vactivate(vload(x + i), kind, parameter));
-    if (i == count) return;
-    const ptrdiff_t rest = count - i;
-    const vec last = vload_part(x + i, rest);
-    vstore_part(to + i,
-                backward ? vactivate_backward(vload_part(dy + i, rest), last, kind, parameter)
-                         : vactivate(last, kind, parameter),
-                rest);
+        for (; i < whole; i += LANES)
+            vstore(to + i, backward
+                               ? vactivate_backward(vload(dy + i), vload(x + i), kind, parameter)
+                               : vactivate(vload(x + i), kind, parameter));
+        if (whole == cols) continue;
+        const vec last = vload_part(x + i, cols - i);
+        vstore_part(to + i,
+                    backward
+                        ? vactivate_backward(vload_part(dy + i, cols - i), last, kind, parameter)
+                        : vactivate(last, kind, parameter),
+                    cols - i);
+    }
 }
 
-CFUND_INLINE void activation_switch(real *to, const real *dy, const real *x, ptrdiff_t count,
-                                    cfund_activation activation, int backward) {
+CFUND_INLINE void activation_switch(operand_rows rows, cfund_activation activation, int backward) {
     real parameter = (real)activation.parameter;
     if (activation.kind == CFUND_SOFTPLUS && parameter == 0) parameter = 1;
     if (activation.kind == CFUND_LEAKY_RELU && parameter == 0) activation.kind = CFUND_RELU;
 #define CASE(kind)                                                                                 \
-    case kind: activation_loop(to, dy, x, count, kind, parameter, backward); break
+    case kind: activation_loop(&rows, kind, parameter, backward); break
     switch (activation.kind) {
         CASE(CFUND_RELU);
         CASE(CFUND_RELU6);
@@ -182,23 +197,29 @@ CFUND_INLINE void activation_switch(real *to, const real *dy, const real *x, ptr
         CASE(CFUND_HARDSIGMOID);
         CASE(CFUND_SOFTPLUS);
     default:
-        if (to != (backward ? dy : x))
-            activation_loop(to, dy, x, count, CFUND_IDENTITY, parameter, backward);
+        if (rows.to != rows.from[0]) activation_loop(&rows, CFUND_IDENTITY, parameter, backward);
     }
 #undef CASE
 }
 
-/* `to` may be `from`. */
-static inline void activate(real *to, const real *from, ptrdiff_t count,
-                            cfund_activation activation) {
-    activation_switch(to, NULL, from, count, activation, 0);
+/* The result may be the operand. */
+CFUND_NOINLINE void activate_rows(const operand_rows *rows, cfund_activation activation) {
+    activation_switch(*rows, activation, 0);
 }
 
-/* `saved` is the output for sigmoid and tanh, and the input for the rest. For ReLU, ReLU6, and
- * leaky ReLU with a slope that is not negative, either serves. dx may be dy. */
+/* The operands are dy and `saved`, which public/map.h explains. The result may be either. */
+CFUND_NOINLINE void activate_rows_backward(const operand_rows *rows, cfund_activation activation) {
+    activation_switch(*rows, activation, 1);
+}
+
+static inline void activate(real *to, const real *from, ptrdiff_t count,
+                            cfund_activation activation) {
+    activate_rows(&(operand_rows){to, {from}, .count = 1, .cols = count}, activation);
+}
+
 static inline void activate_backward(real *dx, const real *dy, const real *saved, ptrdiff_t count,
                                      cfund_activation activation) {
-    activation_switch(dx, dy, saved, count, activation, 1);
+    activate_rows_backward(&(operand_rows){dx, {dy, saved}, .count = 1, .cols = count}, activation);
 }
 
 #endif

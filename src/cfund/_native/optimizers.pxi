@@ -74,7 +74,8 @@ def sum_of_squares(arrays):
     """Return the sum of the squares in all the arrays, each taken in its dtype."""
     cdef list singles = [], others = []
     for array in arrays:
-        (singles if cnp.PyArray_TYPE(as_ndarray(array)) == cnp.NPY_FLOAT32 else others).append(array)
+        is_single = cnp.PyArray_TYPE(as_ndarray(array)) == cnp.NPY_FLOAT32
+        (singles if is_single else others).append(array)
     cdef double total = 0
     for alike in (singles, others):
         if alike:

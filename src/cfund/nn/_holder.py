@@ -55,7 +55,7 @@ class Holdings:
         names: list[str],
         sealed: list[Array],
     ) -> None:
-        """Do `store` for many at once. `tables` has, for each array, the `arrays` that it goes in."""
+        """Do `store` for many at once. `tables` has the `arrays` that each one goes in."""
         with CHANGING:
             for table, name, array in zip(tables, names, sealed, strict=True):
                 table[name] = array

@@ -27,27 +27,43 @@ CFUND_INLINE vec voperate(cfund_map_operation operation, vec a, vec b, vec c) {
     }
 }
 
-/* `to` may be any of the operands. Those that the operation lacks must still be readable. */
-CFUND_INLINE void operate(cfund_map_operation operation, real *to, const real *a, const real *b,
-                          const real *c, ptrdiff_t count) {
-    ptrdiff_t i = 0;
-    for (; i + LANES <= count; i += LANES)
-        vstore(to + i, voperate(operation, vload(a + i), vload(b + i), vload(c + i)));
-    if (i == count) return;
-    const ptrdiff_t n = count - i;
-    const vec last =
-        voperate(operation, vload_part(a + i, n), vload_part(b + i, n), vload_part(c + i, n));
-    vstore_part(to + i, last, n);
+/* The result may be any of the operands. Those that the operation lacks must still be readable. */
+CFUND_INLINE void operate(cfund_map_operation operation, operand_rows rows) {
+    const ptrdiff_t whole = rows.cols / LANES * LANES, n = rows.cols - whole;
+    for (ptrdiff_t row = 0; row < rows.count; row++) {
+        real *to = rows.to + row * rows.to_pitch;
+        const real *a = rows.from[0] + row * rows.from_pitch[0],
+                   *b = rows.from[1] + row * rows.from_pitch[1];
+        const real *c = rows.from[2] + row * rows.from_pitch[2];
+        for (ptrdiff_t i = 0; i < whole; i += LANES)
+            vstore(to + i, voperate(operation, vload(a + i), vload(b + i), vload(c + i)));
+        if (n == 0) continue;
+        const vec last = voperate(operation, vload_part(a + whole, n), vload_part(b + whole, n),
+                                  vload_part(c + whole, n));
+        vstore_part(to + whole, last, n);
+    }
 }
 
-CFUND_INLINE void compute_step(const map_step *step, real *const *places, ptrdiff_t count) {
+CFUND_INLINE const ptrdiff_t *strides_of(const map_pass *pass, int place, const ptrdiff_t *dense) {
+    return place < pass->operand_count ? pass->operands[place].strides : dense;
+}
+
+CFUND_INLINE void compute_step(const map_pass *pass, const map_step *step, real *const *places,
+                               const ptrdiff_t *extent, const ptrdiff_t *dense) {
     const cfund_map_instruction *instruction = &step->instruction;
     const cfund_activation activation = {instruction->activation, instruction->parameter};
-    const real *a = places[instruction->operands[0]], *b = places[instruction->operands[1]];
-    const real *c = places[instruction->operands[2]];
-    real *to = places[step->to];
+    const int *from = instruction->operands;
+    operand_rows rows = {places[step->to],
+                         {places[from[0]], places[from[1]], places[from[2]]},
+                         .count = 1,
+                         .cols = dense[2] * extent[2]};
+    if (step->kind == STEP_COMPUTE_ROWS) {
+        rows.count = extent[1], rows.cols = extent[0];
+        rows.to_pitch = strides_of(pass, step->to, dense)[1];
+        for (int k = 0; k < 3; k++) rows.from_pitch[k] = strides_of(pass, from[k], dense)[1];
+    }
 #define CASE(name)                                                                                 \
-    case CFUND_MAP_##name: operate(CFUND_MAP_##name, to, a, b, c, count); break
+    case CFUND_MAP_##name: operate(CFUND_MAP_##name, rows); break
     switch (instruction->operation) {
         CASE(ADD);
         CASE(SUBTRACT);
@@ -69,9 +85,9 @@ CFUND_INLINE void compute_step(const map_step *step, real *const *places, ptrdif
         CASE(EQUAL);
         CASE(NOT_EQUAL);
         CASE(WHERE);
-    case CFUND_MAP_ACTIVATE: activate(to, a, count, activation); break;
-    case CFUND_MAP_ACTIVATE_BACKWARD: activate_backward(to, a, b, count, activation); break;
-    default: fill(to, (real)instruction->parameter, count);
+    case CFUND_MAP_ACTIVATE: activate_rows(&rows, activation); break;
+    case CFUND_MAP_ACTIVATE_BACKWARD: activate_rows_backward(&rows, activation); break;
+    default: fill(rows.to, (real)instruction->parameter, rows.cols);
     }
 #undef CASE
 }
@@ -101,7 +117,8 @@ CFUND_NOINLINE void copy_tile(real *to, const ptrdiff_t *to_strides, const real 
 CFUND_NOINLINE void fold_rows(real *to, const real *from, ptrdiff_t rows, ptrdiff_t cols) {
     for (; rows > 1; rows -= rows / 2, from = to) {
         const ptrdiff_t half = rows / 2 * cols, middle = rows % 2 * cols;
-        operate(CFUND_MAP_ADD, to, from, from + half + middle, from, half);
+        operate(CFUND_MAP_ADD,
+                (operand_rows){to, {from, from + half + middle, from}, .count = 1, .cols = half});
         if (from != to) copy_run(to + half, from + half, middle);
     }
 }
@@ -145,20 +162,17 @@ CFUND_NOINLINE void sum_tile(real *to, const ptrdiff_t *to_strides, const real *
 
 CFUND_NOINLINE void run_steps(const map_pass *pass, const map_step *step, const map_step *end,
                               real *const *places, const ptrdiff_t *extent) {
-    const ptrdiff_t dense[] = {1, extent[0], extent[0] * extent[1]}, count = dense[2] * extent[2];
+    const ptrdiff_t dense[] = {1, extent[0], extent[0] * extent[1]};
     for (; step < end; step++) {
-        if (step->kind == STEP_COMPUTE) {
-            compute_step(step, places, count);
-            continue;
-        }
         const int to = step->to, *from = step->instruction.operands;
-        const ptrdiff_t *to_strides = to < pass->operand_count ? pass->operands[to].strides : dense;
-        if (step->kind == STEP_SUM)
-            sum_tile(places[to], to_strides, places[from[0]], places[from[1]], extent);
+        if (step->kind == STEP_COMPUTE || step->kind == STEP_COMPUTE_ROWS)
+            compute_step(pass, step, places, extent, dense);
+        else if (step->kind == STEP_SUM)
+            sum_tile(places[to], strides_of(pass, to, dense), places[from[0]], places[from[1]],
+                     extent);
         else
-            copy_tile(places[to], to_strides, places[from[0]],
-                      from[0] < pass->operand_count ? pass->operands[from[0]].strides : dense,
-                      extent);
+            copy_tile(places[to], strides_of(pass, to, dense), places[from[0]],
+                      strides_of(pass, from[0], dense), extent);
     }
 }
 

@@ -62,23 +62,7 @@ class Cohort:
             state.step += 1
 
 
-class Guard:
-    """Watches `items`, each (container, key, item), and `sizes`, each (container, length)."""
-
-    def __init__(self, items: list[tuple[Any, Any, Any]], sizes: list[tuple[Any, int]]) -> None:
-        self._items, self._sizes = items, sizes
-
-    def holds(self) -> bool:
-        """Tell whether all is as it was."""
-        try:
-            return all([c[key] is item for c, key, item in self._items]) and all(
-                [len(c) == n for c, n in self._sizes]
-            )
-        except LookupError:
-            return False
-
-
-def structure_guard(modules: list[tuple[str, Holder]]) -> Guard:
+def structure_guard(modules: list[tuple[str, Holder]]) -> _native.Guard:
     """Return a guard that holds until a module gains, loses or freezes a parameter or a child."""
     items, sizes = [], []
     for _, module in modules:
@@ -88,11 +72,11 @@ def structure_guard(modules: list[tuple[str, Holder]]) -> Guard:
             sizes.append((container, len(container)))
             keys = container if isinstance(container, dict) else range(len(container))
             items += [(container, key, container[key]) for key in keys]
-    return Guard(items, sizes)
+    return _native.Guard(items, sizes)
 
 
 def _containers(tree: Any) -> Iterator[Any]:
-    """Yield the lists and dicts inside `tree`, which can change without their module's knowledge."""
+    """Yield the lists and dicts inside `tree`, which can change unknown to their module."""
     for item in tree.values() if isinstance(tree, dict) else tree:
         if type(item) not in SCALARS and isinstance(item, (list, tuple, dict)):
             yield from () if isinstance(item, tuple) else (item,)

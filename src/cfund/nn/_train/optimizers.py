@@ -15,7 +15,7 @@ from cfund._errors import NonFiniteError
 from cfund._native import empty
 from cfund.nn._module import Module
 from cfund.nn._slots import Slot, converted, slots, walk
-from cfund.nn._train.cohorts import Cohort, Guard, State, structure_guard
+from cfund.nn._train.cohorts import Cohort, State, structure_guard
 from cfund.nn._train.gradients import as_gradients, finite_norm
 from cfund.nn._train.groups import GROUP_OPTIONS, Groups, options_by_parameter
 from cfund.nn._train.interrupts import Uninterrupted
@@ -46,7 +46,7 @@ class Optimizer:
     _decoupled = False  # Whether the decay stays out of the running averages.
     _is_adam = False
     # From the last step, with what tells whether they still stand, and their number of averages.
-    _cohorts: tuple[list[Cohort], Guard, int] | None = None
+    _cohorts: tuple[list[Cohort], _native.Guard, int] | None = None
 
     def __init__(self, model: Module, lr: Rate, groups: Groups | None, **options: Any) -> None:
         if not isinstance(model, Module):
@@ -166,7 +166,7 @@ class Optimizer:
             self._cohorts, self._norm_sum = kept, norm_sum or self._norm_sum
             self.steps += 1
 
-    def _sort_parameters(self, averages: int) -> tuple[list[Cohort], Guard, int]:
+    def _sort_parameters(self, averages: int) -> tuple[list[Cohort], _native.Guard, int]:
         modules = walk(self.model)
         alike: dict[Any, tuple[list[Slot], list[State], dict[str, Any]]] = {}
         for name, slot in slots(self.model, modules).items():
