@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from cfund import _native
 from cfund._checks import Array
 from cfund._core.trees import SCALARS
 from cfund.nn._holder import Holder, Holdings
