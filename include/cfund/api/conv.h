@@ -198,11 +198,10 @@ static inline int skips_padding(const conv_plan *plan) {
 /* Whether a depthwise plan suits the kernel for 3×3 taps. */
 static inline int walks_bands(const conv_plan *plan) {
     const conv_axis *depth = &plan->axes[1], *down = &plan->axes[2], *across = &plan->axes[3];
-    const int is_flat =
-        depth->kernel == 1 && depth->step == 1 && depth->low == 0 && depth->grid <= depth->source;
     const int is_dilated = down->tap_step > 1 || across->tap_step > 1;
-    return plan->algorithm == CONV_DEPTHWISE && !plan->is_phased && is_flat && down->kernel == 3 &&
-           across->kernel == 3 && down->step == across->step && down->step <= 2 - is_dilated;
+    return plan->algorithm == CONV_DEPTHWISE && !plan->is_phased && depth->kernel == 1 &&
+           down->kernel == 3 && across->kernel == 3 && down->step == across->step &&
+           down->step <= 2 - is_dilated;
 }
 
 /* A Winograd weight gradient keeps a scale for each group, each slice of its sources and each

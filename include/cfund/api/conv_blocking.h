@@ -141,7 +141,9 @@ static void fit_to_cache(conv_plan *p, int channels_last) {
         lay_out_weights(p);
         return;
     }
-    while (is_gradient(p) && slice_weight_bytes(p) > SUM_BYTES && shrink_slice(p)) continue;
+    /* Winograd's sums are visited in every round, so they must stay in L2 beside its tiles. */
+    while (is_gradient(p) && slice_weight_bytes(p) > SUM_BYTES / (1 + winograd) && shrink_slice(p))
+        continue;
     while (p->slice_targets > MOST_TARGETS && shrink_slice(p)) continue;
     if (winograd) choose_tiles_at_once(p);
 
@@ -170,13 +172,24 @@ static int shares_evenly(ptrdiff_t tasks, ptrdiff_t ways) {
 /* A power of two, as large as keeps the chunks' own cost to a few percent. The first tasks are
  * worth more of that, since fewer CPUs have cores for the later ones. */
 static void choose_chunks(conv_plan *p, double cycles) {
-    const double overhead = weight_cycles(p) + 500;
+    /* Sums that one chunk would leave in dw need no other pass at all. */
+    const double overhead = (p->transposed && p->taps == 1 ? 2 : 1) * weight_cycles(p) + 500;
     for (p->chunks = 1; 2 * p->chunks * p->slices <= MOST_GRADIENT_TASKS; p->chunks *= 2) {
         const ptrdiff_t tasks = 2 * p->chunks * p->slices;
-        const double share = tasks == 2 ? 0.15 : tasks <= MOST_GRADIENT_TASKS / 4 ? 0.06 : 0.025;
+        /* A slice would repeat some of Winograd's transforms. */
+        const double share = tasks == 2 && p->algorithm == CONV_WINOGRAD ? 0.15
+                             : tasks <= MOST_GRADIENT_TASKS / 4          ? 0.06
+                                                                         : 0.025;
         if (2 * (double)p->chunks * overhead > share * cycles) break;
     }
-    if (p->chunks == 1 && p->slices % 2 && cycles > 20000 && !shrink_slice(p)) p->chunks = 2;
+    /* Two workers need two tasks. Only Winograd's sources cannot be sliced for them later. */
+    conv_plan sliced = *p;
+    if (p->chunks == 1 && p->slices % 2 && cycles > 20000) {
+        if (!shrink_slice(&sliced))
+            p->chunks = 2;
+        else if (p->algorithm == CONV_WINOGRAD)
+            *p = sliced;
+    }
     while (!shares_evenly(p->blocks, p->chunks) && shrink_block(p)) continue;
     p->chunks = least(p->chunks, most(p->blocks, 1));
 }

@@ -151,12 +151,19 @@ static void lay_out_winograd_scratch(conv_plan *p, ptrdiff_t *bytes) {
     const ptrdiff_t tiles = least(p->winograd.most_tiles, block_tiles(p));
     p->winograd.plane = pixel_pitch(p, most(winograd_row(p), targets));
     p->winograd.pitch = spread((points + 1) * p->winograd.plane, p->shape.dtype);
+    ptrdiff_t planes = capped_product(p->winograd.pitch, tiles);
+    if (is_gradient(p)) { /* Its products step from tile to tile, so those adjoin. */
+        const ptrdiff_t row = round_up(most(winograd_row(p), targets), lanes);
+        p->winograd.pitch = row <= panel_cols(p) ? row : p->winograd.plane;
+        p->winograd.plane = spread(capped_product(tiles, p->winograd.pitch), p->shape.dtype);
+        planes = capped_product(p->winograd.plane, points);
+    }
     p->scratch.tiles = reserve(bytes, block_tiles(p), sizeof(winograd_tile));
     p->scratch.terms = reserve(bytes, p->winograd.terms, sizeof(winograd_term));
     p->scratch.runs = reserve(bytes, p->winograd.terms, sizeof(winograd_run));
-    p->scratch.planes = reserve(bytes, p->winograd.pitch, tiles * item);
+    p->scratch.planes = reserve(bytes, planes, item);
     if (is_gradient(p) || p->winograd.compact)
-        p->scratch.target_planes = reserve(bytes, p->winograd.pitch, tiles * item);
+        p->scratch.target_planes = reserve(bytes, planes, item);
     p->scratch.energies = reserve(bytes, p->winograd.energy_pitch, block_tiles(p) * item);
     if (is_gradient(p)) {
         p->scratch.target_energies = reserve(bytes, targets, tiles * item);

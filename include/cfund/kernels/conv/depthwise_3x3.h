@@ -132,8 +132,9 @@ static void look_ahead(const depthwise_job *job, depthwise_band *b, ptrdiff_t st
                                      : b->target + b->rows * b->target_row);
 }
 
-/* One image, or one plane of a volume. */
-static void walk_plane(const depthwise_job *job, const real *source, real *target) {
+/* One image, or one plane of a volume, whose source has no rows if it is in the padding. */
+static void walk_plane(const depthwise_job *job, const real *source, ptrdiff_t source_rows,
+                       real *target) {
     const conv_axis *down = &job->axes[2], *across = &job->axes[3];
     const unpadded_source *s = job->source;
     const ptrdiff_t *from = s->view.stride, *to = job->phase->target.stride;
@@ -155,7 +156,7 @@ static void walk_plane(const depthwise_job *job, const real *source, real *targe
                 b.live_rows = 0;
                 for (ptrdiff_t i = 0, row = top; i < (b.rows - 1) * stride + 3;
                      i++, row += down->tap_step)
-                    b.live_rows |= (unsigned)(row >= 0 && row < s->cells[2]) << i;
+                    b.live_rows |= (unsigned)(row >= 0 && row < source_rows) << i;
                 b.source = source + top * from[2] + left * from[3];
                 b.target = target + y * to[2] + x * to[3];
                 if (job->has_cold_array && down->tap_step == 1) look_ahead(job, &b, stride);
@@ -167,10 +168,14 @@ static void walk_plane(const depthwise_job *job, const real *source, real *targe
 
 static void walk_block(const depthwise_job *job) {
     const conv_view source = job->source->view, target = job->phase->target;
-    for (ptrdiff_t n = 0; n < job->phase->points[0]; n++)
-        for (ptrdiff_t z = 0; z < job->phase->points[1]; z++)
-            walk_plane(job, source.data + n * source.stride[0] + z * source.stride[1],
+    for (ptrdiff_t n = 0; n < job->phase->points[0]; n++) {
+        for (ptrdiff_t z = 0, tap, depth; z < job->phase->points[1]; z++) {
+            const ptrdiff_t exists = taps_inside(job, 1, z, &tap, &depth);
+            walk_plane(job, source.data + n * source.stride[0] + depth * source.stride[1],
+                       exists ? job->source->cells[2] : 0,
                        target.data + n * target.stride[0] + z * target.stride[1]);
+        }
+    }
 }
 
 #endif
