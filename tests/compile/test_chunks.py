@@ -88,6 +88,8 @@ def test_a_chunk_allocates_nothing_but_its_output():
         stream(chunk)
     tracemalloc.start()
     outputs = stream(chunk)
-    peak = tracemalloc.get_traced_memory()[1]
+    with_outputs, peak = tracemalloc.get_traced_memory()
+    del outputs
+    left = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert peak < sum(y.nbytes for y in outputs) + 3000  # For Python's own small objects.
+    assert max(peak - with_outputs, left) < 2000  # For Python's own small objects.

@@ -26,7 +26,7 @@ X = normal(3, 4)
 GAIN = 2.0
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(slots=True)
 class Settings:
     gain: float = 1.0
 

@@ -26,6 +26,7 @@ from cfund.nn._holder import Holder, Holdings
 _UNCHANGING = (
     *(type(None), bool, int, float, complex, str, bytes, range, slice, types.EllipsisType),
     *(np.generic, np.dtype, np.ufunc, enum.Enum, types.MemberDescriptorType),
+    *(types.GetSetDescriptorType, type(dis.Positions.lineno)),  # The latter is a named tuple's field.
 )
 # Their functions depend on their arguments alone,
 _PURE_PACKAGES = (
@@ -157,7 +158,9 @@ class _Search:
             if not issubclass(x, Holder):  # The code may make an instance.
                 self.pending += [vars(x).get(name) for name in ("__init__", "__post_init__")]
         elif isinstance(x, types.SimpleNamespace) or _is_plain_instance(x):
-            self._attributes(vars(x))
+            self._attributes(getattr(x, "__dict__", {}))
+            for name in set(_slots_of(type(x))) - {"__dict__"}:
+                self._follow(_Attributes(x), name)
             self.pending += [] if isinstance(x, types.SimpleNamespace) else [type(x)]
         else:
             kind = "an array of another call" if type(x) is Tracer else _name_of(x)
@@ -172,7 +175,7 @@ class _Search:
             elif name in _IMPURE:
                 self.pending.append(_Impure(builtins, name))
         for cell in function.__closure__ or ():
-            self._follow(_Cell(cell), "contents")
+            self._follow(_Attributes(cell), "cell_contents")
         self.pending += [function.__defaults__, *(function.__kwdefaults__ or {}).values()]
 
 
@@ -186,16 +189,16 @@ class _Impure:
         self.name = f"{package.__name__}.{name}".removeprefix("builtins.")
 
 
-class _Cell:
-    """A variable of a closure, as a container."""
+class _Attributes:
+    """An object with no dict, as a container."""
 
-    def __init__(self, cell: types.CellType) -> None:
-        self.cell = cell
+    def __init__(self, owner: object) -> None:
+        self.owner = owner
 
-    def __getitem__(self, key: str) -> Any:
+    def __getitem__(self, name: str) -> Any:
         try:
-            return self.cell.cell_contents
-        except ValueError:  # It has no value yet.
+            return getattr(self.owner, name)
+        except (AttributeError, ValueError):  # It has no value yet.
             return None
 
 
@@ -219,15 +222,16 @@ def _is_pure(x: Any) -> bool:
     return names.isdisjoint(_IMPURE) and any(f"{home}.".startswith(f"{p}.") for p in _PURE_PACKAGES)
 
 
+def _slots_of(kind: type) -> list[str]:
+    members = [item for base in kind.__mro__ for item in vars(base).items()]
+    return [name for name, member in members if type(member) is types.MemberDescriptorType]
+
+
 def _is_plain_instance(x: Any) -> bool:
-    """Tell whether all the state of `x` lies in its attributes."""
-    kinds = type(x).__mro__[:-1]
-    return hasattr(x, "__dict__") and all(
-        kind.__flags__ & _IS_WRITTEN_IN_PYTHON
-        and not vars(kind).get("__slots__")
-        and kind.__basicsize__ <= Holder.__basicsize__
-        for kind in kinds
-    )
+    """Tell whether all the state of `x` lies in its attributes, and none in C's own fields."""
+    room = Holder.__basicsize__ + np.dtype(np.intp).itemsize * len(_slots_of(type(x)))
+    is_python = all(kind.__flags__ & _IS_WRITTEN_IN_PYTHON for kind in type(x).__mro__[:-1])
+    return is_python and type(x).__basicsize__ <= room and not _is_pure(type(x))
 
 
 def _parts(x: Any) -> list[Any]:
@@ -240,6 +244,7 @@ def _parts(x: Any) -> list[Any]:
         ((staticmethod, classmethod), "__func__"),
         (property, "fget"),
         (functools.cached_property, "func"),
+        (type(_names_in), "__wrapped__"),  # As functools.cache wraps it.
     ):
         if isinstance(x, kinds):
             return [getattr(x, name)]

@@ -1,0 +1,42 @@
+"""Whole models, each written once in the words that PyTorch and cfund share.
+
+A builder takes a `Library`, and returns a model that takes one array and gives one.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from benchmarks.networks import images, sequences
+
+
+class Network(NamedTuple):
+    build: Callable[[Any], Any]
+    inference: tuple[int, ...]  # The input's shape.
+    training: tuple[int, ...] | None
+
+
+PHOTO, THUMBNAILS = (1, 3, 224, 224), (8, 3, 96, 96)
+
+TUNED = {
+    "ResNet-18": Network(images.resnet18, PHOTO, THUMBNAILS),
+    "ResNet-50": Network(images.resnet50, PHOTO, None),
+    "ResNet-20": Network(images.resnet20, (1, 3, 32, 32), (32, 3, 32, 32)),
+    "MobileNetV2": Network(images.mobilenet_v2, PHOTO, THUMBNAILS),
+    "EfficientNet-B0": Network(images.efficientnet_b0, PHOTO, THUMBNAILS),
+    "ShuffleNetV2": Network(images.shufflenet_v2, PHOTO, THUMBNAILS),
+    "ConvNeXt-Atto": Network(images.convnext_atto, PHOTO, THUMBNAILS),
+    "DenseNet-40": Network(images.densenet40, (1, 3, 32, 32), (16, 3, 32, 32)),
+    "CSP detector": Network(images.csp_detector, (1, 3, 320, 320), (4, 3, 128, 128)),
+    "U-Net": Network(images.unet, (1, 1, 256, 256), (4, 1, 96, 96)),
+    "Style transfer": Network(images.style_transfer, (1, 3, 192, 192), (2, 3, 96, 96)),
+    "Digits CNN": Network(images.digits, (1, 1, 28, 28), (64, 1, 28, 28)),
+    "Keyword spotter": Network(sequences.keyword_spotter, (1, 1, 49, 10), (64, 1, 49, 10)),
+    "Text reader": Network(sequences.text_reader, (1, 1, 32, 160), (16, 1, 32, 100)),
+    "WaveNet": Network(sequences.wavenet, (1, 1, 4096), (8, 1, 4096)),
+    "QuartzNet": Network(sequences.quartznet, (1, 64, 400), (8, 64, 200)),
+    "Activity TCN": Network(sequences.activity_tcn, (1, 9, 128), (64, 9, 128)),
+    "LSTM forecaster": Network(sequences.forecaster, (1, 168, 6), (64, 168, 6)),
+    "GRU denoiser": Network(sequences.denoiser, (1, 100, 161), (16, 100, 161)),
+    "Layer-norm LSTM": Network(sequences.layer_norm_lstm, (1, 50, 32), (32, 50, 32)),
+    "MLP": Network(sequences.mlp, (1, 16), (32, 16)),
+}

@@ -1,0 +1,207 @@
+"""Models of images."""
+
+import itertools
+
+
+def _resnet(lib, stem, width, stages, classes, is_bottleneck=False):
+    blocks = []
+    for stage, (middle, count) in enumerate(stages):
+        for stride in [2 if stage else 1] + [1] * (count - 1):
+            out = middle * (4 if is_bottleneck else 1)
+            if is_bottleneck:
+                body = lib.unit(width, middle), lib.unit(middle, middle, 3, stride)
+            else:
+                body = (lib.unit(width, middle, 3, stride),)
+            last = lib.unit(middle, out, 1 if is_bottleneck else 3, activation=None)
+            fits = stride == 1 and width == out
+            shortcut = None if fits else lib.unit(width, out, 1, stride, activation=None)
+            blocks.append(lib.residual(lib.chain(*body, last), shortcut, "ReLU"))
+            width = out
+    return lib.chain(*stem, *blocks, lib.classifier(width, classes))
+
+
+def resnet18(lib, counts=(2, 2, 2, 2), is_bottleneck=False):
+    stem = lib.unit(3, 64, 7, 2), lib.nn.MaxPool2d(3, 2, 1)
+    stages = [(64 << i, count) for i, count in enumerate(counts)]
+    return _resnet(lib, stem, 64, stages, 1000, is_bottleneck)
+
+
+def resnet50(lib):
+    return resnet18(lib, (3, 4, 6, 3), True)
+
+
+def resnet20(lib):
+    return _resnet(lib, [lib.unit(3, 16, 3)], 16, [(16 << i, 3) for i in range(3)], 10)
+
+
+def _inverted(lib, widths, kernels, counts, activation, excites):
+    blocks, width = [lib.unit(3, 32, 3, 2, activation=activation)], 32
+    for out, kernel, count, first in zip(widths, kernels, counts, (1, 2, 2, 2, 1, 2, 1), strict=True):
+        for stride in [first] + [1] * (count - 1):
+            wide = width * (6 if len(blocks) > 1 else 1)
+            body = lib.chain(
+                lib.unit(width, wide, activation=activation) if wide > width else None,
+                lib.unit(wide, wide, kernel, stride, wide, activation),
+                lib.excitation(wide, width // 4, "SiLU", "Sigmoid") if excites else None,
+                lib.unit(wide, out, activation=None),
+            )
+            blocks.append(lib.residual(body) if stride == 1 and width == out else body)
+            width = out
+    return lib.chain(*blocks, lib.unit(width, 1280, activation=activation), lib.classifier(1280, 1000))
+
+
+def mobilenet_v2(lib):
+    widths, counts = (16, 24, 32, 64, 96, 160, 320), (1, 2, 3, 4, 3, 3, 1)
+    return _inverted(lib, widths, [3] * 7, counts, "ReLU6", False)
+
+
+def efficientnet_b0(lib):
+    widths, counts = (16, 24, 40, 80, 112, 192, 320), (1, 2, 2, 3, 3, 4, 1)
+    return _inverted(lib, widths, (3, 3, 5, 3, 5, 5, 3), counts, "SiLU", True)
+
+
+def shufflenet_v2(lib):
+    def shuffled(left, right):
+        n, half, height, width = left.shape
+        both = lib.concat([left, right], 1).reshape(n, 2, half, height, width)
+        return both.swapaxes(1, 2).reshape(n, 2 * half, height, width)
+
+    def halving(m, x):
+        return shuffled(m.left(x), m.right(x))
+
+    def keeping(m, x):
+        half = x.shape[1] // 2
+        return shuffled(x[:, :half], m.right(x[:, half:]))
+
+    def branch(inputs, half, stride):
+        depthwise = lib.unit(half, half, 3, stride, half, None)
+        return lib.chain(lib.unit(inputs, half), depthwise, lib.unit(half, half))
+
+    blocks, width = [lib.unit(3, 24, 3, 2), lib.nn.MaxPool2d(3, 2, 1)], 24
+    for half, count in (58, 3), (116, 7), (232, 3):
+        left = lib.chain(lib.unit(width, width, 3, 2, width, None), lib.unit(width, half))
+        blocks.append(lib.module(halving, left=left, right=branch(width, half, 2)))
+        blocks += [lib.module(keeping, right=branch(half, half, 1)) for _ in range(count)]
+        width = 2 * half
+    return lib.chain(*blocks, lib.unit(width, 1024), lib.classifier(1024, 1000))
+
+
+def convnext_atto(lib):
+    nn = lib.nn
+
+    def by_pixel(m, x):
+        return m.layers(x.swapaxes(1, 2).swapaxes(2, 3)).swapaxes(2, 3).swapaxes(1, 2)
+
+    def pixelwise(width, *layers):
+        return lib.module(by_pixel, layers=lib.chain(nn.LayerNorm(width), *layers))
+
+    blocks = [nn.Conv2d(3, 40, 4, 4), pixelwise(40)]
+    for width, count in (40, 2), (80, 2), (160, 6), (320, 2):
+        blocks += [pixelwise(width // 2), nn.Conv2d(width // 2, width, 2, 2)] * (width > 40)
+        for _ in range(count):
+            mixer = pixelwise(width, nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+            blocks.append(lib.residual(lib.chain(nn.Conv2d(width, width, 7, 1, 3, groups=width), mixer)))
+    return lib.chain(*blocks, lib.classifier(320, 1000))
+
+
+def densenet40(lib, growth=12):
+    nn = lib.nn
+
+    def growing(m, x):
+        return lib.concat([x, m.layers(x)], 1)
+
+    def after_norm(inputs, outputs, kernel):
+        conv = nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias=False)
+        return nn.BatchNorm2d(inputs), nn.ReLU(), conv
+
+    blocks, width = [nn.Conv2d(3, 2 * growth, 3, padding=1)], 2 * growth
+    for stage in range(3):
+        if stage:
+            blocks += [*after_norm(width, width // 2, 1), nn.AvgPool2d(2)]
+            width //= 2
+        for _ in range(6):
+            layers = *after_norm(width, 4 * growth, 1), *after_norm(4 * growth, growth, 3)
+            blocks.append(lib.module(growing, layers=lib.chain(*layers)))
+            width += growth
+    return lib.chain(*blocks, nn.BatchNorm2d(width), nn.ReLU(), lib.classifier(width, 10))
+
+
+def csp_detector(lib):
+    """A backbone of cross-stage blocks, a pooling pyramid and a top-down neck, as in small YOLOs."""
+
+    def unit(*sizes):
+        return lib.unit(*sizes, activation="SiLU")
+
+    def cross_stage(m, x):
+        return m.mix(lib.concat([m.deep(x), m.shallow(x)], 1))
+
+    def stage(inputs, outputs, count):
+        half = outputs // 2
+        inner = [lib.residual(lib.chain(unit(half, half), unit(half, half, 3))) for _ in range(count)]
+        deep, shallow = lib.chain(unit(inputs, half), *inner), unit(inputs, half)
+        return lib.module(cross_stage, deep=deep, shallow=shallow, mix=unit(outputs, outputs))
+
+    def detector(m, x):
+        levels = list(itertools.accumulate(m.down, lambda y, block: block(y), initial=m.stem(x)))
+        pyramid = list(itertools.accumulate(range(3), lambda y, _: m.pool(y), initial=levels[-1]))
+        found = [m.top(lib.concat(pyramid, 1))]
+        for block, skip in zip(m.up, levels[-2::-1], strict=False):
+            found.append(block(lib.concat([m.enlarge(found[-1]), skip], 1)))
+        boxes = [head(y).reshape(len(y), 21, -1) for head, y in zip(m.heads, found, strict=True)]
+        return lib.F.sigmoid(lib.concat(boxes, 2))
+
+    return lib.module(
+        detector,
+        stem=unit(3, 16, 3, 2),
+        down=[lib.chain(unit(w // 2, w, 3, 2), stage(w, w, n)) for w, n in ((32, 1), (64, 2), (128, 3), (256, 1))],
+        pool=lib.nn.MaxPool2d(5, 1, 2),
+        top=unit(1024, 128),
+        enlarge=lib.nn.Upsample(scale_factor=2),
+        up=[stage(256, 128, 1), stage(192, 64, 1)],
+        heads=[lib.nn.Conv2d(width, 21, 1) for width in (128, 128, 64)],
+    )
+
+
+def unet(lib, widths=(16, 32, 64, 128)):
+    def pair(inputs, outputs):
+        return lib.chain(lib.unit(inputs, outputs, 3), lib.unit(outputs, outputs, 3))
+
+    def unet(m, x):
+        levels = [m.encoders[0](x)]
+        for encode in m.encoders[1:]:
+            levels.append(encode(m.halve(levels[-1])))
+        y = levels.pop()
+        for double, decode in zip(m.doublers, m.decoders, strict=True):
+            y = decode(lib.concat([levels.pop(), double(y)], 1))
+        return m.classify(y)
+
+    return lib.module(
+        unet,
+        encoders=[pair(*sizes) for sizes in itertools.pairwise((1, *widths))],
+        halve=lib.nn.MaxPool2d(2),
+        doublers=[lib.nn.ConvTranspose2d(2 * width, width, 2, 2) for width in widths[-2::-1]],
+        decoders=[pair(2 * width, width) for width in widths[-2::-1]],
+        classify=lib.nn.Conv2d(widths[0], 2, 1),
+    )
+
+
+def style_transfer(lib):
+    nn = lib.nn
+
+    def unit(inputs, outputs, kernel, stride=1, clips=True):
+        layers = nn.ReflectionPad2d(kernel // 2), nn.Conv2d(inputs, outputs, kernel, stride)
+        return lib.chain(*layers, nn.InstanceNorm2d(outputs, affine=True), nn.ReLU() if clips else None)
+
+    middle = [lib.residual(lib.chain(unit(64, 64, 3), unit(64, 64, 3, clips=False))) for _ in range(3)]
+    down = unit(3, 16, 9), unit(16, 32, 3, 2), unit(32, 64, 3, 2)
+    up = [lib.chain(nn.Upsample(scale_factor=2), unit(2 * width, width, 3)) for width in (32, 16)]
+    return lib.chain(*down, *middle, *up, nn.ReflectionPad2d(4), nn.Conv2d(16, 3, 9))
+
+
+def digits(lib):
+    nn = lib.nn
+    stages = [
+        lib.chain(nn.Conv2d(*widths, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2))
+        for widths in ((1, 32), (32, 64))
+    ]
+    return lib.chain(*stages, nn.Flatten(), nn.Linear(64 * 7 * 7, 10))
