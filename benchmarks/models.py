@@ -1,169 +1,159 @@
-"""ResNet-18 at inference, beside PyTorch, ONNX Runtime and JAX.
+"""Whole compiled models: inference beside the fastest runtime, and training beside PyTorch.
 
-The network is written once for the peers, over each one's operations, and every peer gets its
-BatchNorm folded into the weights. PyTorch runs eagerly in both layouts, and frozen by TorchScript,
-which prepacks its weights. Weights are random, so nothing is downloaded.
+The models are in `benchmarks.networks`, and have random weights. Each peer's result is checked, and
+one that cannot run a model, or gets it wrong, sits that row out.
 """
 
-import itertools
+import copy
 import re
+import tempfile
 import warnings
-from types import SimpleNamespace
+from pathlib import Path
 
-import jax
 import numpy as np
-import onnx
 import torch
 
+from benchmarks import networks, runtimes
 from benchmarks.harness import Table, check, race
-from benchmarks.peers import onnx_call
-from examples.resnet18 import resnet18
+from benchmarks.networks import library, sequences
+from benchmarks.peers import onnx_session
+from cfund import nn
 
-TUNED = [(1, 224), (8, 224)]  # Batch, and the side of the image.
-UNSEEN = [(1, 288), (3, 160), (32, 64), (1, 500)]
-
-
-def random_model(rng):
-    """ResNet-18 with weights that keep its activations near 1."""
-    model, state = resnet18(), {}
-    for name, array in model.state_dict().items():
-        if array.ndim > 1:
-            state[name] = rng.normal(0, array[0].size ** -0.5, array.shape)
-        elif array.ndim:
-            is_scale = name.endswith(("weight", "running_var"))
-            state[name] = rng.uniform(-0.2, 0.2, array.shape) + is_scale
-    model.load_state_dict(state, strict=False)
-    return model
+TOLERANCE = 2e-4
+BLOCKS = [32, 64, 128, 256]
 
 
-def folded_weights(state):
-    """The weight and bias of each convolution with its BatchNorm, and of the last layer."""
-    weights = {"fc": (state["fc.weight"].copy(), state["fc.bias"].copy())}
-    for key, weight in state.items():
-        if weight.ndim == 4:
-            name = key.removesuffix(".weight")
-            norm = name.replace("conv", "bn").replace("downsample.0", "downsample.1")
-            scale = state[f"{norm}.weight"] / np.sqrt(state[f"{norm}.running_var"] + 1e-5)
-            shift = state[f"{norm}.bias"] - scale * state[f"{norm}.running_mean"]
-            weights[name] = (weight * scale[:, None, None, None], shift)
-    return weights
+def twins(build, shape):
+    """Return a model in PyTorch and in cfund, with the same weights and real statistics."""
+    torch.manual_seed(0)
+    theirs, ours = build(library.of_torch()), build(library.of_cfund())
+    for module in theirs.modules():
+        if hasattr(module, "running_mean") and module.track_running_stats:
+            module.momentum = None  # An even average.
+            module.weight.data.uniform_(0.3, 0.7)
+    with torch.no_grad():
+        theirs(torch.randn(4, *shape[1:]))
+    ours.load_state_dict({name: value.numpy() for name, value in theirs.state_dict().items()})
+    return theirs, nn.compile(ours), torch.randn(shape)
 
 
-def network(ops, x):
-    """ResNet-18 over `ops`, whose conv takes (x, name, stride, padding)."""
-    x = ops.pool(ops.relu(ops.conv(x, "conv1", 2, 3)))
-    for stage, index in itertools.product((1, 2, 3, 4), (0, 1)):
-        block, stride = f"layer{stage}.{index}", 2 if stage > 1 and index == 0 else 1
-        y = ops.relu(ops.conv(x, f"{block}.conv1", stride, 1))
-        y = ops.conv(y, f"{block}.conv2", 1, 1)
-        x = ops.relu(ops.add(y, ops.conv(x, f"{block}.downsample.0", 2, 0) if stride > 1 else x))
-    return ops.head(x)
+def layouts(model, x):
+    """Return PyTorch's model and input in each layout that it has."""
+    found = {"torch": (copy.deepcopy(model), x)}
+    if x.ndim == 4:
+        last = {"memory_format": torch.channels_last}
+        found["torch-last"] = copy.deepcopy(model).to(**last), x.contiguous(**last)
+    return found
 
 
-def torch_call(weights, x, layout, frozen=False):
-    functional = torch.nn.functional
+def inference(name, network, folder):
+    theirs, ours, x = twins(network.build, network.inference)
+    array, path = x.numpy(), folder / "model.onnx"
+    with torch.no_grad():
+        expected = theirs.eval()(x).numpy()
+        torch.onnx.export(theirs, (x,), path, dynamo=False, input_names=["x"])
+        peers = runtimes.working(path, {"x": array}, expected, 10 * TOLERANCE)
+        for who, (model, given) in layouts(theirs, x).items():
+            frozen = torch.jit.freeze(torch.jit.trace(model, given))
+            peers[who] = torch.inference_mode()(lambda f=frozen, given=given: f(given))
+    check(name, ours(array), expected, TOLERANCE)
+    return peers | {"cfund": lambda: ours(array)}
 
-    def tensor(array):
-        tensor = torch.from_numpy(array)
-        return tensor.contiguous(memory_format=layout) if array.ndim == 4 else tensor
 
-    tensors = {name: tuple(map(tensor, pair)) for name, pair in weights.items()}
-    ops = SimpleNamespace(
-        conv=lambda x, name, stride, pad: functional.conv2d(x, *tensors[name], stride, pad),
-        relu=torch.relu_,
-        add=torch.Tensor.add_,
-        pool=lambda x: functional.max_pool2d(x, 3, 2, 1),
-        head=lambda x: functional.linear(x.mean((2, 3)), *tensors["fc"]),
+def training(name, network, folder):
+    """A step is the forward pass, the mean squared error, the backward pass and Adam's update."""
+    theirs, ours, x = twins(network.build, network.training)
+    array, optimizer = x.numpy(), nn.Adam(ours, lr=1e-4)
+    target = np.random.default_rng(0).standard_normal(ours(array).shape, np.float32)
+
+    def their_step(model, given):
+        adam, wanted = torch.optim.Adam(model.parameters(), 1e-4, fused=True), torch.tensor(target)
+
+        def step():
+            adam.zero_grad()
+            loss = torch.nn.functional.mse_loss(model(given), wanted)
+            loss.backward()
+            adam.step()
+            return loss.item()
+
+        return step
+
+    def our_step():
+        y, backward = ours.vjp(array)
+        loss, dy = nn.mse_loss(y, target)
+        optimizer.step(backward(dy)[1])
+        return loss
+
+    calls = {who: their_step(*pair) for who, pair in layouts(theirs, x).items()}
+    check(
+        name, *([step() for _ in range(3)] for step in (our_step, calls["torch"])), 10 * TOLERANCE
     )
-
-    class Network(torch.nn.Module):
-        def forward(self, x):
-            return network(ops, x)
-
-    model, image = Network().eval(), tensor(x)
-    if frozen:
-        with warnings.catch_warnings(action="ignore"):
-            model = torch.jit.optimize_for_inference(torch.jit.trace(model, image))
-    return torch.inference_mode()(lambda: model(image))
+    return calls | {"cfund": our_step}
 
 
-def jax_call(weights, x):
-    def forward(weights, x):
-        def conv(x, name, stride, pad):
-            weight, bias = weights[name]
-            return bias + jax.lax.conv_general_dilated(
-                x,
-                weight,
-                (stride,) * 2,
-                [(pad, pad)] * 2,
-                dimension_numbers=("NHWC", "HWIO", "NHWC"),
-            )
+class StatefulWaveNet(torch.nn.Module):
+    """The WaveNet as a runtime needs it, with the past of each block as an input and an output."""
 
-        window, strides, pads = (1, 3, 3, 1), (1, 2, 2, 1), ((0, 0), (1, 1), (1, 1), (0, 0))
-        ops = SimpleNamespace(
-            conv=conv,
-            relu=jax.nn.relu,
-            add=jax.numpy.add,
-            pool=lambda x: jax.lax.reduce_window(x, -np.inf, jax.lax.max, window, strides, pads),
-            head=lambda x: x.mean((1, 2)) @ weights["fc"][0] + weights["fc"][1],
-        )
-        return network(ops, x)
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
 
-    moved = {
-        name: (weight.transpose(2, 3, 1, 0) if weight.ndim == 4 else weight.T, bias)
-        for name, (weight, bias) in weights.items()
-    }
-    operands = jax.device_put((moved, x.transpose(0, 2, 3, 1)))
-    compiled = jax.jit(forward)
-    return lambda: jax.block_until_ready(compiled(*operands))
+    def forward(self, x, *pasts):
+        first, *blocks, last = self.model
+        x, futures = first(x), []
+        for block, past in zip(blocks, pasts, strict=True):
+            joined = torch.cat([past, x], 2)
+            futures.append(joined[:, :, -past.shape[2] :])
+            x = block(joined)
+        return last(x), *futures
 
 
-def ort_call(weights, x):
-    nodes = []
+def streaming(block, folder):
+    theirs, ours, x = twins(sequences.wavenet, (1, 1, 2048))
+    pasts = [torch.zeros(1, sequences.WAVENET_WIDTH, 2 * d) for d in sequences.WAVENET_DILATIONS]
+    names, path = ["x", *[f"past{i}" for i in range(len(pasts))]], folder / "stream.onnx"
+    given = x[:, :, :block], *pasts
+    torch.onnx.export(StatefulWaveNet(theirs), given, path, dynamo=False, input_names=names)
 
-    def node(kind, *inputs, **attributes):
-        nodes.append(onnx.helper.make_node(kind, inputs, [f"t{len(nodes)}"], **attributes))
-        return nodes[-1].output[0]
+    def their_stream(threads):
+        session, state = onnx_session(str(path), threads), [past.numpy() for past in pasts]
 
-    ops = SimpleNamespace(
-        conv=lambda x, name, stride, pad: node(
-            "Conv", x, f"{name}0", f"{name}1", strides=[stride] * 2, pads=[pad] * 4
-        ),
-        relu=lambda x: node("Relu", x),
-        add=lambda a, b: node("Add", a, b),
-        pool=lambda x: node("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4),
-        head=lambda x: node(
-            "Gemm", node("Flatten", node("GlobalAveragePool", x)), "fc0", "fc1", transB=1
-        ),
-    )
-    logits = network(ops, "x")
-    constants = {f"{name}{i}": a for name, pair in weights.items() for i, a in enumerate(pair)}
-    call = onnx_call(nodes, {"x": x}, constants, [logits])
-    return lambda: call()[0]
+        def call(chunk):
+            y, *state[:] = session.run(None, dict(zip(names, (chunk, *state), strict=True)))
+            return y
+
+        return call
+
+    chunks = [chunk.numpy().copy() for chunk in x.split(block, 2)]
+    streams = {"ort": their_stream(None), "ort-1": their_stream(1), "cfund": nn.Stream(ours)}
+    lasts = {who: [stream(chunk) for chunk in chunks][-1] for who, stream in streams.items()}
+    check(f"blocks of {block}", lasts["cfund"], lasts["ort"], TOLERANCE)
+    return {who: lambda stream=stream: stream(chunks[0]) for who, stream in streams.items()}
 
 
 def run(options):
     torch.set_num_threads(options.threads)
-    rng = np.random.default_rng(0)
-    model = random_model(rng)
-    weights = folded_weights(model.state_dict())
-    table = Table("ResNet-18, inference")
-    for batch, side in UNSEEN if options.unseen else TUNED:
-        name = f"resnet18 batch {batch}, {side}×{side}"
-        if not re.search(options.rows, name):
+    chosen = networks.UNSEEN if options.unseen else networks.TUNED
+    rows = {
+        "Whole models, inference": {name: (inference, name, n) for name, n in chosen.items()},
+        "Whole models, a training step": {
+            f"{name}, training": (training, name, n) for name, n in chosen.items() if n.training
+        },
+        "A WaveNet in a stream": {
+            f"Blocks of {block} samples": (streaming, block)
+            for block in BLOCKS
+            if not options.unseen
+        },
+    }
+    tables = []
+    for title, cases in rows.items():
+        if not (names := [name for name in cases if re.search(options.rows, name)]):
             continue
-        x = rng.standard_normal((batch, 3, side, side), np.float32)
-        calls = {
-            "cfund": lambda x=x: model(x),
-            "torch": torch_call(weights, x, torch.contiguous_format),
-            "torch-last": torch_call(weights, x, torch.channels_last),
-            "torch-frozen": torch_call(weights, x, torch.contiguous_format, frozen=True),
-            "ort": ort_call(weights, x),
-            "jax": jax_call(weights, x),
-        }
-        expected = calls["torch"]()
-        for who, call in calls.items():
-            check(f"{name}, {who}", call(), expected, 1e-5)
-        times = race(calls, seconds=0.3)
-        table.add(name, times.pop("cfund"), times)
-    return [table.close()]
+        table = Table(title)
+        for name in names:
+            prepare, *arguments = cases[name]
+            with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+                times = race(prepare(*arguments, Path(folder)))
+            table.add(name.removesuffix(", training"), times.pop("cfund"), times)
+        tables.append(table.close())
+    return tables

@@ -9,10 +9,10 @@ import onnxruntime
 import cfund
 
 
-def onnx_session(model: bytes | str) -> onnxruntime.InferenceSession:
-    """An ONNX Runtime session with every graph optimisation, on cfund's number of threads."""
+def onnx_session(model: bytes | str, threads: int | None = None) -> onnxruntime.InferenceSession:
+    """An ONNX Runtime session with every graph optimisation, by default on cfund's threads."""
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = cfund.get_num_threads()
+    options.intra_op_num_threads = threads or cfund.get_num_threads()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.log_severity_level = 3
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])

@@ -36,7 +36,9 @@ def resnet20(lib):
 
 def _inverted(lib, widths, kernels, counts, activation, excites):
     blocks, width = [lib.unit(3, 32, 3, 2, activation=activation)], 32
-    for out, kernel, count, first in zip(widths, kernels, counts, (1, 2, 2, 2, 1, 2, 1), strict=True):
+    for out, kernel, count, first in zip(
+        widths, kernels, counts, (1, 2, 2, 2, 1, 2, 1), strict=True
+    ):
         for stride in [first] + [1] * (count - 1):
             wide = width * (6 if len(blocks) > 1 else 1)
             body = lib.chain(
@@ -47,7 +49,9 @@ def _inverted(lib, widths, kernels, counts, activation, excites):
             )
             blocks.append(lib.residual(body) if stride == 1 and width == out else body)
             width = out
-    return lib.chain(*blocks, lib.unit(width, 1280, activation=activation), lib.classifier(1280, 1000))
+    return lib.chain(
+        *blocks, lib.unit(width, 1280, activation=activation), lib.classifier(1280, 1000)
+    )
 
 
 def mobilenet_v2(lib):
@@ -99,8 +103,12 @@ def convnext_atto(lib):
     for width, count in (40, 2), (80, 2), (160, 6), (320, 2):
         blocks += [pixelwise(width // 2), nn.Conv2d(width // 2, width, 2, 2)] * (width > 40)
         for _ in range(count):
-            mixer = pixelwise(width, nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
-            blocks.append(lib.residual(lib.chain(nn.Conv2d(width, width, 7, 1, 3, groups=width), mixer)))
+            mixer = pixelwise(
+                width, nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+            )
+            blocks.append(
+                lib.residual(lib.chain(nn.Conv2d(width, width, 7, 1, 3, groups=width), mixer))
+            )
     return lib.chain(*blocks, lib.classifier(320, 1000))
 
 
@@ -137,7 +145,9 @@ def csp_detector(lib):
 
     def stage(inputs, outputs, count):
         half = outputs // 2
-        inner = [lib.residual(lib.chain(unit(half, half), unit(half, half, 3))) for _ in range(count)]
+        inner = [
+            lib.residual(lib.chain(unit(half, half), unit(half, half, 3))) for _ in range(count)
+        ]
         deep, shallow = lib.chain(unit(inputs, half), *inner), unit(inputs, half)
         return lib.module(cross_stage, deep=deep, shallow=shallow, mix=unit(outputs, outputs))
 
@@ -153,7 +163,10 @@ def csp_detector(lib):
     return lib.module(
         detector,
         stem=unit(3, 16, 3, 2),
-        down=[lib.chain(unit(w // 2, w, 3, 2), stage(w, w, n)) for w, n in ((32, 1), (64, 2), (128, 3), (256, 1))],
+        down=[
+            lib.chain(unit(w // 2, w, 3, 2), stage(w, w, n))
+            for w, n in ((32, 1), (64, 2), (128, 3), (256, 1))
+        ],
         pool=lib.nn.MaxPool2d(5, 1, 2),
         top=unit(1024, 128),
         enlarge=lib.nn.Upsample(scale_factor=2),
@@ -190,9 +203,13 @@ def style_transfer(lib):
 
     def unit(inputs, outputs, kernel, stride=1, clips=True):
         layers = nn.ReflectionPad2d(kernel // 2), nn.Conv2d(inputs, outputs, kernel, stride)
-        return lib.chain(*layers, nn.InstanceNorm2d(outputs, affine=True), nn.ReLU() if clips else None)
+        return lib.chain(
+            *layers, nn.InstanceNorm2d(outputs, affine=True), nn.ReLU() if clips else None
+        )
 
-    middle = [lib.residual(lib.chain(unit(64, 64, 3), unit(64, 64, 3, clips=False))) for _ in range(3)]
+    middle = [
+        lib.residual(lib.chain(unit(64, 64, 3), unit(64, 64, 3, clips=False))) for _ in range(3)
+    ]
     down = unit(3, 16, 9), unit(16, 32, 3, 2), unit(32, 64, 3, 2)
     up = [lib.chain(nn.Upsample(scale_factor=2), unit(2 * width, width, 3)) for width in (32, 16)]
     return lib.chain(*down, *middle, *up, nn.ReflectionPad2d(4), nn.Conv2d(16, 3, 9))

@@ -15,7 +15,10 @@ def text_reader(lib):
         return m.letters(m.context(columns)[0])
 
     widths, pools = itertools.pairwise((1, 32, 64, 128, 128)), (2, 2, (2, 1), (4, 1))
-    stages = [(lib.unit(*pair, 3), lib.nn.MaxPool2d(pool)) for pair, pool in zip(widths, pools, strict=True)]
+    stages = [
+        (lib.unit(*pair, 3), lib.nn.MaxPool2d(pool))
+        for pair, pool in zip(widths, pools, strict=True)
+    ]
     return lib.module(
         text_reader,
         features=lib.chain(*itertools.chain(*stages)),
@@ -36,7 +39,11 @@ def wavenet(lib):
         return y + x[:, :, -y.shape[2] :]
 
     blocks = [
-        lib.module(gated, dilated=nn.Conv1d(width, 2 * width, 3, dilation=d), mix=nn.Conv1d(width, width, 1))
+        lib.module(
+            gated,
+            dilated=nn.Conv1d(width, 2 * width, 3, dilation=d),
+            mix=nn.Conv1d(width, width, 1),
+        )
         for d in WAVENET_DILATIONS
     ]
     return lib.chain(nn.Conv1d(1, width, 1), *blocks, nn.Conv1d(width, 1, 1))
@@ -44,7 +51,9 @@ def wavenet(lib):
 
 def quartznet(lib, width=128):
     def separable(inputs, kernel, stride=1, activation="ReLU"):
-        depthwise = lib.nn.Conv1d(inputs, inputs, kernel, stride, kernel // 2, groups=inputs, bias=False)
+        depthwise = lib.nn.Conv1d(
+            inputs, inputs, kernel, stride, kernel // 2, groups=inputs, bias=False
+        )
         return lib.chain(depthwise, lib.unit(inputs, width, activation=activation, rank=1))
 
     def block(kernel):
@@ -60,7 +69,9 @@ def activity_tcn(lib, width=48):
 
     def causal(dilation):
         conv = nn.Conv1d(width, width, 3, dilation=dilation)
-        return lib.chain(nn.ConstantPad1d((2 * dilation, 0), 0.0), conv, nn.BatchNorm1d(width), nn.ReLU())
+        return lib.chain(
+            nn.ConstantPad1d((2 * dilation, 0), 0.0), conv, nn.BatchNorm1d(width), nn.ReLU()
+        )
 
     def block(dilation):
         excite = lib.excitation(width, width // 8, "ReLU", "Sigmoid", 1)
@@ -83,7 +94,10 @@ def forecaster(lib):
 
 def denoiser(lib):
     nn = lib.nn
-    before, after = lib.chain(nn.Linear(161, 128), nn.ReLU()), lib.chain(nn.Linear(128, 161), nn.Sigmoid())
+    before, after = (
+        lib.chain(nn.Linear(161, 128), nn.ReLU()),
+        lib.chain(nn.Linear(128, 161), nn.Sigmoid()),
+    )
     return _around(lib, before, nn.GRU(128, 128, 2, batch_first=True), after)
 
 

@@ -1,4 +1,5 @@
-/* Lists of plans: in turn with scratch between them, side by side, and the places that they refuse. */
+/* Lists of plans: in turn with scratch between them, side by side, and the places that they refuse.
+ */
 #include "check.h"
 
 enum { COUNT = 5000, HALF = COUNT / 2 };
@@ -26,7 +27,8 @@ void run_tests(cfund_context *context, cfund_dtype dtype) {
     cfund_plan *square = plan_square(context, dtype), *fourth, *both, *refused;
 
     /* y = (x^2)^2 on half of the arrays, through the scratch. */
-    const cfund_place into[] = {{0, 0}, {CFUND_SCRATCH, 0}}, out_of[] = {{CFUND_SCRATCH, 0}, {1, 0}};
+    const cfund_place into[] = {{0, 0}, {CFUND_SCRATCH, 0}},
+                      out_of[] = {{CFUND_SCRATCH, 0}, {1, 0}};
     const cfund_step twice[] = {{square, into}, {square, out_of}};
     cfund_sequence list = {2, cfund_plan_describe(square)->arrays, HALF * item, 2, twice, 0};
     CHECK(cfund_plan_sequence(context, &list, &fourth) == CFUND_OK);
@@ -47,8 +49,8 @@ void run_tests(cfund_context *context, cfund_dtype dtype) {
     CHECK(cfund_run(both, arrays, new_workspace(bytes), bytes) == CFUND_OK);
     CHECK(is_close(dtype, arrays[1], expected, COUNT));
 
-    const cfund_place bad[] = {
-        {1, (HALF + 1) * item}, {1, -item}, {1, 1}, {0, 0}, {2, 0}, {CFUND_NOWHERE, 0}};
+    const cfund_place bad[] = {{1, (HALF + 1) * item}, {1, -item}, {1, 1}, {0, 0}, {2, 0},
+                               {CFUND_NOWHERE, 0}};
     for (size_t i = 0; i < sizeof bad / sizeof *bad; i++) {
         second[1] = bad[i];
         CHECK(cfund_plan_sequence(context, &apart, &refused) != CFUND_OK);

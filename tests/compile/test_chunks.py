@@ -83,7 +83,7 @@ def test_it_follows_changes_and_copies_go_their_own_way():
 
 
 def test_a_chunk_allocates_nothing_but_its_output():
-    stream, chunk = nn.Stream(nn.compile(Gated("causal"))), normal(8, 4, 64)
+    stream, chunk = nn.Stream(nn.compile(Gated("causal"))), normal(256, 4, 64)
     for _ in range(4):
         stream(chunk)
     tracemalloc.start()
@@ -92,4 +92,4 @@ def test_a_chunk_allocates_nothing_but_its_output():
     del outputs
     left = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert max(peak - with_outputs, left) < 2000  # For Python's own small objects.
+    assert max(peak - with_outputs, left) < 20_000  # A tenth of the state: Python's own objects.

@@ -108,10 +108,15 @@ def test_it_follows_a_change(change, monkeypatch):
         return infer(X), y, backward(X)
 
     def compiled():
-        return results(functools.partial(from_plan, fast), lambda x: vjp_from_plan(fast, x, training=False))
+        return results(
+            functools.partial(from_plan, fast), lambda x: vjp_from_plan(fast, x, training=False)
+        )
 
     before = [compiled(), fast(X), fast(X)][-1]
-    patches = {"patch": monkeypatch.setattr, "patch_global": functools.partial(monkeypatch.setitem, globals())}
+    patches = {
+        "patch": monkeypatch.setattr,
+        "patch_global": functools.partial(monkeypatch.setitem, globals()),
+    }
     exec(change, globals() | {"model": model, "fast": fast} | patches)
     assert not np.allclose(model(X), before)
     assert_close(fast(X), model(X))
@@ -135,7 +140,9 @@ def test_it_follows_freezing_dropping_and_ties():
 
 
 def test_it_follows_shapes_layouts_dtypes_and_other_arguments():
-    model = Custom(lambda m, x, y=1.0, k=None: {"sum": m.linear(x) * y, "k": k}, linear=nn.Linear(4, 2))
+    model = Custom(
+        lambda m, x, y=1.0, k=None: {"sum": m.linear(x) * y, "k": k}, linear=nn.Linear(4, 2)
+    )
     fast, wide = nn.compile(model), normal(3, 8)
     unaligned = np.frombuffer(b"\0" + X.tobytes(), float, offset=1).reshape(X.shape)
     firsts = [X, X[:1], X[0], X[:0], wide[:, ::2], X[::-1], X.astype("f"), X.astype(">f8")]

@@ -19,7 +19,11 @@ def function_of(text, scope, arguments):
 
 def expression(text, axis, dtype):
     names = sorted(table.NAMES.keys() & set(re.findall(r"\w+", text)))
-    code = re.sub(rf"(?<![\w.\"'])({'|'.join(names)})\b(?![\"'=])", r"self.\1", text) if names else text
+    code = (
+        re.sub(rf"(?<![\w.\"'])({'|'.join(names)})\b(?![\"'=])", r"self.\1", text)
+        if names
+        else text
+    )
     function = function_of(code, test_table.SCOPE | {"a": axis}, "self, x")
     return Custom(function, **{name: table.NAMES[name](dtype) for name in names})
 
@@ -29,7 +33,9 @@ def channels_last(x):
 
 
 # These look at the values of their data, or write through a reshaped array.
-EAGER = re.compile(r"\[(:, )?[xmv] >|\[np\.(nonzero|where|searchsorted|digitize)|allclose|y: y\.reshape")
+EAGER = re.compile(
+    r"\[(:, )?[xmv] >|\[np\.(nonzero|where|searchsorted|digitize)|allclose|y: y\.reshape"
+)
 
 
 @pytest.mark.parametrize(("text", "axis", "group"), test_table.CASES)

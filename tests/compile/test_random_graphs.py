@@ -99,7 +99,9 @@ def drawn(seed, dtype, is_local=False):
     functions = LOCAL if is_local else LOCAL + OTHERS
     for count in range(1, rng.integers(4, 16)):
         i, j = count - min(rng.geometric(0.8), count), count - min(rng.geometric(0.4), count)
-        layers.append(layer_for(values[i].shape, rng, dtype, is_local) if rng.random() < 0.5 else None)
+        layers.append(
+            layer_for(values[i].shape, rng, dtype, is_local) if rng.random() < 0.5 else None
+        )
         function = (lambda f, a, b: f(a)) if layers[-1] else functions[rng.integers(len(functions))]
         steps.append((function, int(i), int(j)))
         values.append(function(layers[-1], values[i], values[j]))
@@ -124,7 +126,12 @@ def threads():
 @pytest.mark.kernel
 @pytest.mark.parametrize("first_seed", range(0, 120, 30))
 def test_bands_and_threads_change_no_bits(first_seed, threads, monkeypatch):
-    for name, value in {"_MEETING": 1e5, "_ROOM": 30_000, "_FEWEST_PIXELS": 1, "_PER_SPILLED_BYTE": 9}.items():
+    for name, value in {
+        "_MEETING": 1e5,
+        "_ROOM": 30_000,
+        "_FEWEST_PIXELS": 1,
+        "_PER_SPILLED_BYTE": 9,
+    }.items():
         monkeypatch.setattr(bands, name, value)
     with_bands = 0
     for seed in range(first_seed, first_seed + 30):

@@ -39,6 +39,8 @@ INFERENCE = {
     "no scale by position": (lambda m, x: m.other(x) * m.matrix[:, 0], "conv map"),
     "padding": (lambda m, x: m.other(F.pad(x, (1, 2, 0, 3))), "conv"),
     "a product with a bias": (lambda m, x: F.relu(x @ m.matrix + m.matrix[0]), "conv"),
+    "no bias from data": (lambda m, x: m.linear(x[0, 0]) + x[1, 1, 1], "conv map"),
+    "the steps of a loop": (lambda m, x: sum(m.linear(x[:, t]) * t for t in range(4)), "conv map"),
     "a ReLU before a pool": (lambda m, x: F.max_pool2d(F.relu(x), 2), "resample"),
     "a ReLU after a pool": (lambda m, x: F.relu(F.max_pool2d(x, 2)), "resample"),
     "a chain": (lambda m, x: np.where(x > 0, np.exp(-(x**2)), m.norm(x)) / 3, "map"),

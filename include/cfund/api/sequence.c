@@ -113,8 +113,9 @@ cfund_status cfund_plan_sequence(const cfund_context *context, const cfund_seque
     const cfund_status status = check_steps(s, &place_count);
     if (status != CFUND_OK) return status;
 
-    sequence_plan *p = cfund_plan_begin(context, sizeof *p, s->array_count, s->side_by_side ? "bands" : "sequence",
-                                        s->side_by_side ? run_side_by_side : run_in_turn);
+    sequence_plan *p =
+        cfund_plan_begin(context, sizeof *p, s->array_count, s->side_by_side ? "bands" : "sequence",
+                         s->side_by_side ? run_side_by_side : run_in_turn);
     if (!p) return CFUND_NO_MEMORY;
     p->base.release = release_steps;
     p->steps = malloc((size_t)(s->step_count + 1) * sizeof(cfund_step) +

@@ -174,7 +174,9 @@ class _Band:
                         raise NotCompiled("a band lies wholly in the padding")
                     known = known or read
                     needed[x] = range(min(read.start, known.start), max(read.stop, known.stop))
-        self._parts: dict[Var, tuple[Var, int]] = {}  # For each value, its part and where it starts.
+        self._parts: dict[
+            Var, tuple[Var, int]
+        ] = {}  # For each value, its part and where it starts.
         for node in op.nodes:
             self.output = self._add(node, op.reaches[node], needed[node.outputs[0]])
 
@@ -184,7 +186,9 @@ class _Band:
         for i, (each, reach) in enumerate(zip(operands, reaches, strict=True)):
             if reach:
                 operands[i] = self._cut(each, _inside(reach.of(rows), each))
-            elif type(op) is not Conv and getattr(each, "ndim", 0) == y.ndim:  # It may have samples.
+            elif (
+                type(op) is not Conv and getattr(each, "ndim", 0) == y.ndim
+            ):  # It may have samples.
                 operands[i] = self._cut(each, range(1))
         if type(op) is Conv and first:
             read, pads = first.of(rows), op.options.pads(x.shape[2:], node.operands[1].shape[2:])
@@ -220,13 +224,21 @@ def _side_by_side(lowering: Lowering, node: Node) -> None:
     given = {x: lowering.place(x) for x in node.operands if not x.is_static}
     given[y] = lowering.result(y, channels_last(y.ndim))
     # To the bands, the buffers around them are whole arrays.
-    stand_ins = {p.buffer: Buffer(array=p.buffer.array or block(p.buffer.nbytes).array) for p in given.values()}
+    stand_ins = {
+        p.buffer: Buffer(array=p.buffer.array or block(p.buffer.nbytes).array)
+        for p in given.values()
+    }
     places = {x: place._replace(buffer=stand_ins[place.buffer]) for x, place in given.items()}
     target, shared, size, steps = places.pop(y), dict[Any, Place](), y.shape[_ROWS], []
     for sample in range(len(y)):
         for i in range(op.count):
             rows = range(size * i // op.count, size * (i + 1) // op.count)
-            key = slice(sample, sample + 1), ALL, slice(rows.start, rows.stop), *[ALL] * (y.ndim - 3)
+            key = (
+                slice(sample, sample + 1),
+                ALL,
+                slice(rows.start, rows.stop),
+                *[ALL] * (y.ndim - 3),
+            )
             inner = Lowering(lowering.sources, 1)
             inner.places, inner.shared = dict(places), shared
             steps.append(_band_step(inner, _Band(op, sample, rows), indexed(target, y.shape, key)))
@@ -242,7 +254,11 @@ def _band_step(lowering: Lowering, band: _Band, target: Place) -> Step:
     lowering.lower(graph)
     lowering.copy(band.output, lowering.place(band.output), target)
     graph.unlink()
-    if any(kernel.algorithm not in ("", *_AT_ANY_SIZE) for node, kernel in lowering.kernels.items() if type(node.op) is Conv):
+    if any(
+        kernel.algorithm not in ("", *_AT_ANY_SIZE)
+        for node, kernel in lowering.kernels.items()
+        if type(node.op) is Conv
+    ):
         raise NotCompiled("a band would sum in another order")
     scratch = Buffer()
     kernel, buffers = joined(memory.assign(lowering.steps, [], scratch, Buffer()), scratch, 1)

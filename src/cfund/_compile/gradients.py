@@ -145,39 +145,53 @@ class _Sums:
     def take(self, x: Var) -> Value:
         parts = self.parts.pop(x, [])
         whole = [part for part in parts if type(part) is Tracer]
-        whole += _assembled([part for part in parts if type(part) is Patch])
         if pooled := [part for part in parts if type(part) is Pooled]:
             uses = [part.use for part in pooled]
             if (key := tuple(map(id, uses))) not in self._found:
                 self._found[key] = pooled[0].find(uses), uses  # Those must keep their identities.
             whole.append(self._found[key][0][pooled[0].result])
         whole = [part.astype(x.dtype, copy=False) for part in whole]
-        return functools.reduce(operator.add, whole) if whole else None
+        return _with_patches(whole, [part for part in parts if type(part) is Patch])
 
 
-def _assembled(patches: list[Patch]) -> list[Value]:
-    """Return arrays that add up to `patches`. Those that lie apart along one axis share one."""
-    arrays, lanes = [], list[tuple[int, list[tuple[range, Value]]]]()
-    runs = [(_run_of(patch), patch) for patch in patches]
-    for run, patch in sorted(runs, key=lambda pair: pair[0][1].start if pair[0] else 0):
-        like: Any = patch.values
-        if run is None:
-            arrays.append(apply(Assign(patch.key), constant(like, 0, patch.shape), like))
-            continue
-        axis, cells = run
-        values = like.reshape(_resized(patch.shape, axis, len(cells)))
+def _with_patches(arrays: list[Value], patches: list[Patch]) -> Value:
+    """Return the sum of whole arrays and of patches.
+
+    Patches that lie apart along one axis are joined, if they cover much of it. Others are added
+    where they lie.
+    """
+    lanes: list[tuple[int, list[tuple[range, Patch]]]] = []
+    runs = [(run, patch) for patch in patches if (run := _run_of(patch))]
+    scattered = [patch for patch in patches if not _run_of(patch)]
+    for (axis, cells), patch in sorted(runs, key=lambda pair: pair[0][1].start):
         free = (lane for on, lane in lanes if on == axis and lane[-1][0].stop <= cells.start)
         if (lane := next(free, None)) is None:
             lanes.append((axis, lane := []))
-        lane.append((cells, values))
+        lane.append((cells, patch))
     for axis, lane in lanes:
-        shape, pieces, end = patches[0].shape, [], 0
-        for cells, values in lane:
-            pieces += [constant(values, 0, _resized(shape, axis, cells.start - end)), values]
-            end = cells.stop
-        pieces.append(constant(pieces[-1], 0, _resized(shape, axis, shape[axis] - end)))
-        arrays.append(np.concatenate(pieces, axis))
-    return arrays
+        if arrays and 2 * sum(len(cells) for cells, _ in lane) < patches[0].shape[axis]:
+            scattered += [patch for _, patch in lane]
+        else:
+            arrays.append(_joined_along(axis, lane))
+    total = functools.reduce(operator.add, arrays) if arrays else None
+    for shape, key, values in scattered:
+        like: Any = values
+        if total is None:
+            total = apply(Assign(key), constant(like, 0, shape), values)
+        else:
+            total = apply(Assign(key), total, apply(Index(key), total) + values)
+    return total
+
+
+def _joined_along(axis: int, lane: list[tuple[range, Patch]]) -> Value:
+    """Return the patches of one lane as an array, with zeros between them."""
+    shape, pieces, end = lane[0][1].shape, list[Any](), 0
+    for cells, patch in lane:
+        values: Any = patch.values.reshape(_resized(shape, axis, len(cells)))
+        pieces += [constant(values, 0, _resized(shape, axis, cells.start - end)), values]
+        end = cells.stop
+    pieces.append(constant(pieces[-1], 0, _resized(shape, axis, shape[axis] - end)))
+    return np.concatenate(pieces, axis)
 
 
 def _run_of(patch: Patch) -> tuple[int, range] | None:

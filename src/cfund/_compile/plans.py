@@ -184,7 +184,9 @@ class Training:
         backward, slots = self.backward_for(tuple(dy if dy is None else dy.strides for dy in seeds))
         given = [dy for dy in seeds if dy is not None]
         made = backward.made(backward.run(*given, *map(table.__getitem__, slots)))
-        return made[: backward.own], backward.views(made[backward.own]) if backward.has_block else []
+        return made[: backward.own], backward.views(
+            made[backward.own]
+        ) if backward.has_block else []
 
 
 _BACKWARD_PASSES_KEPT = 8

@@ -19,7 +19,6 @@ from cfund._compile.sources import Source
 from cfund._native import NOWHERE, SCRATCH, Kernel, Runner, Views, empty, plan_sequence
 
 
-
 def block(nbytes: int = 0) -> Buffer:
     """Return a buffer that a run makes, to hold others."""
     return Buffer(nbytes, ArrayForm((nbytes,), BYTES, (1,)))

@@ -39,7 +39,7 @@ class Recorder(Interpreter):
         self.has_seen_data = False  # Whether the graph may be wrong for other inputs.
         self.seen_weights: dict[Weight, Array] = {}  # It may be wrong once one of these changes.
         self.replaced: dict[Var, Var] = {}
-        self._transposes: dict[object, Var] = {}  # Of weights in training, which a loop takes often.
+        self.memo: dict[object, Any] = {}  # What the steps of a loop can share.
 
     # ---- Values ----
 
@@ -68,7 +68,11 @@ class Recorder(Interpreter):
 
     def apply(self, op: Op, operands: Sequence[Any]) -> Value:
         values = [
-            x.value if type(x) is Tracer and x.interpreter is self else x if x is None else self.var(x)
+            x.value
+            if type(x) is Tracer and x.interpreter is self
+            else x
+            if x is None
+            else self.var(x)
             for x in operands
         ]
         is_static, needs = not op.is_random, False
@@ -82,8 +86,8 @@ class Recorder(Interpreter):
         return tuple(map(self.tracer, y)) if type(y) is tuple else self.tracer(y)
 
     def _node(self, op: Op, operands: list[Any], needs: bool) -> Any:
-        if type(op) is Transpose and (key := (op.order, operands[0])) in self._transposes:
-            return self._transposes[key]
+        if type(op) is Transpose and (key := (op.order, operands[0])) in self.memo:
+            return self.memo[key]
         found, needs = forms(op, operands), needs and op.differentiable
         outputs = [
             Var(shape, dtype, needs and dtype.kind == "f")
@@ -92,7 +96,7 @@ class Recorder(Interpreter):
         label = self.context.label() if self.context else self.label
         self.nodes.append(Node(op, operands, outputs, label))
         if type(op) is Transpose and operands[0].source:
-            self._transposes[key] = outputs[0]
+            self.memo[key] = outputs[0]
         return tuple(outputs) if type(found) is list else outputs[0]
 
     def _by_rule(self, op: Op, operands: Sequence[Any]) -> Any:
@@ -128,6 +132,7 @@ class Recorder(Interpreter):
                 self.replaced[old] = var
                 var.uses += old.uses - 1
             node.outputs = []
+        self.memo.clear()  # Its tracers refer to this recorder.
         return Graph(self.nodes, list(map(self._latest, graph.outputs))).pruned()
 
     def _latest(self, x: Any) -> Any:

@@ -16,6 +16,7 @@ from cfund._core.tracer import Tracer, Value, apply
 from cfund._ops.activations import RELU, Activate
 from cfund._ops.conv import Conv, Linear
 from cfund._ops.elementwise import Elementwise
+from cfund._ops.indexing import ALL, Index, is_basic
 from cfund._ops.joining import Pad
 from cfund._ops.normalization import BatchNorm
 from cfund._ops.resampling import AdaptivePool, Pool
@@ -130,7 +131,7 @@ def fold_into_weights(op: Elementwise, *operands: Value) -> Value:
             continue
         x, weight, bias = operands_of(y)
         if op.function is np.add:
-            if bias is None or (is_static(bias) and is_static(other)):
+            if is_static(other) and is_static(bias) or bias is None and other.value.source:
                 return apply(node.op, x, weight, numbers if bias is None else bias + numbers)
         elif all(map(is_static, (weight, bias, other))) and not node.op.options.transposed:
             scaled = weight * numbers.reshape(-1, *[1] * (weight.ndim - 1))
@@ -153,5 +154,28 @@ def pad_in_conv(op: Conv, x: Tracer, weight: Tracer, *others: Value) -> Value:
         return None
     pads = list(op.options.pads(x.shape[2:], weight.shape[2:]))
     pads[pad.axis - 2] = pads[pad.axis - 2][0] + pad.before, pads[pad.axis - 2][1] + pad.after
-    padded = op.replace(options=op.options._replace(padding=tuple(pads)))
-    return apply(padded, *operands_of(x), weight, *others)
+    options = op.options.with_padding(tuple(pads), x.shape[2:], weight.shape[2:])
+    return apply(op.replace(options=options), *operands_of(x), weight, *others)
+
+
+@FUSIONS.rule(Linear)
+def hoist_out_of_loop(op: Linear, x: Tracer, weight: Tracer, *others: Value) -> Value:
+    """A linear layer that takes each step of a sequence in turn takes them all in one product."""
+    node = maker(x, Index)
+    if not node or len(others) > 1 or op.activation or x.ndim + 1 != node.operands[0].ndim:
+        return None
+    (whole,), (*leading, last) = operands_of(x), node.op.key
+    axes = (
+        [axis for axis, item in enumerate(leading) if item != ALL] if is_basic(node.op.key) else []
+    )
+    if len(axes) != 1 or last != ALL:
+        return None
+    key, hoisted = (op.options, *_values(whole, weight, *others)), x.interpreter.memo  # type: ignore[attr-defined]
+    if key not in hoisted and 1 < whole.shape[axes[0]] <= min(whole.value.uses, weight.value.uses):
+        hoisted[key] = apply(op, whole, weight, *others)
+        hoisted[key].value.uses = whole.shape[axes[0]]
+    return apply(node.op, hoisted[key]) if key in hoisted else None
+
+
+def _values(*operands: Value) -> list[Var | None]:
+    return [x if x is None else x.value for x in operands]

@@ -56,7 +56,9 @@ class Derived(Source):
 
     __slots__ = ("_last", "_make", "_operands", "_period")
 
-    def __init__(self, make: Callable[..., Any], operands: Sequence[Any], period: list[object]) -> None:
+    def __init__(
+        self, make: Callable[..., Any], operands: Sequence[Any], period: list[object]
+    ) -> None:
         self._make, self._operands, self._period = make, operands, period
         self._last: tuple[object, list[Any], Any] = None, [], None  # When, from what, and what.
 

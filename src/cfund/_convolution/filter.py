@@ -40,7 +40,7 @@ def plan_for(
     """Check the shapes, and plan one pass of a layer that pads with zeros."""
     shapes = (x_shape, options.output_shape(x_shape, w_shape))
     sizes, kernel = x_shape[2:], w_shape[2:]
-    direct = options.method == "direct" or (which == FORWARD and options.is_causal(sizes, kernel))
+    direct = options.is_direct(sizes, kernel) if which == FORWARD else options.method == "direct"
     if options.transposed:  # It is the input's gradient of a convolution from y to x.
         shapes = (shapes[1], shapes[0])
         which = {FORWARD: TRANSPOSED, TRANSPOSED: FORWARD}.get(which, which)

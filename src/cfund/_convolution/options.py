@@ -75,6 +75,15 @@ class ConvOptions(NamedTuple):
         )
         return options, self.pads(sizes, kernel)
 
+    def with_padding(self, pads: Pads, sizes: Shape, kernel: Shape) -> Self:
+        """Return the options with other padding, which is no reason for another algorithm."""
+        is_direct = self.is_direct(sizes, kernel)
+        return self._replace(padding=pads, method="direct" if is_direct else "any")
+
+    def is_direct(self, sizes: Shape, kernel: Shape) -> bool:
+        """Tell whether the forward pass must keep each output's bits to its own window."""
+        return self.method == "direct" or (self.method == "auto" and self.is_causal(sizes, kernel))
+
     def adjoint(self, sizes: Shape, kernel: Shape) -> Self:
         """Return the options that take the output's gradient to the input's, with these weights."""
         pads = self.pads(sizes, kernel)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 import weakref
@@ -22,6 +23,10 @@ if TYPE_CHECKING:
 
 # Held to change a module, and to work out what is kept of it, so that nothing stale can be kept.
 CHANGING = threading.RLock()
+if hasattr(os, "register_at_fork"):  # Or a child could start with it held by a thread that it lacks.
+    os.register_at_fork(
+        before=CHANGING.acquire, after_in_parent=CHANGING.release, after_in_child=CHANGING.release
+    )
 
 
 class Holdings:

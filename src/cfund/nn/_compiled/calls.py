@@ -122,7 +122,12 @@ def _check_untimed(model: Any, kwargs: Mapping[str, Any]) -> None:
 
 
 def inference(
-    compiler: Compiler, model: Any, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any], rng: Any = None
+    compiler: Compiler,
+    model: Any,
+    key: Hashable,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    rng: Any = None,
 ) -> Made[Inference]:
     """Return the plan for ``model(*args, **kwargs)``."""
 
@@ -206,9 +211,7 @@ def training(
         if any(module._has_own_vjp for _, module in modules):
             raise NotCompiled("a module has its own vjp")
         found = slots(model, modules)
-        trained = {
-            name: run.train(slot.value) for name, slot in found.items() if slot.trainable
-        }
+        trained = {name: run.train(slot.value) for name, slot in found.items() if slot.trainable}
         run.parameters = {id(slot.value): trained.get(name) for name, slot in found.items()}
 
         def take(x: Any, needs: bool = False) -> Any:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from cfund._checks import Array
 from cfund._compile import plans
 from cfund._compile.graph import NotCompiled
-from cfund._core.trees import leaves, map_leaves
+from cfund._core.trees import leaves
 from cfund._native import empty, get_num_threads
 from cfund._time.streaming import Carry
 from cfund.nn._calling import call_in_time
@@ -99,7 +99,7 @@ class Repeats:
         is_same = version is self._version and outline == self._outline
         if not is_same or len(self._ready) >= _SHAPES_KEPT:
             self._version, self._outline, self._ready, self._layouts = version, outline, {}, {}
-        self._state, threads = _arrays_of(carry), get_num_threads()
+        self._state, threads = self._state or _arrays_of(carry), get_num_threads()
         forms = tuple(map(_form, self._state))
         self._layout = self._layouts.setdefault(forms, len(self._layouts))
         if (ready := (*_form(x), self._layout, threads)) in self._ready or not x.size:
@@ -111,7 +111,7 @@ class Repeats:
 
     def _trace(self, run: TracedRun, x: Array, carry: Carry) -> Callable[[], _Plan]:
         chunk, trial = run.take(x), copy.copy(carry)
-        trial.states = map_leaves(lambda y: run.take(y) if hasattr(y, "shape") else y, carry.states)
+        trial.advance([0] * len(carry.counts()), map(run.take, self._state))
         output, _ = within(run, call_in_time, run, self._model, (chunk,), {}, trial, False)
         if trial.outline() != carry.outline() or run.draws or run.updates:
             raise NotCompiled("its chunks do not repeat themselves")

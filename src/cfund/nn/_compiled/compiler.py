@@ -120,41 +120,42 @@ class Compiler:
         if kept is not None and kept.seen.holds():
             return Made(kept.plan)
 
-        plan: Any
         with CHANGING:  # So no other thread swaps a weight, which the trace knows by identity.
-            version = self.version(model)
-            edition = version.edition
-            run = TracedRun(model, edition.reads, version.weights, *options)
-            try:
-                with run.recorder as recorder:
-                    plan = trace(run)
-            except Exception as error:  # The eager call will give the answer, or its own error.
-                plan = _reason(error)
-            if not (has_held := version.guard.holds()):
-                run.settle()
-        self._changes = 0 if has_held else self._changes + 1
-        draws = [
-            recorder.known[var] for var in list(run.inputs)[len(run.inputs) - len(run.draws) :]
-        ]
-        seen = [
-            (weight.arrays, weight.name, array) for weight, array in recorder.seen_weights.items()
-        ]
-        if callable(plan):
-            try:
-                plan = plan()
-            except Exception as error:
-                plan = _reason(error)
+            return self._make(model, key, trace, options)
+
+    def _make(self, model: Any, key: Hashable, trace: Any, options: tuple[Any, ...]) -> Made[Any]:
+        version = self.version(model)
+        plans, run = (
+            version.edition.plans,
+            TracedRun(model, version.edition.reads, version.weights, *options),
+        )
+        with run.recorder as recorder:
+            build = _attempt(trace, run)
+        is_unchanged = version.guard.holds()
+        self._changes = 0 if is_unchanged else self._changes + 1
+        if not is_unchanged:
+            run.settle()
+        plan = build if isinstance(build, str) else _attempt(build)
         if isinstance(plan, str):
             run.take_draws_back()
-        is_kept = has_held and not recorder.has_seen_data
-        if has_held:
-            with CHANGING:
-                later = plan if is_kept else "its code looks at the values of its data"
-                edition.plans[key] = _Kept(later, Guard(seen))
-                if len(edition.plans) > _PLANS_KEPT:
-                    version.ready.pop(oldest := next(iter(edition.plans)), None)
-                    del edition.plans[oldest]
-        return Made(plan, draws, is_kept)
+        if is_unchanged:
+            later = "its code looks at the values of its data" if recorder.has_seen_data else plan
+            seen = [
+                (each.arrays, each.name, array) for each, array in recorder.seen_weights.items()
+            ]
+            plans[key] = _Kept(later, Guard(seen))
+            if len(plans) > _PLANS_KEPT:
+                version.ready.pop(oldest := next(iter(plans)), None)
+                del plans[oldest]
+        return Made(plan, run.first_draws, is_unchanged and not recorder.has_seen_data)
+
+
+def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Return a result, or why there is none. The eager call gives the answer, or its own error."""
+    try:
+        return function(*arguments)
+    except Exception as error:
+        return _reason(error)
 
 
 def _reason(error: Exception) -> str:

@@ -86,7 +86,11 @@ def _split(
 
 @functools.lru_cache(maxsize=256)
 def _compiled_class(kind: type[Module]) -> Any:
-    members = {"__slots__": ("_cfund_compiled",), "__module__": kind.__module__, "__doc__": kind.__doc__}
+    members = {
+        "__slots__": ("_cfund_compiled",),
+        "__module__": kind.__module__,
+        "__doc__": kind.__doc__,
+    }
     return type(kind)(kind.__name__, (Compiled, kind), members)  # type: ignore[misc]
 
 

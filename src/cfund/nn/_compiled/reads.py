@@ -26,7 +26,10 @@ from cfund.nn._holder import Holder, Holdings
 _UNCHANGING = (
     *(type(None), bool, int, float, complex, str, bytes, range, slice, types.EllipsisType),
     *(np.generic, np.dtype, np.ufunc, enum.Enum, types.MemberDescriptorType),
-    *(types.GetSetDescriptorType, type(dis.Positions.lineno)),  # The latter is a named tuple's field.
+    *(
+        types.GetSetDescriptorType,
+        type(dis.Positions.lineno),
+    ),  # The latter is a named tuple's field.
 )
 # Their functions depend on their arguments alone,
 _PURE_PACKAGES = (
@@ -258,6 +261,9 @@ def _names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
     for step in _instructions(code):
         if step.opname == "IMPORT_NAME":
             raise NotCompiled(f"its code imports {step.argval} as it runs")
+        is_outer = step.opname.endswith("_GLOBAL") or step.argval in code.co_freevars
+        if is_outer and step.opname in ("STORE_GLOBAL", "STORE_DEREF"):
+            raise NotCompiled(f"its code assigns to the outer variable {step.argval}")
         if step.opcode in dis.hasname:
             is_global = step.opname.endswith(("_GLOBAL", "_NAME"))
             (global_names if is_global else attributes).add(step.argval)

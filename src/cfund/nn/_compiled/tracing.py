@@ -45,6 +45,7 @@ class TracedRun(Run):
         self.recorder = Recorder(weights.sources, TRACING, self)
         self.inputs: dict[Var, Shape] = {}  # With their strides. The draws come last.
         self.draws: list[Draw] = []
+        self.first_draws: list[Array] = []  # What they have given in this call.
         self._reads = reads
         self._weights, self._trained = weights, dict[int, Var]()
         self._before: dict[int, tuple[Any, Any]] = {}  # Each generator, with its first state.
@@ -98,6 +99,7 @@ class TracedRun(Run):
 
     def _drawn(self, first: Array, again: Draw) -> Value:
         self.draws.append(again)
+        self.first_draws.append(first)
         return self.take(first)
 
     def graph(self, outputs: Sequence[Value]) -> Graph:

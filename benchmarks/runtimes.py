@@ -1,0 +1,69 @@
+"""The runtimes of ONNX files, in float32 and on cfund's number of threads."""
+
+import contextlib
+import importlib.util
+import subprocess
+from pathlib import Path
+
+import ncnn
+import numpy as np
+import openvino
+
+import cfund
+from benchmarks.harness import check
+from benchmarks.peers import onnx_session
+
+
+def with_onnx_runtime(path, feed, threads=None):
+    session = onnx_session(str(path), threads)
+    return lambda: session.run(None, feed)[0]
+
+
+def with_openvino(path, feed):
+    settings = {
+        "INFERENCE_NUM_THREADS": cfund.get_num_threads(),
+        "INFERENCE_PRECISION_HINT": "f32",
+        "ENABLE_CPU_PINNING": False,  # It would leave the caller pinned for the other contenders.
+    }
+    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+    return lambda: request.infer(feed, share_inputs=True, share_outputs=True)[0]
+
+
+def with_ncnn(path, feed):
+    converter = Path(importlib.util.find_spec("pnnx").origin).with_name("pnnx")
+    subprocess.run(
+        [converter, path.name, "fp16=0"], cwd=path.parent, check=True, capture_output=True
+    )
+    net, (x,) = ncnn.Net(), feed.values()
+    net.opt.num_threads, net.opt.use_vulkan_compute = cfund.get_num_threads(), False
+    for lowering in ("fp16_storage", "fp16_packed", "fp16_arithmetic", "bf16_storage"):
+        setattr(net.opt, f"use_{lowering}", False)
+    files = [str(path.with_suffix(f".ncnn.{suffix}")) for suffix in ("param", "bin")]
+    if net.load_param(files[0]) or net.load_model(files[1]):
+        raise RuntimeError("ncnn cannot load the model")
+
+    def call():
+        with net.create_extractor() as extractor:
+            extractor.input("in0", ncnn.Mat(x[0]))
+            return np.array(extractor.extract("out0")[1])[None]
+
+    return call
+
+
+MAKERS = {
+    "ort": with_onnx_runtime,
+    "ort-1": lambda path, feed: with_onnx_runtime(path, feed, threads=1),
+    "openvino": with_openvino,
+    "ncnn": with_ncnn,
+}
+
+
+def working(path, feed, expected, tolerance):
+    """Return a call for each runtime that gives the `expected` output of a file."""
+    calls = {}
+    for name, make in MAKERS.items():
+        with contextlib.suppress(RuntimeError, SystemExit, subprocess.CalledProcessError):
+            call = make(path, feed)
+            check(name, call(), expected, tolerance)
+            calls[name] = call
+    return calls
