@@ -334,7 +334,7 @@ cfund_status cfund_dropout(const cfund_context *context, cfund_dtype dtype, cfun
 cfund_status cfund_look_up(const cfund_context *context, cfund_dtype dtype, ptrdiff_t rows,
                            ptrdiff_t columns, const void *table, ptrdiff_t count,
                            const ptrdiff_t *tokens, void *y) {
-    const cfund_look_up_spec spec = {dtype, rows, columns, count};
+    const cfund_look_up_spec spec = {dtype, rows, columns, count, 0};
     RUN_ONCE(look_up, NULL, 0, table, tokens, y);
 }
 
@@ -355,7 +355,7 @@ cfund_status cfund_resample_workspace(const cfund_context *context, cfund_dtype 
                                       const cfund_resampling *layer, int backward,
                                       ptrdiff_t *bytes) {
     if (!layer) return CFUND_BAD_ARGUMENT;
-    const cfund_resample_spec spec = {dtype, *layer, backward};
+    const cfund_resample_spec spec = {dtype, *layer, .backward = backward};
     cfund_plan *plan;
     return size_once(cfund_plan_resample(context, &spec, &plan), &plan, bytes);
 }
@@ -364,7 +364,7 @@ static cfund_status resample(const cfund_context *given, cfund_dtype dtype,
                              const cfund_resampling *layer, int backward, const void *source,
                              const void *winners, void *target, void *workspace, ptrdiff_t bytes) {
     if (!given || !layer) return CFUND_BAD_ARGUMENT;
-    const cfund_resample_spec spec = {dtype, *layer, backward};
+    const cfund_resample_spec spec = {dtype, *layer, .backward = backward};
     const cfund_context alone = with_one_thread(given);
     ptrdiff_t needed = 0;
     cfund_resample_workspace(given, dtype, layer, backward, &needed);

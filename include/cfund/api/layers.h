@@ -16,9 +16,9 @@
 /* A window of more cells than this is summed in double, to keep its rounding small. */
 #define GATHER_DEPTH 256
 
-/* A task takes `part` of the tokens. */
+/* A task takes `part` of the tokens or, going backward, of the table's rows. */
 typedef struct {
-    const void *table;
+    const void *source;
     const ptrdiff_t *tokens;
     void *out;
     ptrdiff_t rows, columns, count, part;
@@ -50,12 +50,14 @@ typedef struct {
     /* Of a mean, the factors of each output's weight. Of a maximum, the terms of each input's mark:
      * a number that no other cell of a window shares, by which `winners` names it. */
     const void *values[3];
+    ptrdiff_t own_weights[3]; /* If not 0, each target has so many weights, for its own span. */
     const void *source;
     void *target, *winners;
 
     /* A task takes `band` cells along `axis` of one image of `width` channels-last channels. With
      * channels first, it transposes `width` of the planes into such an image, on its stage. */
     ptrdiff_t planes, width, band, bands;
+    ptrdiff_t source_pitch, target_pitch; /* of channels-last arrays */
     int axis;
     int is_slow;  /* windows are so large that one task can take seconds */
     char *stages; /* or NULL, for channels-last */
@@ -79,7 +81,8 @@ typedef struct {
 struct batch_norm_job;
 
 struct layer_kernels {
-    cfund_task *map, *look_up, *dropout, *softmax, *layer_norm, *gather, *pool_rows, *plane_mean;
+    cfund_task *map, *look_up, *sum_by_token, *dropout, *softmax, *layer_norm, *gather, *pool_rows,
+        *plane_mean;
     void (*batch_norm)(struct batch_norm_job *job);
 };
 
@@ -97,6 +100,18 @@ static inline cfund_status check_layout(cfund_dtype dtype, cfund_layout layout) 
     if (layout.samples < 0 || layout.channels < 0 || layout.positions < 0) return CFUND_BAD_SHAPE;
     const ptrdiff_t longest = most(most(layout.samples, layout.channels), layout.positions);
     return most(longest, layout_size(layout)) < CFUND_SIZE_LIMIT ? CFUND_OK : CFUND_TOO_LARGE;
+}
+
+/* Only several channels, last, may have gaps between their positions. A pitch of 0 is for none. */
+static inline int is_pitch(ptrdiff_t pitch, ptrdiff_t channels, int channels_last) {
+    return pitch == 0 || pitch == channels || (pitch > channels && channels > 1 && channels_last);
+}
+
+static inline void add_pitched(cfund_plan *plan, const char *name, cfund_dtype dtype,
+                               cfund_layout layout, ptrdiff_t pitch, int use) {
+    const ptrdiff_t shape[] = {capped_product(layout.samples, layout.positions), layout.channels};
+    const ptrdiff_t strides[] = {most(pitch, layout.channels), 1};
+    cfund_add_strided_array(plan, name, reals(dtype), 2, shape, strides, use);
 }
 
 /* Leaves the total of `parts` sets of sums in the first. */

@@ -23,10 +23,11 @@ cfund_status cfund_plan_dropout(const cfund_context *context, const cfund_dropou
                                 cfund_plan **plan);
 
 /* Copies row tokens[i] of the table to row i of y. A token outside the table is a bad argument.
- * Arrays: table, tokens, y. */
+ * Arrays: table, tokens, y. Backward: dy, tokens, dtable. */
 typedef struct {
     cfund_dtype dtype;
     ptrdiff_t rows, columns, count;
+    int backward;
 } cfund_look_up_spec;
 
 cfund_status cfund_plan_look_up(const cfund_context *context, const cfund_look_up_spec *spec,
@@ -44,10 +45,12 @@ cfund_status cfund_plan_softmax(const cfund_context *context, const cfund_softma
 
 /* Which cells of an axis of n inputs make output i of m. */
 typedef enum {
-    CFUND_SLIDING,      /* `kernel` cells, `dilation` apart, from i stride - padding */
-    CFUND_ADAPTIVE,     /* from floor(i n / m) up to ceil((i + 1) n / m) */
-    CFUND_NEAREST,      /* floor(i scale) */
-    CFUND_NEAREST_EXACT /* floor((i + 1/2) scale) */
+    CFUND_SLIDING,       /* `kernel` cells, `dilation` apart, from i stride - padding */
+    CFUND_ADAPTIVE,      /* from floor(i n / m) up to ceil((i + 1) n / m) */
+    CFUND_NEAREST,       /* floor(i scale) */
+    CFUND_NEAREST_EXACT, /* floor((i + 1/2) scale) */
+    CFUND_LINEAR,        /* the two around (i + 1/2) scale - 1/2, weighted by their nearness */
+    CFUND_LINEAR_CORNERS /* the same around i (n - 1) / (m - 1) */
 } cfund_windows;
 
 /* Pooling and upsampling: each output is the mean or the maximum of a window of the input. Axes
@@ -57,7 +60,7 @@ typedef struct {
     int channels_last;
     cfund_windows windows;
     ptrdiff_t kernel[3], stride[3], padding[3], dilation[3]; /* of sliding windows */
-    double scale[3];   /* of nearest windows; 0 stands for n / m */
+    double scale[3];   /* of nearest and linear windows; 0 stands for n / m */
     int maximum;       /* The first of equals wins, and a NaN beats all. Dilation needs this. */
     int relu;          /* of a maximum: apply a ReLU too, at no cost */
     int count_padding; /* of a mean: padding counts as zeros */
@@ -72,6 +75,8 @@ typedef struct {
     cfund_dtype dtype;
     cfund_resampling layer;
     int backward;
+    /* Channels-last: from one position to the next, or 0 for no gaps. dx and dy have the same. */
+    ptrdiff_t x_pitch, y_pitch;
 } cfund_resample_spec;
 
 cfund_status cfund_plan_resample(const cfund_context *context, const cfund_resample_spec *spec,

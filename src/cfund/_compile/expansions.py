@@ -31,7 +31,7 @@ from cfund._ops.random import Dropout, Noise
 from cfund._ops.record_norms import ByChannel, Standardize
 from cfund._ops.reductions import Reduce
 from cfund._ops.resampling import AdaptivePool, Pool
-from cfund._ops.resizing import Nearest, Shuffle
+from cfund._ops.resizing import Resize, Shuffle
 
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
 
@@ -99,7 +99,7 @@ def fold_weights(op: Conv, x: Tracer, *weights: Value) -> Value:
 # ---- Dtypes and batches ----
 
 
-@EXPANSIONS.rule(Conv, Linear, BatchNorm, LayerNorm, Activate, Softmax, Pool, AdaptivePool, Nearest)
+@EXPANSIONS.rule(Conv, Linear, BatchNorm, LayerNorm, Activate, Softmax, Pool, AdaptivePool, Resize)
 def convert_input(op: Op, x: Tracer, *others: Value) -> Value:
     """Make the conversion that a kernel's input would get."""
     if isinstance(op, Conv):
@@ -285,9 +285,9 @@ def global_pool(op: AdaptivePool, x: Tracer) -> Value:
     return apply(op.replace(drops_space=False), x).reshape(x.shape[:2]) if op.drops_space else None
 
 
-@EXPANSIONS.rule(Nearest)
-def nearest_windows(op: Nearest, x: Tracer) -> Value:
-    """Windows of one cell each."""
+@EXPANSIONS.rule(Resize)
+def resize_windows(op: Resize, x: Tracer) -> Value:
+    """Windows of one or two cells along each axis."""
     return apply(op.windows[x.ndim - 2], x)
 
 

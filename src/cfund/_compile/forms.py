@@ -30,7 +30,7 @@ from cfund._ops.record_norms import ByChannel, RMSNorm, Standardize
 from cfund._ops.recurrent import Recurrent
 from cfund._ops.reductions import Reduce
 from cfund._ops.resampling import AdaptivePool, Pool
-from cfund._ops.resizing import NearestWindows
+from cfund._ops.resizing import ResizeWindows
 
 Form: TypeAlias = tuple[Shape, np.dtype[Any]]
 
@@ -181,8 +181,8 @@ def _layer_norm(op: LayerNorm, x: Var, *others: Any) -> Form | None:
     return _like_floats(op, x) if op.dtype is None or op.dtype == x.dtype else None
 
 
-@form_of(Pool, AdaptivePool, NearestWindows)
-def _pooled(op: Pool | AdaptivePool | NearestWindows, x: Var) -> Form | None:
+@form_of(Pool, AdaptivePool, ResizeWindows)
+def _pooled(op: Pool | AdaptivePool | ResizeWindows, x: Var) -> Form | None:
     if len(x.shape) != op.rank + 2 or not is_real(x.dtype) or not x.size:
         return None
     drops_space = isinstance(op, AdaptivePool) and op.drops_space

@@ -6,6 +6,8 @@ cdef extern from "cfund.h" nogil:
         CFUND_ADAPTIVE
         CFUND_NEAREST
         CFUND_NEAREST_EXACT
+        CFUND_LINEAR
+        CFUND_LINEAR_CORNERS
 
     ctypedef struct cfund_resampling:
         ptrdiff_t samples, channels
@@ -19,6 +21,7 @@ cdef extern from "cfund.h" nogil:
         cfund_dtype dtype
         cfund_resampling layer
         int backward
+        ptrdiff_t x_pitch, y_pitch
 
     cfund_status cfund_plan_resample(
         const cfund_context *, const cfund_resample_spec *, cfund_plan **)
@@ -29,6 +32,8 @@ WINDOWS = {
     "adaptive": CFUND_ADAPTIVE,
     "nearest": CFUND_NEAREST,
     "nearest-exact": CFUND_NEAREST_EXACT,
+    "linear": CFUND_LINEAR,
+    "linear-corners": CFUND_LINEAR_CORNERS,
 }
 
 cdef object resampling_serials = itertools.count()
@@ -65,10 +70,10 @@ cdef class Resampling:
 
     cpdef Kernel plan(
         self, dtype, ptrdiff_t samples, ptrdiff_t channels, bint channels_last, bint relu=False,
-        bint backward=False, int threads=0,
+        bint backward=False, int threads=0, ptrdiff_t x_pitch=0, ptrdiff_t y_pitch=0,
     ):
         """Plan one pass. Arrays: x, winners?, y. Backward: dy, winners (of a maximum), dx."""
-        cdef cfund_resample_spec spec = [to_dtype(dtype), self.layer, backward]
+        cdef cfund_resample_spec spec = [to_dtype(dtype), self.layer, backward, x_pitch, y_pitch]
         spec.layer.samples, spec.layer.channels = samples, channels
         spec.layer.channels_last, spec.layer.relu = channels_last, relu
         cdef cfund_plan *plan

@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 
 from cfund._checks import Array, as_array, flag, one_of, per_axis, real
 from cfund._core.axes import MIXED, WINDOWED, Axes, Shape, Sliding, Window, keeping
 from cfund._core.op import Gradients, Needs, Op
-from cfund._native import Resampling, empty, is_channels_last, seal
+from cfund._native import Resampling, seal
 from cfund._ops.floats import floats
-from cfund._ops.indexing import along
 from cfund._ops.resampling import LONGEST_AXIS, Resample
 
 _LINEAR_RANKS = {"linear": 1, "bilinear": 2, "trilinear": 3}
-_BLOCK_ROWS = 16
 
 
 class Resize(Op):
-    """Gives each spatial axis a `size`, or scales it by a `factor`: a number, or one an axis."""
+    """Gives each spatial axis a `size`, or scales it by a `factor`: a number, or one an axis.
+
+    Output i takes input ``floor(i / scale)``, or ``floor((i + 0.5) / scale)`` if exact; or it lies
+    on the line between the two nearest cells.
+    """
 
     for_sequences: ClassVar[bool] = True
     mode: str
@@ -80,28 +82,10 @@ class Resize(Op):
             sliding=Sliding(self, int(factor), int(factor), spreads=True) if repeats else None,
         )
 
-
-class NearestWindows(Resample):
-    """`Nearest` for a batch with `rank` spatial axes."""
-
-    resize: Any = None
-
-    def output_size(self, shape: Shape) -> Shape:
-        """Return the output's spatial shape."""
-        return self.resize.scales(shape)[0]  # type: ignore[no-any-return]
-
-    def plan(self, shape: Shape) -> Resampling:
-        sizes, scales = self.resize.scales(shape)
-        return Resampling(self.resize.mode, shape, sizes, scale=scales)
-
-
-class Nearest(Resize):
-    """Output i takes input ``floor(i / scale)``, or ``floor((i + 0.5) / scale)`` if exact."""
-
     @functools.cached_property
     def windows(self) -> dict[int, Resample]:
         """The operation that does this, for each number of spatial axes."""
-        return {rank: NearestWindows(rank, resize=self.replace()) for rank in (1, 2, 3)}
+        return {rank: ResizeWindows(rank, resize=self.replace()) for rank in (1, 2, 3)}
 
     def run(self, x: Array) -> Array:
         x = floats(x)
@@ -115,96 +99,20 @@ class Nearest(Resize):
         return self.windows[dy.ndim - 2].vjp(dy, saved, needs)
 
 
-class _Banded(NamedTuple):
-    """A matrix whose entries lie near a line, as dense blocks of rows for matrix products."""
+class ResizeWindows(Resample):
+    """`Resize` for a batch with `rank` spatial axes."""
 
-    cells: Array  # (blocks, width): the columns of each block.
-    weights: Array  # (blocks, rows, width)
-    size: int  # The rows in all. The last block may have more.
+    resize: Any = None
 
+    def output_size(self, shape: Shape) -> Shape:
+        """Return the output's spatial shape."""
+        return self.resize.scales(shape)[0]  # type: ignore[no-any-return]
 
-def _banded(rows: Array, columns: Array, values: Array, size: int) -> _Banded:
-    count = -(-size // _BLOCK_ROWS)
-    height = -(-size // count)
-    blocks, last = rows // height, columns.max()
-    starts = np.full(count, last)
-    np.minimum.at(starts, blocks, columns)
-    offsets = columns - starts[blocks]
-    weights = np.zeros((count, height, offsets.max() + 1))
-    np.add.at(weights, (blocks, rows % height, offsets), values)
-    return _Banded(np.minimum(starts[:, None] + np.arange(weights.shape[2]), last), weights, size)
-
-
-@functools.lru_cache(maxsize=32)
-def _lines(n: int, size: int, scale: float, align_corners: bool, transposed: bool) -> _Banded:
-    """Return the matrix that resizes an axis of `n` cells."""
-    if align_corners:
-        places = np.arange(size) * ((n - 1) / max(size - 1, 1))
-    else:
-        places = np.maximum((np.arange(size) + 0.5) * scale - 0.5, 0)
-    left = np.minimum(places.astype(np.intp), n - 1)
-    share = np.clip(places - left, 0, 1)
-    outputs, inputs = np.tile(np.arange(size), 2), np.append(left, np.minimum(left + 1, n - 1))
-    values = np.append(1 - share, share)
-    return (
-        _banded(inputs, outputs, values, n)
-        if transposed
-        else _banded(outputs, inputs, values, size)
-    )
-
-
-def _times(matrix: _Banded, x: Array, axis: int) -> Array:
-    before, after = x.shape[:axis], x.shape[axis + 1 :]
-    outer, inner = math.prod(before), math.prod(after)
-    weights, (count, height, _) = matrix.weights.astype(x.dtype), matrix.weights.shape
-    cells = x.reshape(outer, x.shape[axis], inner)
-    cells = cells.take(matrix.cells, 1)
-    y = empty((outer, count, height, inner), x.dtype)
-    if inner == 1:  # One product for each block, in place of one for each of its vectors.
-        np.matmul(cells[..., 0].swapaxes(0, 1), weights.mT.copy(), out=y[..., 0].swapaxes(0, 1))
-    else:
-        np.matmul(weights, cells, out=y)
-    return y.reshape(*before, count * height, *after)[along(axis, slice(matrix.size))]
-
-
-def _through(x: Array, matrices: list[_Banded]) -> Array:
-    """Multiply each spatial axis by its matrix, and keep the layout of `x`."""
-    if not np.isfinite(x).all():  # The zeros of a block would spread such a value to all its rows.
-        y = _through(np.nan_to_num(x, posinf=0, neginf=0), matrices)
-        for value, found in ((np.inf, x == np.inf), (-np.inf, x == -np.inf), (np.nan, x != x)):
-            with np.errstate(invalid="ignore"):
-                y[_through(found.astype(x.dtype), matrices) > 0] += value
-        return y
-    # The last axis is the slowest to work along, so that is done where the array is smallest.
-    growing = math.prod(matrix.size for matrix in matrices) > math.prod(x.shape[2:])
-    channels_last = is_channels_last(x)
-    x = np.moveaxis(x, 1, -1) if channels_last else x
-    for axis, matrix in list(enumerate(matrices, 2 - channels_last))[:: -1 if growing else 1]:
-        x = _times(matrix, x, axis)
-    x = np.ascontiguousarray(x)
-    return np.moveaxis(x, -1, 1) if channels_last else x
-
-
-class Interpolate(Resize):
-    """Each output lies on the line between the two nearest cells, along one axis after another."""
-
-    def _matrices(self, shape: Shape, transposed: bool) -> list[_Banded]:
-        self._rank(len(shape))
-        sizes, scales = self.scales(shape[2:])
-        scales = scales or tuple(n / size for n, size in zip(shape[2:], sizes, strict=True))
-        axes = zip(shape[2:], sizes, scales, strict=True)
-        empty((*shape[:2], *sizes), np.float32)  # Too large an output fails here, and at once.
-        return [_lines(*axis, self.align_corners, transposed) for axis in axes]
-
-    def run(self, x: Array) -> Array:
-        x = floats(x)
-        return _through(x, self._matrices(x.shape, False))
-
-    def record(self, needs: Needs, x: Array) -> tuple[Array, Shape]:
-        return seal(self.run(x)), np.shape(x)
-
-    def vjp(self, dy: Array, saved: Shape, needs: Needs) -> Gradients:
-        return [_through(dy, self._matrices(saved, True))]
+    def plan(self, shape: Shape) -> Resampling:
+        sizes, scales = self.resize.scales(shape)
+        linear = "linear-corners" if self.resize.align_corners else "linear"
+        windows = linear if self.resize.mode in _LINEAR_RANKS else self.resize.mode
+        return Resampling(windows, shape, sizes, scale=scales)
 
 
 class Shuffle(Op):
@@ -260,7 +168,7 @@ def resize(
     recompute = recompute_scale_factor is not None and flag(
         recompute_scale_factor, "recompute_scale_factor"
     )
-    op = (Interpolate if is_linear else Nearest)(
+    op = Resize(
         mode,
         None if size is None else as_array(size, "size", "iu").tolist(),
         None if scale_factor is None else as_array(scale_factor, "scale_factor").tolist(),

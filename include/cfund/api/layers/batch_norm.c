@@ -113,10 +113,7 @@ static cfund_status run_backward(const cfund_plan *plan, void *const *arrays, ch
 }
 
 static void add_batch(batch_norm_plan *plan, const char *name, ptrdiff_t pitch, int use) {
-    const cfund_layout layout = plan->job.spec.layout;
-    const ptrdiff_t shape[] = {capped_product(layout.samples, layout.positions), layout.channels};
-    cfund_add_strided_array(&plan->header, name, reals(plan->job.spec.dtype), 2, shape,
-                            (const ptrdiff_t[]){pitch, 1}, use);
+    add_pitched(&plan->header, name, plan->job.spec.dtype, plan->job.spec.layout, pitch, use);
 }
 
 static void add_arrays(batch_norm_plan *plan) {
@@ -163,9 +160,8 @@ cfund_status cfund_plan_batch_norm(const cfund_context *context, const cfund_bat
     ptrdiff_t *const pitches[] = {&spec.x_pitch, &spec.y_pitch, &spec.addend_pitch};
     spec.layout.channels_last = spec.layout.channels_last || spec.layout.positions == 1;
     for (int i = 0; i < 3; i++) {
-        if (*pitches[i] == 0) *pitches[i] = channels;
-        if (*pitches[i] < channels || (*pitches[i] > channels && !spec.layout.channels_last))
-            return CFUND_BAD_SHAPE;
+        if (!is_pitch(*pitches[i], channels, spec.layout.channels_last)) return CFUND_BAD_SHAPE;
+        *pitches[i] = most(*pitches[i], channels);
     }
 
     batch_norm_plan *plan = cfund_plan_begin(context, sizeof *plan, MOST_ARRAYS,

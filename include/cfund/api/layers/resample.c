@@ -1,4 +1,6 @@
 /* Pooling and upsampling: turns a layer's windows into the tables of a gather. */
+#include <stdlib.h>
+
 #include "cfund/api/windows.h"
 
 /* Cells along an axis are fewer, so that products of two such numbers cannot overflow. */
@@ -6,10 +8,30 @@
 /* A CPU prefetches this many bytes past the end of a transpose, which must not be another stage. */
 #define STAGE_GAP 65536
 
-CFUND_INLINE cell_window window_of(const cfund_resampling *layer, int axis, ptrdiff_t i) {
+/* A plan keeps tables of up to this size. Each run makes larger ones, at no notable cost. */
+#define KEPT_TABLE_BYTES 16384
+
+static int is_linear(const cfund_resampling *layer) {
+    return layer->windows == CFUND_LINEAR || layer->windows == CFUND_LINEAR_CORNERS;
+}
+
+/* Where output i lies among the inputs of linear windows. */
+static double place_of(const cfund_resampling *layer, int axis, ptrdiff_t i) {
+    const double n = (double)layer->input[axis], m = (double)layer->output[axis];
+    const double scale = layer->scale[axis] > 0 ? layer->scale[axis] : n / m;
+    const double place = layer->windows == CFUND_LINEAR ? ((double)i + 0.5) * scale - 0.5
+                                                        : (double)i * ((n - 1) / fmax(m - 1, 1));
+    return fmin(fmax(place, 0), n - 1);
+}
+
+static cell_window window_of(const cfund_resampling *layer, int axis, ptrdiff_t i) {
     const ptrdiff_t n = layer->input[axis], m = layer->output[axis];
     if (layer->windows == CFUND_SLIDING) return sliding_window(layer, axis, i);
     if (layer->windows == CFUND_ADAPTIVE) return (cell_window){i * n / m, ceil_div((i + 1) * n, m)};
+    if (is_linear(layer)) { /* A cell of weight zero is left out, since it may be infinite. */
+        const double place = place_of(layer, axis, i);
+        return (cell_window){(ptrdiff_t)place, (ptrdiff_t)ceil(place) + 1};
+    }
 
     /* Rounded to float32, to pick the cells that PyTorch picks. */
     const float scale = layer->scale[axis] > 0 ? (float)layer->scale[axis] : (float)n / (float)m;
@@ -73,6 +95,19 @@ static void fill_weights(cfund_dtype dtype, const cfund_resampling *layer, int a
         put_real(dtype, weights, i, window_weight(layer, axis, window_of(layer, axis, i)));
 }
 
+/* Each target's weights, `reach` apart, for the cells of its span. */
+static void fill_linear_weights(cfund_dtype dtype, const cfund_resampling *layer, int axis,
+                                int backward, const cell_span *spans, ptrdiff_t reach,
+                                void *weights) {
+    for (ptrdiff_t i = 0; i < (backward ? layer->input : layer->output)[axis]; i++)
+        for (ptrdiff_t k = 0; k < spans[i].count; k++) {
+            const ptrdiff_t input = backward ? i : spans[i].first + k,
+                            output = backward ? spans[i].first + k : i;
+            put_real(dtype, weights, i * reach + k,
+                     1 - fabs(place_of(layer, axis, output) - (double)input));
+        }
+}
+
 static int in_range(ptrdiff_t value, ptrdiff_t lowest) {
     return value >= lowest && value <= AXIS_LIMIT;
 }
@@ -87,7 +122,7 @@ static int is_nearest(cfund_windows windows) {
 
 static cfund_status check_layer(cfund_dtype dtype, const cfund_resampling *layer) {
     if (layer->windows != CFUND_SLIDING && layer->windows != CFUND_ADAPTIVE &&
-        !is_nearest(layer->windows))
+        !is_nearest(layer->windows) && !is_linear(layer))
         return CFUND_BAD_ARGUMENT;
     for (int axis = 0; axis < 3; axis++) {
         if (!in_range(layer->input[axis], 1) || !in_range(layer->output[axis], 1))
@@ -101,6 +136,7 @@ static cfund_status check_layer(cfund_dtype dtype, const cfund_resampling *layer
             window_of(layer, axis, layer->output[axis] - 1).start >= layer->input[axis])
             return CFUND_BAD_SHAPE;
     }
+    if (is_linear(layer) && (layer->maximum || layer->divisor != 0)) return CFUND_BAD_ARGUMENT;
     if (layer->relu && !layer->maximum) return CFUND_BAD_ARGUMENT;
     const ptrdiff_t cells = most(cells_from(layer->input, 0), cells_from(layer->output, 0));
     return check_layout(dtype, (cfund_layout){layer->samples, layer->channels, cells, 0});
@@ -150,7 +186,9 @@ typedef struct {
     cfund_resampling layer; /* and the pass of it that gives the result */
     int backward;
     int whole_planes, by_rows;
-    ptrdiff_t spans[3], values[3], stages; /* offsets in the workspace */
+    ptrdiff_t spans[3], values[3], table_bytes; /* offsets among the tables, and their size */
+    char *tables;                               /* or NULL, if they lie in the workspace */
+    ptrdiff_t stages;                           /* an offset in the workspace */
 } resample_plan;
 
 static void plan_rows(resample_plan *plan) {
@@ -169,13 +207,16 @@ static void plan_rows(resample_plan *plan) {
 }
 
 /* Fills all of the job but its pointers and mode. */
-static void plan_gather(resample_plan *plan, const cfund_resampling *layer, int backward) {
+static void plan_gather(resample_plan *plan, const cfund_resample_spec *spec) {
+    const cfund_resampling *layer = &spec->layer;
+    int backward = spec->backward;
     const ptrdiff_t item = dtype_bytes(plan->dtype);
     const int lanes = plan->header.context.kernels[plan->dtype]->lanes;
     gather_job *job = &plan->job;
     job->relu = layer->relu;
     job->planes = layer->samples * layer->channels;
     const cfund_resampling pooling = pooling_behind(layer);
+    const int has_gaps = most(spec->x_pitch, spec->y_pitch) > layer->channels;
     plan->by_rows = suits_rows(&pooling, lanes);
     plan->layer = plan->by_rows ? pooling : *layer;
     if (plan->layer.windows != layer->windows) backward = !backward;
@@ -186,8 +227,12 @@ static void plan_gather(resample_plan *plan, const cfund_resampling *layer, int 
         job->to[axis] = backward ? layer->input[axis] : layer->output[axis];
         job->step[axis] = backward ? 1 : step_of(layer, axis);
         if (plan->by_rows && axis == 2) break;
-        plan->spans[axis] = reserve(&plan->stages, job->to[axis], sizeof(cell_span));
-        plan->values[axis] = reserve(&plan->stages, most(job->from[axis], job->to[axis]) + 1, item);
+        if (is_linear(layer))
+            job->own_weights[axis] = backward ? trace_axis(layer, axis, 1, NULL).reach : 2;
+        const ptrdiff_t values =
+            most(most(job->from[axis], job->to[axis]) + 1, job->to[axis] * job->own_weights[axis]);
+        plan->spans[axis] = reserve(&plan->table_bytes, job->to[axis], sizeof(cell_span));
+        plan->values[axis] = reserve(&plan->table_bytes, values, item);
     }
     const ptrdiff_t sources = cells_from(job->from, 0), targets = cells_from(job->to, 0);
     choose_workers(&plan->header, (layer->channels_last ? 1 : 2) * STREAM_CYCLES *
@@ -204,6 +249,10 @@ static void plan_gather(resample_plan *plan, const cfund_resampling *layer, int 
     while (job->axis < 2 && job->from[job->axis] == 1 && job->to[job->axis] == 1) job->axis++;
     const ptrdiff_t length = job->to[job->axis];
     job->width = staged ? least(job->planes, 2 * lanes) : layer->channels;
+    job->source_pitch =
+        has_gaps ? most(backward ? spec->y_pitch : spec->x_pitch, job->width) : job->width;
+    job->target_pitch =
+        has_gaps ? most(backward ? spec->x_pitch : spec->y_pitch, job->width) : job->width;
     const ptrdiff_t slab = most(job->width, 1) * ceil_div(most(sources, targets), length);
     job->band = least(ceil_div((staged ? 8 : 2) * LAYER_CHUNK, slab), length);
     if (staged) {
@@ -219,6 +268,24 @@ static void plan_gather(resample_plan *plan, const cfund_resampling *layer, int 
     }
     job->bands = ceil_div(length, job->band);
 }
+
+static void fill_tables(const resample_plan *plan, char *tables) {
+    const cfund_resampling *layer = &plan->layer;
+    for (int axis = 0; axis < 3 - plan->by_rows; axis++) {
+        cell_span *spans = (cell_span *)(tables + plan->spans[axis]);
+        void *values = tables + plan->values[axis];
+        trace_axis(layer, axis, plan->backward, spans);
+        if (is_linear(layer))
+            fill_linear_weights(plan->dtype, layer, axis, plan->backward, spans,
+                                plan->job.own_weights[axis], values);
+        else if (layer->maximum)
+            fill_marks(plan->dtype, layer, axis, values);
+        else
+            fill_weights(plan->dtype, layer, axis, values);
+    }
+}
+
+static void release_tables(cfund_plan *plan) { free(((resample_plan *)plan)->tables); }
 
 static cfund_status run_gather(const cfund_plan *header, void *const *arrays, char *workspace,
                                ptrdiff_t bytes) {
@@ -238,7 +305,7 @@ static cfund_status run_gather(const cfund_plan *header, void *const *arrays, ch
     if (layer->maximum)
         job.mode = plan->backward ? GATHER_ROUTE : job.winners ? GATHER_WINNER : GATHER_MAX;
     else
-        job.mode = plan->backward ? GATHER_SHARE : GATHER_MEAN;
+        job.mode = plan->backward || is_linear(layer) ? GATHER_SHARE : GATHER_MEAN;
 
     const struct layer_kernels *kernels = layer_kernels(&header->context, dtype);
     if (plan->whole_planes) {
@@ -246,15 +313,11 @@ static cfund_status run_gather(const cfund_plan *header, void *const *arrays, ch
         run_on_workers(header, ceil_div(job.planes, job.band), kernels->plane_mean, &job);
         return CFUND_OK;
     }
+    char *tables = plan->tables ? plan->tables : workspace;
+    if (!plan->tables) fill_tables(plan, tables);
     for (int axis = 0; axis < 3 - plan->by_rows; axis++) {
-        cell_span *spans = (cell_span *)(workspace + plan->spans[axis]);
-        trace_axis(layer, axis, plan->backward, spans);
-        if (!layer->maximum)
-            fill_weights(dtype, layer, axis, workspace + plan->values[axis]);
-        else if (job.winners)
-            fill_marks(dtype, layer, axis, workspace + plan->values[axis]);
-        job.spans[axis] = spans;
-        job.values[axis] = workspace + plan->values[axis];
+        job.spans[axis] = (cell_span *)(tables + plan->spans[axis]);
+        job.values[axis] = tables + plan->values[axis];
     }
     if (job.stage_bytes) job.stages = workspace + plan->stages;
     const ptrdiff_t lines = job.planes * (plan->by_rows ? job.to[0] * job.to[1] : 1);
@@ -269,30 +332,42 @@ cfund_status cfund_plan_resample(const cfund_context *context, const cfund_resam
     const cfund_resampling *layer = &spec->layer;
     const cfund_status status = check_layer(spec->dtype, layer);
     if (status != CFUND_OK) return status;
+    if (!is_pitch(spec->x_pitch, layer->channels, layer->channels_last) ||
+        !is_pitch(spec->y_pitch, layer->channels, layer->channels_last))
+        return CFUND_BAD_SHAPE;
     resample_plan *made = cfund_plan_begin(
         context, sizeof *made, 3, spec->backward ? "resample backward" : "resample", run_gather);
     if (!made) return CFUND_NO_MEMORY;
     cfund_plan *header = &made->header;
     made->dtype = spec->dtype;
-    plan_gather(made, layer, spec->backward);
+    plan_gather(made, spec);
+    if (made->table_bytes <= KEPT_TABLE_BYTES &&
+        (made->tables = malloc((size_t)made->table_bytes))) {
+        header->release = release_tables;
+        fill_tables(made, made->tables);
+    }
+    made->stages = made->tables ? 0 : made->table_bytes;
     header->info.algorithm = made->by_rows ? "rows" : made->whole_planes ? "planes" : "gather";
     header->info.workspace_bytes = made->stages;
     reserve(&header->info.workspace_bytes, header->info.workers, made->job.stage_bytes);
 
     const ptrdiff_t x = capped_product(made->job.planes, cells_from(layer->input, 0));
     const ptrdiff_t y = capped_product(made->job.planes, cells_from(layer->output, 0));
+    const cfund_layout x_layout = {layer->samples, layer->channels, cells_from(layer->input, 0), 0};
+    const cfund_layout y_layout = {layer->samples, layer->channels, cells_from(layer->output, 0),
+                                   0};
     const cfund_elements elements = reals(spec->dtype);
     header->info.flops = layer->windows == CFUND_SLIDING
                              ? (double)y * (double)cells_from(layer->kernel, 0)
                              : (double)most(x, y);
     if (spec->backward) {
-        add_array(header, "dy", elements, y, ARRAY_READ);
+        add_pitched(header, "dy", spec->dtype, y_layout, spec->y_pitch, ARRAY_READ);
         add_array(header, "winners", elements, y, layer->maximum ? ARRAY_READ : ARRAY_OPTIONAL);
-        add_array(header, "dx", elements, x, ARRAY_WRITTEN);
+        add_pitched(header, "dx", spec->dtype, x_layout, spec->x_pitch, ARRAY_WRITTEN);
     } else {
-        add_array(header, "x", elements, x, ARRAY_READ);
+        add_pitched(header, "x", spec->dtype, x_layout, spec->x_pitch, ARRAY_READ);
         add_array(header, "winners", elements, y, ARRAY_WRITTEN | ARRAY_OPTIONAL);
-        add_array(header, "y", elements, y, ARRAY_WRITTEN);
+        add_pitched(header, "y", spec->dtype, y_layout, spec->y_pitch, ARRAY_WRITTEN);
     }
     return cfund_plan_finish(header, plan);
 }

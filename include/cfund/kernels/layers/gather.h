@@ -7,11 +7,11 @@
 #define GATHER_RUN 32
 
 /* Channels-last cells of `width` channels. Indices are those of the whole image, less the origin.
- */
+ * The winners have no gaps. */
 typedef struct {
     const real *source;
     real *target, *winners;
-    ptrdiff_t width, source_origin, target_origin;
+    ptrdiff_t width, source_pitch, target_pitch, source_origin, target_origin;
 } gather_image;
 
 /* The channels in registers: `vecs` vectors from channel `first` on, with `last` lanes in the last.
@@ -43,14 +43,16 @@ CFUND_INLINE void gather_take(gather_mode mode, vec x, vec value, vec *result, v
     }
 }
 
-CFUND_INLINE void gather_tap(gather_image image, gather_lanes lanes, ptrdiff_t at, vec value,
+CFUND_INLINE void gather_tap(gather_image image, gather_lanes lanes, ptrdiff_t cell, vec value,
                              vec *result, vec *winner) {
+    const real *source =
+        image.source + ((cell - image.source_origin) * image.source_pitch + lanes.first);
     CFUND_UNROLL
-    for (int v = 0; v < lanes.vecs; v++, at += LANES) {
+    for (int v = 0; v < lanes.vecs; v++) {
         const ptrdiff_t n = gather_lane_count(lanes, v);
-        if (lanes.mode == GATHER_ROUTE) winner[v] = load_lanes(image.winners + at, n);
-        gather_take(lanes.mode, load_lanes(image.source + (at - image.source_origin), n), value,
-                    &result[v], &winner[v]);
+        if (lanes.mode == GATHER_ROUTE)
+            winner[v] = load_lanes(image.winners + cell * image.width + lanes.first + v * LANES, n);
+        gather_take(lanes.mode, load_lanes(source + v * LANES, n), value, &result[v], &winner[v]);
     }
 }
 
@@ -62,16 +64,23 @@ CFUND_INLINE vec gather_value(const gather_job *job, gather_mode mode, ptrdiff_t
     return vset(is_mark ? deep[d] + high[h] + wide[w] : deep[d] * high[h] * wide[w]);
 }
 
+/* What to add to a source's index along an axis, to find its weight for this target. */
+CFUND_INLINE ptrdiff_t weight_shift(const gather_job *job, int axis, ptrdiff_t target,
+                                    cell_span span) {
+    return job->own_weights[axis] ? target * job->own_weights[axis] - span.first : 0;
+}
+
 /* Adds cells `first` to `end` of source row (z, y) to the totals. */
 CFUND_INLINE void gather_run(const gather_job *job, gather_image image, gather_lanes lanes,
                              ptrdiff_t z, ptrdiff_t y, ptrdiff_t first, ptrdiff_t end,
-                             double *totals) {
+                             const ptrdiff_t *shift, double *totals) {
     const ptrdiff_t row = (z * job->from[1] + y) * job->from[2];
     vec part[GATHER_MAX_VECS] = {vset(0), vset(0), vset(0), vset(0)}, unused[GATHER_MAX_VECS];
     for (ptrdiff_t x = first; x < end; x++) {
-        const vec weight =
-            job->mode == GATHER_MEAN ? vset(1) : gather_value(job, GATHER_SHARE, z, y, x);
-        gather_tap(image, lanes, (row + x) * image.width + lanes.first, weight, part, unused);
+        const vec weight = job->mode == GATHER_MEAN ? vset(1)
+                                                    : gather_value(job, GATHER_SHARE, z + shift[0],
+                                                                   y + shift[1], x + shift[2]);
+        gather_tap(image, lanes, row + x, weight, part, unused);
     }
     real sums[GATHER_MAX_VECS * LANES];
     CFUND_UNROLL
@@ -81,13 +90,14 @@ CFUND_INLINE void gather_run(const gather_job *job, gather_image image, gather_l
 
 /* The sum over a large box of source cells. */
 CFUND_NOINLINE void gather_large_sum(const gather_job *job, const gather_image *image,
-                                     gather_lanes lanes, const cell_span *box, real *result) {
+                                     gather_lanes lanes, const cell_span *box,
+                                     const ptrdiff_t *shift, real *result) {
     double totals[GATHER_MAX_VECS * LANES] = {0};
     const ptrdiff_t end = box[2].first + box[2].count;
 #define CASE(vecs)                                                                                 \
     case vecs:                                                                                     \
         gather_run(job, *image, (gather_lanes){GATHER_SHARE, vecs, lanes.first, lanes.last}, z, y, \
-                   x, least(x + GATHER_RUN, end), totals);                                         \
+                   x, least(x + GATHER_RUN, end), shift, totals);                                  \
         break
     for (ptrdiff_t z = box[0].first; z < box[0].first + box[0].count; z++) {
         for (ptrdiff_t y = box[1].first; y < box[1].first + box[1].count; y++) {
@@ -122,13 +132,16 @@ CFUND_INLINE void gather_cell(const gather_job *job, gather_image image, gather_
         winner[v] = value;
     }
 
+    const ptrdiff_t shift[3] = {weight_shift(job, 0, d, deep), weight_shift(job, 1, h, high),
+                                weight_shift(job, 2, w, wide)};
     const int is_large = sums && deep.count * high.count * wide.count > GATHER_DEPTH;
     if (is_large) {
         const cell_span box[3] = {deep, high, wide};
         const gather_job own_job = *job; /* Copies, so that the originals can stay in registers. */
         const gather_image own_image = image;
+        const ptrdiff_t own_shift[3] = {shift[0], shift[1], shift[2]};
         real totals[GATHER_MAX_VECS * LANES];
-        gather_large_sum(&own_job, &own_image, lanes, box, totals);
+        gather_large_sum(&own_job, &own_image, lanes, box, own_shift, totals);
         CFUND_UNROLL
         for (int v = 0; v < lanes.vecs; v++) result[v] = vload(totals + v * LANES);
     }
@@ -137,10 +150,10 @@ CFUND_INLINE void gather_cell(const gather_job *job, gather_image image, gather_
             const ptrdiff_t row = (z * job->from[1] + y) * job->from[2];
             vec part[GATHER_MAX_VECS] = {vset(0), vset(0), vset(0), vset(0)};
             for (ptrdiff_t k = 0, x = wide.first; k < wide.count; k++, x += job->step[2]) {
-                if (mode == GATHER_WINNER || mode == GATHER_SHARE)
-                    value = gather_value(job, mode, z, y, x);
-                gather_tap(image, lanes, (row + x) * image.width + lanes.first, value,
-                           sums ? part : result, winner);
+                if (mode == GATHER_WINNER) value = gather_value(job, mode, z, y, x);
+                if (mode == GATHER_SHARE)
+                    value = gather_value(job, mode, z + shift[0], y + shift[1], x + shift[2]);
+                gather_tap(image, lanes, row + x, value, sums ? part : result, winner);
             }
             CFUND_UNROLL
             for (int v = 0; v < lanes.vecs; v++)
@@ -149,18 +162,21 @@ CFUND_INLINE void gather_cell(const gather_job *job, gather_image image, gather_
     }
 
     if (mode == GATHER_MEAN) value = gather_value(job, mode, d, h, w);
-    ptrdiff_t to = ((d * job->to[1] + h) * job->to[2] + w) * image.width + lanes.first;
+    const ptrdiff_t cell = (d * job->to[1] + h) * job->to[2] + w;
+    real *target = image.target + ((cell - image.target_origin) * image.target_pitch + lanes.first);
     CFUND_UNROLL
-    for (int v = 0; v < lanes.vecs; v++, to += LANES) {
+    for (int v = 0; v < lanes.vecs; v++) {
         const ptrdiff_t n = gather_lane_count(lanes, v);
-        store_lanes(image.target + (to - image.target_origin),
-                    mode == GATHER_MEAN ? vmul(result[v], value) : result[v], n);
-        if (mode == GATHER_WINNER) store_lanes(image.winners + to, winner[v], n);
+        store_lanes(target + v * LANES, mode == GATHER_MEAN ? vmul(result[v], value) : result[v],
+                    n);
+        if (mode == GATHER_WINNER)
+            store_lanes(image.winners + cell * image.width + lanes.first + v * LANES, winner[v], n);
     }
 }
 
 /* Target cells `first` to `end` of row (d, h). In upsampling, and behind windows that do not
- * overlap, boxes have one cell: those take a copy of the code whose loops are compiled away. */
+ * overlap, boxes have one cell; other common ones are squares of four. Those take copies of the
+ * code whose loops are compiled away. */
 CFUND_INLINE void gather_cells(const gather_job *job, gather_image image, gather_lanes lanes,
                                ptrdiff_t d, ptrdiff_t h, ptrdiff_t first, ptrdiff_t end) {
     const cell_span deep = job->spans[0][d], high = job->spans[1][h], *wide = job->spans[2];
@@ -170,7 +186,13 @@ CFUND_INLINE void gather_cells(const gather_job *job, gather_image image, gather
         for (; w < end && wide[w].count == 1; w++)
             gather_cell(job, image, lanes, d, h, w, (cell_span){deep.first, 1},
                         (cell_span){high.first, 1}, (cell_span){wide[w].first, 1});
-    for (; w < end; w++) gather_cell(job, image, lanes, d, h, w, deep, high, wide[w]);
+    const int has_squares = lanes.mode != GATHER_ROUTE && deep.count == 1 && high.count == 2;
+    for (; w < end; w++) {
+        for (; has_squares && w < end && wide[w].count == 2; w++)
+            gather_cell(job, image, lanes, d, h, w, (cell_span){deep.first, 1},
+                        (cell_span){high.first, 2}, (cell_span){wide[w].first, 2});
+        if (w < end) gather_cell(job, image, lanes, d, h, w, deep, high, wide[w]);
+    }
 }
 
 CFUND_INLINE void gather_row(const gather_job *job, gather_image image, gather_mode mode,
@@ -231,12 +253,17 @@ static void gather_band_task(void *argument, ptrdiff_t task, int worker) {
     const ptrdiff_t plane = task / job->bands * job->width, first = task % job->bands * job->band;
     const ptrdiff_t end = least(first + job->band, job->to[job->axis]);
     const ptrdiff_t width = least(job->width, job->planes - plane);
-    const real *source = (const real *)job->source + plane * sources;
-    real *target = (real *)job->target + plane * targets, *winners = job->winners;
+    const real *source =
+        (const real *)job->source + task / job->bands * job->source_pitch * sources;
+    real *target = (real *)job->target + task / job->bands * job->target_pitch * targets;
+    real *winners = job->winners;
     /* The winners stay channels-last, since only these kernels read them. */
     if (winners) winners += plane * (job->mode == GATHER_ROUTE ? sources : targets);
     if (!job->stages) {
-        gather_band(job, (gather_image){source, target, winners, width, 0, 0}, first, end);
+        gather_band(job,
+                    (gather_image){source, target, winners, width, job->source_pitch,
+                                   job->target_pitch, 0, 0},
+                    first, end);
         return;
     }
 
@@ -244,9 +271,14 @@ static void gather_band_task(void *argument, ptrdiff_t task, int worker) {
     const ptrdiff_t target_slab = targets / job->to[job->axis];
     const cell_span reach = gather_reach(job, first, end);
     char *stage = job->stages + worker * job->stage_bytes;
-    const gather_image image = {
-        (real *)stage, (real *)(stage + job->staged_target), winners,
-        width,         reach.first * source_slab * width,    first * target_slab * width};
+    const gather_image image = {(real *)stage,
+                                (real *)(stage + job->staged_target),
+                                winners,
+                                width,
+                                width,
+                                width,
+                                reach.first * source_slab,
+                                first * target_slab};
     copy_matrix((real *)stage, width, 1, source + reach.first * source_slab, 1, sources,
                 reach.count * source_slab, width);
     gather_band(job, image, first, end);

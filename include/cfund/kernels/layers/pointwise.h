@@ -4,7 +4,7 @@ static void look_up_task(void *argument, ptrdiff_t task, int worker) {
     look_up_job *job = argument;
     const ptrdiff_t rows = job->rows, columns = job->columns, *tokens = job->tokens;
     const ptrdiff_t end = least((task + 1) * job->part, job->count);
-    const real *table = job->table;
+    const real *table = job->source;
     real *out = job->out;
     (void)worker;
     for (ptrdiff_t i = task * job->part; i < end; i++) {
@@ -19,6 +19,38 @@ static void look_up_task(void *argument, ptrdiff_t task, int worker) {
 static inline ptrdiff_t chunk_end(const pointwise_job *job, ptrdiff_t task) {
     const cfund_layout layout = job->layout;
     return least((task + 1) * LAYER_CHUNK, layout.samples * layout.channels * layout.positions);
+}
+
+/* Each task reads all the tokens and adds up its own, so the sums run in the tokens' order. */
+static void sum_by_token_task(void *argument, ptrdiff_t task, int worker) {
+    look_up_job *job = argument;
+    const ptrdiff_t rows = job->rows, columns = job->columns, *tokens = job->tokens;
+    const ptrdiff_t first = task * job->part, own = least(job->part, rows - first);
+    const real *dy = job->source;
+    real *table = job->out;
+    (void)worker;
+    fill(table + first * columns, 0, own * columns);
+    for (ptrdiff_t start = 0, count = job->count; start < count; start += LAYER_CHUNK / 16) {
+        /* Listing them first takes no branch that the tokens would decide. */
+        ptrdiff_t mine[LAYER_CHUNK / 16][2], found = 0;
+        int is_faulty = 0;
+        for (ptrdiff_t i = start; i < least(start + LAYER_CHUNK / 16, count); i++) {
+            const ptrdiff_t token = tokens[i];
+            mine[found][0] = i, mine[found][1] = token;
+            found += (size_t)token - (size_t)first < (size_t)own;
+            is_faulty |= (size_t)token >= (size_t)rows;
+        }
+        if (is_faulty) cfund_atomic_store(&job->failed, 1);
+        for (ptrdiff_t k = 0; k < found; k++) {
+            const real *row = dy + mine[k][0] * columns;
+            real *total = table + mine[k][1] * columns;
+            for (ptrdiff_t j = 0; j < columns; j += LANES)
+                store_lanes(
+                    total + j,
+                    vadd(load_lanes(total + j, columns - j), load_lanes(row + j, columns - j)),
+                    columns - j);
+        }
+    }
 }
 
 /* Multiplies by the gain or by zero, as a hash of each element's index and both halves of the key

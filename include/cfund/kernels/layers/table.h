@@ -18,6 +18,7 @@
 
 static const struct layer_kernels LAYER_KERNELS = {
     .look_up = look_up_task,
+    .sum_by_token = sum_by_token_task,
     .dropout = dropout_task,
     .softmax = softmax_task,
     .map = map_task,

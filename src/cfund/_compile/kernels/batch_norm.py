@@ -9,9 +9,10 @@ from cfund._checks import FLOAT64
 from cfund._compile.forms import Form
 from cfund._compile.gradients import Taken, forms_of, gradient_of
 from cfund._compile.graph import Node, Var
-from cfund._compile.kernels.layers import layout
+from cfund._compile.kernels.layers import layout, pitched
 from cfund._compile.lowering import Lowering, lowers
 from cfund._compile.primitives import Backward
+from cfund._core.axes import Shape
 from cfund._core.tracer import Tracer, apply
 from cfund._native import plan_batch_norm
 from cfund._ops.normalization import BatchNorm
@@ -21,10 +22,12 @@ def _statistics(node: Node) -> list[Form]:
     return [((node.op.channels,), FLOAT64)] * 2
 
 
-def _planned(lowering: Lowering, op: BatchNorm, x: Var, is_last: bool, backward: bool) -> Any:
+def _planned(
+    lowering: Lowering, op: BatchNorm, x: Var, is_last: bool, backward: bool, pitches: Shape
+) -> Any:
     activation = op.activation and op.activation.kernel
     options = op.eps, True, activation, backward, op.momentum
-    return plan_batch_norm(x.dtype, x.shape, is_last, *options, threads=lowering.threads)
+    return plan_batch_norm(x.dtype, x.shape, is_last, *options, pitches, lowering.threads)
 
 
 @lowers(BatchNorm)
@@ -32,14 +35,16 @@ def _normalize(lowering: Lowering, node: Node) -> None:
     op, (x, _, weight, bias, *rest), (y, *others) = node.op, node.operands, node.outputs
     running, updated = (rest[:3], others[:3]) if op.updates else ([None] * 3, [])
     statistics = others[len(updated) :] or [Var(*form) for form in _statistics(node)]
-    order, is_last = layout(lowering, x)
-    source, addend = (lowering.dense(each, order) for each in (x, rest[-1] if op.adds else None))
+    is_last = layout(lowering, x)[1]
+    source, x_pitch = pitched(lowering, x, is_last)
+    addend, addend_pitch = pitched(lowering, rest[-1], is_last) if op.adds else (None, 0)
+    target, y_pitch = pitched(lowering, y, is_last, is_result=True)
     given = [lowering.dense(each) for each in (None, weight, bias)]
     old = list(map(lowering.dense, running))
     lowering.emit(
-        _planned(lowering, op, x, is_last, False),
+        _planned(lowering, op, x, is_last, False, (x_pitch, y_pitch, addend_pitch)),
         *(source, *given, *map(lowering.dense_result, statistics), addend),
-        *(lowering.dense_result(y, order), *old),
+        *(target, *old),
         *(list(map(lowering.dense_result, updated)) or [None] * 3),
         lowering.fault(),
     )
@@ -65,13 +70,14 @@ def _normalize_backward(lowering: Lowering, node: Node) -> None:
         node.outputs,
     )
     order, is_last = layout(lowering, x)
-    source, addend, dy = (lowering.dense(each, order) for each in (x, addend, dy))
+    (source, x_pitch), (slope, y_pitch) = (pitched(lowering, each, is_last) for each in (x, dy))
+    added, addend_pitch = (None, 0) if addend is None else pitched(lowering, addend, is_last)
     given = [lowering.dense(each) for each in (None, *vectors)]
     learns = dweight.uses or dbias.uses
     lowering.emit(
-        _planned(lowering, op, x, is_last, True),
-        *(source, *given, addend, dy, lowering.if_used(dx, order)),
+        _planned(lowering, op, x, is_last, True, (x_pitch, y_pitch, addend_pitch)),
+        *(source, *given, added, slope, lowering.if_used(dx, order)),
         *[lowering.dense_result(each) if learns else None for each in (dweight, dbias)],
         lowering.if_used(daddend, order),
-        may_overwrite=[(8, 7)] * bool(dx.uses),
+        may_overwrite=[(8, 7)] * bool(dx.uses and not y_pitch),
     )

@@ -1,4 +1,4 @@
-"""Pooling, softmax, layer norm, dropout and look-ups, whose kernels take arrays with no gaps."""
+"""Pooling, softmax, layer norm, dropout and look-ups."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ from cfund._compile.forms import Form, is_real
 from cfund._compile.gradients import Taken, forms_of, gradient_of
 from cfund._compile.graph import Node, Var
 from cfund._compile.lowering import Lowering, lowers
-from cfund._compile.places import Order, c_order, channels_last
+from cfund._compile.places import Order, Place, c_order, channels_last, dense_strides, is_dense
 from cfund._compile.primitives import Backward, Drop
+from cfund._core.axes import Shape
 from cfund._core.tracer import Tracer, apply
 from cfund._native import plan_dropout, plan_layer_norm, plan_look_up, plan_softmax
 from cfund._ops.activations import Softmax
@@ -21,9 +22,9 @@ from cfund._ops.indexing import Lookup
 from cfund._ops.normalization import LayerNorm
 from cfund._ops.record_norms import RMSNorm
 from cfund._ops.resampling import AdaptivePool, Pool
-from cfund._ops.resizing import NearestWindows
+from cfund._ops.resizing import ResizeWindows
 
-_RESAMPLINGS = Pool, AdaptivePool, NearestWindows
+_RESAMPLINGS = Pool, AdaptivePool, ResizeWindows
 
 
 def layout(lowering: Lowering, x: Var) -> tuple[Order, bool]:
@@ -36,6 +37,31 @@ def layout(lowering: Lowering, x: Var) -> tuple[Order, bool]:
     return (channels_last if is_last else c_order)(x.ndim), is_last
 
 
+def pitch_of(x: Var, strides: Shape, is_last: bool) -> int | None:
+    """Return the elements from one position to the next, 0 if there are no gaps, or None.
+
+    Only channels-last memory may have gaps: those that other channels of a concatenation fill.
+    """
+    order, item = (channels_last if is_last else c_order)(x.ndim), x.dtype.itemsize
+    if is_dense(x.shape, strides, order, item):
+        return 0
+    steps = [step for i, step in enumerate(strides) if i != 1 and x.shape[i] > 1]
+    pitch = min(steps, default=0) // item
+    whole = dense_strides((x.shape[0], pitch, *x.shape[2:]), order, item)
+    fits = all(n == 1 or a == b for n, a, b in zip(x.shape, strides, whole, strict=True))
+    return pitch if is_last and fits and pitch > x.shape[1] > 1 else None
+
+
+def pitched(
+    lowering: Lowering, x: Var, is_last: bool, is_result: bool = False
+) -> tuple[Place, int]:
+    """Return a place for an operand or a result that may have gaps, and its pitch."""
+    order = (channels_last if is_last else c_order)(x.ndim)
+    find = lowering.result if is_result else lowering.laid_out
+    place = find(x, order, lambda strides: pitch_of(x, strides, is_last) is not None)
+    return place, pitch_of(x, place.strides, is_last) or 0
+
+
 # ---- Pooling and upsampling ----
 
 
@@ -44,12 +70,11 @@ def _resample(lowering: Lowering, node: Node) -> None:
     op, (x,), (y, *winners) = node.op, node.operands, node.outputs
     # A backward pass must know the order of the winners.
     order, is_last = (channels_last(x.ndim), True) if winners else layout(lowering, x)
-    kernel = op.plan(x.shape[2:]).plan(
-        x.dtype, *x.shape[:2], is_last, op.relu, False, lowering.threads
-    )
-    source = lowering.dense(x, order)
+    source, x_pitch = pitched(lowering, x, is_last)
     marks = lowering.dense_result(winners[0], order) if winners else None
-    lowering.emit(kernel, source, marks, lowering.dense_result(y, order))
+    target, y_pitch = pitched(lowering, y, is_last, is_result=True)
+    options = is_last, op.relu, False, lowering.threads, x_pitch, y_pitch
+    lowering.emit(op.plan(x.shape[2:]).plan(x.dtype, *x.shape[:2], *options), source, marks, target)
 
 
 def _winners(node: Node) -> list[Form]:
@@ -64,12 +89,12 @@ def _resample_gradient(taken: Taken, dy: Tracer, *_: None) -> Sequence[Any]:
 @lowers(*[(Backward, kind) for kind in _RESAMPLINGS])
 def _resample_backward(lowering: Lowering, node: Node) -> None:
     op, (dy, *winners), (dx,) = node.op.of, node.operands, node.outputs
-    order = channels_last(dx.ndim)
-    kernel = op.plan(dx.shape[2:]).plan(
-        dx.dtype, *dx.shape[:2], True, False, True, lowering.threads
-    )
-    given = [lowering.dense(x, order) for x in (dy, *winners, None)[:2]]
-    lowering.emit(kernel, *given, lowering.dense_result(dx, order))
+    source, y_pitch = pitched(lowering, dy, True)
+    marks = lowering.dense(winners[0], channels_last(dx.ndim)) if winners else None
+    target, x_pitch = pitched(lowering, dx, True, is_result=True)
+    options = True, False, True, lowering.threads, x_pitch, y_pitch
+    kernel = op.plan(dx.shape[2:]).plan(dx.dtype, *dx.shape[:2], *options)
+    lowering.emit(kernel, source, marks, target)
 
 
 # ---- Softmax ----
