@@ -274,7 +274,7 @@ def test_the_extension_checks_its_own_arguments():
     kernel.run(X, None, None, None, packed, *outputs)
     for call in [
         lambda: layers._replace(cell="lstm").packer(3, 1)(*w),
-        lambda: layers._replace(count=2).packer(3, 1)(*w),
+        lambda: layers._replace(depth=2).packer(3, 1)(*w),
         lambda: layers._replace(directions=3).packer(3, 1),
         lambda: layers.kernel("infer", X.shape, 1, y=(4, 4, 400)),
         lambda: kernel.run(X[1:], None, None, None, packed, *outputs),

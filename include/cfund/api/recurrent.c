@@ -5,20 +5,19 @@
 
 /* Far more than any model has, and few enough to count the arrays in an int. */
 #define MAX_LAYERS (1 << 20)
-/* To start and to end one. */
+/* To start a wavefront and to end it. */
 #define WAVEFRONT_CYCLES 8000
 
 typedef struct {
     cfund_plan header;
     cfund_rnn_stack s;
     rnn_plan bottom, upper;
-    ptrdiff_t width;            /* of each layer's y */
-    ptrdiff_t between_bytes;    /* of the y that one layer hands to the next, or of its gradient */
-    ptrdiff_t gates_bytes;      /* Each layer's tape is its gates, and then that y. */
-    ptrdiff_t lengths, between; /* in the workspace, after the layers' own */
-    ptrdiff_t counters;
-    int is_wavefront; /* Layers run side by side, each a chunk of steps behind the one below. */
-    int packing_threads;
+    ptrdiff_t width;         /* of each layer's y */
+    ptrdiff_t between_bytes; /* of the y that one layer hands to the next, or of its gradient */
+    ptrdiff_t gates_bytes;   /* Each layer's tape is its gates, and then that y. */
+    ptrdiff_t counters, lengths, between; /* in the workspace, after the layers' own */
+    int is_wavefront;    /* Layers run side by side, each a chunk of steps behind the one below. */
+    int packing_threads; /* A plan keeps only the threads that it uses itself. */
 } stack_plan;
 
 static const rnn_plan *layer_plan(const stack_plan *p, int layer) {

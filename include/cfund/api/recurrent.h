@@ -121,7 +121,8 @@ typedef struct {
     void *tape;
     cfund_rnn_arrays values;
 
-    /* Forward. In a wavefront, the counters have the steps done by this layer and the one below. */
+    /* Forward. In a wavefront, where the layers of a stack run side by side, the counters have the
+     * steps done by this layer and by the one below. Otherwise they are NULL. */
     const void *packed;
     cfund_counter *progress, *progress_below;
 

@@ -29,8 +29,6 @@ static void add_stage(rnn_plan *plan, rnn_update update, int first_gate, int gat
 static void plan_weights(rnn_plan *plan) {
     const cfund_rnn *layer = &plan->layer;
     const cfund_kernels *kernels = plan->context->kernels[layer->dtype];
-    plan->stage_count = 0;
-    plan->columns = 0;
     int recorded = 0; /* values on the tape for each unit; see kernels/recurrent/cells.h */
     switch (layer->cell) {
     case CFUND_LSTM: add_stage(plan, UPDATE_LSTM, 0, 4), recorded = 5; break;
@@ -67,10 +65,7 @@ static void plan_groups(rnn_plan *plan) {
     const ptrdiff_t depth = plan->layer.inputs + hidden;
     const ptrdiff_t affordable = least(least(rows / 48, most(rows / (2 * depth), 2)), MAX_SHARES);
     const int halves = plan->layer.directions == 1 && size >= fewest_to_split;
-    /* A narrow layer's chunks are too brief for many workers, but it loses little in small groups.
-     */
-    const ptrdiff_t narrow = bytes <= 2 * L1_BYTES ? least(size / 8, 4) : 0;
-    const ptrdiff_t wanted = most(most(size / 16, narrow), halves ? 2 : 1);
+    const ptrdiff_t wanted = most(size / 16, halves ? 2 : 1);
     const ptrdiff_t shares = least(wanted, affordable);
     plan->shares = shares < 2 ? 1 : shares / 2 * 2;
     plan->groups = ceil_div(size, plan->shares * RNN_MAX_GROUP);

@@ -27,7 +27,7 @@ class Layers(NamedTuple):
     cell: str
     dtype: np.dtype[Any]
     hidden: int
-    count: int
+    depth: int  # The number of layers.
     directions: int
     batch_first: bool
 
@@ -37,8 +37,7 @@ class Layers(NamedTuple):
 
     def state_shape(self, x_shape: Shape) -> Shape:
         """Return the shape of h, and of c."""
-        batch = () if len(x_shape) == 2 else (x_shape[0 if self.batch_first else 1],)
-        return (self.count * self.directions, *batch, self.hidden)
+        return _state_shape(x_shape, self.batch_first, self.depth * self.directions, self.hidden)
 
     @functools.lru_cache(maxsize=256)  # noqa: B019
     def kernel(
@@ -62,7 +61,7 @@ class Layers(NamedTuple):
             time_first(strides.get(name) or (like_x if name[-1] == "x" else like_y), 0)
             for name in ("x", "y", "cells", "dx", "dy", "dcells", "flow")
         ]
-        sizes = time_first(x_shape, 1), self.hidden, self.count, self.directions
+        sizes = time_first(x_shape, 1), self.hidden, self.depth, self.directions
         return _native.plan_rnn(which, self.cell, self.dtype, *sizes, ordered, truncate, threads)
 
     @functools.lru_cache(maxsize=256)  # noqa: B019
@@ -137,7 +136,7 @@ class Recurrent(Op):
 
     def state_shape(self, x_shape: Shape, hidden: int) -> Shape:
         """Return the shape of h for an input of `x_shape`."""
-        return self.stacked(np.dtype(float), hidden).state_shape(x_shape)
+        return _state_shape(x_shape, self.batch_first, self.layers * self.directions, hidden)
 
     def checked_state(self, state: State, shape: Shape, dtype: Any, name: str) -> State:
         """Return the parts of a state as dense floats of `shape`."""
@@ -211,13 +210,13 @@ class Recurrent(Op):
         last = self._new_state(layers.state_shape(x.shape), x.dtype)
         cells = empty(layers.y_shape(x.shape), x.dtype) if self.keep_cells else None
         if self.keys:
-            layers = layers._replace(count=1)
-        size, parts = layers.count * self.directions, []
-        for i in range(self.layers // layers.count):
+            layers = layers._replace(depth=1)
+        size, parts = layers.depth * self.directions, []
+        for i in range(self.layers // layers.depth):
             if i:
                 x = seal(_native.dropout(x, self.dropout, self.keys[i - 1]))
             kernel = layers.kernel("record", x.shape, get_num_threads(), x=x.strides)
-            spans = {name: span for name, span, *_ in kernel.arrays}
+            spans = _spans(kernel)
             y, tape = empty(layers.y_shape(x.shape), x.dtype), empty([spans["tape"]], np.uint8)
             own = slice(i * size, (i + 1) * size)
             own_packed, packed = packed[: spans["packed"]], packed[spans["packed"] :]
@@ -234,7 +233,7 @@ class Recurrent(Op):
     ) -> Gradients:
         """`flows` gets each layer's gradient of h at every step, from the top layer down."""
         layers, top = saved[0].layers, saved[-1].y
-        shape, dtype = layers._replace(count=self.layers).state_shape(top.shape), top.dtype
+        shape, dtype = self.state_shape(top.shape, layers.hidden), top.dtype
         dlast = (*self.checked_state(dy[1 : 1 + self.states], shape, dtype, "dstate"), None)[:2]
         dcells = _adjacent(dy[-1]) if self.keep_cells else None
         dx = _adjacent(dy[0])
@@ -248,7 +247,7 @@ class Recurrent(Op):
         for i, (_, own, weights, inputs, y, tape) in reversed(list(enumerate(saved))):
             x, dy = inputs[0], dx
             dx = empty(x.shape, dtype) if i or needs[0] else None
-            flow = None if flows is None else empty((layers.count, *y.shape), dtype)
+            flow = None if flows is None else empty((layers.depth, *y.shape), dtype)
             more = [empty(w.shape, dtype) if learns and w is not None else None for w in weights]
             strides = {"x": x.strides, "dy": _strides(dy), "dcells": _strides(dcells)}
             kernel = layers.kernel("backward", x.shape, get_num_threads(), self.truncate, **strides)
@@ -282,6 +281,15 @@ def _plain_inference(layers: Layers, inputs: int, x: Array) -> tuple[Kernel, Sha
         return None
     kernel = layers.kernel("infer", x.shape, get_num_threads(), x=x.strides)
     return kernel, layers.y_shape(x.shape), layers.state_shape(x.shape)
+
+
+def _state_shape(x_shape: Shape, batch_first: bool, count: int, hidden: int) -> Shape:
+    return (count, hidden) if len(x_shape) == 2 else (count, x_shape[not batch_first], hidden)
+
+
+@functools.lru_cache(maxsize=256)
+def _spans(kernel: Kernel) -> dict[str, int]:
+    return {name: span for name, span, *_ in kernel.arrays}
 
 
 def _parts(own: slice, *states: Array | None) -> list[Array | None]:

@@ -115,7 +115,7 @@ static void project_part(const rnn_chunk *chunk, work_part part) {
     }
 }
 
-static void forward_step(const rnn_step *step, cfund_member *member) {
+static void batch_step(const rnn_step *step, cfund_member *member) {
     const rnn_group *group = step->group;
     const rnn_plan *plan = group->job->plan;
     const cell_row *row = &step->first_row;
@@ -221,7 +221,7 @@ static void batch_steps(const rnn_chunk *chunk, unit_range units, cfund_member *
         row->previous_h = state_before(group, step.step);
         row->h = state_before(group, step.step + 1);
         row->tape = tape_at(group, 0, step.step);
-        forward_step(&step, member);
+        batch_step(&step, member);
     }
 }
 
