@@ -10,7 +10,7 @@
 #define UPDATE_CYCLES 8     /* for each vector of sums */
 #define MEETING_CYCLES 2500 /* of a team, with the new state's way to each member */
 #define ROUND_CYCLES 3500
-#define POSTING_CYCLES 250 /* for each worker of a round */
+#define POSTING_CYCLES 450 /* for each worker of a round */
 #define HANDOVER_CYCLES 2  /* for each vector of sums that goes to another core, on both */
 #define GATHER_CYCLES 10   /* for each row of a side task, besides one for each vector */
 
