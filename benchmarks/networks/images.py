@@ -135,7 +135,7 @@ def densenet40(lib, growth=12):
 
 
 def csp_detector(lib):
-    """A backbone of cross-stage blocks, a pooling pyramid and a top-down neck, as in small YOLOs."""
+    """Cross-stage blocks, a pooling pyramid and a top-down neck, as in small YOLOs."""
 
     def unit(*sizes):
         return lib.unit(*sizes, activation="SiLU")

@@ -74,7 +74,7 @@ CHANGES = [
     "model.weight = model.weight * 2",
     "fast.linear.weight = normal(4, 4, seed=3)",
     "model.linear.bias = None",
-    "fast.load_state_dict({k: v + 1 for k, v in model.state_dict().items() if k != 'order'}, False)",
+    "fast.load_state_dict({'norm.running_mean': np.ones(4)}, strict=False)",
     "nn.SGD(fast, lr=0.5).step(model.vjp(X)[1](X)[1])",
     "model.vjp(3 * X)",
     "model.order = [3, 1, 0, 2]",

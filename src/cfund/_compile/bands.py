@@ -15,7 +15,7 @@ from cfund._compile import maps, memory
 from cfund._compile.graph import Graph, Node, NotCompiled, Var
 from cfund._compile.lowering import Lowering, Step, lowers
 from cfund._compile.places import Buffer, Place, channels_last, indexed
-from cfund._compile.program import block, joined
+from cfund._compile.program import joined
 from cfund._core.op import Op
 from cfund._native import L2_BYTES, Kernel
 from cfund._ops.conv import Conv
@@ -66,7 +66,7 @@ def _reaches(node: Node, kernel: Kernel | None) -> list[_Reach | None] | None:
     if type(op) is Concatenate and op.axis not in (0, _ROWS):
         return [_Reach()] * len(node.operands)
     if type(op) is Index and {*map(type, op.key)} == {slice} and op.key[0] == ALL:
-        rows = range(x.shape[_ROWS])[op.key[_ROWS]]
+        rows = range(*op.key[_ROWS].indices(x.shape[_ROWS]))
         return [_Reach(1, rows.start)] if rows.step == 1 else None
     if (found := maps.instruction(node)) and found[0] != "sum":
         shapes = [getattr(each, "shape", ()) for each in node.operands]
@@ -224,10 +224,7 @@ def _side_by_side(lowering: Lowering, node: Node) -> None:
     given = {x: lowering.place(x) for x in node.operands if not x.is_static}
     given[y] = lowering.result(y, channels_last(y.ndim))
     # To the bands, the buffers around them are whole arrays.
-    stand_ins = {
-        p.buffer: Buffer(array=p.buffer.array or block(p.buffer.nbytes).array)
-        for p in given.values()
-    }
+    stand_ins = {p.buffer: Buffer(array=p.buffer.as_array()) for p in given.values()}
     places = {x: place._replace(buffer=stand_ins[place.buffer]) for x, place in given.items()}
     target, shared, size, steps = places.pop(y), dict[Any, Place](), y.shape[_ROWS], []
     for sample in range(len(y)):

@@ -181,7 +181,7 @@ def in_one_dtype(op: Elementwise, *operands: Value) -> Value:
 
 @EXPANSIONS.rule(Cast)
 def count_truths(op: Cast, x: Tracer) -> Value:
-    """``(a > b).astype(float)``."""
+    """Keep ``(a > b).astype(float)`` in a kernel."""
     inner = x.value.node and x.value.node.op
     compares = x.dtype == bool and type(inner) is Elementwise and inner.function in _COMPARISONS
     is_alike = compares and all(getattr(y, "dtype", op.dtype) == op.dtype for y in operands_of(x))
@@ -209,21 +209,21 @@ def add_then_activate(op: AddActivate, a: Tracer, b: Tracer) -> Value:
 
 @EXPANSIONS.rule(Full)
 def fill(op: Full, x: Tracer) -> Value:
-    """It takes nothing but a shape from its operand."""
+    """Use a constant, since the operand gives nothing but a shape."""
     shape = x.shape if op.shape is None else np.broadcast_to(0, op.shape).shape
     return constant(x, op.fill, shape, np.dtype(x.dtype if op.dtype is None else op.dtype))
 
 
 @EXPANSIONS.rule(Noise)
 def noise(op: Noise, x: Tracer, values: Tracer) -> Value:
-    """Likewise."""
+    """Use the values that were drawn, likewise."""
     return values
 
 
 @EXPANSIONS.rule(Dropout)
 def drop(op: Dropout, x: Tracer) -> Value:
-    """The key becomes an input."""
-    x = x.astype(_result_dtype(op, x), copy=False)  # type: ignore[assignment]
+    """Make the key an input."""
+    x = x.astype(_result_dtype(op, x), copy=False)
     if op.key is None:
         return x
     key = x.interpreter.tracer(op.key.var)  # type: ignore[attr-defined]
@@ -238,20 +238,20 @@ def _by_channel(array: Value, ndim: int) -> Value:
 
 @EXPANSIONS.rule(ByChannel)
 def scale_channels(op: ByChannel, x: Tracer, weight: Value, bias: Value) -> Value:
-    """As its name says."""
+    """Multiply and add."""
     y = x if weight is None else x * _by_channel(weight, x.ndim)
     return y if bias is None else y + _by_channel(bias, x.ndim)
 
 
 @EXPANSIONS.rule(PReLU)
 def prelu(op: PReLU, x: Tracer, weight: Tracer) -> Value:
-    """As its equation."""
+    """Spell out the equation."""
     return np.where(x > 0, x, x * _by_channel(weight, x.ndim))
 
 
 @EXPANSIONS.rule(Mish)
 def mish(op: Mish, x: Tracer) -> Value:
-    """As its equation, where infinity times 0 would be NaN. A gradient needs more such care."""
+    """Spell it out, but for infinity times 0. A gradient would need more such care."""
     if x.value.needs or not is_real(x.dtype):
         return None
     return np.maximum(x, -1000) * apply(_TANH, apply(_SOFTPLUS, x))
@@ -259,7 +259,7 @@ def mish(op: Mish, x: Tracer) -> Value:
 
 @EXPANSIONS.rule(GLU)
 def glu(op: GLU, x: Tracer) -> Value:
-    """As its equation."""
+    """Spell out the equation."""
     values, gates = np.split(x, 2, op.axis)
     return values * apply(SIGMOID, gates)
 
@@ -269,7 +269,7 @@ def glu(op: GLU, x: Tracer) -> Value:
 
 @EXPANSIONS.rule(Reduce)
 def sum_in_place(op: Reduce, x: Tracer) -> Value:
-    """A mean is a sum, and a sum keeps its axes."""
+    """Make a mean a sum, and let a sum keep its axes."""
     if op.function not in (np.sum, np.mean) or not is_real(x.dtype) or not x.size:
         return None
     if op.function is np.mean:
@@ -279,7 +279,7 @@ def sum_in_place(op: Reduce, x: Tracer) -> Value:
 
 @EXPANSIONS.rule(AdaptivePool)
 def global_pool(op: AdaptivePool, x: Tracer) -> Value:
-    """The average of all cells is a mean, which can join what comes before it."""
+    """Take the average of all cells as a mean, which can join what comes before it."""
     if not op.maximum and set(op.sizes) == {1}:
         return x.mean(tuple(range(2, x.ndim)), keepdims=not op.drops_space)
     return apply(op.replace(drops_space=False), x).reshape(x.shape[:2]) if op.drops_space else None
@@ -293,7 +293,7 @@ def resize_windows(op: Resize, x: Tracer) -> Value:
 
 @EXPANSIONS.rule(Standardize)
 def standardize(op: Standardize, x: Tracer) -> Value:
-    """A layer norm of each group."""
+    """Take a layer norm of each group."""
     rows = x.reshape(len(x) * op.groups, -1)
     return apply(LayerNorm(rows.shape[1:], x.dtype, op.eps), rows, None, None).reshape(x.shape)
 
@@ -303,7 +303,7 @@ def standardize(op: Standardize, x: Tracer) -> Value:
 
 @EXPANSIONS.rule(MatMul)
 def as_linear(op: MatMul, a: Tracer, b: Tracer) -> Value:
-    """A product with one matrix is a linear layer."""
+    """Take a product with one matrix as a linear layer."""
     if b.ndim > 2 or a.dtype != b.dtype or not (is_real(a.dtype) and a.size and b.size):
         return None
     return apply(_LINEAR, a, b.T, None)
@@ -311,7 +311,7 @@ def as_linear(op: MatMul, a: Tracer, b: Tracer) -> Value:
 
 @EXPANSIONS.rule(Conv)
 def pad_first(op: Conv, x: Tracer, weight: Tracer, *others: Value) -> Value:
-    """The kernels pad with zeros alone."""
+    """Pad beforehand, since the kernels pad with zeros alone."""
     if op.options.padding_mode == "zeros":
         return None
     options, pads = op.options.unpadded(x.shape[2:], weight.shape[2:], True)
@@ -325,14 +325,14 @@ def pad_first(op: Conv, x: Tracer, weight: Tracer, *others: Value) -> Value:
 
 @EXPANSIONS.rule(Roll)
 def roll(op: Roll, x: Tracer) -> Value:
-    """The end, and then the start."""
+    """Join the end and the start."""
     cut = -op.shift % max(x.shape[op.axis], 1)
     return np.concatenate(np.split(x, [cut], op.axis)[::-1], op.axis)
 
 
 @EXPANSIONS.rule(Repeat)
 def repeat(op: Repeat, x: Tracer) -> Value:
-    """A new axis that repeats, merged with the one before it."""
+    """Add an axis that repeats, and merge it with the one before."""
     before, size, after = x.shape[: op.axis], x.shape[op.axis], x.shape[op.axis + 1 :]
     spread = np.broadcast_to(x[along(op.axis + 1, None)], (*before, size, op.count, *after))
     return spread.reshape(*before, size * op.count, *after)
@@ -352,7 +352,7 @@ def shuffle(op: Shuffle, x: Tracer) -> Value:
 
 @LEFTOVERS.rule(Pad)
 def pad_by_joining(op: Pad, x: Tracer) -> Value:
-    """What computes `x` can then write between the borders."""
+    """Join the borders to `x`, whose kernel can then write between them."""
     size = x.shape[op.axis]
     if not size or (op.mode != "constant" and max(op.before, op.after) >= size):
         return None

@@ -48,7 +48,7 @@ def form_of(*kinds: type[Op]) -> Callable[[Callable[..., Any]], Callable[..., An
     return register
 
 
-def forms(op: Op, operands: Sequence[Any]) -> Form | list[Form]:
+def forms(op: Op, operands: Sequence[Any]) -> Any:
     """Return the form of the output of `op`, or a list if it gives a tuple."""
     rule = RULES.get(type(op))
     return (rule and rule(op, *operands)) or _by_running(op, operands)
@@ -127,7 +127,7 @@ def _sum(op: AddActivate, a: Var, b: Var) -> Form | None:
 @form_of(Elementwise)
 def _elementwise(op: Elementwise, *operands: Any) -> Form:
     shapes = {x.shape for x in operands if type(x) is Var}
-    kinds = [x.dtype if type(x) is Var else type(x) for x in operands]
+    kinds: list[Any] = [x.dtype if type(x) is Var else type(x) for x in operands]
     shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
     return shape, _result_dtype(op.function, *kinds)
 

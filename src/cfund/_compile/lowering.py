@@ -1,8 +1,4 @@
-"""From a graph to a list of kernels, with a place in memory for each value.
-
-A kernel's output goes straight to its *home*, if it has one: an array that the caller gets, or a
-part of a concatenation.
-"""
+"""From a graph to a list of kernels, with a place in memory for each value."""
 
 from __future__ import annotations
 
@@ -16,51 +12,53 @@ from cfund._checks import Array
 from cfund._compile import maps
 from cfund._compile.forms import is_real
 from cfund._compile.graph import Graph, Node, Var
+from cfund._compile.homes import Home, spread_back
 from cfund._compile.places import (
     BYTES,
-    VIEWS,
     ArrayForm,
     Buffer,
     Order,
     Place,
     broadcast_strides,
     c_order,
-    dense_strides,
-    indexed,
+    fresh,
     is_dense,
-    order_for_reshape,
     order_of,
-    reshaped_strides,
 )
 from cfund._compile.primitives import OPAQUE, Backward
-from cfund._compile.sources import Constant, Source, Sources
+from cfund._compile.sources import Source, Sources
 from cfund._core.axes import Shape
 from cfund._native import MAP_MAX_RANK, Kernel
-from cfund._ops.elementwise import Cast, Detach, Require
-from cfund._ops.indexing import ALL, Assign, Index, along, is_basic
-from cfund._ops.joining import Concatenate
-from cfund._ops.shapes import Reshape, Transpose
+
+
+class Function(NamedTuple):
+    """Python code, of `operands` that are each a value or a number. It returns its `outputs`."""
+
+    name: str
+    call: Callable[..., Any]
+    operands: Sequence[Any]
+    outputs: Sequence[Var]
 
 
 class Step(NamedTuple):
-    """A kernel and its arrays; or a function of arrays, with its operands and then its outputs."""
+    """A kernel and the places of its arrays; or a function, and those of operands and outputs."""
 
-    run: Kernel | Callable[..., Any]
+    run: Any
     places: Sequence[Place | None]
     label: Any
     # Pairs among `places`: an output, and an input that it may overwrite cell by cell.
     may_overwrite: Sequence[tuple[int, int]] = ()
     is_copy: bool = False  # Whether it then has nothing to do.
-    node: Node | None = None  # Of a function.
+
+    @property
+    def is_python(self) -> bool:
+        """Whether it runs a `Function`."""
+        return type(self.run) is Function
 
     @property
     def name(self) -> str:
         """What a profile calls it."""
-        if self.node is None:
-            return "copy" if self.is_copy else self.run.name  # type: ignore[union-attr]
-        op: Any = self.node.op
-        op = getattr(getattr(op, "of", op), "op", op)
-        return f"NumPy: {getattr(op, 'function', type(op)).__name__}"
+        return "copy" if self.is_copy else str(self.run.name)
 
 
 _INTEGER = np.dtype(np.intp)
@@ -87,8 +85,8 @@ class Lowering:
         self.sources, self.threads = sources, threads
         self.steps: list[Step] = []
         self.places: dict[Var, Place] = {}
-        self.homes: dict[Var, Callable[[Order], Place | None]] = {}
-        self.saved: set[Var] = set()  # What a backward pass will read.
+        self.homes: dict[Var, Home] = {}
+        self.saved: dict[Var, None] = {}  # What a backward pass will read.
         self.kernels: dict[Node, Kernel] = {}  # The last that each node has emitted.
         self._node: Any = None  # The one that is being lowered.
         self.shared: dict[Any, Place] = {}  # What several nodes would each make, by a key.
@@ -102,8 +100,7 @@ class Lowering:
 
     def lower(self, graph: Graph) -> None:
         """Add the steps for the nodes. Inputs have their `places`, and outputs their `homes`."""
-        for node in reversed(graph.nodes):
-            self._find_homes(node)
+        spread_back(self.homes, graph.nodes)
         for node in graph.nodes:
             self._node = node
             kind = type(node.op)
@@ -115,10 +112,8 @@ class Lowering:
         self._close_group()
         if self._faults.nbytes:
             faults = Var((self._faults.nbytes // _INTEGER.itemsize,), _INTEGER)
-            node = Node(Require(""), [faults], [], None)
-            self.steps.append(
-                Step(_check, [Place(self._faults, 0, (_INTEGER.itemsize,))], None, node=node)
-            )
+            place = Place(self._faults, 0, (_INTEGER.itemsize,))
+            self.steps.append(Step(Function("check", _check, [faults], []), [place], None))
 
     # ---- Places ----
 
@@ -140,18 +135,12 @@ class Lowering:
             self.shared[source] = Place(buffer, 0, array.strides)
         return self.shared[source]
 
-    def fresh(self, shape: Shape, dtype: np.dtype[Any], order: Order) -> Place:
-        """Return a new buffer, with no gaps."""
-        strides = dense_strides(shape, order, dtype.itemsize)
-        nbytes = strides[order[0]] * shape[order[0]] if order else dtype.itemsize
-        return Place(Buffer(nbytes), 0, strides)
-
     def result(self, y: Var, order: Order, fits: Callable[[Shape], Any] | None = None) -> Place:
         """Choose the place of an output: its home, if the kernel `fits` its strides."""
         home = self.homes.get(y)
         place = home and home(order)
         if not place or (fits and not fits(place.strides)):
-            place = self.fresh(y.shape, y.dtype, order)
+            place = fresh(y.shape, y.dtype, order)
         self.places[y] = place
         return place
 
@@ -170,7 +159,7 @@ class Lowering:
         if fits(place.strides):
             return place
         if (x, order) not in self.shared:
-            self.shared[x, order] = self.fresh(x.shape, x.dtype, order)
+            self.shared[x, order] = fresh(x.shape, x.dtype, order)
             self.copy(x, place, self.shared[x, order])
         return self.shared[x, order]
 
@@ -193,7 +182,7 @@ class Lowering:
             return self.place_of(self.sources.derived(what, lambda *w: packer()(*w), *sources))
         if (key := (what, *weights)) not in self.shared:
             kernel = packer()
-            self.shared[key] = self.fresh(kernel.outputs[0][0], BYTES, (0,))
+            self.shared[key] = fresh(kernel.outputs[0][0], BYTES, (0,))
             self.emit(kernel, *map(self.dense, weights), self.shared[key])
         return self.shared[key]
 
@@ -207,20 +196,6 @@ class Lowering:
         if source.get().flags.c_contiguous:
             return source
         return self.sources.derived("C order", np.ascontiguousarray, source)
-
-    def _find_homes(self, node: Node) -> None:
-        op, y = node.op, node.outputs[0]
-        if type(op) is Concatenate:
-            homes = self.homes
-            whole = homes[y] = _once(
-                homes.get(y), lambda order: self.fresh(y.shape, y.dtype, order)
-            )
-            for x, key in _parts(node):
-                homes.setdefault(x, lambda order, key=key: indexed(whole(order), y.shape, key))  # type: ignore[misc]
-        elif y in self.homes and type(op) in (Reshape, Transpose, Index, Detach):
-            (x,) = node.operands
-            if type(op) is not Index or _takes_all(op.key, x, y):
-                self.homes.setdefault(x, _behind_view(op, x, y, self.homes[y]))
 
     # ---- Steps ----
 
@@ -240,10 +215,8 @@ class Lowering:
             )
             self.steps.append(Step(kernel, (source, target), self.label, [(1, 0)], is_copy=True))
         else:
-            form = Var(x.shape, x.dtype)
-            node = Node(Cast(x.dtype), [form], [], self.label)
-            node.outputs = [form]
-            self.steps.append(Step(np.asarray, (source, target), self.label, node=node))
+            function = Function("NumPy: copy", np.asarray, [x], [x])
+            self.steps.append(Step(function, (source, target), self.label))
 
     def _in_numpy(self, node: Node) -> None:
         given = [self.place(x) if type(x) is Var else None for x in node.operands]
@@ -258,9 +231,11 @@ class Lowering:
             else:
                 self.result(y, orders.get(y.ndim, c_order(y.ndim)))
         places = [*given, *[self.places[y] for y in node.outputs]]
-        copied = Node(node.op, [_unlinked(x) for x in node.operands], [], node.label)
-        copied.outputs = list(map(_unlinked, node.outputs))
-        self.steps.append(Step(node.op.run, places, self.label, node=copied))
+        op = getattr(getattr(node.op, "of", node.op), "op", node.op)
+        name = f"NumPy: {getattr(op, 'function', type(op)).__name__}"
+        self.steps.append(
+            Step(Function(name, node.op.run, node.operands, node.outputs), places, self.label)
+        )
 
     def _join_group(self, node: Node, name: str, parameter: float) -> None:
         shape = (node.operands[0] if name == "sum" else node.outputs[0]).shape
@@ -300,100 +275,3 @@ def _dense_in(x: Var, order: Order) -> Callable[[Shape], bool]:
 def _strides_among(shape: Shape, values: list[Var], places: list[Place]) -> list[Shape]:
     pairs = zip(values, places, strict=True)
     return [broadcast_strides(x.shape, place.strides, len(shape)) for x, place in pairs]
-
-
-def _unlinked(x: Any) -> Any:
-    """Return the form of an operand, with no hold on its graph."""
-    return Var(x.shape, x.dtype) if type(x) is Var else x
-
-
-def _once(home: Any, fresh: Callable[[Order], Place]) -> Callable[[Order], Place]:
-    """Return a home that stays where it is first asked for."""
-    found: list[Place] = []
-
-    def place(order: Order) -> Place:
-        if not found:
-            found.append((home and home(order)) or fresh(order))
-        return found[0]
-
-    return place
-
-
-def _takes_all(key: Sequence[Any], x: Var, y: Var) -> bool:
-    """Tell whether an index keeps all cells, in their order."""
-    return x.size == y.size and is_basic(key) and not any(getattr(i, "step", 0) for i in key)
-
-
-def _behind_view(op: Any, x: Var, y: Var, home: Any) -> Callable[[Order], Place | None]:
-    """Return the home of `x` from that of `y`, which is all its cells in another arrangement."""
-
-    def place(order: Order) -> Place | None:
-        if type(op) is Transpose:
-            whole = home(tuple(map(op.order.index, order)))
-            strides = whole and tuple(whole.strides[op.order.index(i)] for i in range(x.ndim))
-        else:
-            own = dense_strides(x.shape, order, 1)
-            whole = home(order_for_reshape(x.shape, own, y.shape)) if x.size else None
-            strides = whole and reshaped_strides(y.shape, whole.strides, x.shape)
-        return None if strides is None else Place(whole.buffer, whole.offset, strides)
-
-    return place
-
-
-def _parts(node: Node) -> list[tuple[Var, tuple[Any, ...]]]:
-    """Return each operand of a concatenation, with its index in the output."""
-    axis, ndim = node.op.axis, node.outputs[0].ndim  # type: ignore[attr-defined]
-    ends = itertools.accumulate([x.shape[axis] for x in node.operands], initial=0)
-    keys = [
-        (*along(axis, slice(*pair)), *[ALL] * (ndim - axis - 1))
-        for pair in itertools.pairwise(ends)
-    ]
-    return list(zip(node.operands, keys, strict=True))
-
-
-@lowers(*VIEWS)
-def _view(lowering: Lowering, node: Node) -> Any:
-    (x,), (y,) = node.operands, node.outputs
-    place = lowering.place(x)
-    if view := VIEWS[type(node.op)](node.op, place, x.shape, y.shape):
-        lowering.places[y] = view
-    elif type(node.op) is Reshape:
-        order = order_for_reshape(x.shape, place.strides, y.shape)
-        whole = lowering.result(y, order, lambda its: reshaped_strides(y.shape, its, x.shape))
-        lowering.copy(
-            x, place, whole._replace(strides=reshaped_strides(y.shape, whole.strides, x.shape))
-        )  # type: ignore[arg-type]
-    else:
-        return NotImplemented
-    return None
-
-
-@lowers(Concatenate)
-def _concatenate(lowering: Lowering, node: Node) -> None:
-    y, parts = node.outputs[0], [(x, lowering.place(x), key) for x, key in _parts(node)]
-    largest, its, _ = max(parts, key=lambda part: (not part[0].source, part[0].size))
-    whole = lowering.result(y, order_of(largest.shape, its.strides))
-    for x, place, key in parts:
-        lowering.copy(x, place, indexed(whole, y.shape, key))
-
-
-@lowers(Assign)
-def _assign(lowering: Lowering, node: Node) -> Any:
-    (x, value), (y,), key = node.operands, node.outputs, node.op.key  # type: ignore[attr-defined]
-    if not (is_basic(key) and is_real(y.dtype) and getattr(value, "dtype", y.dtype) == y.dtype):
-        return NotImplemented
-    part = Var(np.broadcast_to(0, y.shape)[key].shape, y.dtype)
-    if type(value) is not Var:
-        source = Place(
-            lowering.place_of(Constant(np.array(value, y.dtype))).buffer, 0, (0,) * part.ndim
-        )
-    elif value.ndim <= part.ndim and np.broadcast_shapes(value.shape, part.shape) == part.shape:
-        source = lowering.place(value)
-        source = source._replace(strides=broadcast_strides(value.shape, source.strides, part.ndim))
-    else:
-        return NotImplemented
-    place = lowering.place(x)
-    whole = lowering.result(y, order_of(x.shape, place.strides))
-    lowering.copy(x, place, whole)
-    lowering.copy(part, source, indexed(whole, y.shape, key))
-    return None

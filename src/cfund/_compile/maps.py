@@ -22,7 +22,15 @@ from cfund._ops.activations import Activate
 from cfund._ops.elementwise import Elementwise
 from cfund._ops.reductions import Reduce
 
-_FUNCTIONS = {np.add, np.subtract, np.multiply, np.divide, np.negative, np.absolute, np.sign}
+_FUNCTIONS: set[Any] = {
+    np.add,
+    np.subtract,
+    np.multiply,
+    np.divide,
+    np.negative,
+    np.absolute,
+    np.sign,
+}
 _FUNCTIONS |= {np.square, np.sqrt, np.reciprocal, np.exp, np.log, np.log1p, np.maximum, np.minimum}
 _NAMES: dict[Any, str] = {f: f.__name__ for f in (*_FUNCTIONS, np.where, np.clip)}
 

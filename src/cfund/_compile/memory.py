@@ -26,7 +26,7 @@ def assign(
     """
     buffers, runs = [], [0]  # The number of functions before each step.
     for i, step in enumerate(steps):
-        runs.append(runs[-1] + (step.node is not None))
+        runs.append(runs[-1] + step.is_python)
         for place in step.places:
             if place and (buffer := place.buffer).owner is None and buffer.array is None:
                 if buffer.first < 0:
@@ -56,7 +56,8 @@ def _overwrite(step: Step, now: int) -> bool:
     has_shared = False
     for output, operand in step.may_overwrite:
         new, old = step.places[output], step.places[operand]
-        assert new and old
+        if new is None or old is None:
+            continue
         mine, theirs = new.buffer, root(old.buffer)[0]
         if (
             (mine.first, theirs.last) == (now, now)

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from cfund._compile.sources import Source
 from cfund._core.axes import Shape
-from cfund._core.op import Op
-from cfund._ops.elementwise import Detach
-from cfund._ops.indexing import Index, is_basic
-from cfund._ops.shapes import Broadcast, Reshape, Transpose
 
 Order: TypeAlias = tuple[int, ...]  # The axes, from the one that varies slowest.
 
@@ -34,6 +31,10 @@ class Buffer:
         self.offset = 0  # and where.
         self.first = self.last = -1  # The steps that use it.
         self.is_saved = False  # Whether a backward pass does too.
+
+    def as_array(self) -> ArrayForm:
+        """Return its form as a whole array, which is of bytes if it has no other."""
+        return self.array or ArrayForm((self.nbytes,), BYTES, (1,))
 
 
 class ArrayForm(NamedTuple):
@@ -69,6 +70,12 @@ def dense_strides(shape: Shape, order: Order, itemsize: int) -> Shape:
     for axis in reversed(order):
         strides[axis], itemsize = itemsize, itemsize * max(shape[axis], 1)
     return tuple(strides)
+
+
+def fresh(shape: Shape, dtype: np.dtype[Any], order: Order) -> Place:
+    """Return the place of a new buffer, with no gaps."""
+    strides = dense_strides(shape, order, dtype.itemsize)
+    return Place(Buffer(math.prod(shape) * dtype.itemsize), 0, strides)
 
 
 def is_dense(shape: Shape, strides: Shape, order: Order, itemsize: int) -> bool:
@@ -116,7 +123,7 @@ def reshaped_strides(old: Shape, strides: Shape, new: Shape) -> Shape | None:
     result = [0] * len(new)
     for olds, news in matching_axes(old, new) if 0 not in old else ():
         axes = [axis for axis in olds if old[axis] > 1]
-        if any(strides[a] != strides[b] * old[b] for a, b in zip(axes, axes[1:], strict=False)):
+        if any(strides[a] != strides[b] * old[b] for a, b in itertools.pairwise(axes)):
             return None
         stride = strides[axes[-1]] if axes else strides[olds[0]] if olds else 0
         for axis in reversed(news):
@@ -150,22 +157,3 @@ def indexed(place: Place, shape: Shape, key: Sequence[Any]) -> Place:
         else:
             offset += cells * stride
     return Place(place.buffer, offset, tuple(strides))
-
-
-def _reshaped(op: Op, place: Place, old: Shape, new: Shape) -> Place | None:
-    strides = reshaped_strides(old, place.strides, new)
-    return None if strides is None else Place(place.buffer, place.offset, strides)
-
-
-# Each takes the operation, its operand's place and shape, and the output's shape. None is no view.
-VIEWS: dict[type[Op], Callable[[Any, Place, Shape, Shape], Place | None]] = {
-    Detach: lambda op, place, old, new: place,
-    Reshape: _reshaped,
-    Index: lambda op, place, old, new: indexed(place, old, op.key) if is_basic(op.key) else None,
-    Transpose: lambda op, place, old, new: place._replace(
-        strides=tuple(place.strides[axis] for axis in op.order)
-    ),
-    Broadcast: lambda op, place, old, new: place._replace(
-        strides=broadcast_strides(old, place.strides, len(new))
-    ),
-}

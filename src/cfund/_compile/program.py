@@ -11,17 +11,12 @@ import numpy as np
 
 from cfund._checks import Array
 from cfund._compile import memory
-from cfund._compile.graph import Node, Var
+from cfund._compile.graph import Var
 from cfund._compile.lowering import Step
-from cfund._compile.places import BYTES, ArrayForm, Buffer, Place
+from cfund._compile.places import BYTES, Buffer, Place
 from cfund._compile.primitives import OPAQUE
 from cfund._compile.sources import Source
 from cfund._native import NOWHERE, SCRATCH, Kernel, Runner, Views, empty, plan_sequence
-
-
-def block(nbytes: int = 0) -> Buffer:
-    """Return a buffer that a run makes, to hold others."""
-    return Buffer(nbytes, ArrayForm((nbytes,), BYTES, (1,)))
 
 
 class Program:
@@ -40,7 +35,7 @@ class Program:
     ) -> None:
         self.scratch, kept = Buffer(), Buffer()
         self.steps = memory.assign(steps, saved, self.scratch, kept)
-        kept.array = block(kept.nbytes).array
+        kept.array = kept.as_array()
         roots = [memory.root(b)[0] for b in saved]
         roots += [memory.root(p.buffer)[0] for step in self.steps for p in step.places if p]
         known = {*given, *outputs, self.scratch}
@@ -50,12 +45,15 @@ class Program:
 
         self.sources: list[Source] = [buffer.source for buffer in sourced if buffer.source]
         self.buffers = [*given, *sourced, *made]
-        self.forms = [b.array[:2] if b.array and b.array.dtype != OPAQUE[1] else None for b in made]
+        self.forms: list[Any] = [
+            b.array[:2] if b.array and b.array.dtype != OPAQUE[1] else None for b in made
+        ]
         self.first_made, self.threads = len(given) + len(sourced), threads
         self.slots = {buffer: slot for slot, buffer in enumerate(self.buffers)}
         stages: list[Any] = []
-        for is_python, run in itertools.groupby(self.steps, lambda step: step.node is not None):
-            stages += map(self._function, run) if is_python else [self._sequence(list(run))]
+        for is_python, group in itertools.groupby(self.steps, lambda step: step.is_python):
+            run = list(group)
+            stages += map(self._function, run) if is_python else [self._sequence(run)]
         self.is_one_kernel = list(map(type, stages)) == [tuple]
         self.runner = Runner(stages, self.forms, self.first_made)
 
@@ -68,7 +66,7 @@ class Program:
         arrays = dict(zip(self.buffers, table, strict=True))
         arrays[self.scratch] = empty((self.scratch.nbytes,), BYTES)
         for step in self.steps:
-            if step.node is None:
+            if not step.is_python:
                 kernel, buffers = joined([step], None, self.threads)
                 yield functools.partial(kernel.run, *map(arrays.get, buffers))
             else:
@@ -81,11 +79,10 @@ class Program:
 
     def _function(self, step: Step) -> Callable[[list[Any]], None]:
         """Return the stage for a step in Python. Its results are copied to their places."""
-        node: Node = step.node  # type: ignore[assignment]
-        pairs = list(zip([*node.operands, *node.outputs], step.places, strict=True))
-        readers = [self._reader(x, place) for x, place in pairs[: len(node.operands)]]
-        writers = [self._writer(y, place) for y, place in pairs[len(node.operands) :]]
-        function: Any = step.run
+        _, function, operands, outputs = step.run
+        pairs = list(zip([*operands, *outputs], step.places, strict=True))
+        readers = [self._reader(x, place) for x, place in pairs[: len(operands)]]
+        writers = [self._writer(y, place) for y, place in pairs[len(operands) :]]
 
         def stage(table: list[Any]) -> None:
             y = function(*[read(table) for read in readers])
@@ -122,7 +119,7 @@ def joined(
     listed = []
     for step in steps:
         places = []
-        for place, is_written in zip(step.places, step.run.writes, strict=True):  # type: ignore[union-attr]
+        for place, is_written in zip(step.places, step.run.writes, strict=True):
             if place is None:
                 places.append((NOWHERE, 0))
                 continue
@@ -134,6 +131,6 @@ def joined(
                 written.add(buffer)
             places.append((slots[buffer], offset + place.offset))
         listed.append((step.run, places))
-    arrays = [(*(b.array or block(b.nbytes).array), b in written) for b in buffers]  # type: ignore[misc]
+    arrays = [(*buffer.as_array(), buffer in written) for buffer in buffers]
     nbytes = scratch.nbytes if scratch else 0
     return plan_sequence(arrays, listed, nbytes, side_by_side, threads), buffers

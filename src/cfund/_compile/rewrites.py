@@ -25,7 +25,7 @@ SPELLINGS = RuleBook()  # They find layers that have been written out in smaller
 FUSIONS = RuleBook()
 
 _GATED = {"sigmoid": Activate(("silu", 0.0)), "hardsigmoid": Activate(("hardswish", 0.0))}
-_CLIPS = {(0, np.inf): RELU, (0, 6): Activate(("relu6", 0.0))}
+_CLIPS: dict[Any, Activate] = {(0, np.inf): RELU, (0, 6): Activate(("relu6", 0.0))}
 
 
 def _either_way(a: Value, b: Value) -> list[tuple[Value, Value]]:
@@ -102,7 +102,7 @@ def leave_relu_to_pool(op: Pool | AdaptivePool, x: Tracer) -> Value:
 
 @FUSIONS.rule(Elementwise)
 def add_while_storing(op: Elementwise, *operands: Value) -> Value:
-    """A convolution or a BatchNorm in training adds a residual as it stores its own values."""
+    """Let a convolution, or a BatchNorm in training, add a residual as it stores its values."""
     for x, addend in _either_way(*operands) if op.function is np.add else ():
         node = maker(x, Conv, BatchNorm)
         is_alike = node and type(addend) is Tracer and addend.shape == x.shape
@@ -124,14 +124,14 @@ def _per_channel(op: Conv, y: Tracer, other: Value) -> Value:
 
 @FUSIONS.rule(Elementwise)
 def fold_into_weights(op: Elementwise, *operands: Value) -> Value:
-    """A shift by channel becomes a convolution's bias, and a static scale goes into its weights."""
+    """Put a shift by channel into a convolution's bias, and a static scale into its weights."""
     for y, other in _either_way(*operands) if op.function in (np.add, np.multiply) else ():
         node = maker(y, Conv)
         if not (node and _is_bare(node.op)) or (numbers := _per_channel(node.op, y, other)) is None:
             continue
         x, weight, bias = operands_of(y)
         if op.function is np.add:
-            if is_static(other) and is_static(bias) or bias is None and other.value.source:
+            if (is_static(other) and is_static(bias)) or (bias is None and other.value.source):
                 return apply(node.op, x, weight, numbers if bias is None else bias + numbers)
         elif all(map(is_static, (weight, bias, other))) and not node.op.options.transposed:
             scaled = weight * numbers.reshape(-1, *[1] * (weight.ndim - 1))
@@ -160,7 +160,7 @@ def pad_in_conv(op: Conv, x: Tracer, weight: Tracer, *others: Value) -> Value:
 
 @FUSIONS.rule(Linear)
 def hoist_out_of_loop(op: Linear, x: Tracer, weight: Tracer, *others: Value) -> Value:
-    """A linear layer that takes each step of a sequence in turn takes them all in one product."""
+    """Give a linear layer that takes each step of a sequence in turn all of them at once."""
     node = maker(x, Index)
     if not node or len(others) > 1 or op.activation or x.ndim + 1 != node.operands[0].ndim:
         return None

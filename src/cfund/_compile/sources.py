@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from operator import is_not
-from typing import Any
+from typing import Any, cast
 
 from cfund._checks import Array
 
@@ -111,8 +111,8 @@ class Sources:
 
     def weight(self, arrays: Mapping[str, Array], name: str) -> Weight:
         """Return the source of ``arrays[name]``."""
-        found = self._alive.get(key := (id(arrays), name))
-        return found or self._alive.setdefault(key, Weight(arrays, name))
+        found: Any = self._alive.get(key := (id(arrays), name))
+        return cast(Weight, found or self._alive.setdefault(key, Weight(arrays, name)))
 
     def derived(self, what: Any, make: Callable[..., Any], *operands: Any) -> Derived:
         """Return the source of ``make(*operands)``. Equal `what` stands for the same function."""
@@ -121,4 +121,6 @@ class Sources:
             found = self._alive.get(key)
         except TypeError:  # An option has no hash.
             return Derived(make, operands, self._period)
-        return found or self._alive.setdefault(key, Derived(make, operands, self._period))
+        return cast(
+            Derived, found or self._alive.setdefault(key, Derived(make, operands, self._period))
+        )

@@ -65,7 +65,8 @@ class _Undecidable(Op):
     def run(self, *operands: Any) -> Any:
         raise Unsupported("it writes into an array that has been reshaped")
 
-    written_back = run
+    def written_back(self, x: Any, y: Any) -> Any:
+        return self.run()
 
 
 def _link(op: Op, x: Tracer, y: Tracer) -> Op | None:

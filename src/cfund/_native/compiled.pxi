@@ -1,4 +1,4 @@
-# The parts of a compiled model's call that Python would spend more time on than a small model takes.
+# The parts of a compiled call that would take longer in Python than a small model does.
 
 from cpython.object cimport PyObject, PyObject_GetItem
 

@@ -39,7 +39,9 @@ cdef tuple span_of(shape, ptrdiff_t itemsize, strides):
     return first, end
 
 
-cdef int to_array_info(cfund_array_info *info, shape, cnp.dtype dtype, strides, bint is_written) except -1:
+cdef int to_array_info(
+    cfund_array_info *info, shape, cnp.dtype dtype, strides, bint is_written
+) except -1:
     memset(info, 0, sizeof(cfund_array_info))
     if dtype is None:
         raise TypeError("expected a dtype, got None")
@@ -64,7 +66,8 @@ def plan_sequence(
 
     A step is a kernel and, for each of its arrays, (an index, NOWHERE or SCRATCH; a byte offset).
     """
-    cdef tuple forms = tuple(arrays), listed = tuple([(kernel, tuple(its)) for kernel, its in steps])
+    cdef tuple forms = tuple(arrays)
+    cdef tuple listed = tuple([(kernel, tuple(its)) for kernel, its in steps])
     cdef Py_ssize_t i, count = sum([len(its) for _, its in listed])
     cdef Block memory = allocate(
         len(forms) * sizeof(cfund_array_info)

@@ -39,7 +39,7 @@ class Conv(Op):
 
     @functools.cached_property
     def unfolded(self) -> Conv:
-        """This operation, for weights that have been folded already."""
+        """The same operation, for weights that have been folded already."""
         return self.replace(norm_eps=None)  # type: ignore[no-any-return]
 
     def _make_filter(self, weight: Array, bias: Array | None, *norm: Any) -> Filter:

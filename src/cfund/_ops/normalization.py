@@ -87,7 +87,7 @@ class BatchNorm(Op):
 
     @property
     def _activation(self) -> tuple[str, float] | None:
-        return self.activation and self.activation.kernel
+        return self.activation.kernel if self.activation else None
 
     def too_spread(self, channel: int) -> NonFiniteError:
         """Return the error for a channel whose statistics have overflowed."""

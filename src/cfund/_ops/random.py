@@ -59,7 +59,7 @@ class Dropout(Unary):
 
 
 class Noise(Unary):
-    """Of ``x, values``, the `values` that were drawn for each element, and so share its time axis."""
+    """Of ``x, values``, the `values` that were drawn for `x`, and so share its time axis."""
 
     differentiable: ClassVar[bool] = False
 

@@ -75,17 +75,18 @@ class Transpose(View):
     def run(self, x: Array) -> Array:
         return x.transpose(self.order)
 
-    def _places(self) -> list[int]:
+    def places(self) -> list[int]:
+        """Return where each axis of the operand goes."""
         return [self.order.index(axis) for axis in range(len(self.order))]
 
     def vjp(self, dy: Array, saved: Shape, needs: Needs) -> Gradients:
-        return [dy.transpose(self._places())]
+        return [dy.transpose(self.places())]
 
     def written_back(self, x: Value, y: Value) -> Value:
-        return y.transpose(self._places())
+        return y.transpose(self.places())
 
     def axes(self, shape: Shape) -> Axes:
-        return [self._places()]
+        return [self.places()]
 
 
 class Broadcast(View):

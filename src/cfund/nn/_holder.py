@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 # Held to change a module, and to work out what is kept of it, so that nothing stale can be kept.
 CHANGING = threading.RLock()
-if hasattr(os, "register_at_fork"):  # Or a child could start with it held by a thread that it lacks.
+if hasattr(os, "register_at_fork"):  # Or a thread that a child lacks could be holding it.
     os.register_at_fork(
         before=CHANGING.acquire, after_in_parent=CHANGING.release, after_in_child=CHANGING.release
     )

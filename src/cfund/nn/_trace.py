@@ -234,7 +234,7 @@ def _backward(
 
 
 def seeds_for(tree: Any, ends: Sequence[Any], dy: Any, more: tuple[Any, ...]) -> list[Array | None]:
-    """Return a gradient or None for each of the `ends` of an output, from `backward`'s arguments."""
+    """Return a gradient or None for each of an output's `ends`, from `backward`'s arguments."""
     # Several outputs take their gradients as one tuple, or one by one with the last left out.
     if isinstance(tree, tuple) and (more or not isinstance(dy, (tuple, list))):
         dy = (dy, *more, *[None] * (len(tree) - 1 - len(more)))

@@ -14,7 +14,7 @@ from cfund._compile.places import Place, c_order, channels_last, reshaped_stride
 from cfund._compile.primitives import Backward
 from cfund._convolution.filter import plan_for
 from cfund._core.axes import Shape
-from cfund._core.tracer import Tracer, apply
+from cfund._core.tracer import Tracer, Value, apply
 from cfund._native import FORWARD, WEIGHT_GRADIENT
 from cfund._ops.conv import Conv, Linear
 
@@ -73,7 +73,7 @@ def _gradients(taken: Taken, dy: Tracer) -> Sequence[Any]:
     return dx, dw, dbias, dy
 
 
-def _weight_gradients(op: Conv, x: Tracer, dy: Tracer, shape: Shape) -> Sequence[Any]:
+def _weight_gradients(op: Conv, x: Value, dy: Value, shape: Shape) -> Sequence[Any]:
     dw, dbias = apply(Backward(op, [(shape, x.dtype), (shape[:1], x.dtype)]), x, dy)
     return dw, dy.sum((0, *range(2, dy.ndim))) if op.options.transposed else dbias
 

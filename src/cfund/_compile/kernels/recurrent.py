@@ -15,14 +15,14 @@ from cfund._compile.graph import Node, Var
 from cfund._compile.lowering import Lowering, lowers
 from cfund._compile.places import BYTES, Place, c_order
 from cfund._compile.primitives import Backward
-from cfund._core.tracer import Tracer, Value, apply
+from cfund._core.tracer import Value, apply
 from cfund._native import get_num_threads
 from cfund._ops.random import Dropout
 from cfund._ops.recurrent import Layers, Recurrent, matrices
 
 
 @EXPANSIONS.rule(Recurrent)
-def convert_inputs(op: Recurrent, x: Tracer, lengths: Value, *rest: Value) -> Value:
+def convert_inputs(op: Recurrent, x: Value, lengths: Value, *rest: Value) -> Value:
     """Give the input and the state the weights' dtype."""
     given, weights = [x, *rest[: op.states]], rest[op.states :]
     if all(part is None or part.dtype == weights[0].dtype for part in given):
@@ -33,7 +33,7 @@ def convert_inputs(op: Recurrent, x: Tracer, lengths: Value, *rest: Value) -> Va
 
 @EXPANSIONS.rule(Recurrent)
 def last_from_state(op: Recurrent, *operands: Value) -> Value:
-    """The final h of each direction lies in the state."""
+    """Take the final h of each direction from the state."""
     if not op.last_only:
         return None
     _, h, *others = apply(op.replace(last_only=False), *operands)
@@ -130,10 +130,10 @@ def _gradients(taken: Taken, dy: Value, *others: Value) -> Sequence[Any]:
 def _recur_backward(lowering: Lowering, node: Node) -> None:
     op, (dx, *results) = node.op.of, node.outputs
     x, lengths, h, y, tape, dy, dh, dc, dcells, *weights = node.operands
-    sequences = {"x": lowering.place(x)}
+    sequences: dict[str, Place | None] = {"x": lowering.place(x)}
     sequences |= {
         k: _sequence(lowering, v) for k, v in {"y": y, "dy": dy, "dcells": dcells}.items()
-    }  # type: ignore[misc]
+    }
     first, later = ([lowering.dense(part) for part in each] for each in ((lengths, h), (dh, dc)))
     given = sequences["x"], *first, sequences["y"], lowering.place(tape), sequences["dy"], *later
     given += (sequences["dcells"], *map(lowering.dense, weights))

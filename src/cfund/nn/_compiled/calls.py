@@ -10,6 +10,7 @@ import numpy as np
 from cfund._checks import Array
 from cfund._compile import plans
 from cfund._compile.graph import NotCompiled, Var
+from cfund._compile.passes import Pass
 from cfund._core.trees import SCALARS, leaves, map_leaves
 from cfund._native import Guard, Shortcut, get_num_threads, retain, seal
 from cfund.nn._audit import audit
@@ -24,7 +25,7 @@ from cfund.nn._trace import Backward, seeds_for
 _ARRAY = object()  # Stands for an array in the outline of a tree.
 
 
-def signature(tree: Any, arrays: list[Array]) -> Hashable:
+def signature(tree: Any, arrays: list[Array]) -> Any:
     """Return all that a plan can depend on in some arguments, and list their arrays."""
     kind = type(tree)
     if kind is np.ndarray:
@@ -72,10 +73,11 @@ class Ends(NamedTuple):
         run = Run(None, *options, None)  # type: ignore[call-arg]
         return [draw(run) for draw in self.draws]
 
-    def commit(self, forward: plans.Pass, made: list[Any]) -> None:
+    def commit(self, forward: Pass, made: list[Any]) -> None:
         """Store the buffers' new values, from the arrays that a run has made."""
         if self.updated:
-            values = iter(forward.views(seal(made[forward.own])))
+            seal(made[forward.own])
+            values = iter(forward.others(made))
             for held, names in self.updated:
                 held.store(zip(names, values, strict=False))
 
@@ -182,7 +184,9 @@ class Training(NamedTuple):
         def backward(dy: Any = None, *more: Any) -> tuple[Any, dict[str, Array]]:
             given = seeds_for(self.ends.outline, self.outputs, dy, more)
             seeds = [seed for seed, y in zip(given, self.outputs, strict=True) if y is not None]
-            dx, grads = self.passes.gradients(table, seeds)
+            run, found = self.passes.backward(table, seeds)
+            made = run.made(found)
+            dx, grads = made[: run.own], run.others(made)
             unused = iter(dx)
             dx = (
                 dx[0]
@@ -241,7 +245,7 @@ def vjp(
     options: tuple[Any, ...],
     need_dx: bool = True,
 ) -> Any:
-    """Return the output and `backward`. `options` are the mode, the generator and the truncation."""
+    """Return the output and `backward`. `options` are the mode, the generator and `truncate`."""
     arrays: list[Array] = []
     try:
         # The backward pass reads them, so they must not change.

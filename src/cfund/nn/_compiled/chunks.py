@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from cfund._checks import Array
 from cfund._compile import plans
 from cfund._compile.graph import NotCompiled
+from cfund._compile.passes import Pass
 from cfund._core.trees import leaves
 from cfund._native import empty, get_num_threads
 from cfund._time.streaming import Carry
@@ -26,7 +27,7 @@ _SHAPES_KEPT = 32
 
 
 class _Plan(NamedTuple):
-    forward: plans.Pass
+    forward: Pass
     ends: Ends
     counts: list[int]  # What a chunk adds to those of the carry.
 
@@ -45,12 +46,10 @@ class _Repeat:
     def __init__(self, plan: _Plan, layouts: dict[Any, int]) -> None:
         self.plan, self.program = plan, plan.forward.program
         self.bound = self.program.bound()
-        own = plan.forward.own
+        own, views = plan.forward.own, plan.forward.views
         self.output_forms = self.program.forms[:own]
-        self.turns: list[tuple[list[Array], list[Array]]] = []  # A block, if any, and its arrays.
-        for _ in range(2):
-            blocks = [empty(*self.program.forms[own])] if plan.forward.has_block else []
-            self.turns.append((blocks, plan.forward.views(*blocks) if blocks else []))
+        blocks = [[empty(*self.program.forms[own])] if views else [] for _ in range(2)]
+        self.turns = [(block, views(*block) if views else []) for block in blocks]
         self.layout = layouts.setdefault(tuple(map(_form, self.turns[0][1])), len(layouts))
         self.uses = 0  # Since the carry was brought up to date.
 
@@ -73,7 +72,7 @@ class Repeats:
         if repeat is None or not self._version.guard.holds():
             return NotImplemented
         blocks, state = repeat.turns[self._state is repeat.turns[0][1]]
-        outputs = [empty(*form) for form in repeat.output_forms]  # type: ignore[misc]
+        outputs = [empty(*form) for form in repeat.output_forms]
         try:
             repeat.program.runner.run([x, *self._state, *repeat.bound, *outputs, *blocks])
         except (TypeError, ValueError):  # Following the chunk can tell what is wrong, and where.

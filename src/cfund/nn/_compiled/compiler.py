@@ -44,7 +44,7 @@ class _Edition:
     def _ties(self) -> list[int]:
         """Return, for each array, the first place that holds it."""
         ids = [id(array) for held in self.reads.holdings for array in held.arrays.values()]
-        return list(map({}.setdefault, ids, itertools.count()))  # type: ignore[var-annotated]
+        return list(map(dict[int, int]().setdefault, ids, itertools.count()))
 
     def holds(self) -> bool:
         return self._guard.holds() and self._ties() == self._first_ties

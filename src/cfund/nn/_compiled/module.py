@@ -85,13 +85,13 @@ def _split(
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled_class(kind: type[Module]) -> Any:
+def _compiled_class(kind: Any) -> Any:
     members = {
         "__slots__": ("_cfund_compiled",),
         "__module__": kind.__module__,
         "__doc__": kind.__doc__,
     }
-    return type(kind)(kind.__name__, (Compiled, kind), members)  # type: ignore[misc]
+    return type(kind)(kind.__name__, (Compiled, kind), members)
 
 
 def compile(model: Module, precision: str = "float32") -> Compiled:
@@ -129,7 +129,8 @@ def compile(model: Module, precision: str = "float32") -> Compiled:
     one_of(precision, "precision", ("float32",))
     if isinstance(model, Compiled):
         return model
-    twin = object.__new__(_compiled_class(type(model)))
+    kind: Any = type(model)
+    twin = object.__new__(_compiled_class(kind))
     object.__setattr__(twin, "__dict__", vars(model))
     object.__setattr__(twin, "_cfund_compiled", (Compiler(), model))
     return twin  # type: ignore[no-any-return]

@@ -53,7 +53,8 @@ class Profile:
     def __repr__(self) -> str:
         if self.obstacle:
             return f"This call runs eagerly, since {self.obstacle}."
-        total = Timed("total", "", *[sum(step[i] for step in self.steps) for i in (2, 3)])  # type: ignore[arg-type]
+        sums = sum(step.seconds for step in self.steps), sum(step.flops for step in self.steps)
+        total = Timed("total", "", *sums)
         rows = [("layer", "kernel", "µs", "of time", "of peak")]
         for layer, kernel, seconds, flops in (*self.steps, total):
             shares = seconds / (total.seconds or 1), flops / (seconds or 1) / self.peak
@@ -115,8 +116,8 @@ def _parts(
     yield "", forward.program, table
     if training:
         seeds = [np.ones_like(y) for y in forward.made(table)[: forward.own]]
-        backward, slots = plan.passes.backward_for(tuple(dy.strides for dy in seeds))
-        yield "backward: ", backward.program, backward.run(*seeds, *[table[i] for i in slots])
+        backward, table = plan.passes.backward(table, seeds)
+        yield "backward: ", backward.program, table
 
 
 def _times(functions: list[Callable[[], object]], seconds: float = _SECONDS) -> list[float]:

@@ -257,7 +257,7 @@ def _parts(x: Any) -> list[Any]:
 @functools.lru_cache(maxsize=1024)
 def _names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
     """Return the attributes and the globals that some code names, with the code inside it."""
-    attributes, global_names = set(), set()
+    attributes, global_names = set[str](), set[str]()
     for step in _instructions(code):
         if step.opname == "IMPORT_NAME":
             raise NotCompiled(f"its code imports {step.argval} as it runs")

@@ -89,7 +89,9 @@ def _compiled(
         return None
     if not training:
         output = compiled.infer(compiler, model, inputs, {}, rng)
-        return None if output is NotImplemented else Forward(map_leaves(Tagged, output), _no_gradients)
+        return (
+            None if output is NotImplemented else Forward(map_leaves(Tagged, output), _no_gradients)
+        )
     found = compiled.vjp(compiler, model, inputs, {}, (True, rng, None), need_dx=False)
     if found is NotImplemented:
         return None
