@@ -35,9 +35,8 @@ class BasicBlock(nn.Module):
             )
 
     def forward(self, x):
-        # chain calls the layers in turn, and folds each BatchNorm and ReLU into its convolution.
-        y = nn.chain(x, self.conv1, self.bn1, self.relu, self.conv2, self.bn2)
-        return nn.add(y, self.downsample(x), self.relu)
+        y = self.relu(self.bn1(self.conv1(x)))
+        return self.relu(self.bn2(self.conv2(y)) + self.downsample(x))
 
 
 def resnet18(classes=1000):
@@ -86,13 +85,14 @@ def main():
     photo = parser.parse_args().photo or sample_photo()
     x = read_photo(photo)
 
-    model = resnet18()
+    model = nn.compile(resnet18())
     nn.load(model, hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
     # That repository does not name the ImageNet classes; this one does, in the same order.
     config = Path(hf_hub_download("microsoft/resnet-50", "config.json"))
     labels = json.loads(config.read_text(encoding="utf-8"))["id2label"]
 
-    model(x)  # The first call packs the weights.
+    for _ in range(2):  # The first calls pack the weights, and make the plan.
+        model(x)
     start = time.perf_counter()
     probabilities = nn.Softmax(1)(model(x))[0]
     print(f"{photo.name}, in {(time.perf_counter() - start) * 1e3:.1f} ms:")

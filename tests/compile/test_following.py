@@ -237,6 +237,22 @@ def test_side_effects_happen_once_a_call_and_keep_arrays():
     assert_close(fast._seen, [np.tanh(X * i) for i in range(1, 7)])
 
 
+def test_a_write_into_an_argument_reaches_the_caller():
+    def forward(_, x, total, seen):
+        total += x
+        seen.append(x)
+        return 2 * total
+
+    fast, total, seen = nn.compile(Custom(forward)), np.zeros_like(X), []
+    for i in (1, 2, 3):
+        assert_close((fast(X, total, seen), total, len(seen)), (2 * i * X, i * X, i))
+    state = {"h": X}
+    fast = nn.compile(Custom(lambda _, x, state: state.update(h=state["h"] + x) or x))
+    for i in (2, 3, 4):
+        fast(X, state)
+        assert_close(state["h"], i * X)
+
+
 def test_a_cache_that_fills_once_does_not_stop_it():
     def forward(m, x):
         if m._ramp is None:

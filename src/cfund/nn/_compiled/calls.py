@@ -14,11 +14,11 @@ from cfund._compile.passes import Pass
 from cfund._core.trees import SCALARS, leaves, map_leaves
 from cfund._native import Guard, Shortcut, get_num_threads, retain, seal
 from cfund.nn._audit import audit
-from cfund.nn._calling import arguments, call
+from cfund.nn._calling import arguments
 from cfund.nn._compiled.compiler import Compiler, Made
 from cfund.nn._compiled.tracing import Draw, TracedRun, arrays_in
 from cfund.nn._holder import Holdings
-from cfund.nn._run import Run, within
+from cfund.nn._run import Run
 from cfund.nn._slots import slots, walk
 from cfund.nn._trace import Backward, seeds_for
 
@@ -136,7 +136,7 @@ def inference(
     def trace(run: TracedRun) -> Callable[[], Inference]:
         _check_untimed(model, kwargs)
         given = map_leaves(lambda x: run.take(x) if type(x) is np.ndarray else x, (args, kwargs))
-        output = within(run, call, run, model, *given)
+        output = run.call(*given)
         arrays, ends = arrays_in(output), Ends.of(run, output)
         parts = run.graph(arrays), run.inputs, len(arrays), run.recorder.sources, get_num_threads()
         return lambda: Inference(plans.Inference(*parts), ends)
@@ -225,7 +225,7 @@ def training(
         inputs = map_leaves(
             lambda x: bool(getattr(x, "tag", None)) or None, given[0] if len(given) == 1 else given
         )
-        output = within(run, call, run, model, given, map_leaves(take, kwargs))
+        output = run.call(given, map_leaves(take, kwargs))
         if not all(module._is_built_in for _, module in modules):
             audit(run, modules, found, kwargs)
         arrays, ends = arrays_in(output), Ends.of(run, output)

@@ -16,9 +16,10 @@ from cfund._compile.sources import Sources
 from cfund._core.axes import Shape
 from cfund._core.tracer import Tracer, Value, raw
 from cfund._core.trees import SCALARS, leaves, map_leaves
+from cfund.nn._calling import call
 from cfund.nn._compiled.reads import Reads
 from cfund.nn._holder import Holder, Holdings
-from cfund.nn._run import Run
+from cfund.nn._run import Run, within
 
 Draw: TypeAlias = Callable[[Run], Array]  # Gives an input from the random numbers of a call.
 
@@ -59,6 +60,20 @@ class TracedRun(Run):
         var = self.recorder.input(array, needs)
         self.inputs[var] = array.strides
         return self.recorder.tracer(var)
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Return the model's output. A plan could not pass on a change to the arguments."""
+
+        def contents() -> list[Any]:
+            # Under vjp, a write into an array never reaches the caller.
+            found = leaves((args, kwargs))
+            return found if self.tape else [getattr(x, "value", x) for x in found]
+
+        before = contents()
+        output = within(self, call, self, self.model, args, kwargs)
+        if list(map(id, contents())) != list(map(id, before)):
+            raise NotCompiled("it writes into an argument")
+        return output
 
     def train(self, array: Array) -> Var:
         """Return the value of a parameter whose gradient is wanted."""
