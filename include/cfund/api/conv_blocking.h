@@ -141,9 +141,9 @@ static void fit_to_cache(conv_plan *p, int channels_last) {
         lay_out_weights(p);
         return;
     }
-    /* Winograd's sums are visited in every round, so they must stay in L2 beside its tiles. */
-    while (is_gradient(p) && slice_weight_bytes(p) > SUM_BYTES / (1 + winograd) && shrink_slice(p))
-        continue;
+    /* Winograd's sums are visited in every round. With several, they must fit beside its tiles. */
+    const ptrdiff_t sum_bytes = winograd && block_tiles(p) > 96 ? SUM_BYTES / 2 : SUM_BYTES;
+    while (is_gradient(p) && slice_weight_bytes(p) > sum_bytes && shrink_slice(p)) continue;
     while (p->slice_targets > MOST_TARGETS && shrink_slice(p)) continue;
     if (winograd) choose_tiles_at_once(p);
 

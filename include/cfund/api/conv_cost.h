@@ -164,10 +164,10 @@ static double weight_cycles(const conv_plan *p) {
         (double)p->matrix.count * (double)weights_per_pair(p) * (double)p->matrix.rows;
     /* With one tap and dy as the source, the sums need no transposing. */
     const int in_order = is_gradient(p) && p->transposed && p->taps == 1;
-    const int leaves_l2 =
-        is_gradient(p) && count * (double)(p->matrix.cols * item_bytes(p)) > 2 * L2_BYTES;
+    const double bytes = count * (double)(p->matrix.cols * item_bytes(p));
+    const int leaves_cache = bytes > (is_gradient(p) ? 2 * L2_BYTES : L3_BYTES);
     return (in_order || p->algorithm == CONV_TAPWISE ? 3
-            : leaves_l2                              ? 10
+            : leaves_cache                           ? 10
                                                      : 5) *
            count * vectors(p, p->matrix.cols);
 }

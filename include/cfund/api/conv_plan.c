@@ -146,7 +146,7 @@ static int suits_tapwise(const conv_plan *p) {
 /* With one tap it gives the direct algorithm's bits. So it takes over if there is packing to hide.
  */
 static int packs_better_tapwise(const conv_plan *p) {
-    return p->algorithm == CONV_DIRECT && p->taps == 1 && !p->shape.prepacked && suits_tapwise(p) &&
+    return sums_directly(p) && p->taps == 1 && !p->shape.prepacked && suits_tapwise(p) &&
            (count_pixels(&p->shape) <= 192 || slice_weight_bytes(p) > L2_BYTES / 2);
 }
 

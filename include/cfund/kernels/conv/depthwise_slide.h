@@ -6,6 +6,7 @@
 
 #include "cfund/kernels/conv/phases.h"
 #include "cfund/kernels/epilogue.h"
+#include "cfund/kernels/fetch.h"
 
 #define SLIDE_TAPS 7
 #define SLIDE_OUTPUTS (VECTOR_REGISTERS / 2)
@@ -37,6 +38,9 @@ typedef struct {
     /* Strides between a term's taps, between the kernel's rows and between its planes. */
     ptrdiff_t cell, row, plane;                      /* in the source */
     ptrdiff_t tap_spacing, weight_row, weight_plane; /* in the weights */
+    /* In the gradient: x, which has left the caches, and its bytes for each vector of dy. */
+    fetch_cursor *fetch;
+    ptrdiff_t fetch_bytes;
 } slide_segment;
 
 static slide_segment begin_slide(const depthwise_job *job, slide_term *terms) {
@@ -173,7 +177,10 @@ CFUND_INLINE void slide_vector(const depthwise_job *job, const slide_segment *s,
 
 CFUND_INLINE void slide_vectors(const depthwise_job *job, const slide_segment *s, int gradient) {
     const ptrdiff_t rest = (size_t)job->channels % LANES, whole = job->channels - rest;
-    for (ptrdiff_t c = 0; c < whole; c += LANES) slide_vector(job, s, c, LANES, gradient);
+    for (ptrdiff_t c = 0; c < whole; c += LANES) {
+        if (gradient) fetch_lines(s->fetch, ceil_div(s->count * s->fetch_bytes, LINE_BYTES));
+        slide_vector(job, s, c, LANES, gradient);
+    }
     if (rest) slide_vector(job, s, whole, rest, gradient);
 }
 
@@ -201,6 +208,14 @@ static void slide_block(const depthwise_job *job, slide_term *terms) {
     const conv_view source = job->source->view, target = job->phase->target;
     const ptrdiff_t *points = job->phase->points, *from = source.stride, *to = target.stride;
     slide_segment s = begin_slide(job, terms);
+    const conv_axis *down = &job->axes[2], *across = &job->axes[3];
+    const ptrdiff_t width = job->source->cells[3];
+    const ptrdiff_t lead = (down->kernel - 1) * width + least(width, 2 * SLIDE_OUTPUTS); /* cells */
+    fetch_cursor fetch =
+        fetch_rows(source.data + lead * from[3], from[3], PTRDIFF_MAX, job->channels);
+    s.fetch = &fetch;
+    s.fetch_bytes =
+        least(down->step, down->kernel) * least(across->step, across->kernel) * sizeof(vec);
     for (ptrdiff_t n = 0; n < points[0]; n++) {
         for (ptrdiff_t z = 0, plane, depth; z < points[1]; z++) {
             const ptrdiff_t planes = taps_inside(job, 1, z, &plane, &depth);
