@@ -27,12 +27,12 @@ _ROWS = 2  # The axis that is cut, besides the batch.
 _AT_ANY_SIZE = ("direct", "planar", "depthwise")
 
 # The cost model, in cycles of one core.
-_MEETING = 4000  # For threads to start a kernel, fetch each other's edges and finish.
+_MEETING = 8000  # For threads to start a kernel, fetch each other's edges and finish.
 _STEP = 700  # To start a kernel on one band.
 _PER_SPILLED_BYTE = 0.1  # Of a value that has left the cache before it is read.
+_PER_SHARED_BYTE = 0.03  # Of one that stays, but perhaps with another core than reads it.
 _PER_WEIGHT_BYTE = 0.04  # Each time that a band reads it from further out.
-_PER_ELEMENT = 0.25  # Of an operation that has no kernel of its own to ask.
-_ROOM = L2_BYTES // 2  # For the values that one kernel reads and writes.
+_ROOM = L2_BYTES * 3 // 4  # For the values that one kernel reads and writes.
 _FEWEST_PIXELS = 48  # In a band; fewer would not fill a product's tiles.
 _MOST_BANDS, _MOST_NODES = 256, 256
 
@@ -125,17 +125,19 @@ def _stretches(
             if reach:
                 halos[x] = max(halos.get(x, 0), halos[y] * reach.stride + reach.span - reach.stride)
                 unmet[x] = unmet.get(x, x.uses) - 1
-        if type(node.op) is Index:
+        if (kernel := kernels.get(node)) is None:  # It is a view, or part of a later node's kernel.
             continue
-        kernel = kernels.get(node)
-        cycles = kernel.cycles if kernel and kernel.cycles else y.size * _PER_ELEMENT
-        workers = kernel.workers if kernel else threads
         sizes = [x.size * x.dtype.itemsize for x in (y, *node.operands) if x in halos]
-        whole += cycles / workers + (_MEETING if kernel and workers > 1 else 0)
-        if y is not last and kernel and sizes[0] > _ROOM * threads:
-            whole += sizes[0] * _PER_SPILLED_BYTE / threads
-        work, overlap = work + cycles, overlap + cycles * max(halos[y], 0) / y.shape[_ROWS]
-        steps += _STEP * bool(kernel)
+        whole += kernel.cycles / kernel.workers + _MEETING * (kernel.workers > 1)
+        if y is not last:
+            per_byte = (
+                _PER_SPILLED_BYTE
+                if sizes[0] > _ROOM * threads
+                else _PER_SHARED_BYTE * (kernel.workers > 1)
+            )
+            whole += sizes[0] * per_byte / threads
+        work, steps = work + kernel.cycles, steps + _STEP
+        overlap += kernel.cycles * max(halos[y], 0) / y.shape[_ROWS]
         weights += node.operands[1].size * y.dtype.itemsize if type(node.op) is Conv else 0
         footprint = max(footprint, sum(sizes) / len(y))
         most = min(most, y.shape[_ROWS], math.prod(y.shape[2:]) // _FEWEST_PIXELS)

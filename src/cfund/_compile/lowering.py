@@ -241,7 +241,7 @@ class Lowering:
         shape = (node.operands[0] if name == "sum" else node.outputs[0]).shape
         if self._group and not self._group.takes(node, shape):
             self._close_group()
-        self._group = self._group or maps.Group(shape, node.outputs[0].dtype, node.label)
+        self._group = self._group or maps.Group(shape, node.outputs[0].dtype, node)
         self._group.add(node, name, parameter, node.outputs[0] in self.saved)
 
     def _close_group(self) -> None:
@@ -258,8 +258,8 @@ class Lowering:
         pairs = itertools.product(enumerate(outputs, len(inputs)), enumerate(inputs))
         alike = [(i, j) for (i, a), (j, b) in pairs if a == b and not group.sums]
         if 0 not in shape:
-            kernel = group.kernel(inputs, outputs, self.threads)
-            self.steps.append(Step(kernel, [*given, *made], group.label, alike))
+            kernel = self.kernels[group.last] = group.kernel(inputs, outputs, self.threads)
+            self.steps.append(Step(kernel, [*given, *made], group.last.label, alike))
 
 
 def _check(faults: Array) -> tuple[()]:

@@ -59,8 +59,8 @@ def instruction(node: Node) -> tuple[str, float] | None:
 class Group:
     """Nodes that work on arrays of one shape, and wait to become one kernel."""
 
-    def __init__(self, shape: Shape, dtype: np.dtype[Any], label: Any) -> None:
-        self.shape, self.dtype, self.label = shape, dtype, label
+    def __init__(self, shape: Shape, dtype: np.dtype[Any], first: Node) -> None:
+        self.shape, self.dtype, self.last = shape, dtype, first
         self.inputs: list[Var] = []
         self.steps: list[
             tuple[str, list[Any], float]
@@ -90,7 +90,7 @@ class Group:
             )
         else:
             self.values[y] = self._step(name, operands, parameter)
-        self.unused[y] = y.uses + is_saved
+        self.unused[y], self.last = y.uses + is_saved, node
 
     def _operand(self, x: Any) -> Any:
         if type(x) is not Var:
