@@ -18,9 +18,6 @@
 /* The batch is axis 0, with a kernel of one tap. */
 enum { CONV_AXES = 4, CONV_WIDTH_AXIS = 3, WINOGRAD_POINTS = 6 };
 
-/* Source channels in a compact Winograd product: their weights stay in L1 for all its tiles. */
-enum { COMPACT_DEPTH = 32 };
-
 /* So few channels are read straight from their planes, since they would not fill a transpose. */
 enum { FEW_CHANNELS = 4 };
 
@@ -115,7 +112,9 @@ struct conv_plan {
         int taps, outputs; /* along one axis; they add up to WINOGRAD_POINTS + 1 */
         int axis[2];       /* the transformed axes; axis[0] is 0 if there is only one */
         int points;
-        int compact; /* the weights are transformed as they are used; all terms are 3×3 */
+        /* If not 0, all terms are 3×3, and are kept as this many rows of 3: as they come, or
+         * transformed to 6. The rest of the transform happens as they are used. */
+        int compact_rows;
         /* Target channels whose accuracy is judged together, and so the unit of a slice: a panel,
          * or half of one if the weights are compact and packed whole. */
         ptrdiff_t judged_cols;
@@ -184,6 +183,11 @@ struct conv_kernels {
 
 /* Chooses the algorithm and the blocks, given the plan's context, kernels, shape and pass. */
 void cfund_conv_choose(conv_plan *plan);
+
+/* Source channels in a compact Winograd product: their weights stay in L1 for all its tiles. */
+static inline ptrdiff_t compact_depth(const conv_plan *plan) {
+    return plan->winograd.compact_rows == WINOGRAD_POINTS ? 128 : 32;
+}
 
 static inline int is_planar(const conv_plan *plan) {
     return plan->algorithm == CONV_PLANAR || plan->algorithm == CONV_SHIFT_ADD;

@@ -72,13 +72,17 @@ static double winograd_cycles(const conv_plan *p) {
     const double transforms = (1 + spills) * (source_vectors * (3 * points + 6) +
                                               vectors(p, p->slice_targets) * (4 * points + 6)) +
                               reading + 25;
-    if (p->winograd.compact) {
+    if (p->winograd.compact_rows) {
         const ptrdiff_t at_a_time = p->kernels->tile_sums / WINOGRAD_POINTS;
         const double steps = (double)(ceil_div(tiles, at_a_time) * WINOGRAD_POINTS * depth);
         /* The sums are cleared, and stored once for each block of the depth. */
-        const double stores = (double)tiles * points * (double)(1 + ceil_div(depth, COMPACT_DEPTH));
-        return (double)tiles * transforms +
-               vectors(p, p->slice_targets) * (steps * (p->kernels->tile_sums / 2 + 5) + stores);
+        const double stores =
+            (double)tiles * points * (double)(1 + ceil_div(depth, compact_depth(p)));
+        const double step = p->kernels->tile_sums / 2 + (p->winograd.compact_rows == 3 ? 5.5 : 3.7);
+        const double products = vectors(p, p->slice_targets) * (steps * step + stores);
+        const double bytes = (double)(3 * p->winograd.compact_rows * depth) *
+                             (double)(p->slice_targets * item_bytes(p));
+        return (double)tiles * transforms + rounds * with_weights(p, products / rounds, bytes);
     }
     const double products = is_gradient(p)
                                 ? product_cycles(p, depth, p->slice_targets, (double)at_once)
@@ -202,7 +206,8 @@ static double plan_cycles(const conv_plan *p, int source_channels_last, int targ
     const double cycles = whole_blocks(p) * (double)p->slices * block;
     const double bytes = (double)p->packed_bias * (double)item_bytes(p);
     if (p->shape.inference && bytes <= L3_BYTES) {
-        /* Other layers run between two calls. A large layer's model fills the last cache too. */
+        /* Other layers run between two calls, so all weights are fetched, at the cost of others. A
+         * large layer's model fills the last cache too. */
         const double used = (double)weights_per_pair(p) *
                             (double)(p->groups * p->sources * p->targets * item_bytes(p));
         const double fetching =

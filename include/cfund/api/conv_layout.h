@@ -110,9 +110,9 @@ static ptrdiff_t winograd_row(const conv_plan *p) {
 
 /* Packed weights between one source channel and one target channel. */
 static ptrdiff_t weights_per_pair(const conv_plan *p) {
-    return p->algorithm == CONV_WINOGRAD && !p->winograd.compact
-               ? p->phases * p->winograd.points * p->winograd.terms
-               : p->taps;
+    if (p->algorithm != CONV_WINOGRAD) return p->taps;
+    const int rows = p->winograd.compact_rows;
+    return p->winograd.terms * (rows ? 3 * rows : p->phases * p->winograd.points);
 }
 
 static void lay_out_weights(conv_plan *p) {
@@ -125,7 +125,9 @@ static void lay_out_weights(conv_plan *p) {
         round_up(p->matrix.cols, is_planar(p) || p->sums_in_place ? 1 : p->kernels->lanes);
     p->matrix.panel = depthwise ? p->kernels->lanes : panel_cols(p);
     p->matrix.size = p->taps * p->matrix.rows * p->matrix.pitch;
-    if (p->algorithm == CONV_WINOGRAD && !p->winograd.compact) {
+    if (p->winograd.compact_rows)
+        p->matrix.size = weights_per_pair(p) * p->matrix.rows * p->matrix.pitch;
+    if (p->algorithm == CONV_WINOGRAD && !p->winograd.compact_rows) {
         const ptrdiff_t cols = is_gradient(p) ? p->slice_targets : p->matrix.cols;
         p->winograd.weight_plane =
             spread(winograd_depth(p) * round_up(cols, p->kernels->lanes), p->shape.dtype);
@@ -162,7 +164,7 @@ static void lay_out_winograd_scratch(conv_plan *p, ptrdiff_t *bytes) {
     p->scratch.terms = reserve(bytes, p->winograd.terms, sizeof(winograd_term));
     p->scratch.runs = reserve(bytes, p->winograd.terms, sizeof(winograd_run));
     p->scratch.planes = reserve(bytes, planes, item);
-    if (is_gradient(p) || p->winograd.compact)
+    if (is_gradient(p) || p->winograd.compact_rows)
         p->scratch.target_planes = reserve(bytes, planes, item);
     p->scratch.energies = reserve(bytes, p->winograd.energy_pitch, block_tiles(p) * item);
     if (is_gradient(p)) {

@@ -169,10 +169,14 @@ static void consider_others(candidate *best, const conv_plan *base) {
             conv_plan p = describe(*base, CONV_WINOGRAD, transposed);
             if (!use_winograd(&p, taps, axes)) continue;
             consider(best, p, 1, 1);
-            p.winograd.compact = taps == 3 && axes == 2 && p.taps == 9 * p.winograd.terms &&
-                                 !p.is_phased && !is_gradient(base);
+            if (taps != 3 || axes != 2 || p.taps != 9 * p.winograd.terms || p.is_phased ||
+                is_gradient(base))
+                continue;
             if (s->inference) p.winograd.judged_cols /= 2;
-            if (p.winograd.compact) consider(best, p, 1, 1);
+            for (int rows = 3; rows <= WINOGRAD_POINTS; rows += 3) {
+                p.winograd.compact_rows = rows;
+                consider(best, p, 1, 1);
+            }
         }
     }
 }

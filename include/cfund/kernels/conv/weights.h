@@ -6,6 +6,7 @@
  *   planar, shift-add                [phase][target channel][tap, source channel]
  *   Winograd            [phase][point][panel][term, source channel][target channel]
  *   compact Winograd    [vector of target channels][term, source channel][tap][target channel]
+ *     with six rows     [vector of target channels][row][term, source channel][3][target channel]
  *
  * Both kinds of Winograd matrix end in energies: [panel][phase][term, source channel].
  * The bias follows the last matrix. */
@@ -111,18 +112,31 @@ CFUND_INLINE void pack_terms(const weight_strip *s, real *planes, const term_lis
 
 static void pack_compact(const weight_strip *s, const term_list *list) {
     const conv_plan *p = s->plan;
+    const ptrdiff_t rows = p->winograd.compact_rows, depth = list->count * p->sources;
+    const ptrdiff_t step = (rows == 3 ? 9 : 3) * LANES,
+                    row_step = (rows == 3 ? 1 : depth) * 3 * LANES;
     for (ptrdiff_t n = 0; n < list->count; n++) {
-        real *to = s->matrix + (s->panel + s->col) * p->taps * p->sources +
-                   (n * p->sources + s->first_source) * 9 * LANES;
-        for (ptrdiff_t c = 0; c < s->sources; c++) {
+        real *to = s->matrix + (s->panel + s->col) * 3 * rows * depth +
+                   (n * p->sources + s->first_source) * step;
+        for (ptrdiff_t c = 0; c < s->sources; c++, to += step) {
             const real *from = s->turned + (c * p->taps + list->terms[n].weight) * s->width;
-            CFUND_UNROLL
-            for (int k = 0; k < 9; k++, to += LANES) {
-                const ptrdiff_t tap = k / 3 * list->weight[0] + k % 3 * list->weight[1];
-                /* See value_at. */
-                const double factor = (k / 3 == 1 ? POINT_P : 1) * (k % 3 == 1 ? POINT_P : 1);
-                vstore(to, times(factor, vload(from + tap * s->width)));
-            }
+            EACH_ROW(j, 3, {
+                vec column[WINOGRAD_POINTS];
+                EACH_ROW(i, 3,
+                         column[i] =
+                             vload(from + (i * list->weight[0] + j * list->weight[1]) * s->width));
+                const double factor = j == 1 ? POINT_P : 1; /* See value_at. */
+                real *top = to + j * LANES;
+                if (rows == 3) {
+                    EACH_ROW(i, 3,
+                             vstore(top + i * row_step,
+                                    times(factor * (i == 1 ? POINT_P : 1), column[i])));
+                } else {
+                    evaluate_at_points(column, 1, 3);
+                    EACH_ROW(i, 6,
+                             vstore(top + i * row_step, times(factor * point_scale(i), column[i])));
+                }
+            });
         }
     }
 }
@@ -172,7 +186,7 @@ static void pack_winograd(const conv_task *t, const weight_strip *s) {
         const term_list list = list_terms(t, &phase, NULL);
         WITH_CONSTANT_SIZES(p, p->winograd.taps, pack_energies, s,
                             s->matrix + panel_energies(p, &phase, s->panel), &list);
-        if (p->winograd.compact)
+        if (p->winograd.compact_rows)
             pack_compact(s, &list);
         else
             WITH_CONSTANT_SIZES(p, p->winograd.taps, pack_terms, s,

@@ -143,7 +143,7 @@ static void winograd_phase(const conv_task *t, const conv_window *w, const block
     winograd_block b = begin_winograd(t, w, phase, zeros);
     int is_staged = !zeros;
     real *planes = CONV_SCRATCH(t, real, planes), *transformed = planes + p->winograd.plane;
-    real *products = p->winograd.compact ? CONV_SCRATCH(t, real, target_planes) : planes;
+    real *products = p->winograd.compact_rows ? CONV_SCRATCH(t, real, target_planes) : planes;
 
     for (ptrdiff_t g = 0; g < t->groups; g++) {
         const ptrdiff_t group = t->first_group + g;
@@ -153,9 +153,8 @@ static void winograd_phase(const conv_task *t, const conv_window *w, const block
         b.kept = b.tile_count, b.fallen = 0;
         for (ptrdiff_t first = 0, count;
              (count = transform_source(&b, first, source, transformed)) > 0; first += count) {
-            if (p->winograd.compact)
-                multiply_compact(t, packed + t->packed_target * p->taps * p->sources, transformed,
-                                 products, count);
+            if (p->winograd.compact_rows)
+                multiply_compact(t, packed, transformed, products, count);
             else
                 multiply_points(&b, packed, planes, count);
             for (ptrdiff_t o = 0; o < t->targets; o += p->winograd.judged_cols) {
