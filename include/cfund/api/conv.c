@@ -23,20 +23,6 @@ static cfund_status check_shape(const cfund_conv *s) {
     return most(most(x, y), most(w, farthest)) < CFUND_SIZE_LIMIT ? CFUND_OK : CFUND_TOO_LARGE;
 }
 
-typedef enum { SOURCE, ADDEND, TARGET } conv_tensor;
-
-/* One of them, as the description has it. */
-static cfund_tensor view_of(const cfund_conv *s, conv_tensor which, void *data) {
-    const int is_y = (which != SOURCE) != (s->pass == CFUND_CONV_TRANSPOSED);
-    const ptrdiff_t *size = is_y ? s->output : s->input;
-    cfund_tensor t = {
-        data, {s->batch, is_y ? s->out_channels : s->in_channels, size[0], size[1], size[2]}, {0}};
-    const ptrdiff_t *const strides[] = {
-        [SOURCE] = s->source_strides, [ADDEND] = s->addend_strides, [TARGET] = s->target_strides};
-    memcpy(t.strides, strides[which], sizeof t.strides);
-    return t;
-}
-
 /* ---- Running ---- */
 
 static const conv_plan *conv_of(const cfund_plan *plan) {
@@ -66,13 +52,10 @@ static cfund_status run_packing(const cfund_plan *plan, void *const *arrays, cha
 static cfund_status run_pass(const cfund_plan *plan, void *const *arrays, char *workspace,
                              ptrdiff_t bytes) {
     const conv_plan *p = conv_of(plan);
-    const cfund_tensor source = view_of(&p->shape, SOURCE, arrays[0]);
-    const cfund_tensor addend = view_of(&p->shape, ADDEND, arrays[4]);
-    const cfund_tensor target = view_of(&p->shape, TARGET, arrays[p->shape.adds ? 5 : 4]);
     conv_call call = {.plan = p,
-                      .source = &source,
-                      .target = &target,
-                      .addend = &addend,
+                      .source = {arrays[0], p->shape.source_strides},
+                      .addend = {arrays[4], p->shape.addend_strides},
+                      .target = {arrays[p->shape.adds ? 5 : 4], p->shape.target_strides},
                       .weights = arrays[1],
                       .bias = arrays[2],
                       .packed = arrays[3],
@@ -83,11 +66,11 @@ static cfund_status run_pass(const cfund_plan *plan, void *const *arrays, char *
 static cfund_status run_weight_gradient(const cfund_plan *plan, void *const *arrays,
                                         char *workspace, ptrdiff_t bytes) {
     const conv_plan *p = conv_of(plan);
-    const cfund_tensor x = view_of(&p->shape, SOURCE, arrays[0]);
-    const cfund_tensor dy = view_of(&p->shape, TARGET, arrays[1]);
+    const conv_array x = {arrays[0], p->shape.source_strides};
+    const conv_array dy = {arrays[1], p->shape.target_strides};
     conv_call call = {.plan = p,
-                      .source = p->transposed ? &dy : &x,
-                      .target = p->transposed ? &x : &dy,
+                      .source = p->transposed ? dy : x,
+                      .target = p->transposed ? x : dy,
                       .weight_gradient = arrays[2],
                       .bias_gradient = arrays[3]};
     return launch(p->kernels->conv->weight_gradient, &call, workspace, bytes);
@@ -113,11 +96,14 @@ static int has_channels_last(const cfund_tensor *t) {
     return t->shape[1] == 1 ? channel == position : channel * channel < position * position;
 }
 
-/* Lists a tensor, clears those of its `strides` that mean nothing, and returns its layout. */
-static int add_tensor(headed_conv_plan *made, const char *name, conv_tensor which,
-                      ptrdiff_t *strides, int use) {
+/* Lists x or y, clears those of its `strides` that mean nothing, and returns its layout. */
+static int add_tensor(headed_conv_plan *made, const char *name, int is_y, ptrdiff_t *strides,
+                      int use) {
     const cfund_conv *s = &made->conv.shape;
-    const cfund_tensor t = view_of(s, which, NULL);
+    const ptrdiff_t *size = is_y ? s->output : s->input;
+    cfund_tensor t = {
+        NULL, {s->batch, is_y ? s->out_channels : s->in_channels, size[0], size[1], size[2]}, {0}};
+    memcpy(t.strides, strides, sizeof t.strides);
     cfund_add_strided_array(&made->header, name, reals(s->dtype), 5, t.shape, t.strides, use);
     for (int i = 0; i < 5; i++)
         if (t.shape[i] <= 1) strides[i] = 0;
@@ -179,20 +165,20 @@ cfund_status cfund_plan_conv(const cfund_context *context, const cfund_conv *s, 
     p->shape = *s;
     p->pass = s->pass;
 
+    const int back = s->pass == CFUND_CONV_TRANSPOSED;
     cfund_array_info *packed = NULL;
-    p->source_channels_last =
-        add_tensor(made, "source", SOURCE, p->shape.source_strides, ARRAY_READ);
+    p->source_channels_last = add_tensor(made, "source", back, p->shape.source_strides, ARRAY_READ);
     if (is_gradient) {
         p->target_channels_last =
-            add_tensor(made, "target", TARGET, p->shape.target_strides, ARRAY_READ);
+            add_tensor(made, "target", !back, p->shape.target_strides, ARRAY_READ);
         add_weights(header, s, ARRAY_WRITTEN);
     } else {
         add_weights(header, s, ARRAY_READ);
         packed =
             add_array(header, "packed", CFUND_BYTES, 0, s->prepacked ? ARRAY_READ : ARRAY_OPTIONAL);
-        if (s->adds) add_tensor(made, "addend", ADDEND, p->shape.addend_strides, ARRAY_READ);
+        if (s->adds) add_tensor(made, "addend", !back, p->shape.addend_strides, ARRAY_READ);
         p->target_channels_last =
-            add_tensor(made, "target", TARGET, p->shape.target_strides, ARRAY_WRITTEN);
+            add_tensor(made, "target", !back, p->shape.target_strides, ARRAY_WRITTEN);
     }
 
     cfund_conv_choose(p);

@@ -163,10 +163,16 @@ typedef struct {
     conv_plan conv;
 } headed_conv_plan;
 
+/* Its strides are as in a cfund_tensor. */
+typedef struct {
+    void *data;
+    const ptrdiff_t *strides;
+} conv_array;
+
 /* The arguments of one call. */
 typedef struct {
     const conv_plan *plan;
-    const cfund_tensor *source, *target, *addend;
+    conv_array source, target, addend;
     const void *weights, *bias;
     void *packed, *weight_gradient, *bias_gradient;
     cfund_activation activation;

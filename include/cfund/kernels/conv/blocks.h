@@ -51,16 +51,26 @@ static inline ptrdiff_t take_part(ptrdiff_t *index, ptrdiff_t total, ptrdiff_t s
     return first;
 }
 
-static conv_task begin_task(const conv_call *call, ptrdiff_t slice, int worker) {
+/* Functions here that return a struct are inlined, with their loops unrolled. Copying a struct
+ * whose members have just been stored stalls the CPU, and those stalls would be half of a small
+ * call. */
+CFUND_INLINE conv_task begin_task(const conv_call *call, ptrdiff_t slice, int worker) {
     const conv_plan *p = call->plan;
-    conv_task t = {
-        .call = call, .plan = p, .scratch = call->workspace + worker * call->worker_stride};
-    t.first_target = take_part(&slice, p->targets, p->slice_targets, &t.targets);
-    t.first_source = take_part(&slice, p->sources, p->slice_sources, &t.sources);
-    t.first_group = take_part(&slice, p->groups, p->slice_groups, &t.groups);
-    t.packed = call->packed;
-    t.packed_target = t.first_target;
-    return t;
+    ptrdiff_t targets, sources, groups;
+    const ptrdiff_t target = take_part(&slice, p->targets, p->slice_targets, &targets);
+    const ptrdiff_t source = take_part(&slice, p->sources, p->slice_sources, &sources);
+    const ptrdiff_t group = take_part(&slice, p->groups, p->slice_groups, &groups);
+    return (conv_task){.call = call,
+                       .plan = p,
+                       .scratch = call->workspace + worker * call->worker_stride,
+                       .first_group = group,
+                       .groups = groups,
+                       .first_source = source,
+                       .sources = sources,
+                       .first_target = target,
+                       .targets = targets,
+                       .packed = call->packed,
+                       .packed_target = target};
 }
 
 static ptrdiff_t first_block(const conv_plan *p, ptrdiff_t chunk) {
@@ -74,9 +84,9 @@ static void move_to_block(conv_task *t, ptrdiff_t block) {
     }
 }
 
-static conv_view view_from_channel(const cfund_tensor *tensor, ptrdiff_t channel) {
-    const ptrdiff_t *s = tensor->strides;
-    return (conv_view){(real *)tensor->data + channel * s[1], s[1], {s[0], s[2], s[3], s[4]}};
+CFUND_INLINE conv_view view_from_channel(conv_array array, ptrdiff_t channel) {
+    const ptrdiff_t *s = array.strides;
+    return (conv_view){(real *)array.data + channel * s[1], s[1], {s[0], s[2], s[3], s[4]}};
 }
 
 /* Lists sum of index[i] * strides[i] over all indices, the last varying fastest. */
@@ -174,12 +184,12 @@ static int reads_padding(const conv_task *t) {
     return 0;
 }
 
-static conv_view task_source(const conv_task *t) {
+CFUND_INLINE conv_view task_source(const conv_task *t) {
     return view_from_channel(t->call->source, t->first_group * t->plan->sources + t->first_source);
 }
 
 /* The block's source where it is, or else where fill_window puts it. */
-static conv_window source_window(const conv_task *t, int in_place) {
+CFUND_INLINE conv_window source_window(const conv_task *t, int in_place) {
     const conv_plan *p = t->plan;
     const conv_view from = task_source(t);
     conv_window w = {in_place ? from.data : CONV_SCRATCH(t, real, source),
@@ -187,6 +197,7 @@ static conv_window source_window(const conv_task *t, int in_place) {
                      {0},
                      {0},
                      {0}};
+    CFUND_UNROLL
     for (int i = 0; i < CONV_AXES; i++) {
         const conv_axis *a = &p->axes[i];
         const int run_per_tap = a->run_per_tap && !in_place;
@@ -217,7 +228,7 @@ static void fill_window(const conv_task *t) {
 }
 
 /* With may_skip, a source that needs neither padding nor another layout is read where it is. */
-static conv_window stage_source(const conv_task *t, int may_skip) {
+CFUND_INLINE conv_window stage_source(const conv_task *t, int may_skip) {
     const int in_place = may_skip && !reads_padding(t) &&
                          (task_source(t).channel == 1 || t->groups * t->sources <= FEW_CHANNELS);
     if (!in_place) fill_window(t);
@@ -256,9 +267,10 @@ static unpadded_source stage_unpadded(const conv_task *t) {
 }
 
 /* The block's part of an array that has the target's shape, and its size in cells. */
-static conv_view block_box(const conv_task *t, const cfund_tensor *tensor, ptrdiff_t *extent) {
+CFUND_INLINE conv_view block_box(const conv_task *t, conv_array array, ptrdiff_t *extent) {
     const conv_plan *p = t->plan;
-    conv_view v = view_from_channel(tensor, t->first_group * p->targets + t->first_target);
+    conv_view v = view_from_channel(array, t->first_group * p->targets + t->first_target);
+    CFUND_UNROLL
     for (int i = 0; i < CONV_AXES; i++) {
         const conv_axis *a = &p->axes[i];
         v.data += t->first[i] * a->period * v.stride[i];
@@ -267,7 +279,7 @@ static conv_view block_box(const conv_task *t, const cfund_tensor *tensor, ptrdi
     return v;
 }
 
-static conv_view target_box(const conv_task *t, ptrdiff_t *extent) {
+CFUND_INLINE conv_view target_box(const conv_task *t, ptrdiff_t *extent) {
     return block_box(t, t->call->target, extent);
 }
 

@@ -49,8 +49,8 @@ static block_phase phase_taps(const conv_plan *p, ptrdiff_t index) {
     return b;
 }
 
-static block_phase begin_phase(const conv_task *t, conv_view target, const ptrdiff_t *extent,
-                               ptrdiff_t index) {
+static block_phase any_phase(const conv_task *t, conv_view target, const ptrdiff_t *extent,
+                             ptrdiff_t index) {
     block_phase b = phase_taps(t->plan, index);
     b.target = target;
     for (int i = 0; i < CONV_AXES; i++) {
@@ -61,6 +61,15 @@ static block_phase begin_phase(const conv_task *t, conv_view target, const ptrdi
     }
     if (t->plan->is_phased) b.first_row = place_tap(t->plan, b.first_weight).first * t->sources;
     return b;
+}
+
+CFUND_INLINE block_phase begin_phase(const conv_task *t, conv_view target, const ptrdiff_t *extent,
+                                     ptrdiff_t index) {
+    const conv_plan *p = t->plan;
+    if (p->transposed) return any_phase(t, target, extent, index);
+    return (block_phase){.taps = {1, p->axes[1].kernel, p->axes[2].kernel, p->axes[3].kernel},
+                         .target = target,
+                         .points = {extent[0], extent[1], extent[2], extent[3]}};
 }
 
 static const real *phase_source(const conv_window *w, const block_phase *b) {
