@@ -175,7 +175,7 @@ CFUND_INLINE void gather_cell(const gather_job *job, gather_image image, gather_
 }
 
 /* Target cells `first` to `end` of row (d, h). In upsampling, and behind windows that do not
- * overlap, boxes have one cell; other common ones are squares of four. Those take copies of the
+ * overlap, boxes have one cell; bilinear ones are squares of four. Those take copies of the
  * code whose loops are compiled away. */
 CFUND_INLINE void gather_cells(const gather_job *job, gather_image image, gather_lanes lanes,
                                ptrdiff_t d, ptrdiff_t h, ptrdiff_t first, ptrdiff_t end) {
@@ -186,7 +186,7 @@ CFUND_INLINE void gather_cells(const gather_job *job, gather_image image, gather
         for (; w < end && wide[w].count == 1; w++)
             gather_cell(job, image, lanes, d, h, w, (cell_span){deep.first, 1},
                         (cell_span){high.first, 1}, (cell_span){wide[w].first, 1});
-    const int has_squares = lanes.mode != GATHER_ROUTE && deep.count == 1 && high.count == 2;
+    const int has_squares = lanes.mode == GATHER_SHARE && deep.count == 1 && high.count == 2;
     for (; w < end; w++) {
         for (; has_squares && w < end && wide[w].count == 2; w++)
             gather_cell(job, image, lanes, d, h, w, (cell_span){deep.first, 1},
