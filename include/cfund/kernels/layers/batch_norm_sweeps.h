@@ -4,7 +4,7 @@
  * A *strip* is a few vectors that share their terms: channels-last, the same channels of successive
  * rows, and otherwise successive positions of one channel. A clamp is applied in registers. Any
  * other activation, or an addend, takes the strip through the stack. The CPU cannot foresee this
- * order, so each strip fetches the one below it. */
+ * order, so each strip fetches one further down. */
 
 typedef enum {
     NORM_MOMENTS,   /* sums c and c c */
@@ -15,6 +15,8 @@ typedef enum {
 
 /* The most vectors in a strip. Its sums then move to double. */
 #define NORM_DEPTH 16
+/* Elements on their way from memory: enough to hide its latency. */
+#define FETCH_AHEAD 1024
 
 /* A clamp's bounds, and the first and the last value that have a slope. */
 typedef struct {
@@ -26,7 +28,7 @@ static const norm_clamp NO_CLAMP = {-INFINITY, INFINITY, -INFINITY, INFINITY};
 typedef struct {
     const real *x, *dy;
     real *out;
-    ptrdiff_t x_step, dy_step, out_step, count;
+    ptrdiff_t x_step, dy_step, out_step, count, ahead;
     norm_clamp clamp;
     int is_measured; /* If not, dx does not depend on x, even where that is infinite. */
     vec terms[NORM_TERMS];
@@ -45,17 +47,17 @@ CFUND_INLINE void norm_step(const norm_strip *s, norm_sweep sweep, ptrdiff_t i, 
                             vec *sums) {
     const vec *terms = s->terms, zero = vset(0), x = load_lanes(s->x + i * s->x_step, n);
     vec centred = vfma(x, terms[NORM_UNIT], vsub(zero, terms[NORM_PIVOT])), value;
-    cfund_prefetch(s->x + (i + s->count) * s->x_step);
+    cfund_prefetch(s->x + (i + s->ahead) * s->x_step);
     if (sweep == NORM_MOMENTS) {
         value = centred = keep_lanes(centred, n, 0);
     } else {
         const vec z = vfma(centred, terms[NORM_SCALE], terms[NORM_SHIFT]);
         if (sweep == NORM_OUTPUT) {
-            cfund_prefetch(s->out + (i + s->count) * s->out_step);
+            cfund_prefetch(s->out + (i + s->ahead) * s->out_step);
             store_lanes(s->out + i * s->out_step, vclamp(z, s->clamp.floor, s->clamp.ceiling), n);
             return;
         }
-        cfund_prefetch(s->dy + (i + s->count) * s->dy_step);
+        cfund_prefetch(s->dy + (i + s->ahead) * s->dy_step);
         value =
             vselect(vless(z, vset(s->clamp.first)), zero, load_lanes(s->dy + i * s->dy_step, n));
         value = vselect(vless(vset(s->clamp.last), z), zero, value);
@@ -66,7 +68,7 @@ CFUND_INLINE void norm_step(const norm_strip *s, norm_sweep sweep, ptrdiff_t i, 
         return;
     }
     const vec drift = s->is_measured ? vfma(centred, terms[NORM_SLOPE], terms[NORM_OFFSET]) : zero;
-    cfund_prefetch(s->out + (i + s->count) * s->out_step);
+    cfund_prefetch(s->out + (i + s->ahead) * s->out_step);
     store_lanes(s->out + i * s->out_step,
                 vmul(vfma(value, terms[NORM_SCALE], drift), terms[NORM_UNIT]), n);
 }
@@ -87,7 +89,7 @@ CFUND_INLINE void norm_steps(const norm_strip *s, norm_sweep sweep, ptrdiff_t n,
 
 /* Where a strip starts. Channels-first, each array is one long row. */
 typedef struct {
-    ptrdiff_t row, column, count, n;
+    ptrdiff_t row, column, count, n, ahead;
     int in_rows;
 } norm_place;
 
@@ -129,13 +131,13 @@ CFUND_NOINLINE void activate_strip(const batch_norm_job *job, const norm_place *
                     addend_pitch = spec->addend_pitch;
     for (ptrdiff_t i = 0; i < place.count; i++) {
         vec z = vfma(vfma(load_lanes(x + AT(i, x_pitch), n), unit, below), scale, shift);
-        cfund_prefetch(x + AT(i + place.count, x_pitch));
+        cfund_prefetch(x + AT(i + place.ahead, x_pitch));
         if (addend) {
-            cfund_prefetch(addend + AT(i + place.count, addend_pitch));
+            cfund_prefetch(addend + AT(i + place.ahead, addend_pitch));
             z = vadd(z, load_lanes(addend + AT(i, addend_pitch), n));
         }
         if (dy) {
-            cfund_prefetch(dy + AT(i + place.count, y_pitch));
+            cfund_prefetch(dy + AT(i + place.ahead, y_pitch));
             vstore(gradient + i * LANES, load_lanes(dy + AT(i, y_pitch), n));
         }
         vstore(stage + i * LANES, z);
@@ -148,7 +150,7 @@ CFUND_NOINLINE void activate_strip(const batch_norm_job *job, const norm_place *
     real *out = job->daddend ? job->daddend : job->out;
     const ptrdiff_t out_pitch = dy ? spec->layout.channels : y_pitch;
     for (ptrdiff_t i = 0; out && i < place.count; i++) {
-        cfund_prefetch(out + AT(i + place.count, out_pitch));
+        cfund_prefetch(out + AT(i + place.ahead, out_pitch));
         store_lanes(out + AT(i, out_pitch), vload(stage + i * LANES), n);
     }
 #undef AT
@@ -177,7 +179,7 @@ CFUND_INLINE void sweep_strip(const batch_norm_job *job, const norm_strip *array
                               norm_sweep sweep, norm_place place, vec *sums) {
     CFUND_ALIGNED real stage[NORM_DEPTH * LANES], terms[NORM_TERMS * LANES];
     norm_strip s = *arrays;
-    s.count = place.count;
+    s.count = place.count, s.ahead = place.ahead;
     s.x += strip_start(place, s.x_step), s.x_step = strip_step(place, s.x_step);
     if (sweep == NORM_GRADIENTS || sweep == NORM_DX)
         s.dy += strip_start(place, s.dy_step), s.dy_step = strip_step(place, s.dy_step);
@@ -207,10 +209,11 @@ CFUND_INLINE void sweep_rows(const batch_norm_job *job, norm_sweep sweep, ptrdif
     const int staged = is_staged(job);
     norm_strip arrays = arrays_for(job, sweep);
     const ptrdiff_t depth = channels <= 64 ? NORM_DEPTH : NORM_DEPTH / 2; /* to stay in L1 */
+    const ptrdiff_t ahead = round_up(ceil_div(FETCH_AHEAD, group.count), depth);
     for (ptrdiff_t row = 0; row < cells.count; row += depth) {
         for (ptrdiff_t c = group.first; c < end; c += LANES) {
             const ptrdiff_t n = least(end - c, LANES);
-            const norm_place place = {first + row, c, least(depth, cells.count - row), n, 1};
+            const norm_place place = {first + row, c, least(depth, cells.count - row), n, ahead, 1};
             vec sums[2] = {vset(0), vset(0)};
             for (int i = 0; i < norm_term_count(sweep); i++)
                 arrays.terms[i] = load_lanes(terms + i * channels + c, n);
