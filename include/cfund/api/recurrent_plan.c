@@ -65,7 +65,9 @@ static void plan_groups(rnn_plan *plan) {
     const ptrdiff_t depth = plan->layer.inputs + hidden;
     const ptrdiff_t affordable = least(least(rows / 48, most(rows / (2 * depth), 2)), MAX_SHARES);
     const int halves = plan->layer.directions == 1 && size >= fewest_to_split;
-    const ptrdiff_t wanted = most(size / 16, halves ? 2 : 1);
+    /* A narrow layer's rounds are too brief for many workers, and small groups cost it little. */
+    const ptrdiff_t fewest_shares = !halves ? 1 : bytes <= 2 * L1_BYTES && size >= 32 ? 4 : 2;
+    const ptrdiff_t wanted = most(size / 16, fewest_shares);
     const ptrdiff_t shares = least(wanted, affordable);
     plan->shares = shares < 2 ? 1 : shares / 2 * 2;
     plan->groups = ceil_div(size, plan->shares * RNN_MAX_GROUP);
