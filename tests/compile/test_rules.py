@@ -41,6 +41,8 @@ INFERENCE = {
     "a product with a bias": (lambda m, x: F.relu(x @ m.matrix + m.matrix[0]), "conv"),
     "no bias from data": (lambda m, x: m.linear(x[0, 0]) + x[1, 1, 1], "conv map"),
     "the steps of a loop": (lambda m, x: sum(m.linear(x[:, t]) * t for t in range(4)), "conv map"),
+    "a stack of products": (lambda m, x: (x[0].mT @ x[0]).mT, "copy copy conv"),
+    "a maximum": (lambda m, x: m.conv(x).max((2, 3)), "conv resample"),
     "a ReLU before a pool": (lambda m, x: F.max_pool2d(F.relu(x), 2), "resample"),
     "a ReLU after a pool": (lambda m, x: F.relu(F.max_pool2d(x, 2)), "resample"),
     "a chain": (lambda m, x: np.where(x > 0, np.exp(-(x**2)), m.norm(x)) / 3, "map"),

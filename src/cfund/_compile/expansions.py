@@ -277,6 +277,25 @@ def sum_in_place(op: Reduce, x: Tracer) -> Value:
     return None if op.keepdims else np.squeeze(x.sum(op.over, keepdims=True), op.over)
 
 
+@EXPANSIONS.rule(Reduce)
+def greatest_by_pool(op: Reduce, x: Tracer) -> Value:
+    """Take a maximum over adjacent axes by pooling, which would not share a gradient among ties."""
+    first, last = min(op.over, default=0), max(op.over, default=0)
+    is_adjacent = len(op.over) == last + 1 - first
+    if (
+        op.function is not np.max
+        or x.value.needs
+        or not (is_adjacent and is_real(x.dtype) and x.size)
+    ):
+        return None
+    before, after = x.shape[:first], x.shape[last + 1 :]
+    lines = x.reshape(math.prod(before), -1, math.prod(after)).mT
+    if len(before) > 1 and not after:  # Axis 1 may vary fastest, so it stays apart.
+        lines = x.reshape(before[0], math.prod(before[1:]), -1)
+    y = apply(AdaptivePool(1, True, sizes=(1,)), lines)
+    return y.reshape(*before, *[1] * (len(op.over) * op.keepdims), *after)
+
+
 @EXPANSIONS.rule(AdaptivePool)
 def global_pool(op: AdaptivePool, x: Tracer) -> Value:
     """Take the average of all cells as a mean, which can join what comes before it."""
@@ -302,11 +321,18 @@ def standardize(op: Standardize, x: Tracer) -> Value:
 
 
 @EXPANSIONS.rule(MatMul)
-def as_linear(op: MatMul, a: Tracer, b: Tracer) -> Value:
-    """Take a product with one matrix as a linear layer."""
-    if b.ndim > 2 or a.dtype != b.dtype or not (is_real(a.dtype) and a.size and b.size):
+def as_layer(op: MatMul, a: Tracer, b: Tracer) -> Value:
+    """Take a product with one matrix as a linear layer, and with many as one in groups."""
+    if a.dtype != b.dtype or not (is_real(a.dtype) and a.size and b.size):
         return None
-    return apply(_LINEAR, a, b.T, None)
+    if b.ndim == 2:
+        return apply(_LINEAR, a, b.T, None)
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    left, right = (np.broadcast_to(x, batch + x.shape[-2:]).mT for x in (a, b))
+    (depth, rows), columns, groups = left.shape[-2:], b.shape[-1], math.prod(batch)
+    operands = left.reshape(1, groups * depth, rows), right.reshape(groups * columns, depth, 1)
+    y = apply(Conv(conv_options(1, groups=groups)), *operands, None)
+    return y.reshape(*batch, columns, rows).mT
 
 
 @EXPANSIONS.rule(Conv)
