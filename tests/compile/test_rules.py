@@ -104,6 +104,18 @@ def test_a_loop_packs_its_weights_once_and_takes_their_gradient_once():
     assert sum("pack" in name for name in found) == 2  # Once for each direction.
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_step_that_is_joined_to_a_state_is_hoisted(order):
+    def hoisted(m, x):
+        steps, h = x[1, :, :, :4], x[0, :, 0, :2]
+        for t in range(5):
+            h = np.tanh(m.linear(np.concatenate([steps[:, t], h][::order], 1)))[:, :2]
+        return h
+
+    assert kernels(assert_infers_alike(model_of(hoisted), X), X).count("conv") == 6
+    assert sum("gradient" in name for name in trained(hoisted)) == 2
+
+
 def test_memory_is_used_again():
     def deep(m, x):
         for _ in range(20):

@@ -17,7 +17,7 @@ from cfund._ops.activations import RELU, Activate
 from cfund._ops.conv import Conv, Linear
 from cfund._ops.elementwise import Elementwise
 from cfund._ops.indexing import ALL, Index, is_basic
-from cfund._ops.joining import Pad
+from cfund._ops.joining import Concatenate, Pad
 from cfund._ops.normalization import BatchNorm
 from cfund._ops.resampling import AdaptivePool, Pool
 
@@ -158,24 +158,49 @@ def pad_in_conv(op: Conv, x: Tracer, weight: Tracer, *others: Value) -> Value:
     return apply(op.replace(options=options), *operands_of(x), weight, *others)
 
 
+def _steps_of_loop(x: Value, weight: Tracer) -> int:
+    """Return how many steps a sequence has, if `x` is one and `weight` could take each; else 0."""
+    node = maker(x, Index)
+    if not node or not is_basic(node.op.key) or x.ndim + 1 != node.operands[0].ndim:
+        return 0
+    whole, cut = node.operands[0], [axis for axis, item in enumerate(node.op.key) if item != ALL]
+    is_step = len(cut) == 1 and cut[0] < x.ndim
+    steps = whole.shape[cut[0]] if is_step else 0
+    return steps if 1 < steps <= min(whole.uses, weight.value.uses) else 0
+
+
+def _shared(steps: int, op: Op, *operands: Value) -> Value:
+    """Apply `op` once for all the steps of a loop."""
+    memo = operands[0].interpreter.memo
+    key = repr(getattr(op, "key", None)), *[x if x is None else x.value for x in operands]
+    if key not in memo:
+        memo[key] = apply(op, *operands)
+        memo[key].value.uses = steps
+    return memo[key]
+
+
 @FUSIONS.rule(Linear)
 def hoist_out_of_loop(op: Linear, x: Tracer, weight: Tracer, *others: Value) -> Value:
     """Give a linear layer that takes each step of a sequence in turn all of them at once."""
-    node = maker(x, Index)
-    if not node or len(others) > 1 or op.activation or x.ndim + 1 != node.operands[0].ndim:
+    if not _is_bare(op) or not (steps := _steps_of_loop(x, weight)):
         return None
-    (whole,), (*leading, last) = operands_of(x), node.op.key
-    axes = (
-        [axis for axis, item in enumerate(leading) if item != ALL] if is_basic(node.op.key) else []
-    )
-    if len(axes) != 1 or last != ALL:
-        return None
-    key, hoisted = (op.options, *_values(whole, weight, *others)), x.interpreter.memo  # type: ignore[attr-defined]
-    if key not in hoisted and 1 < whole.shape[axes[0]] <= min(whole.value.uses, weight.value.uses):
-        hoisted[key] = apply(op, whole, weight, *others)
-        hoisted[key].value.uses = whole.shape[axes[0]]
-    return apply(node.op, hoisted[key]) if key in hoisted else None
+    return apply(x.value.node.op, _shared(steps, op, *operands_of(x), weight, *others))
 
 
-def _values(*operands: Value) -> list[Var | None]:
-    return [x if x is None else x.value for x in operands]
+@FUSIONS.rule(Linear)
+def split_for_loop(op: Linear, x: Tracer, weight: Tracer, bias: Value, *others: Value) -> Value:
+    """Take a step that is joined to a state in a product of its own, which can then be hoisted."""
+    node = maker(x, Concatenate)
+    if not (node and _is_bare(op) and (node.op.axis, len(node.operands)) == (x.ndim - 1, 2)):
+        return None
+    parts, cut = operands_of(x), node.operands[0].shape[-1]
+    counts = [_steps_of_loop(part, weight) for part in parts]
+    if op.options.transposed or not any(counts):
+        return None
+    keys = (ALL, slice(cut)), (ALL, slice(cut, None))
+    sides = [
+        (part, _shared(max(counts), Index(key), weight))
+        for part, key in zip(parts, keys, strict=True)
+    ]
+    step, state = sides if counts[0] else sides[::-1]
+    return apply(op.replace(adds=True), *state, None, apply(op, *step, bias))
