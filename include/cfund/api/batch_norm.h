@@ -15,7 +15,8 @@ typedef struct batch_norm_job {
     const cfund_plan *plan;
     cfund_batch_norm_spec spec; /* with no pitch left 0 */
     ptrdiff_t part, parts, group, groups;
-    double count; /* of the values in a channel */
+    ptrdiff_t pooled; /* neighbouring channels that share their statistics */
+    double count;     /* of the values in a channel */
 
     const ptrdiff_t *lengths;
     const void *x, *addend, *dy, *weight, *bias;

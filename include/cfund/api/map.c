@@ -93,7 +93,7 @@ static cfund_status add_pass(map_plan *plan, const cfund_map *map, const ptrdiff
     order_axes(pass);
     fit_tile(map, pass);
 
-    double cycles = STREAM_CYCLES;
+    double cycles = (pass->shape[1] > 1 ? 1.5 : 1) * STREAM_CYCLES; /* Rows cost their starts. */
     int sums = 0;
     for (int i = 0; i < map->instruction_count; i++)
         cycles += instruction_cycles(&map->instructions[i]);

@@ -102,6 +102,10 @@ typedef struct {
     double momentum; /* a batch's share of the running statistics; if negative, all count alike */
     /* Channels-last: from one position to the next, or 0 for no gaps. dy has y's. */
     ptrdiff_t x_pitch, y_pitch, addend_pitch;
+    /* If not 0, each sample measures this many groups of its own channels, as in group and instance
+     * normalisation. The mean and the variance are then (samples, channels), and there are no
+     * lengths or running statistics. */
+    ptrdiff_t sample_groups;
 } cfund_batch_norm_spec;
 
 cfund_status cfund_plan_batch_norm(const cfund_context *context, const cfund_batch_norm_spec *spec,

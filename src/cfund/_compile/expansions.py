@@ -17,7 +17,7 @@ from cfund._compile.forms import forms, is_real, zeros
 from cfund._compile.primitives import Compare, Drop
 from cfund._compile.recorder import is_static, operands_of
 from cfund._convolution import ConvOptions, borders, conv_options
-from cfund._core.op import Op
+from cfund._core.op import Memo, Op
 from cfund._core.tracer import Tracer, Value, apply
 from cfund._ops.activations import SIGMOID, Activate, AddActivate, Softmax
 from cfund._ops.conv import Conv, Linear, folded
@@ -34,6 +34,8 @@ from cfund._ops.resampling import AdaptivePool, Pool
 from cfund._ops.resizing import Resize, Shuffle
 
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
+
+_LARGE_PLANE = 16  # Cells that outweigh the work on their channel.
 
 
 class RuleBook(collections.defaultdict[type[Op], list[Callable[..., Any]]]):
@@ -238,7 +240,12 @@ def _by_channel(array: Value, ndim: int) -> Value:
 
 @EXPANSIONS.rule(ByChannel)
 def scale_channels(op: ByChannel, x: Tracer, weight: Value, bias: Value) -> Value:
-    """Multiply and add."""
+    """Multiply and add, unless the norm that gives `x` can."""
+    node = x.value.node if type(x) is Tracer else None
+    if node and type(node.op) is BatchNorm and node.op.sample_groups:
+        source, _, *others = operands_of(x)
+        if not (node.op.activation or any(each is not None for each in others)):
+            return apply(node.op, source, None, weight, bias, *others[2:])
     y = x if weight is None else x * _by_channel(weight, x.ndim)
     return y if bias is None else y + _by_channel(bias, x.ndim)
 
@@ -312,7 +319,10 @@ def resize_windows(op: Resize, x: Tracer) -> Value:
 
 @EXPANSIONS.rule(Standardize)
 def standardize(op: Standardize, x: Tracer) -> Value:
-    """Take a layer norm of each group."""
+    """Take a layer norm of each group; or if the planes are large, a norm in any layout."""
+    if x.size >= len(x) * x.shape[1] * _LARGE_PLANE > 0 and op.eps and is_real(x.dtype):
+        norm = BatchNorm(x.shape[1], (x.ndim,), x.dtype, op.eps, None, True, False, Memo())
+        return apply(norm.replace(sample_groups=op.groups), x, *[None] * 6)
     rows = x.reshape(len(x) * op.groups, -1)
     return apply(LayerNorm(rows.shape[1:], x.dtype, op.eps), rows, None, None).reshape(x.shape)
 

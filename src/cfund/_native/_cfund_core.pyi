@@ -220,6 +220,7 @@ def plan_batch_norm(
     momentum: float | None = ...,
     pitches: _Axes = ...,
     threads: int = ...,
+    sample_groups: int = ...,
 ) -> Kernel: ...
 def plan_layer_norm(
     dtype: DTypeLike,

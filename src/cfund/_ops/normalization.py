@@ -52,6 +52,7 @@ class BatchNorm(Op):
     updates: bool = False
     activation: Activate | None = None
     adds: bool = False  # As in `Conv`.
+    sample_groups: int = 0  # In a compiled model: each sample measures so many groups of channels.
 
     def in_training(self, draw_key: Callable[[], int]) -> Op:
         return self._measuring

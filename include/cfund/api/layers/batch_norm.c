@@ -18,6 +18,8 @@ typedef struct {
     cfund_plan header;
     batch_norm_job job;
     ptrdiff_t sums_at;
+    /* With `sample_groups`, the job is that of one sample, and each has its own workspace. */
+    ptrdiff_t samples, sample_bytes;
 } batch_norm_plan;
 
 /* Channels-last memory is cut by rows, as the layers around it cut it, unless those are few. Only
@@ -37,6 +39,7 @@ static void choose_tasks(batch_norm_job *job, int workers) {
     const ptrdiff_t groups =
         layout.channels_last ? ceil_div(workers, parts) : most(useful / parts, workers);
     job->group = round_up(ceil_div(channels, groups), layout.channels_last ? GROUP_UNIT : 1);
+    job->group = round_up(job->group, job->pooled);
     job->groups = ceil_div(layout.channels, job->group);
 }
 
@@ -46,6 +49,7 @@ static cfund_status start_job(const cfund_plan *header, void *const *arrays, cha
     const batch_norm_plan *plan = (const batch_norm_plan *)header;
     const cfund_layout layout = plan->job.spec.layout;
     const ptrdiff_t *lengths = arrays[LENGTHS];
+    if (lengths && plan->job.spec.sample_groups) return CFUND_BAD_ARGUMENT;
     *job = plan->job;
     job->count = lengths ? 0 : (double)layout.samples * (double)layout.positions;
     for (ptrdiff_t i = 0; lengths && i < layout.samples; i++) {
@@ -62,6 +66,59 @@ static cfund_status start_job(const cfund_plan *header, void *const *arrays, cha
         job->spec.layout = (cfund_layout){1, layout.channels, layout.samples * layout.positions, 1};
     return CFUND_OK;
 }
+
+/* ---- Samples that are measured apart ---- */
+
+static void *moved(const void *array, ptrdiff_t bytes) {
+    return array ? (char *)array + bytes : NULL;
+}
+
+static void sample_task(void *argument, ptrdiff_t sample, int worker) {
+    batch_norm_job *first = argument;
+    const batch_norm_plan *plan = (const batch_norm_plan *)first->plan;
+    batch_norm_job job = *first;
+    const cfund_batch_norm_spec *spec = &job.spec;
+    const ptrdiff_t channels = spec->layout.channels, own = sample * plan->sample_bytes;
+    const ptrdiff_t row = sample * spec->layout.positions * dtype_bytes(spec->dtype);
+    (void)worker;
+    job.x = moved(job.x, row * spec->x_pitch), job.dy = moved(job.dy, row * spec->y_pitch);
+    job.addend = moved(job.addend, row * spec->addend_pitch);
+    job.out = moved(job.out, row * (job.dy ? channels : spec->y_pitch));
+    job.daddend = moved(job.daddend, row * channels);
+    job.mean += sample * channels, job.variance += sample * channels;
+    job.terms = moved(job.terms, own), job.sums = moved(job.sums, own);
+    job.dweight = job.dbias = NULL; /* They stay among the sums. */
+    layer_kernels(&plan->header.context, spec->dtype)->batch_norm(&job);
+}
+
+/* Workers take whole samples if that is even enough. Otherwise they share each in turn. */
+static int takes_whole_samples(const batch_norm_plan *plan) {
+    const int workers = plan->header.info.workers;
+    return plan->samples % workers == 0 || plan->samples > 4 * workers;
+}
+
+static void run_job(batch_norm_job *job) {
+    const batch_norm_plan *plan = (const batch_norm_plan *)job->plan;
+    const ptrdiff_t samples = plan->samples, channels = job->spec.layout.channels;
+    if (!job->spec.sample_groups) {
+        layer_kernels(&plan->header.context, job->spec.dtype)->batch_norm(job);
+        return;
+    }
+    if (takes_whole_samples(plan))
+        run_on_workers(job->plan, samples, sample_task, job);
+    else
+        for (ptrdiff_t sample = 0; sample < samples; sample++) sample_task(job, sample, 0);
+    job->is_suspect = !job->dy;
+    for (ptrdiff_t i = 0; job->dy && i < 2 * channels; i++) {
+        void *gradient = i < channels ? job->dbias : job->dweight;
+        double total = 0;
+        for (ptrdiff_t sample = 0; gradient && sample < samples; sample++)
+            total += ((const double *)moved(job->sums, sample * plan->sample_bytes))[i];
+        if (gradient) put_real(job->spec.dtype, gradient, i < channels ? i : i - channels, total);
+    }
+}
+
+/* ---- The two passes ---- */
 
 /* Whether finite data, and finite running statistics, have given one that is not. */
 static int has_overflowed(const batch_norm_job *job, ptrdiff_t c) {
@@ -80,7 +137,8 @@ static cfund_status run_forward(const cfund_plan *plan, void *const *arrays, cha
     (void)bytes;
     if (status != CFUND_OK) return status;
     for (int i = RUNNING; i <= NEW_BATCHES; i++)
-        if (!arrays[i] != !arrays[RUNNING] || (arrays[i] && !job.spec.measure))
+        if (!arrays[i] != !arrays[RUNNING] ||
+            (arrays[i] && (!job.spec.measure || job.spec.sample_groups)))
             return CFUND_BAD_ARGUMENT;
     job.out = arrays[Y];
     if (arrays[RUNNING]) {
@@ -91,11 +149,13 @@ static cfund_status run_forward(const cfund_plan *plan, void *const *arrays, cha
         for (int i = 0; i < 2; i++)
             job.running[i] = arrays[RUNNING + i], job.new_running[i] = arrays[NEW_RUNNING + i];
     }
-    layer_kernels(&plan->context, job.spec.dtype)->batch_norm(&job);
+    run_job(&job);
 
     ptrdiff_t fault = 0;
-    for (ptrdiff_t c = 0; job.is_suspect && !fault && c < job.spec.layout.channels; c++)
-        if (has_overflowed(&job, c)) fault = c + 1;
+    const ptrdiff_t channels = job.spec.layout.channels;
+    for (ptrdiff_t i = 0;
+         job.is_suspect && !fault && i < ((const batch_norm_plan *)plan)->samples * channels; i++)
+        if (has_overflowed(&job, i)) fault = i % channels + 1;
     if (arrays[FAULT]) *(ptrdiff_t *)arrays[FAULT] = fault;
     return CFUND_OK;
 }
@@ -108,7 +168,7 @@ static cfund_status run_backward(const cfund_plan *plan, void *const *arrays, ch
     if (status != CFUND_OK) return status;
     job.dy = arrays[DY], job.out = arrays[DX], job.daddend = arrays[DADDEND];
     job.dweight = arrays[DWEIGHT], job.dbias = arrays[DBIAS];
-    layer_kernels(&plan->context, job.spec.dtype)->batch_norm(&job);
+    run_job(&job);
     return CFUND_OK;
 }
 
@@ -127,8 +187,8 @@ static void add_arrays(batch_norm_plan *plan) {
     add_array(header, "lengths", CFUND_INTEGERS, spec->layout.samples, ARRAY_OPTIONAL);
     add_array(header, "weight", elements, channels, ARRAY_OPTIONAL);
     add_array(header, "bias", elements, channels, ARRAY_OPTIONAL);
-    add_array(header, "mean", CFUND_DOUBLES, channels, statistics);
-    add_array(header, "variance", CFUND_DOUBLES, channels, statistics);
+    add_array(header, "mean", CFUND_DOUBLES, plan->samples * channels, statistics);
+    add_array(header, "variance", CFUND_DOUBLES, plan->samples * channels, statistics);
     add_batch(plan, "addend", spec->addend_pitch, ARRAY_OPTIONAL);
     if (spec->backward) {
         add_batch(plan, "dy", spec->y_pitch, ARRAY_READ);
@@ -157,6 +217,10 @@ cfund_status cfund_plan_batch_norm(const cfund_context *context, const cfund_bat
     if (status != CFUND_OK) return status;
     cfund_batch_norm_spec spec = *given;
     const ptrdiff_t channels = spec.layout.channels;
+    if (spec.sample_groups &&
+        (spec.sample_groups < 0 || !channels || channels % spec.sample_groups || !spec.measure))
+        return CFUND_BAD_ARGUMENT;
+    if (capped_product(spec.layout.samples, channels) >= CFUND_SIZE_LIMIT) return CFUND_TOO_LARGE;
     ptrdiff_t *const pitches[] = {&spec.x_pitch, &spec.y_pitch, &spec.addend_pitch};
     spec.layout.channels_last = spec.layout.channels_last || spec.layout.positions == 1;
     for (int i = 0; i < 3; i++) {
@@ -172,12 +236,17 @@ cfund_status cfund_plan_batch_norm(const cfund_context *context, const cfund_bat
     const int sweeps = spec.backward ? 3 : spec.measure ? 2 : 1;
     cfund_plan_info *info = &plan->header.info;
     plan->job.spec = spec;
+    plan->job.pooled = spec.sample_groups ? channels / spec.sample_groups : 1;
+    plan->samples = spec.sample_groups ? spec.layout.samples : 1;
+    add_arrays(plan);
+    if (spec.sample_groups) plan->job.spec.layout.samples = 1;
     choose_workers(&plan->header,
                    (sweeps * STREAM_CYCLES + activation_cycles(spec.activation.kind)) * size);
-    choose_tasks(&plan->job, info->workers);
+    choose_tasks(&plan->job, takes_whole_samples(plan) ? 1 : info->workers);
     reserve(&info->workspace_bytes, NORM_TERMS * channels, dtype_bytes(spec.dtype));
     plan->sums_at = reserve(&info->workspace_bytes, plan->job.parts * 2 * channels, sizeof(double));
     info->flops = (3 * sweeps - 1) * size;
-    add_arrays(plan);
+    plan->sample_bytes = info->workspace_bytes;
+    info->workspace_bytes = capped_product(plan->samples, plan->sample_bytes);
     return cfund_plan_finish(&plan->header, made);
 }

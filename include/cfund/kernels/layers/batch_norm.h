@@ -57,6 +57,20 @@ static int track_group(const batch_norm_job *job, cell_span group) {
     return !faults;
 }
 
+/* Gives the channels of each pool the mean and the variance of them all. */
+static void pool_moments(double *mean, double *variance, ptrdiff_t count, ptrdiff_t pooled) {
+    for (ptrdiff_t first = 0; first < count; first += pooled) {
+        const double share = 1 / (double)pooled, origin = mean[first];
+        double shift = 0, spread = 0;
+        for (ptrdiff_t c = first; c < first + pooled; c++) shift += mean[c] - origin;
+        const double middle = origin + shift * share;
+        for (ptrdiff_t c = first; c < first + pooled; c++)
+            spread += variance[c] + (mean[c] - middle) * (mean[c] - middle);
+        for (ptrdiff_t c = first; c < first + pooled; c++)
+            mean[c] = middle, variance[c] = spread * share + 0 * spread;
+    }
+}
+
 /* Channels that need no further sweep keep their terms, and so their results. */
 static void measure_group(batch_norm_job *job, cell_span group) {
     const double *sum = job->sums + group.first, *squares = sum + job->spec.layout.channels;
@@ -76,6 +90,7 @@ static void measure_group(batch_norm_job *job, cell_span group) {
         /* An infinite variance would pass for a result, by making every output the bias. */
         variance[c] = spread + 0 * spread;
     }
+    if (job->pooled > 1) pool_moments(mean, variance, group.count, job->pooled);
     if (!track_group(job, group)) cfund_atomic_store(&job->is_suspect, 1);
 }
 
@@ -118,6 +133,14 @@ static void set_gradient_terms(const batch_norm_job *job, cell_span group) {
         along[c] = (along[c] - m.rest * sum[c]) * inverse;
         const double slope = gain * along[c] * inverse;
         slopes[c] = (real)slope, offset[c] = (real)(gain * sum[c] - m.rest * slope);
+    }
+    /* The channels of a pool share their pivot, so each takes the mean of their terms. */
+    for (ptrdiff_t first = 0; job->pooled > 1 && first < group.count; first += job->pooled) {
+        double slope = 0, drift = 0;
+        for (ptrdiff_t c = first; c < first + job->pooled; c++)
+            slope += slopes[c], drift += offset[c];
+        fill(slopes + first, (real)(slope / (double)job->pooled), job->pooled);
+        fill(offset + first, (real)(drift / (double)job->pooled), job->pooled);
     }
     for (int i = 0; i < 2; i++) {
         real *gradient = i ? job->dweight : job->dbias;

@@ -19,7 +19,8 @@ from cfund._ops.normalization import BatchNorm
 
 
 def _statistics(node: Node) -> list[Form]:
-    return [((node.op.channels,), FLOAT64)] * 2
+    samples = node.operands[0].shape[0] if node.op.sample_groups else 1
+    return [((samples * node.op.channels,), FLOAT64)] * 2
 
 
 def _planned(
@@ -27,7 +28,9 @@ def _planned(
 ) -> Any:
     activation = op.activation and op.activation.kernel
     options = op.eps, True, activation, backward, op.momentum
-    return plan_batch_norm(x.dtype, x.shape, is_last, *options, pitches, lowering.threads)
+    return plan_batch_norm(
+        x.dtype, x.shape, is_last, *options, pitches, lowering.threads, op.sample_groups
+    )
 
 
 @lowers(BatchNorm)
