@@ -92,6 +92,10 @@ CFUND_INLINE void multiply_shallow_tile(const winograd_block *b, const real *wei
         at = point * p->winograd.plane;
         CFUND_OPAQUE(at);
         EACH_ROW(r, rows, EACH_VEC(v, vecs, vstore(a[r] + at + v * LANES, sums[r][v])));
+        if (!b->outputs) continue;
+        const uintptr_t from = b->outputs->at, end = b->outputs->at += b->outputs->step;
+        for (uintptr_t line = from; line < end; line += LINE_BYTES)
+            cfund_prefetch_far((const void *)line);
     }
 }
 
@@ -141,6 +145,14 @@ static void winograd_phase(const conv_task *t, const conv_window *w, const block
                            const real *zeros) {
     const conv_plan *p = t->plan;
     winograd_block b = begin_winograd(t, w, phase, zeros);
+    /* In training y is kept, so its memory has left the caches, and narrow layers would wait for
+     * it. The lead is for rounds that end partway along a row of tiles. */
+    const int m = p->winograd.outputs, rows = p->winograd.points / WINOGRAD_POINTS;
+    const ptrdiff_t bytes =
+        TILE_ROWS(2) * patch_size(rows, m) * t->targets * (ptrdiff_t)sizeof(real);
+    lookahead outputs = {(uintptr_t)(phase->target.data + m * b.target[0]),
+                         (uintptr_t)ceil_div(bytes, p->winograd.points)};
+    if (!p->shape.prepacked && !p->transposed && t->groups == 1) b.outputs = &outputs;
     int is_staged = !zeros;
     real *planes = CONV_SCRATCH(t, real, planes), *transformed = planes + p->winograd.plane;
     real *products = p->winograd.compact_rows ? CONV_SCRATCH(t, real, target_planes) : planes;

@@ -40,6 +40,7 @@ typedef struct {
     /* Tiles are read from the caller's source if this is set, and else from the staged copy. */
     const real *zeros;
     ptrdiff_t cells[WINOGRAD_POINTS * WINOGRAD_POINTS]; /* bytes from a tile's first cell */
+    lookahead *outputs; /* or NULL; its step is for one point of a register tile */
 } winograd_block;
 
 /* Cell k of a tile is at corner + cells[k]. These are plain numbers since, at the border, some
