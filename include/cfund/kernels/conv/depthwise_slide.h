@@ -8,7 +8,8 @@
 #include "cfund/kernels/epilogue.h"
 #include "cfund/kernels/fetch.h"
 
-#define SLIDE_TAPS 7
+/* Each count of taps up to this is compiled, so only the types that models use get many. */
+#define SLIDE_TAPS (LANES == 1 ? 3 : BY_DTYPE(7, 4))
 #define SLIDE_OUTPUTS (VECTOR_REGISTERS / 2)
 
 /* One phase of a block, for either kernel. In the gradient the target is dy. */
@@ -149,21 +150,14 @@ CFUND_INLINE void slide_vector(const depthwise_job *job, const slide_segment *s,
 
     for (ptrdiff_t plane = 0; plane < s->planes; plane++) {
         for (const slide_term *term = s->terms; term < s->terms_end; term++) {
+            const ptrdiff_t taps = term->taps;
             const slide_strip strip = {.source = s->source + plane * s->plane + term->source + c,
                                        .weights = job->weights + c * s->taps + s->first_weight +
                                                   plane * s->weight_plane + term->first_tap * LANES,
                                        .begin = term->begin - s->x,
-                                       .end = least(term->end - s->x, s->count + term->taps - 1),
+                                       .end = least(term->end - s->x, s->count + taps - 1),
                                        .lanes = lanes};
-            switch (term->taps) {
-            case 1: slide(outputs, s, strip, 1, gradient); break;
-            case 2: slide(outputs, s, strip, 2, gradient); break;
-            case 3: slide(outputs, s, strip, 3, gradient); break;
-            case 4: slide(outputs, s, strip, 4, gradient); break;
-            case 5: slide(outputs, s, strip, 5, gradient); break;
-            case 6: slide(outputs, s, strip, 6, gradient); break;
-            default: slide(outputs, s, strip, 7, gradient);
-            }
+            EACH_ROW(i, SLIDE_TAPS, if (taps == i + 1) slide(outputs, s, strip, i + 1, gradient));
         }
     }
 
