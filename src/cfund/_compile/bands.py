@@ -11,11 +11,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from cfund._compile import maps, memory
-from cfund._compile.graph import Graph, Node, NotCompiled, Var
-from cfund._compile.lowering import Lowering, Step, lowers
-from cfund._compile.places import Buffer, Place, channels_last, indexed
-from cfund._compile.program import joined
+from cfund._compile import maps
+from cfund._compile.graph import Graph, Node, Var
 from cfund._core.op import Op
 from cfund._native import L2_BYTES, Kernel
 from cfund._ops.conv import Conv
@@ -23,8 +20,8 @@ from cfund._ops.indexing import ALL, Index
 from cfund._ops.joining import Concatenate
 from cfund._ops.resampling import Pool
 
-_ROWS = 2  # The axis that is cut, besides the batch.
-_AT_ANY_SIZE = ("direct", "planar", "depthwise")
+ROWS = 2  # The axis that is cut, besides the batch.
+AT_ANY_SIZE = ("direct", "planar", "depthwise")
 
 # The cost model, in cycles of one core.
 _MEETING = 8000  # For threads to start a kernel, fetch each other's edges and finish.
@@ -34,10 +31,10 @@ _PER_SHARED_BYTE = 0.03  # Of one that stays, but perhaps with another core than
 _PER_WEIGHT_BYTE = 0.04  # Each time that a band reads it from further out.
 _ROOM = L2_BYTES * 3 // 4  # For the values that one kernel reads and writes.
 _FEWEST_PIXELS = 48  # In a band; fewer would not fill a product's tiles.
-_MOST_BANDS, _MOST_NODES = 256, 256
+_MOST_BANDS, _MOST_NODES = 4096, 256
 
 
-class _Reach(NamedTuple):
+class Reach(NamedTuple):
     """Row i of an output reads `span` rows of an operand, from ``i * stride + offset``."""
 
     stride: int = 1
@@ -45,34 +42,35 @@ class _Reach(NamedTuple):
     span: int = 1
 
     def of(self, rows: range) -> range:
+        """Return the operand's rows for these of the output, with any that lie in the padding."""
         start = rows.start * self.stride + self.offset
         return range(start, start + (len(rows) - 1) * self.stride + self.span)
 
 
-def _reaches(node: Node, kernel: Kernel | None) -> list[_Reach | None] | None:
+def _reaches(node: Node, kernel: Kernel | None) -> list[Reach | None] | None:
     """Return how a local node reads each operand; None for one that has no rows of its own."""
     op, y, (x, *others) = node.op, node.outputs[0], node.operands
-    if y.ndim <= _ROWS or not y.size:
+    if y.ndim <= ROWS or not y.size:
         return None
     if type(op) is Conv:
-        if op.options.transposed or kernel is None or kernel.algorithm not in _AT_ANY_SIZE:
+        if op.options.transposed or kernel is None or kernel.algorithm not in AT_ANY_SIZE:
             return None
         sizes = others[0].shape[2:]
         before = op.options.pads(x.shape[2:], sizes)[0][0]
-        window = _Reach(op.options.stride[0], -before, op.options.spans(sizes)[0])
-        return [window, None, None, *[_Reach()] * op.adds] if _are_static(others[:2]) else None
+        window = Reach(op.options.stride[0], -before, op.options.spans(sizes)[0])
+        return [window, None, None, *[Reach()] * op.adds] if _are_static(others[:2]) else None
     if type(op) is Pool and not (op.padding[0] or op.ceil_mode):
-        return [_Reach(op.stride[0], 0, op.spans()[0])]
-    if type(op) is Concatenate and op.axis not in (0, _ROWS):
-        return [_Reach()] * len(node.operands)
+        return [Reach(op.stride[0], 0, op.spans()[0])]
+    if type(op) is Concatenate and op.axis not in (0, ROWS):
+        return [Reach()] * len(node.operands)
     if type(op) is Index and {*map(type, op.key)} == {slice} and op.key[0] == ALL:
-        rows = range(*op.key[_ROWS].indices(x.shape[_ROWS]))
-        return [_Reach(1, rows.start)] if rows.step == 1 else None
+        rows = range(*op.key[ROWS].indices(x.shape[ROWS]))
+        return [Reach(1, rows.start)] if rows.step == 1 else None
     if (found := maps.instruction(node)) and found[0] != "sum":
         shapes = [getattr(each, "shape", ()) for each in node.operands]
-        timed = [shape for shape in shapes if ((1,) * y.ndim + shape)[_ROWS - y.ndim] > 1]
+        timed = [shape for shape in shapes if ((1,) * y.ndim + shape)[ROWS - y.ndim] > 1]
         if all(len(shape) == y.ndim for shape in timed):
-            return [_Reach() if shape in timed else None for shape in shapes]
+            return [Reach() if shape in timed else None for shape in shapes]
     return None
 
 
@@ -137,10 +135,10 @@ def _stretches(
             )
             whole += sizes[0] * per_byte / threads
         work, steps = work + kernel.cycles, steps + _STEP
-        overlap += kernel.cycles * max(halos[y], 0) / y.shape[_ROWS]
+        overlap += kernel.cycles * max(halos[y], 0) / y.shape[ROWS]
         weights += node.operands[1].size * y.dtype.itemsize if type(node.op) is Conv else 0
         footprint = max(footprint, sum(sizes) / len(y))
-        most = min(most, y.shape[_ROWS], math.prod(y.shape[2:]) // _FEWEST_PIXELS)
+        most = min(most, y.shape[ROWS], math.prod(y.shape[2:]) // _FEWEST_PIXELS)
 
         # The fewest bands that fit the cache, and give each thread as many.
         even = threads // math.gcd(threads, len(y))
@@ -160,105 +158,3 @@ def _as_one(nodes: list[Node], reaches: Mapping[Node, Any], count: int) -> Node:
     joint = Node(Bands(nodes, reaches, count), list(given), [], nodes[-1].label)
     joint.outputs = nodes[-1].outputs
     return joint
-
-
-class _Band:
-    """The graph of some rows of one sample."""
-
-    def __init__(self, op: Bands, sample: int, rows: range) -> None:
-        self.sample, self.nodes = sample, list[Node]()
-        needed = {op.nodes[-1].outputs[0]: rows}
-        for node in reversed(op.nodes):
-            for x, reach in zip(node.operands, op.reaches[node], strict=True):
-                if reach:
-                    read, known = _inside(reach.of(needed[node.outputs[0]]), x), needed.get(x)
-                    if not read:
-                        raise NotCompiled("a band lies wholly in the padding")
-                    known = known or read
-                    needed[x] = range(min(read.start, known.start), max(read.stop, known.stop))
-        self._parts: dict[
-            Var, tuple[Var, int]
-        ] = {}  # For each value, its part and where it starts.
-        for node in op.nodes:
-            self.output = self._add(node, op.reaches[node], needed[node.outputs[0]])
-
-    def _add(self, node: Node, reaches: list[_Reach | None], rows: range) -> Var:
-        op, (y,), x, first = node.op, node.outputs, node.operands[0], reaches[0]
-        operands = list(node.operands)
-        for i, (each, reach) in enumerate(zip(operands, reaches, strict=True)):
-            if reach:
-                operands[i] = self._cut(each, _inside(reach.of(rows), each))
-            elif (
-                type(op) is not Conv and getattr(each, "ndim", 0) == y.ndim
-            ):  # It may have samples.
-                operands[i] = self._cut(each, range(1))
-        if type(op) is Conv and first:
-            read, pads = first.of(rows), op.options.pads(x.shape[2:], node.operands[1].shape[2:])
-            own = max(-read.start, 0), max(read.stop - x.shape[_ROWS], 0)
-            op = op.replace(options=op.options._replace(padding=(own, *pads[1:]), method="direct"))
-        elif type(op) is Index:
-            op = Index((*op.key[:_ROWS], ALL, *op.key[_ROWS + 1 :]))
-        part = self._new(op, operands, (1, y.shape[1], len(rows), *y.shape[3:]), node.label, y)
-        self._parts[y] = part, rows.start
-        return part
-
-    def _cut(self, x: Var, rows: range) -> Var:
-        """Return the view of some rows of an operand."""
-        whole, start = self._parts.get(x, (x, 0))
-        samples = ALL if len(whole) == 1 else slice(self.sample, self.sample + 1)
-        cells = slice(rows.start - start, rows.stop - start)
-        key = samples, ALL, cells, *[ALL] * (x.ndim - 3)
-        shape = tuple(len(range(size)[item]) for size, item in zip(whole.shape, key, strict=True))
-        return whole if shape == whole.shape else self._new(Index(key), [whole], shape, None, x)
-
-    def _new(self, op: Op, operands: list[Any], shape: Any, label: Any, like: Var) -> Var:
-        self.nodes.append(Node(op, operands, [y := Var(shape, like.dtype)], label))
-        return y
-
-
-def _inside(rows: range, x: Var) -> range:
-    return range(max(rows.start, 0), min(rows.stop, x.shape[_ROWS]))
-
-
-@lowers(Bands)
-def _side_by_side(lowering: Lowering, node: Node) -> None:
-    op, (y,) = node.op, node.outputs
-    given = {x: lowering.place(x) for x in node.operands if not x.is_static}
-    given[y] = lowering.result(y, channels_last(y.ndim))
-    # To the bands, the buffers around them are whole arrays.
-    stand_ins = {p.buffer: Buffer(array=p.buffer.as_array()) for p in given.values()}
-    places = {x: place._replace(buffer=stand_ins[place.buffer]) for x, place in given.items()}
-    target, shared, size, steps = places.pop(y), dict[Any, Place](), y.shape[_ROWS], []
-    for sample in range(len(y)):
-        for i in range(op.count):
-            rows = range(size * i // op.count, size * (i + 1) // op.count)
-            key = (
-                slice(sample, sample + 1),
-                ALL,
-                slice(rows.start, rows.stop),
-                *[ALL] * (y.ndim - 3),
-            )
-            inner = Lowering(lowering.sources, 1)
-            inner.places, inner.shared = dict(places), shared
-            steps.append(_band_step(inner, _Band(op, sample, rows), indexed(target, y.shape, key)))
-            shared = {key: place for key, place in shared.items() if place.buffer.source}
-    kernel, buffers = joined(steps, None, lowering.threads, side_by_side=True)
-    outer = {stand_in: Place(buffer, 0, ()) for buffer, stand_in in stand_ins.items()}
-    lowering.emit(kernel, *[lowering.place_of(b.source) if b.source else outer[b] for b in buffers])
-
-
-def _band_step(lowering: Lowering, band: _Band, target: Place) -> Step:
-    graph = Graph(band.nodes, [band.output]).pruned()
-    lowering.homes[band.output] = lambda order: target
-    lowering.lower(graph)
-    lowering.copy(band.output, lowering.place(band.output), target)
-    graph.unlink()
-    if any(
-        kernel.algorithm not in ("", *_AT_ANY_SIZE)
-        for node, kernel in lowering.kernels.items()
-        if type(node.op) is Conv
-    ):
-        raise NotCompiled("a band would sum in another order")
-    scratch = Buffer()
-    kernel, buffers = joined(memory.assign(lowering.steps, [], scratch, Buffer()), scratch, 1)
-    return Step(kernel, [Place(buffer, 0, ()) for buffer in buffers], None)

@@ -25,6 +25,7 @@ from cfund._native import Kernel
 TRACING = RuleBook(EXPANSIONS, SPELLINGS)  # The rules that a trace applies as it goes.
 _LAST = RuleBook(EXPANSIONS, LEFTOVERS)
 _BACKWARD_PASSES_KEPT = 8
+_CALLS_TO_REFINE = 8  # It costs a few calls' time, which only a shape that keeps coming repays.
 
 Seeds: TypeAlias = tuple[Shape | None, ...]  # The strides of each output's gradient, if it has one.
 
@@ -46,15 +47,22 @@ class Inference:
     ) -> None:
         self._inputs, self._own, self._sources, self._threads = inputs, own, sources, threads
         graph = optimized(graph, sources)
-        self._unrefined = [(graph, self._lower(graph))]
+        self._unrefined, self._calls = [(graph, self._lower(graph))], 0
 
     def _lower(self, graph: Graph) -> dict[Node, Kernel]:
         lowering = Lowering(self._sources, self._threads)
         self.forward = lowered(lowering, graph, take(lowering, self._inputs), self._own, True)
         return lowering.kernels
 
+    def count_call(self) -> bool:
+        """Note that a call is about to use the pass, and tell whether that is now final."""
+        self._calls += 1
+        if self._calls >= _CALLS_TO_REFINE:
+            self.refine()
+        return not self._unrefined
+
     def refine(self) -> None:
-        """Take the time to make a quicker pass, with the same results, for a call that repeats."""
+        """Take the time to make a quicker pass, with the same results."""
         pending, self._unrefined = self._unrefined, []
         for graph, kernels in pending:
             in_bands = banded(graph, kernels, self._threads)

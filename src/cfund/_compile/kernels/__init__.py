@@ -3,6 +3,6 @@
 Importing a module enters its functions in the tables of `lowering` and `gradients`.
 """
 
-from cfund._compile.kernels import batch_norm, conv, layers, moves, recurrent
+from cfund._compile.kernels import bands, batch_norm, conv, layers, moves, recurrent
 
-__all__ = ["batch_norm", "conv", "layers", "moves", "recurrent"]
+__all__ = ["bands", "batch_norm", "conv", "layers", "moves", "recurrent"]

@@ -160,10 +160,8 @@ def infer(
     made = inference(compiler, model, key, args, kwargs, rng)
     if isinstance(plan := made.plan, str):
         return NotImplemented
-    if not made.is_new:
-        plan.passes.refine()
-    ready = _Ready(plan)
-    if not (made.is_new or plan.ends.draws):
+    is_final, ready = plan.passes.count_call(), _Ready(plan)
+    if is_final and made.is_kept and not plan.ends.draws:
         compiler.shortcut = None if kwargs else ready.shortcut(args, version.guard)
         version.ready[key] = ready, compiler.shortcut
     return ready.run(arrays + plan.ends.drawn(made, False, rng, None))

@@ -71,11 +71,6 @@ class Made(NamedTuple, Generic[_Plan]):
     draws: list[Any] | None = None  # Those that its trace has made for this call, if it is new.
     is_kept: bool = True
 
-    @property
-    def is_new(self) -> bool:
-        """Whether it has been made for this call."""
-        return self.draws is not None
-
 
 class Compiler:
     """Holds the plans of a model, but not the model, which each method is given."""

@@ -1,0 +1,9 @@
+import pytest
+
+from cfund._compile import plans
+
+
+@pytest.fixture(autouse=True)
+def _refined_at_the_second_call(monkeypatch):
+    """So two calls reach both the first plan and the final one."""
+    monkeypatch.setattr(plans, "_CALLS_TO_REFINE", 2)
