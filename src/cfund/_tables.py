@@ -163,6 +163,7 @@ class Table:
         self.name = name
         self._columns: dict[Any, Column] = {}
         self._repeated: set[Any] = set()
+        self._index = table.index if nw.dependencies.is_pandas_dataframe(table) else None
         if isinstance(table, Mapping):
             self._columns = {key: Column(table[key], f"column {key!r}") for key in table}
             self.names: tuple[Any, ...] = tuple(table)
@@ -207,6 +208,13 @@ class Table:
         column = self[weights] if isinstance(weights, (str, int)) else Column(weights, "weights")
         if len(column) != len(self):
             raise ValueError(f"weights has {len(column)} values for {len(self)} rows")
+        if self._index is not None and nw.dependencies.is_pandas_series(weights):
+            index = weights.index  # pandas would match by label, and NumPy by position.
+            if not index.equals(self._index) and index.isin(self._index).all():
+                raise ValueError(
+                    f"weights has the index of {self.name} in another order; make it a column to "
+                    "match them by label, or pass weights.to_numpy() to match them by position"
+                )
         return column.weights()
 
 

@@ -31,7 +31,7 @@ def effect(columns, score, **options):
         ({"x": np.exp(10 + 2 * Z)}, Z, "a spline"),
         ({"x": np.exp(Z) * (OTHER > -0.5)}, np.where(OTHER > -0.5, Z / 2, 1), "a spike at 0"),
         ({"x": np.round(Z, 2)}, 2.0 * (np.round(Z, 2) > 0.3), "a jump above 0.3"),
-        ({"x": Z, "w": OTHER > 0}, Z * np.sign(OTHER) / 2, "times 'w'"),
+        ({"x": Z, "z": OTHER > 0}, Z * np.sign(OTHER) / 2, "times 'z'"),
     ],
     ids=["coded", "many codes", "curved", "skewed", "spiked", "stepped", "interacting"],
 )
@@ -72,29 +72,29 @@ INDEX = 27 * np.exp(0.17 * OTHER)
     ("columns", "score", "note"),
     [
         (
-            {"x": Z, "w": OTHER, "v": MANY["z0"]},
+            {"a": Z, "b": OTHER, "c": MANY["z0"]},
             Z * OTHER * MANY["z0"] / 3,
-            "times 'w' times 'v'",
+            "times 'b' times 'c'",
         ),
         (
-            {"x": CODE % 2, "w": Z > 0, "v": OTHER > 0},
+            {"a": CODE % 2, "b": Z > 0, "c": OTHER > 0},
             1.5 * ((CODE % 2 == 1) ^ (Z > 0) ^ (OTHER > 0)),
-            "times 'w' times 'v'",
+            "times 'b' times 'c'",
         ),
         (
-            {"x": HEIGHT, "w": INDEX * (HEIGHT / 100) ** 2},
+            {"a": HEIGHT, "b": INDEX * (HEIGHT / 100) ** 2},
             1.5 * (INDEX > 30),
-            r"a jump where log\(x\) - 0\.(49|50)\d* log\(w\)",
+            r"a jump where log\(a\) - 0\.(49|50)\d* log\(b\)",
         ),
         (
-            {"x": Z, "w": OTHER},
+            {"a": Z, "b": OTHER},
             1.5 * (Z + OTHER > 0.5),
-            r"a jump where x \+ (1|0\.9)\S* w > 0\.[45]",
+            r"a jump where a \+ (1|0\.9)\S* b > 0\.[45]",
         ),
         (
-            {"x": Z.round(1), "w": OTHER.round(1), "v": CODE % 2 == 1},
+            {"a": Z.round(1), "b": OTHER.round(1), "c": CODE % 2 == 1},
             2.0 * ((Z.round(1) > 0) & (OTHER.round(1) <= 0.5) & (CODE % 2 == 1)),
-            r"a jump where (?=.*x > -?0\b)(?=.*w <= 0.5)(?=.*v=True)",
+            r"a jump where (?=.*a > -?0\b)(?=.*b <= 0.5)(?=.*c=True)",
         ),
     ],
     ids=["three numbers", "three flags", "body mass", "a sum", "three conditions"],
@@ -163,3 +163,14 @@ def test_noisy_rows_are_not_mistaken_for_a_region_or_a_product_of_three():
         table = {"x": Z, "w": OTHER, "t": DRAW < 0.5, "y": Z * OTHER + spread * noise}
         notes = str(causal.effect(table, "t", "y", ["x", "w"]).columns)
         assert ("jump where" in notes, notes.count("times")) == (False, 1)
+
+
+def test_the_order_of_the_confounders_does_not_matter():
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        a, b, c = rng.normal(size=(3, 600))
+        score = np.abs(a - b) - 1
+        table = {"a": a, "b": b, "c": c, "t": rng.logistic(size=600) < score / 2}
+        table["y"] = score + rng.normal(size=600)
+        one, other = (causal.effect(table, "t", "y", list(names)) for names in ("abc", "cba"))
+        assert one.estimate == pytest.approx(other.estimate, abs=1e-6)

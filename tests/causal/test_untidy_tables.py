@@ -30,6 +30,25 @@ either = pytest.mark.parametrize("estimate", [by_effect, by_adjust])
 
 
 @either
+def test_weights_whose_index_is_in_another_order_are_refused(estimate):
+    table = pd.DataFrame(CLEAN)
+    weights = 1 + 3 * (table.y & table.t)
+    assert estimate(table, weights=weights) == estimate(table, weights=weights.to_numpy())
+    with pytest.raises(ValueError, match="index of table in another order"):
+        estimate(table.sort_values("y"), weights=weights)
+
+
+def test_advice_on_missing_outcomes_suits_them():
+    x = np.linspace(0, 1, 400)
+    table = CLEAN | {"x": x, "y": np.where(x < 0.8, Y, np.nan)}
+    with pytest.raises(ValueError, match="missing='weight' allows"):
+        by_effect(table, "x")
+    with pytest.raises(causal.PositivityError, match="chance of having an outcome") as error:
+        by_effect(table, "x", missing="weight")
+    assert "trim" not in str(error.value)
+
+
+@either
 @pytest.mark.parametrize("column", ["z", "t", "y"])
 def test_spellings_of_yes_and_no_are_one(estimate, column):
     spelt = np.where(

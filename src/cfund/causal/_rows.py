@@ -93,7 +93,13 @@ class Rows:
     """
 
     def __init__(
-        self, table: Table, names: Sequence[Node], *, weights: Any = None, missing: str = "raise"
+        self,
+        table: Table,
+        names: Sequence[Node],
+        *,
+        weights: Any = None,
+        missing: str = "raise",
+        advice: str = "",  # Ends the error for a missing cell.
     ) -> None:
         one_of(missing, "missing", ("raise", "drop"))
         self.table = table
@@ -112,7 +118,7 @@ class Rows:
         if gaps and missing == "raise":
             raise ValueError(
                 f"{'; '.join(gaps)}, in {len(table)} rows. Fill them in, or pass missing='drop' to "
-                "use the complete rows alone, which may not stand for the others"
+                f"use the complete rows alone, which may not stand for the others{advice}"
             )
         self.kept = counted & ~self.incomplete
         if not len(self):

@@ -209,7 +209,8 @@ def _rows(data: Table, names: list[Node], outcome: Node, weights: Any, missing: 
     """Return the rows to use. Under ``missing="weight"``, they need not have an outcome."""
     if missing == "weight":
         names, missing = [name for name in names if name != outcome], "raise"
-    return Rows(data, list(dict.fromkeys(names)), weights=weights, missing=missing)
+    advice = f". missing='weight' allows gaps in the outcome {outcome!r} alone, and keeps its rows"
+    return Rows(data, list(dict.fromkeys(names)), weights=weights, missing=missing, advice=advice)
 
 
 def _with_arms(plan: Plan, rows: Rows) -> Plan:

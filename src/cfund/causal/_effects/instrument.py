@@ -20,6 +20,7 @@ from cfund.causal._effects.result import Figure, Result
 from cfund.causal._effects.sample import Sample
 from cfund.causal._errors import WeakInstrumentError
 from cfund.causal._intervals import critical_value
+from cfund.causal._models.codes import missed_codes
 from cfund.causal._models.design import Design, aliased
 from cfund.causal._models.regression import regress
 from cfund.causal._models.score_tests import Response
@@ -116,6 +117,8 @@ def instrumented_effect(rows: Rows, plan: Plan) -> tuple[InstrumentEffect, Array
             f"the first stage has F = {f_statistic:.1f}, and needs at least {_WEAK}, or more where "
             "clusters are few. The estimate would lean towards the confounded one"
         )
+    if plan.flexible:
+        _check_codes(sample, terms.design, index, sample.y - estimate * t)
     intercept = Design([], len(sample))
     crude = _two_stages(sample, t, intercept, intercept.plus(plain_terms({plan.treatment: t})))[0]
     return InstrumentEffect(
@@ -149,6 +152,18 @@ def _check(sample: Sample) -> None:
         )
     if sample.count_units(sample.observed) < 2:
         raise ValueError("the rows must come from at least two clusters, or be at least two")
+
+
+def _check_codes(sample: Sample, design: Design, index: Array, untreated: Array) -> None:
+    """Refuse codes that tie the instruments' `index` to the outcome without treatment."""
+
+    def residuals() -> Iterator[tuple[Array, Array]]:
+        both = np.array([index, untreated])
+        a, b = (both - regress(design, both, sample.survey).prediction) * sample.survey
+        yield a, b
+
+    if cause := missed_codes(sample.variables, sample.units, residuals):
+        raise ValueError(f"{cause}. Name it in categorical= to give it those terms all the same")
 
 
 def _treatment(rows: Rows, plan: Plan) -> Array:

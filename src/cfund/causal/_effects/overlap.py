@@ -17,6 +17,7 @@ from cfund.causal._effects.balance import Balance, balance
 from cfund.causal._effects.equations import mean
 from cfund.causal._effects.study import Study
 from cfund.causal._errors import PositivityError
+from cfund.causal._models.codes import missed_codes
 from cfund.causal._models.design import Design, Term, aliased, term_name
 from cfund.causal._rows import Node, as_discrete, describe, percent, strata, values_at
 
@@ -31,6 +32,7 @@ BEYOND_CHANCE = 4  # which must also be this many standard errors.
 # An arm's weights have collapsed if they leave it fewer effective rows than this, or fewer than
 # both `ENOUGH_ROWS` and one in this many of its own.
 COLLAPSED = 10
+_LEAVE_OUT = "narrow the population, by leaving those rows out"
 
 
 class Positivity:
@@ -65,6 +67,8 @@ class Positivity:
         if study.plan.method != "regression":
             self._check_weights()
             self._check_balance(found)
+        if study.plan.flexible and study.plan.fits_a_regression:
+            self._check_codes()
         return {term_name(term): each for term, each in found.items()}
 
     def _check_categories(self) -> None:
@@ -138,7 +142,7 @@ class Positivity:
         count = self._uncovered(self.study.censoring.prediction[0], None)
         if count > MOST_UNCOVERED * self.size:
             cause = f"{self._part(count)} have next to no chance of having an outcome"
-            self._fail(cause, 0, can_extrapolate=True)
+            self._refuse(cause, [_LEAVE_OUT], can_extrapolate=True)  # Trimming would keep them.
 
     def _check_weights(self) -> None:
         """Refuse if an arm's weighted mean rests on one row that should not be in that arm."""
@@ -168,6 +172,13 @@ class Positivity:
             self._fail(cause, 0, can_extrapolate=True)
         else:  # The caller chose the model.
             self.waived.append(f"{cause}; terms='auto' may mend that")
+
+    def _check_codes(self) -> None:
+        """Refuse a column of codes whose confounding the terms leave in."""
+        study = self.study
+        if cause := missed_codes(study.variables, study.units, study.residuals):
+            ways = ["merge its values into broader groups", "keep the values that have many rows"]
+            self._refuse(cause, ways, can_extrapolate=True)
 
     def _is_beyond_chance(self, term: Term) -> bool:
         """Return whether some arm's weighted mean of `term` is surely not the control's."""
@@ -248,15 +259,18 @@ class Positivity:
         return f"{count:,} of the {self.size:,} {self.whom} ({percent(count / self.size)})"
 
     def _fail(self, cause: str, arm: int, can_extrapolate: bool = False) -> None:
-        if can_extrapolate and self.lenient:
-            self.waived.append(cause)
-            return
+        """Refuse because `arm` lacks some rows, with the ways on that suit the plan."""
         plan = self.study.plan
         ways = []
         if arm and plan.target == "ate":
             ways.append("ask for the effect on the treated, with target='att'")
-        or_trim = " or with trim=0.05" * (plan.trim is None)
-        ways.append(f"narrow the population, by leaving those rows out{or_trim}")
+        ways.append(_LEAVE_OUT + " or with trim=0.05" * (plan.trim is None))
+        self._refuse(cause, ways, can_extrapolate)
+
+    def _refuse(self, cause: str, ways: list[str], can_extrapolate: bool) -> None:
+        if can_extrapolate and self.lenient:
+            self.waived.append(cause)
+            return
         if can_extrapolate:
             ways.append("trust the models where there are no data, with extrapolate=True")
         else:

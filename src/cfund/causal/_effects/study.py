@@ -129,6 +129,17 @@ class Study(Sample):
             weights *= self.clipped_chance(self.labels.index(self.plan.treated))
         return weights
 
+    def residuals(self) -> Iterator[tuple[Array, Array]]:
+        """Yield the weighted residuals of each arm after the control, with the outcome's."""
+        design, left = self.model_terms.design, np.zeros(len(self))
+        for arm, gram in zip(self.compared, self.model_terms.grams, strict=False):
+            if np.ptp(self.y[self.members[arm]]):
+                weights = self.survey * self.members[arm]
+                (predicted,) = regress(design, self.y[None], weights, gram=gram).prediction
+                left += weights * (self.y - predicted)
+        for arm in range(1, len(self.labels)):
+            yield self.survey * ((self.arm == arm) - self.chance(arm)), left
+
     def crude_mean(self, arm: int) -> Mean:
         """Return the mean outcome of an arm's own rows."""
         return mean(self.y, self.survey * self.members[arm], self.units)

@@ -65,6 +65,8 @@ def choose_shapes(
 
     `arm` numbers each row's arm. The smallest arm, or response, limits the number of terms.
     """
+    # The search is greedy, so the order in which the caller named the columns would matter.
+    variables = {name: variables[name] for name in sorted(variables, key=str)}
     sizes = np.bincount(arm)
     fewest = min(sizes.min(), *(np.count_nonzero(each.used) for each in responses))
     clusters = min(np.count_nonzero(units.total(arm == each)) for each in range(len(sizes)))
