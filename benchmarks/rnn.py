@@ -70,7 +70,8 @@ def cfund_calls(case: Case, train: bool) -> Calls:
     layer, x, state = case.layer, case.x, case.state_as(np.asarray)
 
     def training_pass() -> list[np.ndarray]:
-        layer.weight_hh_l0 = layer.weight_hh_l0  # As after an optimizer's step, it must pack anew.
+        # A new array, as after an optimizer's step, makes the layer pack its weights anew.
+        layer.weight_hh_l0 = layer.weight_hh_l0[:]
         (dx, _), grads = layer.vjp(x)[1](case.dy)
         return [dx, *grads.values()]
 

@@ -8,7 +8,6 @@ The model leaves out what cores share: the last cache, the memory's bandwidth an
 
 import argparse
 import ctypes
-import functools
 import itertools
 import re
 import statistics
@@ -16,7 +15,9 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -66,22 +67,33 @@ def layer_cases(unseen: bool) -> Iterator[Case]:
 SUITES = {"conv": conv_cases, "rnn": rnn_cases, "layers": layer_cases}
 
 
+class Call(NamedTuple):
+    run: Callable[[], object]
+    prepare: Callable[[], object] = lambda: None  # It comes before each run, and is not timed.
+
+
 def train(layer: nn.Module, x: np.ndarray, dy: np.ndarray) -> None:
-    if isinstance(layer, nn.RNN | nn.LSTM | nn.GRU):
-        layer.weight_hh_l0 = layer.weight_hh_l0  # As after an optimizer's step, it must pack anew.
     layer.vjp(x)[1](dy)
 
 
-def calls(options: argparse.Namespace) -> Iterator[tuple[str, Callable[[], object]]]:
+def renew_weights(layer: nn.Module) -> None:
+    """Give the layer new arrays, as an optimizer's step does, so that it must pack them anew."""
+    for module in layer.named_modules().values():
+        for name in module.state_dict():
+            if name.startswith("weight"):
+                setattr(module, name, getattr(module, name)[:])
+
+
+def calls(options: argparse.Namespace) -> Iterator[tuple[str, Call]]:
     for suite in options.suites or SUITES:
         for name, layer, x, last in SUITES[suite](options.unseen):
             label = name + ", channels last" * last
             if re.search(options.rows, f"{label}, inference"):
-                yield f"{label}, inference", functools.partial(layer, x)
+                yield f"{label}, inference", Call(partial(layer, x))
             if re.search(options.rows, f"{label}, training"):
                 y = layers.first(layer(x))
-                dy = normal(y.shape, y.dtype, last)
-                yield f"{label}, training", functools.partial(train, layer, x, dy)
+                run = partial(train, layer, x, normal(y.shape, y.dtype, last))
+                yield f"{label}, training", Call(run, partial(renew_weights, layer))
 
 
 def load_model() -> ctypes.CDLL:
@@ -100,15 +112,14 @@ def replace_pool(model: ctypes.CDLL) -> None:
     hook.value = ctypes.addressof(ctypes.c_char.in_dll(model, "model"))
 
 
-def least_time(
-    call: Callable[[], object], threads: int, clock: Callable[[], float], runs: int
-) -> float:
+def least_time(call: Call, threads: int, clock: Callable[[], float], runs: int) -> float:
     cfund.set_num_threads(threads)
-    call()
+    call.run()
     times = []
     for _ in range(runs):
+        call.prepare()
         start = clock()
-        call()
+        call.run()
         times.append(clock() - start)
     return min(times)
 
@@ -132,7 +143,7 @@ def main() -> None:
     print("|---|--:|" + "--:|" * len(options.workers) + "---|")
     rows = []
     for label, call in calls(options):
-        timed = functools.partial(least_time, call, clock=model.modelled_seconds)
+        timed = partial(least_time, call, clock=model.modelled_seconds)
         if timed(1, runs=2) < SHORTEST_SECONDS:
             continue
         # Two rounds, so that a disturbance does not fall on one count alone.
