@@ -1,13 +1,13 @@
 """Weights bound to options: what the convolution functions and layers both run on."""
 
 import functools
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from cfund._checks import Array, as_dtype
 from cfund._convolution import borders
-from cfund._convolution.options import ConvOptions, Pads, Shape, conv_options
+from cfund._convolution.options import ConvOptions, Pads, Shape
 from cfund._native import (
     FORWARD,
     TRANSPOSED,
@@ -17,6 +17,7 @@ from cfund._native import (
     get_num_threads,
     is_channels_last,
     plan_conv,
+    plan_map,
 )
 
 Layout = Shape | bool  # Strides in bytes; or no gaps, and whether channels are last.
@@ -197,8 +198,16 @@ _output_shape = functools.lru_cache(maxsize=256)(ConvOptions.output_shape)
 
 
 def _channel_sums(dy: Array) -> Array:
-    """Sum over all axes but 1, as the weight gradient of a pointwise layer whose input is ones."""
-    rank = dy.ndim - 2
-    ones = np.broadcast_to(dy.dtype.type(1), (len(dy), 1, *dy.shape[2:]))
-    pointwise = Filter(np.empty((dy.shape[1], 1, *(1,) * rank), dy.dtype), None, conv_options(rank))
-    return cast(Array, pointwise.backward(dy, ones, need_dx=False)[1]).reshape(-1)
+    """Sum over all axes but 1."""
+    if not dy.size:
+        return np.zeros(dy.shape[1], dy.dtype)
+    sums = empty(dy.shape[1:2], dy.dtype)
+    _plan_channel_sums(dy.dtype, dy.shape, dy.strides, get_num_threads()).run(dy, sums)
+    return sums
+
+
+@functools.lru_cache(maxsize=256)
+def _plan_channel_sums(dtype: np.dtype[Any], shape: Shape, strides: Shape, threads: int) -> Kernel:
+    source = [stride // dtype.itemsize for stride in strides]
+    target = [int(axis == 1) for axis in range(len(shape))]
+    return plan_map(dtype, shape, [source], [], [(0, target)], threads)
