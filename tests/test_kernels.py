@@ -119,3 +119,12 @@ def test_recent_kernels_are_told_apart():
                     y = _native.activate(x, ("leaky_relu", slope))
                     np.testing.assert_array_equal(y, np.maximum(x, slope * x))
                 np.testing.assert_array_equal(_native.add(x, x), 2 * x)
+
+
+@pytest.mark.parametrize(
+    ("label", "steps", "count"), [(3, 4, 1), (-1, 4, 1), (1, 5, 1), (1, -1, 1), (1, 4, 2)]
+)
+def test_ctc_checks_what_it_indexes_with(label, steps, count):
+    kernel = _native.plan_ctc(np.float64, (4, 1, 3), 1, 0, True)
+    with pytest.raises(ValueError, match="out of range"):
+        kernel(np.zeros((4, 1, 3)), *np.array([[label], [steps], [count]], np.intp))

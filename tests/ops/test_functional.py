@@ -250,6 +250,27 @@ def test_ctc_sums_over_every_alignment():
     assert nn.ctc_loss(np.zeros((5, 0, 3)), [], [], [])[0] == 0
 
 
+@pytest.mark.parametrize("sharpness", [1, 500])
+def test_ctc_of_long_texts(sharpness):
+    torch = pytest.importorskip("torch")
+    logits, labels = (
+        sharpness * normal(60, 6, 5),
+        np.random.default_rng(0).integers(4, size=(6, 25)),
+    )
+    steps, counts = [60, 59, 41, 60, 1, 30], [25, 16, 15, 0, 1, 8]
+
+    def total(x):
+        return F.ctc_loss(F.log_softmax(x, 2), labels, steps, counts, blank=4, reduction="sum")
+
+    x = torch.tensor(logits, requires_grad=True)
+    arguments = x.log_softmax(2), torch.tensor(labels), steps, counts
+    expected = torch.nn.functional.ctc_loss(*arguments, blank=4, reduction="sum")
+    expected.backward()
+    value, gradient = nn.value_and_grad(total)(logits)
+    assert_allclose(value, expected.item(), 1e-12)
+    assert_allclose(gradient, x.grad, atol=1e-9)
+
+
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize(
     ("name", "targets"),

@@ -39,6 +39,9 @@ typedef struct {
 struct training_kernels {
     stream_block *update, *squares, *pairwise_loss; /* The job of `squares` is a list of arrays. */
     cfund_task *cross_entropy;
+    /* For api/ctc.c, whose counts fill whole vectors. */
+    void (*ctc_advance)(ptrdiff_t pairs, const void *from, const void *may_skip, void *to);
+    void (*exponentiate)(ptrdiff_t count, void *values);
 };
 
 /* Adds the blocks' results in double, in an order set by the sizes alone. */

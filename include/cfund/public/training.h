@@ -68,4 +68,17 @@ typedef struct {
 cfund_status cfund_plan_pairwise_loss(const cfund_context *context,
                                       const cfund_pairwise_loss_spec *spec, cfund_plan **plan);
 
+/* A record's loss is -log of the chance of its labels, summed over their alignments to its steps.
+ * With no alignment it is infinite, and its gradient is zero.
+ * Arrays: log_probs (steps, batch, classes), labels (batch, longest), each record's steps and its
+ * count of labels, losses; and, with_gradient, that of their sum. */
+typedef struct {
+    cfund_dtype dtype;
+    ptrdiff_t steps, batch, classes, longest, blank;
+    int with_gradient;
+} cfund_ctc_spec;
+
+cfund_status cfund_plan_ctc(const cfund_context *context, const cfund_ctc_spec *spec,
+                            cfund_plan **plan);
+
 #endif

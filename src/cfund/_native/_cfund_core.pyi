@@ -306,6 +306,14 @@ class Stack:
 # training.pxi
 
 def plan_cross_entropy(dtype: DTypeLike, rows: int, classes: int, threads: int = ...) -> Kernel: ...
+def plan_ctc(
+    dtype: DTypeLike,
+    shape: tuple[int, ...],
+    longest: int,
+    blank: int,
+    with_gradient: bool,
+    threads: int = ...,
+) -> Kernel: ...
 def plan_pairwise_loss(
     dtype: DTypeLike, count: int, logistic: bool, threads: int = ...
 ) -> Kernel: ...

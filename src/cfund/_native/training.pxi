@@ -14,6 +14,12 @@ cdef extern from "cfund.h" nogil:
         cfund_pairwise_kind kind
         ptrdiff_t count
 
+    ctypedef struct cfund_ctc_spec:
+        cfund_dtype dtype
+        ptrdiff_t steps, batch, classes, longest, blank
+        int with_gradient
+
+    cfund_status cfund_plan_ctc(const cfund_context *, const cfund_ctc_spec *, cfund_plan **)
     cfund_status cfund_plan_cross_entropy(
         const cfund_context *, const cfund_cross_entropy_spec *, cfund_plan **)
     cfund_status cfund_plan_pairwise_loss(
@@ -120,3 +126,19 @@ def mean_squared_error(outputs, targets):
     cdef double scale = 1.0 / cnp.PyArray_SIZE(outputs)
     total, gradient = pairwise_loss(False, outputs, targets, None, None, scale, False)
     return total * scale, gradient
+
+
+def plan_ctc(
+    dtype, tuple shape not None, ptrdiff_t longest, ptrdiff_t blank, bint with_gradient,
+    int threads=0,
+):
+    """Plan the CTC loss. Arrays: log_probs, labels, steps, counts, losses, and any gradient."""
+    steps, batch, classes = shape
+    cdef cfund_ctc_spec spec = [
+        to_dtype(dtype), steps, batch, classes, longest, blank, with_gradient
+    ]
+    cdef cfund_plan *plan
+    check(cfund_plan_ctc(context_for(threads), &spec, &plan))
+    cdef Kernel made = own(plan, needs_c_order=True)
+    made.outputs = (((batch,), dtype, False), (shape, dtype, False))[:1 + with_gradient]
+    return made
