@@ -305,7 +305,8 @@ CFUND_INLINE void transform_row(real *to, ptrdiff_t plane, const vec *x) {
 }
 
 /* Transforms one vector of channels. Stores the energy of each, and returns it. With two axes, it
- * makes three rows of points at a time, since all six would not fit the registers. */
+ * makes three rows of points at a time, since all six would not fit the registers.
+ * It reads and writes whole vectors, though only `lanes` count. */
 CFUND_INLINE vec transform_vector(tile_source from, real *to, ptrdiff_t plane, real *energies,
                                   int rows, ptrdiff_t lanes) {
     vec squares[2] = {vset(0), vset(0)}, x[3 * 6];
@@ -317,7 +318,7 @@ CFUND_INLINE vec transform_vector(tile_source from, real *to, ptrdiff_t plane, r
             EACH_ROW(i, rows, {
                 column[i] = rows > 1 && i == 5 - 5 * half
                                 ? vset(0)
-                                : load_lanes(cell_of(from, 6 * i + j), lanes);
+                                : vload(cell_of(from, 6 * i + j));
                 if (i / 3 == half) squares[j % 2] = vfma(column[i], column[i], squares[j % 2]);
             });
             if (rows > 1)
@@ -327,7 +328,7 @@ CFUND_INLINE vec transform_vector(tile_source from, real *to, ptrdiff_t plane, r
         });
         EACH_ROW(i, height, transform_row(to + 6 * (3 * half + i) * plane, plane, x + 6 * i));
     });
-    const vec energy = vadd(squares[0], squares[1]);
+    const vec energy = keep_lanes(vadd(squares[0], squares[1]), lanes, 0);
     vstore(energies, vadd(energy, vset(LOST_ENERGY)));
     return energy;
 }
@@ -373,11 +374,8 @@ CFUND_INLINE int transform_tile(const winograd_block *b, ptrdiff_t index, const 
     real *energies = tile_energies(b, index);
     vec squares = vset(0);
     for (const winograd_run *run = b->runs, *end = run + b->run_count; run < end; run++) {
-        ptrdiff_t c = 0, length = run->length;
-        for (; c + LANES <= length; c += LANES)
-            squares = vadd(squares, transform_vector(moved_by(tile, run->source + c), to + c, plane,
-                                                     energies + c, rows, LANES));
-        if (c < length)
+        const ptrdiff_t length = run->length;
+        for (ptrdiff_t c = 0; c < length; c += LANES)
             squares = vadd(squares, transform_vector(moved_by(tile, run->source + c), to + c, plane,
                                                      energies + c, rows, length - c));
         to += length, energies += length;
