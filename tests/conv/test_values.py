@@ -182,6 +182,18 @@ def test_weights_packed_on_the_way_give_the_same_bits(x_shape, w_shape, options)
     np.testing.assert_array_equal(first, cfund.conv(x, w, bias, **options).clip(0))
 
 
+@pytest.mark.parametrize("padding", [0, 1, ((1, 8), (0, 9))])
+@pytest.mark.parametrize(("stride", "dilation"), [(1, 1), (1, 2), (2, 2)])
+def test_winograd_reads_any_channels_last_view_in_place(padding, stride, dilation):
+    x, w, bias = operands((2, 64, 45, 60), (32, 32, 3, 3))
+    options = {"padding": padding, "stride": stride, "dilation": dilation}
+    view = channels_last(x)[::-1, 16:48, ::-1, 1::2]
+    assert algorithms(view, w, **options)[0] == "winograd"
+    y = cfund.conv(view, w, bias, **options)
+    assert_close(y, reference.conv(view, w, bias, **options))
+    np.testing.assert_array_equal(y, cfund.conv(np.ascontiguousarray(view), w, bias, **options))
+
+
 def test_every_remainder_of_a_winograd_tile():
     for size in range(12, 18):
         check_all_passes(*operands((1, 31, size, size + 1), (33, 31, 3, 3)), padding=1)

@@ -9,7 +9,8 @@
  *
  * A task takes one block of the grid and one slice of the channels. It first *stages* its part of
  * the source: a copy in cache, with the padding filled in, in the layout that its algorithm wants.
- * So the arithmetic never meets a border or a user's strides. */
+ * So the arithmetic never meets a border or a user's strides. Where that copy would change
+ * nothing, or Winograd's tiles can take zeros for the padding, the source is read in place. */
 #ifndef CFUND_CONV_H
 #define CFUND_CONV_H
 

@@ -188,6 +188,13 @@ static int is_one_pixel(const conv_axis *axes, int in_target) {
     return 1;
 }
 
+/* One row of sums would wait on the latency of each step, unless its sum is short. */
+static int is_lone_pixel(const conv_plan *p) {
+    return p->shape.inference && p->algorithm == CONV_DIRECT && p->taps == 1 && !p->is_phased &&
+           p->shape.batch == 1 && is_one_pixel(p->axes, 0) && is_one_pixel(p->axes, 1) &&
+           p->sources >= 64;
+}
+
 /* Makes one axis of the last two, if the taps are single cells and each array's rows adjoin. Then
  * workers can have equal shares of a small image. Returns whether it did. */
 static int join_rows(cfund_conv *s) {
@@ -235,10 +242,7 @@ void cfund_conv_choose(conv_plan *plan) {
     plan->cycles = best.cycles;
     plan->workers = workers_for(plan->context, best.cycles);
     share_among_workers(plan, source_last, exchanged ? plan->source_channels_last : target_last);
-    plan->is_lone_pixel = plan->shape.inference && plan->algorithm == CONV_DIRECT &&
-                          plan->taps == 1 && plan->sources >= 64 && !plan->is_phased &&
-                          plan->shape.batch == 1 && is_one_pixel(plan->axes, 0) &&
-                          is_one_pixel(plan->axes, 1);
+    plan->is_lone_pixel = is_lone_pixel(plan);
     plan->sums_in_place = exchanged && plan->taps == 1 && plan->chunks == 1 && plan->blocks > 0;
     /* In a model, even small weights have left L2 since their last use. */
     plan->streams_weights = slice_weight_bytes(plan) >

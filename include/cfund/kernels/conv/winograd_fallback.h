@@ -10,6 +10,7 @@
 #include "cfund/kernels/conv/direct.h"
 #include "cfund/kernels/conv/gradient_direct.h"
 #include "cfund/kernels/conv/weights.h"
+#include "cfund/kernels/conv/winograd_source.h"
 
 /* The square of that share: the largest errors, in units of the scale, over the error that is
  * promised. Those are 2e-5 in float32, and 1e-12 in float64. */
