@@ -33,3 +33,14 @@ def test_a_skip_connection_takes_no_copy(width, pool, mode):
     steps = kernels(assert_infers_alike(model, x), x)
     assert width == 1 or steps[:3] == ["conv", "resample", "resample"]
     assert width == 1 or "copy" not in steps[:4]
+
+
+@pytest.mark.parametrize("is_first", [False, True])
+def test_a_frozen_norm_and_its_activation_read_a_slice(is_first):
+    norm = nn.BatchNorm1d(20)
+    norm.running_mean, norm.running_var = np.random.default_rng(0).uniform(1, 2, (2, 20))
+    layers = [norm.freeze(), nn.SiLU(), nn.Conv1d(20, 20, 3, rng=0)]
+    model = nn.Sequential(*layers if is_first else [nn.Tanh(), *layers])
+    x = np.random.default_rng(1).standard_normal((2, 9, 30), np.float32)[..., :20].mT
+    assert_trains_alike(model, x)
+    assert "batch norm" in kernels(assert_infers_alike(model, x), x)

@@ -41,11 +41,12 @@ CFUND_INLINE vec normal_cdf(vec x, vec bell) {
 CFUND_INLINE vec normal_bell(vec x) { return vexp(vmul(vmul(x, x), vset((real)-0.5))); }
 
 #if CFUND_BITS == 32
-/* The same for GELU's forward pass is the sigmoid of this, x P(x^2) with a minimax P. That is
- * within 1.2e-7, at half the cost. */
-CFUND_INLINE vec normal_logit(vec x) {
-    static const real terms[] = {3.23636786e-9f,  -2.51791059e-7f, 7.72050144e-6f, -1.09087279e-4f,
-                                 -7.02186969e-5f, 0.0726728137f,   1.59576753f};
+/* The same for GELU's forward pass is 1 / (1 + 2^t), where t is this: x P(x^2) with a minimax P.
+ * That is within 1.2e-7, at half the cost. */
+CFUND_INLINE vec normal_exponent(vec x) {
+    static const real terms[] = {-4.66909186e-09f, 3.63257712e-07f, -1.11383291e-05f,
+                                 0.000157379676f,  0.000101304166f, -0.104844708f,
+                                 -2.3022059f};
     const vec square = vmin(vset(30), vmul(x, x));
     return vmul(x, polynomial_at(square, terms, sizeof terms / sizeof *terms));
 }
@@ -77,7 +78,8 @@ CFUND_INLINE vec vactivate(vec x, cfund_activation_kind kind, real parameter) {
     case CFUND_SILU: return gated(x, vsigmoid(x));
     case CFUND_GELU:
         if (parameter != 0) return gated(x, vsigmoid(vmul(x, gelu_gain(x, 1))));
-        return gated(x, BY_DTYPE(vsigmoid(normal_logit(x)), normal_cdf(x, normal_bell(x))));
+        return gated(
+            x, BY_DTYPE(inverse_of_exp2_plus_1(normal_exponent(x)), normal_cdf(x, normal_bell(x))));
     case CFUND_HARDSWISH: {
         const vec above = vmax(vset(-3), x);
         return vmul(above, vmul(vmin(vset(6), vadd(above, vset(3))), vset((real)1 / 6)));
@@ -156,11 +158,11 @@ CFUND_INLINE void activation_loop(const operand_rows *rows, cfund_activation_kin
         /* GELU's chain is too long for the CPU to overlap, so its first half runs two vectors
          * ahead. */
         if (kind == CFUND_GELU && parameter == 0 && !backward && cols >= 4 * LANES) {
-            vec logit = normal_logit(vload(x)), next = normal_logit(vload(x + LANES));
+            vec now = normal_exponent(vload(x)), next = normal_exponent(vload(x + LANES));
             for (; i + 3 * LANES <= cols; i += LANES) {
-                const vec later = normal_logit(vload(x + i + 2 * LANES));
-                vstore(to + i, gated(vload(x + i), vsigmoid(logit)));
-                logit = next, next = later;
+                const vec later = normal_exponent(vload(x + i + 2 * LANES));
+                vstore(to + i, gated(vload(x + i), inverse_of_exp2_plus_1(now)));
+                now = next, next = later;
             }
         }
 #endif

@@ -28,13 +28,14 @@ static inline void finish_rows(real *at, ptrdiff_t stride, const real *addend,
                                cfund_activation activation) {
     if (!addend && activation.kind == CFUND_IDENTITY) return;
     if (stride == cols && (!addend || addend_stride == cols)) cols *= rows, rows = 1;
-    for (ptrdiff_t i = 0; i < rows; i++, at += stride) {
-        for (ptrdiff_t j = 0; addend && j < cols; j += LANES) {
+    for (ptrdiff_t i = 0; addend && i < rows; i++) {
+        for (ptrdiff_t j = 0; j < cols; j += LANES) {
             const vec other = load_lanes(addend + i * addend_stride + j, cols - j);
-            store_lanes(at + j, vadd(load_lanes(at + j, cols - j), other), cols - j);
+            real *sum = at + i * stride + j;
+            store_lanes(sum, vadd(load_lanes(sum, cols - j), other), cols - j);
         }
-        activate(at, at, cols, activation);
     }
+    activate_rows(&(operand_rows){at, {at}, stride, {stride}, rows, cols}, activation);
 }
 
 #endif

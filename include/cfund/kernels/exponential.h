@@ -7,7 +7,8 @@
 #define CFUND_EXPONENTIAL_H
 
 #define LOG2_E ((real)1.4426950408889634)
-/* log(2) in two parts. The first is so short that its whole multiples are exact, even with no FMA. */
+/* log(2) in two parts. The first is so short that its whole multiples are exact, even with no FMA.
+ */
 #define LOG_2_HIGH ((real)BY_DTYPE(0.693359375, 0.693147180369123816490))
 #define LOG_2_LOW ((real)BY_DTYPE(-2.12194440e-4, 1.90821492927058770002e-10))
 #define MAX_EXPONENT BY_DTYPE(127, 1023)
@@ -51,12 +52,19 @@ CFUND_INLINE vec vexpm1(vec x) {
     return vdiv(vfma(vsub(vscale(vset(1), n), vset(1)), vadd(e, r), vadd(r, r)), vsub(e, r));
 }
 
-/* At the top of the range the denominator overflows, which gives exactly zero. */
-CFUND_INLINE vec vsigmoid(vec x) {
-    const vec t = vclamp(vmul(x, vset(-LOG2_E)), -SATURATING_EXPONENT, MAX_EXPONENT);
-    const vec n = vround(t), r = vsub(t, n), e = exp2_even_part(r), below = vsub(e, r);
+/* 1 / (1 + 2^t). At the top of the range the denominator overflows, which gives exactly zero. */
+CFUND_INLINE vec inverse_of_exp2_plus_1(vec t) {
+#if defined(SCALES_WITHOUT_LIMIT)
+    const vec n = vround(t), r = vrest(t);
+#else
+    const vec inside = vclamp(t, -SATURATING_EXPONENT, MAX_EXPONENT);
+    const vec n = vround(inside), r = vsub(inside, n);
+#endif
+    const vec e = exp2_even_part(r), below = vsub(e, r);
     return vdiv(below, vadd(below, vscale(vadd(e, r), n)));
 }
+
+CFUND_INLINE vec vsigmoid(vec x) { return inverse_of_exp2_plus_1(vmul(x, vset(-LOG2_E))); }
 
 /* With q = (2^n - 1) / 2, this is (q (E + r) + r) / (q (E + r) + E): r / E near zero, where
  * exp(2x) - 1 would cancel. */

@@ -43,6 +43,10 @@ CFUND_INLINE vec vmin(vec bound, vec x) { return OP(min)(bound, x); }
 CFUND_INLINE vec vround(vec x) { return OP(roundscale)(x, _MM_FROUND_NO_EXC); }
 CFUND_INLINE vec vscale(vec x, vec n) { return OP(scalef)(x, n); }
 
+/* Here vscale takes any n, even an infinite one; and vrest is x - vround(x), but 0 at infinity. */
+#define SCALES_WITHOUT_LIMIT
+CFUND_INLINE vec vrest(vec x) { return OP(reduce)(x, _MM_FROUND_NO_EXC); }
+
 CFUND_INLINE vec vexponent(vec x) { return OP(getexp)(x); }
 CFUND_INLINE vec vmantissa(vec x) { return OP(getmant)(x, _MM_MANT_NORM_1_2, _MM_MANT_SIGN_zero); }
 

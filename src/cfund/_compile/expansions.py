@@ -412,8 +412,8 @@ def pad_by_joining(op: Pad, x: Tracer) -> Value:
 
 @LEFTOVERS.rule(BatchNorm)
 def fixed_norm(op: BatchNorm, x: Tracer, lengths: None, *operands: Value) -> Value:
-    """With running statistics it is elementwise."""
-    if op.measures:
+    """With running statistics it is elementwise. With an activation too, its kernel is faster."""
+    if op.measures or (op.activation and not x.value.needs and all(map(is_static, operands))):
         return None
     weight, bias, mean, variance = operands[:4]
     scale = 1 / np.sqrt(variance.astype(FLOAT64) + op.eps)

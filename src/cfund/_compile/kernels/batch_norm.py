@@ -1,11 +1,11 @@
-"""Batch normalisation that measures its batch, with a residual and an activation after it."""
+"""Batch normalisation with a residual and an activation after it."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
 
-from cfund._checks import FLOAT64
+from cfund._checks import FLOAT64, Array
 from cfund._compile.forms import Form
 from cfund._compile.gradients import Taken, forms_of, gradient_of
 from cfund._compile.graph import Node, Var
@@ -18,6 +18,10 @@ from cfund._native import plan_batch_norm
 from cfund._ops.normalization import BatchNorm
 
 
+def _doubled(array: Array) -> Array:
+    return array.astype(FLOAT64, order="C")
+
+
 def _statistics(node: Node) -> list[Form]:
     samples = node.operands[0].shape[0] if node.op.sample_groups else 1
     return [((samples * node.op.channels,), FLOAT64)] * 2
@@ -27,7 +31,7 @@ def _planned(
     lowering: Lowering, op: BatchNorm, x: Var, is_last: bool, backward: bool, pitches: Shape
 ) -> Any:
     activation = op.activation and op.activation.kernel
-    options = op.eps, True, activation, backward, op.momentum
+    options = op.eps, op.measures, activation, backward, op.momentum
     return plan_batch_norm(
         x.dtype, x.shape, is_last, *options, pitches, lowering.threads, op.sample_groups
     )
@@ -37,7 +41,12 @@ def _planned(
 def _normalize(lowering: Lowering, node: Node) -> None:
     op, (x, _, weight, bias, *rest), (y, *others) = node.op, node.operands, node.outputs
     running, updated = (rest[:3], others[:3]) if op.updates else ([None] * 3, [])
-    statistics = others[len(updated) :] or [Var(*form) for form in _statistics(node)]
+    if op.measures:
+        measured = others[len(updated) :] or [Var(*form) for form in _statistics(node)]
+        statistics = list(map(lowering.dense_result, measured))
+    else:
+        doubled = [lowering.sources.derived("float64", _doubled, each.source) for each in rest[:2]]
+        statistics = list(map(lowering.place_of, doubled))
     is_last = layout(lowering, x)[1]
     source, x_pitch = pitched(lowering, x, is_last)
     addend, addend_pitch = pitched(lowering, rest[-1], is_last) if op.adds else (None, 0)
@@ -46,10 +55,10 @@ def _normalize(lowering: Lowering, node: Node) -> None:
     old = list(map(lowering.dense, running))
     lowering.emit(
         _planned(lowering, op, x, is_last, False, (x_pitch, y_pitch, addend_pitch)),
-        *(source, *given, *map(lowering.dense_result, statistics), addend),
+        *(source, *given, *statistics, addend),
         *(target, *old),
         *(list(map(lowering.dense_result, updated)) or [None] * 3),
-        lowering.fault(),
+        lowering.fault() if op.measures else None,
     )
 
 
