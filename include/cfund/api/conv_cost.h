@@ -196,8 +196,9 @@ static double block_cycles(const conv_plan *p, int source_channels_last, int tar
 
 /* The grid's size in full blocks. Those at its far edges are smaller. */
 static double whole_blocks(const conv_plan *p) {
-    double blocks = 1 / (double)block_points(p);
-    for (int i = 0; i < CONV_AXES; i++) blocks *= (double)p->axes[i].grid;
+    double blocks = 1;
+    for (const conv_axis *a = p->axes; a < p->axes + CONV_AXES; a++)
+        blocks *= (double)tiles_along(a, a->grid) / (double)tiles_along(a, a->block);
     return blocks;
 }
 

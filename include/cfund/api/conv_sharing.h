@@ -54,8 +54,10 @@ static int cut_grid(conv_plan *p) {
 
 static int cut_targets(conv_plan *p) {
     if (p->slice_groups > 1) return shrink_slice(p);
-    /* Packed weights come in panels, but a gradient's sums can be cut between any two vectors. */
-    const int within_panel = is_gradient(p) && p->slice_targets <= panel_cols(p);
+    /* Packed weights come in panels. A gradient's sums, and weights that a task packs as it goes,
+     * can be cut between any two vectors. */
+    const int is_free = is_gradient(p) || (p->algorithm == CONV_TAPWISE && !p->shape.prepacked);
+    const int within_panel = is_free && p->slice_targets <= panel_cols(p);
     return shrink_side(p, &p->slice_targets, p->targets,
                        within_panel ? p->kernels->lanes : target_unit(p));
 }
