@@ -35,7 +35,7 @@ enum { RNN_WEIGHTS = 4 }; /* arrays in one direction of one layer */
 #define RNN_MAX_TASKS 64
 #define RNN_MAX_STAGES 2
 
-/* What follows a product with the hidden weights. The first four are those of cfund_cell. */
+/* What follows a product with the hidden weights. */
 typedef enum {
     UPDATE_TANH,
     UPDATE_RELU,
@@ -45,6 +45,10 @@ typedef enum {
     UPDATE_GRU_GATES,
     UPDATE_GRU_CANDIDATE
 } rnn_update;
+
+static inline int is_elman(rnn_update update) {
+    return update == UPDATE_TANH || update == UPDATE_RELU || update == UPDATE_SIGMOID;
+}
 
 /* One product and its update. A GRU that resets before the product needs two for each step. */
 typedef struct {

@@ -37,7 +37,9 @@ static void plan_weights(rnn_plan *plan) {
         add_stage(plan, UPDATE_GRU_GATES, 0, 2);
         add_stage(plan, UPDATE_GRU_CANDIDATE, 2, 1), recorded = 3;
         break;
-    default: add_stage(plan, (rnn_update)layer->cell, 0, 1);
+    case CFUND_ELMAN_RELU: add_stage(plan, UPDATE_RELU, 0, 1); break;
+    case CFUND_ELMAN_SIGMOID: add_stage(plan, UPDATE_SIGMOID, 0, 1); break;
+    default: add_stage(plan, UPDATE_TANH, 0, 1);
     }
     const rnn_stage *first = plan->stages, *last = first + plan->stage_count - 1;
     plan->unit_grain = kernels->lanes;

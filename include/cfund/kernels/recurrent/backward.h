@@ -14,8 +14,10 @@ CFUND_INLINE void differentiate_rows(rnn_update update, const rnn_step *step) {
     const unit_range units = step->units;
     cell_row row = step->first_row;
     for (ptrdiff_t r = step->skipped, end = r + step->rows; r < end; r++) {
-        if (update < UPDATE_LSTM) row.previous_h = row.y = state_at(group, y, r, step->step);
-        if (update > UPDATE_LSTM) row.previous_h = state_in_y(group, r, step->step);
+        if (is_elman(update))
+            row.previous_h = row.y = state_at(group, y, r, step->step);
+        else if (update != UPDATE_LSTM)
+            row.previous_h = state_in_y(group, r, step->step);
         if (update != UPDATE_LSTM)
             prefetch_run(row.previous_h + units.first, -step_bytes(group, y),
                          units.end - units.first, 0);
@@ -29,7 +31,7 @@ CFUND_INLINE void differentiate_rows(rnn_update update, const rnn_step *step) {
         row.sums += sum_row, row.hidden_sums += sum_row;
         row.h += h_row, row.c += h_row;
         if (update == UPDATE_GRU_GATES) row.reset_h += h_row;
-        if (update >= UPDATE_LSTM) row.tape += record;
+        if (!is_elman(update)) row.tape += record;
     }
 }
 

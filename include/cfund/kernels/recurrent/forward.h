@@ -31,7 +31,7 @@ CFUND_INLINE void update_rows(rnn_update update, int half, const rnn_step *step)
     const cfund_sequences *y = &group->job->values.y;
     const ptrdiff_t sum_row = plan->sum_row, h_row = plan->h_row, record = plan->record;
     const unit_range units = step->units;
-    const int writes_y = update < UPDATE_LSTM || update == UPDATE_GRU_CANDIDATE || half;
+    const int writes_y = is_elman(update) || update == UPDATE_GRU_CANDIDATE || half;
     cell_row row = step->first_row;
     for (ptrdiff_t r = 0, rows = step->rows; r < rows; r++) {
         if (writes_y && (row.y = state_at(group, y, r, step->step)) != NULL)
