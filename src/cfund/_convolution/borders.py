@@ -1,5 +1,6 @@
 """Padding that repeats the input's own cells, and its gradient. The C library pads with zeros."""
 
+import functools
 from collections.abc import Iterator
 
 from cfund._checks import Array
@@ -7,6 +8,7 @@ from cfund._convolution.options import Pads, Shape
 from cfund._native import copy, copy_into, empty, is_channels_last
 
 Index = tuple[slice, ...]
+Border = tuple[int, Index, Index]  # Its axis, its cells, and the cells that it repeats.
 
 
 def check(sizes: Shape, pads: Pads, mode: str) -> None:
@@ -22,21 +24,29 @@ def check(sizes: Shape, pads: Pads, mode: str) -> None:
 
 def pad(x: Array, pads: Pads, mode: str) -> Array:
     """Return the batch `x` with its spatial axes padded."""
-    check(sizes := x.shape[2:], pads, mode)
-    padded_sizes = (size + sum(widths) for size, widths in zip(sizes, pads, strict=True))
-    padded = empty((*x.shape[:2], *padded_sizes), x.dtype, is_channels_last(x))
-    copy_into(padded[_interior(sizes, pads)], x)
-    for _, border, source in _borders(sizes, pads, mode):
+    sizes, interior, borders = _parts(x.shape[2:], pads, mode)
+    padded = empty(x.shape[:2] + sizes, x.dtype, is_channels_last(x))
+    copy_into(padded[interior], x)
+    for _, border, source in borders:
         copy_into(padded[border], padded[source])
     return padded
 
 
 def fold(gradient: Array, sizes: Shape, pads: Pads, mode: str) -> Array:
     """Turn the gradient for a padded batch, which is overwritten, into that for the batch."""
-    for axis, border, source in reversed(list(_borders(sizes, pads, mode))):
-        part = gradient[border]
-        gradient[source] += part.sum(axis, keepdims=True) if mode == "replicate" else part
-    return copy(gradient[_interior(sizes, pads)], is_channels_last(gradient))
+    _, interior, borders = _parts(sizes, pads, mode)
+    for axis, border, source in reversed(borders):
+        part, total = gradient[border], gradient[source]
+        total += part.sum(axis, keepdims=True) if mode == "replicate" else part
+    return copy(gradient[interior], is_channels_last(gradient))
+
+
+@functools.lru_cache(maxsize=256)
+def _parts(sizes: Shape, pads: Pads, mode: str) -> tuple[Shape, Index, list[Border]]:
+    """Return the padded sizes, the cells of the input, and the borders."""
+    check(sizes, pads, mode)
+    padded = tuple(size + sum(widths) for size, widths in zip(sizes, pads, strict=True))
+    return padded, _interior(sizes, pads), list(_borders(sizes, pads, mode))
 
 
 def _interior(sizes: Shape, pads: Pads) -> Index:
@@ -44,8 +54,8 @@ def _interior(sizes: Shape, pads: Pads) -> Index:
     return (slice(None), slice(None), *spatial)
 
 
-def _borders(sizes: Shape, pads: Pads, mode: str) -> Iterator[tuple[int, Index, Index]]:
-    """Yield each border's axis, its cells, and the cells that it repeats, in the order to fill."""
+def _borders(sizes: Shape, pads: Pads, mode: str) -> Iterator[Border]:
+    """Yield the borders in the order to fill."""
     interior = _interior(sizes, pads)
     for axis, (before, after) in enumerate(pads, start=2):
         start, end = interior[axis].start, interior[axis].stop

@@ -89,19 +89,29 @@ class Filter:
         self._is_used = False
         self._last: tuple[object, Kernel, Array] | None = None
 
-    def forward(self, x: Array, channels_last: bool | None = None) -> Array:
+    def padded(self, x: Array) -> Array | None:
+        """Return a copy of `x` with its borders, for both passes to share; None for zeros."""
+        options = self.options
+        if options.padding_mode == "zeros":
+            return None
+        if x.ndim != self.weight.ndim:
+            x = self._as_batch(x)
+        pads = _unpadded(options, x.shape, self.weight.shape, FORWARD)[1]
+        return borders.pad(x, pads, options.padding_mode)
+
+    def forward(
+        self, x: Array, channels_last: bool | None = None, padded: Array | None = None
+    ) -> Array:
         """Return the activation of the convolution; by default in the layout of `x`."""
         call = (x.shape, x.strides, channels_last, get_num_threads())
         last = self._last
         if last is not None and last[0] == call:
             return last[1](x, self.weight, self.bias, last[2])  # type: ignore[no-any-return]
         if x.ndim != self.weight.ndim:
-            return self.forward(self._as_batch(x), channels_last)[0]  # type: ignore[no-any-return]
+            return self.forward(self._as_batch(x), channels_last, padded)[0]  # type: ignore[no-any-return]
 
         target_last = is_channels_last(x) if channels_last is None else channels_last
-        options = self.options
-        if options.padding_mode != "zeros":
-            x, options, _ = self._pad(x, FORWARD)
+        x, options, _ = self._pad(x, FORWARD, padded)
         # In training, weights serve one call. So a packed copy is kept only from the second on.
         keep, self._is_used = self._is_used, True
         kernel = self._plan(FORWARD, x.shape, options, x.strides, target_last, keep)
@@ -116,7 +126,12 @@ class Filter:
         return y
 
     def backward(
-        self, dy: Array, x: Array, need_dx: bool = True, need_dw: bool = True
+        self,
+        dy: Array,
+        x: Array,
+        need_dx: bool = True,
+        need_dw: bool = True,
+        padded: Array | None = None,
     ) -> tuple[Array | None, Array | None, Array | None]:
         """Return dx, dw and dbias, from the gradient before the activation."""
         unbatched = x.ndim != self.weight.ndim
@@ -127,9 +142,7 @@ class Filter:
             raise ValueError(f"dy must have the output's shape {expected}, got {dy.shape}")
         dy = as_dtype(dy[None] if unbatched else dy, x.dtype)
 
-        padded, options, pads = x, self.options, None
-        if options.padding_mode != "zeros":
-            padded, options, pads = self._pad(x, TRANSPOSED)
+        padded, options, pads = self._pad(x, TRANSPOSED, padded)
         dx = dw = dbias = None
         if need_dw and options.transposed:
             kernel = self._plan(WEIGHT_GRADIENT, x.shape, options, dy.strides, x.strides)
@@ -156,12 +169,14 @@ class Filter:
             )
         return x[None]
 
-    def _pad(self, x: Array, which: int) -> tuple[Array, ConvOptions, Pads]:
-        """Return `x` padded, the options for convolving that, and the padding."""
-        options, sizes, kernel = self.options, x.shape[2:], self.weight.shape[2:]
-        _output_shape(options, x.shape, self.weight.shape)
-        unpadded, pads = options.unpadded(sizes, kernel, which == FORWARD)
-        return borders.pad(x, pads, options.padding_mode), unpadded, pads
+    def _pad(
+        self, x: Array, which: int, padded: Array | None
+    ) -> tuple[Array, ConvOptions, Pads | None]:
+        """Return what the kernels read, their options, and any padding that is already in it."""
+        padded = self.padded(x) if padded is None else padded
+        if padded is None:
+            return x, self.options, None
+        return padded, *_unpadded(self.options, x.shape, self.weight.shape, which)
 
     def _plan(
         self,
@@ -195,6 +210,14 @@ def _without_bias(weight_gradient: Kernel, x: Array, dy: Array) -> Array:
 
 
 _output_shape = functools.lru_cache(maxsize=256)(ConvOptions.output_shape)
+
+
+@functools.lru_cache(maxsize=256)
+def _unpadded(
+    options: ConvOptions, x_shape: Shape, w_shape: Shape, which: int
+) -> tuple[ConvOptions, Pads]:
+    options.output_shape(x_shape, w_shape)  # It checks the shapes.
+    return options.unpadded(x_shape[2:], w_shape[2:], which == FORWARD)
 
 
 def _channel_sums(dy: Array) -> Array:

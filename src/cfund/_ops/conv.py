@@ -62,16 +62,17 @@ class Conv(Op):
     def record(self, needs: Needs, x: Array, *weights: Any) -> tuple[Array, Any]:
         product = self._filter(tuple(map(kept, weights)) if self.memo is None else weights)
         x = floats(x, weights[0].dtype)
-        if needs[1] or needs[2]:  # Otherwise the gradient reads only its shape and layout.
+        padded = product.padded(x)
+        if padded is None and (needs[1] or needs[2]):  # Otherwise only its shape and layout count.
             x = retain(x)
-        y = seal(product.forward(x, self.channels_last))
-        return y, (product, x, y if self.activation else None)
+        y = seal(product.forward(x, self.channels_last, padded))
+        return y, (product, x, padded, y if self.activation else None)
 
     def vjp(self, dy: Array, saved: Any, needs: Needs) -> Gradients:
-        product, x, y = saved
+        product, x, padded, y = saved
         if self.activation:
             (dy,) = self.activation.vjp(dy, y, needs)
-        gradients: Gradients = product.backward(dy, x, needs[0], needs[1] or needs[2])
+        gradients: Gradients = product.backward(dy, x, needs[0], needs[1] or needs[2], padded)
         return gradients
 
     def axes(self, shape: Shape, weight: Shape, *others: Shape) -> Axes:
