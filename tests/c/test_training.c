@@ -119,6 +119,37 @@ static void test_pairwise_loss(cfund_context *context, cfund_dtype dtype, ptrdif
     CHECK(is_close(dtype, pairs.gradient, expected[1], count));
 }
 
+/* With no label twice in a row, there are (steps + count choose 2 count) alignments, and with even
+ * chances all are alike. At each step, one class or another is the alignment's. */
+static void test_ctc(cfund_context *context, cfund_dtype dtype, ptrdiff_t longest) {
+    enum { STEPS = 40, BATCH = 5, CLASSES = 4, ROWS = STEPS * BATCH };
+    const cfund_ctc_spec spec = {dtype, STEPS, BATCH, CLASSES, longest, 0, 1};
+    ptrdiff_t labels[BATCH * STEPS], steps[BATCH], counts[BATCH];
+    void *log_probs = new_array(dtype, ROWS * CLASSES), *losses = new_array(dtype, BATCH);
+    void *gradient = new_array(dtype, ROWS * CLASSES), *sums = new_array(dtype, ROWS);
+    for (ptrdiff_t i = 0; i < ROWS * CLASSES; i++) put(dtype, log_probs, i, -log(CLASSES));
+    for (ptrdiff_t i = 0; i < BATCH * longest; i++) labels[i] = 1 + i % (CLASSES - 1);
+    for (ptrdiff_t i = 0; i < BATCH; i++) {
+        steps[i] = STEPS - i, counts[i] = longest / (i + 1);
+        const double t = (double)steps[i], n = (double)counts[i];
+        expected[0][i] =
+            t * log(CLASSES) - lgamma(t + n + 1) + lgamma(2 * n + 1) + lgamma(t - n + 1);
+    }
+    cfund_plan *plan;
+    CHECK(cfund_plan_ctc(context, &spec, &plan) == CFUND_OK);
+    const ptrdiff_t bytes = cfund_workspace_bytes(plan);
+    void *const arrays[] = {log_probs, labels, steps, counts, losses, gradient};
+    CHECK(cfund_run(plan, arrays, new_workspace(bytes), bytes) == CFUND_OK);
+    cfund_plan_destroy(plan);
+    for (ptrdiff_t row = 0; row < ROWS; row++) {
+        double sum = 0;
+        for (ptrdiff_t c = 0; c < CLASSES; c++) sum += get(dtype, gradient, row * CLASSES + c);
+        put(dtype, sums, row, sum);
+        expected[1][row] = row / BATCH < steps[row % BATCH] ? -1 : 0;
+    }
+    CHECK(is_close(dtype, losses, expected[0], BATCH) && is_close(dtype, sums, expected[1], ROWS));
+}
+
 void run_tests(cfund_context *context, cfund_dtype dtype) {
     for (ptrdiff_t size = 1; size <= 34; size++) {
         const ptrdiff_t count = size == 34 ? MOST : size;
@@ -128,5 +159,6 @@ void run_tests(cfund_context *context, cfund_dtype dtype) {
         test_cross_entropy(context, dtype, size + 1);
         test_pairwise_loss(context, dtype, count, CFUND_SQUARED_ERROR);
         test_pairwise_loss(context, dtype, count, CFUND_LOGISTIC);
+        test_ctc(context, dtype, size - 1);
     }
 }
