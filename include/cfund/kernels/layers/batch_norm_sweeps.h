@@ -238,8 +238,9 @@ CFUND_INLINE void sweep_planes(const batch_norm_job *job, norm_sweep sweep, ptrd
             vec sums[2] = {vset(0), vset(0)};
             for (int k = 0; k < 4 && done < cells.count; k++) {
                 const ptrdiff_t left = cells.count - done, n = least(left, LANES);
-                const norm_place place = {0, first + done, least(most(left / LANES, 1), NORM_DEPTH),
-                                          n, 0};
+                const norm_place place = {
+                    0, first + done,        least(most(left / LANES, 1), NORM_DEPTH),
+                    n, FETCH_AHEAD / LANES, 0};
                 sweep_strip(job, &arrays, staged, sweep, place, sums);
                 done += place.count * n;
             }

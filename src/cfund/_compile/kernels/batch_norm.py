@@ -30,7 +30,7 @@ def _statistics(node: Node) -> list[Form]:
 def _planned(
     lowering: Lowering, op: BatchNorm, x: Var, is_last: bool, backward: bool, pitches: Shape
 ) -> Any:
-    activation = op.activation and op.activation.kernel
+    activation = op.activation.kernel if op.activation else None
     options = op.eps, op.measures, activation, backward, op.momentum
     return plan_batch_norm(
         x.dtype, x.shape, is_last, *options, pitches, lowering.threads, op.sample_groups
@@ -57,7 +57,7 @@ def _normalize(lowering: Lowering, node: Node) -> None:
         _planned(lowering, op, x, is_last, False, (x_pitch, y_pitch, addend_pitch)),
         *(source, *given, *statistics, addend),
         *(target, *old),
-        *(list(map(lowering.dense_result, updated)) or [None] * 3),
+        *(map(lowering.dense_result, updated) if updated else [None] * 3),
         lowering.fault() if op.measures else None,
     )
 

@@ -78,7 +78,7 @@ def _resample(lowering: Lowering, node: Node) -> None:
 
 
 def _winners(node: Node) -> list[Form]:
-    return forms_of(*node.outputs) * node.op.maximum
+    return forms_of(*node.outputs) if node.op.maximum else []
 
 
 @gradient_of(*_RESAMPLINGS, saves=_winners)
@@ -160,6 +160,6 @@ def _look_up(lowering: Lowering, node: Node) -> Any:
     (tokens, table), (y,) = node.operands, node.outputs
     if tokens.dtype != np.intp or not is_real(table.dtype):
         return NotImplemented
-    kernel = plan_look_up(y.dtype, *table.shape, tokens.size, lowering.threads)
+    kernel = plan_look_up(y.dtype, table.shape[0], table.shape[1], tokens.size, lowering.threads)
     lowering.emit(kernel, lowering.dense(table), lowering.dense(tokens), lowering.dense_result(y))
     return None

@@ -65,7 +65,8 @@ class Cohort:
 
 def structure_guard(modules: list[tuple[str, Holder]]) -> _native.Guard:
     """Return a guard that holds until a module gains, loses or freezes a parameter or a child."""
-    items, sizes = [], []
+    items: list[tuple[Any, Any, Any]] = []
+    sizes = []
     for _, module in modules:
         held = module._cfund
         items.append((vars(held), "edition", held.edition))
