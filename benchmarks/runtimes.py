@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import subprocess
+import sys
 from pathlib import Path
 
 import ncnn
@@ -29,6 +30,16 @@ def with_openvino(path, feed):
     return lambda: request.infer(feed, share_inputs=True, share_outputs=True)[0]
 
 
+NCNN_TRIAL = """
+import sys, ncnn, numpy
+net, x = ncnn.Net(), numpy.zeros([int(size) for size in sys.argv[3:]], "f")
+assert not net.load_param(sys.argv[1]) and not net.load_model(sys.argv[2])
+with net.create_extractor() as extractor:
+    extractor.input("in0", ncnn.Mat(x))
+    assert not extractor.extract("out0")[0]
+"""
+
+
 def with_ncnn(path, feed):
     converter = Path(importlib.util.find_spec("pnnx").origin).with_name("pnnx")
     subprocess.run(
@@ -39,8 +50,11 @@ def with_ncnn(path, feed):
     for lowering in ("fp16_storage", "fp16_packed", "fp16_arithmetic", "bf16_storage"):
         setattr(net.opt, f"use_{lowering}", False)
     files = [str(path.with_suffix(f".ncnn.{suffix}")) for suffix in ("param", "bin")]
-    if net.load_param(files[0]) or net.load_model(files[1]):
-        raise RuntimeError("ncnn cannot load the model")
+    # ncnn crashes on some converted models, so another process tries this one first.
+    trial = [sys.executable, "-c", NCNN_TRIAL, *files, *map(str, x[0].shape)]
+    subprocess.run(trial, check=True, capture_output=True)
+    net.load_param(files[0])
+    net.load_model(files[1])
 
     def call():
         with net.create_extractor() as extractor:

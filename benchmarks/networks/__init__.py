@@ -6,7 +6,7 @@ A builder takes a `Library`, and returns a model that takes one array and gives 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from benchmarks.networks import images, sequences
+from benchmarks.networks import images, sequences, unseen
 
 
 class Network(NamedTuple):
@@ -39,4 +39,15 @@ TUNED = {
     "GRU denoiser": Network(sequences.denoiser, (1, 100, 161), (16, 100, 161)),
     "Layer-norm LSTM": Network(sequences.layer_norm_lstm, (1, 50, 32), (32, 50, 32)),
     "MLP": Network(sequences.mlp, (1, 16), (32, 16)),
+}
+
+UNSEEN = {
+    "Tiny YOLO": Network(unseen.tiny_yolo, (1, 3, 320, 320), (4, 3, 160, 160)),
+    "Face detector": Network(unseen.face_detector, (1, 3, 128, 128), (16, 3, 128, 128)),
+    "GhostNet": Network(unseen.ghostnet, PHOTO, THUMBNAILS),
+    "Deblurrer": Network(unseen.deblurrer, (1, 3, 128, 128), (4, 3, 64, 64)),
+    "Speaker embedder": Network(unseen.speaker_embedder, (1, 80, 300), (8, 80, 200)),
+    "InceptionTime": Network(unseen.inception_time, (1, 6, 256), (16, 6, 256)),
+    "Waveform denoiser": Network(unseen.waveform_denoiser, (1, 1, 16384), (4, 1, 16384)),
+    "Recurrent highway": Network(unseen.recurrent_highway, (1, 40, 24), (32, 40, 24)),
 }
