@@ -10,7 +10,7 @@ from cfund import nn
 from cfund.nn import _stream
 from cfund.nn import functional as F
 from tests.compile.support import assert_close
-from tests.nn.model_support import F64, normal
+from tests.nn.model_support import F64, Custom, normal
 
 
 class Gated(nn.Module):
@@ -80,6 +80,18 @@ def test_it_follows_changes_and_copies_go_their_own_way():
                 stream(chunk[:1])
         assert_close(stream(chunk), eager(chunk))
     assert_close(fork(X), their_fork(X))
+
+
+def test_side_effects_happen_once_a_chunk():
+    def forward(m, x):
+        m.calls += 1
+        return m.conv(x)
+
+    model = Custom(forward, calls=0, conv=nn.Conv1d(4, 4, 2, padding="causal"))
+    stream = nn.Stream(nn.compile(model))
+    for chunk in np.split(X, 8, 2):
+        stream(chunk)
+    assert model.calls == 8
 
 
 def test_a_chunk_allocates_nothing_but_its_output():

@@ -1,10 +1,13 @@
 """A compiled model is never stale or frozen: it does what the model would do now."""
 
+import argparse
 import collections
 import copy
 import dataclasses
+import enum
 import functools
 import gc
+import pathlib
 import pickle
 import random
 import time
@@ -123,6 +126,91 @@ def test_it_follows_a_change(change, monkeypatch):
     assert_close(compiled(), results(model, lambda x: model.vjp(x, training=False)))
 
 
+DEFINITIONS = """
+class Base(nn.Module):
+    def shifted(self, x):
+        return x + 1
+
+class Model(Base):
+    def forward(self, x):
+        return factor * self.shifted(scaled(x)) * scaled.gain * getattr(package, NAME) * wrapped(x)
+
+class Factor:
+    value = 2
+
+    def __mul__(self, x):
+        return x * self.value
+
+def scaled(x, k=2):
+    return k * x
+
+@functools.wraps(F.relu)
+def wrapped(x):
+    return F.relu(x) + SHIFT
+
+scaled.gain, package, factor, NAME, SHIFT = 2, types.ModuleType("settings"), Factor(), "gain", 1
+package.gain = 2
+"""
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "Model.shifted = lambda self, x: x",
+        "scaled.__code__ = (lambda x, k: x + k).__code__",
+        "scaled.__defaults__ = (3,)",
+        "scaled.gain = 3",
+        "package.gain = 3",
+        "Factor.value = 3",
+        "SHIFT = 2",
+    ],
+)
+def test_it_follows_redefinitions(change):
+    scope = {"nn": nn, "F": F, "functools": functools, "types": types}
+    exec(DEFINITIONS, scope)
+    fast = nn.compile(model := scope["Model"]())
+    before = [from_plan(fast, X) for _ in range(3)][-1]
+    exec(change, scope)
+    assert not np.allclose(model(X), before)
+    assert_close((fast(X), from_plan(fast, X)), (model(X), model(X)))
+
+
+class Mode(enum.Enum):
+    DOUBLE = 2
+
+
+class Entries(dict):
+    __getattr__ = dict.__getitem__
+
+
+class FromFile:
+    def __init__(self, path=None):
+        self.gain = float(pathlib.Path(path).read_text()) if path else 2
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [argparse.Namespace(gain=2, output=pathlib.Path("runs")), Entries(gain=2), FromFile()],
+    ids=type,
+)
+def test_common_kinds_of_settings_are_watched(settings):
+    def forward(_, x):
+        import math
+
+        return x * settings.gain * Mode(2).value * math.floor(Mode.DOUBLE.value)
+
+    fast = nn.compile(Custom(forward))
+    assert_close(from_plan(fast, X), 8 * X)
+    (settings if isinstance(settings, dict) else vars(settings))["gain"] = 3
+    assert_close(from_plan(fast, X), 12 * X)
+
+
+def test_a_patched_layer_is_not_taken_for_a_built_in_one():
+    model = nn.Sequential(nn.Softmax(1), nn.Flatten())
+    model[1].forward = lambda x: x + random.random()
+    assert len({nn.predict(model, X)[0, 0] for _ in range(3)}) == 3
+
+
 def test_it_follows_freezing_dropping_and_ties():
     model = nn.Sequential(*[nn.Linear(4, 4, dtype=float, rng=i) for i in range(2)], nn.Dropout())
     fast = nn.compile(model)
@@ -204,9 +292,19 @@ def test_numbers_from_elsewhere_are_not_frozen(draw):
     assert "runs eagerly" in str(fast.profile(X))
 
 
+def doubled_if_it_can(_, x):
+    y = 1 * x
+    try:
+        y.reshape(-1)[0] *= 2
+    except TypeError:
+        return x
+    return y
+
+
 @pytest.mark.parametrize(
     "function",
     [
+        doubled_if_it_can,
         lambda _, x: x if x.sum() > 0 else -2 * x,
         lambda _, x: x[x > 0],
         lambda _, x: x * int(x.argmax()),
@@ -218,23 +316,26 @@ def test_what_no_plan_can_stand_for_runs_eagerly(function):
     model = Custom(function)
     fast = nn.compile(model)
     for x in (X, -X, X, -X):
-        assert_close(fast(x), model(x))
+        assert_array_equal(fast(x), model(x))
         (y, backward), (expected, theirs) = fast.vjp(x), model.vjp(x)
         assert_close((y, backward(y)), (expected, theirs(y)))
     assert fast.profile(X).obstacle
 
 
-def test_side_effects_happen_once_a_call_and_keep_arrays():
+@pytest.mark.parametrize("fails", [False, True])
+def test_side_effects_happen_once_a_call_and_keep_arrays(fails):
     def forward(m, x):
         m.calls += 1
         m._seen.append(y := np.tanh(x))
+        if fails:  # Only in a trace.
+            (1 * x).reshape(-1)[0] = 0
         return y * m.calls
 
-    fast = nn.compile(Custom(forward, calls=0, _seen=[]))
+    fast = nn.compile(Custom(forward, calls=0, _seen=(seen := [])))
     for i in range(1, 7):
         assert_close(fast(X * i), np.tanh(X * i) * i)
-    assert {type(y) for y in fast._seen} == {np.ndarray}
-    assert_close(fast._seen, [np.tanh(X * i) for i in range(1, 7)])
+    assert {type(y) for y in seen} == {np.ndarray}
+    assert_close(seen, [np.tanh(X * i) for i in range(1, 7)])
 
 
 def test_a_write_into_an_argument_reaches_the_caller():
@@ -262,6 +363,55 @@ def test_a_cache_that_fills_once_does_not_stop_it():
     fast = nn.compile(Custom(forward, _ramp=None))
     assert_close([from_plan(fast, X) for _ in range(3)], [X + np.arange(4)] * 3)
     assert not fast.profile(X).obstacle
+
+
+def test_it_is_compiled_again_once_it_stops_changing_itself():
+    def forward(m, x):
+        if len(x) not in m._ramps:
+            m._ramps[len(x)] = np.arange(len(x))[:, None]
+        return x + m._ramps[len(x)]
+
+    fast = nn.compile(Custom(forward, _ramps={}))
+    for rows in [1, 2, 4, 5, *[3] * 20]:
+        fast(normal(rows, 4))
+    assert_close(from_plan(fast, X), X + np.arange(3)[:, None])
+
+
+def test_a_buffer_that_forward_assigns_is_an_output_of_training():
+    def forward(m, x):
+        m.mean = 0.9 * m.mean + 0.1 * (y := m.linear(x)).mean(0)
+        m.steps = m.steps + 1
+        m.last = y
+        y += 1
+        return (y - m.mean) * m.steps * m.last
+
+    model = Custom(forward, linear=nn.Linear(4, 4, **F64))
+    for name, first in {"mean": np.zeros(4), "steps": np.array(0), "last": X}.items():
+        model.register_buffer(name, first)
+    assert_trains_alike(model, X)
+    model._function = lambda m, x: forward(m, x) * int(m.steps)
+    assert nn.compile(model).profile(X, training=True).obstacle
+
+
+def test_a_long_loop_over_weights_alone_follows_them():
+    def forward(m, x):
+        h = m.start
+        for _ in range(600):
+            h = 0.5 * (h + h)
+        return x * h * int(h[0])
+
+    fast = nn.compile(Custom(forward, start=np.ones(4)))
+    for value in (2, 3):
+        fast.start = np.full(4, value)
+        assert_close(from_plan(fast, X), X * value**2)
+
+
+def test_a_write_into_a_buffer_is_refused_and_not_lost():
+    model = Custom(lambda m, x: m.queue.fill(1) or x)
+    model.register_buffer("queue", np.zeros(3))
+    for call in (nn.compile(model), nn.compile(model).vjp):
+        with pytest.raises(ValueError, match="read-only"):
+            call(X)
 
 
 def test_errors_are_the_eager_ones_and_lose_nothing():
@@ -312,10 +462,13 @@ def test_it_is_the_model_to_everything_else(tmp_path):
     fast = nn.compile(model)
     assert isinstance(fast, nn.Sequential)
     assert (repr(fast), nn.compile(fast)) == (repr(model), fast)
+    assert_close(type(fast)(nn.Tanh())(X), np.tanh(X))
     assert list(fast.state_dict()) == list(model.state_dict())
     optimizer = nn.Adam(model)
     nn.fit(fast, X, X, loss=nn.mse_loss, optimizer=optimizer, progress=False)
     nn.save(fast, tmp_path / "run.npz", optimizer=optimizer)
+    copy.copy(fast).note = 1
+    assert not hasattr(model, "note")
     outer = nn.Sequential(fast, nn.Tanh())
     assert_close(nn.compile(outer)(X), np.tanh(model(X)))
     assert_trains_alike(outer, X)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from operator import is_not
 from typing import Any, cast
 
@@ -19,9 +19,22 @@ class Source:
         """Return the array as it is now."""
         raise NotImplementedError
 
-    def weights(self) -> Iterator[Weight]:
-        """Yield the weights that it follows."""
-        yield from ()
+    def inputs(self) -> Sequence[Source]:
+        """Return the sources that it is made of."""
+        return ()
+
+    def is_due(self) -> bool:
+        """Tell whether `get` would have to look at its inputs."""
+        return False
+
+    def weights(self) -> list[Weight]:
+        """Return the weights that it follows."""
+        pending, found = [self], {self}
+        while pending:
+            new = set(pending.pop().inputs()) - found
+            pending += new
+            found |= new
+        return [source for source in found if isinstance(source, Weight)]
 
 
 class Constant(Source):
@@ -47,9 +60,6 @@ class Weight(Source):
     def get(self) -> Array:
         return self.arrays[self.name]
 
-    def weights(self) -> Iterator[Weight]:
-        yield self
-
 
 class Derived(Source):
     """``make(*operands)``, worked out again only when a source among the operands has changed."""
@@ -63,18 +73,29 @@ class Derived(Source):
         self._last: tuple[object, list[Any], Any] = None, [], None  # When, from what, and what.
 
     def get(self) -> Any:
-        (now,), (then, old, result) = self._period, self._last
-        if then is not now:
-            values = [x.get() if isinstance(x, Source) else x for x in self._operands]
-            if then is None or any(map(is_not, values, old)):
-                result = self._make(*values)
-            self._last = now, values, result
-        return result
+        if self._last[0] is not self._period[0]:
+            # With no recursion, since a loop over weights alone makes a long chain.
+            pending: list[tuple[Source, bool]] = [(self, False)]
+            while pending:
+                source, has_inputs = pending.pop()
+                if not has_inputs and source.is_due():
+                    pending += [(source, True), *[(x, False) for x in source.inputs()]]
+                elif has_inputs and type(source) is Derived:
+                    source._renew()
+        return self._last[2]
 
-    def weights(self) -> Iterator[Weight]:
-        for operand in self._operands:
-            if isinstance(operand, Source):
-                yield from operand.weights()
+    def _renew(self) -> None:
+        (now,), (then, old, result) = self._period, self._last
+        values = [x.get() if isinstance(x, Source) else x for x in self._operands]
+        if then is None or any(map(is_not, values, old)):
+            result = self._make(*values)
+        self._last = now, values, result
+
+    def inputs(self) -> Sequence[Source]:
+        return [x for x in self._operands if isinstance(x, Source)]
+
+    def is_due(self) -> bool:
+        return self._last[0] is not self._period[0]
 
 
 class Part(Source):
@@ -94,8 +115,11 @@ class Part(Source):
     def get(self) -> Any:
         return self._place[0].get()[self._place[1]]
 
-    def weights(self) -> Iterator[Weight]:
-        return self._place[0].weights()
+    def inputs(self) -> Sequence[Source]:
+        return self._place[:1]
+
+    def is_due(self) -> bool:
+        return self._place[0].is_due()
 
 
 class Sources:

@@ -193,7 +193,7 @@ def as_users_see(held: Holdings, name: str) -> Value:
     if run is None:
         return array
     if (held, name) in run.updates:
-        return raw(run.updates[held, name])
+        return run.updated_value(held, name)
     run.read.add(run.parameters.get(id(array)))
     return run.variable(array)
 
@@ -216,6 +216,8 @@ def _keep(module: Holder, name: str, array: Array) -> None:
 
 def _replace(module: Holder, name: str, value: Any) -> None:
     held, run = module._cfund, current_run()
+    if run is not None and name in held.buffers and run.takes_update(held, name, value):
+        return
     if type(value) is Tracer and name not in held.buffers:
         try:
             value = concrete(value, "assignment")

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from cfund._checks import Array, Seed, generator
-from cfund._core.tracer import Tracer, Value
+from cfund._core.tracer import Tracer, Value, raw
 
 # Takes a module, the shape of its first argument, and its output.
 Observer: TypeAlias = Callable[[Any, tuple[int, ...], Any], object]
@@ -81,6 +81,14 @@ class Run:
             self.constants.add(id(array))
             return array
         return Tracer(self.tape, array, node)
+
+    def takes_update(self, held: Any, name: str, value: Value) -> bool:
+        """Note a buffer's new value without computing it, if this run can."""
+        return False
+
+    def updated_value(self, held: Any, name: str) -> Value:
+        """Return a buffer's new value as users' code sees it, with no gradient."""
+        return raw(self.updates[held, name])
 
     def draw_key(self, own: np.random.Generator | None) -> int:
         """Return a key that no other mask of this call has, even in a copy of the same layer."""

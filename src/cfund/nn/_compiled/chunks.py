@@ -112,7 +112,8 @@ class Repeats:
         chunk, trial = run.take(x), copy.copy(carry)
         trial.advance([0] * len(carry.counts()), map(run.take, self._state))
         output, _ = within(run, call_in_time, run, self._model, (chunk,), {}, trial, False)
-        if trial.outline() != carry.outline() or run.draws or run.updates:
+        has_effects = run.draws or run.updates or not self._version.guard.holds()
+        if has_effects or trial.outline() != carry.outline():
             raise NotCompiled("its chunks do not repeat themselves")
         counts = [after - now for now, after in zip(carry.counts(), trial.counts(), strict=True)]
         arrays, ends = arrays_in(output), Ends.of(run, output)

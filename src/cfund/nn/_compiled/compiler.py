@@ -17,7 +17,10 @@ from cfund.nn._holder import CHANGING
 from cfund.nn._slots import walk
 
 _PLANS_KEPT = 32
-_MOST_CHANGES = 3  # A model that changes itself in so many traces on end always will.
+_MOST_CHANGES = 3  # A model that changes itself in so many traces on end runs eagerly,
+_CALLS_BETWEEN_LOOKS = 16  # until a look at it, every so many calls, finds that it has stopped.
+
+_CHANGES_ITSELF = "its code changes its own attributes, or other objects, at each call"
 
 _Plan = TypeVar("_Plan")
 
@@ -36,8 +39,10 @@ def _guard(reads: Reads, mark: str) -> Guard:
 class _Edition:
     """A model for as long as nothing changes in it but the values of its arrays."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, only_built_in: bool) -> None:
         self.reads, self.sources = Reads(model), Sources()
+        if only_built_in and not is_built_in(model):
+            self.reads.obstacle = "it has code of its own"
         self.plans: dict[Hashable, _Kept] = {}
         self._guard, self._first_ties = _guard(self.reads, "edition"), self._ties()
 
@@ -63,6 +68,14 @@ class Version:
         """The arrays, as a trace takes them."""
         return Weights(self.edition.reads.holdings, self.edition.sources)
 
+    def keep(self, key: Hashable, kept: _Kept) -> None:
+        """Add a plan, in place of the oldest if there are too many."""
+        plans = self.edition.plans
+        plans[key] = kept
+        if len(plans) > _PLANS_KEPT:
+            self.ready.pop(oldest := next(iter(plans)), None)
+            del plans[oldest]
+
 
 class Made(NamedTuple, Generic[_Plan]):
     """The result of `Compiler.plan`."""
@@ -86,10 +99,13 @@ class Compiler:
         version = self._version
         if version is not None and (self._changes >= _MOST_CHANGES or version.guard.holds()):
             return version
+        return self._renew(model)
+
+    def _renew(self, model: Any) -> Version:
         with CHANGING:
-            edition = version.edition if version and version.edition.holds() else _Edition(model)
-            if self._only_built_in and not (version and edition is version.edition):
-                edition.reads.obstacle = "" if is_built_in(model) else "it has code of its own"
+            edition = self._version and self._version.edition
+            if not (edition and edition.holds()):
+                edition = _Edition(model, self._only_built_in)
             version = self._version = Version(edition)
             self.shortcut = None  # It would keep the old weights alive.
         return version
@@ -106,9 +122,15 @@ class Compiler:
         If there is none yet, `trace` runs the model's code and returns what compiles the graph.
         `options` are the mode, the generator and the truncation of that run.
         """
-        edition = self.version(model).edition
+        version = self.version(model)
         if self._changes >= _MOST_CHANGES:
-            return Made("its code changes its own attributes, or other objects, at each call")
+            if not version.guard.holds():
+                self._changes += 1
+                if self._changes % _CALLS_BETWEEN_LOOKS == 0:
+                    self._renew(model)
+                return Made(_CHANGES_ITSELF)
+            self._changes = 0
+        edition = version.edition
         if edition.reads.obstacle:
             return Made(edition.reads.obstacle)
         kept = edition.plans.get(key)
@@ -120,29 +142,26 @@ class Compiler:
 
     def _make(self, model: Any, key: Hashable, trace: Any, options: tuple[Any, ...]) -> Made[Any]:
         version = self.version(model)
-        plans, run = (
-            version.edition.plans,
-            TracedRun(model, version.edition.reads, version.weights, *options),
-        )
+        reads = version.edition.reads
+        run, undo = TracedRun(model, reads, version.weights, *options), reads.undoer()
         with run.recorder as recorder:
             build = _attempt(trace, run)
-        is_unchanged = version.guard.holds()
-        self._changes = 0 if is_unchanged else self._changes + 1
-        if not is_unchanged:
+        is_kept = version.guard.holds()
+        self._changes = 0 if is_kept else self._changes + 1
+        if not is_kept:  # The code has had its effects, so its plan is for this call alone.
             run.settle()
+        elif recorder.has_seen_data:
+            build = "its code looks at the values of its data"
         plan = build if isinstance(build, str) else _attempt(build)
-        if isinstance(plan, str):
+        if isinstance(plan, str):  # The eager call will draw and write again.
             run.take_draws_back()
-        if is_unchanged:
-            later = "its code looks at the values of its data" if recorder.has_seen_data else plan
-            seen = [
-                (each.arrays, each.name, array) for each, array in recorder.seen_weights.items()
-            ]
-            plans[key] = _Kept(later, Guard(seen))
-            if len(plans) > _PLANS_KEPT:
-                version.ready.pop(oldest := next(iter(plans)), None)
-                del plans[oldest]
-        return Made(plan, run.first_draws, is_unchanged and not recorder.has_seen_data)
+            if not is_kept:
+                undo()
+        if is_kept:
+            seen = {} if isinstance(plan, str) else recorder.seen_weights
+            guard = Guard([(weight.arrays, weight.name, array) for weight, array in seen.items()])
+            version.keep(key, _Kept(plan, guard))
+        return Made(plan, run.first_draws, is_kept)
 
 
 def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:

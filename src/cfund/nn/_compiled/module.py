@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -25,6 +26,10 @@ class Compiled(Module if TYPE_CHECKING else object):  # type: ignore[misc]
     __slots__ = ()
     _cfund_compiled: tuple[Compiler, Any]  # With the model.
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """Make a model of the plain class, as ``type(fast)(...)`` and class methods mean to."""
+        return cls.__bases__[1](*args, **kwargs)
+
     def __init_subclass__(cls) -> None:
         """Keep the model's class, and any hook of its own, from taking this for a new kind."""
 
@@ -46,14 +51,14 @@ class Compiled(Module if TYPE_CHECKING else object):  # type: ignore[misc]
         """Return the output and `backward`, as the model's `vjp` does."""
         compiler, model = self._cfund_compiled
         # A bare recurrent layer is one kernel already, and its `vjp` has arguments of its own.
-        if current_run() is None and not (model._has_own_vjp or isinstance(model, Recurrent)):
+        if current_run() is None and not isinstance(model, Recurrent):
             found = calls.vjp(compiler, model, as_inputs(args), *_split(model, **kwargs))
             if found is not NotImplemented:
                 return found  # type: ignore[no-any-return]
         return model.vjp(*args, **kwargs)  # type: ignore[no-any-return]
 
     def profile(self, *args: Any, training: bool = False, **kwargs: Any) -> Profile:
-        """Time each step of the plan for these arguments. The model stays as it is.
+        """Time each step of the plan for these arguments. Weights and buffers stay as they are.
 
         Parameters
         ----------
@@ -68,6 +73,9 @@ class Compiled(Module if TYPE_CHECKING else object):  # type: ignore[misc]
             Print it for a table. It says why, if the call runs eagerly.
         """
         return profile(*self._cfund_compiled, as_inputs(args), kwargs, flag(training, "training"))
+
+    def __copy__(self) -> Compiled:
+        return compile(copy.copy(self._cfund_compiled[1]))
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return compile, (self._cfund_compiled[1],)
@@ -91,6 +99,8 @@ def _compiled_class(kind: Any) -> Any:
         "__module__": kind.__module__,
         "__doc__": kind.__doc__,
     }
+    if kind._has_own_vjp:  # It has no plan, and callers look at its arguments.
+        members["vjp"] = kind.vjp
     return type(kind)(kind.__name__, (Compiled, kind), members)
 
 

@@ -7,12 +7,13 @@ never changes, something whose changes can be seen, or a reason to run the model
 
 from __future__ import annotations
 
-import builtins
-import dis
 import enum
 import functools
+import itertools
+import operator
+import pathlib
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,29 +22,23 @@ from cfund._compile.graph import NotCompiled
 from cfund._core.tracer import Tracer
 from cfund._core.trees import named_leaves
 from cfund._native import is_sealed
+from cfund.nn._compiled.code import IMPURE, ITEMS, Names, is_pure, is_python_class, names_in
 from cfund.nn._holder import Holder, Holdings
 
 _UNCHANGING = (
     *(type(None), bool, int, float, complex, str, bytes, range, slice, types.EllipsisType),
-    *(np.generic, np.dtype, np.ufunc, enum.Enum, types.MemberDescriptorType),
-    *(
-        types.GetSetDescriptorType,
-        type(dis.Positions.lineno),
-    ),  # The latter is a named tuple's field.
+    *(np.generic, np.dtype, np.ufunc, types.CodeType),
+    *(types.MemberDescriptorType, types.GetSetDescriptorType),
+    *(types.MethodDescriptorType, types.WrapperDescriptorType),
+    type(vars(Names)["outer"]),  # A named tuple's field.
 )
-# Their functions depend on their arguments alone,
-_PURE_PACKAGES = (
-    *("builtins", "cfund", "numpy", "math", "operator", "_operator", "itertools", "functools"),
-    *("_functools", "collections", "typing", "abc", "contextlib", "dataclasses", "copy"),
-    *("scipy.special", "scipy.signal", "scipy.ndimage", "scipy.linalg", "scipy.fft"),
-)
-# but for these, which draw, read or write, or can tell a tracer from an array.
-_IMPURE = {"random", "ndarray", "load", "loadtxt", "genfromtxt", "fromfile", "memmap", "save"}
-_IMPURE |= {"savez", "savetxt", "print", "input", "open", "breakpoint", "eval", "exec", "globals"}
-_IMPURE |= {"id", "__import__", "get_num_threads", "seterr", "errstate"}
+_USES_FILES = set(dir(pathlib.Path)) - set(dir(pathlib.PurePath)) - {"copy", "replace"}
 _READS_ANY_NAME = {"getattr", "hasattr", "vars", "__dict__", "attrgetter", "methodcaller"}
-_HOOKS = {"__call__", "__getitem__", "__iter__", "__len__", "__getattr__", "__bool__", "__array__"}
-_HOOKS |= {"__enter__", "__exit__", "__contains__"}
+_READS_ANY_NAME |= {"asdict", "astuple"}
+_CONSTRUCTORS = {"__new__", "__init__", "__post_init__"}
+# Python calls any other special method of an object without naming it.
+_NO_HOOKS = {*_CONSTRUCTORS, "__repr__", "__str__", "__del__", "__annotate__", "__annotate_func__"}
+_NO_HOOKS |= {"__getstate__", "__setstate__", "__reduce__", "__reduce_ex__"}
 
 _MOST_OBJECTS = 100_000
 
@@ -58,21 +53,49 @@ class Reads:
         self.items: list[tuple[Any, Any, Any]] = []  # Each container, key and item,
         self.sizes: list[tuple[Any, int]] = []  # each container's length,
         self.tests: list[Callable[[], bool]] = []  # and whatever has neither.
-        self.containers: list[Any] = []  # The lists and dicts that the code could write into.
+        self.assigned: set[str] = set()  # The names that the code assigns to,
+        self.tables: list[Any] = []  # the classes and the dicts of attributes that may have them,
+        self.containers: list[Any] = []  # and the lists and dicts that it could write into.
         try:
             _Search(self).run(model)
         except NotCompiled as error:
             self.obstacle = str(error)
 
+    def undoer(self) -> Callable[[], None]:
+        """Return what takes back the code's writes from now on, before it runs once more.
+
+        It leaves alone what the code cannot have written, which another thread may have.
+        """
+        names = self.assigned - {ITEMS}
+        tables = [(x, _entries(x, names)) for x in self.tables if names]
+        containers = [(x, x.copy()) for x in self.containers if ITEMS in self.assigned]
+
+        def undo() -> None:
+            for table, before in tables:
+                is_class = isinstance(table, type)
+                for name, value in _entries(table, names).items():
+                    if name not in before:
+                        (delattr if is_class else operator.delitem)(table, name)
+                    elif value is not before[name]:
+                        (setattr if is_class else operator.setitem)(table, name, before[name])
+            for container, before in containers:
+                if not _has_items(container, before):
+                    container.clear()
+                    (container.update if isinstance(container, dict) else container.extend)(before)
+
+        return undo
+
 
 class _Search:
     def __init__(self, reads: Reads) -> None:
         self.reads = reads
-        self.names = {"forward", *_HOOKS}
+        self.names = {"forward"}
         self.pending: list[Any] = []
         self.seen: dict[int, Any] = {}
+        self.classes: set[type] = set()
         # Each with the names that have been followed in it, and whether it is the user's.
         self.namespaces: list[tuple[Mapping[str, Any], set[str], bool]] = []
+        self.fields: list[tuple[Any, str, Any]] = []  # Attributes that lie in no dict.
 
     def run(self, model: Holder) -> None:
         self.pending.append(model)
@@ -83,14 +106,23 @@ class _Search:
             for namespace, done, is_users in self.namespaces:
                 names = self.names & namespace.keys()
                 if takes_any and is_users:
-                    names |= {name for name in namespace if not name.startswith(("__", "_cfund"))}
+                    names |= {n for n in namespace if not n.startswith(("__", "_cfund", "_abc"))}
                 for name in names - done:
                     self._follow(namespace, name)
                 done |= names
+        self.reads.tests += [_same_fields(self.fields)] if self.fields else []
 
     def _follow(self, container: Any, key: Any) -> None:
         self.reads.items.append((container, key, container[key]))
         self.pending.append(container[key])
+
+    def _follow_field(self, owner: Any, name: str) -> None:
+        try:
+            value = getattr(owner, name, None)
+        except ValueError:
+            raise NotCompiled("its code uses a variable that has no value") from None
+        self.fields.append((owner, name, value))
+        self.pending.append(value)
 
     def _visit(self, x: Any) -> None:
         if isinstance(x, _UNCHANGING) or id(x) in self.seen:
@@ -101,128 +133,121 @@ class _Search:
         if isinstance(x, Holder):
             self._module(x)
         elif isinstance(x, (tuple, frozenset)):
-            self.pending += [*x, type(x)]
-        elif type(x) in (list, dict) or (isinstance(x, (list, dict)) and _is_pure(type(x))):
+            self.pending += x
+            self._class(type(x))
+        elif isinstance(x, (list, dict)):
             self._container(x)
         elif type(x) is set:
             self.reads.tests.append(_same_members(x))
             self.pending += x
         elif isinstance(x, np.ndarray) and not x.dtype.hasobject:
             self.reads.tests += [] if is_sealed(x) else [_same_values(x)]
+        elif isinstance(x, enum.Enum):
+            self.pending.append(x.value)
+            self._class(type(x))
+        elif isinstance(x, pathlib.PurePath):
+            self._trust_but_for("Path", _USES_FILES)
         elif isinstance(x, types.ModuleType):
             self._package(x)
         elif parts := _parts(x):
             self.pending += parts
-        elif not (callable(x) and _is_pure(x)):
+        elif not (callable(x) and is_pure(x)):
             self._users(x)
 
     def _module(self, module: Any) -> None:
-        held, attributes = module._cfund, vars(module)
-        self.reads.holdings.append(held)
-        self.pending.append(type(module))
-        is_users = not _is_pure(type(module))
-        if is_users:
-            self._attributes(attributes)
-        else:
+        attributes = vars(module)
+        self.reads.holdings.append(module._cfund)
+        if is_pure(type(module)):
             self.namespaces.append((attributes, set(), False))
             self.reads.generators.add(id(attributes.get("rng")))
-        for (
-            name,
-            value,
-        ) in attributes.items():  # Children count, whether the code names them or not.
-            if name == "forward" or any(named_leaves(name, value, Holder)):
-                self.pending.append(value)
-
-    def _attributes(self, attributes: dict[str, Any]) -> None:
-        self.reads.sizes.append((attributes, len(attributes)))
-        self.reads.containers.append(attributes)
-        self.namespaces.append((attributes, set(), True))
+        else:
+            self._instance(module)
+        # Children count, whether the code names them or not.
+        self.pending += [x for name, x in attributes.items() if any(named_leaves(name, x, Holder))]
 
     def _container(self, x: Any) -> None:
         self.reads.sizes.append((x, len(x)))
         self.reads.containers.append(x)
         for key in list(x) if isinstance(x, dict) else range(len(x)):
             self._follow(x, key)
+        if not is_pure(type(x)):
+            self._instance(x)
 
     def _package(self, package: types.ModuleType) -> None:
-        if not _is_pure(package):
-            self.namespaces.append((vars(package), set(), False))
-        else:  # Any impure name in the code may be one of its members.
-            impure = {name: _Impure(package, name) for name in _IMPURE if hasattr(package, name)}
-            self.namespaces.append((impure, set(), False))
+        if is_pure(package):
+            self._trust_but_for(package.__name__, IMPURE.intersection(dir(package)))
+        else:
+            self._attributes(package)
+
+    def _trust_but_for(self, owner: str, members: Iterable[str]) -> None:
+        """Refuse code that names any of these members, whatever it takes them from."""
+        self.namespaces.append(({n: _Impure(f"{owner}.{n}") for n in members}, set(), False))
 
     def _users(self, x: Any) -> None:
         """Look into a function, a class or an instance that is not known to be pure."""
         if isinstance(x, types.FunctionType):
             self._function(x)
-        elif isinstance(x, type) and x.__flags__ & _IS_WRITTEN_IN_PYTHON:
-            self.namespaces.append((vars(x), set(), True))
-            self.pending += x.__bases__
-            if not issubclass(x, Holder):  # The code may make an instance.
-                self.pending += [vars(x).get(name) for name in ("__init__", "__post_init__")]
+        elif is_python_class(x):
+            self._class(x)
+            if not issubclass(x, (Holder, enum.Enum)):  # The code may make an instance.
+                self.pending += [vars(k).get(name) for k in x.__mro__ for name in _CONSTRUCTORS]
         elif isinstance(x, types.SimpleNamespace) or _is_plain_instance(x):
-            self._attributes(getattr(x, "__dict__", {}))
-            for name in set(_slots_of(type(x))) - {"__dict__"}:
-                self._follow(_Attributes(x), name)
-            self.pending += [] if isinstance(x, types.SimpleNamespace) else [type(x)]
+            self._instance(x)
         else:
-            kind = "an array of another call" if type(x) is Tracer else _name_of(x)
-            raise NotCompiled(f"its code uses {kind}, which may differ from call to call")
+            raise NotCompiled(f"its code uses {_name_of(x)}, which may differ from call to call")
+
+    def _attributes(self, owner: Any) -> None:
+        self.reads.sizes.append((vars(owner), len(vars(owner))))
+        self.reads.tables.append(owner if isinstance(owner, type) else vars(owner))
+        self.namespaces.append((vars(owner), set(), True))
+
+    def _instance(self, x: Any) -> None:
+        if type(x).__dictoffset__:
+            self._attributes(x)
+        for name in set(_slots_of(type(x))) - {"__dict__", "_cfund_compiled"}:
+            self._follow_field(x, name)
+        self._class(type(x))
+
+    def _class(self, kind: type) -> None:
+        for base in set(kind.__mro__) - self.classes:
+            self.classes.add(base)
+            if is_python_class(base) and not is_pure(base):
+                self._attributes(base)
+                for name, member in vars(base).items():
+                    if name.startswith("__") and callable(member) and name not in _NO_HOOKS:
+                        self._follow(vars(base), name)
 
     def _function(self, function: types.FunctionType) -> None:
-        attributes, global_names = _names_in(function.__code__)
-        self.names |= attributes | (global_names & _READS_ANY_NAME)
-        for name in global_names:
+        names = names_in(function.__code__)
+        self.names |= names.attributes | (names.outer & _READS_ANY_NAME)
+        self.reads.assigned |= names.assigned
+        self.pending += names.packages
+        for name in names.outer:
             if name in function.__globals__:
                 self._follow(function.__globals__, name)
-            elif name in _IMPURE:
-                self.pending.append(_Impure(builtins, name))
+            elif name in IMPURE:
+                self.pending.append(_Impure(name))
         for cell in function.__closure__ or ():
-            self._follow(_Attributes(cell), "cell_contents")
-        self.pending += [function.__defaults__, *(function.__kwdefaults__ or {}).values()]
-
-
-_IS_WRITTEN_IN_PYTHON = 1 << 9  # Py_TPFLAGS_HEAPTYPE
+            self._follow_field(cell, "cell_contents")
+        for name in ("__code__", "__defaults__", "__kwdefaults__"):  # Reloading replaces them.
+            self._follow_field(function, name)
+        self._attributes(function)
 
 
 class _Impure:
     __slots__ = ("name",)
 
-    def __init__(self, package: types.ModuleType, name: str) -> None:
-        self.name = f"{package.__name__}.{name}".removeprefix("builtins.")
-
-
-class _Attributes:
-    """An object with no dict, as a container."""
-
-    def __init__(self, owner: object) -> None:
-        self.owner = owner
-
-    def __getitem__(self, name: str) -> Any:
-        try:
-            return getattr(self.owner, name)
-        except (AttributeError, ValueError):  # It has no value yet.
-            return None
+    def __init__(self, name: str) -> None:
+        self.name = name
 
 
 def _name_of(x: Any) -> str:
     if type(x) is _Impure:
         return x.name
+    if type(x) is Tracer:
+        return "an array of another call"
     name = getattr(x, "__qualname__", None)
     return f"a {type(x).__qualname__}" if name is None else str(name)
-
-
-def _is_pure(x: Any) -> bool:
-    """Tell whether a package, a class or a function belongs to those that are trusted."""
-    is_package = isinstance(x, types.ModuleType)
-    home = x.__name__ if is_package else getattr(x, "__module__", None)
-    owner = getattr(x, "__self__", None)  # Of a method, which has its state.
-    if not isinstance(home, str) or not (
-        is_package or isinstance(owner, (type(None), types.ModuleType))
-    ):
-        return False
-    names = {*home.split("."), "" if is_package else getattr(x, "__name__", "")}
-    return names.isdisjoint(_IMPURE) and any(f"{home}.".startswith(f"{p}.") for p in _PURE_PACKAGES)
 
 
 def _slots_of(kind: type) -> list[str]:
@@ -233,8 +258,8 @@ def _slots_of(kind: type) -> list[str]:
 def _is_plain_instance(x: Any) -> bool:
     """Tell whether all the state of `x` lies in its attributes, and none in C's own fields."""
     room = Holder.__basicsize__ + np.dtype(np.intp).itemsize * len(_slots_of(type(x)))
-    is_python = all(kind.__flags__ & _IS_WRITTEN_IN_PYTHON for kind in type(x).__mro__[:-1])
-    return is_python and type(x).__basicsize__ <= room and not _is_pure(type(x))
+    is_python = all(map(is_python_class, type(x).__mro__[:-1]))
+    return is_python and type(x).__basicsize__ <= room and not is_pure(type(x))
 
 
 def _parts(x: Any) -> list[Any]:
@@ -243,38 +268,39 @@ def _parts(x: Any) -> list[Any]:
         return [x.func, x.args, *x.keywords.values()]
     if isinstance(x, types.MethodType):
         return [x.__func__, x.__self__]
+    if isinstance(x, property):
+        return [x.fget, x.fset]
     for kinds, name in (
         ((staticmethod, classmethod), "__func__"),
-        (property, "fget"),
         (functools.cached_property, "func"),
-        (type(_names_in), "__wrapped__"),  # As functools.cache wraps it.
+        (type(names_in), "__wrapped__"),  # As functools.cache wraps it.
     ):
         if isinstance(x, kinds):
             return [getattr(x, name)]
     return []
 
 
-@functools.lru_cache(maxsize=1024)
-def _names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
-    """Return the attributes and the globals that some code names, with the code inside it."""
-    attributes, global_names = set[str](), set[str]()
-    for step in _instructions(code):
-        if step.opname == "IMPORT_NAME":
-            raise NotCompiled(f"its code imports {step.argval} as it runs")
-        is_outer = step.opname.endswith("_GLOBAL") or step.argval in code.co_freevars
-        if is_outer and step.opname in ("STORE_GLOBAL", "STORE_DEREF"):
-            raise NotCompiled(f"its code assigns to the outer variable {step.argval}")
-        if step.opcode in dis.hasname:
-            is_global = step.opname.endswith(("_GLOBAL", "_NAME"))
-            (global_names if is_global else attributes).add(step.argval)
-    return frozenset(attributes), frozenset(global_names)
+def _entries(table: Any, names: set[str]) -> dict[str, Any]:
+    entries = vars(table) if isinstance(table, type) else table
+    return {name: entries[name] for name in names & entries.keys()}
 
 
-def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _instructions(inner)
+def _has_items(container: Any, before: Any) -> bool:
+    now, then = ([*x, *x.values()] if isinstance(x, dict) else x for x in (container, before))
+    return len(now) == len(then) and all(map(operator.is_, now, then))
+
+
+def _same_fields(fields: list[tuple[Any, str, Any]]) -> Callable[[], bool]:
+    owners, names, values = zip(*fields, strict=True)
+    missing = itertools.repeat(None)
+
+    def test() -> bool:
+        try:
+            return all(map(operator.is_, map(getattr, owners, names, missing), values))
+        except ValueError:  # A variable has been deleted.
+            return False
+
+    return test
 
 
 def _same_members(members: set[Any]) -> Callable[[], bool]:

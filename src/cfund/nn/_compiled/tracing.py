@@ -14,8 +14,9 @@ from cfund._compile.primitives import Key
 from cfund._compile.recorder import Recorder
 from cfund._compile.sources import Sources
 from cfund._core.axes import Shape
-from cfund._core.tracer import Tracer, Value, raw
-from cfund._core.trees import SCALARS, leaves, map_leaves
+from cfund._core.tracer import Tracer, Value, apply, raw
+from cfund._core.trees import SCALARS, leaves
+from cfund._ops.elementwise import Detach
 from cfund.nn._calling import call
 from cfund.nn._compiled.reads import Reads
 from cfund.nn._holder import Holder, Holdings
@@ -49,6 +50,7 @@ class TracedRun(Run):
         self.first_draws: list[Array] = []  # What they have given in this call.
         self._reads = reads
         self._weights, self._trained = weights, dict[int, Var]()
+        self._lent: list[tuple[Tracer, Var]] = []
         self._before: dict[int, tuple[Any, Any]] = {}  # Each generator, with its first state.
 
     def label(self) -> Holdings:
@@ -86,8 +88,24 @@ class TracedRun(Run):
         if var := self._trained.get(id(array)):
             return Tracer(self.recorder, var, var)
         if var := self._weights.by_identity.get(id(array)):
-            return Tracer(self.recorder, var, None)
+            return self._lend(var)
         raise NotCompiled("it makes a layer with weights as it runs")
+
+    def takes_update(self, held: Holdings, name: str, value: Value) -> bool:
+        old = held.arrays[name]
+        if not (self.tape and self.recorder.owns(value) and value.shape == old.shape):
+            return False
+        self.updates[held, name] = apply(Detach(), value).astype(old.dtype, casting="same_kind")
+        return True
+
+    def updated_value(self, held: Holdings, name: str) -> Value:
+        value = self.updates[held, name]
+        return self._lend(apply(Detach(), value).value) if self.recorder.owns(value) else value
+
+    def _lend(self, var: Var) -> Tracer:
+        """Return what an eager call gives as a read-only array."""
+        self._lent.append((tracer := Tracer(self.recorder, var, None), var))
+        return tracer
 
     def draw_key(self, own: np.random.Generator | None) -> int:
         self._note_source(own)
@@ -119,8 +137,13 @@ class TracedRun(Run):
 
     def graph(self, outputs: Sequence[Value]) -> Graph:
         """Return the graph of `outputs`, and then of the buffers' `updates`."""
+        if any(tracer.value is not var for tracer, var in self._lent):
+            raise NotCompiled("it writes into a weight or a buffer")
         if any(type(value) is not Tracer for value in self.updates.values()):
             self.recorder.has_seen_data = True  # The code has made them of values that it saw.
+        seen = {(id(weight.arrays), weight.name) for weight in self.recorder.seen_weights}
+        if any((id(held.arrays), name) in seen for held, name in self.updates):
+            self.recorder.has_seen_data = True  # No plan would be good for a second call.
         values = [*outputs, *self.updates.values()]
         return Graph(self.recorder.nodes, list(map(self.recorder.var, values)))
 
@@ -134,15 +157,18 @@ class TracedRun(Run):
 
     def settle(self) -> None:
         """Give the tracers that the code has stored their values, as inference would have."""
-        for container in self._reads.containers:
-            for key, item in list(
-                container.items() if isinstance(container, dict) else enumerate(container)
-            ):
-                if any(map(self.recorder.owns, leaves(item))):
-                    container[key] = map_leaves(self._value_of, item)
+        for container in self._reads.tables + self._reads.containers:
+            self._settled(container)
 
-    def _value_of(self, x: Any) -> Any:
-        if not self.recorder.owns(x):
+    def _settled(self, x: Any) -> Any:
+        """Change lists and dicts in place, since they may have other names."""
+        if not any(map(self.recorder.owns, leaves(x))):
+            return x
+        if isinstance(x, tuple):
+            return getattr(x, "_make", type(x))(map(self._settled, x))
+        if isinstance(x, (list, dict)):
+            for key in list(x) if isinstance(x, dict) else range(len(x)):
+                x[key] = self._settled(x[key])
             return x
         array = np.array(raw(x))
         return x if self.tape else array if array.ndim else array[()]
