@@ -93,8 +93,8 @@ static void test_pooling(cfund_layout layout, ptrdiff_t width, int maximum) {
     ptrdiff_t bytes;
     CHECK(cfund_resample_workspace(context, dtype, &layer, 0, &bytes) == CFUND_OK);
     void *workspace = new_workspace(bytes);
-    CHECK(cfund_resample(context, dtype, &layer, x, y, winners, workspace, 0) ==
-          CFUND_SMALL_WORKSPACE);
+    CHECK(bytes == CFUND_ALIGNMENT || cfund_resample(context, dtype, &layer, x, y, winners,
+                                                     workspace, 0) == CFUND_SMALL_WORKSPACE);
     CHECK(cfund_resample(context, dtype, &layer, x, y, winners, workspace, bytes) == CFUND_OK);
     CHECK(cfund_resample_workspace(context, dtype, &layer, 1, &bytes) == CFUND_OK);
     workspace = new_workspace(bytes);

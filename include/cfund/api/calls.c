@@ -357,7 +357,10 @@ cfund_status cfund_resample_workspace(const cfund_context *context, cfund_dtype 
     if (!layer) return CFUND_BAD_ARGUMENT;
     const cfund_resample_spec spec = {dtype, *layer, .backward = backward};
     cfund_plan *plan;
-    return size_once(cfund_plan_resample(context, &spec, &plan), &plan, bytes);
+    const cfund_status status = size_once(cfund_plan_resample(context, &spec, &plan), &plan, bytes);
+    /* A program may take what its allocator returns for no bytes as a failure. */
+    if (status == CFUND_OK) *bytes = most(*bytes, CFUND_ALIGNMENT);
+    return status;
 }
 
 static cfund_status resample(const cfund_context *given, cfund_dtype dtype,
