@@ -326,14 +326,17 @@ def test_what_no_plan_can_stand_for_runs_eagerly(function):
 def test_side_effects_happen_once_a_call_and_keep_arrays(fails):
     def forward(m, x):
         m.calls += 1
+        m._total += 1
         m._seen.append(y := np.tanh(x))
         if fails:  # Only in a trace.
+            m.scale = 2 * m.scale
             (1 * x).reshape(-1)[0] = 0
         return y * m.calls
 
-    fast = nn.compile(Custom(forward, calls=0, _seen=(seen := [])))
+    fast = nn.compile(Custom(forward, calls=0, _seen=(seen := []), _total=0 * X, scale=X))
     for i in range(1, 7):
         assert_close(fast(X * i), np.tanh(X * i) * i)
+    assert_close((fast._total, fast.scale), (0 * X + 6, X * (64 if fails else 1)))
     assert {type(y) for y in seen} == {np.ndarray}
     assert_close(seen, [np.tanh(X * i) for i in range(1, 7)])
 

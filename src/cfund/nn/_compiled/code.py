@@ -82,8 +82,9 @@ def names_in(code: types.CodeType) -> Names:
             (names.outer if kind.endswith(("_GLOBAL", "_NAME")) else names.attributes).add(name)
         if kind in ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE"):
             names.assigned.add(name or ITEMS)
-    if names.attributes & _WRITE_ITEMS:
-        names.assigned.add(ITEMS)
+        # A list in a local variable is mostly the call's own.
+        if after.opcode in dis.hasname and after.argval in _WRITE_ITEMS and "LOAD_FAST" not in kind:
+            names.assigned.add(ITEMS)
     return names
 
 

@@ -55,7 +55,8 @@ class Reads:
         self.tests: list[Callable[[], bool]] = []  # and whatever has neither.
         self.assigned: set[str] = set()  # The names that the code assigns to,
         self.tables: list[Any] = []  # the classes and the dicts of attributes that may have them,
-        self.containers: list[Any] = []  # and the lists and dicts that it could write into.
+        self.containers: list[Any] = []  # and the lists, dicts
+        self.arrays: list[Any] = []  # and arrays that it could write into.
         try:
             _Search(self).run(model)
         except NotCompiled as error:
@@ -69,8 +70,16 @@ class Reads:
         names = self.assigned - {ITEMS}
         tables = [(x, _entries(x, names)) for x in self.tables if names]
         containers = [(x, x.copy()) for x in self.containers if ITEMS in self.assigned]
+        arrays = [(x, x.copy()) for x in self.arrays if self.assigned]
+        weights = [(held, _entries(held.arrays, names)) for held in self.holdings if names]
 
         def undo() -> None:
+            for array, before in arrays:
+                array[...] = before
+            for held, before in weights:
+                if not _has_items(_entries(held.arrays, names), before):
+                    held.store(before.items())
+                    held.forget()
             for table, before in tables:
                 is_class = isinstance(table, type)
                 for name, value in _entries(table, names).items():
@@ -141,7 +150,9 @@ class _Search:
             self.reads.tests.append(_same_members(x))
             self.pending += x
         elif isinstance(x, np.ndarray) and not x.dtype.hasobject:
-            self.reads.tests += [] if is_sealed(x) else [_same_values(x)]
+            if not is_sealed(x):
+                self.reads.tests.append(_same_values(x))
+                self.reads.arrays += [x] * x.flags.writeable
         elif isinstance(x, enum.Enum):
             self.pending.append(x.value)
             self._class(type(x))

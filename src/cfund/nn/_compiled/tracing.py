@@ -171,7 +171,7 @@ class TracedRun(Run):
                 x[key] = self._settled(x[key])
             return x
         array = np.array(raw(x))
-        return x if self.tape else array if array.ndim else array[()]
+        return x if self.tape and not x.value.is_static else array if array.ndim else array[()]
 
 
 def _as_array(key: int) -> Array:
