@@ -58,6 +58,25 @@ def test_a_function(call):
     assert_trains_alike(Custom(function), *floats.values())
 
 
+def test_integer_logits_give_a_loss_in_floats():
+    model = Custom(lambda _, x, labels: nn.functional.cross_entropy(x, labels, reduction="none"))
+    assert_infers_alike(model, np.array([[1, 3], [2, 0]]), np.array([0, 1]))
+
+
+@test_layers.each_layer
+def test_a_layer_refuses_what_it_does_eagerly(name, arguments, shape):
+    layer, x = test_layers.build(name, arguments), normal(*shape)
+    fast = nn.compile(layer)
+    for odd in (x.astype(int), x > 0, x[0], x[None], x[..., :1]):
+        try:
+            expected = layer(odd)
+        except (TypeError, ValueError) as error:
+            with pytest.raises(type(error), match=re.escape(str(error))):
+                fast(odd)
+        else:
+            assert_close(fast(odd), expected)
+
+
 @test_layers.each_layer
 def test_a_layer(name, arguments, shape):
     layer = test_layers.build(name, arguments)

@@ -104,6 +104,8 @@ def fold_weights(op: Conv, x: Tracer, *weights: Value) -> Value:
 @EXPANSIONS.rule(Conv, Linear, BatchNorm, LayerNorm, Activate, Softmax, Pool, AdaptivePool, Resize)
 def convert_input(op: Op, x: Tracer, *others: Value) -> Value:
     """Make the conversion that a kernel's input would get."""
+    if x.dtype.kind != "f":
+        _result_dtype(op, x, *others)  # It raises if the operation takes floats alone.
     if isinstance(op, Conv):
         wanted = others[0].dtype
     else:
@@ -314,7 +316,7 @@ def global_pool(op: AdaptivePool, x: Tracer) -> Value:
 @EXPANSIONS.rule(Resize)
 def resize_windows(op: Resize, x: Tracer) -> Value:
     """Windows of one or two cells along each axis."""
-    return apply(op.windows[x.ndim - 2], x)
+    return apply(op.windows[op.checked_rank(x.ndim)], x)
 
 
 @EXPANSIONS.rule(Standardize)

@@ -202,7 +202,8 @@ def _recurrent(op: Recurrent, x: Var, lengths: Any, *rest: Any) -> list[Form]:
 
 @form_of(Losses)
 def _losses(op: Losses, x: Var, target: Var) -> Form | None:
-    if op.class_axis is None or x.dtype != target.dtype:  # Only probabilities must not be zeros.
+    # Only probabilities must not be zeros.
+    if op.class_axis is None or x.dtype != target.dtype or not is_real(x.dtype):
         return None
     return (*x.shape[: op.class_axis], *x.shape[op.class_axis + 1 :]), x.dtype
 

@@ -59,7 +59,8 @@ class Resize(Op):
             )
         return sizes, () if self.by_sizes else tuple(1 / f for f in self._factors(len(shape)))
 
-    def _rank(self, ndim: int) -> int:
+    def checked_rank(self, ndim: int) -> int:
+        """Return the number of spatial axes of an input, which the mode must allow."""
         if not 3 <= ndim <= 5 or ndim - 2 != _LINEAR_RANKS.get(self.mode, ndim - 2):
             count = _LINEAR_RANKS.get(self.mode, "1 to 3")
             raise ValueError(
@@ -69,7 +70,9 @@ class Resize(Op):
         return ndim - 2
 
     def axes(self, shape: Shape) -> Axes:
-        return [keeping(len(shape), dict.fromkeys(range(-self._rank(len(shape)), 0), WINDOWED))]
+        return [
+            keeping(len(shape), dict.fromkeys(range(-self.checked_rank(len(shape)), 0), WINDOWED))
+        ]
 
     def window(self, axis: int, shape: Shape) -> Window:
         if self.size is not None:
@@ -89,11 +92,11 @@ class Resize(Op):
 
     def run(self, x: Array) -> Array:
         x = floats(x)
-        return self.windows[self._rank(x.ndim)].run(x)
+        return self.windows[self.checked_rank(x.ndim)].run(x)
 
     def record(self, needs: Needs, x: Array) -> tuple[Array, Any]:
         x = floats(x)
-        return self.windows[self._rank(x.ndim)].record(needs, x)
+        return self.windows[self.checked_rank(x.ndim)].record(needs, x)
 
     def vjp(self, dy: Array, saved: Any, needs: Needs) -> Gradients:
         return self.windows[dy.ndim - 2].vjp(dy, saved, needs)

@@ -11,7 +11,7 @@ import numpy as np
 from cfund._compile.expansions import EXPANSIONS
 from cfund._compile.forms import Form
 from cfund._compile.gradients import Taken, forms_of, gradient_of
-from cfund._compile.graph import Node, Var
+from cfund._compile.graph import Node, NotCompiled, Var
 from cfund._compile.lowering import Lowering, lowers
 from cfund._compile.places import BYTES, Place, c_order
 from cfund._compile.primitives import Backward
@@ -27,6 +27,8 @@ def convert_inputs(op: Recurrent, x: Value, lengths: Value, *rest: Value) -> Val
     given, weights = [x, *rest[: op.states]], rest[op.states :]
     if all(part is None or part.dtype == weights[0].dtype for part in given):
         return None
+    if any(part is not None and part.dtype.kind != "f" for part in given):
+        raise NotCompiled("a recurrent layer is given no floats")
     x, *state = [part if part is None else part.astype(weights[0].dtype) for part in given]
     return apply(op, x, lengths, *state, *weights)
 
