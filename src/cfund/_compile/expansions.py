@@ -95,7 +95,15 @@ def fold_weights(op: Conv, x: Tracer, *weights: Value) -> Value:
     """Folded weights are static, so they are worked out only when the layers' own change."""
     if op.norm_eps is None:
         return None
-    return apply(op.unfolded, x, *apply(_Fold(op.options, op.norm_eps), *weights))
+    recorder: Any = x.interpreter
+    first, *others = values = [None if each is None else each.value for each in weights]
+
+    def fold() -> Any:
+        return tuple(map(recorder.var, apply(_Fold(op.options, op.norm_eps), *weights)))
+
+    is_static = all(each is None or each.is_static for each in values)
+    both = first.recall("fold", (op, others), fold) if is_static else fold()
+    return apply(op.unfolded, x, *map(recorder.tracer, both))
 
 
 # ---- Dtypes and batches ----

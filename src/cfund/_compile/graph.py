@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from cfund._compile.sources import Source
 from cfund._core.axes import Shape
+
+_Made = TypeVar("_Made")
 
 
 class NotCompiled(Exception):
@@ -19,7 +21,9 @@ class NotCompiled(Exception):
 class Var:
     """An array of which only the shape and the dtype are known."""
 
-    __slots__ = ("dtype", "is_static", "needs", "node", "shape", "source", "uses")
+    _last: dict[str, tuple[object, Any]]  # Only with a source.
+
+    __slots__ = ("_last", "dtype", "is_static", "needs", "node", "shape", "source", "uses")
 
     def __init__(self, shape: Shape, dtype: np.dtype[Any], needs: bool = False) -> None:
         self.shape, self.dtype = shape, dtype
@@ -34,8 +38,18 @@ class Var:
         """Return the value that `source` gives. It is static unless it is being trained."""
         array = source.get()
         var = cls(array.shape, array.dtype, needs)
-        var.source, var.is_static = source, not needs
+        var.source, var.is_static, var._last = source, not needs, {}
         return var
+
+    def recall(self, purpose: str, given: object, make: Callable[[], _Made]) -> _Made:
+        """Return what `make` gave the last time for this purpose, if that was `given` the same.
+
+        A weight's value serves the plans of every shape, which so do the work on it only once.
+        """
+        last = self._last.get(purpose)
+        if last is None or last[0] != given:
+            last = self._last[purpose] = given, make()
+        return last[1]  # type: ignore[no-any-return]
 
     @property
     def ndim(self) -> int:

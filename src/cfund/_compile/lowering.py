@@ -167,8 +167,8 @@ class Lowering:
         """Do `laid_out` for a kernel that takes no gaps. The default order is C's."""
         if x is None:
             return None
-        if x.is_static and x.source and order is None:
-            return self.place_of(self.contiguous(x.source))
+        if x.is_static and (source := x.source) and order is None:
+            return x.recall("dense", None, lambda: self.place_of(self.contiguous(source)))
         order = c_order(x.ndim) if order is None else order
         return self.laid_out(x, order, _dense_in(x, order))
 
@@ -178,8 +178,13 @@ class Lowering:
         Equal `what` stands for the same packing.
         """
         if all(x is None or x.is_static for x in weights):
-            sources = [x and self.contiguous(x.source) for x in weights]
-            return self.place_of(self.sources.derived(what, lambda *w: packer()(*w), *sources))
+
+            def pack() -> Place:
+                sources = [x and self.contiguous(x.source) for x in weights]
+                return self.place_of(self.sources.derived(what, lambda *w: packer()(*w), *sources))
+
+            first: Var = weights[0]
+            return first.recall("packed", (what, weights[1:]), pack)
         if (key := (what, *weights)) not in self.shared:
             kernel = packer()
             self.shared[key] = fresh(kernel.outputs[0][0], BYTES, (0,))
