@@ -14,6 +14,13 @@ static cfund_status run_once(cfund_status planned, cfund_plan **plan, void *cons
     return status;
 }
 
+/* For when the thread count has risen since the caller asked for the workspace. */
+static cfund_context with_one_thread(const cfund_context *context) {
+    cfund_context alone = *context;
+    alone.threads = 1;
+    return alone;
+}
+
 /* ---- One recurrent layer ---- */
 
 static cfund_rnn_stack lone_layer(const cfund_rnn *layer, cfund_rnn_pass pass,
@@ -52,8 +59,7 @@ static cfund_status run_rnn(const cfund_context *context, const cfund_rnn_stack 
     const cfund_status status =
         run_once(cfund_plan_rnn(context, s, &plan), &plan, arrays, workspace, bytes);
     if (status != CFUND_SMALL_WORKSPACE) return status;
-    cfund_context alone = *context;
-    alone.threads = 1;
+    const cfund_context alone = with_one_thread(context);
     return run_once(cfund_plan_rnn(&alone, s, &plan), &plan, arrays, workspace, bytes);
 }
 
@@ -270,13 +276,6 @@ static cfund_status size_once(cfund_status planned, cfund_plan **plan, ptrdiff_t
 
 /* For the sizes that no context affects. */
 static const cfund_context ANY_CONTEXT = {.threads = 1};
-
-/* For when the thread count has risen since the caller asked for the workspace. */
-static cfund_context with_one_thread(const cfund_context *context) {
-    cfund_context alone = *context;
-    alone.threads = 1;
-    return alone;
-}
 
 cfund_status cfund_copy(const cfund_context *context, cfund_dtype dtype, const cfund_tensor *from,
                         const cfund_tensor *to) {
