@@ -142,6 +142,14 @@ def test_many_parameters_of_odd_sizes_take_one_step():
         nn.SGD(model, lr=0).step(grads)
 
 
+@pytest.mark.kernel
+def test_weights_too_large_for_the_caches():
+    model = Pair(3_200_003)
+    before = model.a
+    nn.SGD(model, lr=0.25).step({"a": before, "b": 0})
+    assert_allclose(model.a, 0.75 * before, rtol=1e-15)
+
+
 def test_ctrl_c_waits_for_the_end_of_the_step(monkeypatch):
     model, expected, kernel = Pair(), Pair(), _native.take_step
     nn.Adam(expected).step(gradients(model))

@@ -10,7 +10,7 @@ enum { SQUARES, SETTINGS, FIRST_OF_STEP };
 typedef struct {
     cfund_plan header;
     const struct training_kernels *kernels;
-    int count, lists;
+    int count, lists, bypasses_cache;
     ptrdiff_t starts[];
 } arrays_plan;
 
@@ -43,6 +43,7 @@ static cfund_status plan_arrays(const cfund_context *context, const cfund_arrays
     plan->kernels = context->kernels[spec->dtype]->training;
     plan->count = count, plan->lists = lists;
     for (int i = 0; i < count; i++) plan->starts[i + 1] = plan->starts[i] + spec->sizes[i];
+    plan->bypasses_cache = total * dtype_bytes(spec->dtype) > 2 * L3_BYTES;
     header->info.flops = kernel.flops * (double)total;
     choose_workers(header, kernel.cycles * (double)total / context->kernels[spec->dtype]->lanes);
 
@@ -72,6 +73,7 @@ static cfund_status run_step(const cfund_plan *header, void *const *arrays, upda
     void *const **lists[MOST_LISTS] = {&job.weights, &job.gradient, &job.updated,
                                        &job.m,       &job.v,        &job.largest_v};
     for (int i = 0; i < plan->lists; i++) *lists[i] = arrays + FIRST_OF_STEP + i * plan->count;
+    job.bypasses_cache = plan->bypasses_cache;
     if (job.m_keep != 0 && !job.m) return CFUND_BAD_ARGUMENT;
     *(double *)arrays[SQUARES] =
         cfund_stream_sum(header, plan->count, plan->starts, plan->kernels->update, &job, 0);

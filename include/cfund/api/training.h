@@ -17,6 +17,7 @@ typedef struct {
     double m_keep, m_take, v_keep, v_take; /* average = keep * average + take * news */
     double w_keep, rate, root_scale, eps;
     int nesterov;
+    int bypasses_cache; /* The new weights would leave it before their next use. */
 } update_job;
 
 /* A task takes `task_rows` rows. */

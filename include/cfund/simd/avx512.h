@@ -23,6 +23,7 @@ CFUND_INLINE vmask first_lanes(ptrdiff_t n) { return (vmask)((1u << n) - 1); }
 CFUND_INLINE vec vset(real x) { return OP(set1)(x); }
 CFUND_INLINE vec vload(const real *at) { return OP(loadu)(at); }
 CFUND_INLINE void vstore(real *at, vec x) { OP(storeu)(at, x); }
+CFUND_INLINE void vstream(real *at, vec x) { OP(stream)(at, x); }
 CFUND_INLINE vec vload_part(const real *at, ptrdiff_t n) {
     return OP(maskz_loadu)(first_lanes(n), at);
 }

@@ -12,6 +12,7 @@ typedef BY_DTYPE(uint32x4_t, uint64x2_t) vmask;
 CFUND_INLINE vec vset(real x) { return OP(vdupq_n)(x); }
 CFUND_INLINE vec vload(const real *at) { return OP(vld1q)(at); }
 CFUND_INLINE void vstore(real *at, vec x) { OP(vst1q)(at, x); }
+CFUND_INLINE void vstream(real *at, vec x) { vstore(at, x); }
 
 CFUND_INLINE vec vload_part(const real *at, ptrdiff_t n) {
     if (n == LANES) return vload(at);

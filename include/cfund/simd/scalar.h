@@ -17,6 +17,10 @@ CFUND_INLINE void vstore_part(real *at, vec x, ptrdiff_t n) {
     if (n) *at = x;
 }
 
+/* An aligned store that may bypass the caches, and so need not read the memory first. Other threads
+ * see it after this one's next atomic operation, such as those of the pool. */
+CFUND_INLINE void vstream(real *at, vec x) { *at = x; }
+
 CFUND_INLINE vec vadd(vec a, vec b) { return a + b; }
 CFUND_INLINE vec vsub(vec a, vec b) { return a - b; }
 CFUND_INLINE vec vmul(vec a, vec b) { return a * b; }

@@ -10,7 +10,7 @@ typedef struct {
     const real *weights, *gradient;
     real *updated, *m, *v, *largest_v;
     real weight_decay, m_keep, m_take, v_keep, v_take, w_keep, rate, root_scale, eps;
-    int nesterov;
+    int nesterov, streams;
 } update_terms;
 
 CFUND_INLINE vec update_average(real *at, real keep, real take, vec news, ptrdiff_t n) {
@@ -36,7 +36,10 @@ CFUND_INLINE vec update_vector(const update_terms *t, ptrdiff_t i, ptrdiff_t n) 
         direction = vfma(vset(t->m_keep), direction, g);
     }
     const vec updated = vfnma(vset(t->rate), direction, vmul(w, vset(t->w_keep)));
-    store_lanes(t->updated + i, updated, n);
+    if (t->streams && n == LANES)
+        vstream(t->updated + i, updated);
+    else
+        store_lanes(t->updated + i, updated, n);
     return updated;
 }
 
@@ -57,7 +60,8 @@ static double update_block(const void *argument, int array, ptrdiff_t i, ptrdiff
                                 (real)job->rate,
                                 (real)job->root_scale,
                                 job->eps > REAL_MIN ? (real)job->eps : REAL_MIN, /* never 0 / 0 */
-                                job->nesterov};
+                                job->nesterov,
+                                job->bypasses_cache && is_aligned(job->updated[array])};
     vec squares = vset(0);
     for (; i < end; i += LANES) {
         const vec w =
