@@ -101,6 +101,7 @@ struct conv_plan {
     int packs_by_slice;     /* each worker packs the slices that it meets, for itself */
     int keeps_slices_whole; /* one task has all the blocks of a slice, so that it is packed once */
     int streams_weights;    /* a slice of them does not stay in L2 */
+    int streams_source;     /* it is too large to be found in the last cache */
     int sums_in_place;      /* a weight gradient's one chunk has the layout of dw, and goes there */
     int is_lone_pixel;      /* direct, for inference, with one grid point and one tap */
     int is_phased;          /* some period is above 1 */

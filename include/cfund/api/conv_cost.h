@@ -124,9 +124,7 @@ static double tapwise_cycles(const conv_plan *p) {
     const double products =
         is_gradient(p) ? product_cycles(p, sources, cols, pairs)
                        : product_cycles(p, most((ptrdiff_t)pairs, 4), cols, (double)sources + 4);
-    const double cycles = taps * (1.08 * pieces * products + 2 * pairs + 150);
-    const double bytes = taps * (double)(p->slice_sources * cols * item_bytes(p));
-    return p->shape.inference ? with_weights(p, cycles, bytes) : cycles;
+    return taps * (1.08 * pieces * products + 2 * pairs + 150);
 }
 
 /* The arithmetic for one block and one slice. */

@@ -247,6 +247,9 @@ void cfund_conv_choose(conv_plan *plan) {
     /* In a model, even small weights have left L2 since their last use. */
     plan->streams_weights = slice_weight_bytes(plan) >
                             (plan->shape.inference ? L1_BYTES : l2_share(plan, UNFETCHED_SHARE));
+    double source_bytes = (double)(plan->groups * plan->sources * item_bytes(plan));
+    for (int i = 0; i < CONV_AXES; i++) source_bytes *= (double)plan->axes[i].source;
+    plan->streams_source = source_bytes > L3_BYTES / 4;
     lay_out_weights(plan);
     lay_out_workspace(plan);
 }

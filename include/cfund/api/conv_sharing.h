@@ -24,9 +24,10 @@ typedef struct {
 static workload weigh(const conv_plan *p, int source_last, int target_last) {
     const double blocks = (double)p->blocks * (double)p->slices;
     const double setup = SETUP_CYCLES * (double)p->phases;
-    const int packs_by_block = p->algorithm == CONV_TAPWISE && !p->shape.prepacked;
+    /* Each tapwise block, short as it is, packs or fetches all the weights of its slice. */
+    const double rate = p->shape.prepacked ? STREAMED_BYTES_PER_CYCLE : PACKED_BYTES_PER_CYCLE;
     const double full = block_cycles(p, source_last, target_last) +
-                        packs_by_block * (double)slice_weight_bytes(p) / PACKED_BYTES_PER_CYCLE;
+                        (p->algorithm == CONV_TAPWISE ? (double)slice_weight_bytes(p) / rate : 0);
     /* Blocks and slices at the far edges are smaller, though not quite in proportion. */
     const double channels = (double)p->groups * (double)p->sources * (double)p->targets;
     const double in_slice = (double)(p->slice_groups * p->slice_sources * p->slice_targets);

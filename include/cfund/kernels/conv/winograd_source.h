@@ -171,6 +171,20 @@ CFUND_INLINE int has_witnesses(const winograd_block *b, const winograd_tile *at,
     return are_large;
 }
 
+/* A large source that is read in place comes from memory, in more runs than the CPU foresees. So
+ * this fetches those cells of a later tile that its neighbours above and to the left do not share.
+ */
+#define FETCHED_TILE 3
+CFUND_INLINE void fetch_tile(const winograd_block *b, const winograd_tile *at, const real *source,
+                             int rows) {
+    const int height = rows > 1 ? 4 : 1, first = 6 * (rows - height) + 2;
+    const tile_source tile = {(uintptr_t)source, b->cells + first};
+    for (ptrdiff_t c = 0; c < b->task->sources; c += LINE_BYTES / sizeof(real)) {
+        const tile_source line = moved_by(tile, at->unstaged + c);
+        EACH_ROW(i, height, EACH_ROW(j, 4, cfund_prefetch_far(cell_of(line, 6 * i + j))));
+    }
+}
+
 /* Transforms one tile, and returns whether it is safe. */
 CFUND_INLINE int transform_tile(const winograd_block *b, ptrdiff_t index, const real *source,
                                 real *to, int rows) {
@@ -188,6 +202,8 @@ CFUND_INLINE int transform_tile(const winograd_block *b, ptrdiff_t index, const 
                                                      energies + c, rows, length - c));
         to += length, energies += length;
     }
+    if (b->zeros && p->streams_source && index + FETCHED_TILE < b->kept)
+        fetch_tile(b, at + FETCHED_TILE, source, rows);
     const real energy = vsum(squares);
     at->energy = energy + LOST_ENERGY * (double)b->task->sources;
     if (!(energy <= REAL_MAX)) return 0;
