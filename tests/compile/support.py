@@ -36,14 +36,14 @@ def vjp_from_plan(fast, *args, training=True, seed=0, **kwargs):
     return found
 
 
-def assert_close(result, expected):
+def assert_close(result, expected, roundings=300):
     """Compare two trees, to a few hundred roundings of their largest value."""
     assert map_leaves(np.shape, result) == map_leaves(np.shape, expected)
     pairs = [(a, b) for a, b in zip(leaves(result), leaves(expected), strict=True) if b is not None]
     scale = max([1, *[np.abs(b[np.isfinite(b)] * 1.0).max(initial=0) for _, b in _arrays(pairs)]])
     for a, b in _arrays(pairs):
         assert a.dtype == b.dtype
-        tolerance = 300 * np.finfo(b.dtype).eps if b.dtype.kind == "f" else 0
+        tolerance = roundings * np.finfo(b.dtype).eps if b.dtype.kind == "f" else 0
         assert_allclose(a, b, tolerance, tolerance * scale)
 
 
@@ -59,7 +59,7 @@ def assert_infers_alike(model, *args, **kwargs):
     return fast
 
 
-def assert_trains_alike(model, *args, training=True, **kwargs):
+def assert_trains_alike(model, *args, training=True, roundings=300, **kwargs):
     """Compare two steps' outputs, gradients and buffers."""
     fast = nn.compile(copy.deepcopy(model))
     for seed in range(2):
@@ -69,7 +69,7 @@ def assert_trains_alike(model, *args, training=True, **kwargs):
         assert_close(fast.state_dict(), model.state_dict())
         if any(np.asarray(y).dtype.kind == "f" for y in leaves(expected)):
             dy = map_leaves(_seed_for, expected)
-            assert_close(backward(dy), their_backward(dy))
+            assert_close(backward(dy), their_backward(dy), roundings)
     return fast
 
 

@@ -47,6 +47,11 @@ def shuffled(a):
     return a.reshape(n, 2, c // 2, h, w).swapaxes(1, 2).reshape(a.shape) if c % 2 == 0 else a
 
 
+def residual(layer, a, b):
+    y = layer(a)
+    return y + a if y.shape == a.shape else y
+
+
 LOCAL = [
     lambda _, a, b: np.add(*cropped(a, b)),
     lambda _, a, b: np.add(*cropped(b, a)),
@@ -77,7 +82,7 @@ OTHERS = [
 
 
 def layer_for(shape, rng, dtype, is_local):
-    channels, width = shape[1], int(rng.choice([1, 3, 8, 16, 24]))
+    channels, width = shape[1], int(rng.choice([1, 3, 8, 16, 24, shape[1], shape[1]]))
     options = {"dtype": dtype, "rng": rng}
     kernel, stride = int(rng.choice([1, 1, 3, 5])), int(rng.choice([1, 1, 1, 2]))
     padding = kernel // 2 if rng.random() < 0.7 or min(shape[2:]) < 9 else 0
@@ -92,9 +97,9 @@ def layer_for(shape, rng, dtype, is_local):
     return makers[rng.integers(4 if is_local else 6)]()
 
 
-def drawn(seed, dtype, is_local=False):
+def drawn(seed, dtype, is_local=False, size=14):
     rng = np.random.default_rng(seed)
-    shape = rng.integers(1, 4), rng.integers(1, 9), *rng.integers(6, 48 if is_local else 14, 2)
+    shape = rng.integers(1, 4), rng.integers(1, 9), *rng.integers(6, size, 2)
     values, layers, steps = [rng.standard_normal(shape).astype(dtype)], [], []
     functions = LOCAL if is_local else LOCAL + OTHERS
     for count in range(1, rng.integers(4, 16)):
@@ -102,7 +107,8 @@ def drawn(seed, dtype, is_local=False):
         layers.append(
             layer_for(values[i].shape, rng, dtype, is_local) if rng.random() < 0.5 else None
         )
-        function = (lambda f, a, b: f(a)) if layers[-1] else functions[rng.integers(len(functions))]
+        choices = [lambda f, a, b: f(a), residual] if layers[-1] else functions
+        function = choices[rng.integers(len(choices))]
         steps.append((function, int(i), int(j)))
         values.append(function(layers[-1], values[i], values[j]))
     outputs = (-1, *rng.integers(len(values), size=0 if is_local else rng.integers(3)).tolist())
@@ -114,6 +120,23 @@ def test_a_model_gives_its_eager_results(seed):
     model, x = drawn(seed, np.float64)
     assert_infers_alike(model, x)
     assert_trains_alike(model, x, training=seed % 3 > 0)
+
+
+@pytest.mark.parametrize("seed", range(0, 150, 2))
+def test_so_it_does_on_images_that_kernels_cut_into_blocks(seed):
+    model, x = drawn(seed, np.float64, size=64)
+    assert_infers_alike(model, x)
+    # A gradient sums over pixels, so its rounding grows with the root of their number.
+    assert_trains_alike(model, x, training=seed % 3 > 0, roundings=300 * 64 / 14)
+
+
+@pytest.mark.parametrize("groups", [1, 16])
+def test_a_residual_convolution_leaves_its_source_alone(groups):
+    layers = [nn.Conv2d(16, 16, 3, padding=1, groups=groups, dtype=np.float64) for _ in range(3)]
+    model = Drawn(layers, tuple((residual, i, i) for i in range(3)), (-1,))
+    x = np.random.default_rng(0).standard_normal((4, 16, 60, 60))
+    assert_infers_alike(model, x)
+    assert_trains_alike(model, x)
 
 
 @pytest.fixture
@@ -135,7 +158,7 @@ def test_bands_and_threads_change_no_bits(first_seed, threads, monkeypatch):
         monkeypatch.setattr(bands, name, value)
     with_bands = 0
     for seed in range(first_seed, first_seed + 30):
-        model, x = drawn(seed, np.float32, is_local=True)
+        model, x = drawn(seed, np.float32, is_local=True, size=48)
         fast = nn.compile(model)
         (expected,) = from_plan(fast, x)
         for count in (1, 2, 3):

@@ -63,7 +63,12 @@ def _overwrite(step: Step, now: int) -> bool:
             (mine.first, theirs.last) == (now, now)
             and (mine.owner, mine.array, theirs.array) == (None, None, None)
             and (mine.nbytes, new.offset, new.strides) == (theirs.nbytes, old.offset, old.strides)
-            and all(p is None or p == old or root(p.buffer)[0] is not theirs for p in step.places)
+            # In ``x + conv(x)`` the addend is also the source, whose neighbours are read later.
+            and all(
+                place == old and (output, i) in step.may_overwrite
+                for i, place in enumerate(step.places)
+                if place and root(place.buffer)[0] is theirs
+            )
         ):
             mine.owner, theirs.last, theirs.is_saved = theirs, mine.last, mine.is_saved
             has_shared = True
