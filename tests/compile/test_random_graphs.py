@@ -126,8 +126,8 @@ def test_a_model_gives_its_eager_results(seed):
 def test_so_it_does_on_images_that_kernels_cut_into_blocks(seed):
     model, x = drawn(seed, np.float64, size=64)
     assert_infers_alike(model, x)
-    # A gradient sums over pixels, so its rounding grows with the root of their number.
-    assert_trains_alike(model, x, training=seed % 3 > 0, roundings=300 * 64 / 14)
+    # The gradient of a bias before a BatchNorm is 0 but for a rounding at each pixel.
+    assert_trains_alike(model, x, training=seed % 3 > 0, roundings=3 * 64 * 64)
 
 
 @pytest.mark.parametrize("groups", [1, 16])
