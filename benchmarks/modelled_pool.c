@@ -81,8 +81,8 @@ static void run_task(ptrdiff_t task) {
 static void work(void) {
     worker *self = running;
     const int index = (int)(self - workers);
-    for (int i = 0; i < posted.workers; i++) {
-        worker *from = &workers[(index + i) % posted.workers];
+    for (int i = 0; i < posted.workers + (index > 0); i++) { /* in the order of run_tasks */
+        worker *from = &workers[i == 0 ? index : index == 0 ? i : posted.workers - i];
         while (from->next < from->end) {
             self->clock += i ? SIGNAL : CLAIM;
             self->resumed = real_seconds();

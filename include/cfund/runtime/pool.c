@@ -128,11 +128,18 @@ static void run_stretch(cfund_pool *pool, const posting *job, int owner, int wor
     }
 }
 
+/* The caller takes what others have left from the first stretch up, and they from the last down.
+ * Where threads take turns on a core, the data then stays on its side, whichever of them runs. */
 static void run_tasks(cfund_pool *pool, const posting *job, int worker) {
+    if (worker == 0) {
+        for (int owner = 0; owner < job->workers; owner++) run_stretch(pool, job, owner, 0);
+        return;
+    }
+    run_stretch(pool, job, worker, worker);
     /* The caller starts at once, so if it has one task only, a look would be wasted. */
-    const int first = worker > 0 && job->count < 2 * job->workers;
-    for (int owner = worker; owner < job->workers; owner++) run_stretch(pool, job, owner, worker);
-    for (int owner = first; owner < worker; owner++) run_stretch(pool, job, owner, worker);
+    const int lowest = job->count < 2 * job->workers;
+    for (int owner = job->workers - 1; owner >= lowest; owner--)
+        if (owner != worker) run_stretch(pool, job, owner, worker);
 }
 
 static void wake(sleeper *worker) {
