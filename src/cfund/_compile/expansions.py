@@ -93,16 +93,16 @@ class _Fold(Op):
 @EXPANSIONS.rule(Conv, Linear)
 def fold_weights(op: Conv, x: Tracer, *weights: Value) -> Value:
     """Folded weights are static, so they are worked out only when the layers' own change."""
-    if op.norm_eps is None:
+    if (eps := op.norm_eps) is None:
         return None
     recorder: Any = x.interpreter
-    first, *others = values = [None if each is None else each.value for each in weights]
+    values: list[Any] = [None if each is None else each.value for each in weights]
 
     def fold() -> Any:
-        return tuple(map(recorder.var, apply(_Fold(op.options, op.norm_eps), *weights)))
+        return tuple(map(recorder.var, apply(_Fold(op.options, eps), *weights)))
 
     is_static = all(each is None or each.is_static for each in values)
-    both = first.recall("fold", (op, others), fold) if is_static else fold()
+    both = values[0].recall("fold", (op, values[1:]), fold) if is_static else fold()
     return apply(op.unfolded, x, *map(recorder.tracer, both))
 
 

@@ -49,7 +49,7 @@ class Var:
         last = self._last.get(purpose)
         if last is None or last[0] != given:
             last = self._last[purpose] = given, make()
-        return last[1]  # type: ignore[no-any-return]
+        return last[1]
 
     @property
     def ndim(self) -> int:

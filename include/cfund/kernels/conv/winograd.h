@@ -181,11 +181,12 @@ static void winograd_phase(const conv_task *t, const conv_window *w, const block
     }
 }
 
-/* Whether tiles can be read from the caller's source: each as one term of whole vectors, and with padding only on
- * its own axes. */
+/* Whether tiles can be read from the caller's source: each as one term of whole vectors, and with
+ * padding only on its own axes. */
 static int needs_no_staging(const conv_task *t) {
     const conv_plan *p = t->plan;
-    int suits = p->winograd.terms == 1 && !p->is_phased && task_source(t).channel == 1 && p->sources % LANES == 0;
+    int suits = p->winograd.terms == 1 && !p->is_phased && task_source(t).channel == 1 &&
+                p->sources % LANES == 0;
     for (const conv_axis *a = p->axes; a < p->axes + CONV_AXES; a++)
         suits &= a->spacing || (a->low == 0 && (a->grid - 1) * a->step < a->source);
     return suits;
