@@ -82,7 +82,7 @@ def test_images_stay_channels_last_between_layers():
 
 def test_no_gradient_is_computed_below_the_first_trained_layer(monkeypatch):
     asked, backward = [], Filter.backward
-    monkeypatch.setattr(Filter, "backward", lambda *a: asked.append(a[3:]) or backward(*a))
+    monkeypatch.setattr(Filter, "backward", lambda *a: asked.append(a[3:5]) or backward(*a))
     model = nn.Sequential(*[nn.Linear(2, 2) for _ in range(4)])
     model[0].freeze()
     model[2].freeze()

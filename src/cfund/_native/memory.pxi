@@ -206,7 +206,7 @@ cdef int to_sizes(cnp.npy_intp *sizes, tuple shape) except -1:
     if ndim > cnp.NPY_MAXDIMS:
         raise ValueError(f"shape has {ndim} axes, more than NumPy allows")
     for i in range(ndim):
-        sizes[i] = <object>PyTuple_GetItem(shape, i)
+        sizes[i] = PyNumber_AsSsize_t(<object>PyTuple_GetItem(shape, i), ValueError)
     return ndim
 
 

@@ -46,12 +46,17 @@ static double pairwise_block(const void *job, int array, ptrdiff_t i, ptrdiff_t 
     const pairwise_job pairs = *(const pairwise_job *)job; /* A copy, which no store aliases. */
     vec sum = vset(0), shrunk = vset(0);
     (void)array;
-    for (; i < end; i += LANES) {
-        const vec loss = end - i >= LANES
-                             ? pairwise_vector(&pairs, i, LANES)
-                             : keep_lanes(pairwise_vector(&pairs, i, end - i), end - i, 0);
-        sum = vadd(sum, loss);
-        shrunk = vfma(loss, vset((real)1 / STREAM_BLOCK), shrunk);
+    while (i < end) { /* In short runs, since a sum's rounding grows with its length. */
+        vec run = vset(0), shrunk_run = vset(0);
+        for (int k = 0; k < 32 && i < end; k++, i += LANES) {
+            const vec loss = end - i >= LANES
+                                 ? pairwise_vector(&pairs, i, LANES)
+                                 : keep_lanes(pairwise_vector(&pairs, i, end - i), end - i, 0);
+            run = vadd(run, loss);
+            shrunk_run = vfma(loss, vset((real)1 / STREAM_BLOCK), shrunk_run);
+        }
+        sum = vadd(sum, run);
+        shrunk = vadd(shrunk, shrunk_run);
     }
     const real plain = vsum(sum);
     return plain <= REAL_MAX ? plain : (double)vsum(shrunk) * STREAM_BLOCK;
