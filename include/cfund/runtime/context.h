@@ -38,9 +38,10 @@ static inline int is_dtype(cfund_dtype dtype) {
 }
 
 /* How many workers pay for a job that would take one core about this many cycles. Sharing
- * a job costs 0.5 µs between cores with a common cache, and 2 µs between chiplets. */
+ * a job costs 0.5 µs between cores with a common cache, and 2 µs between chiplets, where moving
+ * its arrays to the other core and back takes as long again. */
 static inline int workers_for(const cfund_context *context, double cycles) {
-    const double cycles_per_worker = 7000, threads = (double)cfund_atomic_load(&context->threads);
+    const double cycles_per_worker = 11000, threads = (double)cfund_atomic_load(&context->threads);
     const double useful = cycles / cycles_per_worker;
     return (int)(useful < 1 ? 1 : useful < threads ? useful : threads);
 }
