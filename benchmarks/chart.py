@@ -1,6 +1,6 @@
 """Draw the README's chart: ``python -m benchmarks.chart tuned.json unseen.json docs/ratios.png``.
 
-The JSON files come from ``python -m benchmarks --json FILE``, without and with ``--unseen``.
+The JSON files come from ``python -m benchmarks models --json FILE``, without and with ``--unseen``.
 """
 
 import argparse
@@ -21,8 +21,8 @@ def draw(ax, title, ratios, height):
     for place, value in enumerate(values):
         ax.text(max(value, 1), place, f" {value:.{1 + (value < 1)}f}", va="center", fontsize=8)
     ax.axvline(1, color="black", linewidth=0.8)
-    ax.set(xscale="log", xlim=(0.6, 48), ylim=(len(rows) - height - 0.5, len(rows) - 0.4))
-    ax.set_xticks([1, 4, 16], ["1×", "4×", "16×"])
+    ax.set(xscale="log", xlim=(0.8, 10), ylim=(len(rows) - height - 0.5, len(rows) - 0.4))
+    ax.set_xticks([1, 2, 4, 8], ["1×", "2×", "4×", "8×"])
     ax.minorticks_off()
     ax.tick_params(labelsize=8, length=0)
     ax.spines[["top", "right", "left"]].set_visible(False)
@@ -30,12 +30,8 @@ def draw(ax, title, ratios, height):
 
 
 def read(path):
-    """Each suite's main tables, without those of a single row."""
-    return {
-        title.removesuffix(", each in its best layout"): ratios
-        for title, ratios in json.loads(path.read_text()).items()
-        if "C-ordered" not in title and len(ratios) > 1
-    }
+    tables = json.loads(path.read_text())
+    return {title: ratios for title, ratios in tables.items() if title.startswith("Whole models")}
 
 
 def main():
@@ -43,11 +39,12 @@ def main():
     for name in ("tuned", "unseen", "image"):
         parser.add_argument(name, type=Path)
     options = parser.parse_args()
-    runs = {"Shapes that were tuned to": read(options.tuned), "Unseen shapes": read(options.unseen)}
-    figure = plt.figure(figsize=(14, 8.5), layout="constrained")
-    for part, (heading, tables) in zip(figure.subfigures(2), runs.items(), strict=True):
+    runs = {"Models that were tuned to": read(options.tuned), "Unseen models": read(options.unseen)}
+    figure = plt.figure(figsize=(9, 8.5), layout="constrained")
+    heights = [max(map(len, tables.values())) for tables in runs.values()]
+    parts = figure.subfigures(2, height_ratios=[height + 4 for height in heights])
+    for part, height, (heading, tables) in zip(parts, heights, runs.items(), strict=True):
         part.suptitle(heading, weight="bold")
-        height = max(map(len, tables.values()))
         for ax, (title, ratios) in zip(part.subplots(1, len(tables)), tables.items(), strict=True):
             draw(ax, title, ratios, height)
     figure.supxlabel("Speed of cfund over the fastest peer; losses are red", fontsize=10)
