@@ -40,7 +40,8 @@ SLOPES: dict[str, list[Callable[..., Any] | None]] = {
     "remainder": [lambda dy: dy, lambda dy, a, b: -dy * (a // b)],
     "fmod": [lambda dy: dy, lambda dy, a, b: -dy * np.trunc(a / b)],
     "power": [
-        lambda dy, a, b: dy * np.where(b == 0, 0, b * a ** (b - 1)),
+        # A root has no slope at 0, as for sqrt.
+        lambda dy, a, b: dy * np.where((b == 0) | (a == 0) & (abs(b) < 1), 0, b * a ** (b - 1)),
         lambda dy, y, a: dy * np.where(a == 0, 0, y * np.log(a)),
     ],
     "positive": [lambda dy: dy],

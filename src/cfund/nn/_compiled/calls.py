@@ -154,14 +154,14 @@ def infer(
     except NotCompiled:
         return NotImplemented
     version = compiler.version(model)
-    if found := version.ready.get(key):
+    if version and (found := version.ready.get(key)):
         ready, compiler.shortcut = found
         return ready.run(arrays)
     made = inference(compiler, model, key, args, kwargs, rng)
     if isinstance(plan := made.plan, str):
         return NotImplemented
     is_final, ready = plan.passes.count_call(), _Ready(plan)
-    if is_final and made.is_kept and not plan.ends.draws:
+    if version and is_final and made.is_kept and not plan.ends.draws:
         compiler.shortcut = None if kwargs else ready.shortcut(args, version.guard)
         version.ready[key] = ready, compiler.shortcut
     return ready.run(arrays + plan.ends.drawn(made, False, rng, None))

@@ -59,7 +59,7 @@ class Repeats:
 
     def __init__(self, compiler: Compiler, model: Any) -> None:
         self._compiler, self._model = compiler, model
-        self._version: Version = compiler.version(model)
+        self._version: Version | None = None
         self._outline: tuple[Any, ...] = ()
         self._ready: dict[object, _Repeat] = {}
         self._layouts: dict[Any, int] = {}  # A number for each that the state has had.
@@ -69,7 +69,7 @@ class Repeats:
     def run(self, x: Array) -> Any:
         """Return the output, or NotImplemented if no plan is ready for this chunk."""
         repeat = self._ready.get((x.shape, x.strides, x.dtype, self._layout, get_num_threads()))
-        if repeat is None or not self._version.guard.holds():
+        if repeat is None or not self._is_current():
             return NotImplemented
         blocks, state = repeat.turns[self._state is repeat.turns[0][1]]
         outputs = [empty(*form) for form in repeat.output_forms]
@@ -79,6 +79,9 @@ class Repeats:
             return NotImplemented
         self._state, self._layout, repeat.uses = state, repeat.layout, repeat.uses + 1
         return repeat.plan.ends.nested(outputs)
+
+    def _is_current(self) -> bool:
+        return self._version is not None and self._version.guard.holds()
 
     def hand_back(self, carry: Carry) -> None:
         """Bring `carry` up to date."""
@@ -112,7 +115,7 @@ class Repeats:
         chunk, trial = run.take(x), copy.copy(carry)
         trial.advance([0] * len(carry.counts()), map(run.take, self._state))
         output, _ = within(run, call_in_time, run, self._model, (chunk,), {}, trial, False)
-        has_effects = run.draws or run.updates or not self._version.guard.holds()
+        has_effects = run.draws or run.updates or not self._is_current()
         if has_effects or trial.outline() != carry.outline():
             raise NotCompiled("its chunks do not repeat themselves")
         counts = [after - now for now, after in zip(carry.counts(), trial.counts(), strict=True)]

@@ -23,8 +23,12 @@ IMPURE = {"random", "ndarray", "load", "loadtxt", "genfromtxt", "fromfile", "mem
 IMPURE |= {"savez", "savetxt", "print", "input", "open", "breakpoint", "eval", "exec", "globals"}
 IMPURE |= {"id", "__import__", "get_num_threads", "seterr", "errstate"}
 
-ITEMS = "[]"  # Stands among the assigned names for the items of any container.
-_WRITE_ITEMS = {"append", "extend", "insert", "pop", "update", "setdefault", "clear"}
+# These stand among the assigned names: for the items of any container or array, and for all names.
+ITEMS, ANY_NAME = "[]", "*"
+_WRITE_ITEMS = {"append", "extend", "insert", "remove", "pop", "popitem", "sort", "reverse"}
+_WRITE_ITEMS |= {"clear", "update", "setdefault", "add", "discard", "fill", "put", "copyto", "at"}
+_WRITE_ITEMS |= {"difference_update", "intersection_update", "symmetric_difference_update"}
+_WRITE_ANY_NAME = {"setattr", "delattr", "__setattr__", "__dict__", "vars"}
 _NEVER_FROM_A_TRACE = {"KeyError", "AttributeError", "StopIteration"}
 _IS_WRITTEN_IN_PYTHON = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 
@@ -59,7 +63,7 @@ class Names(NamedTuple):
 
     attributes: set[str]
     outer: set[str]  # Globals and built-ins.
-    assigned: set[str]  # Attributes, and perhaps `ITEMS`.
+    assigned: set[str]  # Attributes, and perhaps `ITEMS` and `ANY_NAME`.
     packages: list[types.ModuleType]  # Which it imports as it runs.
 
 
@@ -80,12 +84,23 @@ def names_in(code: types.CodeType) -> Names:
             names.packages.append(package)  # type: ignore[arg-type]
         elif step.opcode in dis.hasname:
             (names.outer if kind.endswith(("_GLOBAL", "_NAME")) else names.attributes).add(name)
-        if kind in ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE"):
-            names.assigned.add(name or ITEMS)
-        # A list in a local variable is mostly the call's own.
-        if after.opcode in dis.hasname and after.argval in _WRITE_ITEMS and "LOAD_FAST" not in kind:
+        if kind in ("STORE_ATTR", "DELETE_ATTR"):
+            names.assigned.add(name)
+        elif _may_write_items(step):
             names.assigned.add(ITEMS)
+    if any(type(x) is tuple and "out" in x for x in code.co_consts):  # A call's keywords.
+        names.assigned.add(ITEMS)
+    if not _WRITE_ANY_NAME.isdisjoint(names.outer | names.attributes):
+        names.assigned.add(ANY_NAME)
     return names
+
+
+def _may_write_items(step: dis.Instruction) -> bool:
+    if step.opname == "BINARY_OP":
+        return step.argrepr.endswith("=")  # As in ``+=``.
+    if step.opcode in dis.hasname:
+        return step.argval in _WRITE_ITEMS
+    return step.opname in ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR")
 
 
 def _is_harmless_handler(first: dis.Instruction) -> bool:

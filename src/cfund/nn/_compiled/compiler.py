@@ -11,16 +11,15 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from cfund._compile.graph import NotCompiled
 from cfund._compile.sources import Sources
 from cfund._native import Guard, Shortcut
+from cfund.nn._compiled.allowance import Allowance
 from cfund.nn._compiled.reads import Reads
 from cfund.nn._compiled.tracing import TracedRun, Weights
+from cfund.nn._compiled.writes import settle, undoer
 from cfund.nn._holder import CHANGING
 from cfund.nn._slots import walk
 
 _PLANS_KEPT = 32
-_MOST_CHANGES = 3  # A model that changes itself in so many traces on end runs eagerly,
-_CALLS_BETWEEN_LOOKS = 16  # until a look at it, every so many calls, finds that it has stopped.
-
-_CHANGES_ITSELF = "its code changes its own attributes, or other objects, at each call"
+_CHANGES_OFTEN = "its arguments or attributes change too often for a plan to pay"
 
 _Plan = TypeVar("_Plan")
 
@@ -91,22 +90,20 @@ class Compiler:
     def __init__(self, only_built_in: bool = False) -> None:
         self._only_built_in = only_built_in
         self._version: Version | None = None
-        self._changes = 0
+        self.allowance = Allowance()
         self.shortcut: Shortcut | None = None  # To the last plan of inference.
 
-    def version(self, model: Any) -> Version:
-        """Return the model as it is now."""
+    def version(self, model: Any) -> Version | None:
+        """Return the model as it is now, unless it has changed more often than is allowed."""
         version = self._version
-        if version is not None and (self._changes >= _MOST_CHANGES or version.guard.holds()):
-            return version
-        return self._renew(model)
+        return version if version and version.guard.holds() else self._renew(model)
 
-    def _renew(self, model: Any) -> Version:
+    def _renew(self, model: Any) -> Version | None:
         with CHANGING:
             edition = self._version and self._version.edition
             if not (edition and edition.holds()):
-                edition = _Edition(model, self._only_built_in)
-            version = self._version = Version(edition)
+                edition = _Edition(model, self._only_built_in) if self.allowance.spend() else None
+            version = self._version = edition and Version(edition)
             self.shortcut = None  # It would keep the old weights alive.
         return version
 
@@ -122,14 +119,9 @@ class Compiler:
         If there is none yet, `trace` runs the model's code and returns what compiles the graph.
         `options` are the mode, the generator and the truncation of that run.
         """
-        version = self.version(model)
-        if self._changes >= _MOST_CHANGES:
-            if not version.guard.holds():
-                self._changes += 1
-                if self._changes % _CALLS_BETWEEN_LOOKS == 0:
-                    self._renew(model)
-                return Made(_CHANGES_ITSELF)
-            self._changes = 0
+        self.allowance.earn()
+        if (version := self.version(model)) is None:
+            return Made(_CHANGES_OFTEN)
         edition = version.edition
         if edition.reads.obstacle:
             return Made(edition.reads.obstacle)
@@ -142,14 +134,16 @@ class Compiler:
 
     def _make(self, model: Any, key: Hashable, trace: Any, options: tuple[Any, ...]) -> Made[Any]:
         version = self.version(model)
+        if version is None or not self.allowance.spend():
+            return Made(_CHANGES_OFTEN)
         reads = version.edition.reads
-        run, undo = TracedRun(model, reads, version.weights, *options), reads.undoer()
+        run, undo = TracedRun(model, reads, version.weights, *options), undoer(reads)
         with run.recorder as recorder:
             build = _attempt(trace, run)
         is_kept = version.guard.holds()
-        self._changes = 0 if is_kept else self._changes + 1
+        self.allowance.set_rate(recorder.nodes)
         if not is_kept:  # The code has had its effects, so its plan is for this call alone.
-            run.settle()
+            settle(reads, recorder, bool(run.tape))
         elif recorder.has_seen_data:
             build = "its code looks at the values of its data"
         plan = build if isinstance(build, str) else _attempt(build)

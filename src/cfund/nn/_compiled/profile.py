@@ -101,6 +101,7 @@ def _parts(
     options = training, np.random.default_rng(0), None
     made: Any
     for _ in range(2):  # The first trace may be good for one call alone.
+        compiler.allowance.refill()
         if training:
             made = calls.training(compiler, model, key, args, kwargs, options, True)
         else:

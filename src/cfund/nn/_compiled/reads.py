@@ -13,7 +13,7 @@ import itertools
 import operator
 import pathlib
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from cfund._compile.graph import NotCompiled
 from cfund._core.tracer import Tracer
 from cfund._core.trees import named_leaves
 from cfund._native import is_sealed
-from cfund.nn._compiled.code import IMPURE, ITEMS, Names, is_pure, is_python_class, names_in
+from cfund.nn._compiled.code import IMPURE, Names, is_pure, is_python_class, names_in
 from cfund.nn._holder import Holder, Holdings
 
 _UNCHANGING = (
@@ -54,45 +54,39 @@ class Reads:
         self.sizes: list[tuple[Any, int]] = []  # each container's length,
         self.tests: list[Callable[[], bool]] = []  # and whatever has neither.
         self.assigned: set[str] = set()  # The names that the code assigns to,
-        self.tables: list[Any] = []  # the classes and the dicts of attributes that may have them,
-        self.containers: list[Any] = []  # and the lists, dicts
+        self.tables: list[MutableMapping[str, Any]] = []  # the attributes that may have them,
+        self.containers: list[Any] = []  # and the lists, dicts, sets
         self.arrays: list[Any] = []  # and arrays that it could write into.
         try:
             _Search(self).run(model)
         except NotCompiled as error:
             self.obstacle = str(error)
 
-    def undoer(self) -> Callable[[], None]:
-        """Return what takes back the code's writes from now on, before it runs once more.
 
-        It leaves alone what the code cannot have written, which another thread may have.
-        """
-        names = self.assigned - {ITEMS}
-        tables = [(x, _entries(x, names)) for x in self.tables if names]
-        containers = [(x, x.copy()) for x in self.containers if ITEMS in self.assigned]
-        arrays = [(x, x.copy()) for x in self.arrays if self.assigned]
-        weights = [(held, _entries(held.arrays, names)) for held in self.holdings if names]
+class _Fields(MutableMapping[str, Any]):
+    """The attributes of a class, or those in an instance's slots, as if they lay in a dict."""
 
-        def undo() -> None:
-            for array, before in arrays:
-                array[...] = before
-            for held, before in weights:
-                if not _has_items(_entries(held.arrays, names), before):
-                    held.store(before.items())
-                    held.forget()
-            for table, before in tables:
-                is_class = isinstance(table, type)
-                for name, value in _entries(table, names).items():
-                    if name not in before:
-                        (delattr if is_class else operator.delitem)(table, name)
-                    elif value is not before[name]:
-                        (setattr if is_class else operator.setitem)(table, name, before[name])
-            for container, before in containers:
-                if not _has_items(container, before):
-                    container.clear()
-                    (container.update if isinstance(container, dict) else container.extend)(before)
+    def __init__(self, owner: Any, names: Collection[str]) -> None:
+        self._owner, self._names = owner, names
 
-        return undo
+    def __getitem__(self, name: str) -> Any:
+        if isinstance(self._owner, type):
+            return vars(self._owner)[name]
+        if not hasattr(self._owner, name):
+            raise KeyError(name)
+        return getattr(self._owner, name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        setattr(self._owner, name, value)
+
+    def __delitem__(self, name: str) -> None:
+        delattr(self._owner, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in self._names if name in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
 
 class _Search:
@@ -148,6 +142,7 @@ class _Search:
             self._container(x)
         elif type(x) is set:
             self.reads.tests.append(_same_members(x))
+            self.reads.containers.append(x)
             self.pending += x
         elif isinstance(x, np.ndarray) and not x.dtype.hasobject:
             if not is_sealed(x):
@@ -208,14 +203,17 @@ class _Search:
             raise NotCompiled(f"its code uses {_name_of(x)}, which may differ from call to call")
 
     def _attributes(self, owner: Any) -> None:
-        self.reads.sizes.append((vars(owner), len(vars(owner))))
-        self.reads.tables.append(owner if isinstance(owner, type) else vars(owner))
-        self.namespaces.append((vars(owner), set(), True))
+        table = vars(owner)
+        self.reads.sizes.append((table, len(table)))
+        self.reads.tables.append(_Fields(owner, table) if isinstance(owner, type) else table)
+        self.namespaces.append((table, set(), True))
 
     def _instance(self, x: Any) -> None:
         if type(x).__dictoffset__:
             self._attributes(x)
-        for name in set(_slots_of(type(x))) - {"__dict__", "_cfund_compiled"}:
+        slots = set(_slots_of(type(x))) - {"__dict__", "_cfund_compiled"}
+        self.reads.tables += [_Fields(x, slots)] if slots else []
+        for name in slots:
             self._follow_field(x, name)
         self._class(type(x))
 
@@ -289,16 +287,6 @@ def _parts(x: Any) -> list[Any]:
         if isinstance(x, kinds):
             return [getattr(x, name)]
     return []
-
-
-def _entries(table: Any, names: set[str]) -> dict[str, Any]:
-    entries = vars(table) if isinstance(table, type) else table
-    return {name: entries[name] for name in names & entries.keys()}
-
-
-def _has_items(container: Any, before: Any) -> bool:
-    now, then = ([*x, *x.values()] if isinstance(x, dict) else x for x in (container, before))
-    return len(now) == len(then) and all(map(operator.is_, now, then))
 
 
 def _same_fields(fields: list[tuple[Any, str, Any]]) -> Callable[[], bool]:

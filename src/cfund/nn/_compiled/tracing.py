@@ -14,7 +14,7 @@ from cfund._compile.primitives import Key
 from cfund._compile.recorder import Recorder
 from cfund._compile.sources import Sources
 from cfund._core.axes import Shape
-from cfund._core.tracer import Tracer, Value, apply, raw
+from cfund._core.tracer import Tracer, Value, apply
 from cfund._core.trees import SCALARS, leaves
 from cfund._ops.elementwise import Detach
 from cfund.nn._calling import call
@@ -154,24 +154,6 @@ class TracedRun(Run):
             names.setdefault(held, []).append(name)
         self.updates = {(held, n): self.updates[held, n] for held in names for n in names[held]}
         return list(names.items())
-
-    def settle(self) -> None:
-        """Give the tracers that the code has stored their values, as inference would have."""
-        for container in self._reads.tables + self._reads.containers:
-            self._settled(container)
-
-    def _settled(self, x: Any) -> Any:
-        """Change lists and dicts in place, since they may have other names."""
-        if not any(map(self.recorder.owns, leaves(x))):
-            return x
-        if isinstance(x, tuple):
-            return getattr(x, "_make", type(x))(map(self._settled, x))
-        if isinstance(x, (list, dict)):
-            for key in list(x) if isinstance(x, dict) else range(len(x)):
-                x[key] = self._settled(x[key])
-            return x
-        array = np.array(raw(x))
-        return x if self.tape and not x.value.is_static else array if array.ndim else array[()]
 
 
 def _as_array(key: int) -> Array:

@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 Rate: TypeAlias = float | Callable[[int], float]
 
 _HARMLESS = 1e30  # Adding less than this takes no finite float32 to infinity.
-_State = State  # The name in older pickles.
 
 
 class Optimizer:
