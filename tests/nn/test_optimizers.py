@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from cfund import _native, nn
+from cfund.nn._train.cohorts import Cohort
 from tests.nn.training_support import assert_same_state, stopped_by_ctrl_c
 from tests.support import threads
 
@@ -151,10 +152,10 @@ def test_weights_too_large_for_the_caches():
 
 
 def test_ctrl_c_waits_for_the_end_of_the_step(monkeypatch):
-    model, expected, kernel = Pair(), Pair(), _native.take_step
+    model, expected, advance = Pair(), Pair(), Cohort.advance
     nn.Adam(expected).step(gradients(model))
     monkeypatch.setattr(
-        _native, "take_step", lambda *args: signal.raise_signal(signal.SIGINT) or kernel(*args)
+        Cohort, "advance", lambda *args: signal.raise_signal(signal.SIGINT) or advance(*args)
     )
     optimizer = nn.Adam(model)
     with stopped_by_ctrl_c():
@@ -225,13 +226,17 @@ def test_bad_options(call, message):
 )
 def test_the_extension_refuses_arrays_that_do_not_fit(bad):
     good, labels = np.ones(4), np.zeros(1, np.intp)
+    sgd = _native.Stepper(False, [good], [])
     for call in (
-        lambda: _native.take_step(False, (1, 0, 0, 0, 0), [good], [bad], []),
-        lambda: _native.take_step(False, (1, 0, 0.5, 0, 0), [good], [good], [bad]),
-        lambda: _native.take_step(True, (1, 0, 0, 0.9, 0.9, 1, 1), [bad], [good], [good, good]),
-        lambda: _native.take_step(True, (1, 0, 0, 0.9, 0.9, 1, 1), [good], [good], [good, bad]),
-        lambda: _native.take_step(True, (1, 0), [good], [good], [good, good]),
-        lambda: _native.take_step(False, (1, 0, 0, 0, 0), [good, good], [good], []),
+        lambda: sgd.step((1, 0, 0, 0, 0), [good], [bad]),
+        lambda: sgd.step((1, 0, 0, 0, 0), [bad], [good]),
+        lambda: sgd.step((1, 0), [good], [good]),
+        lambda: sgd.step((1, 0, 0, 0, 0), [good, good], [good]),
+        lambda: sgd.sum_of_squares([bad]),
+        lambda: sgd.sum_of_squares([good, good]),
+        lambda: _native.Stepper(False, [good], [bad]),
+        lambda: _native.Stepper(True, [good], [good, bad]),
+        lambda: _native.Stepper(True, [good, good], [good] * 5),
         lambda: _native.pairwise_loss(True, good[:2], bad, None, None, 1, False),
         lambda: _native.cross_entropy(bad, labels, None, 1),
         lambda: _native.cross_entropy(good[None], bad, None, 1),

@@ -405,8 +405,9 @@ cfund_status cfund_batch_norm_forward(const cfund_context *context, cfund_dtype 
                                       void *workspace, ptrdiff_t bytes) {
     if (!n) return CFUND_BAD_ARGUMENT;
     const cfund_batch_norm_spec spec = batch_norm_spec(dtype, n, 0);
+    ptrdiff_t fault;
     RUN_ONCE(batch_norm, workspace, bytes, x, n->lengths, n->weight, n->bias, n->mean, n->variance,
-             NULL, y, NULL, NULL, NULL, NULL, NULL, NULL, NULL);
+             NULL, y, NULL, NULL, NULL, NULL, NULL, NULL, &fault);
 }
 
 cfund_status cfund_batch_norm_backward(const cfund_context *context, cfund_dtype dtype,

@@ -43,7 +43,7 @@ static cfund_status plan_arrays(const cfund_context *context, const cfund_arrays
     plan->kernels = context->kernels[spec->dtype]->training;
     plan->count = count, plan->lists = lists;
     for (int i = 0; i < count; i++) plan->starts[i + 1] = plan->starts[i] + spec->sizes[i];
-    plan->bypasses_cache = total * dtype_bytes(spec->dtype) > 2 * L3_BYTES;
+    plan->bypasses_cache = total * dtype_bytes(spec->dtype) > 4 * L3_BYTES / lists;
     header->info.flops = kernel.flops * (double)total;
     choose_workers(header, kernel.cycles * (double)total / context->kernels[spec->dtype]->lanes);
 

@@ -91,7 +91,8 @@ cfund_status cfund_plan_resample(const cfund_context *context, const cfund_resam
  *
  * Positions past a sample's length are never read, and come out zero. The six running statistics go
  * together, and need `measure`. `fault` is 0, or 1 plus a channel of finite data whose statistics
- * have overflowed. It and the counts of batches are one ptrdiff_t each. dx or daddend may be dy. */
+ * have overflowed; without it, such a run returns CFUND_BAD_ARGUMENT. It and the counts of batches
+ * are one ptrdiff_t each. dx or daddend may be dy. */
 typedef struct {
     cfund_dtype dtype;
     cfund_layout layout;

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cfund._checks import Array
 from cfund._compile import maps
 from cfund._compile.forms import is_real
 from cfund._compile.graph import Graph, Node, Var
@@ -61,8 +60,6 @@ class Step(NamedTuple):
         return "copy" if self.is_copy else str(self.run.name)
 
 
-_INTEGER = np.dtype(np.intp)
-
 # Each lowers a node, or returns NotImplemented to leave it to NumPy. The key is the kind of its
 # operation; for a gradient, the pair of `Backward` and that kind.
 KERNELS: dict[Any, Callable[[Lowering, Node], Any]] = {}
@@ -91,7 +88,6 @@ class Lowering:
         self._node: Any = None  # The one that is being lowered.
         self.shared: dict[Any, Place] = {}  # What several nodes would each make, by a key.
         self._group: maps.Group | None = None
-        self._faults = Buffer()
 
     @property
     def label(self) -> Any:
@@ -110,10 +106,6 @@ class Lowering:
             elif kernel is None or kernel(self, node) is NotImplemented:
                 self._in_numpy(node)
         self._close_group()
-        if self._faults.nbytes:
-            faults = Var((self._faults.nbytes // _INTEGER.itemsize,), _INTEGER)
-            place = Place(self._faults, 0, (_INTEGER.itemsize,))
-            self.steps.append(Step(Function("check", _check, [faults], []), [place], None))
 
     # ---- Places ----
 
@@ -191,11 +183,6 @@ class Lowering:
             self.emit(kernel, *map(self.dense, weights), self.shared[key])
         return self.shared[key]
 
-    def fault(self) -> Place:
-        """Return a place for a kernel to write an integer, which fails the run unless it is 0."""
-        self._faults.nbytes += _INTEGER.itemsize
-        return Place(self._faults, self._faults.nbytes - _INTEGER.itemsize, ())
-
     def contiguous(self, source: Source) -> Source:
         """Return the source of the same values in C order."""
         if source.get().flags.c_contiguous:
@@ -265,12 +252,6 @@ class Lowering:
         if 0 not in shape:
             kernel = self.kernels[group.last] = group.kernel(inputs, outputs, self.threads)
             self.steps.append(Step(kernel, [*given, *made], group.last.label, alike))
-
-
-def _check(faults: Array) -> tuple[()]:
-    if np.count_nonzero(faults):
-        raise ValueError("a kernel has met a value that it cannot take")
-    return ()
 
 
 def _dense_in(x: Var, order: Order) -> Callable[[Shape], bool]:

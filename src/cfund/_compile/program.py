@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from cfund._compile.graph import Var
 from cfund._compile.lowering import Step
 from cfund._compile.places import BYTES, Buffer, Place
 from cfund._compile.primitives import OPAQUE
-from cfund._compile.sources import Source
+from cfund._compile.sources import Source, Weight
 from cfund._native import NOWHERE, SCRATCH, Kernel, Runner, Views, empty, plan_sequence
 
 
@@ -40,10 +41,17 @@ class Program:
         roots += [memory.root(p.buffer)[0] for step in self.steps for p in step.places if p]
         known = {*given, *outputs, self.scratch}
         others = [buffer for buffer in dict.fromkeys(roots) if buffer.array and buffer not in known]
-        sourced = [buffer for buffer in others if buffer.source]
+        weights = [buffer for buffer in others if type(buffer.source) is Weight]
+        derived = [
+            buffer for buffer in others if buffer.source and type(buffer.source) is not Weight
+        ]
+        sourced = weights + derived
         made = [*outputs, *[buffer for buffer in others if not buffer.source]]
 
-        self.sources: list[Source] = [buffer.source for buffer in sourced if buffer.source]
+        sources: list[Any] = [buffer.source for buffer in sourced]
+        self._tables = [weight.arrays for weight in sources[: len(weights)]]
+        self._names = [weight.name for weight in sources[: len(weights)]]
+        self._derived: list[Source] = sources[len(weights) :]
         self.buffers = [*given, *sourced, *made]
         self.forms: list[Any] = [
             b.array[:2] if b.array and b.array.dtype != OPAQUE[1] else None for b in made
@@ -59,7 +67,10 @@ class Program:
 
     def bound(self) -> list[Array]:
         """Return the arrays of the sources, as they are now."""
-        return [source.get() for source in self.sources]
+        arrays = list(map(operator.getitem, self._tables, self._names))  # As Weight.get, but in C.
+        for source in self._derived:
+            arrays.append(source.get())
+        return arrays
 
     def apart(self, table: list[Any]) -> Iterator[Callable[[], object]]:
         """Yield a function for each step, which runs it alone on the arrays of a finished run."""

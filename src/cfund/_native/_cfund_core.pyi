@@ -334,16 +334,19 @@ def pairwise_loss(
 
 # optimizers.pxi
 
-def take_step(
-    is_adam: bool,
-    settings: tuple[float, ...],
-    weights: Iterable[Array],
-    gradients: Iterable[Array],
-    averages: Sequence[Array],
-) -> tuple[tuple[Array, ...], float]: ...
+@final
+class Stepper:
+    def __new__(
+        cls, is_adam: bool, weights: Iterable[Array], averages: Iterable[Array]
+    ) -> Stepper: ...
+    def sum_of_squares(self, arrays: Iterable[Array]) -> float: ...
+    def step(
+        self, settings: tuple[float, ...], weights: Iterable[Array], gradients: Iterable[Array]
+    ) -> tuple[list[Array], float]: ...
+
 def sum_of_squares(arrays: Iterable[Array]) -> float: ...
 def picked_like(
-    mapping: dict[str, Any], keys: list[str], models: tuple[Array, ...]
+    mapping: dict[str, Any], keys: list[str], models: list[Array]
 ) -> list[Array] | None: ...
 
 # signal.pxi

@@ -16,31 +16,27 @@ ctypedef cfund_status (*arrays_planner)(
     const cfund_context *, const cfund_arrays_spec *, cfund_plan **) noexcept nogil
 
 
-cdef double run_on_lists(
-    arrays_planner planner, Py_ssize_t count, int averages, tuple settings, tuple arrays
-) except? -1:
-    """Run a kernel on lists of `count` arrays, given end to end, and return its sum of squares."""
-    cdef Block memory = allocate((count + len(settings) + len(arrays) + 2) * sizeof(double))
-    cdef double *numbers = <double *>memory.data
-    cdef ptrdiff_t *sizes = <ptrdiff_t *>(numbers + len(settings))
-    cdef void **data = <void **>(sizes + count)
-    cdef Py_ssize_t i, first = 2 if settings else 1
-    for i in range(len(settings)):
-        numbers[i] = settings[i]
-    for i in range(count):
-        sizes[i] = cnp.PyArray_SIZE(as_ndarray(arrays[i]))
-    cdef cfund_arrays_spec spec = [dtype_of(as_ndarray(arrays[0])), count, sizes, averages]
+cdef Kernel plan_for_lists(arrays_planner planner, tuple arrays, int averages):
+    """Plan a kernel for lists of arrays that are like these."""
+    cdef Block memory = as_numbers([cnp.PyArray_SIZE(as_ndarray(array)) for array in arrays])
+    cdef cfund_arrays_spec spec = [
+        dtype_of(as_ndarray(arrays[0])), len(arrays), <ptrdiff_t *>memory.data, averages
+    ]
     cdef cfund_plan *plan
     check(planner(the_context, &spec, &plan))
     cdef Kernel kernel = own(plan, needs_c_order=True)
     kernel.is_watched = False  # A step changes its averages in place, so it must finish.
-    if kernel.info.array_count != first + len(arrays) or (
-        settings and kernel.info.arrays[1].bytes != len(settings) * sizeof(double)
-    ):
-        raise ValueError(f"the settings or the arrays are not those of {kernel.name}")
+    return kernel
+
+
+cdef double sum_squares(Kernel kernel, tuple arrays) except? -1:
+    if kernel.info.array_count != 1 + len(arrays):
+        raise ValueError(f"expected {kernel.info.array_count - 1} arrays, got {len(arrays)}")
+    cdef Block memory = allocate(kernel.info.array_count * sizeof(void *))
+    cdef void **data = <void **>memory.data
     cdef double squares = 0
-    data[0], data[1] = &squares, numbers
-    kernel.take(data, first, arrays)
+    data[0] = &squares
+    kernel.take(data, 1, arrays)
     kernel.launch(data)
     return squares
 
@@ -51,23 +47,65 @@ cdef inline cnp.ndarray as_ndarray(array):
     return <cnp.ndarray>array
 
 
-def take_step(bint is_adam, tuple settings not None, weights, gradients, averages):
-    """Return the new weights, sealed, and the sum of their squares. The averages change in place.
+@cython.final
+@cython.auto_pickle(False)
+cdef class Stepper:
+    """Takes steps for arrays like `weights`, which have one dtype, and changes `averages` in place.
 
-    The arrays have one dtype. `averages` has the first of each weight, then the second, and so on.
-    public/training.h lists the settings.
+    That has the first average of each weight, then the second, and so on.
     """
-    cdef tuple old = tuple(weights)
-    if not (old and settings):
-        raise ValueError("a step needs weights and settings")
-    cdef tuple updated = tuple([new_like(as_ndarray(array), False) for array in old])
-    squares = run_on_lists(
-        cfund_plan_adam if is_adam else cfund_plan_sgd, len(old), len(averages) // len(old),
-        settings, old + tuple(gradients) + updated + tuple(averages),
-    )
-    for array in updated:
-        seal(array)
-    return updated, squares
+
+    cdef Kernel step_kernel, squares_kernel
+    cdef tuple averages
+    cdef Block addresses  # For each array of a step. Only those of the averages are set.
+    cdef Py_ssize_t count
+
+    def __cinit__(self, bint is_adam, weights, averages):
+        cdef tuple models = tuple(weights)
+        self.averages, self.count = tuple(averages), len(models)
+        if not models or len(self.averages) % self.count:
+            raise ValueError("a step needs weights, and equally many averages for each")
+        self.squares_kernel = plan_for_lists(cfund_plan_sum_of_squares, models, 0)
+        self.step_kernel = plan_for_lists(
+            cfund_plan_adam if is_adam else cfund_plan_sgd, models, len(self.averages) // self.count
+        )
+        self.addresses = allocate(self.step_kernel.info.array_count * sizeof(void *))
+        self.step_kernel.take(<void **>self.addresses.data, 2 + 3 * self.count, self.averages)
+
+    def sum_of_squares(self, arrays):
+        """Return that of arrays like the weights."""
+        return sum_squares(self.squares_kernel, tuple(arrays))
+
+    def step(self, tuple settings not None, weights, gradients):
+        """Return the new weights, sealed, and the sum of their squares.
+
+        public/training.h lists the settings.
+        """
+        cdef Kernel kernel = self.step_kernel
+        cdef tuple old = tuple(weights), given = tuple(gradients)
+        if not len(old) == len(given) == self.count or (
+            kernel.info.arrays[1].bytes != len(settings) * sizeof(double)
+        ):
+            raise ValueError(f"the settings or the arrays are not those of {kernel.name}")
+        cdef Block memory = allocate(len(settings) * sizeof(double) + self.addresses.size), block
+        cdef double *numbers = <double *>memory.data
+        cdef void **data = <void **>(numbers + len(settings))
+        cdef double squares = 0
+        cdef Py_ssize_t i
+        for i in range(len(settings)):
+            numbers[i] = settings[i]
+        memcpy(data, self.addresses.data, self.addresses.size)
+        data[0], data[1] = &squares, numbers
+        kernel.take(data, 2, old)
+        kernel.take(data, 2 + self.count, given)
+        cdef list updated = []
+        cdef cnp.ndarray array
+        for i in range(self.count):
+            array, block = <cnp.ndarray>old[i], allocate(kernel.info.arrays[2 + i].bytes)
+            data[2 + 2 * self.count + i], block.sealed = block.data, True
+            updated.append(view(block, array.ndim, array.shape, NULL, cnp.PyArray_TYPE(array)))
+        kernel.launch(data)
+        return updated, squares
 
 
 def sum_of_squares(arrays):
@@ -77,13 +115,13 @@ def sum_of_squares(arrays):
         is_single = cnp.PyArray_TYPE(as_ndarray(array)) == cnp.NPY_FLOAT32
         (singles if is_single else others).append(array)
     cdef double total = 0
-    for alike in (singles, others):
+    for alike in (tuple(singles), tuple(others)):
         if alike:
-            total += run_on_lists(cfund_plan_sum_of_squares, len(alike), 0, (), tuple(alike))
+            total += sum_squares(plan_for_lists(cfund_plan_sum_of_squares, alike, 0), alike)
     return total
 
 
-def picked_like(dict mapping not None, list keys not None, tuple models not None):
+def picked_like(dict mapping not None, list keys not None, list models not None):
     """Return the arrays under the keys, if each is in C order and like its model; or else None."""
     cdef list found = [mapping.get(key) for key in keys]
     cdef cnp.ndarray model

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -27,6 +28,31 @@ if hasattr(os, "register_at_fork"):  # Or a thread that a child lacks could be h
     os.register_at_fork(
         before=CHANGING.acquire, after_in_parent=CHANGING.release, after_in_child=CHANGING.release
     )
+
+# A new object after each assignment of an array, in any model. Nothing else can tie two arrays.
+LAST_ASSIGNMENT = [object()]
+
+
+class Places:
+    """Many arrays, by their holdings and names, that training renews together."""
+
+    def __init__(self, places: Sequence[tuple[Holdings, str]]) -> None:
+        self._holdings = list(dict.fromkeys(held for held, _ in places))
+        self._tables = [held.arrays for held, _ in places]
+        self._names = [name for _, name in places]
+
+    def arrays(self) -> Iterator[Array]:
+        """Yield the arrays as they are now."""
+        return map(operator.getitem, self._tables, self._names)
+
+    def renew(self, sealed: Iterable[Array]) -> None:
+        """Store arrays of the same shapes and dtypes, which no other module holds."""
+        with CHANGING:
+            for table, name, array in zip(self._tables, self._names, sealed, strict=True):
+                table[name] = array
+            stamp = object()
+            for held in self._holdings:
+                held.bound, held.kernel, held.stamp = None, None, stamp
 
 
 class Holdings:
@@ -52,21 +78,7 @@ class Holdings:
         with CHANGING:
             self.arrays.update(sealed)
             self.bound, self.kernel, self.stamp = None, None, object()
-
-    @staticmethod
-    def store_each(
-        holdings: Iterable[Holdings],
-        tables: list[dict[str, Array]],
-        names: list[str],
-        sealed: list[Array],
-    ) -> None:
-        """Do `store` for many at once. `tables` has the `arrays` that each one goes in."""
-        with CHANGING:
-            for table, name, array in zip(tables, names, sealed, strict=True):
-                table[name] = array
-            stamp = object()
-            for held in holdings:
-                held.bound, held.kernel, held.stamp = None, None, stamp
+            LAST_ASSIGNMENT[0] = self.stamp
 
     def forget(self) -> None:
         """Drop what was worked out from the attributes, after one has changed."""

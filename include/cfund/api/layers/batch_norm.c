@@ -157,7 +157,7 @@ static cfund_status run_forward(const cfund_plan *plan, void *const *arrays, cha
          job.is_suspect && !fault && i < ((const batch_norm_plan *)plan)->samples * channels; i++)
         if (has_overflowed(&job, i)) fault = i % channels + 1;
     if (arrays[FAULT]) *(ptrdiff_t *)arrays[FAULT] = fault;
-    return CFUND_OK;
+    return fault && !arrays[FAULT] ? CFUND_BAD_ARGUMENT : CFUND_OK;
 }
 
 static cfund_status run_backward(const cfund_plan *plan, void *const *arrays, char *workspace,

@@ -13,8 +13,12 @@ typedef struct {
     int nesterov, streams;
 } update_terms;
 
+/* The CPU's own fetching stops at the end of each page. */
+CFUND_INLINE void fetch_later(const real *at) { cfund_prefetch(at + 32 * LINE_BYTES / sizeof *at); }
+
 CFUND_INLINE vec update_average(real *at, real keep, real take, vec news, ptrdiff_t n) {
     const vec average = vfma(vset(keep), load_lanes(at, n), vmul(vset(take), news));
+    fetch_later(at);
     store_lanes(at, average, n);
     return average;
 }
@@ -23,6 +27,7 @@ CFUND_INLINE vec update_average(real *at, real keep, real take, vec news, ptrdif
 CFUND_INLINE vec update_vector(const update_terms *t, ptrdiff_t i, ptrdiff_t n) {
     const vec w = load_lanes(t->weights + i, n);
     vec g = load_lanes(t->gradient + i, n);
+    fetch_later(t->weights + i), fetch_later(t->gradient + i);
     if (t->weight_decay != 0) g = vfma(vset(t->weight_decay), w, g);
     vec direction = t->m ? update_average(t->m + i, t->m_keep, t->m_take, g, n) : g;
     if (t->v) {

@@ -58,7 +58,7 @@ def _normalize(lowering: Lowering, node: Node) -> None:
         *(source, *given, *statistics, addend),
         *(target, *old),
         *(map(lowering.dense_result, updated) if updated else [None] * 3),
-        lowering.fault() if op.measures else None,
+        None,
     )
 
 

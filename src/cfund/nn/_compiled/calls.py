@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -17,10 +17,10 @@ from cfund.nn._audit import audit
 from cfund.nn._calling import arguments
 from cfund.nn._compiled.compiler import Compiler, Made
 from cfund.nn._compiled.tracing import Draw, TracedRun, arrays_in
-from cfund.nn._holder import Holdings
+from cfund.nn._holder import Places
 from cfund.nn._run import Run
 from cfund.nn._slots import slots, walk
-from cfund.nn._trace import Backward, seeds_for
+from cfund.nn._trace import Backward, cotangent, seeds_for
 
 _ARRAY = object()  # Stands for an array in the outline of a tree.
 
@@ -51,13 +51,13 @@ class Ends(NamedTuple):
 
     outline: Any  # Of the output.
     draws: list[Draw]
-    updated: list[tuple[Holdings, list[str]]]
+    updated: Places | None  # The buffers that it gives new values.
 
     @classmethod
     def of(cls, run: TracedRun, output: Any) -> Ends:
         """Return those of a trace."""
         outline = map_leaves(lambda y: _ARRAY if _is_array(y) else y, output)
-        return cls(outline, run.draws, run.updated())
+        return cls(outline, run.draws, Places(list(run.updates)) if run.updates else None)
 
     def nested(self, arrays: Sequence[Any]) -> Any:
         """Return the output that has these arrays."""
@@ -77,9 +77,7 @@ class Ends(NamedTuple):
         """Store the buffers' new values, from the arrays that a run has made."""
         if self.updated:
             seal(made[forward.own])
-            values = iter(forward.others(made))
-            for held, names in self.updated:
-                held.store(zip(names, values, strict=False))
+            self.updated.renew(forward.others(made))
 
 
 class Inference(NamedTuple):
@@ -180,18 +178,25 @@ class Training(NamedTuple):
         """Return the function that takes gradients back through the run that left `table`."""
 
         def backward(dy: Any = None, *more: Any) -> tuple[Any, dict[str, Array]]:
-            given = seeds_for(self.ends.outline, self.outputs, dy, more)
-            seeds = [seed for seed, y in zip(given, self.outputs, strict=True) if y is not None]
+            if self.ends.outline is _ARRAY and type(dy) is np.ndarray and not more:
+                (y,) = cast("list[Var]", self.outputs)
+                seeds: list[Any] = [cotangent(dy, y.shape, y.dtype)]
+            else:
+                pairs = zip(
+                    seeds_for(self.ends.outline, self.outputs, dy, more), self.outputs, strict=True
+                )
+                seeds = [seed for seed, y in pairs if y is not None]
             run, found = self.passes.backward(table, seeds)
             made = run.made(found)
-            dx, grads = made[: run.own], run.others(made)
-            unused = iter(dx)
-            dx = (
-                dx[0]
-                if self.inputs is True
-                else map_leaves(lambda x: x and next(unused), self.inputs)
-            )
-            return dx, dict(zip(self.names, grads, strict=True))
+            dx: Any = made[: run.own]
+            if self.inputs is True:
+                dx = dx[0]
+            elif self.inputs is None:
+                dx = None
+            else:
+                unused = iter(dx)
+                dx = map_leaves(lambda x: x and next(unused), self.inputs)
+            return dx, dict(zip(self.names, run.others(made), strict=True))
 
         return backward
 

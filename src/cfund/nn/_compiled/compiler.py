@@ -15,7 +15,7 @@ from cfund.nn._compiled.allowance import Allowance
 from cfund.nn._compiled.reads import Reads
 from cfund.nn._compiled.tracing import TracedRun, Weights
 from cfund.nn._compiled.writes import settle, undoer
-from cfund.nn._holder import CHANGING
+from cfund.nn._holder import CHANGING, LAST_ASSIGNMENT
 from cfund.nn._slots import walk
 
 _PLANS_KEPT = 32
@@ -43,7 +43,9 @@ class _Edition:
         if only_built_in and not is_built_in(model):
             self.reads.obstacle = "it has code of its own"
         self.plans: dict[Hashable, _Kept] = {}
+        self._assignment = LAST_ASSIGNMENT[0]  # As of the last look at the ties.
         self._guard, self._first_ties = _guard(self.reads, "edition"), self._ties()
+        self._has_ties = len(set(self._first_ties)) < len(self._first_ties)
 
     def _ties(self) -> list[int]:
         """Return, for each array, the first place that holds it."""
@@ -51,7 +53,20 @@ class _Edition:
         return list(map(dict[int, int]().setdefault, ids, itertools.count()))
 
     def holds(self) -> bool:
-        return self._guard.holds() and self._ties() == self._first_ties
+        assignment = LAST_ASSIGNMENT[0]
+        ties_stand = assignment is self._assignment and not self._has_ties
+        if not (self._guard.holds() and (ties_stand or self._ties() == self._first_ties)):
+            return False
+        self._assignment = assignment
+        return True
+
+    def keep(self, key: Hashable, kept: _Kept) -> Hashable:
+        """Add a plan. If there are then too many, drop the oldest and return its key."""
+        self.plans[key] = kept
+        if len(self.plans) <= _PLANS_KEPT:
+            return None
+        del self.plans[oldest := next(iter(self.plans))]
+        return oldest
 
 
 class Version:
@@ -60,20 +75,11 @@ class Version:
     def __init__(self, edition: _Edition) -> None:
         self.edition, self.guard = edition, _guard(edition.reads, "stamp")
         self.ready: dict[Hashable, Any] = {}  # Plans, with the weights that they take.
-        edition.sources.expire()
 
     @functools.cached_property
     def weights(self) -> Weights:
         """The arrays, as a trace takes them."""
         return Weights(self.edition.reads.holdings, self.edition.sources)
-
-    def keep(self, key: Hashable, kept: _Kept) -> None:
-        """Add a plan, in place of the oldest if there are too many."""
-        plans = self.edition.plans
-        plans[key] = kept
-        if len(plans) > _PLANS_KEPT:
-            self.ready.pop(oldest := next(iter(plans)), None)
-            del plans[oldest]
 
 
 class Made(NamedTuple, Generic[_Plan]):
@@ -89,23 +95,34 @@ class Compiler:
 
     def __init__(self, only_built_in: bool = False) -> None:
         self._only_built_in = only_built_in
-        self._version: Version | None = None
+        self._edition: _Edition | None = None
+        self._version: Version | None = None  # Training has no use for one.
         self.allowance = Allowance()
         self.shortcut: Shortcut | None = None  # To the last plan of inference.
 
     def version(self, model: Any) -> Version | None:
         """Return the model as it is now, unless it has changed more often than is allowed."""
         version = self._version
-        return version if version and version.guard.holds() else self._renew(model)
-
-    def _renew(self, model: Any) -> Version | None:
+        if version and version.guard.holds():
+            return version
         with CHANGING:
-            edition = self._version and self._version.edition
-            if not (edition and edition.holds()):
-                edition = _Edition(model, self._only_built_in) if self.allowance.spend() else None
+            edition = self._current_edition(model)
             version = self._version = edition and Version(edition)
-            self.shortcut = None  # It would keep the old weights alive.
         return version
+
+    def _current_edition(self, model: Any) -> _Edition | None:
+        if version := self._version:
+            if version.guard.holds():
+                return version.edition
+            self._version = self.shortcut = None  # They would keep the old weights alive.
+        edition = self._edition
+        if edition and edition.holds():
+            edition.sources.expire()
+            return edition
+        with CHANGING:
+            edition = _Edition(model, self._only_built_in) if self.allowance.spend() else None
+            self._edition = edition
+        return edition
 
     def plan(
         self,
@@ -120,9 +137,8 @@ class Compiler:
         `options` are the mode, the generator and the truncation of that run.
         """
         self.allowance.earn()
-        if (version := self.version(model)) is None:
+        if (edition := self._current_edition(model)) is None:
             return Made(_CHANGES_OFTEN)
-        edition = version.edition
         if edition.reads.obstacle:
             return Made(edition.reads.obstacle)
         kept = edition.plans.get(key)
@@ -154,7 +170,7 @@ class Compiler:
         if is_kept:
             seen = {} if isinstance(plan, str) else recorder.seen_weights
             guard = Guard([(weight.arrays, weight.name, array) for weight, array in seen.items()])
-            version.keep(key, _Kept(plan, guard))
+            version.ready.pop(version.edition.keep(key, _Kept(plan, guard)), None)
         return Made(plan, run.first_draws, is_kept)
 
 

@@ -147,14 +147,6 @@ class TracedRun(Run):
         values = [*outputs, *self.updates.values()]
         return Graph(self.recorder.nodes, list(map(self.recorder.var, values)))
 
-    def updated(self) -> list[tuple[Holdings, list[str]]]:
-        """Return each module whose buffers have new values, with their names, in their order."""
-        names: dict[Holdings, list[str]] = {}
-        for held, name in self.updates:
-            names.setdefault(held, []).append(name)
-        self.updates = {(held, n): self.updates[held, n] for held in names for n in names[held]}
-        return list(names.items())
-
 
 def _as_array(key: int) -> Array:
     return np.array([key], np.uint64)

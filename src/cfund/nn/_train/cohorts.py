@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
-from operator import getitem, is_
+from collections.abc import Iterable, Iterator, Mapping
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from cfund import _native
 from cfund._checks import Array
 from cfund._core.trees import SCALARS
-from cfund.nn._holder import Holder, Holdings
+from cfund.nn._holder import Holder, Places
 from cfund.nn._slots import Slot
 
 
@@ -31,34 +31,36 @@ class State:
 class Cohort:
     """Parameters with one dtype, the same `options` of their own, and equally many steps taken."""
 
-    def __init__(self, slots: list[Slot], states: list[State], options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, is_adam: bool, slots: list[Slot], states: list[State], options: Mapping[str, Any]
+    ) -> None:
         self.names = [slot.names[0] for slot in slots]
-        self.weights = tuple(slot.value for slot in slots)
-        self.options = options
+        self.weights = [slot.value for slot in slots]
+        self.options, self._is_adam = options, is_adam
         self.squares: float | None = None  # Of the weights, once a step has summed them.
         self.use(states)
-        places = [(*place, i) for i, slot in enumerate(slots) for place in slot.places]
-        self._tables = [held.arrays for held, _, _ in places]
-        self._attributes = [attribute for _, attribute, _ in places]
-        self._indices = [index for _, _, index in places]
-        self._holdings: set[Holdings] = {held for held, _, _ in places}
-        self._placed = [self.weights[index] for index in self._indices]
+        self._places = Places([place for slot in slots for place in slot.places])
+        self._indices = [i for i, slot in enumerate(slots) for _ in slot.places]
 
     def use(self, states: list[State]) -> None:
         """Take these as the states of the parameters."""
-        self.states = states
+        self.states, self.threads = states, _native.get_num_threads()
         by_kind = zip(*(state.averages for state in states), strict=True)
-        self.averages = tuple(itertools.chain.from_iterable(by_kind))
+        self.stepper = _native.Stepper(self._is_adam, self.weights, itertools.chain(*by_kind))
 
-    def is_in_place(self) -> bool:
-        """Tell whether the modules still hold these very weights."""
-        return all(map(is_, map(getitem, self._tables, self._attributes), self._placed))
+    def _placed(self) -> Iterable[Array]:
+        has_ties = len(self._indices) > len(self.weights)
+        return map(self.weights.__getitem__, self._indices) if has_ties else self.weights
 
-    def advance(self, weights: tuple[Array, ...], squares: float) -> None:
+    def is_current(self) -> bool:
+        """Tell whether the modules still hold these very weights, and the threads are as many."""
+        is_in_place = all(map(is_, self._places.arrays(), self._placed()))
+        return is_in_place and self.threads == _native.get_num_threads()
+
+    def advance(self, weights: list[Array], squares: float) -> None:
         """Count a step, and put its sealed weights in the modules."""
         self.weights, self.squares = weights, squares
-        self._placed = [weights[index] for index in self._indices]
-        Holdings.store_each(self._holdings, self._tables, self._attributes, self._placed)
+        self._places.renew(self._placed())
         for state in self.states:
             state.step += 1
 

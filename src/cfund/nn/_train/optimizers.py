@@ -88,17 +88,19 @@ class Optimizer:
 
     def _rates(self, cohorts: list[Cohort]) -> list[tuple[float, float]]:
         """Return the learning rate and the weight decay of each cohort, for the next step."""
-        known: dict[int, float] = {}  # A schedule is called once, however many use it.
-        for lr in (self.lr, *[c.options["lr"] for c in cohorts if "lr" in c.options]):
-            if id(lr) not in known:
-                known[id(lr)] = real(lr(self.steps) if callable(lr) else lr, "lr", 0)
-        return [
-            (
-                known[id(cohort.options.get("lr", self.lr))] * cohort.options.get("lr_scale", 1),
-                cohort.options.get("weight_decay", self.weight_decay),
-            )
-            for cohort in cohorts
-        ]
+        known = {id(self.lr): self._rate(self.lr)}  # A schedule is called once for all its users.
+        rates = []
+        for cohort in cohorts:
+            own = cohort.options
+            if id(lr := own.get("lr", self.lr)) not in known:
+                known[id(lr)] = self._rate(lr)
+            decay = own.get("weight_decay", self.weight_decay)
+            rates.append((known[id(lr)] * own.get("lr_scale", 1), decay))
+        return rates
+
+    def _rate(self, lr: Rate) -> float:
+        rate = lr(self.steps) if callable(lr) else lr
+        return rate if type(rate) is float and 0 <= rate < math.inf else real(rate, "lr", 0)
 
     def _configure(self, *args: Any, **options: Any) -> None:
         """Check the options, and keep each in the attribute of its name."""
@@ -135,7 +137,7 @@ class Optimizer:
             kept
             and kept[2] == averages
             and kept[1].holds()
-            and all(map(Cohort.is_in_place, kept[0]))
+            and all(map(Cohort.is_current, kept[0]))
         ):
             kept = self._sort_parameters(averages)
         cohorts = kept[0]
@@ -151,9 +153,7 @@ class Optimizer:
             results = []
             for cohort, own, (lr, decay) in zip(cohorts, gradients, rates, strict=True):
                 settings = self._settings(lr, decay, cohort.states[0].step)
-                result = _native.take_step(
-                    self._is_adam, settings, cohort.weights, own, cohort.averages
-                )
+                result = cohort.stepper.step(settings, cohort.weights, own)
                 if not result[1] < math.inf:
                     finite_norm(_by_name(cohorts, gradients))
                     _refuse_overflow(cohort, result[0], lr)
@@ -175,13 +175,16 @@ class Optimizer:
                 members = alike.setdefault((slot.value.dtype, state.step, *options), ([], [], own))
                 members[0].append(slot)
                 members[1].append(state)
-        return [Cohort(*members) for members in alike.values()], structure_guard(modules), averages
+        cohorts = [Cohort(self._is_adam, *members) for members in alike.values()]
+        return cohorts, structure_guard(modules), averages
 
     def _bound(
         self, cohorts: list[Cohort], gradients: list[list[Array]], rates: list[tuple[float, float]]
     ) -> tuple[float, bool]:
         """Return the next sum of all norms, and whether the step is sure to overflow nowhere."""
-        squares = sum(map(_native.sum_of_squares, gradients))
+        squares = 0.0
+        for cohort, own in zip(cohorts, gradients, strict=True):
+            squares += cohort.stepper.sum_of_squares(own)
         norm = (
             math.sqrt(squares) if squares < math.inf else finite_norm(_by_name(cohorts, gradients))
         )
