@@ -40,6 +40,7 @@ static struct {
 static double saved; /* the real time of all jobs so far, less their modelled time */
 
 double slowdown = 1; /* of the last worker */
+int is_dry;          /* Then jobs are skipped, and said to take a second. */
 
 static double real_seconds(void) {
     struct timespec now;
@@ -108,6 +109,10 @@ static void start(int index, ptrdiff_t count, double now) {
 }
 
 static void run_job(int count_of_workers, ptrdiff_t count, cfund_task *run, void *job) {
+    if (is_dry) {
+        saved -= 1;
+        return;
+    }
     if (running) { /* The pool is busy. */
         for (ptrdiff_t task = 0; task < count; task++) run(job, task, 0);
         return;
@@ -131,3 +136,14 @@ static void run_job(int count_of_workers, ptrdiff_t count, cfund_task *run, void
 }
 
 const cfund_pool_model model = {run_job, give_way};
+
+/* Python's profiling hook. It reads the clock whenever a function starts or ends. */
+enum { MOST_READINGS = 1 << 16 };
+double readings[MOST_READINGS];
+int reading_count;
+
+int read_clock(void *unused, void *frame, int event, void *argument) {
+    (void)unused, (void)frame, (void)event, (void)argument;
+    if (reading_count < MOST_READINGS) readings[reading_count++] = modelled_seconds();
+    return 0;
+}

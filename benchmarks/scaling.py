@@ -2,7 +2,9 @@
 
 Each call is planned for so many workers, and runs for real, with `modelled_pool.c` in the pool's
 place. That times each task and schedules it as the pool would; the rest of the call counts in full.
-Efficiency is the one-thread time over the modelled time of all the workers.
+Efficiency is the one-thread time over the modelled time of all the workers. It is given for the
+plans, and in brackets for the whole eager call. The plans are all the work on arrays, in C or in
+NumPy, on any number of threads. Only the Python between them is left out.
 The model leaves out what cores share: the last cache, the memory's bandwidth and the power budget.
 """
 
@@ -28,6 +30,7 @@ from cfund import nn
 WORKERS = [4, 6, 8, 12, 16, 32, 64]
 GOALS = {8: 0.8, 16: 0.6}
 SHORTEST_SECONDS = 1e-3
+INTERPRETED_SECONDS = 2e-6  # the most that Python takes between two functions, in a warm cache
 NOISE = 1.1  # More workers count as slower if they take this much longer than fewer.
 
 # A label, a layer, its input, and whether that is channels-last.
@@ -106,22 +109,74 @@ def load_model() -> ctypes.CDLL:
     return model
 
 
-def replace_pool(model: ctypes.CDLL) -> None:
+def use_model(model: ctypes.CDLL | None) -> None:
     core = next(module for name, module in sys.modules.items() if name.endswith("._cfund_core"))
     hook = ctypes.c_void_p.in_dll(ctypes.CDLL(core.__file__), "cfund_modelled_pool")
-    hook.value = ctypes.addressof(ctypes.c_char.in_dll(model, "model"))
+    hook.value = model and ctypes.addressof(ctypes.c_char.in_dll(model, "model"))
 
 
-def least_time(call: Call, threads: int, clock: Callable[[], float], runs: int) -> float:
-    cfund.set_num_threads(threads)
+def whole_seconds(call: Call, model: ctypes.CDLL) -> float:
+    call.prepare()
+    start = model.modelled_seconds()
     call.run()
-    times = []
-    for _ in range(runs):
-        call.prepare()
-        start = clock()
-        call.run()
-        times.append(clock() - start)
-    return min(times)
+    return model.modelled_seconds() - start
+
+
+def stretches(call: Call, model: ctypes.CDLL) -> np.ndarray:
+    """Return the seconds from each start or end of a Python function to the next."""
+    count = ctypes.c_int.in_dll(model, "reading_count")
+    count.value = 0
+    call.prepare()
+    ctypes.pythonapi.PyEval_SetProfile(model.read_clock, None)
+    call.run()
+    sys.setprofile(None)
+    return np.diff((ctypes.c_double * count.value).in_dll(model, "readings"))
+
+
+def quickest(runs: list[np.ndarray]) -> np.ndarray:
+    """Take each stretch at its quickest, since few runs are undisturbed from start to end."""
+    usual = statistics.mode(map(len, runs))  # A garbage collection adds some.
+    return np.min([run for run in runs if len(run) == usual], axis=0)
+
+
+def find_array_work(call: Call, model: ctypes.CDLL) -> np.ndarray:
+    """Tell which stretches work on arrays.
+
+    Python is slow once a kernel has emptied the caches. So this skips the pool's jobs, and takes
+    the stretches that either had one or are still long.
+    """
+    is_dry = ctypes.c_int.in_dll(model, "is_dry")
+    use_model(model)
+    cfund.set_num_threads(max(WORKERS))
+    is_dry.value = True
+    with np.errstate(all="ignore"):
+        seconds = quickest([stretches(call, model) for _ in range(20)])
+    is_dry.value = False
+    return seconds > INTERPRETED_SECONDS
+
+
+def measure(call: Call, counts: list[int], model: ctypes.CDLL, options: argparse.Namespace):
+    """Return the seconds of the plans and of the whole call, for each count of workers."""
+    is_array_work = find_array_work(call, model)
+    use_model(None if options.real else model)
+    parts, wholes = {n: [] for n in counts}, {n: [] for n in counts}
+    # In rounds, so that a disturbance does not fall on one count alone.
+    for _, n in itertools.product(range(options.rounds), counts):
+        cfund.set_num_threads(n)
+        whole_seconds(call, model)
+        for _ in range(3):
+            parts[n].append(stretches(call, model))
+            wholes[n].append(whole_seconds(call, model))
+    return np.array([(quickest(parts[n])[is_array_work].sum(), min(wholes[n])) for n in counts])
+
+
+def is_long(call: Call, model: ctypes.CDLL) -> bool:
+    cfund.set_num_threads(1)
+    return all(whole_seconds(call, model) >= SHORTEST_SECONDS for _ in range(8))
+
+
+def cells(efficiencies: np.ndarray) -> list[str]:
+    return [f"{plans:.0%} ({whole:.0%}) |" for plans, whole in efficiencies]
 
 
 def main() -> None:
@@ -130,36 +185,30 @@ def main() -> None:
     parser.add_argument("--rows", default="", help="only the rows that match this pattern")
     parser.add_argument("--unseen", action="store_true", help="shapes that nothing was tuned to")
     parser.add_argument("--workers", type=int, nargs="+", default=WORKERS)
-    parser.add_argument("--runs", type=int, default=20, help="of each call; the quickest counts")
+    parser.add_argument("--rounds", type=int, default=3, help="of six runs; the quickest counts")
     parser.add_argument("--slowdown", type=float, default=1, help="of each job's last worker")
     parser.add_argument("--real", action="store_true", help="time real threads, with no model")
     options = parser.parse_args()
     model = load_model()
     ctypes.c_double.in_dll(model, "slowdown").value = options.slowdown
-    if not options.real:
-        replace_pool(model)
 
     print("| Workload | One thread, ms |", *(f"{n} |" for n in options.workers), "More is slower |")
     print("|---|--:|" + "--:|" * len(options.workers) + "---|")
-    rows = []
+    counts, rows = [1, *options.workers], []
     for label, call in calls(options):
-        timed = partial(least_time, call, clock=model.modelled_seconds)
-        if timed(1, runs=2) < SHORTEST_SECONDS:
+        if not is_long(call, model):
             continue
-        # Two rounds, so that a disturbance does not fall on one count alone.
-        counts = [1, *options.workers]
-        rounds = [[timed(n, runs=max(options.runs // 2, 1)) for n in counts] for _ in range(2)]
-        times = np.min(rounds, axis=0)
-        rows.append({n: times[0] / (n * t) for n, t in zip(counts, times, strict=True)})
-        slower = np.compress(times > NOISE * np.minimum.accumulate(times), counts)
-        cells = (f"{rows[-1][n]:.0%} |" for n in options.workers)
-        print(f"| {label} | {times[0] * 1e3:.3g} |", *cells, *slower, "|", flush=True)
-    if rows:
-        medians = (f"{statistics.median(row[n] for row in rows):.0%} |" for n in options.workers)
-        print("| Median | |", *medians, "|\n")
-    for n, goal in GOALS.items():
-        if n in options.workers:
-            print(f"{sum(row[n] >= goal for row in rows)} of {len(rows)} reach {goal:.0%} at {n}.")
+        times = measure(call, counts, model, options)
+        rows.append((times[0] / times / np.c_[counts])[1:])
+        slower = np.compress((times > NOISE * np.minimum.accumulate(times)).any(1), counts)
+        print(f"| {label} | {times[0, 1] * 1e3:.3g} |", *cells(rows[-1]), *slower, "|", flush=True)
+    if not rows:
+        return
+    print("| Median | |", *cells(np.median(rows, axis=0)), "|\n")
+    for n, column in zip(options.workers, np.swapaxes(rows, 0, 1), strict=True):
+        if n in GOALS:
+            plans, whole = (column >= GOALS[n]).sum(0)
+            print(f"{plans} ({whole}) of {len(rows)} reach {GOALS[n]:.0%} at {n}.")
 
 
 if __name__ == "__main__":
