@@ -14,12 +14,23 @@ static cfund_status run_once(cfund_status planned, cfund_plan **plan, void *cons
     return status;
 }
 
-/* For when the thread count has risen since the caller asked for the workspace. */
-static cfund_context with_one_thread(const cfund_context *context) {
-    cfund_context alone = *context;
-    alone.threads = 1;
-    return alone;
-}
+/* Plans cfund_plan_<kernel>(context, &spec), and runs it once on `arrays`. The thread count may
+ * have risen since the caller asked for the workspace; then one thread does the work. */
+#define RUN_ON(kernel, arrays, workspace, bytes)                                                   \
+    cfund_plan *plan;                                                                              \
+    cfund_status planned = cfund_plan_##kernel(context, &spec, &plan);                             \
+    if (planned == CFUND_OK && plan->info.workspace_bytes > (bytes)) {                             \
+        cfund_context alone = *context;                                                            \
+        alone.threads = 1;                                                                         \
+        cfund_plan_destroy(plan);                                                                  \
+        planned = cfund_plan_##kernel(&alone, &spec, &plan);                                       \
+    }                                                                                              \
+    return run_once(planned, &plan, (void *const *)(arrays), workspace, bytes)
+
+/* The same, on the remaining arguments. */
+#define RUN_ONCE(kernel, workspace, bytes, ...)                                                    \
+    const void *arrays[] = {__VA_ARGS__};                                                          \
+    RUN_ON(kernel, arrays, workspace, bytes)
 
 /* ---- One recurrent layer ---- */
 
@@ -53,14 +64,9 @@ static int has_stray_cells(const cfund_rnn *layer, const cfund_rnn_arrays *array
     return layer->cell != CFUND_LSTM && (arrays->cells.data || arrays->first_c || arrays->last_c);
 }
 
-static cfund_status run_rnn(const cfund_context *context, const cfund_rnn_stack *s,
-                            void *const *arrays, void *workspace, ptrdiff_t bytes) {
-    cfund_plan *plan;
-    const cfund_status status =
-        run_once(cfund_plan_rnn(context, s, &plan), &plan, arrays, workspace, bytes);
-    if (status != CFUND_SMALL_WORKSPACE) return status;
-    const cfund_context alone = with_one_thread(context);
-    return run_once(cfund_plan_rnn(&alone, s, &plan), &plan, arrays, workspace, bytes);
+static cfund_status run_rnn(const cfund_context *context, cfund_rnn_stack spec, void *const *arrays,
+                            void *workspace, ptrdiff_t bytes) {
+    RUN_ON(rnn, arrays, workspace, bytes);
 }
 
 cfund_status cfund_rnn_measure(const cfund_context *context, const cfund_rnn *layer,
@@ -116,7 +122,7 @@ cfund_status cfund_rnn_forward(const cfund_context *context, const cfund_rnn *la
                             values->last_c,
                             take_strides(s.cells_strides, &values->cells),
                             tape};
-    return run_rnn(context, &s, arrays, workspace, bytes);
+    return run_rnn(context, s, arrays, workspace, bytes);
 }
 
 cfund_status cfund_rnn_backward(const cfund_context *context, const cfund_rnn *layer,
@@ -144,7 +150,7 @@ cfund_status cfund_rnn_backward(const cfund_context *context, const cfund_rnn *l
     outputs[RNN_DFIRST_H] = d->first_h, outputs[RNN_DFIRST_C] = d->first_c;
     outputs[RNN_FLOW] = take_strides(s.flow_strides, &gradients->flow);
     list_weights(outputs + RNN_DWEIGHTS, layer, gradients->weights, RNN_WEIGHTS);
-    return run_rnn(context, &s, arrays, workspace, bytes);
+    return run_rnn(context, s, arrays, workspace, bytes);
 }
 
 /* ---- Convolution ---- */
@@ -259,13 +265,6 @@ cfund_status cfund_conv_weight_gradient(const cfund_conv_plan *plan, const cfund
 
 /* ---- Pooling, normalisation and elementwise layers ---- */
 
-/* Plans cfund_plan_<kernel>(context, &spec), and runs it once on the remaining arguments. */
-#define RUN_ONCE(kernel, workspace, bytes, ...)                                                    \
-    cfund_plan *plan;                                                                              \
-    const void *arrays[] = {__VA_ARGS__};                                                          \
-    return run_once(cfund_plan_##kernel(context, &spec, &plan), &plan, (void *const *)arrays,      \
-                    workspace, bytes)
-
 /* Notes a plan's workspace, if planning has succeeded, and destroys it. */
 static cfund_status size_once(cfund_status planned, cfund_plan **plan, ptrdiff_t *bytes) {
     if (planned != CFUND_OK) return planned;
@@ -362,15 +361,11 @@ cfund_status cfund_resample_workspace(const cfund_context *context, cfund_dtype 
     return status;
 }
 
-static cfund_status resample(const cfund_context *given, cfund_dtype dtype,
+static cfund_status resample(const cfund_context *context, cfund_dtype dtype,
                              const cfund_resampling *layer, int backward, const void *source,
                              const void *winners, void *target, void *workspace, ptrdiff_t bytes) {
-    if (!given || !layer) return CFUND_BAD_ARGUMENT;
+    if (!layer) return CFUND_BAD_ARGUMENT;
     const cfund_resample_spec spec = {dtype, *layer, .backward = backward};
-    const cfund_context alone = with_one_thread(given);
-    ptrdiff_t needed = 0;
-    cfund_resample_workspace(given, dtype, layer, backward, &needed);
-    const cfund_context *context = needed > bytes ? &alone : given;
     RUN_ONCE(resample, workspace, bytes, source, winners, target);
 }
 
@@ -517,13 +512,9 @@ cfund_status cfund_filter_needs(const cfund_context *context, const cfund_filter
 cfund_status cfund_filter_apply(const cfund_context *context, const cfund_filter *filter,
                                 const void *x, const void *kernel, void *y, void *workspace,
                                 ptrdiff_t bytes) {
-    void *const arrays[] = {(void *)x, (void *)kernel, y};
-    cfund_plan *plan;
-    const cfund_status status =
-        run_once(cfund_plan_filter(context, filter, &plan), &plan, arrays, workspace, bytes);
-    if (status != CFUND_SMALL_WORKSPACE) return status;
-    const cfund_context alone = with_one_thread(context);
-    return run_once(cfund_plan_filter(&alone, filter, &plan), &plan, arrays, workspace, bytes);
+    if (!filter) return CFUND_BAD_ARGUMENT;
+    const cfund_filter spec = *filter;
+    RUN_ONCE(filter, workspace, bytes, x, kernel, y);
 }
 
 cfund_status cfund_filter_spectra(const cfund_context *context, const cfund_spectra *spectra,
