@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from cfund import nn
-from tests.compile.support import assert_close, assert_infers_alike, assert_trains_alike
+from tests.compile.support import assert_close, assert_infers_alike, assert_trains_alike, kernels
 from tests.nn.model_support import Custom, normal
 from tests.ops import table, test_functional, test_layers, test_table
 
@@ -61,6 +61,18 @@ def test_a_function(call):
 def test_integer_logits_give_a_loss_in_floats():
     model = Custom(lambda _, x, labels: nn.functional.cross_entropy(x, labels, reduction="none"))
     assert_infers_alike(model, np.array([[1, 3], [2, 0]]), np.array([0, 1]))
+
+
+@pytest.mark.parametrize("padding", [None, 0, -2])
+@pytest.mark.parametrize("dtype", [np.intp, np.uint8])
+def test_an_embedding_s_gradient_has_a_kernel(padding, dtype):
+    def forward(self, tokens):
+        return self.table(tokens) * self.table(np.arange(4))
+
+    model = Custom(forward, table=nn.Embedding(5, 19, padding_idx=padding))
+    tokens = np.array([[3, 0, 3, 1], [4, 3, 0, 0]], dtype)
+    fast = assert_trains_alike(model, tokens)
+    assert kernels(fast, tokens, training=True).count("look up backward") == 2
 
 
 @test_layers.each_layer

@@ -18,7 +18,7 @@ from cfund._core.axes import Shape
 from cfund._core.tracer import Tracer, apply
 from cfund._native import plan_dropout, plan_layer_norm, plan_look_up, plan_softmax
 from cfund._ops.activations import Softmax
-from cfund._ops.indexing import Lookup
+from cfund._ops.indexing import ALL, Assign, Lookup
 from cfund._ops.normalization import LayerNorm
 from cfund._ops.record_norms import RMSNorm
 from cfund._ops.resampling import AdaptivePool, Pool
@@ -155,11 +155,19 @@ def _drop_gradient(taken: Taken, dy: Tracer) -> Sequence[Any]:
     return [apply(taken.op, dy, taken.operands[1])]
 
 
-@lowers(Lookup)
+@lowers(Lookup, (Backward, Lookup))
 def _look_up(lowering: Lowering, node: Node) -> Any:
-    (tokens, table), (y,) = node.operands, node.outputs
-    if tokens.dtype != np.intp or not is_real(table.dtype):
+    (tokens, source), (y,), backward = node.operands, node.outputs, type(node.op) is Backward
+    if tokens.dtype != np.intp or not is_real(source.dtype):
         return NotImplemented
-    kernel = plan_look_up(y.dtype, table.shape[0], table.shape[1], tokens.size, lowering.threads)
-    lowering.emit(kernel, lowering.dense(table), lowering.dense(tokens), lowering.dense_result(y))
+    rows, columns = (y if backward else source).shape
+    kernel = plan_look_up(y.dtype, rows, columns, tokens.size, lowering.threads, backward)
+    lowering.emit(kernel, lowering.dense(source), lowering.dense(tokens), lowering.dense_result(y))
     return None
+
+
+@gradient_of(Lookup)
+def _look_up_gradient(taken: Taken, dy: Tracer) -> Sequence[Any]:
+    (tokens, table), padding = taken.operands, taken.op.padding
+    (dtable,) = apply(Backward(taken.op, forms_of(table)), tokens.astype(np.intp, copy=False), dy)
+    return None, dtable if padding is None else apply(Assign((padding, ALL)), dtable, 0)
