@@ -182,6 +182,17 @@ def test_weights_packed_on_the_way_give_the_same_bits(x_shape, w_shape, options)
     np.testing.assert_array_equal(first, cfund.conv(x, w, bias, **options).clip(0))
 
 
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 16, 4096), (37, 70, 16_411)])
+def test_a_deep_transposed_product_is_summed_in_parts(rows, inputs, outputs):
+    x, w, bias = operands((rows, inputs, 1), (outputs, inputs, 1))
+    check_all_passes(x, w, bias)
+    dy, _, bias = operands((rows, outputs, 1), (inputs, 1, 1))
+    weights = Filter(w, bias, conv_options(1)._replace(transposed=True), ("relu", 0.0))
+    unpacked, packed = (weights.forward(dy) for _ in range(2))
+    np.testing.assert_array_equal(unpacked, packed)
+    assert_close(packed[..., 0], (dy[..., 0].astype(float) @ w[..., 0] + bias).clip(0))
+
+
 @pytest.mark.parametrize("padding", [0, 1, ((1, 8), (0, 9))])
 @pytest.mark.parametrize(("stride", "dilation"), [(1, 1), (1, 2), (2, 2)])
 def test_winograd_reads_any_channels_last_view_in_place(padding, stride, dilation):
@@ -211,6 +222,13 @@ def test_inputs_that_are_not_noise(x):
 @pytest.mark.parametrize("padding", [1, ((4, 0), (2, 5)), "same", "causal"])
 def test_padding_modes(mode, padding):
     check_all_passes(*operands((2, 3, 5, 6), (4, 3, 3, 4)), padding=padding, padding_mode=mode)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
+@pytest.mark.parametrize("shape", [(1, 3, 30_001), (2, 19, 45, 51), (2, 5, 19, 21, 23)])
+def test_borders_in_many_tasks(mode, shape):
+    x, w, bias = operands(shape, (2, shape[1], *[2] * len(shape[2:])))
+    check_all_passes(x, w, bias, padding=((3, 2),) * len(shape[2:]), padding_mode=mode)
 
 
 @settings(max_examples=60)

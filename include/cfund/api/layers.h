@@ -25,6 +25,18 @@ typedef struct {
     cfund_atomic failed;
 } look_up_job;
 
+/* A task takes `part` of the result's cells. */
+typedef struct {
+    const cfund_borders_spec *spec;
+    const void *source;
+    void *out;
+    ptrdiff_t cells, part;
+} borders_job;
+
+static inline ptrdiff_t padded_size(const cfund_borders_spec *s, int axis) {
+    return s->before[axis] + s->size[axis] + s->after[axis];
+}
+
 /* Work on each element, or on each set of channels. */
 typedef struct {
     cfund_layout layout;
@@ -82,7 +94,7 @@ struct batch_norm_job;
 
 struct layer_kernels {
     cfund_task *map, *look_up, *sum_by_token, *dropout, *softmax, *layer_norm, *gather, *pool_rows,
-        *plane_mean;
+        *plane_mean, *borders;
     void (*batch_norm)(struct batch_norm_job *job);
 };
 

@@ -358,7 +358,8 @@ static stack_plan *begin_stack(const cfund_context *context, const cfund_rnn_sta
 }
 
 static double packing_cycles(const stack_plan *p) {
-    return (double)packed_bytes(p, p->s.layers) / 8;
+    return p->s.bottom.directions *
+           (moving_cycles(&p->bottom) + (p->s.layers - 1) * moving_cycles(&p->upper));
 }
 
 static cfund_status plan_packing(const cfund_plan *reader, cfund_plan **plan) {

@@ -117,6 +117,11 @@ typedef struct {
     rnn_pass pass;
 } rnn_plan;
 
+/* To pack the weights of one direction, or to collect their gradients. */
+static inline double moving_cycles(const rnn_plan *plan) {
+    return (double)plan->packed_size * (double)dtype_bytes(plan->layer.dtype) / 3;
+}
+
 /* One layer's part of a run. */
 typedef struct {
     const rnn_plan *plan;

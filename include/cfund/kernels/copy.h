@@ -17,6 +17,14 @@ CFUND_INLINE void copy_run(real *to, const real *from, ptrdiff_t count) {
     if (i < count) vstore_part(to + i, vload_part(from + i, count - i), count - i);
 }
 
+static inline void add_run(real *to, const real *from, ptrdiff_t count) {
+    ptrdiff_t i = 0;
+    for (; i + LANES <= count; i += LANES) vstore(to + i, vadd(vload(to + i), vload(from + i)));
+    if (i == count) return;
+    const ptrdiff_t n = count - i;
+    vstore_part(to + i, vadd(vload_part(to + i, n), vload_part(from + i, n)), n);
+}
+
 /* The longest rows that have a transpose of their own: the taps of a 3×3 kernel. */
 #define SHORT_ROW 9
 

@@ -33,6 +33,20 @@ typedef struct {
 cfund_status cfund_plan_look_up(const cfund_context *context, const cfund_look_up_spec *spec,
                                 cfund_plan **plan);
 
+typedef enum { CFUND_REFLECT, CFUND_REPLICATE, CFUND_WRAP } cfund_border_mode;
+
+/* Pads an array of (images, depth, height, width, channels) with its own cells. A reflected border
+ * must be narrower than its axis, and a wrapped one no wider. Arrays: x, y. Backward: dy, dx. */
+typedef struct {
+    cfund_dtype dtype;
+    cfund_border_mode mode;
+    ptrdiff_t images, size[3], channels, before[3], after[3];
+    int backward;
+} cfund_borders_spec;
+
+cfund_status cfund_plan_borders(const cfund_context *context, const cfund_borders_spec *spec,
+                                cfund_plan **plan);
+
 /* Softmax over the channels, or its logarithm. Arrays: x, y. Backward: y, dy, dx. */
 typedef struct {
     cfund_dtype dtype;

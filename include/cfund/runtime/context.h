@@ -39,10 +39,12 @@ static inline int is_dtype(cfund_dtype dtype) {
 
 /* How many workers pay for a job that would take one core about this many cycles. Sharing
  * a job costs 0.5 µs between cores with a common cache, and 2 µs between chiplets, where moving
- * its arrays to the other core and back takes as long again. */
+ * its arrays to the other core and back takes as long again. Most of that is paid once, however
+ * many workers there are. */
 static inline int workers_for(const cfund_context *context, double cycles) {
-    const double cycles_per_worker = 11000, threads = (double)cfund_atomic_load(&context->threads);
-    const double useful = cycles / cycles_per_worker;
+    const double cycles_to_share = 11000, cycles_per_worker = 5500;
+    const double threads = (double)cfund_atomic_load(&context->threads);
+    const double useful = (cycles - cycles_to_share) / cycles_per_worker;
     return (int)(useful < 1 ? 1 : useful < threads ? useful : threads);
 }
 

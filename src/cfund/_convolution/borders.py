@@ -1,14 +1,13 @@
-"""Padding that repeats the input's own cells, and its gradient. The C library pads with zeros."""
+"""Padding that repeats the input's own cells, and its gradient. A convolution pads with zeros."""
 
 import functools
-from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
 
 from cfund._checks import Array
 from cfund._convolution.options import Pads, Shape
-from cfund._native import copy, copy_into, empty, is_channels_last
-
-Index = tuple[slice, ...]
-Border = tuple[int, Index, Index]  # Its axis, its cells, and the cells that it repeats.
+from cfund._native import Kernel, dense, get_num_threads, is_channels_last, plan_borders
 
 
 def check(sizes: Shape, pads: Pads, mode: str) -> None:
@@ -24,49 +23,24 @@ def check(sizes: Shape, pads: Pads, mode: str) -> None:
 
 def pad(x: Array, pads: Pads, mode: str) -> Array:
     """Return the batch `x` with its spatial axes padded."""
-    sizes, interior, borders = _parts(x.shape[2:], pads, mode)
-    padded = empty(x.shape[:2] + sizes, x.dtype, is_channels_last(x))
-    copy_into(padded[interior], x)
-    for _, border, source in borders:
-        copy_into(padded[border], padded[source])
-    return padded
+    return _run(x, x.shape, pads, mode, False)
 
 
 def fold(gradient: Array, sizes: Shape, pads: Pads, mode: str) -> Array:
-    """Turn the gradient for a padded batch, which is overwritten, into that for the batch."""
-    _, interior, borders = _parts(sizes, pads, mode)
-    for axis, border, source in reversed(borders):
-        part, total = gradient[border], gradient[source]
-        total += part.sum(axis, keepdims=True) if mode == "replicate" else part
-    return copy(gradient[interior], is_channels_last(gradient))
+    """Turn the gradient for a padded batch into that for the batch."""
+    return _run(gradient, gradient.shape[:2] + sizes, pads, mode, True)
+
+
+def _run(source: Array, shape: Shape, pads: Pads, mode: str, backward: bool) -> Array:
+    last = is_channels_last(source)
+    kernel = _plan(source.dtype, shape, last, pads, mode, backward, get_num_threads())
+    result: Array = kernel(dense(source, last))
+    return result
 
 
 @functools.lru_cache(maxsize=256)
-def _parts(sizes: Shape, pads: Pads, mode: str) -> tuple[Shape, Index, list[Border]]:
-    """Return the padded sizes, the cells of the input, and the borders."""
-    check(sizes, pads, mode)
-    padded = tuple(size + sum(widths) for size, widths in zip(sizes, pads, strict=True))
-    return padded, _interior(sizes, pads), list(_borders(sizes, pads, mode))
-
-
-def _interior(sizes: Shape, pads: Pads) -> Index:
-    spatial = (slice(before, before + size) for size, (before, _) in zip(sizes, pads, strict=True))
-    return (slice(None), slice(None), *spatial)
-
-
-def _borders(sizes: Shape, pads: Pads, mode: str) -> Iterator[Border]:
-    """Yield the borders in the order to fill."""
-    interior = _interior(sizes, pads)
-    for axis, (before, after) in enumerate(pads, start=2):
-        start, end = interior[axis].start, interior[axis].stop
-        sources = {
-            "reflect": (slice(2 * start, start, -1), slice(end - 2, end - 2 - after, -1)),
-            "replicate": (slice(start, start + 1), slice(end - 1, end)),
-            "circular": (slice(end - before, end), slice(start, start + after)),
-        }[mode]
-        earlier, later = (slice(None),) * axis, interior[axis + 1 :]
-        for border, source in zip((slice(0, start), slice(end, end + after)), sources, strict=True):
-            if border.stop > border.start:
-                if source.stop < 0:  # A reflection that runs to cell 0.
-                    source = slice(source.start, None, -1)
-                yield axis, (*earlier, border, *later), (*earlier, source, *later)
+def _plan(
+    dtype: np.dtype[Any], shape: Shape, last: bool, pads: Pads, mode: str, *others: Any
+) -> Kernel:
+    check(shape[2:], pads, mode)
+    return plan_borders(dtype, shape, last, pads, mode, *others)

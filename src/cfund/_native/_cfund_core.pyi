@@ -60,6 +60,7 @@ class Kernel:
 # copy.pxi
 
 def copy(array: Array, channels_last: bool) -> Array: ...
+def dense(array: Array, channels_last: bool) -> Array: ...
 def copy_into(place: Array, array: Array) -> None: ...
 
 # conv.pxi
@@ -280,6 +281,18 @@ def plan_look_up(
 ) -> Kernel: ...
 def look_up(table: Array, tokens: Array) -> Array: ...
 def sum_by_token(rows: Array, tokens: Array, count: int) -> Array: ...
+
+# borders.pxi
+
+def plan_borders(
+    dtype: DTypeLike,
+    shape: tuple[int, ...],
+    channels_last: bool,
+    pads: Sequence[tuple[int, int]],
+    mode: str,
+    backward: bool,
+    threads: int = ...,
+) -> Kernel: ...
 
 # recurrent.pxi
 

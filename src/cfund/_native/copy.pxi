@@ -38,8 +38,10 @@ cpdef copy_into(cnp.ndarray place, cnp.ndarray array):
     check(status)
 
 
-cdef cnp.ndarray dense(cnp.ndarray array, bint channels_last):
+cpdef cnp.ndarray dense(cnp.ndarray array, bint channels_last):
     """Return the array if it has this layout and no gaps, or else such a copy."""
+    if array is None:
+        raise TypeError("expected an array, got None")
     return array if has_no_gaps(array, channels_last) else copy(array, channels_last)
 
 

@@ -8,6 +8,7 @@
 
 #include "cfund/kernels/layers/map.h"
 #include "cfund/kernels/layers/pointwise.h"
+#include "cfund/kernels/layers/borders.h"
 #include "cfund/kernels/layers/softmax.h"
 #include "cfund/kernels/layers/moments.h"
 #include "cfund/kernels/layers/batch_norm_sweeps.h"
@@ -19,6 +20,7 @@
 static const struct layer_kernels LAYER_KERNELS = {
     .look_up = look_up_task,
     .sum_by_token = sum_by_token_task,
+    .borders = borders_task,
     .dropout = dropout_task,
     .softmax = softmax_task,
     .map = map_task,

@@ -214,7 +214,7 @@ static void rnn_backward(rnn_job *job) {
     if (job->gradients.weights) visit_runs(plan, collect_run, job);
     if (plan->layer.directions == 2 && job->gradients.arrays.x.data && plan->total_rows > 0)
         cfund_pool_run(
-            pool, workers_for(plan->context, (double)plan->total_rows * (double)plan->x_row / 4),
+            pool, workers_for(plan->context, (double)plan->total_rows * (double)plan->x_row / 2),
             plan->steps, add_reverse_dx, job);
 }
 

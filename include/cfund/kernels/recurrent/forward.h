@@ -105,13 +105,12 @@ static void project(const rnn_chunk *chunk, const real *x, unit_range units, uni
 
 static void project_part(const rnn_chunk *chunk, work_part part) {
     const rnn_plan *plan = chunk->group->job->plan;
-    const ptrdiff_t grain = plan->unit_grain, hidden = plan->layer.hidden,
-                    grains = ceil_div(hidden, grain);
+    const ptrdiff_t grain = plan->unit_grain, hidden = plan->layer.hidden;
     const real *x = gather_inputs(chunk, part.worker);
-    for (ptrdiff_t i = 0; i < grains; i++) {
-        const unit_range rows = rows_of_part(part, i, grains, chunk->rows);
-        if (rows.first < rows.end)
-            project(chunk, x, (unit_range){i * grain, least(hidden, (i + 1) * grain)}, rows);
+    for (ptrdiff_t unit = 0; unit < hidden; unit += grain) {
+        const unit_range units = {unit, least(hidden, unit + grain)};
+        const unit_range rows = rows_of_part(part, unit, units.end - unit, hidden, chunk->rows);
+        if (rows.first < rows.end) project(chunk, x, units, rows);
     }
 }
 

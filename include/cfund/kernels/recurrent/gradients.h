@@ -17,23 +17,45 @@ static inline const real *state_in_y(const rnn_group *group, ptrdiff_t row, ptrd
     return (const real *)values->first_h + end_state_offset(group, row);
 }
 
-/* What the weights multiplied: x and the state before, each with a 1 after it for the bias. */
-static void gather_operands(const rnn_chunk *chunk, real *x, real *h) {
+/* What the weights multiplied: x and the state before, each with a 1 after it for the bias. Of
+ * these features, counted on through both, only the `wanted` ones need be there. */
+static void gather_operands(const rnn_chunk *chunk, real *x, real *h, unit_range wanted) {
     const rnn_group *group = chunk->group;
     const rnn_job *job = group->job;
     const rnn_plan *plan = job->plan;
-    const ptrdiff_t steps = chunk->end_step - chunk->first_step, hidden = plan->layer.hidden;
-    cfund_sequences y = job->values.y;
-    y.data = (real *)y.data + group->direction * hidden;
+    const ptrdiff_t steps = chunk->end_step - chunk->first_step;
+    const ptrdiff_t inputs = plan->layer.inputs, hidden = plan->layer.hidden;
+    const ptrdiff_t x_first = least(wanted.first, inputs) / LANES * LANES;
+    const ptrdiff_t h_first = most(wanted.first - inputs - 1, 0) / LANES * LANES;
+    const ptrdiff_t x_count = wanted.first < inputs ? least(wanted.end, inputs) - x_first : 0;
+    const ptrdiff_t h_count = least(wanted.end - inputs - 1, hidden) - h_first;
+    cfund_sequences from = job->values.x, y = job->values.y;
+    if (x_count > 0) from.data = (real *)from.data + x_first * from.strides[2];
+    y.data = (real *)y.data + group->direction * hidden + h_first;
     for (ptrdiff_t step = chunk->first_step; step < chunk->end_step; step++) {
         const ptrdiff_t rows = rows_at(group, step);
-        gather_rows(group, x, plan->x_row, job->values.x, plan->layer.inputs, rows, step, -steps);
-        if (step > 0) gather_rows(group, h, plan->h_row, y, hidden, rows, step - 1, -steps);
+        if (x_count > 0)
+            gather_rows(group, x + x_first, plan->x_row, from, x_count, rows, step, -steps);
+        if (h_count > 0 && step > 0)
+            gather_rows(group, h + h_first, plan->h_row, y, h_count, rows, step - 1, -steps);
         for (ptrdiff_t r = 0; r < rows; r++, x += plan->x_row, h += plan->h_row) {
             if (step == 0) copy_run(h, state_in_y(group, r, 0), hidden);
-            x[plan->layer.inputs] = h[hidden] = 1;
+            x[inputs] = h[hidden] = 1;
         }
     }
+}
+
+/* From the first to the last of the features whose weights a part has, in any panel. */
+static unit_range features_of_part(const rnn_plan *plan, work_part part, ptrdiff_t features) {
+    unit_range all = {features, 0};
+    for (const rnn_stage *stage = plan->stages; stage < plan->stages + plan->stage_count; stage++)
+        for (ptrdiff_t j = 0; j < stage->columns; j += stage->panel) {
+            const ptrdiff_t width = least(stage->panel, stage->columns - j);
+            const unit_range rows = rows_of_part(part, j, width, stage->columns, features);
+            if (rows.first < rows.end)
+                all = (unit_range){least(all.first, rows.first), most(all.end, rows.end)};
+        }
+    return all;
 }
 
 /* One matrix's side of a weight gradient. Its sums lie in panels of `height` rows. */
@@ -68,7 +90,8 @@ static void add_weight_gradients(const rnn_chunk *chunk, work_part part) {
                                                                  scratch_part(job, part.worker,
                                                                               pass->previous_h);
     real *const sums = group_part(chunk->group, pass->weight_sums);
-    gather_operands(chunk, x, h);
+    const ptrdiff_t features = inputs + 1 + hidden + has_hidden_bias(plan);
+    gather_operands(chunk, x, h, features_of_part(plan, part, features));
     for (const rnn_stage *stage = plan->stages; stage < plan->stages + plan->stage_count; stage++) {
         const outer_products input = {
             x,           chunk_part(chunk, pass->input_sums) + stage->column,
@@ -80,10 +103,9 @@ static void add_weight_gradients(const rnn_chunk *chunk, work_part part) {
                                       hidden + has_hidden_bias(plan),
                                       hidden + 1,
                                       sums + packed_hidden(plan, stage)};
-        const ptrdiff_t panels = ceil_div(stage->columns, stage->panel);
-        for (ptrdiff_t i = 0, j = 0; i < panels; i++, j += stage->panel) {
+        for (ptrdiff_t j = 0; j < stage->columns; j += stage->panel) {
             const ptrdiff_t width = least(stage->panel, round_up(stage->columns - j, LANES));
-            const unit_range rows = rows_of_part(part, i, panels, input.features + state.features);
+            const unit_range rows = rows_of_part(part, j, width, stage->columns, features);
             add_outer_products(chunk, &input, j, width, rows.first, rows.end);
             add_outer_products(chunk, &state, j, width, rows.first - input.features,
                                rows.end - input.features);
@@ -121,11 +143,11 @@ static void scatter_dx(const rnn_chunk *chunk, const real *dx, unit_range rows,
 static void write_input_gradients(const rnn_chunk *chunk, work_part part) {
     const rnn_job *job = chunk->group->job;
     const rnn_plan *plan = job->plan;
-    const ptrdiff_t panel = plan->input_panel, panels = ceil_div(plan->layer.inputs, panel);
+    const ptrdiff_t panel = plan->input_panel, inputs = plan->layer.inputs;
     real *const dx = scratch_part(job, part.worker, plan->pass.dx);
-    for (ptrdiff_t i = 0; i < panels; i++) {
-        const unit_range rows = rows_of_part(part, i, panels, chunk->rows);
-        const unit_range features = {i * panel, least((i + 1) * panel, plan->layer.inputs)};
+    for (ptrdiff_t j = 0; j < inputs; j += panel) {
+        const unit_range features = {j, least(j + panel, inputs)};
+        const unit_range rows = rows_of_part(part, j, features.end - j, inputs, chunk->rows);
         if (rows.first >= rows.end) continue;
         const real *const sums =
             chunk_part(chunk, plan->pass.input_sums) + rows.first * plan->sum_row;

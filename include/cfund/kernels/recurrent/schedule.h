@@ -143,14 +143,16 @@ static void run_in_rounds(const rnn_job *job, const pass_work *work) {
     }
 }
 
-/* The rows of panel number `panel` that a part has, when the rows of all the panels are dealt out
- * in order. So few parts take whole panels, and many take a few rows each. */
-static inline unit_range rows_of_part(work_part part, ptrdiff_t panel, ptrdiff_t panels,
-                                      ptrdiff_t rows) {
+/* The rows of a panel that a part has, when the rows of all panels are dealt out in order, each by
+ * its width. So few parts take whole panels, and many take a few rows each. The panel has `width`
+ * of all the `columns`, from `column` on. */
+static inline unit_range rows_of_part(work_part part, ptrdiff_t column, ptrdiff_t width,
+                                      ptrdiff_t columns, ptrdiff_t rows) {
     if (part.count == 1) return (unit_range){0, rows};
-    const ptrdiff_t all = panels * rows, before = panel * rows;
-    return (unit_range){most(all * part.index / part.count - before, 0),
-                        least(all * (part.index + 1) / part.count - before, rows)};
+    const ptrdiff_t all = round_up(columns, LANES) * rows, before = column * rows;
+    width = round_up(width, LANES);
+    return (unit_range){most(all * part.index / part.count - before, 0) / width,
+                        least(most(all * (part.index + 1) / part.count - before, 0) / width, rows)};
 }
 
 #endif

@@ -81,7 +81,7 @@ static void visit_runs(const rnn_plan *plan, void (*visit)(const void *, const g
     const int directions = plan->layer.directions;
     run_visitor visitor = {plan, visit, job, 0};
     cfund_pool_run(plan->context->pool,
-                   workers_for(plan->context, (double)(directions * plan->packed_size) / 2),
+                   workers_for(plan->context, directions * moving_cycles(plan)),
                    directions * ceil_div(plan->layer.hidden, LANES), visit_block, &visitor);
 }
 
@@ -108,14 +108,6 @@ static real *pack_matrix_run(real *panels, const gate_run *run, const real *matr
     transpose(to, run->width, matrix + run->row * depth, depth, run->count, depth);
     fill(to + depth * run->width, 0, run->count);
     return to + depth * run->width;
-}
-
-static inline void add_run(real *to, const real *from, ptrdiff_t count) {
-    ptrdiff_t i = 0;
-    for (; i + LANES <= count; i += LANES) vstore(to + i, vadd(vload(to + i), vload(from + i)));
-    if (i == count) return;
-    const ptrdiff_t n = count - i;
-    vstore_part(to + i, vadd(vload_part(to + i, n), vload_part(from + i, n)), n);
 }
 
 /* Only a GRU's reset gate needs the two biases apart; otherwise the input's takes both. */
