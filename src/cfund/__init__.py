@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from cfund import bayes as bayes
     from cfund import causal as causal
     from cfund import nn as nn
+    from cfund import onnx as onnx
     from cfund._conv_functions import conv, conv_backward, conv_transpose, conv_transpose_backward
     from cfund._filtering.functions import convolve, correlate
 else:
@@ -19,6 +20,7 @@ else:
             "bayes": [],
             "causal": [],
             "nn": [],
+            "onnx": [],
             "_conv_functions": [
                 "conv",
                 "conv_backward",

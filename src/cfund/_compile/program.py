@@ -95,6 +95,7 @@ class Program:
         readers = [self._reader(x, place) for x, place in pairs[: len(operands)]]
         writers = [self._writer(y, place) for y, place in pairs[len(operands) :]]
 
+        @np.errstate(all="ignore")  # As the kernels do.
         def stage(table: list[Any]) -> None:
             y = function(*[read(table) for read in readers])
             for write, part in zip(writers, y if type(y) is tuple else (y,), strict=True):

@@ -19,6 +19,8 @@ from cfund._ops.shapes import Transpose
 # A rule takes an operation and its operands. It gives what replaces the output, or None.
 Rules: TypeAlias = Mapping[type[Op], Sequence[Callable[..., Any]]]
 
+_LARGEST_CHOICE = 8
+
 
 class Recorder(Interpreter):
     """Builds a graph. A tracer's value is its `Var`, and so is its tag if it has a gradient.
@@ -36,7 +38,8 @@ class Recorder(Interpreter):
         self.label: Any = None  # For the next nodes, where no run says which module is at work.
         self.constants: set[int] = set()  # The identity of each array that came with no tracer.
         self.known: dict[Var, Array] = {}  # The inputs, and what had to be computed from them.
-        self.has_seen_data = False  # Whether the graph may be wrong for other inputs.
+        self.has_seen_data = False  # Whether the graph may be wrong for other inputs,
+        self.seen_choices: set[Var] = set()  # but for these, on whose values a plan may depend.
         self.seen_weights: dict[Weight, Array] = {}  # It may be wrong once one of these changes.
         self.replaced: dict[Var, Var] = {}
         self.memo: dict[object, Any] = {}  # What the steps of a loop can share.
@@ -153,12 +156,23 @@ class Recorder(Interpreter):
         return tracer.tag is not None
 
     def inner(self, tracer: Tracer) -> Array:
-        var: Var = tracer.value
-        if var.is_static and var.source:
-            self.seen_weights.update((weight, weight.get()) for weight in var.source.weights())
-        else:
-            self.has_seen_data = True
-        return self._computed(var)
+        self._note_seen(tracer.value)
+        return self._computed(tracer.value)
+
+    def _note_seen(self, seen: Var) -> None:
+        pending, found = [seen], {seen}
+        while pending and not self.has_seen_data:
+            var = pending.pop()
+            if var.is_static and var.source:
+                self.seen_weights.update((weight, weight.get()) for weight in var.source.weights())
+            elif var.node:
+                new = {x for x in var.node.operands if type(x) is Var} - found
+                pending += new
+                found |= new
+            elif is_choice(var):
+                self.seen_choices.add(var)
+            else:
+                self.has_seen_data = True
 
     def _computed(self, wanted: Var) -> Array:
         known, pending = self.known, [wanted]
@@ -180,6 +194,11 @@ class Recorder(Interpreter):
         view = known[wanted].view()
         view.flags.writeable = False
         return view
+
+
+def is_choice(x: Var | Array) -> bool:
+    """Tell whether an input is a few integers or truths, such as a sample rate or a size."""
+    return x.dtype.kind in "biu" and x.size <= _LARGEST_CHOICE
 
 
 def _kept(array: Array) -> Array:

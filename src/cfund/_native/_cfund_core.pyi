@@ -110,6 +110,7 @@ class Shortcut:
         bound: Iterable[Array],
         guard: Guard,
         finish: Callable[[list[Array]], Any] | None,
+        chosen: Iterable[tuple[int, bytes]] = (),
     ) -> Self: ...
     def run(self, arguments: tuple[Any, ...]) -> Any: ...
 

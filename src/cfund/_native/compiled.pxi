@@ -141,20 +141,24 @@ cdef class Shortcut:
 
     The table starts with the arguments and then `bound`, which are checked only now. `finish`
     makes the result of the list of new arrays; without that, the result is the first of them.
+    `chosen` has the place and the bytes of each argument whose values must be the same too.
     """
 
     cdef Kernel kernel
     cdef Guard guard
     cdef list dtypes, bound
-    cdef tuple forms
+    cdef tuple forms, chosen
     cdef Block layouts  # For each argument: its number of axes, its shape and its strides.
     cdef Block entries  # For each array of the kernel, its place in the table.
     cdef Block addresses  # And its memory, if it is bound.
     cdef object finish
     cdef int threads
 
-    def __cinit__(self, Runner runner not None, examples, bound, Guard guard not None, finish):
+    def __cinit__(
+        self, Runner runner not None, examples, bound, Guard guard not None, finish, chosen=()
+    ):
         ((kernel, entries),) = runner.stages
+        self.chosen = tuple(chosen)
         arrays = [<cnp.ndarray?>x for x in examples]
         self.kernel, self.bound, self.forms = <Kernel?>kernel, list(bound), runner.forms
         self.guard, self.finish, self.threads = guard, finish, cfund_get_num_threads(the_context)
@@ -185,6 +189,9 @@ cdef class Shortcut:
                 if x.shape[axis] != at[1 + axis] or x.strides[axis] != at[1 + x.ndim + axis]:
                     return False
             at += 1 + 2 * x.ndim
+        for place, values in self.chosen:
+            if arguments[place].tobytes() != values:
+                return False
         return self.guard.holds()
 
     def run(self, tuple arguments not None):

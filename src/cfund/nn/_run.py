@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from cfund._checks import Array, Seed, generator
 from cfund._core.tracer import Tracer, Value, raw
 
-# Takes a module, the shape of its first argument, and its output.
+# Takes a module or a `Part`, the shape of its first argument, and its output.
 Observer: TypeAlias = Callable[[Any, tuple[int, ...], Any], object]
 
 _Result = TypeVar("_Result")
@@ -47,12 +47,22 @@ def run_of(x: Value) -> Run | None:
     return current_run() or (x.interpreter.context if type(x) is Tracer else None)
 
 
+class Part(NamedTuple):
+    """A step inside a module that is no module itself, such as a node of an ONNX graph."""
+
+    module: Any
+    name: str
+    kind: str
+    reads: tuple[str, ...]  # Among these are the names of the module's arrays that it takes.
+
+
 class Run:
     """One call of a model that trains, records gradients or follows time."""
 
     tape: Any = None  # The interpreter that takes gradients, if any does.
     is_traced = False  # Whether it is being compiled, so that every array must be a tracer.
     annotating: Any = None  # The interpreter that notes padding for a loss, if one asks.
+    part: Part | None = None  # The one that is running, if any.
     holds_all = True  # Whether a module that the model does not hold is a mistake.
 
     def __init__(

@@ -106,14 +106,14 @@ class _Ready:
         # NumPy gives a number where there are no axes.
         return self.ends.nested([y if y.ndim else y[()] for y in made[: self.forward.own]])
 
-    def shortcut(self, args: tuple[Any, ...], guard: Guard) -> Shortcut | None:
+    def shortcut(self, args: tuple[Any, ...], guard: Guard, chosen: Any) -> Shortcut | None:
         """Return what repeats a call with no Python, if it takes arrays and is one kernel."""
         program: Any = self.forward.program
         if set(map(type, args)) != {np.ndarray} or not program.is_one_kernel:
             return None
         is_one_array = self.ends.outline is _ARRAY and program.forms[0][0] and not self.ends.updated
         finish = None if is_one_array else self._finish
-        return Shortcut(program.runner, args, self.bound, guard, finish)
+        return Shortcut(program.runner, args, self.bound, guard, finish, chosen)
 
 
 def _check_untimed(model: Any, kwargs: Mapping[str, Any]) -> None:
@@ -127,6 +127,7 @@ def inference(
     key: Hashable,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
+    given_arrays: Sequence[Array],
     rng: Any = None,
 ) -> Made[Inference]:
     """Return the plan for ``model(*args, **kwargs)``."""
@@ -139,7 +140,7 @@ def inference(
         parts = run.graph(arrays), run.inputs, len(arrays), run.recorder.sources, get_num_threads()
         return lambda: Inference(plans.Inference(*parts), ends)
 
-    return compiler.plan(model, key, trace, (False, rng, None))
+    return compiler.plan(model, key, trace, (False, rng, None), given_arrays)
 
 
 def infer(
@@ -152,16 +153,17 @@ def infer(
     except NotCompiled:
         return NotImplemented
     version = compiler.version(model)
-    if version and (found := version.ready.get(key)):
+    if version and (found := version.ready.get((key, compiler.chosen(arrays)))):
         ready, compiler.shortcut = found
         return ready.run(arrays)
-    made = inference(compiler, model, key, args, kwargs, rng)
+    made = inference(compiler, model, key, args, kwargs, arrays, rng)
     if isinstance(plan := made.plan, str):
         return NotImplemented
     is_final, ready = plan.passes.count_call(), _Ready(plan)
     if version and is_final and made.is_kept and not plan.ends.draws:
-        compiler.shortcut = None if kwargs else ready.shortcut(args, version.guard)
-        version.ready[key] = ready, compiler.shortcut
+        chosen = compiler.chosen(arrays)
+        compiler.shortcut = None if kwargs else ready.shortcut(args, version.guard, chosen)
+        version.ready[key, chosen] = ready, compiler.shortcut
     return ready.run(arrays + plan.ends.drawn(made, False, rng, None))
 
 
@@ -207,6 +209,7 @@ def training(
     key: Hashable,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
+    given_arrays: Sequence[Array],
     options: tuple[Any, ...],
     need_dx: bool,
 ) -> Made[Training]:
@@ -237,7 +240,7 @@ def training(
         parts = run.graph(arrays), run.inputs, len(arrays), list(trained.values()), sources, threads
         return lambda: Training(plans.Training(*parts), ends, forms, inputs, list(trained))
 
-    return compiler.plan(model, key, trace, options)
+    return compiler.plan(model, key, trace, options, given_arrays)
 
 
 def vjp(
@@ -262,7 +265,7 @@ def vjp(
     except (NotCompiled, TypeError):
         return NotImplemented
     key = forms, options[0], options[2], need_dx, get_num_threads()
-    made = training(compiler, model, key, args, kwargs, options, need_dx)
+    made = training(compiler, model, key, args, kwargs, arrays, options, need_dx)
     if isinstance(plan := made.plan, str):
         return NotImplemented
     forward = plan.passes.forward

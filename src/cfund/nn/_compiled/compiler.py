@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from cfund._checks import Array
 from cfund._compile.graph import NotCompiled
+from cfund._compile.recorder import is_choice
 from cfund._compile.sources import Sources
 from cfund._native import Guard, Shortcut
 from cfund.nn._compiled.allowance import Allowance
@@ -99,6 +101,14 @@ class Compiler:
         self._version: Version | None = None  # Training has no use for one.
         self.allowance = Allowance()
         self.shortcut: Shortcut | None = None  # To the last plan of inference.
+        self._choices: tuple[int, ...] = ()  # The places of arrays that some trace has looked at.
+
+    def chosen(self, arrays: Sequence[Array]) -> tuple[tuple[int, bytes], ...]:
+        """Return the values among a call's arrays that its plan may depend on, by their places."""
+        if not self._choices:
+            return ()
+        places = [i for i in self._choices if i < len(arrays) and is_choice(arrays[i])]
+        return tuple([(i, arrays[i].tobytes()) for i in places])
 
     def version(self, model: Any) -> Version | None:
         """Return the model as it is now, unless it has changed more often than is allowed."""
@@ -130,8 +140,9 @@ class Compiler:
         key: Hashable,
         trace: Callable[[TracedRun], Callable[[], _Plan]],
         options: tuple[Any, ...] = (False, None, None),
+        arrays: Sequence[Array] = (),
     ) -> Made[_Plan]:
-        """Return the plan for calls like this one.
+        """Return the plan for calls like this one, whose arguments hold `arrays`.
 
         If there is none yet, `trace` runs the model's code and returns what compiles the graph.
         `options` are the mode, the generator and the truncation of that run.
@@ -141,14 +152,16 @@ class Compiler:
             return Made(_CHANGES_OFTEN)
         if edition.reads.obstacle:
             return Made(edition.reads.obstacle)
-        kept = edition.plans.get(key)
+        kept = edition.plans.get((key, self.chosen(arrays)))
         if kept is not None and kept.seen.holds():
             return Made(kept.plan)
 
         with CHANGING:  # So no other thread swaps a weight, which the trace knows by identity.
-            return self._make(model, key, trace, options)
+            return self._make(model, key, trace, options, arrays)
 
-    def _make(self, model: Any, key: Hashable, trace: Any, options: tuple[Any, ...]) -> Made[Any]:
+    def _make(
+        self, model: Any, key: Hashable, trace: Any, options: Any, arrays: Sequence[Array]
+    ) -> Made[Any]:
         version = self.version(model)
         if version is None or not self.allowance.spend():
             return Made(_CHANGES_OFTEN)
@@ -158,10 +171,13 @@ class Compiler:
             build = _attempt(trace, run)
         is_kept = version.guard.holds()
         self.allowance.set_rate(recorder.nodes)
+        places = [i for i, var in enumerate(run.inputs) if var in recorder.seen_choices]
         if not is_kept:  # The code has had its effects, so its plan is for this call alone.
             settle(reads, recorder, bool(run.tape))
-        elif recorder.has_seen_data:
+        elif recorder.has_seen_data or max(places, default=-1) >= len(arrays):
             build = "its code looks at the values of its data"
+        else:
+            self._choices = tuple(sorted({*self._choices, *places}))
         plan = build if isinstance(build, str) else _attempt(build)
         if isinstance(plan, str):  # The eager call will draw and write again.
             run.take_draws_back()
@@ -170,6 +186,7 @@ class Compiler:
         if is_kept:
             seen = {} if isinstance(plan, str) else recorder.seen_weights
             guard = Guard([(weight.arrays, weight.name, array) for weight, array in seen.items()])
+            key = key, self.chosen(arrays)
             version.ready.pop(version.edition.keep(key, _Kept(plan, guard)), None)
         return Made(plan, run.first_draws, is_kept)
 

@@ -85,7 +85,8 @@ def profile(
     for prefix, program, table in parts:
         for step, function in zip(program.steps, program.apart(table), strict=True):
             kernel = prefix + step.name
-            described.append((names.get(step.label, ""), kernel, getattr(step.run, "flops", 0)))
+            layer = step.label if type(step.label) is str else names.get(step.label, "")
+            described.append((layer, kernel, getattr(step.run, "flops", 0)))
             functions.append(function)
     times = zip(described, _times(functions), strict=True)
     steps = [Timed(layer, kernel, seconds, flops) for (layer, kernel, flops), seconds in times]
@@ -103,9 +104,9 @@ def _parts(
     for _ in range(2):  # The first trace may be good for one call alone.
         compiler.allowance.refill()
         if training:
-            made = calls.training(compiler, model, key, args, kwargs, options, True)
+            made = calls.training(compiler, model, key, args, kwargs, arrays, options, True)
         else:
-            made = calls.inference(compiler, model, key, args, kwargs)
+            made = calls.inference(compiler, model, key, args, kwargs, arrays)
     if isinstance(plan := made.plan, str):
         raise NotCompiled(plan)
     if not made.is_kept:

@@ -53,9 +53,9 @@ class TracedRun(Run):
         self._lent: list[tuple[Tracer, Var]] = []
         self._before: dict[int, tuple[Any, Any]] = {}  # Each generator, with its first state.
 
-    def label(self) -> Holdings:
+    def label(self) -> Holdings | str:
         """Return what stands for the running module in a plan, without keeping it alive."""
-        return self.module._cfund  # type: ignore[no-any-return]
+        return self.part.name if self.part else self.module._cfund
 
     def take(self, array: Array, needs: bool = False) -> Value:
         """Return the tracer of the next input."""

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cfund._core.trees import leaves
+from cfund.nn._holder import Holdings
 from cfund.nn._module import Module
+from cfund.nn._run import Part
 from cfund.nn._slots import slots
 from cfund.nn._trace import trace
 from cfund.nn._train.history import text_table
@@ -38,6 +40,10 @@ class Summary(NamedTuple):
         return f"{text_table(cells, left=3)}\n{totals}, {self.nbytes / 1e6:.3g} MB"
 
 
+def _is_parameter(held: Holdings, name: str) -> bool:
+    return name in held.arrays and name not in held.buffers
+
+
 def summary(model: Module, *args: Any, **kwargs: Any) -> Summary:
     """List a model's layers, with their output shapes and parameter counts.
 
@@ -65,9 +71,9 @@ def summary(model: Module, *args: Any, **kwargs: Any) -> Summary:
     """
     if not isinstance(model, Module):
         raise TypeError(f"model must be a Module, got {type(model).__name__}")
-    calls: list[tuple[Module, tuple[int, ...] | None]] = []
+    calls: list[tuple[Module | Part, tuple[int, ...] | None]] = []
 
-    def observe(module: Module, input_shape: object, output: Any) -> None:
+    def observe(module: Module | Part, input_shape: object, output: Any) -> None:
         calls.append((module, getattr(next(iter(leaves(output)), None), "shape", None)))
 
     if args or kwargs:
@@ -83,12 +89,17 @@ def summary(model: Module, *args: Any, **kwargs: Any) -> Summary:
     arrays = slots(model).values()
     sizes = {id(slot.value): slot.value.size for slot in arrays}
     rows = []
-    for module, shape in calls:
-        held = module._cfund
-        own = [array for name, array in held.arrays.items() if name not in held.buffers]
-        if own or not any(True for _ in module.named_children()):  # Mere containers are left out.
-            count = sum(sizes.pop(id(array), 0) for array in own)
-            rows.append(Row(names.get(id(module), ""), type(module).__name__, shape, count))
+    in_parts = {id(part.module._cfund) for part, _ in calls if isinstance(part, Part)}
+    for step, shape in calls:
+        held = (step.module if isinstance(step, Part) else step)._cfund
+        taken = step.reads if isinstance(step, Part) else held.arrays
+        own = [held.arrays[name] for name in taken if _is_parameter(held, name)]
+        count = sum(sizes.pop(id(array), 0) for array in own)
+        if isinstance(step, Part):
+            rows.append(Row(step.name, step.kind, shape, count))
+        elif count or not (id(held) in in_parts or (not own and any(step.named_children()))):
+            # Mere containers are left out.
+            rows.append(Row(names.get(id(step), ""), type(step).__name__, shape, count))
     return Summary(
         rows,
         sum(row.parameters for row in rows),

@@ -1,0 +1,156 @@
+"""Shapes as numbers, and the same cells in another arrangement.
+
+A shape is a plain array even while the model is traced, so arithmetic on it is done at once.
+"""
+
+import math
+from typing import Any, Literal
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from cfund._core.tracer import Value, concrete
+from cfund._ops.indexing import along
+from cfund.onnx._operators.table import (
+    ANY_NUMBER,
+    DType,
+    Flag,
+    Form,
+    Number,
+    Numbers,
+    Seen,
+    operator,
+)
+
+operator("Identity")(lambda x: x)
+operator("Concat")(lambda *parts, axis: np.concatenate(parts, axis))
+operator("Transpose")(lambda x, *, perm=None: np.transpose(x, perm))
+
+
+@operator("Shape")
+def shape_of(x: Form, *, start: int = 0, end: int | None = None) -> Value:
+    return np.array(x.shape[start:end], np.int64)
+
+
+@operator("Size")
+def size_of(x: Form) -> Value:
+    return np.int64(x.size)
+
+
+@operator("ConstantOfShape")
+def filled(shape: Numbers, *, value: Any = None) -> Value:
+    return np.broadcast_to(np.float32(0) if value is None else value.reshape(()), shape)
+
+
+@operator("Range")
+def steps(start: Seen, limit: Number, delta: Number, *, stash_type: Literal[1] = 1) -> Value:
+    count = max(-int((start.item() - limit) // delta), 0)
+    return (start.item() + np.arange(count) * delta).astype(start.dtype)
+
+
+@operator("EyeLike")
+def eye_like(x: Form, *, dtype: DType = None, k: int = 0) -> Value:
+    rows, columns = x.shape
+    return np.eye(rows, columns, k, dtype or x.dtype)
+
+
+@operator("Reshape")
+def reshape(x: Value, shape: Numbers, *, allowzero: Flag = 0) -> Value:
+    """A size of 0 stands for the input's."""
+    return x.reshape([n if n or allowzero else x.shape[i] for i, n in enumerate(shape)])
+
+
+@operator("Flatten")
+def flatten(x: Value, *, axis: int = 1) -> Value:
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
+@operator("Squeeze")
+def squeeze(x: Value, axes: Numbers = None) -> Value:
+    return np.squeeze(x, tuple(axes) if axes else None)
+
+
+@operator("Unsqueeze")
+def unsqueeze(x: Value, axes: Numbers) -> Value:
+    return np.expand_dims(x, tuple(axes))
+
+
+@operator("Expand")
+def expand(x: Value, shape: Numbers) -> Value:
+    whole = np.broadcast_shapes(x.shape, tuple(shape))
+    return x if whole == x.shape else np.broadcast_to(x, whole)
+
+
+@operator("Tile")
+def tile(x: Value, repeats: Numbers) -> Value:
+    return np.tile(x, repeats)
+
+
+@operator("Split", outputs=ANY_NUMBER)
+def split(
+    x: Value, split: Numbers = None, *, axis: int = 0, num_outputs: int = 0, outputs: int
+) -> tuple[Value, ...]:
+    """Without sizes, the parts are equal but for a shorter last one."""
+    size, count = x.shape[axis], num_outputs or outputs
+    if split and sum(split) != size:
+        raise ValueError(f"parts of {split} do not make an axis of {size}")
+    cuts = np.cumsum(split or [-(-size // count)] * count)[:-1]
+    return tuple(np.split(x, cuts.tolist(), axis))
+
+
+@operator("Pad")
+def pad(
+    x: Value,
+    pads: Numbers,
+    value: Any = None,
+    axes: Numbers = None,
+    *,
+    mode: Literal["constant", "edge", "reflect", "wrap"] = "constant",
+) -> Value:
+    """A negative width trims."""
+    axes = normalize_axis_tuple(range(x.ndim) if axes is None else axes, x.ndim)
+    widths = [(0, 0)] * x.ndim
+    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        if min(before, after) < 0:
+            size = x.shape[axis]
+            if size + before + after < 0:
+                raise ValueError(f"pads of {before} and {after} leave less than nothing of {size}")
+            x = x[along(axis, slice(max(-before, 0), max(size + min(after, 0), 0)))]
+            before, after = before + min(size + after, 0), after + min(size + before, 0)
+        widths[axis] = max(before, 0), max(after, 0)
+    if not any(map(any, widths)):
+        return x
+    if mode != "constant" or value is None or not np.size(value):
+        return np.pad(x, widths, mode)
+    return np.pad(x, widths, constant_values=np.asarray(concrete(value, "Pad's value")).item())
+
+
+@operator("DepthToSpace")
+def depth_to_space(x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
+    (batch, _, height, width), r = x.shape, blocksize
+    if mode == "CRD":
+        squares = x.reshape(batch, -1, r, r, height, width).transpose(0, 1, 4, 2, 5, 3)
+    else:
+        squares = x.reshape(batch, r, r, -1, height, width).transpose(0, 3, 4, 1, 5, 2)
+    return squares.reshape(batch, -1, height * r, width * r)
+
+
+@operator("SpaceToDepth")
+def space_to_depth(x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
+    (batch, channels, height, width), r = x.shape, blocksize
+    squares = x.reshape(batch, channels, height // r, r, width // r, r)
+    order = (0, 1, 3, 5, 2, 4) if mode == "CRD" else (0, 3, 5, 1, 2, 4)
+    return squares.transpose(order).reshape(batch, -1, height // r, width // r)
+
+
+@operator("Slice")
+def cut(
+    x: Value, starts: Numbers, ends: Numbers, axes: Numbers = None, steps: Numbers = None
+) -> Value:
+    key = [slice(None)] * x.ndim
+    axes, steps = axes or range(len(starts)), steps or [1] * len(starts)
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        size = int(x.shape[axis := normalize_axis_index(axis, x.ndim)])
+        if range(size)[start:end:step] != range(size):
+            key[axis] = slice(max(start, -size), end, step)
+    return x if key == [slice(None)] * x.ndim else x[tuple(key)]
