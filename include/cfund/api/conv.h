@@ -30,6 +30,7 @@ typedef enum {
     CONV_SHIFT_ADD, /* as planar, but sums over channels first: for very few target channels */
     CONV_WINOGRAD,
     CONV_TAPWISE,   /* as direct, a tap at a time, so as to skip the padding: for few pixels */
+    CONV_TRIPLES,   /* one tap, with additions in the place of a third of the multiplications */
     CONV_ALGORITHMS /* how many there are */
 } conv_algorithm;
 
@@ -133,6 +134,7 @@ struct conv_plan {
     /* A slice is some whole groups, or part of one. Only a weight gradient slices the sources. */
     ptrdiff_t slice_groups, slice_sources, slice_targets;
     ptrdiff_t piece_sources; /* tapwise: the source channels whose weights are taken together */
+    ptrdiff_t strip_pixels;  /* triples: those that are staged together */
     ptrdiff_t blocks, slices;
     ptrdiff_t chunks; /* runs of blocks, one a task; a weight gradient sums each apart */
     double cycles;    /* of one core, by the cost model */
@@ -195,6 +197,19 @@ void cfund_conv_choose(conv_plan *plan);
 /* Source channels in a compact Winograd product: their weights stay in L1 for all its tiles. */
 static inline ptrdiff_t compact_depth(const conv_plan *plan) {
     return plan->winograd.compact_rows == WINOGRAD_POINTS ? 128 : 32;
+}
+
+/* The algorithm of triples takes source channels in triples, and each panel has a few more rows. */
+enum { TRIPLE_EXTRA_ROWS = 3 };
+static inline ptrdiff_t count_triples(const conv_plan *plan) { return (plan->sources + 2) / 3; }
+
+/* The elements that it stages for a pixel, and for a tile of half a vector's worth of pixels. */
+static inline ptrdiff_t triple_pitch(const conv_plan *plan) {
+    return 3 * round_up(count_triples(plan), plan->kernels->lanes);
+}
+
+static inline ptrdiff_t triple_tile_size(const conv_plan *plan) {
+    return plan->kernels->lanes * (triple_pitch(plan) / 2 + 4);
 }
 
 static inline int is_planar(const conv_plan *plan) {

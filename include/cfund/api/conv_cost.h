@@ -127,12 +127,26 @@ static double tapwise_cycles(const conv_plan *p) {
     return taps * (1.08 * pieces * products + 2 * pairs + 150);
 }
 
+/* A triple takes a cycle for each sum, but a lone vector of columns waits for its loads. */
+static double triples_per_pixel(const conv_plan *p, ptrdiff_t cols) {
+    const ptrdiff_t vecs = ceil_div(cols, p->kernels->lanes);
+    const double sums = 1.09 * (double)vecs + 0.6 * (double)(vecs % 2);
+    return 8 + 3.5 * vectors(p, triple_pitch(p)) + sums * (double)(count_triples(p) + 3);
+}
+
+static double triples_cycles(const conv_plan *p) {
+    const double pixels = (double)round_up(block_points(p), 4);
+    const double bytes = (double)(p->sources * p->slice_targets * item_bytes(p));
+    return with_weights(p, pixels * triples_per_pixel(p, p->slice_targets), bytes);
+}
+
 /* The arithmetic for one block and one slice. */
 static double arithmetic_cycles(const conv_plan *p) {
     const double groups = (double)p->slice_groups, phases = (double)p->phases;
     if (p->algorithm == CONV_WINOGRAD) return groups * phases * winograd_cycles(p);
 
     if (p->algorithm == CONV_TAPWISE) return tapwise_cycles(p);
+    if (p->algorithm == CONV_TRIPLES) return triples_cycles(p);
 
     const ptrdiff_t cols = p->slice_targets;
     const ptrdiff_t taps = p->taps * p->slice_sources, points = block_points(p);

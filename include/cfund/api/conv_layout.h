@@ -125,6 +125,9 @@ static void lay_out_weights(conv_plan *p) {
         round_up(p->matrix.cols, is_planar(p) || p->sums_in_place ? 1 : p->kernels->lanes);
     p->matrix.panel = depthwise ? p->kernels->lanes : panel_cols(p);
     p->matrix.size = p->taps * p->matrix.rows * p->matrix.pitch;
+    if (p->algorithm == CONV_TRIPLES)
+        p->matrix.size =
+            (3 * count_triples(p) + TRIPLE_EXTRA_ROWS) * p->matrix.pitch + triple_pitch(p);
     if (p->winograd.compact_rows)
         p->matrix.size = weights_per_pair(p) * p->matrix.rows * p->matrix.pitch;
     if (p->algorithm == CONV_WINOGRAD && !p->winograd.compact_rows) {
@@ -187,8 +190,9 @@ static void lay_out_workspace(conv_plan *p) {
     p->scratch.target = reserve(&bytes, target_size(p) + lanes, item);
     if (p->shape.adds) p->scratch.addend = reserve(&bytes, target_size(p) + lanes, item);
     const int tapwise = p->algorithm == CONV_TAPWISE;
-    p->scratch.source_list = reserve(&bytes, block_points(p), (tapwise ? p->taps : 1) * offset);
-    p->scratch.target_list = reserve(&bytes, block_points(p), (tapwise ? p->taps : 1) * offset);
+    const ptrdiff_t listed = block_points(p) + lanes; /* Whole tiles may be listed. */
+    p->scratch.source_list = reserve(&bytes, listed, (tapwise ? p->taps : 1) * offset);
+    p->scratch.target_list = reserve(&bytes, listed, (tapwise ? p->taps : 1) * offset);
     p->scratch.tap_list = reserve(&bytes, p->taps * (2 * p->slice_sources + 1), offset);
     p->scratch.weights = reserve(
         &bytes, (tapwise ? p->piece_sources : sources_to_turn(p)) * p->taps, panel_cols(p) * item);
@@ -205,6 +209,10 @@ static void lay_out_workspace(conv_plan *p) {
     if (p->algorithm == CONV_DEPTHWISE && is_gradient(p))
         p->scratch.sums = reserve(&bytes, p->taps + 1, round_up(p->slice_groups, lanes) * item);
     if (p->algorithm == CONV_WINOGRAD) lay_out_winograd_scratch(p, &bytes);
+    if (p->algorithm == CONV_TRIPLES) { /* A last strip takes in a shorter one. */
+        const ptrdiff_t tiles = ceil_div(least(2 * p->strip_pixels, block_points(p)), lanes / 2);
+        p->scratch.planes = reserve(&bytes, tiles * triple_tile_size(p), item);
+    }
     if (p->algorithm == CONV_SHIFT_ADD)
         p->scratch.planes =
             reserve(&bytes, capped_product(p->taps, p->channel_stride) + 2 * lanes, item);

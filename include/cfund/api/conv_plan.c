@@ -181,6 +181,17 @@ static void consider_others(candidate *best, const conv_plan *base) {
     }
 }
 
+/* Whether the algorithm of triples is the faster. Beyond a few tiles of pixels that depends on the
+ * channels alone, so that a part of an image is summed as the whole is. */
+static int suits_triples(const conv_plan *p) {
+    const cfund_conv *s = &p->shape;
+    const int applies = p->context->has_spare_adders && s->dtype == CFUND_FLOAT32 &&
+                        p->kernels->lanes == 16 && s->inference && s->groups == 1 &&
+                        s->pass == CFUND_CONV_FORWARD && p->taps == 1 && s->in_channels <= 4096;
+    const double directly = product_cycles(p, 96, p->targets, (double)p->sources) / 96;
+    return applies && count_pixels(s) >= 16 && triples_per_pixel(p, p->targets) < 0.96 * directly;
+}
+
 /* With one pixel an image, the two layouts are the same. */
 static int is_one_pixel(const conv_axis *axes, int in_target) {
     for (int i = 1; i < CONV_AXES; i++)
@@ -214,7 +225,14 @@ static int join_rows(cfund_conv *s) {
 void cfund_conv_choose(conv_plan *plan) {
     plan->l2_bytes = L2_BYTES;
     candidate best = best_direct(plan, 1, 1);
-    consider_others(&best, plan);
+    const int takes_triples = suits_triples(&best.plan);
+    if (takes_triples) {
+        join_rows(&plan->shape);
+        best.cycles = -1;
+        consider(&best, describe(*plan, CONV_TRIPLES, 0), 1, 1);
+    } else {
+        consider_others(&best, plan);
+    }
     /* A weight gradient that exchanges x and dy has dy as its source. */
     const int exchanged = is_gradient(plan) && best.plan.transposed;
     const int source_last = (exchanged ? plan->target_channels_last : plan->source_channels_last) ||
@@ -247,6 +265,7 @@ void cfund_conv_choose(conv_plan *plan) {
     /* In a model, even small weights have left L2 since their last use. */
     plan->streams_weights = slice_weight_bytes(plan) >
                             (plan->shape.inference ? L1_BYTES : l2_share(plan, UNFETCHED_SHARE));
+    plan->strip_pixels = slice_weight_bytes(plan) > plan->l2_bytes / 2 ? 128 : 64;
     double source_bytes = (double)(plan->groups * plan->sources * item_bytes(plan));
     for (int i = 0; i < CONV_AXES; i++) source_bytes *= (double)plan->axes[i].source;
     plan->streams_source = source_bytes > L3_BYTES / 4;

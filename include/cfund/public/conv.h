@@ -39,8 +39,8 @@ typedef struct {
     ptrdiff_t addend_strides[5];
 } cfund_conv;
 
-/* The algorithm is "direct", "planar", "depthwise", "shift-add", "tapwise", "winograd" or "lone
- * pixel". */
+/* The algorithm is "direct", "planar", "depthwise", "shift-add", "tapwise", "winograd", "triples"
+ * or "lone pixel". */
 cfund_status cfund_plan_conv(const cfund_context *context, const cfund_conv *conv,
                              cfund_plan **plan);
 

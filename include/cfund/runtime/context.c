@@ -53,7 +53,8 @@ cfund_status cfund_context_create(const char *isa, cfund_context **context) {
                                 .kernels = {set->f32, set->f64},
                                 .pool = pool,
                                 .threads = cfund_default_threads(),
-                                .l2_bytes = cfund_detect_l2_bytes()};
+                                .l2_bytes = cfund_detect_l2_bytes(),
+                                .has_spare_adders = cfund_cpu_has_spare_adders()};
     return CFUND_OK;
 }
 

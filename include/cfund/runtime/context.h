@@ -31,6 +31,7 @@ struct cfund_context {
     cfund_atomic threads; /* may change at any time, except in a plan's copy of the context */
     int borrows_pool;
     ptrdiff_t l2_bytes;
+    int has_spare_adders; /* see cpu.h */
 };
 
 static inline int is_dtype(cfund_dtype dtype) {

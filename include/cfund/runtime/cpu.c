@@ -56,7 +56,14 @@ int cfund_cpu_has_avx512(void) {
     return cfund_cpu_has_avx2() && has_all(saved_state(), 0xe6) &&
            has_all(cpuid(7, EBX), foundation | dq | vl);
 }
+
+/* AMD's can from Zen 5 on, which is family 26. Others have not been measured. */
+int cfund_cpu_has_spare_adders(void) {
+    const unsigned amd = 0x68747541, signature = cpuid(1, EAX); /* "Auth" of "AuthenticAMD" */
+    return cpuid(0, EBX) == amd && (signature >> 8 & 15) + (signature >> 20 & 255) >= 26;
+}
 #else
+int cfund_cpu_has_spare_adders(void) { return 0; }
 int cfund_cpu_has_avx2(void) { return 0; }
 int cfund_cpu_has_avx512(void) { return 0; }
 #endif

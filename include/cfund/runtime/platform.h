@@ -22,7 +22,10 @@
 #define CFUND_UNROLL
 #define CFUND_OPAQUE(x) (void)0
 #define CFUND_OPAQUE_VECTOR(x) (void)0
+#define CFUND_IN_ORDER(x) (void)0
+#define CFUND_IS_LIKELY(x) (x)
 #else
+#define CFUND_IS_LIKELY(x) __builtin_expect(!!(x), 1)
 #define CFUND_INLINE static inline __attribute__((always_inline))
 #define CFUND_NOINLINE static __attribute__((noinline))
 #define CFUND_ALIGNED __attribute__((aligned(64)))
@@ -34,8 +37,11 @@
 /* Keeps a loaded vector in a register. On x86 the compiler may otherwise load it for every use. */
 #if defined(CFUND_X86)
 #define CFUND_OPAQUE_VECTOR(x) __asm__("" : "+v"(x))
+/* Likewise, and vectors so marked are computed in the order of the source. */
+#define CFUND_IN_ORDER(x) __asm__ __volatile__("" : "+v"(x))
 #else
 #define CFUND_OPAQUE_VECTOR(x) (void)0
+#define CFUND_IN_ORDER(x) (void)0
 #endif
 /* Goes before a loop whose count is a constant once inlined, so that its arrays are registers. */
 #if defined(__clang__)

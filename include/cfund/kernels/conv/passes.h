@@ -5,6 +5,7 @@
 #include "cfund/kernels/conv/depthwise.h"
 #include "cfund/kernels/conv/direct.h"
 #include "cfund/kernels/conv/gradient.h"
+#include "cfund/kernels/conv/triples.h"
 #include "cfund/kernels/conv/shift_add.h"
 #include "cfund/kernels/conv/tapwise.h"
 #include "cfund/kernels/conv/weights.h"
@@ -69,6 +70,8 @@ static void run_block(conv_task *t, ptrdiff_t block) {
         depthwise_block(t, out, extent, end.ceiling);
     else if (p->algorithm == CONV_TAPWISE)
         tapwise_block(t, out, extent);
+    else if (HAS_TRIPLES && p->algorithm == CONV_TRIPLES)
+        triples_block(t, out, extent);
     else
         direct_block(t, out, extent);
 

@@ -13,6 +13,7 @@
 #ifndef CFUND_CONV_WEIGHTS_H
 #define CFUND_CONV_WEIGHTS_H
 
+#include "cfund/kernels/conv/triples_weights.h"
 #include "cfund/kernels/conv/winograd_tiles.h"
 #include "cfund/kernels/fetch.h"
 
@@ -282,7 +283,10 @@ static void conv_pack(conv_call *call) {
                             ceil_div(p->sources, sources_to_pack(p));
     const int workers = workers_for(p->context, 16.0 * (double)p->packed_bias / LANES);
     pack_bias(call, (real *)call->packed + p->packed_bias, 0, p->groups * p->targets);
-    cfund_pool_run(p->context->pool, (int)least(workers, p->workers), tasks, pack_task, call);
+    if (HAS_TRIPLES && p->algorithm == CONV_TRIPLES)
+        pack_triples(call, (int)least(workers, p->workers));
+    else
+        cfund_pool_run(p->context->pool, (int)least(workers, p->workers), tasks, pack_task, call);
 }
 
 /* A worker's scratch memory holds the packed weights of one slice, and that slice's number. */

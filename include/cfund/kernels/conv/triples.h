@@ -1,0 +1,315 @@
+/* Pointwise layers by Winograd's inner product, which trades a multiplication for two additions:
+ *
+ *   x u + y v = (x + v) (y + u) - x y - u v
+ *
+ * Summed over the channels, the last two terms depend on the pixel alone and on the column alone.
+ * Where a CPU has two adders beside its two multipliers, a pair of channels and a third in the
+ * plain way keep all four busy, and three steps take the time of two.
+ *
+ * The error is about twice the direct sum's, provided that x and u are of one size. So both are
+ * scaled by powers of two: the weights by row and by column, and each pixel as it is staged. A
+ * pixel's outputs in a panel *stand* if one of them is large beside the error. Others, such as
+ * those that cancel or are not finite, take a plain sum. No pixel's bits depend on another pixel.
+ */
+#ifndef CFUND_CONV_TRIPLES_H
+#define CFUND_CONV_TRIPLES_H
+
+#include "cfund/kernels/conv/triples_weights.h"
+#include "cfund/kernels/conv/phases.h"
+
+/* The tile has two vectors of columns. With 16 registers it would be no faster than the plain one.
+ */
+#define TRIPLE_ROWS (LANES / 2)
+
+/* The largest error, over the root of the product of a pixel's and a panel's energies; over the
+ * error that is promised. */
+#define TRIPLE_SHARE (1.2 * 0x1p-24 / 2e-5)
+
+/* The staged pixels of one tile. Each row's numbers are in lane 2 * row. */
+typedef struct {
+    real scales[LANES], inverses[LANES], offsets[LANES], errors[LANES];
+    real channels[]; /* [group][row][third][lane] */
+} triple_pixels;
+
+/* The sum of x[row]'s lanes, in lane 2 * row. */
+CFUND_INLINE vec sum_each_row(vec *x) {
+    CFUND_UNROLL
+    for (int stage = 1; stage < 4; stage++) {
+        const int half = TRIPLE_ROWS >> stage;
+        EACH_ROW(r, half, x[r] = vadd(vzip_low(x[r], x[r + half]), vzip_high(x[r], x[r + half])));
+    }
+    return vadd(vzip_low(x[0], x[0]), vzip_high(x[0], x[0]));
+}
+
+/* One group of a pixel's channels, or of the factors. A last one has `left` channels. */
+CFUND_INLINE void load_group(vec *x, const real *from, ptrdiff_t left, int is_last) {
+    const ptrdiff_t third = third_of_group(left, 0);
+    EACH_VEC(i, 3, {
+        x[i] = is_last ? vload_part(from + i * third, most(least(third, left - i * third), 0))
+                       : vload(from + i * LANES);
+    });
+}
+
+CFUND_INLINE void add_energies(vec *energies, const real *const *rows, const real *factors,
+                               ptrdiff_t k, ptrdiff_t left, int is_last) {
+    vec factor[3], x[3];
+    load_group(factor, factors + k, left, is_last);
+    EACH_ROW(r, TRIPLE_ROWS, {
+        load_group(x, rows[r] + k, left, is_last);
+        EACH_VEC(i, 3, x[i] = vmul(x[i], factor[i]), energies[r] = vfma(x[i], x[i], energies[r]));
+    });
+}
+
+CFUND_INLINE void stage_group(real *to, vec *offsets, vec *squares, const real *const *rows,
+                              const real *factors, const real *inverses, ptrdiff_t k,
+                              ptrdiff_t left, int is_last) {
+    vec factor[3], x[3];
+    load_group(factor, factors + k, left, is_last);
+    EACH_ROW(r, TRIPLE_ROWS, {
+        load_group(x, rows[r] + k, left, is_last);
+        EACH_VEC(i, 3, {
+            x[i] = vmul(vmul(x[i], factor[i]), vset(inverses[2 * r]));
+            vstore(to + k * TRIPLE_ROWS + (3 * r + i) * LANES, x[i]);
+        });
+        const vec pair = vmul(x[0], x[1]);
+        offsets[r] = vadd(offsets[r], pair), squares[r] = vfma(pair, pair, squares[r]);
+    });
+}
+
+CFUND_NOINLINE int is_all_zeros(const real *x, ptrdiff_t count) {
+    int is_zero = 1;
+    for (ptrdiff_t k = 0; k < count && is_zero; k += LANES)
+        is_zero = !vany(vless(vset(0), vabs(load_lanes(x + k, count - k))));
+    return is_zero;
+}
+
+CFUND_INLINE void choose_scales(triple_pixels *to, const real *const *rows, const real *factors,
+                                ptrdiff_t sources) {
+    const ptrdiff_t left = (size_t)sources % (3 * LANES), whole = sources - left;
+    vec sums[TILE_MAX_ROWS];
+    EACH_ROW(r, TRIPLE_ROWS, sums[r] = vset(0));
+    for (ptrdiff_t k = 0; k < whole; k += 3 * LANES) add_energies(sums, rows, factors, k, 0, 0);
+    if (left) add_energies(sums, rows, factors, whole, left, 1);
+    const vec exponent = exponent_of_root(vmul(sum_each_row(sums), vset(1 / (real)sources)), 50);
+    vstore(to->scales, vscale(vset(1), exponent));
+    vstore(to->inverses, vscale(vset(1), vsub(vset(0), exponent)));
+}
+
+CFUND_INLINE void stage_pixels(triple_pixels *to, const real *const *rows, const real *factors,
+                               ptrdiff_t sources) {
+    const ptrdiff_t left = (size_t)sources % (3 * LANES), whole = sources - left;
+    vec sums[TILE_MAX_ROWS], squares[TILE_MAX_ROWS];
+    EACH_ROW(r, TRIPLE_ROWS, sums[r] = squares[r] = vset(0));
+    for (ptrdiff_t k = 0; k < whole; k += 3 * LANES)
+        stage_group(to->channels, sums, squares, rows, factors, to->inverses, k, 0, 0);
+    if (left) stage_group(to->channels, sums, squares, rows, factors, to->inverses, whole, left, 1);
+    vstore(to->offsets, sum_each_row(sums));
+    const vec energy = vadd(sum_each_row(squares), vset((real)sources));
+    vstore(to->errors, vmul(energy, vset((real)(TRIPLE_SHARE * TRIPLE_SHARE))));
+
+    /* A pixel of zeros has no scale, and its sums always stand. */
+    if (!vany(vequal(vload(to->scales), vset(0x1p-50f)))) return;
+    EACH_ROW(r, TRIPLE_ROWS, {
+        if (to->offsets[2 * r] == 0 && is_all_zeros(rows[r], sources))
+            to->scales[2 * r] = 0, to->errors[2 * r] = -1;
+    });
+}
+
+/* One panel, on the tiles of a strip of pixels. */
+typedef struct {
+    const conv_task *task;
+    const real *source;
+    real *staged;
+    const ptrdiff_t *source_rows, *target_rows;
+    ptrdiff_t rows, triples, tile_size;
+    ptrdiff_t col, cols; /* among the task's targets */
+    const real *weights, *bias;
+    real *target;
+    uintptr_t to_addend; /* 1 + the bytes from the target to the addend, or 0 if there is none */
+    real ceiling;
+    lookahead fetch;
+} triple_product;
+
+/* A tile is staged once the next has its scales, since those take long to arrive. */
+CFUND_NOINLINE void stage_strip(const triple_product *p, const real *factors) {
+    const ptrdiff_t sources = p->task->sources;
+    real *staged = p->staged, *rows[TILE_MAX_ROWS];
+    for (ptrdiff_t i = 0; i < p->rows + TRIPLE_ROWS; i += TRIPLE_ROWS, staged += p->tile_size) {
+        if (i < p->rows) {
+            find_rows(rows, TRIPLE_ROWS, p->source, p->source_rows, 0, i);
+            choose_scales((triple_pixels *)staged, (const real *const *)rows, factors, sources);
+        }
+        if (i == 0) continue;
+        find_rows(rows, TRIPLE_ROWS, p->source, p->source_rows, 0, i - TRIPLE_ROWS);
+        stage_pixels((triple_pixels *)(staged - p->tile_size), (const real *const *)rows, factors,
+                     sources);
+    }
+}
+
+/* One plain sum, from the caller's weights. */
+static real sum_plainly(const triple_product *p, ptrdiff_t row, ptrdiff_t col) {
+    const conv_task *t = p->task;
+    const real *x = p->source + p->source_rows[row];
+    const real *w = (const real *)t->call->weights + (t->first_target + p->col + col) * t->sources;
+    vec sum = vset(0);
+    for (ptrdiff_t k = 0; k < t->sources; k += LANES)
+        sum = vfma(load_lanes(x + k, t->sources - k), load_lanes(w + k, t->sources - k), sum);
+    return vsum(sum);
+}
+
+/* Stores a pixel's outputs if the square of some sum passes `limit`, and else plain sums. */
+CFUND_NOINLINE void settle_pixel(const triple_product *p, ptrdiff_t row, real *sums, real scale,
+                                 real limit) {
+    int stands = 0;
+    for (ptrdiff_t c = 0; c < p->cols; c += LANES) {
+        const vec y = vload(sums + c);
+        stands |= vany(vless(vset(limit), vmul(y, y)));
+        vstore(sums + c, vfma(y, vset(scale), vload(p->bias + c)));
+    }
+    for (ptrdiff_t c = 0; c < p->cols && !stands; c++)
+        sums[c] = sum_plainly(p, row, c) + p->bias[c];
+    finish_pixel(p->task, p->target + p->target_rows[row], sums, p->cols);
+}
+
+CFUND_INLINE void add_triple(tile sums, int rows, int vecs, const real *x, const real *w) {
+    vec u[2], v[2];
+    EACH_VEC(c, vecs, {
+        u[c] = vload(w + c * LANES), v[c] = vload(w + (vecs + c) * LANES);
+        CFUND_OPAQUE_VECTOR(u[c]);
+        CFUND_OPAQUE_VECTOR(v[c]);
+    });
+    EACH_ROW(r, rows, {
+        const vec first = vset(x[3 * r * LANES]), second = vset(x[(3 * r + 1) * LANES]);
+        EACH_VEC(c, vecs, {
+            sums[r][c] = vfma(vadd(first, v[c]), vadd(second, u[c]), sums[r][c]);
+            CFUND_IN_ORDER(sums[r][c]);
+        });
+    });
+    EACH_VEC(c, vecs, u[c] = vload(w + (2 * vecs + c) * LANES));
+    EACH_ROW(r, rows, {
+        vec third = vset(x[(3 * r + 2) * LANES]);
+        EACH_VEC(c, vecs, {
+            sums[r][c] = vfma(third, u[c], sums[r][c]);
+            CFUND_IN_ORDER(sums[r][c]);
+        });
+        CFUND_IN_ORDER(third); /* Otherwise its register takes a sum, which must then move back. */
+    });
+}
+
+/* The tile that starts at row `first`.  */
+CFUND_INLINE void multiply_triple_tile(triple_product *p, const triple_pixels *pixels,
+                                       ptrdiff_t first, int rows, int vecs, int fetches) {
+    const ptrdiff_t width = vecs * LANES;
+    const real *w = p->weights, *extra = w + 3 * p->triples * width, *x = pixels->channels;
+    tile sums;
+    EACH_ROW(r, rows, EACH_VEC(c, vecs, {
+                 const vec offset = vload(extra + OFFSET_ROW * width + c * LANES);
+                 sums[r][c] = vsub(offset, vset(pixels->offsets[2 * r]));
+             }));
+    uintptr_t ahead = p->fetch.at;
+    const uintptr_t step = p->fetch.step;
+    for (ptrdiff_t left = p->triples; left > 0; left -= LANES, x += (3 * TRIPLE_ROWS - 1) * LANES) {
+        for (const real *end = x + least(left, LANES); x < end; x++, w += 3 * width) {
+            add_triple(sums, rows, vecs, x, w);
+            if (!fetches) continue;
+            cfund_prefetch_far((const void *)ahead);
+            cfund_prefetch_far((const void *)(ahead + LINE_BYTES));
+            ahead += step;
+        }
+    }
+    p->fetch.at = ahead;
+
+    const vec panel_error = vload(extra + ERROR_ROW * width);
+    int stands = 1;
+    EACH_ROW(r, rows, {
+        vec *y = sums[r];
+        EACH_VEC(c, vecs, y[c] = vmul(y[c], vload(extra + SCALE_ROW * width + c * LANES)));
+        const vec limit = vmul(vset(pixels->errors[2 * r]), panel_error);
+        stands = stands && vany(vless(limit, vmul(y[0], y[0])));
+    });
+    if (!CFUND_IS_LIKELY(stands)) {
+        real doubtful[TILE_MAX_ROWS][TRIPLE_COLS];
+        EACH_ROW(r, rows, EACH_VEC(c, vecs, vstore(doubtful[r] + c * LANES, sums[r][c])));
+        for (int r = 0; r < rows && first + r < p->rows; r++)
+            settle_pixel(p, first + r, doubtful[r], pixels->scales[2 * r],
+                         pixels->errors[2 * r] * extra[ERROR_ROW * width]);
+        return;
+    }
+    EACH_ROW(r, rows, EACH_VEC(c, vecs, {
+                 sums[r][c] =
+                     vfma(sums[r][c], vset(pixels->scales[2 * r]), vload(p->bias + c * LANES));
+             }));
+    real *c[TILE_MAX_ROWS];
+    find_rows(c, rows, p->target, p->target_rows, 0, first);
+    const ptrdiff_t lanes = p->cols - (vecs - 1) * LANES;
+    if (p->to_addend) add_to_tile(sums, rows, vecs, c, p->to_addend - 1, lanes);
+    if (p->ceiling > 0) {
+        EACH_ROW(r, rows, EACH_VEC(v, vecs, sums[r][v] = clamp_sum(sums[r][v], p->ceiling)));
+    }
+    store_tile(sums, rows, vecs, c, lanes);
+}
+
+CFUND_INLINE void multiply_triple_tiles(triple_product *p, int vecs, int fetches) {
+    const real *staged = p->staged;
+    for (ptrdiff_t first = 0; first < p->rows; first += TRIPLE_ROWS, staged += p->tile_size) {
+        if (vecs > 1 && p->rows - first <= 4)
+            multiply_triple_tile(p, (const triple_pixels *)staged, first, 4, vecs, 0);
+        else
+            multiply_triple_tile(p, (const triple_pixels *)staged, first, TRIPLE_ROWS, vecs,
+                                 fetches);
+    }
+}
+
+CFUND_NOINLINE void multiply_triples(triple_product *p) {
+    if (p->cols <= LANES)
+        multiply_triple_tiles(p, 1, 0);
+    else if (p->fetch.step)
+        multiply_triple_tiles(p, 2, 1);
+    else
+        multiply_triple_tiles(p, 2, 0);
+}
+
+/* The target must be channels-last. */
+static void triples_block(const conv_task *t, conv_view target, const ptrdiff_t *extent) {
+    const conv_plan *p = t->plan;
+    const conv_window w = stage_source(t, 1);
+    ptrdiff_t *source_rows = CONV_SCRATCH(t, ptrdiff_t, source_list);
+    ptrdiff_t *target_rows = CONV_SCRATCH(t, ptrdiff_t, target_list);
+    real *staged = CONV_SCRATCH(t, real, planes);
+    list_offsets(source_rows, extent, w.step);
+    const ptrdiff_t pixels = list_offsets(target_rows, extent, target.stride);
+    /* The last pixel fills the last tile. */
+    for (ptrdiff_t i = pixels; i % TRIPLE_ROWS; i++)
+        source_rows[i] = source_rows[i - 1], target_rows[i] = target_rows[i - 1];
+    const real *addend = addend_for(t, target.data);
+    triple_product job = {.task = t,
+                          .to_addend = addend ? (uintptr_t)addend - (uintptr_t)target.data + 1 : 0,
+                          .ceiling = t->fused.ceiling,
+                          .source = w.data,
+                          .staged = staged,
+                          .triples = count_triples(p),
+                          .tile_size = triple_tile_size(p)};
+    for (ptrdiff_t first = 0; first < pixels; first += job.rows) {
+        job.rows = pixels - first < 2 * p->strip_pixels ? pixels - first : p->strip_pixels;
+        job.source_rows = source_rows + first, job.target_rows = target_rows + first;
+        stage_strip(&job, source_factors(p, t->packed));
+        /* The first strip finds the weights far away, so each panel fetches the next. */
+        const ptrdiff_t tiles = most(job.rows / TRIPLE_ROWS, 1);
+        job.fetch.step =
+            p->streams_weights && (first == 0 || p->matrix.size * sizeof(real) > L2_BYTES / 2)
+                ? (uintptr_t)ceil_div(6 * sizeof(vec), tiles)
+                : 0;
+        for (job.col = 0; job.col < t->targets; job.col += TRIPLE_COLS) {
+            const ptrdiff_t col = t->first_target + job.col;
+            job.cols = least(t->targets - job.col, TRIPLE_COLS);
+            job.weights = triple_panel(p, t->packed, col);
+            job.fetch.at = (uintptr_t)job.weights +
+                           (uintptr_t)(3 * job.triples + TRIPLE_EXTRA_ROWS) * 2 * sizeof(vec);
+            job.bias = t->packed + p->packed_bias + col;
+            job.target = target.data + job.col;
+            multiply_triples(&job);
+        }
+    }
+}
+
+#endif
