@@ -10,7 +10,7 @@ torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.kernel
 
 # Tasks that take whole channels, a part of the rows, or a part of both.
-SHAPES = [(3, 5, 7), (8, 200, 9), (5, 24, 700), (2, 300, 280)]
+SHAPES = [(3, 5, 7), (8, 200, 9), (5, 24, 700), (2, 300, 280), (3, 7, 301)]
 EPS = 1e-3
 
 
@@ -22,9 +22,14 @@ def placed(values, dtype, last, gap=0):
     return array
 
 
-def both_passes(values, weight, bias, name, dtype, last, lengths, threads):
+def both_passes(values, weight, bias, name, dtype, layout, lengths, threads):
     """Return y, dx, dweight, dbias, daddend and the new running statistics."""
-    shape, channels, gaps = values[0].shape, len(weight), (1, 16, 3)
+    shape, channels, gaps = (
+        values[0].shape,
+        len(weight),
+        (1, 16, 3) if layout == "gaps" else (0, 0, 0),
+    )
+    last = layout != "first"
     x, dy, addend = [
         a if a is None else placed(a, dtype, last, g) for a, g in zip(values, gaps, strict=True)
     ]
@@ -62,19 +67,19 @@ def reference(values, weight, bias, name, lengths):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("layout", ["first", "last", "gaps"])
 @pytest.mark.parametrize("adds", [False, True])
 @pytest.mark.parametrize("name", ["identity", "relu", "relu6", "silu", "tanh"])
-def test_both_passes(name, adds, last, dtype):
+def test_both_passes(name, adds, layout, dtype):
     rng = np.random.default_rng(0)
-    for shape, is_padded in zip(SHAPES, [True, False, True, False], strict=True):
+    for shape, is_padded in zip(SHAPES, [True, False, True, False, False], strict=True):
         x, dy, addend = rng.standard_normal((3, *shape)).astype(dtype)
         x[:, 1] += 1000
         weight, bias = (3 * rng.standard_normal((2, shape[1]))).astype(dtype)
         lengths = shape[2] - is_padded * rng.integers(shape[2], size=shape[0])
         case = (x, dy, addend if adds else None), weight, bias, name
         found, again = [
-            both_passes(*case, dtype, last, lengths if is_padded else None, n) for n in (1, 3)
+            both_passes(*case, dtype, layout, lengths if is_padded else None, n) for n in (1, 3)
         ]
         for ours, twin, exact in zip(found, again, reference(*case, lengths), strict=True):
             assert np.array_equal(ours, twin)

@@ -31,7 +31,7 @@ def test_it_takes_an_addend_and_an_activation(groups, shape, last):
     model = Residual(norm, nn.SiLU())
     assert_trains_alike(model, x)
     fast = assert_infers_alike(model, x)
-    assert [name for name in kernels(fast, x) if name not in ("copy", "check")] == ["batch norm"]
+    assert [name for name in kernels(fast, x) if name != "copy"] == ["batch norm"]
     results = []
     for count in (1, 2, 3):
         with threads(count):

@@ -73,7 +73,7 @@ def trained(function):
 
 def test_a_norm_in_training_takes_a_residual_and_any_activation():
     found = trained(lambda m, x: m.other(F.silu(m.norm(m.conv(x)) + x)))
-    assert "map" not in found[: found.index("check")]
+    assert found[:3] == ["conv", "batch norm", "conv"]
 
 
 def test_a_pool_takes_the_gradient_of_a_relu():

@@ -9,6 +9,9 @@
  */
 enum { NORM_UNIT, NORM_PIVOT, NORM_SCALE, NORM_SHIFT, NORM_SLOPE, NORM_OFFSET, NORM_TERMS };
 
+/* Channels-last, a group spans whole pairs of cache lines. */
+#define GROUP_UNIT 32
+
 /* A task takes a part of the batch's positions, and a group of the channels. If there is only one
  * part, a task makes all the sweeps of its group, while that is in cache. */
 typedef struct batch_norm_job {
@@ -30,5 +33,21 @@ typedef struct batch_norm_job {
     double *sums;            /* (parts, 2, channels) */
     cfund_atomic is_suspect; /* a statistic is not finite */
 } batch_norm_job;
+
+static inline void *moved(const void *array, ptrdiff_t bytes) {
+    return array ? (char *)array + bytes : NULL;
+}
+
+/* The job whose batches start so many positions later: whole samples, unless channels are last. */
+static inline batch_norm_job moved_by_rows(const batch_norm_job *first, ptrdiff_t rows) {
+    const cfund_batch_norm_spec *spec = &first->spec;
+    const ptrdiff_t row = rows * dtype_bytes(spec->dtype), channels = spec->layout.channels;
+    batch_norm_job job = *first;
+    job.x = moved(job.x, row * spec->x_pitch), job.dy = moved(job.dy, row * spec->y_pitch);
+    job.addend = moved(job.addend, row * spec->addend_pitch);
+    job.out = moved(job.out, row * (job.dy ? channels : spec->y_pitch));
+    job.daddend = moved(job.daddend, row * channels);
+    return job;
+}
 
 #endif

@@ -95,6 +95,10 @@ static cfund_status add_pass(map_plan *plan, const cfund_map *map, const ptrdiff
 
     double cycles = (pass->shape[1] > 1 ? 1.5 : 1) * STREAM_CYCLES; /* Rows cost their starts. */
     int sums = 0;
+    ptrdiff_t bytes = count * dtype_bytes(map->dtype);
+    for (int axis = 0; axis < CFUND_MAP_MAX_RANK; axis++)
+        bytes = capped_product(bytes, pass->shape[axis]);
+    pass->fetches = pass->after - pass->each > 1 && bytes > 2 * L2_BYTES;
     for (int i = 0; i < map->instruction_count; i++)
         cycles += instruction_cycles(&map->instructions[i]);
     for (int axis = 0; axis < CFUND_MAP_MAX_RANK; axis++) cycles *= (double)pass->shape[axis];

@@ -46,6 +46,7 @@ typedef struct {
 typedef struct map_pass {
     struct map_pass *next;
     int along, workers;
+    int fetches; /* each next tile, since the arrays are too large to lie in a near cache */
     ptrdiff_t shape[CFUND_MAP_MAX_RANK], tile[CFUND_MAP_MAX_RANK];
     ptrdiff_t strip[CFUND_MAP_MAX_RANK], strips[CFUND_MAP_MAX_RANK], tasks;
     int operand_count, temporaries;

@@ -180,10 +180,17 @@ CFUND_INLINE void activation_loop(const operand_rows *rows, cfund_activation_kin
     }
 }
 
+/* What a parameter of 0 stands for, which vactivate does not know. */
+CFUND_INLINE cfund_activation spelt_out(cfund_activation activation) {
+    if ((real)activation.parameter != 0) return activation;
+    if (activation.kind == CFUND_SOFTPLUS) activation.parameter = 1;
+    if (activation.kind == CFUND_LEAKY_RELU) activation.kind = CFUND_RELU;
+    return activation;
+}
+
 CFUND_INLINE void activation_switch(operand_rows rows, cfund_activation activation, int backward) {
-    real parameter = (real)activation.parameter;
-    if (activation.kind == CFUND_SOFTPLUS && parameter == 0) parameter = 1;
-    if (activation.kind == CFUND_LEAKY_RELU && parameter == 0) activation.kind = CFUND_RELU;
+    activation = spelt_out(activation);
+    const real parameter = (real)activation.parameter;
 #define CASE(kind)                                                                                 \
     case kind: activation_loop(&rows, kind, parameter, backward); break
     switch (activation.kind) {

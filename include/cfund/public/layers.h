@@ -121,6 +121,8 @@ typedef struct {
      * normalisation. The mean and the variance are then (samples, channels), and there are no
      * lengths or running statistics. */
     ptrdiff_t sample_groups;
+    /* Backward: y takes the addend's place. Its activation's slope must follow from y alone. */
+    int has_output;
 } cfund_batch_norm_spec;
 
 cfund_status cfund_plan_batch_norm(const cfund_context *context, const cfund_batch_norm_spec *spec,

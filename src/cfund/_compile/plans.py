@@ -16,6 +16,7 @@ from cfund._compile.lowering import Lowering
 from cfund._compile.memory import root
 from cfund._compile.passes import Pass, lowered, take
 from cfund._compile.places import c_order, dense_strides
+from cfund._compile.recomputing import following, recipes_for
 from cfund._compile.recorder import Recorder
 from cfund._compile.rewrites import FUSIONS, SPELLINGS
 from cfund._compile.sources import Sources
@@ -92,6 +93,8 @@ class Training:
             dense_strides(y.shape, c_order(y.ndim), y.dtype.itemsize) for y in graph.outputs[:own]
         )
         derivative, lowering = self._derivative(usual), Lowering(sources, threads)
+        self._recipes = recipes_for(graph, derivative)
+        derivative = following(self._recipes, derivative)
         lowering.saved = dict.fromkeys(derivative.saved.values())
         self.forward = lowered(lowering, graph, take(lowering, inputs), own)
         self._places = {x: lowering.places[x] for x in lowering.saved}
@@ -117,7 +120,7 @@ class Training:
         key = tuple([dy if dy is None else dy.strides for dy in seeds])
         found = self._backward.get(key)
         if found is None:
-            found = self._lower(self._derivative(key), key)
+            found = self._lower(following(self._recipes, self._derivative(key)), key)
             kept = self._backward if len(self._backward) < _BACKWARD_PASSES_KEPT else {}
             self._backward = kept | {key: found}
         backward, entries = found

@@ -50,6 +50,12 @@ class Backward(Op):
     forms: list[Form]
 
 
+class Renormalize(Op):
+    """The output `of` a BatchNorm once more, from ``x, weight, bias`` and what it measured."""
+
+    of: Op
+
+
 class Recorded(Op):
     """An operation with no kernel for its gradient. What it saves is one more output."""
 

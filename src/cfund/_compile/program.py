@@ -67,7 +67,8 @@ class Program:
 
     def bound(self) -> list[Array]:
         """Return the arrays of the sources, as they are now."""
-        arrays = list(map(operator.getitem, self._tables, self._names))  # As Weight.get, but in C.
+        # As `Weight.get`, but in C.
+        arrays: list[Any] = list(map(operator.getitem, self._tables, self._names))
         for source in self._derived:
             arrays.append(source.get())
         return arrays

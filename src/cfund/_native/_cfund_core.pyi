@@ -223,6 +223,7 @@ def plan_batch_norm(
     pitches: _Axes = ...,
     threads: int = ...,
     sample_groups: int = ...,
+    has_output: bool = ...,
 ) -> Kernel: ...
 def plan_layer_norm(
     dtype: DTypeLike,

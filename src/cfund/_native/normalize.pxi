@@ -9,6 +9,7 @@ cdef extern from "cfund.h" nogil:
         cfund_activation activation
         double momentum
         ptrdiff_t x_pitch, y_pitch, addend_pitch, sample_groups
+        int has_output
 
     ctypedef struct cfund_layer_norm_spec:
         cfund_dtype dtype
@@ -25,7 +26,7 @@ cdef extern from "cfund.h" nogil:
 cpdef Kernel plan_batch_norm(
     dtype, tuple shape, bint channels_last, double eps, bint measure, activation=None,
     bint backward=False, momentum=None, tuple pitches=(0, 0, 0), int threads=0,
-    ptrdiff_t sample_groups=0,
+    ptrdiff_t sample_groups=0, bint has_output=False,
 ):
     """Plan a batch normalisation. `pitches` are those of x, y and the addend; 0 is for no gaps.
 
@@ -37,7 +38,7 @@ cpdef Kernel plan_batch_norm(
     cdef cfund_batch_norm_spec spec = [
         to_dtype(dtype), layout_around(shape, channels_last, 1), eps, measure, backward,
         to_activation(activation), -1 if momentum is None else momentum, x_pitch, y_pitch,
-        addend_pitch, sample_groups,
+        addend_pitch, sample_groups, has_output,
     ]
     cdef cfund_plan *plan
     check(cfund_plan_batch_norm(context_for(threads), &spec, &plan))

@@ -5,8 +5,6 @@
 #define MOST_PARTS 64
 #define PART_ROWS 256
 #define FEWEST_ELEMENTS (4 * LAYER_CHUNK)
-/* Channels-last, a group spans whole pairs of cache lines. */
-#define GROUP_UNIT 32
 
 /* The arrays of both passes, and then those of each. */
 enum { X, LENGTHS, WEIGHT, BIAS, MEAN, VARIANCE, ADDEND, OWN_ARRAYS };
@@ -69,22 +67,13 @@ static cfund_status start_job(const cfund_plan *header, void *const *arrays, cha
 
 /* ---- Samples that are measured apart ---- */
 
-static void *moved(const void *array, ptrdiff_t bytes) {
-    return array ? (char *)array + bytes : NULL;
-}
-
 static void sample_task(void *argument, ptrdiff_t sample, int worker) {
     batch_norm_job *first = argument;
     const batch_norm_plan *plan = (const batch_norm_plan *)first->plan;
-    batch_norm_job job = *first;
-    const cfund_batch_norm_spec *spec = &job.spec;
+    const cfund_batch_norm_spec *spec = &first->spec;
     const ptrdiff_t channels = spec->layout.channels, own = sample * plan->sample_bytes;
-    const ptrdiff_t row = sample * spec->layout.positions * dtype_bytes(spec->dtype);
+    batch_norm_job job = moved_by_rows(first, sample * spec->layout.positions);
     (void)worker;
-    job.x = moved(job.x, row * spec->x_pitch), job.dy = moved(job.dy, row * spec->y_pitch);
-    job.addend = moved(job.addend, row * spec->addend_pitch);
-    job.out = moved(job.out, row * (job.dy ? channels : spec->y_pitch));
-    job.daddend = moved(job.daddend, row * channels);
     job.mean += sample * channels, job.variance += sample * channels;
     job.terms = moved(job.terms, own), job.sums = moved(job.sums, own);
     job.dweight = job.dbias = NULL; /* They stay among the sums. */
@@ -108,7 +97,7 @@ static void run_job(batch_norm_job *job) {
         run_on_workers(job->plan, samples, sample_task, job);
     else
         for (ptrdiff_t sample = 0; sample < samples; sample++) sample_task(job, sample, 0);
-    job->is_suspect = !job->dy;
+    job->is_suspect = job->spec.measure && !job->dy;
     for (ptrdiff_t i = 0; job->dy && i < 2 * channels; i++) {
         void *gradient = i < channels ? job->dbias : job->dweight;
         double total = 0;
@@ -218,7 +207,7 @@ cfund_status cfund_plan_batch_norm(const cfund_context *context, const cfund_bat
     cfund_batch_norm_spec spec = *given;
     const ptrdiff_t channels = spec.layout.channels;
     if (spec.sample_groups &&
-        (spec.sample_groups < 0 || !channels || channels % spec.sample_groups || !spec.measure))
+        (spec.sample_groups < 0 || !channels || channels % spec.sample_groups))
         return CFUND_BAD_ARGUMENT;
     if (capped_product(spec.layout.samples, channels) >= CFUND_SIZE_LIMIT) return CFUND_TOO_LARGE;
     ptrdiff_t *const pitches[] = {&spec.x_pitch, &spec.y_pitch, &spec.addend_pitch};

@@ -152,7 +152,7 @@ static void set_gradient_terms(const batch_norm_job *job, cell_span group) {
 static void normalize_group(batch_norm_job *job, cell_span group) {
     if (job->spec.measure && !job->dy) measure_group(job, group);
     set_output_terms(job, group);
-    if (job->dy && (job->spec.measure || job->dweight || job->dbias || is_staged(job))) {
+    if (job->dy && (job->spec.measure || job->dweight || job->dbias || keeps_gradient(job))) {
         sweep_group(job, NORM_GRADIENTS, group);
         set_gradient_terms(job, group);
     }

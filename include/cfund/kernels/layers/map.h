@@ -176,6 +176,30 @@ CFUND_NOINLINE void run_steps(const map_pass *pass, const map_step *step, const 
     }
 }
 
+/* Starts an operand's next tile on its way from memory. */
+static void fetch_next_tile(const map_pass *pass, int operand, const real *tile,
+                            const ptrdiff_t *extent) {
+    const ptrdiff_t *strides = pass->operands[operand].strides;
+    const real *next = tile + extent[pass->along] * strides[pass->along];
+    ptrdiff_t run = extent[0], rows = extent[1];
+    if (strides[0] != 1 || next == tile) return;
+    if (strides[1] == run || strides[1] == 0) run *= strides[1] ? rows : 1, rows = 1;
+    for (ptrdiff_t row = 0; row < rows; row++)
+        for (ptrdiff_t i = 0; i < run; i += LINE_BYTES / sizeof(real))
+            cfund_prefetch_far(next + row * strides[1] + i);
+}
+
+/* Each step would wait for its own operands, and then leave the memory idle. So the next tile's are
+ * fetched between the steps. */
+static void run_and_fetch(const map_pass *pass, real *const *places, const ptrdiff_t *extent) {
+    const ptrdiff_t steps = pass->after - pass->each, count = pass->operand_count;
+    for (ptrdiff_t i = 0, fetched = 0; i < steps; i++) {
+        for (; fetched * steps < (i + 1) * count; fetched++)
+            fetch_next_tile(pass, (int)fetched, places[fetched], extent);
+        run_steps(pass, pass->each + i, pass->each + i + 1, places, extent);
+    }
+}
+
 static void map_task(void *argument, ptrdiff_t task, int worker) {
     const map_job *job = argument;
     const map_pass *pass = job->pass;
@@ -202,7 +226,10 @@ static void map_task(void *argument, ptrdiff_t task, int worker) {
     extent[along] = tile;
     if (pass->before < pass->each) run_steps(pass, pass->before, pass->each, places, extent);
     for (ptrdiff_t left = length;;) {
-        run_steps(pass, pass->each, pass->after, places, extent);
+        if (pass->fetches)
+            run_and_fetch(pass, places, extent);
+        else
+            run_steps(pass, pass->each, pass->after, places, extent);
         if ((left -= tile) <= 0) break;
         extent[along] = least(tile, left);
         for (int i = 0; i < count; i++) places[i] += tile * operands[i].strides[along];

@@ -11,7 +11,7 @@ from cfund._compile.gradients import Taken, forms_of, gradient_of
 from cfund._compile.graph import Node, Var
 from cfund._compile.kernels.layers import layout, pitched
 from cfund._compile.lowering import Lowering, lowers
-from cfund._compile.primitives import Backward
+from cfund._compile.primitives import Backward, Renormalize
 from cfund._core.axes import Shape
 from cfund._core.tracer import Tracer, apply
 from cfund._native import plan_batch_norm
@@ -32,9 +32,13 @@ def _planned(
 ) -> Any:
     activation = op.activation.kernel if op.activation else None
     options = op.eps, op.measures, activation, backward, op.momentum
-    return plan_batch_norm(
-        x.dtype, x.shape, is_last, *options, pitches, lowering.threads, op.sample_groups
-    )
+    rest = pitches, lowering.threads, op.sample_groups, backward and _reads_output(op)
+    return plan_batch_norm(x.dtype, x.shape, is_last, *options, *rest)
+
+
+def _reads_output(op: BatchNorm) -> bool:
+    """Tell whether the gradient reads y, which the next layer's has just read, for the addend."""
+    return op.adds and op.activation is not None and op.activation.settled_by_output
 
 
 @lowers(BatchNorm)
@@ -62,12 +66,25 @@ def _normalize(lowering: Lowering, node: Node) -> None:
     )
 
 
+@lowers(Renormalize)
+def _normalize_again(lowering: Lowering, node: Node) -> None:
+    op, (x, *vectors), (y,) = node.op.of.replace(measures=False), node.operands, node.outputs
+    is_last = layout(lowering, x)[1]
+    source, x_pitch = pitched(lowering, x, is_last)
+    target, y_pitch = pitched(lowering, y, is_last, is_result=True)
+    lowering.emit(
+        _planned(lowering, op, x, is_last, False, (x_pitch, y_pitch, 0)),
+        *(source, None, *map(lowering.dense, vectors), None, target, *[None] * 7),
+    )
+
+
 @gradient_of(BatchNorm, saves=_statistics)
 def _gradients(taken: Taken, dy: Tracer | None, *_: Any) -> Sequence[Any]:
     if dy is None:  # The running statistics pass none on.
         return []
     op, (x, _, weight, bias, *rest) = taken.op, taken.operands
     addend = rest[-1] if op.adds and op.activation else None
+    addend = taken.outputs[0] if _reads_output(op) else addend
     forms = forms_of(x) + [((op.channels,), x.dtype)] * 2 + forms_of(x)
     given = x, weight, bias, *taken.outputs[-2:], addend, dy
     dx, dweight, dbias, daddend = apply(Backward(op, forms), *given)

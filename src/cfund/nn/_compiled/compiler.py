@@ -67,7 +67,8 @@ class _Edition:
         self.plans[key] = kept
         if len(self.plans) <= _PLANS_KEPT:
             return None
-        del self.plans[oldest := next(iter(self.plans))]
+        oldest: Hashable = next(iter(self.plans))
+        del self.plans[oldest]
         return oldest
 
 
@@ -117,7 +118,7 @@ class Compiler:
             return version
         with CHANGING:
             edition = self._current_edition(model)
-            version = self._version = edition and Version(edition)
+            version = self._version = Version(edition) if edition else None
         return version
 
     def _current_edition(self, model: Any) -> _Edition | None:

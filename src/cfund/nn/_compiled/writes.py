@@ -60,26 +60,23 @@ def _has_items(container: Any, before: Any) -> bool:
 
 def settle(reads: Reads, recorder: Recorder, is_training: bool) -> None:
     """Give the tracers that the code has stored their values, as inference would have."""
-
-    def holds_tracers(x: Any) -> bool:
-        return any(map(recorder.owns, leaves(x)))
-
-    def in_place(container: Any) -> Any:  # It may have other names.
-        for key in list(container) if isinstance(container, Mapping) else range(len(container)):
-            if holds_tracers(container[key]):
-                container[key] = settled(container[key])
-        return container
-
-    def settled(x: Any) -> Any:
-        if not holds_tracers(x):
-            return x
-        if isinstance(x, tuple):
-            return getattr(x, "_make", type(x))(map(settled, x))
-        if isinstance(x, (list, dict)):
-            return in_place(x)
-        array = np.array(raw(x))
-        return x if is_training and not x.value.is_static else array if array.ndim else array[()]
-
     for container in reads.tables + reads.containers:
         if not isinstance(container, set):
-            in_place(container)
+            _settle_items(container, recorder, is_training)
+
+
+def _settle_items(container: Any, recorder: Recorder, is_training: bool) -> Any:
+    """Change lists and dicts in place, since they may have other names."""
+    for key in list(container) if isinstance(container, Mapping) else range(len(container)):
+        if not any(map(recorder.owns, leaves(x := container[key]))):
+            continue
+        if isinstance(x, tuple):
+            container[key] = getattr(x, "_make", type(x))(
+                _settle_items([*x], recorder, is_training)
+            )
+        elif isinstance(x, (list, dict)):
+            _settle_items(x, recorder, is_training)
+        elif x.value.is_static or not is_training:
+            array = np.array(raw(x))
+            container[key] = array if array.ndim else array[()]
+    return container
