@@ -5,6 +5,8 @@
 
 #include <string.h>
 
+#include "cfund/runtime/context.h"
+
 #if defined(_WIN32)
 #include <windows.h>
 
@@ -93,6 +95,9 @@ int main(void) {
             cfund_context *context;
             current_dtype = wide ? CFUND_FLOAT64 : CFUND_FLOAT32;
             CHECK(cfund_context_create(current_isa, &context) == CFUND_OK);
+            /* Every worker gets a thread, even on a machine with few CPUs. */
+            cfund_pool_destroy(context->pool);
+            CHECK((context->pool = cfund_pool_create(CFUND_MAX_THREADS)) != NULL);
             run_tests(context, current_dtype);
             cfund_context_destroy(context);
             for (; mapped > 0; mapped--)

@@ -71,7 +71,7 @@ static void await_all(void *missing, ptrdiff_t task, int worker) {
 /* So many workers wake each other. The second job comes after they have all gone to sleep. */
 static void check_waking(void) {
     enum { WORKERS = 12 };
-    cfund_pool *pool = cfund_pool_create();
+    cfund_pool *pool = cfund_pool_create(CFUND_MAX_THREADS);
     for (int i = 0; i < 2; i++) {
         cfund_atomic missing = WORKERS;
         cfund_pool_run(pool, WORKERS, WORKERS, await_all, (void *)&missing);
@@ -79,6 +79,42 @@ static void check_waking(void) {
         for (unsigned spins = 1; spins < 200000; spins++) cfund_pool_spin(spins);
     }
     cfund_pool_destroy(pool);
+}
+
+/* A job that asks for more workers than the pool may have, or that a trial keeps alone. */
+static void check_limits(void) {
+    cfund_pool *pool = cfund_pool_create(2);
+    cfund_trial trial = {.is_alone = 1};
+    counting_job job = {.pool = pool, .workers = 1, .flush = cfund_fp_get() & CFUND_FP_FLUSH};
+    const cfund_attempt attempt = cfund_begin_attempt(&trial);
+    for (int i = 0; i < 100; i++) cfund_pool_run(pool, MOST_WORKERS, MOST_TASKS, count, &job);
+    cfund_end_attempt(&trial, attempt);
+    job.workers = 2;
+    for (int i = 0; i < 100; i++) cfund_pool_run(pool, MOST_WORKERS, MOST_TASKS, count, &job);
+    for (int i = 0; i < MOST_TASKS; i++) CHECK(job.runs[i] == 200);
+    cfund_atomic missing = 2;
+    cfund_pool_run(pool, 2, 2, await_all, (void *)&missing);
+    cfund_pool_destroy(pool);
+}
+
+/* Returns how many of so many runs are alone, if they take these times. */
+static int runs_alone(cfund_trial *trial, int runs, int64_t shared, int64_t alone) {
+    int found = 0;
+    for (int i = 0; i < runs; i++) {
+        found += (int)trial->is_alone;
+        note_run(trial, (int)trial->is_alone, trial->is_alone ? alone : shared);
+    }
+    return found;
+}
+
+static void check_trial(void) {
+    cfund_trial trial = {0};
+    CHECK(runs_alone(&trial, 10000, 6000, 10000) == 2);
+    CHECK(runs_alone(&trial, 10000, 14000, 10000) > 9700);
+    CHECK(runs_alone(&trial, 10000, 6000, 10000) <= LAP_RUNS * MOST_LAPS_ALONE);
+    /* A brief disturbance costs little. */
+    const int disturbed = runs_alone(&trial, 2 * LAP_RUNS, 90000, 10000);
+    CHECK(disturbed + runs_alone(&trial, 10000, 6000, 10000) <= LAP_RUNS);
 }
 
 #if defined(__linux__)
@@ -97,7 +133,7 @@ static void note_affinity(void *argument, ptrdiff_t task, int worker) {
 static void check_affinity(void) {
     cpu_set_t all, one;
     affinity_job job = {.missing = 2};
-    cfund_pool *pool = cfund_pool_create();
+    cfund_pool *pool = cfund_pool_create(CFUND_MAX_THREADS);
     CPU_ZERO(&one);
     CPU_SET(sched_getcpu(), &one);
     CHECK(sched_getaffinity(0, sizeof all, &all) == 0);
@@ -119,13 +155,15 @@ void run_tests(cfund_context *context, cfund_dtype dtype) {
     }
 
     /* Several threads at once, and tasks that start jobs of their own. */
-    cfund_pool *callers = dtype == CFUND_FLOAT32 ? cfund_pool_create() : context->pool;
+    cfund_pool *callers = dtype == CFUND_FLOAT32 ? cfund_pool_create(CFUND_MAX_THREADS) : context->pool;
     cfund_pool_run(callers, 4, 8, call_shared_pool, context->pool);
     if (callers != context->pool) cfund_pool_destroy(callers);
 
     check_watch(context->pool, dtype == CFUND_FLOAT32 ? 3 : 1);
 
     check_waking();
+    check_limits();
+    check_trial();
     check_affinity();
 
     cfund_context *none;

@@ -4,6 +4,9 @@
 
 #include "cfund/api/plan.h"
 
+/* Longer work gains from sharing, however far apart the cores are. */
+#define MOST_CYCLES_ON_TRIAL 2e6
+
 typedef struct {
     cfund_plan base;
     ptrdiff_t step_count;
@@ -11,6 +14,7 @@ typedef struct {
     /* The workspace holds the scratch; then, for each lane, a step's pointers and its workspace.
      * Steps side by side have a lane for each worker. */
     ptrdiff_t scratch_bytes, pointer_bytes;
+    cfund_trial trial; /* All that a run changes, and no result depends on it. */
 } sequence_plan;
 
 typedef struct {
@@ -51,6 +55,15 @@ static cfund_status run_in_turn(const cfund_plan *plan, void *const *arrays, cha
         if (status != CFUND_OK) return status;
     }
     return CFUND_OK;
+}
+
+static cfund_status run_on_trial(const cfund_plan *plan, void *const *arrays, char *workspace,
+                                 ptrdiff_t bytes) {
+    cfund_trial *trial = &((sequence_plan *)plan)->trial;
+    const cfund_attempt attempt = cfund_begin_attempt(trial);
+    const cfund_status status = run_in_turn(plan, arrays, workspace, bytes);
+    cfund_end_attempt(trial, attempt);
+    return status;
 }
 
 static void step_task(void *job, ptrdiff_t task, int worker) {
@@ -144,6 +157,8 @@ cfund_status cfund_plan_sequence(const cfund_context *context, const cfund_seque
         is_estimated &= its->cycles > 0;
         info->workers = (int)most(info->workers, its->workers);
     }
+    if (!s->side_by_side && info->workers > 1 && info->cycles < MOST_CYCLES_ON_TRIAL)
+        p->base.run = run_on_trial;
     if (!is_estimated) info->cycles = 0;
     if (s->side_by_side)
         info->workers = (int)least(most(s->step_count, 1), cfund_get_num_threads(context));

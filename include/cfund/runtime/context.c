@@ -44,7 +44,8 @@ cfund_status cfund_context_create(const char *isa, cfund_context **context) {
     for (int i = 1; isa && set && strcmp(isa, set->name) != 0; i++) set = supported(i);
     if (!set) return CFUND_UNSUPPORTED_ISA;
 
-    cfund_pool *pool = cfund_pool_create();
+    cfund_cpu_set cpus; /* More threads than these would only take turns. */
+    cfund_pool *pool = cfund_pool_create(cfund_allowed_cpus(&cpus));
     if (!pool || !(*context = malloc(sizeof **context))) {
         cfund_pool_destroy(pool);
         return CFUND_NO_MEMORY;

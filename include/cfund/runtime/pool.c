@@ -67,6 +67,7 @@ struct cfund_pool {
     IN_OWN_LINES(sleeper) sleepers[CFUND_MAX_THREADS];
     cfund_atomic owner; /* `generation` while a caller holds the pool */
     int64_t started_in; /* the generation that the threads belong to */
+    int most_workers;
     int started;        /* workers so far */
     cfund_cpu_set cpus; /* where they run, whatever the thread that starts them is bound to */
     void *allocation;
@@ -111,6 +112,22 @@ int cfund_is_interrupted(void) {
         if (now > watch->due) ask(watch);
     }
     return (int)cfund_atomic_load(&watch->stopped);
+}
+
+static CFUND_THREAD_LOCAL int works_alone;
+
+static int64_t nanoseconds_now(void) { return (int64_t)(1e9 * seconds_now()); }
+
+cfund_attempt cfund_begin_attempt(const cfund_trial *trial) {
+    const int is_alone = (int)cfund_atomic_load(&trial->is_alone);
+    const cfund_attempt attempt = {nanoseconds_now(), is_alone, works_alone};
+    works_alone |= is_alone;
+    return attempt;
+}
+
+void cfund_end_attempt(cfund_trial *trial, cfund_attempt attempt) {
+    works_alone = attempt.was_alone;
+    if (!works_alone) note_run(trial, attempt.is_alone, nanoseconds_now() - attempt.start);
 }
 
 /* Where a worker's stretch starts, and so where the one before ends. */
@@ -229,6 +246,7 @@ static int acquire(cfund_pool *pool, int workers) {
     const int64_t now = cfund_atomic_load(&generation), owner = cfund_atomic_load(&pool->owner);
     if (owner == now || !cfund_atomic_replace(&pool->owner, owner, now)) return 0;
     if (pool->started_in != now) forget_threads(pool);
+    workers = (int)least(workers, pool->most_workers);
     while (pool->started < workers && start_worker(pool, pool->started)) pool->started++;
     return (int)least(workers, pool->started);
 }
@@ -270,7 +288,7 @@ void cfund_pool_run(cfund_pool *pool, int workers, ptrdiff_t count, cfund_task *
         cfund_modelled_pool->run(workers, count, run, job);
         return;
     }
-    if (workers < 2 || (workers = acquire(pool, workers)) == 0) {
+    if (workers < 2 || works_alone || (workers = acquire(pool, workers)) == 0) {
         for (ptrdiff_t task = 0; task < count && !cfund_is_interrupted(); task++) run(job, task, 0);
         return;
     }
@@ -281,12 +299,13 @@ void cfund_pool_run(cfund_pool *pool, int workers, ptrdiff_t count, cfund_task *
     cfund_atomic_publish(&pool->owner, 0);
 }
 
-cfund_pool *cfund_pool_create(void) {
+cfund_pool *cfund_pool_create(int most_workers) {
     if (cfund_atomic_replace(&generation, 0, 1)) on_fork(next_generation);
     char *allocation = calloc(1, sizeof(cfund_pool) + PAIR_BYTES);
     if (!allocation) return NULL;
     cfund_pool *pool = (cfund_pool *)(allocation + PAIR_BYTES - (uintptr_t)allocation % PAIR_BYTES);
     pool->allocation = allocation;
+    pool->most_workers = (int)most(most_workers, 1);
     cfund_allowed_cpus(&pool->cpus);
     forget_threads(pool);
     return pool;

@@ -2,7 +2,7 @@
 #ifndef CFUND_POOL_H
 #define CFUND_POOL_H
 
-#include "cfund/runtime/platform.h"
+#include "cfund/runtime/trial.h"
 
 typedef struct cfund_pool cfund_pool;
 
@@ -10,7 +10,8 @@ typedef struct cfund_pool cfund_pool;
  * can index scratch memory. Results must not depend on it. */
 typedef void cfund_task(void *job, ptrdiff_t task, int worker);
 
-cfund_pool *cfund_pool_create(void);
+/* No job gets more than `most_workers` threads, however many it asks for. */
+cfund_pool *cfund_pool_create(int most_workers);
 void cfund_pool_destroy(cfund_pool *pool);
 
 /* Runs tasks 0 to count - 1 on at most `workers` threads, the caller among them, under the
@@ -20,6 +21,15 @@ void cfund_pool_destroy(cfund_pool *pool);
  * While the pool is in a job, a task or another thread that starts one runs it alone, as worker 0.
  * Once cfund_is_interrupted, the tasks that have not started are skipped. */
 void cfund_pool_run(cfund_pool *pool, int workers, ptrdiff_t count, cfund_task *run, void *job);
+
+/* Between these two, the thread runs its jobs alone if the trial has found that to be quicker. */
+typedef struct {
+    int64_t start;
+    int is_alone, was_alone; /* the latter is the thread's state before */
+} cfund_attempt;
+
+cfund_attempt cfund_begin_attempt(const cfund_trial *trial);
+void cfund_end_attempt(cfund_trial *trial, cfund_attempt attempt);
 
 /* Whether the call that this thread works for has been told to stop (see cfund_watch). The pool
  * asks between tasks, so only a task that can run for long need ask too. It costs a look at the
