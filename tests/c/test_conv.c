@@ -18,6 +18,7 @@ static const layer LAYERS[] = {
     {1, 21, 21, 21, 11, 9, 5, 5, 2, 1, 2}, {2, 6, 9, 3, 9, 8, 2, 3, 3, 2, 2},
     {2, 31, 33, 1, 1, 90, 1, 7, 1, 2, 0},  {1, 4, 5, 1, 1, 200, 1, 2, 1, 170, 0},
     {1, 70, 50, 1, 4, 7, 3, 3, 1, 1, 1},   {0, 4, 5, 1, 6, 6, 3, 3, 1, 1, 1},
+    {5, 19, 4099, 1, 1, 1, 1, 1, 1, 1, 0},
 };
 
 static cfund_tensor tensor(void *data, ptrdiff_t batch, ptrdiff_t channels, const ptrdiff_t *size,

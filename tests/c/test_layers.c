@@ -1,4 +1,6 @@
 /* Pooling, normalisation and elementwise layers, in both layouts, against plain loops. */
+#include <string.h>
+
 #include "check.h"
 
 #define MOST 20000
@@ -179,6 +181,32 @@ static void test_normalization(cfund_layout layout) {
     CHECK(is_close(dtype, y, expected, count) && is_close(dtype, dx, expected_dx, count));
 }
 
+/* Each padded cell is the one that it mirrors, and gives its gradient back to that one. */
+static void test_borders(void) {
+    enum { H = 40, W = 50, C = 19, PADDED = (H + 3) * (W + 49) * C };
+    cfund_borders_spec spec = {dtype, CFUND_REFLECT, 1, {1, H, W}, C, {0, 1, 49}, {0, 2, 0}, 0};
+    void *x = random_array(dtype, H * W * C), *y = new_array(dtype, PADDED);
+    void *dx = new_array(dtype, H * W * C);
+    static double expected[H * W * C];
+    cfund_plan *plan;
+    for (; spec.backward < 2; spec.backward++) {
+        void *const arrays[] = {spec.backward ? y : x, spec.backward ? dx : y};
+        CHECK(cfund_plan_borders(context, &spec, &plan) == CFUND_OK);
+        CHECK(cfund_run(plan, arrays, NULL, 0) == CFUND_OK);
+        cfund_plan_destroy(plan);
+    }
+    memset(expected, 0, sizeof expected);
+    for (int i = 0; i < PADDED; i++) {
+        const int row = abs(i / C / (W + 49) - 1), column = abs(i / C % (W + 49) - 49);
+        const int cell = ((row < H ? row : 2 * H - 2 - row) * W + column) * C + i % C;
+        CHECK(get(dtype, y, i) == get(dtype, x, cell));
+        expected[cell] += get(dtype, y, i);
+    }
+    CHECK(is_close(dtype, dx, expected, H * W * C));
+    spec.before[2] = W;
+    CHECK(cfund_plan_borders(context, &spec, &plan) == CFUND_BAD_SHAPE);
+}
+
 static void test_look_up(void) {
     const ptrdiff_t tokens[] = {2, 0, 2, 3};
     void *table = random_array(dtype, 3 * 19), *y = new_array(dtype, 3 * 19);
@@ -211,6 +239,7 @@ void run_tests(cfund_context *given_context, cfund_dtype given_dtype) {
         test_normalization(layout);
     }
     for (int i = 0; i < 4; i++) test_pooling((cfund_layout){1, 3, 4, 0}, 70 + i / 2, i % 2);
+    test_borders();
     test_look_up();
     test_refusals();
 }

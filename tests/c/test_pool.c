@@ -155,7 +155,8 @@ void run_tests(cfund_context *context, cfund_dtype dtype) {
     }
 
     /* Several threads at once, and tasks that start jobs of their own. */
-    cfund_pool *callers = dtype == CFUND_FLOAT32 ? cfund_pool_create(CFUND_MAX_THREADS) : context->pool;
+    cfund_pool *callers =
+        dtype == CFUND_FLOAT32 ? cfund_pool_create(CFUND_MAX_THREADS) : context->pool;
     cfund_pool_run(callers, 4, 8, call_shared_pool, context->pool);
     if (callers != context->pool) cfund_pool_destroy(callers);
 

@@ -131,7 +131,9 @@ struct conv_plan {
         ptrdiff_t energy_pitch, weight_energies;
     } winograd;
 
-    /* A slice is some whole groups, or part of one. Only a weight gradient slices the sources. */
+    /* A slice is some whole groups, or part of one. Only a weight gradient slices the sources,
+     * and a deep product, whose parts have their sums at these strides. */
+    ptrdiff_t part_strides[5];
     ptrdiff_t slice_groups, slice_sources, slice_targets;
     ptrdiff_t piece_sources; /* tapwise: the source channels whose weights are taken together */
     ptrdiff_t strip_pixels;  /* triples: those that are staged together */
@@ -214,6 +216,11 @@ static inline ptrdiff_t triple_tile_size(const conv_plan *plan) {
 
 static inline int is_planar(const conv_plan *plan) {
     return plan->algorithm == CONV_PLANAR || plan->algorithm == CONV_SHIFT_ADD;
+}
+
+/* Of a forward or transposed pass: see kernels/conv/deep.h. */
+static inline ptrdiff_t count_parts(const conv_plan *plan) {
+    return plan->part_strides[0] ? ceil_div(plan->sources, plan->slice_sources) : 0;
 }
 
 /* These skip the taps that lie in the padding, so they stage none of it. */

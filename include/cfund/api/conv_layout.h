@@ -224,6 +224,7 @@ static void lay_out_workspace(conv_plan *p) {
                              : is_gradient(p) ? p->chunks
                                               : !p->shape.prepacked && !p->packs_by_slice;
     reserve(&p->workspace_bytes, capped_product(shared, p->chunk_size), item);
+    reserve(&p->workspace_bytes, count_parts(p) * p->shape.batch * p->part_strides[0], item);
     if (is_gradient(p) && p->algorithm == CONV_WINOGRAD)
         reserve(&p->workspace_bytes, p->chunks * scales_per_chunk(p), sizeof(double));
 }

@@ -206,6 +206,24 @@ static int is_lone_pixel(const conv_plan *p) {
            p->sources >= 64;
 }
 
+/* A linear layer's transposed pass, with few sums and long ones: see kernels/conv/deep.h. */
+static int is_deep(const conv_plan *p) {
+    return p->pass == CFUND_CONV_TRANSPOSED && !p->shape.inference && !p->shape.adds &&
+           p->taps == 1 && !p->is_phased && is_one_pixel(p->axes, 0) && is_one_pixel(p->axes, 1) &&
+           suits_tapwise(p) && p->shape.batch * p->targets <= 32768 &&
+           p->sources >= most(8 * p->targets, 16 * DEPTH_BLOCK);
+}
+
+static conv_plan describe_deep(const conv_plan *base) {
+    conv_plan p = describe_tapwise(base);
+    fit_to_cache(&p, 1);
+    p.slice_sources = ceil_div(p.sources, p.sources < 64 * DEPTH_BLOCK ? 8 : 32);
+    p.piece_sources = depth_block(p.slice_sources);
+    p.part_strides[0] = spread(p.targets, p.shape.dtype), p.part_strides[1] = 1;
+    lay_out_block(&p);
+    return p;
+}
+
 /* Makes one axis of the last two, if the taps are single cells and each array's rows adjoin. Then
  * workers can have equal shares of a small image. Returns whether it did. */
 static int join_rows(cfund_conv *s) {
@@ -251,6 +269,7 @@ void cfund_conv_choose(conv_plan *plan) {
             best.plan = describe_tapwise(plan);
             fit_to_cache(&best.plan, both_last);
         }
+        if (is_deep(&best.plan)) best.plan = describe_deep(plan);
     }
 
     *plan = best.plan;

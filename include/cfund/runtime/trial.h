@@ -1,9 +1,9 @@
 /* Finds out by trial whether some brief work, which is run again and again, is quicker alone.
  *
  * No planner can know: the time that a cache line takes to another core varies tenfold between
- * machines, and in a virtual one from minute to minute. Runs are timed in laps. The time alone holds
- * wherever the threads are, so after one short lap that is tried again only if sharing takes longer.
- * Threads may share a trial; that only blurs its times. */
+ * machines, and in a virtual one from minute to minute. Runs are timed in laps. The time alone
+ * holds wherever the threads are, so after one short lap that is tried again only if sharing takes
+ * longer. Threads may share a trial; that only blurs its times. */
 #ifndef CFUND_TRIAL_H
 #define CFUND_TRIAL_H
 

@@ -2,6 +2,7 @@
 #ifndef CFUND_CONV_PASSES_H
 #define CFUND_CONV_PASSES_H
 
+#include "cfund/kernels/conv/deep.h"
 #include "cfund/kernels/conv/depthwise.h"
 #include "cfund/kernels/conv/direct.h"
 #include "cfund/kernels/conv/gradient.h"
@@ -90,6 +91,8 @@ static void chunk_task(void *job, ptrdiff_t index, int worker) {
     const conv_plan *p = call->plan;
     const ptrdiff_t slice = index / p->chunks, chunk = index % p->chunks;
     conv_task t = begin_task(call, slice, worker);
+    conv_call part;
+    if (count_parts(p)) part = call_for_part(call, t.first_source), t.call = &part;
     if (p->packs_by_slice) use_own_weights(&t, slice);
     for (ptrdiff_t block = first_block(p, chunk), end = first_block(p, chunk + 1);
          block < end && !cfund_is_interrupted(); block++)
@@ -105,6 +108,7 @@ static void conv_run(conv_call *call) {
         conv_pack(call);
     }
     cfund_pool_run(p->context->pool, p->workers, p->chunks * p->slices, chunk_task, call);
+    if (count_parts(p)) add_deep_parts(call);
 }
 
 static const struct conv_kernels CONV_KERNELS = {conv_pack, conv_run, conv_weight_gradient};

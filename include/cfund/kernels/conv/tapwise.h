@@ -175,7 +175,7 @@ static void list_channels(const conv_task *t, weight_piece piece, const ptrdiff_
 static const real *packed_piece(const conv_task *t, weight_piece piece) {
     const conv_plan *p = t->plan;
     return t->packed + p->taps * ((t->first_target + piece.col) * p->sources +
-                                  piece.source * round_up(piece.cols, LANES));
+                                  (t->first_source + piece.source) * round_up(piece.cols, LANES));
 }
 
 static void spread_bias(conv_view target, const ptrdiff_t *extent, const real *bias,
