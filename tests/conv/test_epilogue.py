@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import cfund
-from cfund._native import FORWARD, TRANSPOSED, WEIGHT_GRADIENT, plan_conv
+from cfund._native import FORWARD, TRANSPOSED, WEIGHT_GRADIENT, activate, plan_conv
 from tests.conv import reference
 from tests.conv.cases import operands
 from tests.support import assert_close, channels_last
@@ -141,6 +141,29 @@ def test_plans_for_inference(x_shape, w_shape, stride, dtype):
         results.append(target)
         np.testing.assert_array_equal(target, results[0])
     assert_close(results[0], np.maximum(y + addend, 0))
+
+
+@pytest.mark.parametrize("activation", [None, ("relu", 0), ("hardswish", 0), ("silu", 0)])
+@pytest.mark.parametrize(("x_shape", "w_shape", "stride"), [layer[:3] for layer in LAYERS])
+def test_what_follows_the_activation(x_shape, w_shape, stride, activation):
+    x, w, bias = operands(x_shape, w_shape)
+    y_shape = (len(x), len(w), *(-(-n // stride) for n in x_shape[2:]))
+    plan, rng = planner(FORWARD, x, w, y_shape, stride), np.random.default_rng(1)
+    values, affine = rng.standard_normal(y_shape, x.dtype), rng.standard_normal((2, len(w)), "f")
+    layouts = [channels_last, np.array, with_gaps]
+    for n, (target_layout, addend_layout, (scales, adds, last)) in enumerate(
+        itertools.product(layouts, layouts, [(1, 0, 0), (1, 1, 0), (1, 1, 1), (0, 1, 1)])
+    ):
+        target, addend = target_layout(values * np.nan), addend_layout(values)
+        options = {"addend": addend.strides if adds else None, "scales": scales, "adds_last": last}
+        kernel = plan(
+            x.strides, target.strides, activation=activation, threads=1 + n % 3, **options
+        )
+        kernel.run(x, w, bias, None, *affine[: 2 * scales], *[addend][:adds], target)
+        y = plan(x.strides, True)(x, w, bias, None) + values * (adds and not last)
+        y = activate(y, activation) if activation else y
+        y = y * affine[0, :, None, None] + affine[1, :, None, None] if scales else y
+        assert_close(target, y + values * last)
 
 
 def test_a_weight_gradient_takes_no_addend():

@@ -52,10 +52,13 @@ static cfund_status run_packing(const cfund_plan *plan, void *const *arrays, cha
 static cfund_status run_pass(const cfund_plan *plan, void *const *arrays, char *workspace,
                              ptrdiff_t bytes) {
     const conv_plan *p = conv_of(plan);
+    void *const *last = arrays + (p->shape.scales ? 6 : 4);
     conv_call call = {.plan = p,
                       .source = {arrays[0], p->shape.source_strides},
-                      .addend = {arrays[4], p->shape.addend_strides},
-                      .target = {arrays[p->shape.adds ? 5 : 4], p->shape.target_strides},
+                      .scale = p->shape.scales ? arrays[4] : NULL,
+                      .shift = p->shape.scales ? arrays[5] : NULL,
+                      .addend = {last[0], p->shape.addend_strides},
+                      .target = {last[p->shape.adds ? 1 : 0], p->shape.target_strides},
                       .weights = arrays[1],
                       .bias = arrays[2],
                       .packed = arrays[3],
@@ -154,9 +157,10 @@ cfund_status cfund_plan_conv(const cfund_context *context, const cfund_conv *s, 
     const cfund_status status = check_shape(s);
     if (status != CFUND_OK) return status;
     const int is_gradient = s->pass == CFUND_CONV_WEIGHT_GRADIENT;
-    if ((is_gradient && (s->adds || s->inference)) || (s->inference && !s->prepacked))
+    if ((is_gradient && (s->adds || s->scales || s->inference)) ||
+        (s->inference && !s->prepacked) || (s->adds_last && !s->adds))
         return CFUND_BAD_ARGUMENT;
-    headed_conv_plan *made = cfund_plan_begin(context, sizeof *made, 6, pass_name(s->pass),
+    headed_conv_plan *made = cfund_plan_begin(context, sizeof *made, 8, pass_name(s->pass),
                                               is_gradient ? run_weight_gradient : run_pass);
     if (!made) return CFUND_NO_MEMORY;
     cfund_plan *header = &made->header;
@@ -177,6 +181,9 @@ cfund_status cfund_plan_conv(const cfund_context *context, const cfund_conv *s, 
         add_weights(header, s, ARRAY_READ);
         packed =
             add_array(header, "packed", CFUND_BYTES, 0, s->prepacked ? ARRAY_READ : ARRAY_OPTIONAL);
+        const ptrdiff_t channels = back ? s->in_channels : s->out_channels;
+        if (s->scales) add_array(header, "scale", reals(s->dtype), channels, ARRAY_READ);
+        if (s->scales) add_array(header, "shift", reals(s->dtype), channels, ARRAY_READ);
         if (s->adds) add_tensor(made, "addend", !back, p->shape.addend_strides, ARRAY_READ);
         p->target_channels_last =
             add_tensor(made, "target", !back, p->shape.target_strides, ARRAY_WRITTEN);

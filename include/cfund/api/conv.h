@@ -179,7 +179,7 @@ typedef struct {
 typedef struct {
     const conv_plan *plan;
     conv_array source, target, addend;
-    const void *weights, *bias;
+    const void *weights, *bias, *scale, *shift;
     void *packed, *weight_gradient, *bias_gradient;
     cfund_activation activation;
     char *workspace, *shared; /* the workers' scratch; the packed weights or the chunks' sums */

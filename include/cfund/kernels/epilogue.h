@@ -1,7 +1,8 @@
-/* What follows a sum before it is left behind: target = activation(sum + addend).
+/* What follows a sum before it is left behind: target = activation(sum + addend) * scale + shift.
+ * The addend may come last instead.
  *
  * A *clamp* (ReLU or ReLU6) is so short that a kernel applies it in registers, once the addend is
- * in. Any other activation follows while the stored sums are in cache. */
+ * in. All else follows while the stored sums are in cache. */
 #ifndef CFUND_EPILOGUE_H
 #define CFUND_EPILOGUE_H
 
@@ -22,20 +23,56 @@ static inline epilogue split_activation(cfund_activation activation, int may_cla
 
 CFUND_INLINE vec clamp_sum(vec sum, real ceiling) { return vclamp(sum, 0, ceiling); }
 
-/* Finishes rows of stored sums. The addend may be NULL. */
-static inline void finish_rows(real *at, ptrdiff_t stride, const real *addend,
-                               ptrdiff_t addend_stride, ptrdiff_t rows, ptrdiff_t cols,
-                               cfund_activation activation) {
-    if (!addend && activation.kind == CFUND_IDENTITY) return;
-    if (stride == cols && (!addend || addend_stride == cols)) cols *= rows, rows = 1;
-    for (ptrdiff_t i = 0; addend && i < rows; i++) {
-        for (ptrdiff_t j = 0; j < cols; j += LANES) {
-            const vec other = load_lanes(addend + i * addend_stride + j, cols - j);
-            real *sum = at + i * stride + j;
-            store_lanes(sum, vadd(load_lanes(sum, cols - j), other), cols - j);
-        }
+/* Rows of stored sums, and the operands of their epilogue. Each pointer but `at` may be NULL. */
+typedef struct {
+    real *at;
+    const real *addend;
+    ptrdiff_t stride, addend_stride, rows, cols;
+    int adds_last;
+    const real *scale, *shift; /* one for each column, or if `is_by_row` for each row */
+    int is_by_row;
+} stored_sums;
+
+CFUND_INLINE void finish_vector(const stored_sums *s, ptrdiff_t i, ptrdiff_t j, ptrdiff_t lanes,
+                                cfund_activation_kind kind, int scales, int adds) {
+    real *at = s->at + i * s->stride + j;
+    vec y = vactivate(load_lanes(at, lanes), kind, 0);
+    if (scales && s->is_by_row)
+        y = vfma(y, vset(s->scale[i]), vset(s->shift[i]));
+    else if (scales)
+        y = vfma(y, load_lanes(s->scale + j, lanes), load_lanes(s->shift + j, lanes));
+    if (adds) y = vadd(y, load_lanes(s->addend + i * s->addend_stride + j, lanes));
+    store_lanes(at, y, lanes);
+}
+
+CFUND_INLINE void finish_vectors(stored_sums s, cfund_activation_kind kind, int scales, int adds) {
+    for (ptrdiff_t i = 0; i < s.rows; i++) {
+        ptrdiff_t j = 0;
+        for (; j + LANES <= s.cols; j += LANES) finish_vector(&s, i, j, LANES, kind, scales, adds);
+        if (j < s.cols) finish_vector(&s, i, j, s.cols - j, kind, scales, adds);
     }
-    activate_rows(&(operand_rows){at, {at}, stride, {stride}, rows, cols}, activation);
+}
+
+/* The commonest pairs of an activation and what follows it share one pass. */
+CFUND_NOINLINE void finish_rows(stored_sums s, cfund_activation activation) {
+    if (!s.scale && s.stride == s.cols && (!s.addend || s.addend_stride == s.cols))
+        s.cols *= s.rows, s.rows = 1;
+    if (s.addend && !s.adds_last) {
+        finish_vectors(s, CFUND_IDENTITY, 0, 1);
+        s.addend = NULL;
+    }
+    if (activation.kind == CFUND_HARDSWISH && s.scale) {
+        finish_vectors(s, CFUND_HARDSWISH, 1, 0);
+    } else if (activation.kind == CFUND_SILU && s.addend && !s.scale) {
+        finish_vectors(s, CFUND_SILU, 0, 1);
+        return;
+    } else {
+        if (activation.kind != CFUND_IDENTITY)
+            activate_rows(&(operand_rows){s.at, {s.at}, s.stride, {s.stride}, s.rows, s.cols},
+                          activation);
+        if (s.scale) finish_vectors(s, CFUND_IDENTITY, 1, 0);
+    }
+    if (s.addend) finish_vectors(s, CFUND_IDENTITY, 0, 1);
 }
 
 #endif

@@ -4,9 +4,9 @@
 
 /* Each pass has a source and a target, and takes these arrays (? marks an optional one). */
 typedef enum {
-    /* From x to y: source, w, bias?, packed?, the addend if it `adds`, target. A `prepacked` plan
-     * needs `packed`, made from the same w and bias, and still reads those where Winograd's method
-     * is unsafe. */
+    /* From x to y: source, w, bias?, packed?, scale and shift if it `scales`, the addend if it
+     * `adds`, target. A `prepacked` plan needs `packed`, made from the same w and bias, and still
+     * reads those where Winograd's method is unsafe. */
     CFUND_CONV_FORWARD,
     /* From dy to dx, with the same arrays: the input's gradient, or a transposed convolution. */
     CFUND_CONV_TRANSPOSED,
@@ -37,6 +37,11 @@ typedef struct {
      * itself, with the same strides; otherwise the two must not overlap. */
     int adds;
     ptrdiff_t addend_strides[5];
+    /* The activation is multiplied by a scale and added to a shift, each with a number a channel.
+     */
+    int scales;
+    /* The addend comes after all that instead, and may not overlap the target at all. */
+    int adds_last;
 } cfund_conv;
 
 /* The algorithm is "direct", "planar", "depthwise", "shift-add", "tapwise", "winograd", "triples"

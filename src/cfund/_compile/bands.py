@@ -58,7 +58,10 @@ def _reaches(node: Node, kernel: Kernel | None) -> list[Reach | None] | None:
         sizes = others[0].shape[2:]
         before = op.options.pads(x.shape[2:], sizes)[0][0]
         window = Reach(op.options.stride[0], -before, op.options.spans(sizes)[0])
-        return [window, None, None, *[Reach()] * op.adds] if _are_static(others[:2]) else None
+        weights = others[: len(others) - op.adds]
+        return (
+            [window, *[None] * len(weights), *[Reach()] * op.adds] if _are_static(weights) else None
+        )
     if type(op) is Pool and not (op.padding[0] or op.ceil_mode):
         return [Reach(op.stride[0], 0, op.spans()[0])]
     if type(op) is Concatenate and op.axis not in (0, ROWS):

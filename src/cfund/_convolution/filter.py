@@ -37,6 +37,8 @@ def plan_for(
     threads: int,
     addend: Shape | None = None,
     inference: bool = False,
+    scales: bool = False,
+    adds_last: bool = False,
 ) -> Kernel:
     """Check the shapes, and plan one pass of a layer that pads with zeros."""
     shapes = (x_shape, options.output_shape(x_shape, w_shape))
@@ -61,6 +63,8 @@ def plan_for(
         prepacked=prepacked,
         inference=inference,
         addend=addend,
+        scales=scales,
+        adds_last=adds_last,
         threads=threads,
     )
 

@@ -132,6 +132,8 @@ def plan_conv(
     prepacked: bool = ...,
     inference: bool = ...,
     addend: _Layout | None = ...,
+    scales: bool = ...,
+    adds_last: bool = ...,
     threads: int = ...,
 ) -> Kernel: ...
 

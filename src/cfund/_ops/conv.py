@@ -22,8 +22,11 @@ class Conv(Op):
     """``activation(norm(conv(x, weight, bias)))``, in the weight's dtype.
 
     With `norm_eps`, the operands of a `BatchNorm` follow the bias. It is folded into the weights,
-    so that then only `x` has a gradient. With `adds`, which only a compiled graph has, the last
-    operand is added before the activation.
+    so that then only `x` has a gradient.
+
+    Only a compiled graph has the rest. With `scales`, the next operands are a scale and a shift by
+    channel, for the activation's output. With `adds`, the last operand is added before the
+    activation; or with `adds_last` too, after everything.
     """
 
     for_sequences: ClassVar[bool] = True
@@ -32,6 +35,8 @@ class Conv(Op):
     activation: Activate | None = None
     norm_eps: float | None = None
     adds: bool = False
+    adds_last: bool = False
+    scales: bool = False
     channels_last: bool | None = None  # The output's layout. None follows the input.
 
     def replace(self, **changes: Any) -> Any:

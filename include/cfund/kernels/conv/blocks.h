@@ -109,30 +109,34 @@ static ptrdiff_t list_offsets(ptrdiff_t *list, const ptrdiff_t *counts, const pt
     return length;
 }
 
-static void copy_box(conv_view to, conv_view from, const ptrdiff_t *extent, ptrdiff_t channels) {
-    /* Axes that continue the rows on both sides become part of them. */
-    ptrdiff_t size[CONV_AXES] = {extent[0], extent[1], extent[2], extent[3]};
+/* Axes of a box that continue its rows in both views become part of them. */
+CFUND_INLINE void join_to_rows(conv_view *a, conv_view *b, ptrdiff_t *size) {
     for (int i = 2; i >= 0; i--) {
-        if (size[3] == 1) to.stride[3] = to.stride[i], from.stride[3] = from.stride[i];
+        if (size[3] == 1) a->stride[3] = a->stride[i], b->stride[3] = b->stride[i];
         if (size[i] != 1 &&
-            (to.stride[i] != size[3] * to.stride[3] || from.stride[i] != size[3] * from.stride[3]))
+            (a->stride[i] != size[3] * a->stride[3] || b->stride[i] != size[3] * b->stride[3]))
             break;
         size[3] *= size[i];
         size[i] = 1;
     }
+}
+
+CFUND_INLINE real *row_of(conv_view v, ptrdiff_t n, ptrdiff_t z, ptrdiff_t y) {
+    return v.data + n * v.stride[0] + z * v.stride[1] + y * v.stride[2];
+}
+
+static void copy_box(conv_view to, conv_view from, const ptrdiff_t *extent, ptrdiff_t channels) {
+    ptrdiff_t size[CONV_AXES] = {extent[0], extent[1], extent[2], extent[3]};
+    join_to_rows(&to, &from, size);
     /* Channels-first memory goes a vector of channels at a time: few enough streams to prefetch. */
     const ptrdiff_t at_once = to.channel == 1 && from.channel == 1 ? channels : LANES;
     for (ptrdiff_t n = 0; n < size[0]; n++)
         for (ptrdiff_t c = 0; c < channels; c += at_once)
             for (ptrdiff_t z = 0; z < size[1]; z++)
                 for (ptrdiff_t y = 0; y < size[2]; y++)
-                    copy_matrix(to.data + n * to.stride[0] + z * to.stride[1] + y * to.stride[2] +
-                                    c * to.channel,
-                                to.stride[3], to.channel,
-                                from.data + n * from.stride[0] + z * from.stride[1] +
-                                    y * from.stride[2] + c * from.channel,
-                                from.stride[3], from.channel, size[3],
-                                least(at_once, channels - c));
+                    copy_matrix(row_of(to, n, z, y) + c * to.channel, to.stride[3], to.channel,
+                                row_of(from, n, z, y) + c * from.channel, from.stride[3],
+                                from.channel, size[3], least(at_once, channels - c));
 }
 
 /* Zeroes the cells of a staged array that lie outside begin to end, on this axis or a later one. */
@@ -291,11 +295,20 @@ static conv_view staged_target(const conv_task *t, const ptrdiff_t *extent) {
 }
 
 /* Copies a box of the addend to scratch, in the layout of the staged target. */
-static const real *stage_addend(const conv_task *t, conv_view addend, conv_view staged,
-                                const ptrdiff_t *extent) {
+static conv_view stage_addend(const conv_task *t, conv_view addend, conv_view staged,
+                              const ptrdiff_t *extent) {
     staged.data = CONV_SCRATCH(t, real, addend);
     copy_box(staged, addend, extent, t->groups * t->targets);
-    return staged.data;
+    return staged;
+}
+
+/* Those that are the same for all of a task's sums. */
+CFUND_INLINE stored_sums epilogue_operands(const conv_task *t) {
+    const ptrdiff_t first = t->first_group * t->plan->targets + t->first_target;
+    const int scales = t->plan->shape.scales;
+    return (stored_sums){.adds_last = t->plan->shape.adds_last,
+                         .scale = scales ? (const real *)t->call->scale + first : NULL,
+                         .shift = scales ? (const real *)t->call->shift + first : NULL};
 }
 
 /* What a kernel adds to the sums that it stores at `out`, or NULL. */

@@ -70,13 +70,14 @@ static void direct_block(const conv_task *t, conv_view target, const ptrdiff_t *
 /* The epilogue, on the first `count` elements of each of a phase's planes. */
 static void finish_planes(const conv_task *t, const ptrdiff_t *extent, ptrdiff_t phase,
                           conv_view planes, ptrdiff_t count) {
-    const real *addend = NULL;
+    stored_sums s = epilogue_operands(t);
+    s.at = planes.data, s.stride = s.addend_stride = planes.channel;
+    s.rows = t->groups * t->targets, s.cols = count, s.is_by_row = 1;
     if (t->addend.data) {
         const block_phase b = begin_phase(t, t->addend, extent, phase);
-        addend = stage_addend(t, b.target, planes, b.points);
+        s.addend = stage_addend(t, b.target, planes, b.points).data;
     }
-    finish_rows(planes.data, planes.channel, addend, planes.channel, t->groups * t->targets, count,
-                t->call->activation);
+    finish_rows(s, t->call->activation);
 }
 
 /* Rows are target channels and columns are positions in the staged planes. Positions between the

@@ -12,22 +12,22 @@
 #include "cfund/kernels/conv/weights.h"
 #include "cfund/kernels/conv/winograd.h"
 
-/* Applies the activation to a channels-last box, in runs as long as its memory allows. */
-static void activate_box(conv_view v, const ptrdiff_t *extent, ptrdiff_t run,
-                         cfund_activation activation) {
+/* Finishes a channels-last box of sums, in rows as long as its memory allows. */
+static void finish_box(const conv_task *t, conv_view v, conv_view addend, const ptrdiff_t *extent,
+                       ptrdiff_t cols, cfund_activation activation) {
+    stored_sums s = epilogue_operands(t);
+    if (!addend.data && !s.scale && activation.kind == CFUND_IDENTITY) return;
     ptrdiff_t size[CONV_AXES] = {extent[0], extent[1], extent[2], extent[3]};
-    for (int i = CONV_AXES - 1; i >= 0 && (size[i] == 1 || v.stride[i] == run); i--) {
-        run *= size[i];
-        size[i] = 1;
-    }
+    if (!addend.data) addend = v, addend.data = NULL;
+    join_to_rows(&v, &addend, size);
+    s.stride = v.stride[3], s.addend_stride = addend.stride[3], s.rows = size[3], s.cols = cols;
     for (ptrdiff_t n = 0; n < size[0]; n++)
         for (ptrdiff_t z = 0; z < size[1]; z++)
-            for (ptrdiff_t y = 0; y < size[2]; y++)
-                for (ptrdiff_t x = 0; x < size[3]; x++) {
-                    real *at = v.data + n * v.stride[0] + z * v.stride[1] + y * v.stride[2] +
-                               x * v.stride[3];
-                    activate(at, at, run, activation);
-                }
+            for (ptrdiff_t y = 0; y < size[2]; y++) {
+                s.at = row_of(v, n, z, y);
+                if (addend.data) s.addend = row_of(addend, n, z, y);
+                finish_rows(s, activation);
+            }
 }
 
 /* Whether the kernel can read the addend where it is, while it writes to the caller's target. */
@@ -55,15 +55,19 @@ static void run_block(conv_task *t, ptrdiff_t block) {
 
     /* Sums that are visited for every tap should share no cache set or page with other slices. */
     const int is_revisited = p->algorithm == CONV_TAPWISE && p->taps > 1;
+    const int adds_first = p->shape.adds && !p->shape.adds_last;
     const int in_place = !is_revisited && (target.channel == 1 || p->groups * p->targets == 1) &&
-                         (!p->shape.adds || adds_in_place(t, target, extent));
+                         (!adds_first || adds_in_place(t, target, extent));
     const conv_view out = in_place ? target : staged_target(t, extent);
-    const real *addend = t->addend.data;
-    if (addend && !in_place) addend = stage_addend(t, t->addend, out, extent);
-    const int adds_later = addend && skips_padding(p);
-    const epilogue end =
-        split_activation(t->call->activation, !adds_later && p->algorithm != CONV_TAPWISE);
-    t->fused.out = out.data, t->fused.addend = addend, t->fused.ceiling = end.ceiling;
+    conv_view addend = t->addend;
+    if (adds_first ? !in_place : addend.data && addend.channel != 1)
+        addend = stage_addend(t, addend, staged_target(t, extent), extent);
+    const int kernel_adds = adds_first && !skips_padding(p);
+    const epilogue end = split_activation(t->call->activation, kernel_adds == adds_first &&
+                                                                   p->algorithm != CONV_TAPWISE);
+    t->fused.out = out.data, t->fused.ceiling = end.ceiling;
+    t->fused.addend = kernel_adds ? addend.data : NULL;
+    if (kernel_adds) addend.data = NULL;
 
     if (p->algorithm == CONV_WINOGRAD)
         winograd_forward_block(t, out, extent);
@@ -76,14 +80,11 @@ static void run_block(conv_task *t, ptrdiff_t block) {
     else
         direct_block(t, out, extent);
 
-    const ptrdiff_t channels = t->groups * t->targets, pitch = p->target_pitch;
-    if (!in_place) {
-        finish_rows(out.data, pitch, adds_later ? addend : NULL, pitch,
-                    extent[0] * extent[1] * extent[2] * extent[3], pitch, end.rest);
-        copy_box(target, out, extent, channels);
-    } else if (end.rest.kind != CFUND_IDENTITY) {
-        activate_box(out, extent, channels, end.rest);
-    }
+    /* Scratch has no gaps to keep, so it can be finished as one long row. */
+    const ptrdiff_t channels = t->groups * t->targets;
+    const int is_flat = !in_place && !p->shape.scales && !p->shape.adds_last;
+    finish_box(t, out, addend, extent, is_flat ? p->target_pitch : channels, end.rest);
+    if (!in_place) copy_box(target, out, extent, channels);
 }
 
 static void chunk_task(void *job, ptrdiff_t index, int worker) {

@@ -36,7 +36,8 @@ def _as_seen(lowering: Lowering, op: Conv, x: Var) -> Place:
 @lowers(Conv, Linear)
 def _convolve(lowering: Lowering, node: Node) -> None:
     op, (x, weight, bias, *rest), (y,) = node.op, node.operands, node.outputs
-    source, addends = _as_seen(lowering, op, x), [_as_seen(lowering, op, each) for each in rest]
+    source, affine = _as_seen(lowering, op, x), list(map(lowering.dense, rest[: 2 * op.scales]))
+    addends = [_as_seen(lowering, op, each) for each in rest[len(affine) :]]
     weights = lowering.dense(weight), lowering.dense(bias)
     if type(op) is Linear:
         rows = _shape(op, y)
@@ -50,11 +51,13 @@ def _convolve(lowering: Lowering, node: Node) -> None:
         *(FORWARD, y.dtype, _shape(op, x), weight.shape, op.options),
         *(source.strides, target.strides, op.activation and op.activation.kernel),
         *(prepacked, lowering.threads, addends[0].strides if addends else None, is_static),
+        *(op.scales, op.adds_last),
     )
     what = kernel.packing, op.options
     packed = lowering.packed(what, kernel.packer, (weight, bias)) if prepacked else None
-    places = source, *weights, packed, *addends, target
-    lowering.emit(kernel, *places, may_overwrite=[(5, 4)] * len(addends))
+    places = source, *weights, packed, *affine, *addends, target
+    in_place = [(len(places) - 1, len(places) - 2)] * (op.adds and not op.adds_last)
+    lowering.emit(kernel, *places, may_overwrite=in_place)
 
 
 @gradient_of(Conv, Linear)
