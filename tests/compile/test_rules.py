@@ -1,7 +1,10 @@
 """Each rewrite: the kernels that it leaves, and that the results stay."""
 
+import math
+
 import numpy as np
 import pytest
+from scipy import special
 
 from cfund import nn
 from cfund.nn import functional as F
@@ -19,8 +22,38 @@ def model_of(function):
         "linear": nn.Linear(6, 6, **F64),
         "scale": normal(4, 1, 1),
         "matrix": normal(6, 3),
+        "spread": nn.ConvTranspose2d(4, 6, 2, 2, groups=2, **F64),
     }
     return randomize(Custom(function, **layers))
+
+
+def gelu(y):
+    return 0.5 * y * (1 + special.erf(y / math.sqrt(2)))
+
+
+def gelu_by_tanh(y, cubic=0.044715):
+    return y * ((1 + np.tanh(math.sqrt(2 / math.pi) * (y + cubic * y**3))) / 2)
+
+
+def layer_norm(x, axes):
+    return (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + 1e-5)
+
+
+def rms_norm(x):
+    return x * (np.mean(x * x, -1, keepdims=True) + 1e-5) ** -0.5
+
+
+def softmax(x, axis):
+    powers = np.exp(x - x.max(axis, keepdims=True))
+    return powers / powers.sum(axis, keepdims=True)
+
+
+def channels_last(m, x):
+    """Two layers as an exporter writes them for TensorFlow."""
+    for _ in range(2):
+        x = np.pad(x, [(0, 0), (0, 1), (1, 0), (0, 0)]).transpose(0, 3, 1, 2)
+        x = F.relu(m.other(x).transpose(0, 2, 3, 1) + m.scale[:, 0, 0])
+    return x
 
 
 INFERENCE = {
@@ -33,6 +66,23 @@ INFERENCE = {
     "nothing that is used twice": (lambda m, x: F.relu(y := m.conv(x)) - y, "conv map"),
     "SiLU spelt out": (lambda m, x: (y := m.conv(x)) * F.sigmoid(y), "conv"),
     "Hardswish spelt out": (lambda m, x: F.hardsigmoid(y := m.conv(x)) * y, "conv"),
+    "Hardswish by a clip": (lambda m, x: (y := m.conv(x)) * np.clip(y + 3, 0, 6) / 6, "conv"),
+    "Hardswish by ReLU6": (lambda m, x: (y := m.conv(x) * 2) / 6 * F.relu6(3 + y), "conv"),
+    "no Hardswish at a shift": (lambda m, x: (y := m.conv(x)) * F.relu6(y + 2) / 6, "conv map"),
+    "no SiLU at a scale": (lambda m, x: (y := m.conv(x)) * F.sigmoid(1.7 * y), "conv map"),
+    "GELU spelt out": (lambda m, x: gelu(m.conv(x)), "conv"),
+    "GELU by tanh": (lambda m, x: gelu_by_tanh(m.conv(x)), "conv"),
+    "no GELU by other numbers": (lambda m, x: gelu_by_tanh(m.conv(x), 0.0447), "conv map"),
+    "a sigmoid spelt out": (lambda m, x: 1 / (1 + np.exp(-m.conv(x))), "conv"),
+    "SiLU as a quotient": (lambda m, x: (y := m.conv(x)) / (np.exp(-y) + 1), "conv"),
+    "a layer norm": (lambda m, x: layer_norm(x, -1) * m.linear.bias + m.linear.bias, "layer norm"),
+    "a norm of channels": (lambda m, x: m.other(layer_norm(m.conv(x), 1)), "conv layer norm conv"),
+    "a norm of planes": (lambda m, x: layer_norm(x, (2, 3)) * m.scale, "batch norm map"),
+    "an RMS norm": (lambda m, x: m.linear.bias * rms_norm(x), "layer norm"),
+    "a softmax": (lambda m, x: softmax(x, 2), "softmax"),
+    "channels last": (lambda m, x: channels_last(m, x.transpose(0, 2, 3, 1)), "conv conv"),
+    "a squeeze": (lambda m, x: F.relu(m.other(x[..., :1])[..., 0] - m.scale[..., 0]), "conv"),
+    "a transposed scale": (lambda m, x: m.spread(x) * m.matrix[:, :1, None] / 3, "conv transposed"),
     "ReLU spelt out": (lambda m, x: np.maximum(0, m.conv(x)), "conv"),
     "ReLU6 spelt out": (lambda m, x: np.clip(m.conv(x), 0, 6), "conv"),
     "a scale and a shift": (lambda m, x: F.relu(m.other(x) * m.scale + 2), "conv"),
@@ -60,9 +110,18 @@ def test_inference(name, monkeypatch):
     function, expected = INFERENCE[name]
     monkeypatch.setattr("cfund._compile.bands._MOST_BANDS", 0)
     fast = assert_infers_alike(model_of(function), X)
-    assert kernels(fast, X) == expected.split()
+    assert " ".join(kernels(fast, X)) == expected
     assert_trains_alike(model_of(function), X)
     assert_trains_alike(model_of(function), X, training=False)
+
+
+def test_a_product_with_one_hot_rows_is_a_look_up():
+    def embed(m, tokens):
+        return gelu((tokens[..., None] == np.arange(6)).astype(float) @ m.matrix + m.matrix[0])
+
+    tokens = np.array([[0, 5, 2, 6], [-1, 3, 3, 2**31 - 1]], np.int32)
+    assert kernels(assert_infers_alike(model_of(embed), tokens), tokens)[1:] == ["look up"]
+    assert_trains_alike(model_of(embed), tokens)
 
 
 def trained(function):

@@ -18,8 +18,9 @@ from cfund._compile.passes import Pass, lowered, take
 from cfund._compile.places import c_order, dense_strides
 from cfund._compile.recomputing import following, recipes_for
 from cfund._compile.recorder import Recorder
-from cfund._compile.rewrites import FUSIONS, SPELLINGS
+from cfund._compile.rewrites import FUSIONS
 from cfund._compile.sources import Sources
+from cfund._compile.spellings import SPELLINGS
 from cfund._core.axes import Shape
 from cfund._native import Kernel
 

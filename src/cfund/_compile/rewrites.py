@@ -2,35 +2,45 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
 from cfund._compile import fusion
 from cfund._compile.expansions import RuleBook, fold_weights
-from cfund._compile.forms import is_real
-from cfund._compile.graph import Var
+from cfund._compile.graph import Node, Var
 from cfund._compile.recorder import is_static, maker, operands_of
+from cfund._compile.spellings import transpose_once
 from cfund._core.op import Op
 from cfund._core.tracer import Tracer, Value, apply
-from cfund._ops.activations import RELU, Activate
+from cfund._ops.activations import Activate
 from cfund._ops.conv import Conv, Linear
 from cfund._ops.elementwise import Elementwise
-from cfund._ops.indexing import ALL, Index, is_basic
+from cfund._ops.indexing import ALL, Index, Lookup, is_basic
 from cfund._ops.joining import Concatenate, Pad
-from cfund._ops.normalization import BatchNorm
+from cfund._ops.normalization import BatchNorm, LayerNorm
+from cfund._ops.record_norms import RMSNorm
 from cfund._ops.resampling import AdaptivePool, Pool
+from cfund._ops.shapes import Reshape, Transpose
 
-SPELLINGS = RuleBook()  # They find layers that have been written out in smaller operations.
 FUSIONS = RuleBook()
-
-_GATED = {"sigmoid": Activate(("silu", 0.0)), "hardsigmoid": Activate(("hardswish", 0.0))}
-_CLIPS: dict[Any, Activate] = {(0, np.inf): RELU, (0, 6): Activate(("relu6", 0.0))}
 
 
 def _either_way(a: Value, b: Value) -> list[tuple[Value, Value]]:
     """Return both orders, first with the operand that Python computes later."""
     return [(b, a), (a, b)]
+
+
+def _scales_and_shifts(op: Elementwise, operands: Any) -> list[tuple[Value, Value, bool]]:
+    """Return each way to read a step as an array, a second operand, and whether that scales it."""
+    if op.function in (np.add, np.multiply):
+        return [(y, other, op.function is np.multiply) for y, other in _either_way(*operands)]
+    if op.function is np.subtract and maker(operands[0], Conv) and is_static(operands[1]):
+        return [(operands[0], -operands[1], False)]
+    if op.function is np.divide and type(operands[1]) in (int, float) and abs(operands[1]) > 1e-30:
+        return [(operands[0], 1 / operands[1], True)]
+    return []
 
 
 def _instead_of(x: Tracer, op: Op, *operands: Value) -> Value:
@@ -46,28 +56,6 @@ def _instead_of(x: Tracer, op: Op, *operands: Value) -> Value:
 def _is_bare(op: Any) -> bool:
     """Tell whether nothing follows the sums of a convolution or a BatchNorm."""
     return op.activation is None and not op.adds
-
-
-@SPELLINGS.rule(Elementwise)
-def gate_by_itself(op: Elementwise, *operands: Value) -> Value:
-    """``x * sigmoid(x)`` is SiLU, and ``x * hardsigmoid(x)`` is Hardswish."""
-    for gate, x in _either_way(*operands) if op.function is np.multiply else ():
-        node = maker(gate, Activate)
-        if node and node.op.kernel[0] in _GATED and node.operands[0] is getattr(x, "value", None):
-            return apply(_GATED[node.op.kernel[0]], x)
-    return None
-
-
-@SPELLINGS.rule(Elementwise)
-def clip_at_zero(op: Elementwise, x: Value, *bounds: Value) -> Value:
-    """``maximum(x, 0)`` is a ReLU and ``clip(x, 0, 6)`` a ReLU6, but for their slopes at ties."""
-    if op.function not in (np.maximum, np.clip):
-        return None
-    x, *limits = (x, *bounds) if type(x) is Tracer else (*bounds, x)
-    if Tracer in map(type, limits) or x.value.needs or not is_real(x.dtype):
-        return None
-    activation = _CLIPS.get((*limits, np.inf)[:2])
-    return activation and apply(activation, x)
 
 
 @FUSIONS.rule(Activate, BatchNorm, Pool, AdaptivePool)
@@ -122,24 +110,130 @@ def _per_channel(op: Conv, y: Tracer, other: Value) -> Value:
     return np.broadcast_to(numbers, y.shape[axis : axis + 1])
 
 
+def _scaled(op: Conv, weight: Tracer, numbers: Value) -> Value:
+    """Return the weights that make each output channel so many times as large."""
+    if not op.options.transposed:
+        return weight * numbers.reshape(-1, *[1] * (weight.ndim - 1))
+    groups = op.options.groups
+    grouped = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
+    return (grouped * numbers.reshape(groups, 1, -1, 1)).reshape(weight.shape)
+
+
 @FUSIONS.rule(Elementwise)
 def fold_into_weights(op: Elementwise, *operands: Value) -> Value:
     """Put a shift by channel into a convolution's bias, and a static scale into its weights."""
-    for y, other in _either_way(*operands) if op.function in (np.add, np.multiply) else ():
+    for y, other, is_scale in _scales_and_shifts(op, operands):
         node = maker(y, Conv)
         if not (node and _is_bare(node.op)) or (numbers := _per_channel(node.op, y, other)) is None:
             continue
         x, weight, bias = operands_of(y)
-        if op.function is np.add:
+        if not is_scale:
             if (is_static(other) and is_static(bias)) or (bias is None and other.value.source):
                 return apply(node.op, x, weight, numbers if bias is None else bias + numbers)
-        elif all(map(is_static, (weight, bias, other))) and not node.op.options.transposed:
-            scaled = weight * numbers.reshape(-1, *[1] * (weight.ndim - 1))
+        elif all(map(is_static, (weight, bias, other))):
+            scaled = _scaled(node.op, weight, numbers)
             return apply(node.op, x, scaled, None if bias is None else bias * numbers)
     return None
 
 
 FUSIONS[Elementwise].reverse()  # A bias leaves the addend free, so it goes first.
+
+
+@FUSIONS.rule(Elementwise)
+def fold_into_norm(op: Elementwise, *operands: Value) -> Value:
+    """Give a norm that has none the weights, and then the bias, that follow it."""
+    for y, other, is_scale in _scales_and_shifts(op, operands):
+        if not (node := maker(y, LayerNorm, RMSNorm)) or type(other) is not Tracer:
+            continue
+        given, shape, place = operands_of(y), node.op.shape, 1 if is_scale else 2
+        fits = other.ndim <= y.ndim and (other.shape[-len(shape) :], other.size) == (
+            shape,
+            math.prod(shape),
+        )
+        if fits and place < len(given) and all(x is None for x in given[place:]):
+            given[place] = other.reshape(shape)
+            return apply(node.op, *given)
+    return None
+
+
+@FUSIONS.rule(Elementwise, Activate)
+def fold_into_table(op: Op, *operands: Value) -> Value:
+    """What is done to each row that is looked up can be done to the table, once."""
+    for i, y in enumerate(operands):
+        if node := maker(y, Lookup):
+            tokens, table = operands_of(y)
+            others = [x for x in operands if x is not y]
+            is_by_column = all(np.size(x) in (1, *np.shape(x)[-1:]) for x in others)
+            fits = np.broadcast_shapes(*map(np.shape, operands)) == y.shape
+            if (
+                fits
+                and is_by_column
+                and len(table) <= tokens.size
+                and all(map(is_static, [table, *others]))
+            ):
+                given = [x.reshape(-1) if type(x) is Tracer else x for x in operands]
+                given[i] = table
+                return apply(node.op, tokens, apply(op, *given))
+    return None
+
+
+# ---- Views between a layer and what it could take on ----
+
+FUSIONS.rule(Transpose)(transpose_once)
+
+
+def _places(view: Node) -> list[int | None] | None:
+    """Return each axis's place in a view that only reorders axes, or adds or drops some of 1."""
+    old, new = view.operands[0].shape, view.outputs[0].shape
+    if type(view.op) is Transpose:
+        return list(view.op.places())
+    if type(view.op) is Index and not all(
+        x is None or x == ALL or type(x) is int for x in view.op.key
+    ):
+        return None
+    long = [i for i, size in enumerate(new) if size != 1]
+    if [new[i] for i in long] != [size for size in old if size != 1]:
+        return None
+    return [long.pop(0) if size != 1 else None for size in old]
+
+
+@FUSIONS.rule(Elementwise, Activate)
+def pass_view(op: Op, *operands: Value) -> Value:
+    """Work on a convolution's output before it is transposed or squeezed, and not after."""
+    for i, y in enumerate(operands):
+        view = maker(y, Transpose, Index, Reshape)
+        if not view or (type(view.op) is Index and not is_basic(view.op.key)):
+            continue
+        (source,), places = operands_of(y), _places(view)
+        if not (places and maker(source, Conv, LayerNorm)):
+            continue
+        if np.broadcast_shapes(*map(np.shape, operands)) == y.shape:
+            given = [
+                source if j == i else _unviewed(x, y.ndim, places) for j, x in enumerate(operands)
+            ]
+            return apply(view.op, apply(op, *given))
+    return None
+
+
+def _unviewed(x: Value, ndim: int, places: list[int | None]) -> Value:
+    """Return an operand that lines up with a view, lined up with what that is a view of."""
+    if not np.ndim(x):
+        return x
+    x = x[(None,) * (ndim - x.ndim)] if x.ndim < ndim else x
+    if (
+        sorted(place for place in places if place is not None) == list(range(ndim))
+        and len(places) == ndim
+    ):
+        return x.transpose(places)
+    return x.reshape([1 if place is None else x.shape[place] for place in places])
+
+
+@FUSIONS.rule(Transpose)
+def pad_after_transpose(op: Transpose, x: Tracer) -> Value:
+    """Bring padding next to the convolution that can take it on."""
+    if not (node := maker(x, Pad)):
+        return None
+    return apply(node.op.replace(axis=op.order.index(node.op.axis)), apply(op, *operands_of(x)))
 
 
 @FUSIONS.rule(Conv)
