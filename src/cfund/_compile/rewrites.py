@@ -158,7 +158,7 @@ def fold_into_norm(op: Elementwise, *operands: Value) -> Value:
 
 @FUSIONS.rule(Elementwise, Activate)
 def fold_into_table(op: Op, *operands: Value) -> Value:
-    """What is done to each row that is looked up can be done to the table, once."""
+    """Work on the table, once, in place of each row that is looked up."""
     for i, y in enumerate(operands):
         if node := maker(y, Lookup):
             tokens, table = operands_of(y)

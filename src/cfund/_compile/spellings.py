@@ -170,7 +170,7 @@ def gate_by_itself(op: Elementwise, *operands: Value) -> Value:
 
 @SPELLINGS.rule(Elementwise)
 def logistic(op: Elementwise, *operands: Value) -> Value:
-    """``a / (1 + exp(-x))`` is ``a * sigmoid(x)``."""
+    """Read ``a / (1 + exp(-x))`` as ``a * sigmoid(x)``."""
     step, recorder = _pending(op, operands) if op.function is np.divide else (_Step(), None)
     power, one = (step.name and _Step.of(step.operands[1]).with_number("add")) or (None, 0)
     exponential = _Step.of(power)
@@ -274,10 +274,9 @@ def softmax(op: Elementwise, *operands: Value) -> Value:
         (name, exponents), (terms, axes) = _Step.of(powers), _summed(total) or (None, ())
         if name != "exp" or terms is not powers or len(axes) != 1:
             continue
-        name, (x, top, *_) = _Step.of(exponents[0]).name, (*_Step.of(exponents[0]).operands, 0, 0)
-        if name == "subtract" and type(x) is type(top) is Var and x.shape == powers.shape:
-            if top.shape == total.shape:
-                return apply(Softmax(axes[0], False), recorder.tracer(x))
+        name, parts = _Step.of(exponents[0])
+        if name == "subtract" and tuple(map(np.shape, parts)) == (powers.shape, total.shape):
+            return apply(Softmax(axes[0], False), recorder.tracer(parts[0]))
     return None
 
 
@@ -291,7 +290,7 @@ def _row_of(tokens: Array, count: int) -> Array:
 
 @SPELLINGS.rule(Linear)
 def one_hot_product(op: Linear, x: Tracer, weight: Tracer, bias: Value, *others: Value) -> Value:
-    """A product with one-hot rows looks up rows of the matrix, or else a row of zeros."""
+    """Take a product with one-hot rows as a look-up, of the matrix's rows or else of zeros."""
     truths = x.value
     while truths.node and type(truths.node.op) is Cast:
         truths = truths.node.operands[0]
