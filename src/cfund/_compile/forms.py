@@ -18,19 +18,19 @@ from cfund._core.axes import Shape
 from cfund._core.op import Op
 from cfund._ops.activations import Activate, AddActivate, Softmax
 from cfund._ops.conv import Conv, Linear
-from cfund._ops.elementwise import Cast, Detach, Elementwise, Require
+from cfund._ops.elementwise import Cast, Detach, Elementwise, Full, Require
 from cfund._ops.gates import Mish, PReLU
-from cfund._ops.indexing import Assign, Lookup
-from cfund._ops.joining import Concatenate
+from cfund._ops.indexing import ArgSort, Assign, Lookup, Take, TakeAlong
+from cfund._ops.joining import Concatenate, Pad, Roll
 from cfund._ops.normalization import BatchNorm, LayerNorm
 from cfund._ops.opaque import Losses, Opaque
-from cfund._ops.products import MatMul
+from cfund._ops.products import Einsum, MatMul
 from cfund._ops.random import Dropout, Noise
 from cfund._ops.record_norms import ByChannel, RMSNorm, Standardize
 from cfund._ops.recurrent import Recurrent
-from cfund._ops.reductions import Reduce
+from cfund._ops.reductions import Reduce, RunningSum
 from cfund._ops.resampling import AdaptivePool, Pool
-from cfund._ops.resizing import ResizeWindows
+from cfund._ops.resizing import Resize, ResizeWindows, Shuffle
 
 Form: TypeAlias = tuple[Shape, np.dtype[Any]]
 
@@ -109,7 +109,7 @@ def _dropout(op: Dropout, x: Var) -> Form | None:
     return _like_floats(op, x) if not op.rank or x.ndim - op.rank in (1, 2) else None
 
 
-@form_of(Detach, Noise, Require, Assign)
+@form_of(Detach, Noise, Require, Assign, Roll)
 def _like(op: Op, x: Var, *others: Any) -> Form:
     return x.shape, x.dtype
 
@@ -147,12 +147,68 @@ def _concatenation(op: Concatenate, *parts: Var) -> Form:
     return (*before, size, *after), np.result_type(*{x.dtype for x in parts})
 
 
+def _resized(x: Var, axis: int, *sizes: int) -> Shape:
+    """Return the shape of `x` with `sizes` in place of an axis."""
+    return (*x.shape[:axis], *sizes, *x.shape[axis + 1 :])
+
+
+def _dtype_after(op: Op, *operands: Any) -> Any:
+    """Return the dtype that `op` gives on one cell of each operand."""
+    y = op.run(*[np.ones((1,) * x.ndim, x.dtype) if type(x) is Var else x for x in operands])
+    return (y[0] if type(y) is tuple else y).dtype
+
+
+@form_of(Full)
+def _full(op: Full, x: Var) -> Form:
+    shape = x.shape if op.shape is None else np.broadcast_to(0, op.shape).shape
+    return shape, np.dtype(x.dtype if op.dtype is None else op.dtype)
+
+
+@form_of(Pad)
+def _padded(op: Pad, x: Var) -> Form | None:
+    size = op.before + x.shape[op.axis] + op.after
+    return (_resized(x, op.axis, size), x.dtype) if x.size else None
+
+
+@form_of(Take)
+def _taken(op: Take, x: Var, indices: Var) -> Form | None:
+    is_usual = x.size and indices.dtype.kind == "i"
+    return (_resized(x, op.axis, *indices.shape), x.dtype) if is_usual else None
+
+
+@form_of(TakeAlong)
+def _taken_along(op: TakeAlong, x: Var, indices: Var) -> Form:
+    _check(x.ndim == indices.ndim)
+    return np.broadcast_shapes(_resized(x, op.axis, 1), indices.shape), x.dtype
+
+
+@form_of(ArgSort)
+def _order(op: ArgSort, x: Var) -> Form:
+    return x.shape, np.dtype(np.intp)
+
+
 @form_of(Reduce)
 def _reduction(op: Reduce, x: Var) -> Form | None:
-    if op.function not in (np.sum, np.mean) or not is_real(x.dtype):
+    is_sum = op.function in (np.sum, np.mean) and is_real(x.dtype)
+    if not (is_sum or x.size):
         return None
     sizes = [(1,) * op.keepdims if axis in op.over else (n,) for axis, n in enumerate(x.shape)]
-    return sum(sizes, ()), x.dtype
+    return sum(sizes, ()), x.dtype if is_sum else _dtype_after(op, x)
+
+
+@form_of(RunningSum)
+def _running_sum(op: RunningSum, x: Var, lengths: Any, start: Var | None) -> list[Form]:
+    dtype = _dtype_after(op, x, None, start)
+    return [(x.shape, dtype), (_resized(x, op.axis, 1), dtype)]
+
+
+@form_of(Einsum)
+def _contraction(op: Einsum, *operands: Var) -> Form:
+    sizes: dict[str, Shape] = {}
+    for letters, x in zip(op.inputs, operands, strict=True):
+        for letter, size in zip(letters, x.shape, strict=True):
+            sizes[letter] = np.broadcast_shapes(sizes.get(letter, ()), size)
+    return tuple(sizes[letter][0] for letter in op.output), _dtype_after(op, *operands)
 
 
 @form_of(MatMul)
@@ -187,6 +243,17 @@ def _pooled(op: Pool | AdaptivePool | ResizeWindows, x: Var) -> Form | None:
         return None
     drops_space = isinstance(op, AdaptivePool) and op.drops_space
     return (*x.shape[:2], *(() if drops_space else op.output_size(x.shape[2:]))), x.dtype
+
+
+@form_of(Resize)
+def _resizing(op: Resize, x: Var) -> Form | None:
+    return _pooled(op.windows[op.checked_rank(x.ndim)], x)  # type: ignore[no-any-return]
+
+
+@form_of(Shuffle)
+def _shuffled(op: Shuffle, x: Var) -> Form | None:
+    r, (*batch, channels, height, width) = op.factor, x.shape
+    return ((*batch, channels // r**2, height * r, width * r), x.dtype) if op.spreads else None
 
 
 @form_of(Recurrent)

@@ -111,6 +111,7 @@ class Interpreter:
 
     follows_time: ClassVar[bool] = False
     is_lazy: ClassVar[bool] = False  # Whether `inner` has to compute the value.
+    is_exporting: ClassVar[bool] = False  # Whether its steps must serve inputs of other sizes.
 
     def __init__(self, context: Any = None) -> None:
         self.level = next(_levels)

@@ -13,7 +13,7 @@ from cfund._checks import Array, axis_index, integer
 from cfund._core.advice import Unsupported
 from cfund._core.axes import JOINED, WINDOWED, Axes, Shape, Sliding, Window, keeping
 from cfund._core.op import Gradients, Needs, Op
-from cfund._core.tracer import Value, apply, implements, operand
+from cfund._core.tracer import Tracer, Value, apply, implements, operand
 from cfund._native import copy_into, seal
 from cfund._ops.elementwise import number_or_array
 from cfund._ops.indexing import along
@@ -234,6 +234,11 @@ if hasattr(np, "unstack"):  # NumPy 2.1 and later.
     implements(np.unstack)(lambda x, *, axis=0: tuple(np.moveaxis(x, axis, 0)))
 
 
+def needs_pad(x: Value, before: int, after: int) -> bool:
+    """Tell whether to apply a `Pad`. Widths that are 0 now may not be so at another size."""
+    return before > 0 or after > 0 or (type(x) is Tracer and x.interpreter.is_exporting)
+
+
 @implements(np.pad)
 def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Value:
     """As `numpy.pad`."""
@@ -247,7 +252,7 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: 
     y = array
     for axis, (pair, fill) in enumerate(zip(widths, fills, strict=True)):
         before, after = (integer(width, "pad_width", 0) for width in pair)
-        if before or after:
+        if needs_pad(y, before, after):
             y = apply(Pad(axis, before, after, mode, tuple(fill)), y)
     return y.copy() if y is array else y
 

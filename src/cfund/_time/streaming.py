@@ -297,7 +297,7 @@ class Streaming(Follower):
 
     def _lead_in(self, call: Call, sliding: Sliding) -> Any:
         """Return the padding before the first step."""
-        x, axis = raw(call.values[0]), call.timed[0].axis or 0
+        x, axis = call.values[0], call.timed[0].axis or 0
         if sliding.spreads or not x.shape[axis]:
             return None
         fill = x[along(axis, slice(1))] if sliding.fill is None else sliding.fill
@@ -305,6 +305,6 @@ class Streaming(Follower):
 
     def _no_steps(self, call: Call, sliding: Sliding, axis: int) -> Value:
         """Return an output with no steps, whose other sizes come from one window of zeros."""
-        x, *others = map(raw, call.values)
+        x, *others = call.values
         zeros = np.zeros_like(x, shape=(*x.shape[:axis], sliding.span, *x.shape[axis + 1 :]))
-        return sliding.op.run(zeros, *others)[along(axis, slice(0))]
+        return apply(sliding.op, zeros, *others)[along(axis, slice(0))]

@@ -2,5 +2,6 @@
 
 from cfund.onnx._load import load
 from cfund.onnx._model import Model
+from cfund.onnx._save import Saved, save
 
-__all__ = ["Model", "load"]
+__all__ = ["Model", "Saved", "load", "save"]

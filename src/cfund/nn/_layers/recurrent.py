@@ -11,7 +11,7 @@ import numpy as np
 
 from cfund._checks import Array, Seed, flag, float_dtype, generator, integer, one_of, real
 from cfund._core.op import Memo
-from cfund._core.tracer import Value, apply, operand
+from cfund._core.tracer import Tracer, Value, apply, operand
 from cfund._ops import recurrent
 from cfund._time.following import has_time, with_lengths
 from cfund._time.steps import Timing, check_lengths
@@ -135,12 +135,15 @@ class Recurrent(Layer):
         window = 0 if truncate is None else integer(truncate, "truncate")
         return op.replace(truncate=window, keep_cells=bool(return_cells))
 
-    def _checked_lengths(self, x: Value, lengths: Any) -> Array | None:
+    def _checked_lengths(self, x: Value, lengths: Any) -> Value:
         if lengths is None:
             return None
         if x.ndim != 3:
             raise ValueError(f"lengths needs a batch of sequences, but x has shape {x.shape}")
         time = int(self.batch_first)
+        if type(lengths) is Tracer and lengths.interpreter.is_exporting:  # A file takes any values.
+            check_lengths(np.zeros(lengths.shape, lengths.dtype), x.shape[1 - time], x.shape[time])
+            return lengths
         return check_lengths(lengths, x.shape[1 - time], x.shape[time])
 
     @provided

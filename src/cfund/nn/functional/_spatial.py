@@ -8,7 +8,7 @@ from typing import Any
 from cfund._checks import flag, integer, one_of, real
 from cfund._core.tracer import Tracer, Value, apply, operand
 from cfund._ops.indexing import along
-from cfund._ops.joining import Pad
+from cfund._ops.joining import Pad, needs_pad
 from cfund._ops.resampling import Pool, Sizes, adaptive_pool, pool
 from cfund._ops.resizing import Shuffle, resize
 from cfund._time.following import is_streamed
@@ -64,7 +64,7 @@ def pad(
         fits = max(before, after) <= max(widest, 0) and size + before + after >= 0
         if not (fits or _is_chunked(x, axis)):
             raise ValueError(f"{mode} padding of {tuple(pair)} does not fit an axis of {size}")
-        if before > 0 or after > 0:
+        if needs_pad(y, before, after):
             y = apply(Pad(axis, max(before, 0), max(after, 0), numpy_mode, (fill, fill)), y)
         if before < 0 or after < 0:
             y = y[along(axis, slice(max(-before, 0), after if after < 0 else None))]
