@@ -79,7 +79,7 @@ def misaligned(array):
 )
 def test_an_array_that_does_not_suit_the_plan_is_refused(index, spoil):
     kernel = convolution(prepacked=True)
-    arrays = [X, W, BIAS, kernel.packer()(W, BIAS), np.empty(Y_SHAPE)]
+    arrays = [X, W, BIAS, kernel.packer()(W, BIAS), np.zeros(Y_SHAPE)]
     arrays[index] = spoil(arrays[index])
     with pytest.raises((TypeError, ValueError), match=kernel.arrays[index][0]):
         kernel.run(*arrays)

@@ -12,6 +12,7 @@ from tests.compile.support import assert_infers_alike, assert_trains_alike, kern
 from tests.nn.model_support import F64, Custom, normal, randomize
 
 X = normal(2, 4, 5, 6)
+CUT = slice(1), slice(1, 4)
 
 
 def model_of(function):
@@ -61,8 +62,18 @@ INFERENCE = {
     "an activation": (lambda m, x: F.gelu(m.norm(m.conv(x))), "conv"),
     "a residual": (lambda m, x: F.relu(m.norm(m.conv(x)) + x), "conv"),
     "a residual of two": (lambda m, x: np.tanh(m.conv(x) + m.other(x)), "conv conv"),
-    "no residual after an activation": (lambda m, x: F.relu(m.conv(x)) + x, "conv map"),
-    "no norm after a residual": (lambda m, x: m.norm(m.conv(x) + x), "conv map"),
+    "a residual after an activation": (lambda m, x: F.relu(m.conv(x)) + x, "conv"),
+    "no second residual": (lambda m, x: F.relu(m.conv(x) + x) + x, "conv map"),
+    "a norm after an activation": (lambda m, x: x + m.norm(F.relu(m.conv(x))), "conv"),
+    "scales after an activation": (lambda m, x: (F.silu(m.linear(x)) * 3 - 1) / 2, "conv"),
+    "no scale after a last residual": (lambda m, x: (F.relu(m.conv(x)) + x) * 2, "conv map"),
+    "a norm of joined channels": (
+        lambda m, x: F.relu(
+            m.norm(np.concatenate([F.conv2d(x, m.other.weight[s]) for s in CUT], 1))
+        ),
+        "conv conv",
+    ),
+    "a norm after a residual": (lambda m, x: m.norm(m.conv(x) + x), "conv"),
     "nothing that is used twice": (lambda m, x: F.relu(y := m.conv(x)) - y, "conv map"),
     "SiLU spelt out": (lambda m, x: (y := m.conv(x)) * F.sigmoid(y), "conv"),
     "Hardswish spelt out": (lambda m, x: F.hardsigmoid(y := m.conv(x)) * y, "conv"),

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import cfund._compile.kernels  # noqa: F401 (It fills the tables of kernels and gradients.)
 from cfund._checks import Array
 from cfund._compile.bands import banded
+from cfund._compile.epilogues import EPILOGUES, has_epilogues
 from cfund._compile.expansions import EXPANSIONS, LEFTOVERS, RuleBook
 from cfund._compile.gradients import Derivative, differentiate, prepare
 from cfund._compile.graph import Graph, Node, NotCompiled, Var
@@ -37,6 +38,8 @@ def optimized(graph: Graph, sources: Sources) -> Graph:
     graph = Recorder(sources, FUSIONS).rewritten(graph.pruned())
     if any(type(node.op) in LEFTOVERS for node in graph.nodes):
         graph = Recorder(sources, _LAST).rewritten(graph)
+    if has_epilogues(graph):
+        graph = Recorder(sources, EPILOGUES).rewritten(graph)
     graph.unlink()
     return graph
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
@@ -12,7 +13,7 @@ from cfund._compile.expansions import RuleBook, fold_weights
 from cfund._compile.graph import Node, Var
 from cfund._compile.recorder import is_static, maker, operands_of
 from cfund._compile.spellings import transpose_once
-from cfund._core.op import Op
+from cfund._core.op import Memo, Op
 from cfund._core.tracer import Tracer, Value, apply
 from cfund._ops.activations import Activate
 from cfund._ops.conv import Conv, Linear
@@ -27,15 +28,15 @@ from cfund._ops.shapes import Reshape, Transpose
 FUSIONS = RuleBook()
 
 
-def _either_way(a: Value, b: Value) -> list[tuple[Value, Value]]:
+def either_way(a: Value, b: Value) -> list[tuple[Value, Value]]:
     """Return both orders, first with the operand that Python computes later."""
     return [(b, a), (a, b)]
 
 
-def _scales_and_shifts(op: Elementwise, operands: Any) -> list[tuple[Value, Value, bool]]:
+def scales_and_shifts(op: Elementwise, operands: Any) -> list[tuple[Value, Value, bool]]:
     """Return each way to read a step as an array, a second operand, and whether that scales it."""
     if op.function in (np.add, np.multiply):
-        return [(y, other, op.function is np.multiply) for y, other in _either_way(*operands)]
+        return [(y, other, op.function is np.multiply) for y, other in either_way(*operands)]
     if op.function is np.subtract and maker(operands[0], Conv) and is_static(operands[1]):
         return [(operands[0], -operands[1], False)]
     if op.function is np.divide and type(operands[1]) in (int, float) and abs(operands[1]) > 1e-30:
@@ -79,6 +80,26 @@ def as_in_sequential(op: Op, x: Tracer, *others: Value) -> Value:
 FUSIONS.rule(Conv, Linear)(fold_weights)
 
 
+@FUSIONS.rule(Activate, BatchNorm)
+def before_joining(op: Activate | BatchNorm, x: Tracer, *others: Value) -> Value:
+    """Hand what follows a concatenation of convolutions' channels to each of them."""
+    node = maker(x, Concatenate)
+    if not node or node.op.axis != 1 or x.value.needs or not all(map(is_static, others)):
+        return None
+    parts = operands_of(x)
+    if not all((made := maker(part, Conv)) and _is_bare(made.op) for part in parts):
+        return None
+    if isinstance(op, Activate):
+        return np.concatenate([apply(op, part) for part in parts], 1)
+    ends = itertools.accumulate(part.shape[1] for part in parts)
+
+    def normalized(part: Tracer, end: int) -> Value:
+        own = [y[end - part.shape[1] : end] if np.ndim(y) else y for y in others]
+        return apply(op.replace(channels=part.shape[1], memo=Memo()), part, *own)
+
+    return None if op.measures else np.concatenate(list(map(normalized, parts, ends)), 1)
+
+
 @FUSIONS.rule(Pool, AdaptivePool)
 def leave_relu_to_pool(op: Pool | AdaptivePool, x: Tracer) -> Value:
     """In a max pool, the gradient of a ReLU takes no pass of its own."""
@@ -91,7 +112,7 @@ def leave_relu_to_pool(op: Pool | AdaptivePool, x: Tracer) -> Value:
 @FUSIONS.rule(Elementwise)
 def add_while_storing(op: Elementwise, *operands: Value) -> Value:
     """Let a convolution, or a BatchNorm in training, add a residual as it stores its values."""
-    for x, addend in _either_way(*operands) if op.function is np.add else ():
+    for x, addend in either_way(*operands) if op.function is np.add else ():
         node = maker(x, Conv, BatchNorm)
         is_alike = node and type(addend) is Tracer and addend.shape == x.shape
         if is_alike and _is_bare(node.op) and getattr(node.op, "measures", True):
@@ -99,7 +120,7 @@ def add_while_storing(op: Elementwise, *operands: Value) -> Value:
     return None
 
 
-def _per_channel(op: Conv, y: Tracer, other: Value) -> Value:
+def per_channel(op: Conv, y: Tracer, other: Value) -> Value:
     """Return an operand as one number for each channel of `y`, if that is all that it is."""
     axis = y.ndim - 1 if type(op) is Linear else 1
     shape = (1,) * (y.ndim - np.ndim(other)) + np.shape(other)
@@ -122,9 +143,9 @@ def _scaled(op: Conv, weight: Tracer, numbers: Value) -> Value:
 @FUSIONS.rule(Elementwise)
 def fold_into_weights(op: Elementwise, *operands: Value) -> Value:
     """Put a shift by channel into a convolution's bias, and a static scale into its weights."""
-    for y, other, is_scale in _scales_and_shifts(op, operands):
+    for y, other, is_scale in scales_and_shifts(op, operands):
         node = maker(y, Conv)
-        if not (node and _is_bare(node.op)) or (numbers := _per_channel(node.op, y, other)) is None:
+        if not (node and _is_bare(node.op)) or (numbers := per_channel(node.op, y, other)) is None:
             continue
         x, weight, bias = operands_of(y)
         if not is_scale:
@@ -142,7 +163,7 @@ FUSIONS[Elementwise].reverse()  # A bias leaves the addend free, so it goes firs
 @FUSIONS.rule(Elementwise)
 def fold_into_norm(op: Elementwise, *operands: Value) -> Value:
     """Give a norm that has none the weights, and then the bias, that follow it."""
-    for y, other, is_scale in _scales_and_shifts(op, operands):
+    for y, other, is_scale in scales_and_shifts(op, operands):
         if not (node := maker(y, LayerNorm, RMSNorm)) or type(other) is not Tracer:
             continue
         given, shape, place = operands_of(y), node.op.shape, 1 if is_scale else 2
