@@ -1,9 +1,5 @@
 # Copying between layouts.
 
-cdef extern from "cfund.h" nogil:
-    cfund_status cfund_copy(
-        const cfund_context *, cfund_dtype, const cfund_tensor *, const cfund_tensor *)
-
 
 cpdef cnp.ndarray copy(cnp.ndarray array, bint channels_last):
     """Return an aligned copy, in C order or channels-last. Floats are copied by all threads."""
@@ -25,17 +21,34 @@ cpdef copy_into(cnp.ndarray place, cnp.ndarray array):
         and cnp.PyArray_ISBEHAVED_RO(array)
         and cnp.PyArray_ISBEHAVED(place)
         and cnp.PyArray_SAMESHAPE(place, array)
-        and 2 <= array.ndim <= 5
+        and 2 <= array.ndim <= RECENT_AXES
     ):
         cnp.PyArray_CopyInto(place, array)
         return
-    cdef cfund_dtype dtype = dtype_of(array)
-    cdef cfund_tensor source, target
-    to_tensor(array, dtype, &source)
-    to_tensor(place, dtype, &target)
-    with nogil:
-        status = cfund_copy(the_context, dtype, &source, &target)
-    check(status)
+    cdef double strides[RECENT_OPTIONS]
+    cdef int axis
+    for axis in range(array.ndim):
+        strides[2 * axis], strides[2 * axis + 1] = array.strides[axis], place.strides[axis]
+    entry = recent(COPY, array, False, strides, 2 * array.ndim)
+    if entry.kernel is None:
+        entry.kernel = plan_copy(place, array)
+    entry.kernel.launch([array.data, place.data])
+
+
+cdef Kernel plan_copy(cnp.ndarray place, cnp.ndarray array):
+    cdef ptrdiff_t[2][CFUND_MAP_MAX_RANK] strides
+    cdef int axis, result = 0
+    cdef cfund_map m
+    memset(&m, 0, sizeof(m))
+    m.dtype, m.rank, m.input_count, m.output_count = dtype_of(array), array.ndim, 1, 1
+    m.strides, m.results = <void *>strides, &result
+    for axis in range(array.ndim):
+        m.shape[axis] = array.shape[axis]
+        strides[0][axis] = stride_of(array, axis, m.dtype)
+        strides[1][axis] = stride_of(place, axis, m.dtype)
+    cdef cfund_plan *plan
+    check(cfund_plan_map(the_context, &m, &plan))
+    return own(plan)
 
 
 cpdef cnp.ndarray dense(cnp.ndarray array, bint channels_last):

@@ -122,7 +122,9 @@ cdef Kernel softmax_for(cnp.ndarray x, bint last, int axis, bint logarithm, bint
 def softmax(cnp.ndarray x not None, int axis, bint logarithm):
     """Return the softmax along an axis, or its logarithm."""
     cdef bint last = is_channels_last(x)
-    return softmax_for(x, last, axis, logarithm, False).call((dense(x, last),))
+    kernel, y = softmax_for(x, last, axis, logarithm, False), new_like(x, last)
+    kernel.run_on((dense(x, last), y))
+    return y
 
 
 def softmax_backward(cnp.ndarray dy not None, cnp.ndarray y not None, int axis, bint logarithm):

@@ -21,11 +21,6 @@ cdef extern from "cfund.h" nogil:
     ctypedef struct cfund_watch:
         pass
 
-    ctypedef struct cfund_tensor:
-        void *data
-        ptrdiff_t shape[5]
-        ptrdiff_t strides[5]
-
     ctypedef enum cfund_activation_kind:
         CFUND_IDENTITY
         CFUND_RELU

@@ -326,23 +326,10 @@ cdef inline void *data_of(array) noexcept:
     return NULL if array is None else cnp.PyArray_DATA(<cnp.ndarray>array)
 
 
-cdef int to_tensor(cnp.ndarray array, cfund_dtype dtype, cfund_tensor *tensor) except -1:
-    """View an array of (N, C, *spatial), with up to three spatial axes, as a tensor."""
-    if dtype_of(array) != dtype:
-        raise TypeError(f"the arrays must have one dtype, but one is {array.dtype}")
-    if not 2 <= array.ndim <= 5:
-        raise ValueError(f"expected 2 to 5 axes, got {array.ndim}")
-    cdef int axis, place
-    cdef int shift = 2 if dtype == CFUND_FLOAT32 else 3
-    tensor.data = cnp.PyArray_DATA(array)
-    for place in range(5):
-        tensor.shape[place], tensor.strides[place] = 1, 0
-    for axis in range(array.ndim):
-        place = axis if axis < 2 else axis + 5 - array.ndim
-        tensor.shape[place] = array.shape[axis]
-        if array.shape[axis] > 1:  # NumPy allows any stride on an axis of length 1.
-            tensor.strides[place] = array.strides[axis] >> shift
-    return 0
+cdef inline ptrdiff_t stride_of(cnp.ndarray array, int axis, cfund_dtype dtype) noexcept:
+    if array.shape[axis] == 1:  # NumPy allows any stride on an axis of length 1.
+        return 0
+    return array.strides[axis] >> (2 if dtype == CFUND_FLOAT32 else 3)
 
 
 cdef cfund_activation to_activation(object activation) except *:

@@ -159,7 +159,9 @@ def layer_norm(
 ):
     """Normalise each run of `columns` values, in C order. The result is in C order."""
     kernel = layer_norm_for(x, columns, eps, False, keeps_mean)
-    return kernel.call((dense(x, False), weight, bias))
+    y = new_like(x, False)
+    kernel.run_on((dense(x, False), weight, bias, y))
+    return y
 
 
 def layer_norm_backward(

@@ -3,7 +3,7 @@
 cdef enum:
     RECENT_KERNELS = 509  # a prime
     RECENT_AXES = 5
-    RECENT_OPTIONS = 6
+    RECENT_OPTIONS = 2 * RECENT_AXES
     REQUEST_WORDS = 5 + RECENT_AXES + RECENT_OPTIONS
 
 cdef enum Caller:
@@ -12,6 +12,7 @@ cdef enum Caller:
     RESAMPLE
     BATCH_NORM
     LAYER_NORM
+    COPY
 
 # All that a plan follows from. It is compared as bytes.
 cdef struct Request:
@@ -31,7 +32,9 @@ cdef class Recent:
 cdef list recent_kernels = [None] * RECENT_KERNELS
 
 
-cdef Recent recent(Caller caller, cnp.ndarray x, bint channels_last, const double *options):
+cdef Recent recent(
+    Caller caller, cnp.ndarray x, bint channels_last, const double *options, int option_count=6
+):
     """Return the entry for a call on an array like `x`. If it has no kernel, give it one."""
     cdef Request request
     cdef uint64_t words[REQUEST_WORDS]
@@ -43,10 +46,11 @@ cdef Recent recent(Caller caller, cnp.ndarray x, bint channels_last, const doubl
     request.channels_last, request.threads = channels_last, cfund_get_num_threads(the_context)
     for axis in range(RECENT_AXES):
         request.shape[axis] = x.shape[axis] if axis < x.ndim else 0
-    memcpy(request.options, options, sizeof(request.options))
+    for i in range(RECENT_OPTIONS):
+        request.options[i] = options[i] if i < option_count else 0
     memcpy(words, &request, sizeof(request))
     for i in range(REQUEST_WORDS):
-        digest = digest * 1000003 + words[i]
+        digest += words[i] * (<uint64_t>1000003 * i + 1)
 
     cdef Py_ssize_t place = digest % RECENT_KERNELS
     cdef Recent entry = <Recent>recent_kernels[place]

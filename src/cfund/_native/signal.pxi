@@ -61,12 +61,6 @@ cdef enum:
 
 # ---- The direct method ----
 
-cdef inline ptrdiff_t stride_of(cnp.ndarray array, int axis, cfund_dtype dtype) noexcept:
-    if array.shape[axis] == 1:  # NumPy allows any stride on an axis of length 1.
-        return 0
-    return array.strides[axis] >> (2 if dtype == CFUND_FLOAT32 else 3)
-
-
 cdef int describe_filter(
     cfund_filter *filter, cnp.ndarray x, cnp.ndarray kernel, tuple first, tuple shape, int batch
 ) except -1:
@@ -104,10 +98,28 @@ cdef bint fits(const cfund_filter *filter, cnp.ndarray y) except -1:
     return all([y.shape[i] == filter.axes[i].outputs for i in range(y.ndim)])
 
 
+cdef cfund_filter latest_filter
+cdef Kernel latest_filter_kernel = None
+cdef int latest_filter_threads = 0
+
+
 cdef Kernel plan_filter(const cfund_filter *filter):
+    """Return a kernel; the one before, in a loop over records of one shape."""
+    global latest_filter, latest_filter_kernel, latest_filter_threads
+    cdef size_t size = filter.rank * sizeof(cfund_filter_axis)
+    cdef int threads = cfund_get_num_threads(the_context)
     cdef cfund_plan *plan
-    check(cfund_plan_filter(the_context, filter, &plan))
-    return own(plan)
+    if not (
+        threads == latest_filter_threads
+        and filter.dtype == latest_filter.dtype
+        and filter.boundary == latest_filter.boundary
+        and filter.rank == latest_filter.rank
+        and memcmp(filter.axes, latest_filter.axes, size) == 0
+    ):
+        check(cfund_plan_filter(the_context, filter, &plan))
+        latest_filter_kernel = own(plan)
+        latest_filter, latest_filter_threads = filter[0], threads
+    return latest_filter_kernel
 
 
 def direct(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,16 @@ import numpy as np
 from cfund._checks import Array
 from cfund._core.axes import Axes, Mixed, Shape
 from cfund._core.op import Gradients, Needs, Op
-from cfund._native import plan_ctc, seal
+from cfund._native import (
+    Kernel,
+    dense,
+    dense_strides,
+    empty_like,
+    get_num_threads,
+    plan_ctc,
+    plan_map,
+    seal,
+)
 from cfund._ops.floats import floats
 
 
@@ -36,7 +46,16 @@ class CTC(Op):
         return seal(losses), slopes
 
     def vjp(self, dy: Array, saved: Array, needs: Needs) -> Gradients:
-        return [saved * dy[:, None]]
+        dx = empty_like(saved)
+        _plan_scaling(dx.dtype, dx.shape, get_num_threads()).run(saved, dense(dy, False), dx)
+        return [dx]
 
     def axes(self, shape: Shape) -> Axes:
         return [[Mixed("take a CTC loss over"), 0, Mixed("take a CTC loss over")]]
+
+
+@functools.lru_cache(maxsize=64)
+def _plan_scaling(dtype: np.dtype[Any], shape: Shape, threads: int) -> Kernel:
+    """Plan to multiply each record of (steps, batch, classes) by its own number."""
+    strides, product = dense_strides(shape, 1, False), ("multiply", (0, 1), 0.0)
+    return plan_map(dtype, shape, [strides, (0, 1, 0)], [product], [(2, strides)], threads)

@@ -219,29 +219,28 @@ class Lookup(Op):
 
     padding: int | None = None
 
-    def _tokens(self, x: Any, count: int) -> Array:
-        """Return the tokens as a new array of indices."""
-        tokens = as_array(x, "x", "iu").astype(np.intp)
-        if tokens.size and tokens.view(np.uintp).max() >= count:  # Negative ones wrap upwards.
-            raise ValueError(
-                f"x must hold tokens from 0 to {count - 1}, got {tokens.min()} to {tokens.max()}"
-            )
-        return tokens
-
     def run(self, x: Any, table: Array) -> Array:
-        tokens = self._tokens(x, len(table))
-        return _native.look_up(table, tokens).reshape(*tokens.shape, table.shape[1])
+        tokens = as_array(x, "x", "iu")
+        try:
+            rows = _native.look_up(table, tokens.astype(np.intp, copy=False))
+        except ValueError:
+            found = f"{tokens.min()} to {tokens.max()}"
+            raise ValueError(
+                f"x must hold tokens from 0 to {len(table) - 1}, got {found}"
+            ) from None
+        return rows.reshape(*tokens.shape, table.shape[1])
 
     def record(self, needs: Needs, x: Any, table: Array) -> tuple[Array, Any]:
-        tokens = self._tokens(x, len(table))
-        y = _native.look_up(table, tokens).reshape(*tokens.shape, table.shape[1])
-        return seal(y), (tokens, table.shape)
+        tokens = np.array(as_array(x, "x", "iu"), order="C")
+        return seal(self.run(tokens, table)), (tokens, table.shape)
 
     def vjp(self, dy: Array, saved: Any, needs: Needs) -> Gradients:
         tokens, (count, size) = saved
         if not needs[1]:
             return None, None
-        dtable = _native.sum_by_token(dy.reshape(-1, size), tokens, count)
+        dtable = _native.sum_by_token(
+            dy.reshape(-1, size), tokens.astype(np.intp, copy=False), count
+        )
         if self.padding is not None:
             dtable[self.padding] = 0
         return None, dtable

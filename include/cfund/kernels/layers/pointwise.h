@@ -24,33 +24,31 @@ static inline ptrdiff_t chunk_end(const pointwise_job *job, ptrdiff_t task) {
 /* Each task reads all the tokens and adds up its own, so the sums run in the tokens' order. */
 static void sum_by_token_task(void *argument, ptrdiff_t task, int worker) {
     look_up_job *job = argument;
-    const ptrdiff_t rows = job->rows, columns = job->columns, *tokens = job->tokens;
-    const ptrdiff_t first = task * job->part, own = least(job->part, rows - first);
+    enum { AT_ONCE = 1024 };
+    const ptrdiff_t columns = job->columns, *tokens = job->tokens;
+    const ptrdiff_t first = task * job->part, own = least(job->part, job->rows - first);
     const real *dy = job->source;
-    real *table = job->out;
+    real *table = (real *)job->out + first * columns;
+    ptrdiff_t found = 0;
     (void)worker;
-    fill(table + first * columns, 0, own * columns);
-    for (ptrdiff_t start = 0, count = job->count; start < count; start += LAYER_CHUNK / 16) {
+    fill(table, 0, own * columns);
+    for (ptrdiff_t start = 0, count = job->count; start < count; start += AT_ONCE) {
         /* Listing them first takes no branch that the tokens would decide. */
-        ptrdiff_t mine[LAYER_CHUNK / 16][2], found = 0;
-        int is_faulty = 0;
-        for (ptrdiff_t i = start; i < least(start + LAYER_CHUNK / 16, count); i++) {
-            const ptrdiff_t token = tokens[i];
-            mine[found][0] = i, mine[found][1] = token;
-            found += (size_t)token - (size_t)first < (size_t)own;
-            is_faulty |= (size_t)token >= (size_t)rows;
+        uint16_t mine[AT_ONCE], *end = mine;
+        const ptrdiff_t length = least(AT_ONCE, count - start);
+        for (ptrdiff_t i = 0; i < length; i++) {
+            *end = (uint16_t)i;
+            end += (size_t)tokens[start + i] - (size_t)first < (size_t)own;
         }
-        if (is_faulty) cfund_atomic_store(&job->failed, 1);
-        for (ptrdiff_t k = 0; k < found; k++) {
-            const real *row = dy + mine[k][0] * columns;
-            real *total = table + mine[k][1] * columns;
-            for (ptrdiff_t j = 0; j < columns; j += LANES)
-                store_lanes(
-                    total + j,
-                    vadd(load_lanes(total + j, columns - j), load_lanes(row + j, columns - j)),
-                    columns - j);
+        found += end - mine;
+        for (const uint16_t *i = mine; i < end; i++) {
+            /* Another thread may have changed the token since. */
+            const size_t row = (size_t)tokens[start + *i] - (size_t)first;
+            if (row < (size_t)own)
+                add_run(table + (ptrdiff_t)row * columns, dy + (start + *i) * columns, columns);
         }
     }
+    cfund_atomic_add(&job->found, found);
 }
 
 /* Multiplies by the gain or by zero, as a hash of each element's index and both halves of the key
