@@ -204,3 +204,22 @@ def test_weight_norm_in_a_fused_stack_and_in_a_stream():
         assert_records_match(model, x, [5, 12, 1], 2)
         conv.weight_g = conv.weight_g * 2
     assert_gradients(model, x)
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("groups", [1, 3, 6])
+def test_a_group_norm_in_one_kernel_matches_float64(groups, last):
+    x, dy = normal(3, 6, 5, 7) + 2, normal(3, 6, 5, 7, seed=1)
+    x = np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1) if last else x
+    double, single = build("GroupNorm", (groups, 6)), nn.GroupNorm(groups, 6)
+    single.load_state_dict(double.state_dict())
+    (y, backward), (expected, theirs) = single.vjp(x.astype("f")), double.vjp(x)
+    assert_same((y, single(x.astype("f")), backward(dy)), (expected, expected, theirs(dy)), 1e-4)
+
+
+@pytest.mark.parametrize("layer", [("PReLU", (2,)), ("PReLU", ()), ("GLU", (1,))])
+def test_gates_take_more_axes_than_their_kernel(layer):
+    x = normal(3, 2, 2, 1, 1, 2, 1, 1, 1, 2)
+    (y, backward), (flat, theirs) = (build(*layer).vjp(a) for a in (x, x.reshape(3, 2, -1)))
+    dx, grads = backward(y)
+    assert_same((y.reshape(flat.shape), (dx.reshape(3, 2, -1), grads)), (flat, theirs(flat)))

@@ -33,10 +33,11 @@ typedef struct {
 cfund_status cfund_plan_look_up(const cfund_context *context, const cfund_look_up_spec *spec,
                                 cfund_plan **plan);
 
-typedef enum { CFUND_REFLECT, CFUND_REPLICATE, CFUND_WRAP } cfund_border_mode;
+typedef enum { CFUND_REFLECT, CFUND_REPLICATE, CFUND_WRAP, CFUND_ZEROS } cfund_border_mode;
 
-/* Pads an array of (images, depth, height, width, channels) with its own cells. A reflected border
- * must be narrower than its axis, and a wrapped one no wider. Arrays: x, y. Backward: dy, dx. */
+/* Pads an array of (images, depth, height, width, channels) with its own cells, or with zeros. A
+ * reflected border must be narrower than its axis, and a wrapped one no wider.
+ * Arrays: x, y. Backward: dy, dx. */
 typedef struct {
     cfund_dtype dtype;
     cfund_border_mode mode;

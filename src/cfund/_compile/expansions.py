@@ -28,14 +28,12 @@ from cfund._ops.joining import Concatenate, Pad, Repeat, Roll
 from cfund._ops.normalization import BatchNorm, LayerNorm
 from cfund._ops.products import MatMul
 from cfund._ops.random import Dropout, Noise
-from cfund._ops.record_norms import ByChannel, Standardize
+from cfund._ops.record_norms import ByChannel, GroupNorm, Standardize, has_large_planes
 from cfund._ops.reductions import Reduce
 from cfund._ops.resampling import AdaptivePool, Pool
 from cfund._ops.resizing import Resize, Shuffle
 
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
-
-_LARGE_PLANE = 16  # Cells that outweigh the work on their channel.
 
 
 class RuleBook(collections.defaultdict[type[Op], list[Callable[..., Any]]]):
@@ -327,10 +325,17 @@ def resize_windows(op: Resize, x: Tracer) -> Value:
     return apply(op.windows[op.checked_rank(x.ndim)], x)
 
 
+@EXPANSIONS.rule(GroupNorm)
+def group_norm(op: GroupNorm, x: Tracer, weight: Value, bias: Value) -> Value:
+    """Take its two halves, which have rules of their own."""
+    y = apply(op.of, x)
+    return y if weight is None and bias is None else apply(ByChannel(), y, weight, bias)
+
+
 @EXPANSIONS.rule(Standardize)
 def standardize(op: Standardize, x: Tracer) -> Value:
     """Take a layer norm of each group; or if the planes are large, a norm in any layout."""
-    if x.size >= len(x) * x.shape[1] * _LARGE_PLANE > 0 and op.eps and is_real(x.dtype):
+    if has_large_planes(x.shape) and op.eps and is_real(x.dtype):
         norm = BatchNorm(x.shape[1], (x.ndim,), x.dtype, op.eps, None, True, False, Memo())
         return apply(norm.replace(sample_groups=op.groups), x, *[None] * 6)
     rows = x.reshape(len(x) * op.groups, -1)

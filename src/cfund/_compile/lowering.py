@@ -28,6 +28,7 @@ from cfund._compile.primitives import OPAQUE, Backward
 from cfund._compile.sources import Source, Sources
 from cfund._core.axes import Shape
 from cfund._native import MAP_MAX_RANK, Kernel
+from cfund._ops.mapping import planned
 
 
 class Function(NamedTuple):
@@ -202,9 +203,7 @@ class Lowering:
         if not x.size or (source[:2], strides[0]) == (target[:2], strides[1]):
             return
         if is_real(x.dtype) and x.ndim <= MAP_MAX_RANK:
-            kernel = maps.planned(
-                x.dtype, x.shape, (strides[0],), (), (0,), (strides[1],), self.threads
-            )
+            kernel = planned(x.dtype, x.shape, (strides[0],), (), (0,), (strides[1],), self.threads)
             self.steps.append(Step(kernel, (source, target), self.label, [(1, 0)], is_copy=True))
         else:
             function = Function("NumPy: copy", np.asarray, [x], [x])

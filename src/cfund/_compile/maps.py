@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -16,10 +15,10 @@ from cfund._native import (
     MAP_MAX_OPERANDS,
     MAP_MAX_RANK,
     Kernel,
-    plan_map,
 )
 from cfund._ops.activations import Activate
 from cfund._ops.elementwise import Elementwise
+from cfund._ops.mapping import planned
 from cfund._ops.reductions import Reduce
 
 _FUNCTIONS: set[Any] = {
@@ -116,21 +115,3 @@ class Group:
         program = tuple((name, tuple(map(number, args)), p) for name, args, p in self.steps)
         results = tuple(number(self.values[y]) for y in self.unused)
         return planned(self.dtype, self.shape, (*inputs,), program, results, (*outputs,), threads)
-
-
-@functools.lru_cache(maxsize=256)
-def planned(
-    dtype: np.dtype[Any],
-    shape: Shape,
-    inputs: tuple[Shape, ...],
-    program: tuple[Any, ...],
-    results: tuple[int, ...],
-    outputs: tuple[Shape, ...],
-    threads: int,
-) -> Kernel:
-    """Plan a map, from strides in bytes. The steps of a loop share one."""
-    ins, outs = (
-        [[stride // dtype.itemsize for stride in strides] for strides in each]
-        for each in (inputs, outputs)
-    )
-    return plan_map(dtype, shape, ins, program, list(zip(results, outs, strict=True)), threads)

@@ -251,6 +251,7 @@ class BatchNormalization:
         variance: Array | None = ...,
         lengths: Array | None = ...,
         activation: _Activation = ...,
+        sample_groups: int = ...,
     ) -> None: ...
     def forward(self) -> Array: ...
     def track(

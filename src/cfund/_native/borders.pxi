@@ -1,10 +1,11 @@
-# Padding that repeats an array's own cells.
+# Padding with an array's own cells, or with zeros.
 
 cdef extern from "cfund.h" nogil:
     ctypedef enum cfund_border_mode:
         CFUND_REFLECT
         CFUND_REPLICATE
         CFUND_WRAP
+        CFUND_ZEROS
 
     ctypedef struct cfund_borders_spec:
         cfund_dtype dtype
@@ -18,7 +19,8 @@ cdef extern from "cfund.h" nogil:
 
 
 cdef dict BORDER_MODES = {
-    "reflect": CFUND_REFLECT, "replicate": CFUND_REPLICATE, "circular": CFUND_WRAP
+    "reflect": CFUND_REFLECT, "replicate": CFUND_REPLICATE, "circular": CFUND_WRAP,
+    "zeros": CFUND_ZEROS,
 }
 
 

@@ -65,19 +65,23 @@ cdef class BatchNormalization:
     cdef tuple inputs
     cdef double eps
     cdef bint last, measure
+    cdef ptrdiff_t sample_groups
     cdef object activation
     cdef readonly cnp.ndarray mean, variance
 
     def __cinit__(
         self, cnp.ndarray x not None, cnp.ndarray weight, cnp.ndarray bias, double eps,
         cnp.ndarray mean=None, cnp.ndarray variance=None, cnp.ndarray lengths=None, activation=None,
+        ptrdiff_t sample_groups=0,
     ):
         if x.ndim < 2:
             raise ValueError(f"expected an array with channels, got {describe(x)}")
         self.last, self.measure, self.eps = is_channels_last(x), mean is None, eps
+        self.sample_groups = sample_groups
+        cdef cnp.npy_intp count = x.shape[1] * (x.shape[0] if sample_groups else 1)
         if mean is None:
-            mean = cnp.PyArray_ZEROS(1, x.shape + 1, cnp.NPY_FLOAT64, 0)
-            variance = cnp.PyArray_ZEROS(1, x.shape + 1, cnp.NPY_FLOAT64, 0)
+            mean = cnp.PyArray_ZEROS(1, &count, cnp.NPY_FLOAT64, 0)
+            variance = cnp.PyArray_ZEROS(1, &count, cnp.NPY_FLOAT64, 0)
         self.x, self.mean, self.variance = dense(x, self.last), mean, variance
         self.inputs = (self.x, lengths, weight, bias, mean, variance, None)
         self.activation = activation
@@ -87,12 +91,13 @@ cdef class BatchNormalization:
         cdef double share = NAN if momentum is None else momentum
         entry = recent(
             BATCH_NORM, self.x, self.last,
-            [self.eps, self.measure, <int>f.kind, f.parameter, backward, share],
+            [self.eps, 2 * self.measure + backward, <int>f.kind, f.parameter, self.sample_groups,
+             share],
         )
         if entry.kernel is None:
             entry.kernel = plan_batch_norm(
                 self.x.descr, shape_of(self.x), self.last, self.eps, self.measure, self.activation,
-                backward, momentum,
+                backward, momentum, (0, 0, 0), 0, self.sample_groups,
             )
         return entry.kernel
 

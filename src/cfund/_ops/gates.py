@@ -1,4 +1,4 @@
-"""PReLU, Mish and GLU, each a few passes of the kernels that other layers have."""
+"""PReLU, Mish and GLU, from the kernels that other layers have."""
 
 from __future__ import annotations
 
@@ -11,18 +11,30 @@ from cfund._checks import Array
 from cfund._core.axes import MIXED, Axes, Mixed, Shape, keeping
 from cfund._core.op import Gradients, Needs, Op, kept
 from cfund._native import empty_like, retain, seal
-from cfund._ops.activations import RELU, SIGMOID, Activate
+from cfund._ops.activations import Activate
 from cfund._ops.elementwise import Unary
 from cfund._ops.floats import floats
-from cfund._ops.record_norms import scaling
+from cfund._ops.indexing import along
+from cfund._ops.mapping import Equations
 
 _SOFTPLUS, _TANH = Activate(("softplus", 1.0)), Activate(("tanh", 0.0))
 _SATURATED = 1000  # Beyond this on either side, Mish's gate is exactly 0 or 1.
 
 
-def _lower_branch(x: Array, weights: Array) -> _native.BatchNormalization:
-    """Set up ``weights * min(x, 0)``, as ``-weights * relu(-x)``."""
-    return scaling(scaling(x, np.full_like(weights, -1), None, relu=True).forward(), -weights, None)
+_PRELU = Equations("x w", "y", "o = 0", "up = less o x", "low = multiply x w", "y = where up x low")
+_PRELU_GRADIENTS = Equations(
+    *("x w dy", "dx dw", "o = 0", "up = less o x", "low = multiply dy w", "dx = where up dy low"),
+    *("below = where up o x", "dw = multiply below dy"),
+)
+_GLU = Equations("a b", "y", "gate = sigmoid b", "y = multiply a gate")
+_GLU_GRADIENTS = Equations(
+    *("a b dy", "da db", "gate = sigmoid b", "da = multiply dy gate", "dgate = multiply dy a"),
+    "db = sigmoid_backward dgate gate",
+)
+
+
+def _along_channels(weight: Array, x: Array) -> Array:
+    return weight.reshape([weight.size if axis == 1 else 1 for axis in range(x.ndim)])
 
 
 class PReLU(Op):
@@ -31,25 +43,19 @@ class PReLU(Op):
     def run(self, x: Array, weight: Array) -> Array:
         if weight.size == 1:
             return _native.activate(x, ("leaky_relu", weight.item()))
-        return _native.add(RELU.run(x), _lower_branch(x, weight).forward())
+        y = empty_like(x)
+        _PRELU.run((x, _along_channels(weight, x)), (y,))
+        return y
 
     def record(self, needs: Needs, x: Array, weight: Array) -> tuple[Array, Any]:
         return seal(self.run(x, weight)), (retain(x), kept(weight))
 
     def vjp(self, dy: Array, saved: Any, needs: Needs) -> Gradients:
         x, weight = saved
-        # One weight is that of a single channel.
-        as_channels = (None, None, ...) if x.ndim < 2 else (...,)
-        weights = np.resize(weight, x[as_channels].shape[1])
-        below = _lower_branch(x[as_channels], weights)
-        dx, dweight, _ = below.backward(dy[as_channels], weight.size > 1, True)
-        assert dweight is not None
-        if dx is None:
-            dx = _native.activate_backward(dy, x, ("leaky_relu", weight.item()))
-            return dx, -dweight.sum().reshape(weight.shape)
-        # So far it is -weight * dy, which gives way to dy where x is positive.
-        dx = np.subtract(_native.activate_backward(dx, x, RELU.kernel), dx, out=dx)
-        return _native.add(dx, _native.activate_backward(dy, x, RELU.kernel)), -dweight
+        dx, dweight = empty_like(x), np.empty(weight.shape, weight.dtype)
+        given = x, _along_channels(weight, x), dy
+        _PRELU_GRADIENTS.run(given, (dx, _along_channels(dweight, x)))
+        return dx, dweight
 
     def axes(self, shape: Shape, weight: Shape) -> Axes:
         return [keeping(len(shape), {} if weight in ((), (1,)) else {1: MIXED})]
@@ -87,23 +93,20 @@ class GLU(Op):
     axis: int
 
     def run(self, x: Array) -> Array:
-        values, gates = np.split(x, 2, self.axis)
-        y = SIGMOID.run(gates)
-        y *= values
+        halves = self._halves(floats(x))
+        _GLU.run(halves, (y := empty_like(halves[0]),))
         return y
 
-    def record(self, needs: Needs, x: Array) -> tuple[Array, Any]:
-        values, gates = np.split(x, 2, self.axis)
-        gates = SIGMOID.run(gates)
-        y = seal(np.multiply(values, gates, out=empty_like(gates)))
-        return y, (y, gates, x.shape)
+    def _halves(self, x: Array) -> tuple[Array, Array]:
+        half = x.shape[self.axis] // 2
+        return x[along(self.axis, slice(half))], x[along(self.axis, slice(half, None))]
 
-    def vjp(self, dy: Array, saved: Any, needs: Needs) -> Gradients:
-        y, gates, shape = saved
-        dx = np.empty_like(y, shape=shape)
-        dvalues, dgates = np.split(dx, 2, self.axis)
-        np.multiply(dy, gates, out=dvalues)
-        np.multiply(dy - dvalues, y, out=dgates)  # dy * a * s * (1 - s)
+    def record(self, needs: Needs, x: Array) -> tuple[Array, Any]:
+        x = retain(floats(x))
+        return seal(self.run(x)), x
+
+    def vjp(self, dy: Array, saved: Array, needs: Needs) -> Gradients:
+        _GLU_GRADIENTS.run((*self._halves(saved), dy), self._halves(dx := empty_like(saved)))
         return [dx]
 
     def axes(self, shape: Shape) -> Axes:

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from cfund._checks import Array, axis_index, integer
+from cfund._checks import FLOAT32, FLOAT64, Array, axis_index, integer
+from cfund._convolution import borders
+from cfund._convolution.options import Pads
 from cfund._core.advice import Unsupported
 from cfund._core.axes import JOINED, WINDOWED, Axes, Shape, Sliding, Window, keeping
 from cfund._core.op import Gradients, Needs, Op
 from cfund._core.tracer import Tracer, Value, apply, implements, operand
-from cfund._native import copy_into, seal
+from cfund._native import copy_into, empty, is_channels_last, seal
 from cfund._ops.elementwise import number_or_array
-from cfund._ops.indexing import along
+from cfund._ops.indexing import ALL, along
 
 _PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
+_KERNEL_MODES = {"edge": "replicate", "reflect": "reflect", "wrap": "circular", "constant": "zeros"}
 
 
 class Concatenate(Op):
@@ -62,25 +66,21 @@ class Pad(AlongAxis):
 
     def _borders(self, size: int) -> list[tuple[slice, Any]]:
         """Return each border's cells, and the fill or the cells of the input that it holds."""
-        borders = slice(self.before), slice(self.before + size, None)
+        ends = slice(self.before), slice(self.before + size, None)
         if self.mode == "constant":
-            return list(zip(borders, self.fills, strict=True))
+            return list(zip(ends, self.fills, strict=True))
         if not size:
             raise ValueError("an empty axis has no cells to pad it with; use constant padding")
         sources = np.pad(np.arange(size), (self.before, self.after), self.mode)
-        return [(border, sources[border]) for border in borders]
+        return [(border, sources[border]) for border in ends]
 
     def run(self, x: Array) -> Array:
-        axis, size = self.axis, x.shape[self.axis]
-        shape = (*x.shape[:axis], self.before + size + self.after, *x.shape[axis + 1 :])
-        y = np.empty_like(x, shape=shape)
-        copy_into(y[along(axis, slice(self.before, self.before + size))], x)
-        for border, source in self._borders(size):
-            y[along(axis, border)] = source if self.mode == "constant" else x[along(axis, source)]
-        return y
+        return _padded(x, [self])
 
     def vjp(self, dy: Array, saved: int, needs: Needs) -> Gradients:
         dx = dy[along(self.axis, slice(self.before, self.before + saved))]
+        if self.mode != "constant" and (pads := _for_kernel(dx, [self])):
+            return [borders.fold(dy, dx.shape[2:], pads, _KERNEL_MODES[self.mode])]
         if self.mode != "constant":
             dx = dx.copy(order="K")
             for border, source in self._borders(saved):
@@ -101,6 +101,49 @@ class Pad(AlongAxis):
             if looks_ahead
             else Sliding(self.replace(before=0), 1, 1, self.before, fill),
         )
+
+
+def _is_real(x: Array) -> bool:
+    return x.dtype in (FLOAT32, FLOAT64) and x.flags.aligned
+
+
+def _for_kernel(x: Array, steps: Sequence[Pad]) -> Pads | None:
+    """Return the widths for each spatial axis, if `borders` can take these steps."""
+    if steps[0].mode not in _KERNEL_MODES or not (3 <= x.ndim <= 5 and x.size and _is_real(x)):
+        return None
+    pads = [(0, 0)] * x.ndim
+    for step in steps:
+        if step.axis < 2 or max(step.before, step.after) >= x.shape[step.axis]:
+            return None
+        if any(step.fills):
+            return None
+        pads[step.axis] = step.before, step.after
+    return tuple(pads[2:])
+
+
+def _padded(x: Array, steps: Sequence[Pad]) -> Array:
+    """Take steps of one mode, each on another axis, with one copy of `x`."""
+    if pads := _for_kernel(x, steps):
+        return borders.pad(x, pads, _KERNEL_MODES[steps[0].mode])
+    shape, key = list(x.shape), [ALL] * x.ndim
+    for step in steps:
+        shape[step.axis] += step.before + step.after
+        key[step.axis] = slice(step.before, step.before + x.shape[step.axis])
+    y = empty(shape, x.dtype, is_channels_last(x)) if _is_real(x) else np.empty(shape, x.dtype)
+    copy_into(y[tuple(key)], x)
+    for step in steps:
+        inner, key[step.axis] = y[tuple(key)], ALL
+        for border, source in step._borders(x.shape[step.axis]):
+            cells = source if step.mode == "constant" else inner[along(step.axis, source)]
+            y[tuple(key)][along(step.axis, border)] = cells
+    return y
+
+
+def pad_in_turn(x: Value, steps: Sequence[Pad]) -> Value:
+    """Apply steps of one mode, each on another axis. The result is a new array."""
+    if type(x) is np.ndarray and steps:
+        return _padded(x, steps)
+    return functools.reduce(lambda y, step: apply(step, y), steps, x) if steps else x.copy()
 
 
 class Repeat(AlongAxis):
@@ -249,12 +292,12 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: 
         )
     widths = np.broadcast_to(pad_width, (array.ndim, 2)).tolist()
     fills = np.broadcast_to(constant_values, (array.ndim, 2)).tolist()
-    y = array
+    steps = []
     for axis, (pair, fill) in enumerate(zip(widths, fills, strict=True)):
         before, after = (integer(width, "pad_width", 0) for width in pair)
-        if needs_pad(y, before, after):
-            y = apply(Pad(axis, before, after, mode, tuple(fill)), y)
-    return y.copy() if y is array else y
+        if needs_pad(array, before, after):
+            steps.append(Pad(axis, before, after, mode, tuple(fill)))
+    return pad_in_turn(array, steps)
 
 
 @implements(np.repeat)

@@ -13,24 +13,27 @@ from cfund._core.axes import MIXED, WINDOWED, Axes, Role, Shape, Window, keeping
 from cfund._core.op import Gradients, Needs, Op, kept
 from cfund._native import retain, seal
 
+_LARGE_PLANE = 16  # Cells that outweigh the work on their channel.
 
-def scaling(
-    x: Array, weight: Array | None, bias: Array | None, relu: bool = False
-) -> _native.BatchNormalization:
-    """Set up ``x * weight + bias`` along axis 1: a batch norm whose statistics change nothing."""
-    mean, variance = np.zeros(x.shape[1]), np.ones(x.shape[1])
-    activation = ("relu", 0.0) if relu else None
-    return _native.BatchNormalization(x, weight, bias, 0, mean, variance, None, activation)
+
+def has_large_planes(shape: Shape) -> bool:
+    """Tell whether a group norm is better taken channel by channel than group by group."""
+    return math.prod(shape[2:]) >= _LARGE_PLANE and 0 not in shape
 
 
 class ByChannel(Op):
     """``x * weight + bias`` along axis 1, where either may be None."""
 
+    def _start(self, x: Array, weight: Any, bias: Any) -> _native.BatchNormalization:
+        """Set up a batch norm whose statistics change nothing."""
+        mean, variance = np.zeros(x.shape[1]), np.ones(x.shape[1])
+        return _native.BatchNormalization(x, weight, bias, 0, mean, variance)
+
     def run(self, x: Array, weight: Any, bias: Any) -> Array:
-        return scaling(x, weight, bias).forward()
+        return self._start(x, weight, bias).forward()
 
     def record(self, needs: Needs, x: Array, weight: Any, bias: Any) -> tuple[Array, Any]:
-        call = scaling(retain(x), kept(weight), kept(bias))
+        call = self._start(retain(x), kept(weight), kept(bias))
         return seal(call.forward()), call
 
     def vjp(self, dy: Array, saved: _native.BatchNormalization, needs: Needs) -> Gradients:
@@ -68,6 +71,22 @@ class Standardize(Op):
 
     def is_singular(self) -> bool:
         return self.eps == 0
+
+
+class GroupNorm(ByChannel):
+    """`Standardize` and then `ByChannel`, in one kernel. In float64 its variance could overflow."""
+
+    of: Standardize
+
+    def _start(self, x: Array, weight: Any, bias: Any) -> _native.BatchNormalization:
+        groups = self.of.groups
+        return _native.BatchNormalization(x, weight, bias, self.of.eps, sample_groups=groups)
+
+    def axes(self, shape: Shape, *others: Shape) -> Axes:
+        return self.of.axes(shape)
+
+    def window(self, axis: int, shape: Shape, *others: Shape) -> Window:
+        return self.of.window(axis, shape)
 
 
 class RMSNorm(Op):

@@ -1,4 +1,4 @@
-/* Padding that repeats an array's own cells, and its gradient. */
+/* Padding with an array's own cells or with zeros, and its gradient. */
 #include "cfund/api/layers.h"
 
 typedef struct {
@@ -24,7 +24,7 @@ static ptrdiff_t widest_border(cfund_border_mode mode, ptrdiff_t size) {
 
 cfund_status cfund_plan_borders(const cfund_context *context, const cfund_borders_spec *s,
                                 cfund_plan **plan) {
-    if (!can_plan(context, s, plan) || !is_dtype(s->dtype) || (unsigned)s->mode > CFUND_WRAP)
+    if (!can_plan(context, s, plan) || !is_dtype(s->dtype) || (unsigned)s->mode > CFUND_ZEROS)
         return CFUND_BAD_ARGUMENT;
     if (s->images < 0 || s->channels < 0) return CFUND_BAD_SHAPE;
     ptrdiff_t cells = s->images, padded = s->images;

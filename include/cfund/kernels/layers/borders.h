@@ -1,8 +1,10 @@
-/* Padding that repeats an array's own cells. A *place* is an index along a padded axis. */
+/* Padding with an array's own cells, or with zeros. A *place* is an index along a padded axis. */
 
+/* Returns -1 for a zero. */
 static inline ptrdiff_t cell_at(const cfund_borders_spec *s, int axis, ptrdiff_t place) {
     const ptrdiff_t size = s->size[axis], cell = place - s->before[axis];
     if (cell >= 0 && cell < size) return cell;
+    if (s->mode == CFUND_ZEROS) return -1;
     if (s->mode == CFUND_REFLECT) return cell < 0 ? -cell : 2 * (size - 1) - cell;
     if (s->mode == CFUND_WRAP) return cell < 0 ? cell + size : cell - size;
     return cell < 0 ? 0 : size - 1;
@@ -25,11 +27,13 @@ static void pad_row(const cfund_borders_spec *s, real *y, const real *x, ptrdiff
     const ptrdiff_t channels = s->channels, before = s->before[2];
     for (ptrdiff_t place = first, run; place < end; place += run) {
         run = place < before ? 1 : most(least(before + s->size[2], end) - place, 1);
-        const real *from = x + cell_at(s, 2, place) * channels;
+        const ptrdiff_t cell = cell_at(s, 2, place);
         if (run * channels == 1)
-            y[place] = *from;
+            y[place] = cell < 0 ? 0 : x[cell];
+        else if (cell < 0)
+            fill(y + place * channels, 0, channels);
         else
-            copy_run(y + place * channels, from, run * channels);
+            copy_run(y + place * channels, x + cell * channels, run * channels);
     }
 }
 
@@ -69,6 +73,8 @@ static void borders_task(void *argument, ptrdiff_t task, int worker) {
             for (ptrdiff_t i = s->before[0] + z; i >= 0; i = next_place(s, 0, z, i))
                 for (ptrdiff_t j = s->before[1] + y; j >= 0; j = next_place(s, 1, y, j), adds = 1)
                     fold_row(s, out, image + (i * from[1] + j) * pitch, first, end, adds);
+        } else if (cell_at(s, 0, z) < 0 || cell_at(s, 1, y) < 0) {
+            fill(out + first * s->channels, 0, (end - first) * s->channels);
         } else {
             pad_row(s, out, image + (cell_at(s, 0, z) * from[1] + cell_at(s, 1, y)) * pitch, first,
                     end);

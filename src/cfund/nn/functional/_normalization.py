@@ -14,7 +14,7 @@ from cfund._core.tracer import Value, apply
 from cfund._ops.elementwise import Detach
 from cfund._ops.floats import float_operand
 from cfund._ops.normalization import LayerNorm, trailing_shape
-from cfund._ops.record_norms import ByChannel, RMSNorm, Standardize
+from cfund._ops.record_norms import ByChannel, GroupNorm, RMSNorm, Standardize, has_large_planes
 
 
 def _factor(array: Any, name: str, shape: Shape, dtype: np.dtype[Any]) -> Value:
@@ -57,7 +57,11 @@ def group_norm(
         raise ValueError(
             f"input must be (N, C, *spatial), with a multiple of {groups} channels; got {x.shape}"
         )
-    return by_channel(apply(Standardize(groups, real(eps, "eps", 0)), x), weight, bias)
+    op, form = Standardize(groups, real(eps, "eps", 0)), (x.shape[1:2], x.dtype)
+    if op.eps and x.dtype == np.float32 and has_large_planes(tuple(map(int, x.shape))):
+        factors = _factor(weight, "weight", *form), _factor(bias, "bias", *form)
+        return apply(GroupNorm(op), x, *factors)
+    return by_channel(apply(op, x), weight, bias)
 
 
 def instance_norm(input: Any, *, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Value:

@@ -8,7 +8,7 @@ from typing import Any
 from cfund._checks import flag, integer, one_of, real
 from cfund._core.tracer import Tracer, Value, apply, operand
 from cfund._ops.indexing import along
-from cfund._ops.joining import Pad, needs_pad
+from cfund._ops.joining import Pad, needs_pad, pad_in_turn
 from cfund._ops.resampling import Pool, Sizes, adaptive_pool, pool
 from cfund._ops.resizing import Shuffle, resize
 from cfund._time.following import is_streamed
@@ -48,7 +48,7 @@ def pad(
     >>> pad([[1.0, 2.0, 3.0]], (2, -1), "reflect")
     array([[3., 2., 1., 2.]])
     """
-    x = y = operand(input, "input")
+    x, steps, key = operand(input, "input"), [], {}
     numpy_mode = _NUMPY_MODES[one_of(mode, "mode", _NUMPY_MODES)]
     if not isinstance(pad, (tuple, list)) or len(pad) % 2 or len(pad) > 2 * x.ndim:
         raise ValueError(f"pad must have two numbers for each of up to {x.ndim} axes, got {pad!r}")
@@ -64,11 +64,14 @@ def pad(
         fits = max(before, after) <= max(widest, 0) and size + before + after >= 0
         if not (fits or _is_chunked(x, axis)):
             raise ValueError(f"{mode} padding of {tuple(pair)} does not fit an axis of {size}")
-        if needs_pad(y, before, after):
-            y = apply(Pad(axis, max(before, 0), max(after, 0), numpy_mode, (fill, fill)), y)
+        if needs_pad(x, before, after):
+            steps.append(Pad(axis, max(before, 0), max(after, 0), numpy_mode, (fill, fill)))
         if before < 0 or after < 0:
-            y = y[along(axis, slice(max(-before, 0), after if after < 0 else None))]
-    return y.copy() if y is x else y
+            key[axis] = slice(max(-before, 0), after if after < 0 else None)
+    y = pad_in_turn(x, steps) if steps or not key else x
+    for axis, cells in key.items():
+        y = y[along(axis, cells)]
+    return y
 
 
 def interpolate(
