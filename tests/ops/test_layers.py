@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from cfund import nn
+from cfund._core.trees import leaves
 from cfund.nn.utils import remove_weight_norm, weight_norm
 from tests.nn.model_support import (
     F64,
@@ -214,12 +215,14 @@ def test_a_group_norm_in_one_kernel_matches_float64(groups, last):
     double, single = build("GroupNorm", (groups, 6)), nn.GroupNorm(groups, 6)
     single.load_state_dict(double.state_dict())
     (y, backward), (expected, theirs) = single.vjp(x.astype("f")), double.vjp(x)
-    assert_same((y, single(x.astype("f")), backward(dy)), (expected, expected, theirs(dy)), 1e-4)
+    found = y, single(x.astype("f")), *leaves(backward(dy))
+    for ours, exact in zip(found, (expected, expected, *leaves(theirs(dy))), strict=True):
+        assert_same(ours, exact, 1e-4)
 
 
 @pytest.mark.parametrize("layer", [("PReLU", (2,)), ("PReLU", ()), ("GLU", (1,))])
 def test_gates_take_more_axes_than_their_kernel(layer):
     x = normal(3, 2, 2, 1, 1, 2, 1, 1, 1, 2)
     (y, backward), (flat, theirs) = (build(*layer).vjp(a) for a in (x, x.reshape(3, 2, -1)))
-    dx, grads = backward(y)
-    assert_same((y.reshape(flat.shape), (dx.reshape(3, 2, -1), grads)), (flat, theirs(flat)))
+    for ours, exact in zip(leaves((y, backward(y))), leaves((flat, theirs(flat))), strict=True):
+        assert_same(ours.reshape(exact.shape), exact, 1e-12)

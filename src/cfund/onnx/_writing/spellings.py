@@ -19,7 +19,7 @@ from cfund._ops.gates import GLU, Mish
 from cfund._ops.joining import Repeat
 from cfund._ops.normalization import BatchNorm, LayerNorm
 from cfund._ops.random import Dropout, Noise
-from cfund._ops.record_norms import ByChannel, RMSNorm
+from cfund._ops.record_norms import ByChannel, GroupNorm, RMSNorm
 from cfund._ops.recurrent import Recurrent
 from cfund._ops.resampling import AdaptivePool, Pool
 from cfund._ops.resizing import Resize, Shuffle
@@ -37,6 +37,7 @@ for _rule, *_kinds in (
     (expansions.glu, GLU),
     (expansions.repeat, Repeat),
     (expansions.scale_channels, ByChannel),
+    (expansions.group_norm, GroupNorm),
 ):
     SPELLINGS.rule(*_kinds)(_rule)
 
