@@ -47,7 +47,7 @@ typedef struct {
     /* The epilogue, for A_LISTED alone. The addend is NULL, or laid out as C. It may be C itself
      * if `depth` is at most DEPTH_BLOCK. */
     const real *addend;
-    real ceiling;
+    epilogue end;
 } product;
 
 /* The last vector of each row has `lanes` lanes. Adds what lies `bytes` on from the rows of C. */
@@ -164,9 +164,7 @@ CFUND_INLINE void multiply_tile(tile_cursor *next, product_kind kind, int rows, 
     if (p->accumulate) add_to_tile(sums, rows, vecs, c, 0, lanes);
     if (kind == A_LISTED && p->addend)
         add_to_tile(sums, rows, vecs, c, (uintptr_t)p->addend - (uintptr_t)p->c, lanes);
-    if (kind == A_LISTED && p->ceiling > 0) {
-        EACH_ROW(r, rows, EACH_VEC(v, vecs, sums[r][v] = clamp_sum(sums[r][v], p->ceiling)));
-    }
+    if (kind == A_LISTED) finish_tile(sums, rows, vecs, &p->end, 0, lanes);
     store_tile(sums, rows, vecs, c, lanes);
 }
 
@@ -289,7 +287,7 @@ static inline void multiply(const product *p) {
             part.bias = !p->bias || k > 0 ? NULL : p->kind == B_LISTED ? p->bias : p->bias + j;
             const int is_last = k + block >= p->depth;
             part.addend = is_last && p->addend ? p->addend + j : NULL;
-            part.ceiling = is_last ? p->ceiling : 0;
+            part.end = is_last ? from_column(p->end, j) : (epilogue){0};
             switch (p->kind) {
             case STRIDED:
                 part.a = p->a + k * p->a_step;

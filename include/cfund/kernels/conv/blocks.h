@@ -32,7 +32,7 @@ typedef struct {
      * the kernel writes, and may be the same memory. */
     struct {
         const real *out, *addend;
-        real ceiling;
+        epilogue end; /* for the task's channels */
     } fused;
 } conv_task;
 
@@ -316,13 +316,15 @@ static inline const real *addend_for(const conv_task *t, const real *out) {
     return t->fused.addend ? t->fused.addend + (out - t->fused.out) : NULL;
 }
 
-/* Moves one pixel's sums from scratch to the target, by way of the epilogue. */
-CFUND_NOINLINE void finish_pixel(const conv_task *t, real *to, const real *sums, ptrdiff_t cols) {
-    const real *addend = addend_for(t, to), ceiling = t->fused.ceiling;
+/* Moves one pixel's sums, from the task's channel `first` on, from scratch to the target. */
+CFUND_NOINLINE void finish_pixel(const conv_task *t, real *to, const real *sums, ptrdiff_t first,
+                                 ptrdiff_t cols) {
+    const real *addend = addend_for(t, to);
     for (ptrdiff_t c = 0; c < cols; c += LANES) {
         vec y = vload(sums + c);
         if (addend) y = vadd(y, load_lanes(addend + c, cols - c));
-        store_lanes(to + c, ceiling > 0 ? clamp_sum(y, ceiling) : y, cols - c);
+        finish_line(&y, 1, 1, &t->fused.end, first + c, cols - c);
+        store_lanes(to + c, y, cols - c);
     }
 }
 

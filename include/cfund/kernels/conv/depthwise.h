@@ -8,7 +8,7 @@
 #include "cfund/kernels/conv/depthwise_3x3.h"
 
 static void run_depthwise(const conv_task *t, const unpadded_source *source,
-                          const block_phase *phase, real *weights, real *bias, real ceiling) {
+                          const block_phase *phase, real *weights, real *bias) {
     const conv_plan *p = t->plan;
     const depthwise_job job = {.has_cold_array =
                                    !p->shape.prepacked && !p->transposed && p->slices == 1,
@@ -19,7 +19,7 @@ static void run_depthwise(const conv_task *t, const unpadded_source *source,
                                .channels = t->groups,
                                .weights = weights,
                                .bias = bias,
-                               .ceiling = ceiling};
+                               .end = t->fused.end};
     if (walks_bands(p))
         walk_block(&job);
     else
@@ -27,8 +27,7 @@ static void run_depthwise(const conv_task *t, const unpadded_source *source,
 }
 
 /* The target must be channels-last. */
-static void depthwise_block(const conv_task *t, conv_view target, const ptrdiff_t *extent,
-                            real ceiling) {
+static void depthwise_block(const conv_task *t, conv_view target, const ptrdiff_t *extent) {
     const conv_plan *p = t->plan;
     const unpadded_source s = stage_unpadded(t);
     const ptrdiff_t first = p->packs_by_slice ? 0 : t->first_group;
@@ -36,7 +35,7 @@ static void depthwise_block(const conv_task *t, conv_view target, const ptrdiff_
         const block_phase b = begin_phase(t, target, extent, index);
         const ptrdiff_t taps = b.taps[1] * b.taps[2] * b.taps[3];
         run_depthwise(t, &s, &b, t->packed + b.first_row * p->matrix.pitch + first * taps,
-                      t->packed + p->packed_bias + first, ceiling);
+                      t->packed + p->packed_bias + first);
     }
 }
 
@@ -49,7 +48,7 @@ static void depthwise_gradient_block(const conv_task *t, conv_view dy, real *sum
     const ptrdiff_t channels = round_up(t->groups, LANES);
     real *weights = CONV_SCRATCH(t, real, sums), *bias = weights + p->taps * channels;
     fill(weights, 0, (p->taps + 1) * channels);
-    run_depthwise(t, &s, &b, weights, bias, 0);
+    run_depthwise(t, &s, &b, weights, bias);
     for (ptrdiff_t c = 0; c < channels; c += LANES) {
         for (ptrdiff_t tap = 0; tap <= p->taps; tap++) {
             real *to = (tap < p->taps ? sums + tap * p->matrix.pitch : bias_sums) + c;

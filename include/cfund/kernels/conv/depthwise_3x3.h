@@ -57,7 +57,7 @@ CFUND_INLINE void meet_column(band_window window, vec *taps, const depthwise_ban
 CFUND_INLINE void walk_vector(const depthwise_job *job, depthwise_band *b, ptrdiff_t c,
                               ptrdiff_t lanes, int stride, int gradient) {
     const int last = 2 / stride; /* column of the window */
-    const real ceiling = job->ceiling;
+    const epilogue end = job->end;
     real *const weights = job->weights + 9 * c;
     const real *from = b->source + c;
     real *target = b->target + c;
@@ -95,11 +95,11 @@ CFUND_INLINE void walk_vector(const depthwise_job *job, depthwise_band *b, ptrdi
             b->ahead += b->pace;
         }
         if (gradient) continue;
-        if (ceiling > 0) {
-            EACH_ROW(r, BAND_ROWS, window[r][0] = clamp_sum(window[r][0], ceiling));
-        }
+        tile done;
+        EACH_ROW(r, BAND_ROWS, done[r][0] = window[r][0]);
+        finish_tile(done, BAND_ROWS, 1, &end, c, lanes);
         EACH_ROW(r, BAND_ROWS, {
-            if (r < b->rows) store_lanes(target + r * b->target_row, window[r][0], lanes);
+            if (r < b->rows) store_lanes(target + r * b->target_row, done[r][0], lanes);
         });
         target += b->target_col;
     }

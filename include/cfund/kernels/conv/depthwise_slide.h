@@ -21,7 +21,7 @@ typedef struct {
     int has_cold_array; /* in training: y, which is kept, or in the gradient x, which was */
     ptrdiff_t channels;
     real *weights, *bias; /* packed; in the gradient, the sums for these */
-    real ceiling;         /* see epilogue */
+    epilogue end;
 } depthwise_job;
 
 CFUND_INLINE void add_to(real *sum, vec x) { vstore(sum, vadd(vload(sum), x)); }
@@ -123,13 +123,13 @@ CFUND_INLINE void slide(vec *outputs, const slide_segment *s, slide_strip strip,
 }
 
 CFUND_INLINE void store_segment(const slide_segment *s, real *to, const vec *outputs,
-                                ptrdiff_t lanes, int clamps, real ceiling) {
+                                ptrdiff_t lanes) {
     const ptrdiff_t step = s->target_step, count = s->count;
     CFUND_UNROLL
     for (int j = 0; j < SLIDE_OUTPUTS; j++, to += step) {
         CFUND_OPAQUE(to);
         if (j >= count) break;
-        store_lanes(to, clamps ? clamp_sum(outputs[j], ceiling) : outputs[j], lanes);
+        store_lanes(to, outputs[j], lanes);
     }
 }
 
@@ -161,12 +161,14 @@ CFUND_INLINE void slide_vector(const depthwise_job *job, const slide_segment *s,
         }
     }
 
-    if (gradient)
+    if (gradient) {
         add_to(job->bias + c, bias);
-    else if (job->ceiling > 0)
-        store_segment(s, s->target + c, outputs, lanes, 1, job->ceiling);
-    else
-        store_segment(s, s->target + c, outputs, lanes, 0, 0);
+        return;
+    }
+    finish_line(outputs, 8, 1, &job->end, c, lanes);
+    if (SLIDE_OUTPUTS > 8 && s->count > 8)
+        finish_line(outputs + SLIDE_OUTPUTS - 8, 8, 1, &job->end, c, lanes);
+    store_segment(s, s->target + c, outputs, lanes);
 }
 
 CFUND_INLINE void slide_vectors(const depthwise_job *job, const slide_segment *s, int gradient) {

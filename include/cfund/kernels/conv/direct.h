@@ -12,7 +12,8 @@ static ptrdiff_t list_steps(const conv_task *t, const conv_window *w, const bloc
 }
 
 /* A layer with one pixel and one tap. Its sums go in another order, in longer blocks. */
-static void multiply_lone_pixel(const conv_task *t, const product *whole, ptrdiff_t a_step) {
+static void multiply_lone_pixel(const conv_task *t, const product *whole, ptrdiff_t a_step,
+                                ptrdiff_t first) {
     real sums[PANEL];
     for (ptrdiff_t j = 0; j < whole->cols; j += PANEL) {
         const ptrdiff_t cols = least(PANEL, whole->cols - j), block = 4 * DEPTH_BLOCK;
@@ -25,7 +26,7 @@ static void multiply_lone_pixel(const conv_task *t, const product *whole, ptrdif
             part.accumulate = k > 0;
             multiply_lone_row(&part);
         }
-        finish_pixel(t, whole->c + j, sums, cols);
+        finish_pixel(t, whole->c + j, sums, first + j, cols);
     }
 }
 
@@ -49,18 +50,18 @@ static void direct_block(const conv_task *t, conv_view target, const ptrdiff_t *
                        .depth = depth,
                        .steps = CONV_SCRATCH(t, ptrdiff_t, tap_list),
                        .a_rows = source_rows,
-                       .c_rows = target_rows,
-                       .ceiling = t->fused.ceiling};
+                       .c_rows = target_rows};
         for (ptrdiff_t g = 0; g < t->groups; g++) {
             const ptrdiff_t group = t->first_group + g;
             job.a = phase_source(&w, &b) + g * p->sources * w.channel;
             job.b = weights + group * p->matrix.size + t->packed_target * depth;
             job.c = b.target.data + g * p->targets;
             job.addend = addend_for(t, job.c);
+            job.end = from_column(t->fused.end, g * p->targets);
             if (p->streams_weights) job.next_b = job.b;
             job.bias = packed + p->packed_bias + group * p->targets + t->packed_target;
             if (p->is_lone_pixel)
-                multiply_lone_pixel(t, &job, w.channel);
+                multiply_lone_pixel(t, &job, w.channel, g * p->targets);
             else
                 multiply(&job);
         }

@@ -13,9 +13,8 @@
 #include "cfund/kernels/conv/winograd.h"
 
 /* Finishes a channels-last box of sums, in rows as long as its memory allows. */
-static void finish_box(const conv_task *t, conv_view v, conv_view addend, const ptrdiff_t *extent,
+static void finish_box(stored_sums s, conv_view v, conv_view addend, const ptrdiff_t *extent,
                        ptrdiff_t cols, cfund_activation activation) {
-    stored_sums s = epilogue_operands(t);
     if (!addend.data && !s.scale && activation.kind == CFUND_IDENTITY) return;
     ptrdiff_t size[CONV_AXES] = {extent[0], extent[1], extent[2], extent[3]};
     if (!addend.data) addend = v, addend.data = NULL;
@@ -63,16 +62,20 @@ static void run_block(conv_task *t, ptrdiff_t block) {
     if (adds_first ? !in_place : addend.data && addend.channel != 1)
         addend = stage_addend(t, addend, staged_target(t, extent), extent);
     const int kernel_adds = adds_first && !skips_padding(p);
-    const epilogue end = split_activation(t->call->activation, kernel_adds == adds_first &&
-                                                                   p->algorithm != CONV_TAPWISE);
-    t->fused.out = out.data, t->fused.ceiling = end.ceiling;
+    const int kernel_finishes = kernel_adds == adds_first && p->algorithm != CONV_TAPWISE;
+    cfund_activation activation = t->call->activation;
+    stored_sums rest = epilogue_operands(t);
+    t->fused.out = out.data;
+    t->fused.end = kernel_finishes ? take_activation(&activation) : (epilogue){0};
+    if (HAS_LONG_EPILOGUE && kernel_finishes && activation.kind == CFUND_IDENTITY)
+        t->fused.end.scale = rest.scale, t->fused.end.shift = rest.shift, rest.scale = NULL;
     t->fused.addend = kernel_adds ? addend.data : NULL;
     if (kernel_adds) addend.data = NULL;
 
     if (p->algorithm == CONV_WINOGRAD)
         winograd_forward_block(t, out, extent);
     else if (p->algorithm == CONV_DEPTHWISE)
-        depthwise_block(t, out, extent, end.ceiling);
+        depthwise_block(t, out, extent);
     else if (p->algorithm == CONV_TAPWISE)
         tapwise_block(t, out, extent);
     else if (HAS_TRIPLES && p->algorithm == CONV_TRIPLES)
@@ -83,7 +86,7 @@ static void run_block(conv_task *t, ptrdiff_t block) {
     /* Scratch has no gaps to keep, so it can be finished as one long row. */
     const ptrdiff_t channels = t->groups * t->targets;
     const int is_flat = !in_place && !p->shape.scales && !p->shape.adds_last;
-    finish_box(t, out, addend, extent, is_flat ? p->target_pitch : channels, end.rest);
+    finish_box(rest, out, addend, extent, is_flat ? p->target_pitch : channels, activation);
     if (!in_place) copy_box(target, out, extent, channels);
 }
 

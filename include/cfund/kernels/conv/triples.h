@@ -126,7 +126,6 @@ typedef struct {
     const real *weights, *bias;
     real *target;
     uintptr_t to_addend; /* 1 + the bytes from the target to the addend, or 0 if there is none */
-    real ceiling;
     lookahead fetch;
 } triple_product;
 
@@ -168,7 +167,7 @@ CFUND_NOINLINE void settle_pixel(const triple_product *p, ptrdiff_t row, real *s
     }
     for (ptrdiff_t c = 0; c < p->cols && !stands; c++)
         sums[c] = sum_plainly(p, row, c) + p->bias[c];
-    finish_pixel(p->task, p->target + p->target_rows[row], sums, p->cols);
+    finish_pixel(p->task, p->target + p->target_rows[row], sums, p->col, p->cols);
 }
 
 CFUND_INLINE void add_triple(tile sums, int rows, int vecs, const real *x, const real *w) {
@@ -243,9 +242,7 @@ CFUND_INLINE void multiply_triple_tile(triple_product *p, const triple_pixels *p
     find_rows(c, rows, p->target, p->target_rows, 0, first);
     const ptrdiff_t lanes = p->cols - (vecs - 1) * LANES;
     if (p->to_addend) add_to_tile(sums, rows, vecs, c, p->to_addend - 1, lanes);
-    if (p->ceiling > 0) {
-        EACH_ROW(r, rows, EACH_VEC(v, vecs, sums[r][v] = clamp_sum(sums[r][v], p->ceiling)));
-    }
+    finish_tile(sums, rows, vecs, &p->task->fused.end, p->col, lanes);
     store_tile(sums, rows, vecs, c, lanes);
 }
 
@@ -284,7 +281,7 @@ static void triples_block(const conv_task *t, conv_view target, const ptrdiff_t 
     const real *addend = addend_for(t, target.data);
     triple_product job = {.task = t,
                           .to_addend = addend ? (uintptr_t)addend - (uintptr_t)target.data + 1 : 0,
-                          .ceiling = t->fused.ceiling,
+
                           .source = w.data,
                           .staged = staged,
                           .triples = count_triples(p),

@@ -12,21 +12,19 @@ typedef struct {
     real *data;
     const real *addend; /* or NULL */
     ptrdiff_t down, across;
-    real ceiling;
+    const epilogue *end;
 } output_patch;
 
 /* Finishes up to m outputs that lie `s` apart in y, and `step` apart from `at` on. */
 CFUND_INLINE void store_line(const output_patch *to, ptrdiff_t at, ptrdiff_t step, vec *y, int s,
-                             int m, int count, ptrdiff_t lanes) {
+                             int m, int count, ptrdiff_t c, ptrdiff_t lanes) {
     CFUND_OPAQUE(at);
     if (to->addend) {
         const real *addend = to->addend + at;
         EACH_ROW(i, m,
                  if (i < count) y[i * s] = vadd(y[i * s], load_lanes(addend + i * step, lanes)));
     }
-    if (to->ceiling > 0) {
-        EACH_ROW(i, m, y[i * s] = clamp_sum(y[i * s], to->ceiling));
-    }
+    finish_line(y, m, s, to->end, c, lanes);
     real *out = to->data + at;
     EACH_ROW(i, m, if (i < count) store_lanes(out + i * step, y[i * s], lanes));
 }
@@ -37,13 +35,14 @@ CFUND_INLINE void collect_outputs(winograd_block *b, const output_panel *panel, 
                                   ptrdiff_t count, real *planes, int rows, int m) {
     const conv_task *t = b->task;
     const ptrdiff_t plane = t->plan->winograd.plane;
+    const epilogue end = from_column(t->fused.end, panel->channel), nothing = {0};
     /* A line of outputs is a column of the tile, or its only row. */
     const int lines = rows > 1 ? m : 1, s = rows > 1 ? 6 : 1;
     for (ptrdiff_t i = first; i < first + count; i++, planes += t->plan->winograd.pitch) {
         const winograd_tile *at = &b->tiles[i];
         const int length = at->outputs[rows == 1];
         output_patch to = {panel->target + at->target, addend_for(t, panel->target + at->target),
-                           b->target[0], b->target[1], t->fused.ceiling};
+                           b->target[0], b->target[1], &end};
         for (ptrdiff_t c = 0; c < panel->cols; c += LANES) {
             patch y;
             collect_rows(y, rows, m, planes + c, plane, 0);
@@ -55,12 +54,12 @@ CFUND_INLINE void collect_outputs(winograd_block *b, const output_panel *panel, 
                 if (rows > 1) collect_from_points(y + j, 6, m);
                 EACH_ROW(k, m, y[j + k * s] = vadd(y[j + k * s], bias));
                 if (j == 0 && c == 0 && !clearly_stand(at, panel, y[0]))
-                    to = (output_patch){planes, NULL, 6 * plane, plane, 0};
+                    to = (output_patch){planes, NULL, 6 * plane, plane, &nothing};
                 const ptrdiff_t start = c + j * to.across, step = rows > 1 ? to.down : to.across;
                 if (length == m && lanes >= LANES)
-                    store_line(&to, start, step, y + j, s, m, m, LANES);
+                    store_line(&to, start, step, y + j, s, m, m, c, LANES);
                 else
-                    store_line(&to, start, step, y + j, s, m, length, lanes);
+                    store_line(&to, start, step, y + j, s, m, length, c, lanes);
             }
         }
         if (to.data == planes) settle_outputs(b, panel, i, planes);

@@ -69,6 +69,7 @@ static inline ptrdiff_t list_pixels(const winograd_block *b, const winograd_tile
  * panels, so whether a tile's outputs stand in one does not depend on the threads. */
 typedef struct {
     ptrdiff_t first, cols; /* among the task's targets */
+    ptrdiff_t channel;     /* the first, among those of all its groups */
     real *target;
     const real *bias, *energies;
     real share;   /* the limit on the outputs' squares, over the square of their scale */
@@ -81,6 +82,7 @@ static output_panel begin_panel(const winograd_block *b, const block_phase *phas
     const conv_plan *p = t->plan;
     const ptrdiff_t group = t->first_group + g, col = t->packed_target + first;
     output_panel panel = {.first = first,
+                          .channel = g * p->targets + first,
                           .cols = least(p->winograd.judged_cols, t->targets - first),
                           .target = phase->target.data + g * p->targets + first,
                           .bias = t->packed + p->packed_bias + group * p->targets + col,
@@ -134,7 +136,8 @@ CFUND_NOINLINE void settle_outputs(winograd_block *b, const output_panel *panel,
     for (int y = 0; y < at->outputs[0]; y++)
         for (int x = 0; x < at->outputs[1]; x++)
             finish_pixel(t, panel->target + at->target + y * b->target[0] + x * b->target[1],
-                         outputs + (6 * y + x) * t->plan->winograd.plane, panel->cols);
+                         outputs + (6 * y + x) * t->plan->winograd.plane, panel->channel,
+                         panel->cols);
 }
 
 /* Gives one group's unsafe tiles, and those whose outputs did not stand, the direct sum. */
@@ -175,7 +178,8 @@ CFUND_NOINLINE void mend_outputs(const winograd_block *b, const conv_window *w,
             job.a_rows = CONV_SCRATCH(t, ptrdiff_t, source_list) + first;
             multiply(&job);
             for (ptrdiff_t i = 0; i < job.rows; i++)
-                finish_pixel(t, panel.target + targets[first + i], job.c + i * width, panel.cols);
+                finish_pixel(t, panel.target + targets[first + i], job.c + i * width, panel.channel,
+                             panel.cols);
         }
     }
 }
