@@ -15,7 +15,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 DEFAULT_SUITES = ["conv", "rnn", "signal"]
-SUITES = [*DEFAULT_SUITES, "training", "models", "layers", "bayes", "bayes_learning", "causal"]
+SUITES = [
+    *DEFAULT_SUITES,
+    "training",
+    "models",
+    "published",
+    "layers",
+    "bayes",
+    "bayes_learning",
+    "causal",
+]
 
 
 @contextlib.contextmanager

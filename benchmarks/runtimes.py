@@ -26,7 +26,10 @@ def with_openvino(path, feed):
         "INFERENCE_PRECISION_HINT": "f32",
         "ENABLE_CPU_PINNING": False,  # It would leave the caller pinned for the other contenders.
     }
-    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+    core = openvino.Core()
+    model = core.read_model(path)
+    model.reshape({name: list(x.shape) for name, x in feed.items()})  # Fixed sizes are faster.
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
     return lambda: request.infer(feed, share_inputs=True, share_outputs=True)[0]
 
 
@@ -41,6 +44,8 @@ with net.create_extractor() as extractor:
 
 
 def with_ncnn(path, feed):
+    if [x.dtype for x in feed.values()] != [np.float32]:
+        raise RuntimeError("this takes one input of floats")
     converter = Path(importlib.util.find_spec("pnnx").origin).with_name("pnnx")
     subprocess.run(
         [converter, path.name, "fp16=0"], cwd=path.parent, check=True, capture_output=True

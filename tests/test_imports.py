@@ -7,7 +7,7 @@ from pathlib import Path
 import cfund
 
 ROOT = Path(cfund.__file__).parent
-LEVELS = {"_core": 1, "_ops": 2, "_time": 3, "_compile": 3, "nn": 4}
+LEVELS = {"_core": 1, "_ops": 2, "_time": 3, "_compile": 3, "nn": 4, "onnx": 5}
 
 
 def imports():

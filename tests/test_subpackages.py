@@ -6,7 +6,7 @@ import pytest
 import cfund
 
 
-@pytest.mark.parametrize("name", ["bayes", "causal", "nn"])
+@pytest.mark.parametrize("name", ["bayes", "causal", "nn", "onnx"])
 def test_a_subpackage_is_imported_on_first_use(name):
     script = f"""
 import sys, cfund

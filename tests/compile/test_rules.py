@@ -186,6 +186,19 @@ def test_a_step_that_is_joined_to_a_state_is_hoisted(order):
     assert sum("gradient" in name for name in trained(hoisted)) == 2
 
 
+def test_a_loop_converts_its_mask_once():
+    def masked(m, x):
+        h, steps, mask = x[0, 0], x[1], x[1, :, :, :1] > 0
+        for t in range(4):
+            h = np.tanh(h @ m.linear.weight + steps[t] @ m.linear.weight) * (~mask[t]).astype(float)
+        return h
+
+    found = kernels(assert_infers_alike(model_of(masked), X), X)
+    assert sum("NumPy" in name for name in found) == 3
+    assert found.count("conv") == 5
+    assert_trains_alike(model_of(masked), X)
+
+
 def test_memory_is_used_again():
     def deep(m, x):
         for _ in range(20):

@@ -117,8 +117,8 @@ class Recorder(Interpreter):
         what = type(op), *[_hashable(getattr(op, name)) for name in op.fields]
         given = [x.source if type(x) is Var else x for x in operands]
         source = self.sources.derived(what, op.run, *given)
-        if type(y := source.get()) is not tuple:
-            return Var.of(source)
+        if type(y := source.get()) is not tuple:  # One value, so that its uses are counted.
+            return self.memo.get(source) or self.memo.setdefault(source, Var.of(source))
         return tuple([Var.of(Part(source, i)) for i in range(len(y))])
 
     def rewritten(self, graph: Graph) -> Graph:

@@ -17,7 +17,7 @@ from cfund._core.op import Memo, Op
 from cfund._core.tracer import Tracer, Value, apply
 from cfund._ops.activations import Activate
 from cfund._ops.conv import Conv, Linear
-from cfund._ops.elementwise import Elementwise
+from cfund._ops.elementwise import Cast, Elementwise
 from cfund._ops.indexing import ALL, Index, Lookup, is_basic
 from cfund._ops.joining import Concatenate, Pad
 from cfund._ops.normalization import BatchNorm, LayerNorm
@@ -273,21 +273,25 @@ def pad_in_conv(op: Conv, x: Tracer, weight: Tracer, *others: Value) -> Value:
     return apply(op.replace(options=options), *operands_of(x), weight, *others)
 
 
-def _steps_of_loop(x: Value, weight: Tracer) -> int:
-    """Return how many steps a sequence has, if `x` is one and `weight` could take each; else 0."""
-    node = maker(x, Index)
-    if not node or not is_basic(node.op.key) or x.ndim + 1 != node.operands[0].ndim:
+def _steps_of_loop(x: Value, *others: Tracer) -> int:
+    """Return how many steps a sequence has, if `x` is one and `others` could meet each; else 0."""
+    node = x.value.node
+    if not node or type(node.op) is not Index or not is_basic(node.op.key):
+        return 0
+    if x.ndim + 1 != node.operands[0].ndim:
         return 0
     whole, cut = node.operands[0], [axis for axis, item in enumerate(node.op.key) if item != ALL]
     is_step = len(cut) == 1 and cut[0] < x.ndim
     steps = whole.shape[cut[0]] if is_step else 0
-    return steps if 1 < steps <= min(whole.uses, weight.value.uses) else 0
+    return (
+        steps if 1 < steps <= min(each.uses for each in (whole, *[y.value for y in others])) else 0
+    )
 
 
 def _shared(steps: int, op: Op, *operands: Value) -> Value:
     """Apply `op` once for all the steps of a loop."""
     memo = operands[0].interpreter.memo
-    key = repr(getattr(op, "key", None)), *[x if x is None else x.value for x in operands]
+    key = type(op) is Linear or repr(op), *[x if x is None else x.value for x in operands]
     if key not in memo:
         memo[key] = apply(op, *operands)
         memo[key].value.uses = steps
@@ -300,6 +304,14 @@ def hoist_out_of_loop(op: Linear, x: Tracer, weight: Tracer, *others: Value) -> 
     if not _is_bare(op) or not (steps := _steps_of_loop(x, weight)):
         return None
     return apply(x.value.node.op, _shared(steps, op, *operands_of(x), weight, *others))
+
+
+@FUSIONS.rule(Cast, Elementwise)
+def hoist_mask(op: Op, x: Value, *others: Value) -> Value:
+    """Likewise for work on a step of integers or truths, each of which would be a call of NumPy."""
+    if others or x.dtype.kind == "f" or not (steps := _steps_of_loop(x)):
+        return None
+    return apply(x.value.node.op, _shared(steps, op, *operands_of(x)))
 
 
 @FUSIONS.rule(Linear)

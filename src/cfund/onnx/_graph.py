@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cfund._core.tracer import Value
-from cfund.onnx._operators.table import Operator, find
+from cfund.onnx._operators.table import Form, Operator, find
 
 
 class Port(NamedTuple):
@@ -83,6 +83,33 @@ class Graph:
             for graph in node.subgraphs().values():
                 yield from graph.walk()
             yield node
+
+    def data(self) -> set[str]:
+        """Return the values that follow from the inputs, and not just from their shapes."""
+        found = set(self.inputs)
+        for node in self.walk():
+            found.update(name for body in node.subgraphs().values() for name in body.inputs)
+        for node in self.walk():
+            used = [x for i, x in enumerate(node.inputs) if node.operator.role(i) is not Form]
+            if node.subgraphs() or not found.isdisjoint(used):
+                found.update(filter(None, node.outputs))
+        return found
+
+    @functools.cached_property
+    def halves(self) -> tuple[Graph, Graph] | None:
+        """The nodes that no data steers, as it steers a branch or a shape; and the rest, if any."""
+        data, steered = self.data(), set[str]()
+        for node in self.nodes:
+            seen = [x for i, x in enumerate(node.inputs) if node.operator.looks_at(i)]
+            if node.subgraphs() or not (data.isdisjoint(seen) and steered.isdisjoint(node.reads())):
+                steered.update(filter(None, node.outputs))
+        made = {name for node in self.nodes for name in node.outputs if name} - steered
+        read = [name for node in self.nodes if node.name in steered for name in node.reads()]
+        between = [name for name in dict.fromkeys([*read, *self.outputs]) if name in made]
+        if not (steered and between):
+            return None
+        first = Graph(self.nodes, self.inputs, between)
+        return first, Graph(self.nodes, [*self.inputs, *between], self.outputs)
 
     def run(self, outer: Mapping[str, Value], watch: Watcher, *inputs: Value) -> list[Value]:
         """Return the outputs, for arrays or tracers."""

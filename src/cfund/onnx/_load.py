@@ -52,5 +52,6 @@ def _load(source: Any, outputs: Names | None) -> Model:
         graph = between(reader.nodes, reader.inputs, None, outputs)
     reader.check(graph)
     arrays = reader.arrays(graph)
-    contents = Contents(graph, reader.ports, arrays, kinds(reader, graph, arrays))
+    metadata = {entry.key: entry.value for entry in reader.model.metadata_props}
+    contents = Contents(graph, reader.ports, arrays, kinds(reader, graph, arrays), metadata)
     return cast(Model, compile(Model(contents, arrays)))

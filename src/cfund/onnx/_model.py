@@ -17,6 +17,7 @@ from cfund.nn._holder import as_users_see
 from cfund.nn._module import Module, provided
 from cfund.nn._run import Part, current_run
 from cfund.onnx._graph import Graph, Node, Port
+from cfund.onnx._operators.table import as_value
 from cfund.onnx._weights import PARAMETER
 
 Names = str | Sequence[str]
@@ -31,11 +32,16 @@ class Contents:
         ports: Mapping[str, Port],
         constants: Mapping[str, Array],
         kinds: Mapping[str, str],
+        metadata: Mapping[str, str],
     ) -> None:
-        self.graph, self.ports, self.kinds = graph, ports, kinds
+        self.graph, self.ports, self.kinds, self.metadata = graph, ports, kinds, metadata
         self.constants = {
             name: retain(constants[name]) for name in graph.outer if name not in kinds
         }
+
+    def of(self, graph: Graph) -> Contents:
+        """Return those of a part of the model."""
+        return Contents(graph, self.ports, self.constants, self.kinds, self.metadata)
 
     def port(self, name: str) -> Port:
         """Return what is known of a tensor."""
@@ -74,6 +80,8 @@ class Model(Module):
     input_names, output_names : tuple of str
     tensor_names : tuple of str
         All that the graph computes, in order. `cut` takes any of them.
+    metadata : dict
+        What the publisher has noted in the file, such as the names of the classes.
     """
 
     def __init__(self, contents: Contents, weights: Mapping[str, Array]) -> None:
@@ -103,6 +111,11 @@ class Model(Module):
         return tuple(y for node in self._contents.graph.nodes for y in node.outputs if y)
 
     @property
+    def metadata(self) -> dict[str, str]:
+        """The publisher's notes."""
+        return dict(self._contents.metadata)
+
+    @property
     def inputs(self) -> tuple[Port, ...]:
         """The inputs."""
         return tuple(map(self._contents.port, self.input_names))
@@ -115,13 +128,23 @@ class Model(Module):
     @provided
     def forward(self, /, *args: Any, **named: Any) -> Any:
         """Run the graph."""
-        given = map(_checked, self.inputs, _in_order(self.input_names, args, named))
-        held = self._cfund
+        given = list(map(_checked, self.inputs, _in_order(self.input_names, args, named)))
+        graph, held = self._contents.graph, self._cfund
+        # Data that steers the graph leaves it without a plan, but its first half can have one.
+        if current_run() is None and graph.halves:
+            first, graph = graph.halves
+            held.plan = held.plan or compile(self._sharing_weights(first))
+            made = held.plan(*given)
+            given += map(as_value, made if len(first.outputs) > 1 else [made])
         values = self._contents.constants | {name: as_users_see(held, name) for name in held.arrays}
         with np.errstate(all="ignore"):  # ONNX has no warnings.
-            results = self._contents.graph.run(values, self._watch, *given)
-        outputs = [y if type(y) is Tracer else _own(y) for y in results]
+            outputs = list(map(_own, graph.run(values, self._watch, *given)))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _sharing_weights(self, graph: Graph) -> Model:
+        part = Model.__new__(Model)
+        vars(part).update(_cfund=self._cfund, _contents=self._contents.of(graph))
+        return part
 
     def _watch(self, node: Node, compute: Callable[[], list[Value]]) -> list[Value]:
         """Run a node, as a part with a name of its own in a profile or a summary."""
@@ -156,7 +179,7 @@ class Model(Module):
         old, held = self._contents, self._cfund
         wanted = self.output_names if outputs is None else outputs
         graph = between(old.graph.nodes, self.input_names, inputs, wanted)
-        part = Model(Contents(graph, old.ports, old.constants, old.kinds), held.arrays)
+        part = Model(old.of(graph), held.arrays)
         part._cfund.buffers |= held.buffers & part._cfund.arrays.keys()
         part._cfund.is_frozen = held.is_frozen
         return cast(Model, compile(part))
@@ -220,6 +243,6 @@ def _checked(port: Port, x: Any) -> Value:
     return converted
 
 
-def _own(y: Array) -> Any:
+def _own(y: Value) -> Any:
     """Return an output that shares no memory with inputs or weights, as a compiled call does."""
-    return np.array(y, order="C")[()]
+    return np.array(y, order="C")[()] if type(y) is np.ndarray else y

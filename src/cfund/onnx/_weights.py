@@ -26,13 +26,7 @@ _ATTRIBUTE_PATH = re.compile(r"(?!.*(const|tmp))[A-Za-z_]\w*(\.\w+)+", re.IGNORE
 
 def _roles(graph: Graph) -> dict[str, set[Any]]:
     """Return the roles that each value has, by itself or through what is made of constants."""
-    nodes, data = list(graph.walk()), set(graph.inputs)
-    for node in nodes:
-        data.update(name for body in node.subgraphs().values() for name in body.inputs)
-    for node in nodes:
-        used = [x for i, x in enumerate(node.inputs) if node.operator.role(i) is not Form]
-        if node.subgraphs() or not data.isdisjoint(used):
-            data.update(filter(None, node.outputs))
+    nodes, data = list(graph.walk()), graph.data()
     roles = collections.defaultdict[str, set[Any]](set)
     for node in reversed(nodes):
         later = {role for y in node.outputs for role in roles[y]}

@@ -22,6 +22,7 @@ from cfund.nn._run import Run
 from cfund.nn._slots import slots, walk
 from cfund.nn._trace import Backward, cotangent, seeds_for
 
+REFUSALS = TypeError, ValueError, IndexError  # What a step raises for values that it cannot take.
 _ARRAY = object()  # Stands for an array in the outline of a tree.
 
 
@@ -97,7 +98,7 @@ class _Ready:
     def run(self, arrays: list[Array]) -> Any:
         try:
             table = self.forward.program.runner.run(arrays + self.bound)
-        except (TypeError, ValueError):  # The eager call can tell what is wrong, and where.
+        except REFUSALS:  # The eager call can tell what is wrong, and where.
             return NotImplemented
         return self._finish(self.forward.made(table))
 
@@ -271,7 +272,7 @@ def vjp(
     forward = plan.passes.forward
     try:
         table = forward.run(*arrays, *plan.ends.drawn(made, *options))
-    except (TypeError, ValueError):
+    except REFUSALS:
         return NotImplemented
     plan.ends.commit(forward, outputs := forward.made(table))
     return plan.ends.nested(list(map(seal, outputs[: forward.own]))), plan.backward(table)

@@ -18,7 +18,7 @@ from cfund._core.trees import leaves
 from cfund._native import empty, get_num_threads
 from cfund._time.streaming import Carry
 from cfund.nn._calling import call_in_time
-from cfund.nn._compiled.calls import Ends
+from cfund.nn._compiled.calls import REFUSALS, Ends
 from cfund.nn._compiled.compiler import Compiler, Version
 from cfund.nn._compiled.tracing import TracedRun, arrays_in
 from cfund.nn._run import within
@@ -75,7 +75,7 @@ class Repeats:
         outputs = [empty(*form) for form in repeat.output_forms]
         try:
             repeat.program.runner.run([x, *self._state, *repeat.bound, *outputs, *blocks])
-        except (TypeError, ValueError):  # Following the chunk can tell what is wrong, and where.
+        except REFUSALS:  # Following the chunk can tell what is wrong, and where.
             return NotImplemented
         self._state, self._layout, repeat.uses = state, repeat.layout, repeat.uses + 1
         return repeat.plan.ends.nested(outputs)

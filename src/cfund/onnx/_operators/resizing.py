@@ -23,9 +23,10 @@ _Coordinates = Literal[
 ]
 _Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 
+_TIE = 1e-6  # How near to halfway a place must be to count as that, as in ONNX Runtime.
 _ROUNDED: dict[str, Any] = {
-    "round_prefer_floor": lambda places: np.ceil(places - 0.5),
-    "round_prefer_ceil": lambda places: np.floor(places + 0.5),
+    "round_prefer_floor": lambda places: np.ceil(places.astype(float) - 0.5 - _TIE),
+    "round_prefer_ceil": lambda places: np.floor(places.astype(float) + 0.5 + _TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -41,7 +42,7 @@ class _Axis(NamedTuple):
     region: tuple[float, float] = (0, 1)
 
     def places(self, coordinates: str) -> Array:
-        """Return where each new cell lies among the old. Ties round as float32 has them."""
+        """Return where each new cell lies among the old. It rounds as runtimes do, in float32."""
         size, count, scale, (start, end) = self
         cells, scale = np.arange(count, dtype=np.float32), np.float32(scale)
         centred = (cells + 0.5) / scale - 0.5

@@ -94,8 +94,12 @@ class Operator:
             for i, x in enumerate(inputs)
         ]
         y = self.function(*given, **self._with_count(attributes, outputs))
-        parts = y if type(y) is tuple else [y]
-        return [x if type(x) in (Tracer, list) else np.asarray(x) for x in parts]
+        return list(map(as_value, y if type(y) is tuple else [y]))
+
+
+def as_value(x: Any) -> Any:
+    """Return what a node takes: an array, a tracer or a list of them, and never a number."""
+    return x if type(x) in (Tracer, list) else np.asarray(x)
 
 
 OPERATORS: dict[str, dict[int, Operator]] = {}  # By name, and by the first opset that each serves.

@@ -1,0 +1,77 @@
+"""Files from PyTorch's two exporters give PyTorch's values and gradients."""
+
+import warnings
+
+import numpy as np
+import pytest
+
+import cfund.onnx
+from tests.compile.support import kernels
+from tests.onnx.support import assert_agree, normal
+
+torch = pytest.importorskip("torch")
+F = torch.nn.functional
+
+
+class Segmenter(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm = torch.nn.Conv2d(3, 8, 3, 2, 1), torch.nn.BatchNorm2d(8)
+        self.depthwise, self.slopes = torch.nn.Conv2d(8, 8, 3, 1, 1, groups=8), torch.nn.PReLU(8)
+        self.spread, self.gain = (
+            torch.nn.ConvTranspose2d(16, 4, 2, 2),
+            torch.nn.Parameter(torch.tensor(1.3)),
+        )
+
+    def forward(self, x):
+        x = self.norm(F.hardswish(self.first(x)))
+        y = F.max_pool2d(self.slopes(self.depthwise(x)), 2) * self.gain
+        y = F.interpolate(F.gelu(y), size=x.shape[2:], mode="bilinear")
+        return F.log_softmax(self.spread(torch.cat([x, y], 1)), 1)
+
+
+class Transcriber(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm = (
+            torch.nn.Conv1d(3, 8, 3, padding=2, dilation=2),
+            torch.nn.LayerNorm(8),
+        )
+        self.lstm = torch.nn.LSTM(8, 4, 2, batch_first=True, bidirectional=True)
+        self.gru, self.last = torch.nn.GRU(8, 8, batch_first=True), torch.nn.Linear(8, 24)
+
+    def forward(self, x):
+        x = self.norm(F.silu(self.first(x)).transpose(1, 2))
+        x = self.gru(self.lstm(x)[0])[0]
+        heads = self.last(x).reshape(x.shape[0], -1, 3, 2, 4).permute(2, 0, 3, 1, 4)
+        return F.scaled_dot_product_attention(*heads.unbind(0)).mean(2)
+
+
+@pytest.mark.parametrize(("kind", "shape"), [(Segmenter, (3, 12, 16)), (Transcriber, (3, 9))])
+@pytest.mark.parametrize("opset", [14, 17, None], ids=["14", "17", "dynamo"])
+def test_gradients_are_pytorchs(kind, shape, opset, tmp_path):
+    torch.manual_seed(0)
+    theirs, x, path = kind().eval(), normal(2, *shape), tmp_path / "model.onnx"
+    for parameter in theirs.parameters():  # Exporters merge equal tensors.
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    # Unfolded, the weights keep their names and shapes.
+    if opset:
+        options = {"opset_version": opset, "do_constant_folding": False, "dynamo": False}
+        options |= {"input_names": ["x"], "dynamic_axes": {"x": [0]}}
+    else:
+        pytest.importorskip("onnxscript")
+        options = {"optimize": False, "verbose": False}
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(theirs, (torch.tensor(x),), path, **options)
+
+    model, x = cfund.onnx.load(path), normal(3 if opset else 2, *shape)
+    assert not any("NumPy" in name for name in kernels(model, x))
+    expected = theirs(tensor := torch.tensor(x, requires_grad=True))
+    expected.backward(torch.tensor(dy := normal(*expected.shape)))
+    y, backward = model.vjp(x)
+    dx, grads = backward(dy)
+    assert_agree([y, model(x), dx], [expected.detach().numpy()] * 2 + [tensor.grad.numpy()])
+    assert grads.keys() == dict(theirs.named_parameters()).keys()
+    scale = max(np.abs(gradient).max() for gradient in grads.values())
+    for name, parameter in theirs.named_parameters():
+        np.testing.assert_allclose(grads[name], parameter.grad, 1e-4, 1e-5 * scale)

@@ -1,0 +1,196 @@
+"""What `load` refuses, and external data."""
+
+import contextlib
+import itertools
+
+import numpy as np
+import pytest
+
+import cfund.onnx
+from tests.onnx.support import assert_agree, graph_of, model_of, node, normal, onnx, reference
+from tests.onnx.test_load import X, classifier
+
+
+def test_one_error_lists_all_that_is_not_supported():
+    inner = graph_of([node("Det", ["x"], ["z"])], (), ["z"])
+    nodes = [
+        node("RoiAlign", ["x", "x", "x"], ["a"]),
+        node("RoiAlign", ["a", "x", "x"], ["b"]),
+        node("Relu", ["b"], ["c"], steepness=2.0),
+        node("Pad", ["c", "half"], ["d"], mode="mirror"),
+        node("Cast", ["d"], ["e"], to=onnx.TensorProto.STRING),
+        node("MaxPool", ["e"], ["f", "places"], kernel_shape=[2, 2]),
+        node("LSTM", ["f", "x", "x"], ["g"], clip=1.0, activations=["Sigmoid", "Tanh", "Affine"]),
+        node("FusedConv", ["g"], ["h"], domain="com.microsoft"),
+        node("Concat", ["h"], ["i"]),
+        node("If", ["i"], ["y"], then_branch=inner, else_branch=inner),
+    ]
+    proto = model_of(nodes, {"x": X}, {"half": np.float16([1])})
+    with pytest.raises(NotImplementedError) as caught:
+        cfund.onnx.load(proto)
+    assert [line.strip() for line in str(caught.value).splitlines()[1:]] == [
+        "the operator RoiAlign in opset 18 (2 times)",
+        "Relu with the attribute steepness",
+        "Pad with mode='mirror'",
+        "Cast with the dtype string",
+        "MaxPool with 2 outputs",
+        "LSTM with the attribute clip",
+        "LSTM with activations='Affine'",
+        "the operator com.microsoft.FusedConv",
+        "Concat with these arguments (missing a required argument: 'axis')",
+        "the operator Det in opset 18 (2 times)",
+        "the dtype float16",
+    ]
+
+
+def test_what_the_outputs_do_not_need_may_be_anything():
+    proto = model_of([node("Relu", ["x"], ["a"]), node("Det", ["a"], ["y"])], {"x": X})
+    assert_agree(cfund.onnx.load(proto, outputs="a")(X), [np.maximum(X, 0)])
+
+
+@pytest.mark.parametrize("opset", [6, 99])
+def test_an_operator_of_an_unknown_age_is_refused(opset):
+    with pytest.raises(NotImplementedError, match=f"Add in opset {opset}"):
+        cfund.onnx.load(model_of([node("Add", ["x", "x"], ["y"])], {"x": X}, opset=opset))
+
+
+@pytest.mark.parametrize(
+    ("nodes", "message"),
+    [
+        ([node("Relu", ["nothing"], ["y"])], "'nothing', which nothing defines"),
+        ([node("Relu", ["x"], ["y"]), node("Neg", ["x"], ["y"])], "defined twice"),
+        ([node("Relu", ["y"], ["a"]), node("Neg", ["a"], ["y"])], "computed from itself"),
+    ],
+)
+def test_a_graph_that_makes_no_sense_is_refused(nodes, message):
+    with pytest.raises(ValueError, match=message):
+        cfund.onnx.load(model_of(nodes, {"x": X}))
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"", "no ONNX model"),
+        (b"<!DOCTYPE html><html>Sign in", "no ONNX"),
+        (b"PK\x03\x04" + bytes(50), "no ONNX"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n", "Git LFS"),
+        (classifier().SerializeToString()[:300], "cut short"),
+    ],
+    ids=["empty", "a web page", "a zip file", "a pointer", "cut short"],
+)
+def test_a_file_of_another_kind_is_refused_by_name(tmp_path, data, message):
+    (path := tmp_path / "model.onnx").write_bytes(data)
+    with pytest.raises(ValueError, match=f"cannot load .*model.onnx: .*{message}"):
+        cfund.onnx.load(path)
+
+
+def test_paths_that_hold_no_model(tmp_path):
+    with pytest.raises(FileNotFoundError):
+        cfund.onnx.load(tmp_path / "missing.onnx")
+    with pytest.raises(ValueError, match="no regular file"):
+        cfund.onnx.load(tmp_path)
+    with pytest.raises(TypeError, match="a path, bytes or a ModelProto"):
+        cfund.onnx.load(3)
+    with (path := tmp_path / "large.onnx").open("wb") as file:
+        file.truncate(2**31)
+    with pytest.raises(ValueError, match="limit of 2 GB"):
+        cfund.onnx.load(path)
+
+
+@pytest.mark.parametrize("dims", [[2**40, 2**40], [5, 2, 3, 3], [-4, 2, 3, 3]])
+def test_a_tensor_must_hold_what_it_claims(dims):
+    proto = classifier()
+    proto.graph.initializer[0].dims[:] = dims
+    with pytest.raises(ValueError, match=r"claim|'conv\.weight' cannot be read"):
+        cfund.onnx.load(proto)
+
+
+def test_damage_gives_a_clear_error_or_a_model():
+    data, rng = np.frombuffer(classifier().SerializeToString(), np.uint8), np.random.default_rng(0)
+    refused = 0
+    for _ in range(1000):
+        damaged = data.copy()
+        damaged[rng.integers(len(data), size=2)] = rng.integers(256, size=2)
+        try:
+            model = cfund.onnx.load(damaged.tobytes())
+        except (ValueError, NotImplementedError):
+            refused += 1
+        else:
+            with contextlib.suppress(ValueError, TypeError):
+                model(X)
+    assert 300 < refused < 1000
+
+
+def with_functions(depth, calls):
+    """Return a model whose every function calls the one before it."""
+    proto = model_of([node(f"f{depth}", ["x"], ["y"], domain="own")], {"x": X})
+    proto.opset_import.append(onnx.helper.make_opsetid("own", 1))
+    for i in range(depth + 1):
+        names = ["a", *[f"t{k}" for k in range(calls if i else 1)]]
+        kind = {"op_type": f"f{i - 1}", "domain": "own"} if i else {"op_type": "Sin"}
+        nodes = [node(inputs=[a], outputs=[b], **kind) for a, b in itertools.pairwise(names)]
+        proto.functions.append(
+            onnx.helper.make_function("own", f"f{i}", ["a"], names[-1:], nodes, proto.opset_import)
+        )
+    return proto
+
+
+def test_functions_are_spelt_out_within_a_limit():
+    assert_agree(
+        cfund.onnx.load(with_functions(2, 2))(X), reference(with_functions(2, 2), {"x": X})
+    )
+    with pytest.raises(ValueError, match="over 1,000,000 nodes"):
+        cfund.onnx.load(with_functions(40, 2))
+
+
+# ---- External data ----
+
+
+def saved_apart(folder, **entries):
+    """Save the classifier with its weights in another file, and change what it says of that."""
+    folder.mkdir()
+    path = folder / "model.onnx"
+    onnx.save(classifier(), path, save_as_external_data=True, location="data", size_threshold=0)
+    proto = onnx.load(path, load_external_data=False)
+    for entry in proto.graph.initializer[0].external_data:
+        entry.value = str(entries.get(entry.key, entry.value))
+    path.write_bytes(proto.SerializeToString())
+    return path
+
+
+def test_external_data_is_found_beside_the_model(tmp_path, monkeypatch):
+    path, expected = saved_apart(tmp_path / "model"), reference(classifier(), {"x": X})
+    monkeypatch.chdir(tmp_path)
+    assert_agree(cfund.onnx.load("model/model.onnx")(X), expected)
+    with pytest.raises(ValueError, match="load the model by its path"):
+        cfund.onnx.load(path.read_bytes())
+    (path.parent / "data").unlink()
+    with pytest.raises(ValueError, match="should be in 'data', beside the model"):
+        cfund.onnx.load(path)
+
+
+def test_a_cache_may_link_both_files_to_one_folder(tmp_path):
+    path = saved_apart(tmp_path / "blobs")
+    (tmp_path / "snapshot").mkdir()
+    for name in ("model.onnx", "data"):
+        (tmp_path / "snapshot" / name).symlink_to(path.parent / name)
+    assert np.array_equal(
+        cfund.onnx.load(tmp_path / "snapshot/model.onnx")(X), cfund.onnx.load(path)(X)
+    )
+
+
+@pytest.mark.parametrize("location", ["../other", "{}/other", "link", "inner/../../other"])
+def test_external_data_outside_the_folder_is_not_read(tmp_path, location):
+    normal(1000).tofile(tmp_path / "other")
+    path = saved_apart(tmp_path / "model", location=location.format(tmp_path))
+    (path.parent / "link").symlink_to(tmp_path / "other")
+    with pytest.raises(ValueError, match="outside the model's folder"):
+        cfund.onnx.load(path)
+
+
+@pytest.mark.parametrize(
+    "entry", [{"offset": 10**6}, {"offset": -8}, {"length": 4}, {"offset": "x"}]
+)
+def test_external_data_must_be_all_there(tmp_path, entry):
+    with pytest.raises(ValueError, match=r"'conv\.weight' cannot be read"):
+        cfund.onnx.load(saved_apart(tmp_path / "model", **entry))
