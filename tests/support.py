@@ -3,8 +3,10 @@
 import contextlib
 
 import numpy as np
+import pytest
 
 import cfund
+from cfund._native import FORWARD, plan_conv
 
 TOLERANCE = {np.dtype(np.float32): 2e-5, np.dtype(np.float64): 1e-12}
 
@@ -29,3 +31,19 @@ def threads(count):
         yield
     finally:
         cfund.set_num_threads(before)
+
+
+def as_bfloat16(array):
+    """Finite values, rounded to 8 significant bits with ties to even."""
+    fraction, exponent = np.frexp(array)
+    return np.ldexp(np.rint(fraction * 256), exponent - 8).astype(array.dtype)
+
+
+def _wide_algorithm():
+    shape = (512, 256)
+    return plan_conv(FORWARD, np.float32, shape, shape, True, True, bfloat16=True).algorithm
+
+
+needs_bfloat16 = pytest.mark.skipif(
+    _wide_algorithm() != "bfloat16", reason="this CPU multiplies no faster in bfloat16"
+)

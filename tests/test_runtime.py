@@ -23,6 +23,7 @@ def test_info():
         "version": cfund.__version__,
         "isa": os.environ.get("CFUND_ISA", core.supported_isas()[0]),
         "threads": cfund.get_num_threads(),
+        "bfloat16": core.has_bfloat16(),
     }
 
 

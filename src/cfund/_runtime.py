@@ -17,6 +17,7 @@ class Info(TypedDict):
     version: str
     isa: str
     threads: int
+    bfloat16: bool
 
 
 def info() -> Info:
@@ -29,9 +30,14 @@ def info() -> Info:
     -------
     dict
         ``"version"``; ``"isa"``, one of ``"avx512"``, ``"avx2"``, ``"neon"`` and ``"scalar"``;
-        and ``"threads"``.
+        ``"threads"``; and ``"bfloat16"``, whether `nn.compile` can use that precision here.
     """
-    return {"version": __version__, "isa": _native.isa(), "threads": get_num_threads()}
+    return {
+        "version": __version__,
+        "isa": _native.isa(),
+        "threads": get_num_threads(),
+        "bfloat16": _native.has_bfloat16(),
+    }
 
 
 def get_num_threads() -> int:

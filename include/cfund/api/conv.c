@@ -124,7 +124,8 @@ static int packing_of(const conv_plan *p) {
     const int form = (p->pass == CFUND_CONV_TRANSPOSED) * 3 + p->winograd.compact_rows / 3;
     const int axes = (form * CONV_AXES + p->winograd.axis[0]) * CONV_AXES + p->winograd.axis[1];
     const int algorithms = sizeof ALGORITHM_NAMES / sizeof *ALGORITHM_NAMES;
-    return 1 + (axes * WINOGRAD_POINTS + p->winograd.taps) * algorithms + (int)p->algorithm;
+    const int method = (axes * WINOGRAD_POINTS + p->winograd.taps) * algorithms + (int)p->algorithm;
+    return 1 + 2 * method + p->in_bfloat16;
 }
 
 static cfund_status plan_packing(const cfund_plan *reader, cfund_plan **plan) {
@@ -195,7 +196,9 @@ cfund_status cfund_plan_conv(const cfund_context *context, const cfund_conv *s, 
         header->plan_packing = plan_packing;
         header->info.packing = packing_of(p);
     }
-    header->info.algorithm = p->is_lone_pixel ? "lone pixel" : ALGORITHM_NAMES[p->algorithm];
+    header->info.algorithm = p->in_bfloat16     ? "bfloat16"
+                             : p->is_lone_pixel ? "lone pixel"
+                                                : ALGORITHM_NAMES[p->algorithm];
     header->info.flops = 2 * (double)weight_count(s) *
                          (double)(s->batch * s->output[0] * s->output[1] * s->output[2]);
     header->info.cycles = p->cycles;

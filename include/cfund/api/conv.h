@@ -105,6 +105,8 @@ struct conv_plan {
     int streams_source;     /* it is too large to be found in the last cache */
     int sums_in_place;      /* a weight gradient's one chunk has the layout of dw, and goes there */
     int is_lone_pixel;      /* direct, for inference, with one grid point and one tap */
+    int in_bfloat16;        /* direct, with its operands rounded: see kernels/conv/bfloat16.h */
+    int keeps_weights;      /* bfloat16: a slice of them stays in L2 from strip to strip */
     int is_phased;          /* some period is above 1 */
     conv_axis axes[CONV_AXES];
     ptrdiff_t groups, sources, targets; /* the last two are channels a group */
@@ -136,7 +138,8 @@ struct conv_plan {
     ptrdiff_t part_strides[5];
     ptrdiff_t slice_groups, slice_sources, slice_targets;
     ptrdiff_t piece_sources; /* tapwise: the source channels whose weights are taken together */
-    ptrdiff_t strip_pixels;  /* triples: those that are staged together */
+    ptrdiff_t strip_pixels;  /* triples, bfloat16: those that are staged together */
+    ptrdiff_t pair_pitch;    /* bfloat16: between the pixels of a strip, or pairs of them */
     ptrdiff_t blocks, slices;
     ptrdiff_t chunks; /* runs of blocks, one a task; a weight gradient sums each apart */
     double cycles;    /* of one core, by the cost model */
@@ -156,7 +159,7 @@ struct conv_plan {
     struct {
         ptrdiff_t source, target, addend, source_list, target_list, tap_list;
         ptrdiff_t tiles, terms, runs, planes, target_planes, sums, weights, packed, packed_slice;
-        ptrdiff_t energies, target_energies, zeros, fallen, direct_panel, bytes;
+        ptrdiff_t energies, target_energies, zeros, fallen, direct_panel, pair_steps, bytes;
     } scratch;
     ptrdiff_t workspace_bytes, packed_bytes;
 };
@@ -212,6 +215,11 @@ static inline ptrdiff_t triple_pitch(const conv_plan *plan) {
 
 static inline ptrdiff_t triple_tile_size(const conv_plan *plan) {
     return plan->kernels->lanes * (triple_pitch(plan) / 2 + 4);
+}
+
+/* The rows that so many steps of the direct sum take in the packed weights. */
+static inline ptrdiff_t packed_rows(const conv_plan *plan, ptrdiff_t steps) {
+    return plan->in_bfloat16 && plan->pass != CFUND_CONV_WEIGHT_GRADIENT ? (steps + 1) / 2 : steps;
 }
 
 static inline int is_planar(const conv_plan *plan) {

@@ -101,7 +101,7 @@ static ptrdiff_t block_bytes(const conv_plan *p) {
 }
 
 static ptrdiff_t slice_weight_bytes(const conv_plan *p) {
-    return capped_product(weights_per_pair(p) * item_bytes(p),
+    return capped_product(weights_per_pair(p) * weight_bytes(p),
                           p->slice_groups * p->slice_sources * p->slice_targets);
 }
 
@@ -196,7 +196,8 @@ static void choose_chunks(conv_plan *p, double cycles) {
 
 /* Suits the staging to a channels-first source. The blocks stay, so no sum changes its order. */
 static void stage_from_planes(conv_plan *p) {
-    if (p->algorithm == CONV_DIRECT && p->slice_groups * p->slice_sources <= FEW_CHANNELS)
+    if (p->algorithm == CONV_DIRECT && !p->in_bfloat16 &&
+        p->slice_groups * p->slice_sources <= FEW_CHANNELS)
         p->planar_source = 1;
     if (p->algorithm == CONV_DEPTHWISE) p->slice_groups = least(p->slice_groups, STAGED_CHANNELS);
     lay_out_block(p);

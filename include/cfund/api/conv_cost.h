@@ -30,6 +30,8 @@ static double tile_cycles(const conv_plan *p, ptrdiff_t rows, ptrdiff_t vecs, do
     double loads = (double)(rows + vecs);
     /* Vectors of shifted pixels straddle two cache lines. */
     if (p->algorithm == CONV_PLANAR && p->taps > 1) loads += 4 * (double)vecs;
+    if (p->in_bfloat16) /* Half as many steps, each of which is ready later. */
+        return depth / 2 * larger(larger(sums * p->context->dot_time, loads) / 2, 6) + sums + 8;
     return depth * larger(larger(sums, loads) / 2, latency) + sums + 8;
 }
 
@@ -140,6 +142,17 @@ static double triples_cycles(const conv_plan *p) {
     return with_weights(p, pixels * triples_per_pixel(p, p->slice_targets), bytes);
 }
 
+/* Gathering one pixel's operands as pairs. Rows of taps are one run, if no channel is left out. */
+static double rounding_cycles(const conv_plan *p) {
+    const conv_axis *across = &p->axes[CONV_WIDTH_AXIS];
+    const int adjoin =
+        across->tap_step == 1 && pixel_pitch(p, p->groups * p->sources) == p->sources;
+    const ptrdiff_t taps = adjoin ? ceil_div(across->kernel, across->period) : 1;
+    const double runs = (double)p->taps / (double)taps;
+    const double source = runs * (2 + vectors(p, taps * p->slice_sources));
+    return is_gradient(p) ? source + 1 + vectors(p, p->slice_targets) : source;
+}
+
 /* The arithmetic for one block and one slice. */
 static double arithmetic_cycles(const conv_plan *p) {
     const double groups = (double)p->slice_groups, phases = (double)p->phases;
@@ -166,12 +179,13 @@ static double arithmetic_cycles(const conv_plan *p) {
                (additions + phases * product_cycles(p, ceil_div(p->taps, p->phases), block_cells(p),
                                                     (double)p->sources));
     }
-    if (is_gradient(p)) return products * product_cycles(p, taps, cols, (double)points);
-    const double bytes = (double)taps * (double)(cols * item_bytes(p));
+    const double rounding = p->in_bfloat16 ? groups * (double)points * rounding_cycles(p) : 0;
+    if (is_gradient(p)) return rounding + products * product_cycles(p, taps, cols, (double)points);
+    const double bytes = (double)taps * (double)(cols * weight_bytes(p));
     const double product = p->algorithm == CONV_PLANAR
                                ? product_cycles(p, cols, planar_span(p), depth)
                                : product_cycles(p, points, cols, depth);
-    return groups * with_weights(p, phases * product, bytes);
+    return rounding + groups * with_weights(p, phases * product, bytes);
 }
 
 /* Packing the weights, or clearing and adding up one chunk's sums for them. */
@@ -222,7 +236,7 @@ static double plan_cycles(const conv_plan *p, int source_channels_last, int targ
         /* Other layers run between two calls, so all weights are fetched, at the cost of others. A
          * large layer's model fills the last cache too. */
         const double used = (double)weights_per_pair(p) *
-                            (double)(p->groups * p->sources * p->targets * item_bytes(p));
+                            (double)(p->groups * p->sources * p->targets * weight_bytes(p));
         const double fetching =
             used / (used > L3_BYTES / 4 ? PREFETCHED_BYTES_PER_CYCLE : STREAMED_BYTES_PER_CYCLE);
         return hypot(cycles, fetching) + 0.2 * fetching;

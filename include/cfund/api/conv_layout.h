@@ -10,9 +10,12 @@ static ptrdiff_t panel_cols(const conv_plan *p) {
 }
 /* The two algorithms that share one order of sums. */
 static int sums_directly(const conv_plan *p) {
-    return p->algorithm == CONV_DIRECT || p->algorithm == CONV_PLANAR;
+    return (p->algorithm == CONV_DIRECT && !p->in_bfloat16) || p->algorithm == CONV_PLANAR;
 }
 static int is_gradient(const conv_plan *p) { return p->pass == CFUND_CONV_WEIGHT_GRADIENT; }
+
+/* Of one packed weight, or of one sum of a weight gradient. */
+static ptrdiff_t weight_bytes(const conv_plan *p) { return item_bytes(p) * packed_rows(p, 2) / 2; }
 
 /* The stride between pixels of this many channels. Less than half a vector is not padded. */
 static ptrdiff_t pixel_pitch(const conv_plan *p, ptrdiff_t channels) {
@@ -124,7 +127,7 @@ static void lay_out_weights(conv_plan *p) {
     p->matrix.pitch =
         round_up(p->matrix.cols, is_planar(p) || p->sums_in_place ? 1 : p->kernels->lanes);
     p->matrix.panel = depthwise ? p->kernels->lanes : panel_cols(p);
-    p->matrix.size = p->taps * p->matrix.rows * p->matrix.pitch;
+    p->matrix.size = packed_rows(p, p->taps * p->matrix.rows) * p->matrix.pitch;
     if (p->algorithm == CONV_TRIPLES)
         p->matrix.size =
             (3 * count_triples(p) + TRIPLE_EXTRA_ROWS) * p->matrix.pitch + triple_pitch(p);
@@ -182,6 +185,28 @@ static void lay_out_winograd_scratch(conv_plan *p, ptrdiff_t *bytes) {
     }
 }
 
+/* A strip stays in L1 if it can. But each one reads all the weights, so large ones need long
+ * strips.
+ */
+static void lay_out_bfloat16_scratch(conv_plan *p, ptrdiff_t *bytes) {
+    const ptrdiff_t item = item_bytes(p), lanes = p->kernels->lanes;
+    const ptrdiff_t steps = packed_rows(p, p->taps * p->slice_sources);
+    const ptrdiff_t width = round_up(p->slice_targets, lanes);
+    p->pair_pitch = spread(steps + lanes - 1, p->shape.dtype);
+    p->keeps_weights = capped_product(steps, width) * item <= p->l2_bytes / 2;
+    const ptrdiff_t fit =
+        (p->keeps_weights ? L1_BYTES / 2 : p->l2_bytes / 2) / item / p->pair_pitch;
+    p->strip_pixels = 24 * least(most(fit / 24, p->keeps_weights ? 1 : 2), 8);
+    const ptrdiff_t rows = is_gradient(p) ? ceil_div(least(block_points(p), DEPTH_BLOCK), 2)
+                                          : least(block_points(p), p->strip_pixels * 3 / 2);
+    p->scratch.planes = reserve(bytes, p->pair_pitch, rows * item);
+    p->scratch.pair_steps = reserve(bytes, is_gradient(p) ? rows : steps, sizeof(ptrdiff_t));
+    if (is_gradient(p))
+        p->scratch.target_planes = reserve(bytes, width, rows * item);
+    else if (p->taps > 1)
+        p->scratch.direct_panel = reserve(bytes, p->taps * p->sources, panel_cols(p) * item);
+}
+
 static void lay_out_workspace(conv_plan *p) {
     const ptrdiff_t item = item_bytes(p), lanes = p->kernels->lanes, offset = sizeof(ptrdiff_t);
     ptrdiff_t bytes = 0;
@@ -209,6 +234,7 @@ static void lay_out_workspace(conv_plan *p) {
     if (p->algorithm == CONV_DEPTHWISE && is_gradient(p))
         p->scratch.sums = reserve(&bytes, p->taps + 1, round_up(p->slice_groups, lanes) * item);
     if (p->algorithm == CONV_WINOGRAD) lay_out_winograd_scratch(p, &bytes);
+    if (p->in_bfloat16) lay_out_bfloat16_scratch(p, &bytes);
     if (p->algorithm == CONV_TRIPLES) { /* A last strip takes in a shorter one. */
         const ptrdiff_t tiles = ceil_div(least(2 * p->strip_pixels, block_points(p)), lanes / 2);
         p->scratch.planes = reserve(&bytes, tiles * triple_tile_size(p), item);

@@ -150,6 +150,22 @@ static int packs_better_tapwise(const conv_plan *p) {
            (count_pixels(&p->shape) <= 192 || slice_weight_bytes(p) > L2_BYTES / 2);
 }
 
+static int may_round(const conv_plan *p) {
+    /* A pair must not span two phases. */
+    return p->shape.bfloat16 && p->shape.dtype == CFUND_FLOAT32 && p->context->bfloat16 &&
+           !(p->is_phased && p->sources % 2);
+}
+
+static conv_plan in_bfloat16(conv_plan direct) {
+    direct.in_bfloat16 = 1;
+    return direct;
+}
+
+/* In inference, the choice between bfloat16 and other direct sums has a rule of its own. */
+static void consider_bfloat16(candidate *best, conv_plan p) {
+    if (may_round(&p) && !p.shape.inference) consider(best, in_bfloat16(p), 1, 1);
+}
+
 /* The algorithms whose sums go in another order. */
 static void consider_others(candidate *best, const conv_plan *base) {
     const cfund_conv *s = &base->shape;
@@ -157,8 +173,11 @@ static void consider_others(candidate *best, const conv_plan *base) {
     if (s->groups == s->in_channels && s->groups == s->out_channels)
         consider(best, describe(*base, CONV_DEPTHWISE, transposed), 1, 1);
     if (is_gradient(base) && can_exchange(s) &&
-        (s->out_channels < s->in_channels || best->plan.taps == 1))
+        (s->out_channels < s->in_channels || best->plan.taps == 1)) {
         consider(best, describe(*base, CONV_DIRECT, 1), 1, 1);
+        consider_bfloat16(best, describe(*base, CONV_DIRECT, 1));
+    }
+    if (s->bfloat16) consider_bfloat16(best, describe(*base, CONV_DIRECT, transposed));
     if (!is_gradient(base) &&
         (transposed || most(s->stride[0], most(s->stride[1], s->stride[2])) == 1))
         consider(best, describe(*base, CONV_SHIFT_ADD, transposed), 1, 1);
@@ -190,6 +209,23 @@ static int suits_triples(const conv_plan *p) {
                         s->pass == CFUND_CONV_FORWARD && p->taps == 1 && s->in_channels <= 4096;
     const double directly = product_cycles(p, 96, p->targets, (double)p->sources) / 96;
     return applies && count_pixels(s) >= 16 && triples_per_pixel(p, p->targets) < 0.96 * directly;
+}
+
+/* Whether bfloat16 is the faster in inference. As for triples, the pixels count only if they are
+ * few: then the weights' size is what matters. */
+static int suits_bfloat16(const conv_plan *base) {
+    if (!base->shape.bfloat16 || !base->shape.inference) return 0;
+    conv_plan plain = describe(*base, CONV_DIRECT, base->pass == CFUND_CONV_TRANSPOSED);
+    plain.slice_sources = plain.sources;
+    const conv_plan rounded = in_bfloat16(plain);
+    const double phases = (double)plain.phases, steps = (double)(plain.taps * plain.sources);
+    const double weights = steps * (double)plain.targets;
+    if (!may_round(&plain)) return 0;
+    if (count_pixels(&plain.shape) < 16) return weights * (double)item_bytes(&plain) > L1_BYTES;
+    const double planar = 0.75 * weights / plain.kernels->lanes;
+    const double direct = phases * product_cycles(&plain, 96, plain.targets, steps / phases) / 96;
+    const double cycles = phases * product_cycles(&rounded, 96, plain.targets, steps / phases) / 96;
+    return cycles + rounding_cycles(&rounded) < 0.9 * (planar < direct ? planar : direct);
 }
 
 /* With one pixel an image, the two layouts are the same. */
@@ -243,8 +279,13 @@ static int join_rows(cfund_conv *s) {
 void cfund_conv_choose(conv_plan *plan) {
     plan->l2_bytes = L2_BYTES;
     candidate best = best_direct(plan, 1, 1);
-    const int takes_triples = suits_triples(&best.plan);
-    if (takes_triples) {
+    if (suits_bfloat16(plan)) {
+        join_rows(&plan->shape);
+        const int transposed = plan->pass == CFUND_CONV_TRANSPOSED;
+        best.cycles = -1;
+        consider(&best, in_bfloat16(describe(*plan, CONV_DIRECT, transposed)), 1, 1);
+        consider_others(&best, plan);
+    } else if (suits_triples(&best.plan)) {
         join_rows(&plan->shape);
         best.cycles = -1;
         consider(&best, describe(*plan, CONV_TRIPLES, 0), 1, 1);

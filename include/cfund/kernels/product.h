@@ -260,14 +260,14 @@ CFUND_NOINLINE void multiply_lone_row(const product *p) {
 }
 
 /* A product of any size, and of any kind but PADDED. With B_LISTED, a_step must be 1. */
-static inline void multiply(const product *p) {
+CFUND_INLINE void multiply_as(const product *p, product_kind kind) {
     /* Winograd's products can be so short that cutting them up would show. */
-    if (p->kind == STRIDED && p->b_step && p->cols <= PANEL && p->depth <= DEPTH_BLOCK) {
+    if (kind == STRIDED && p->b_step && p->cols <= PANEL && p->depth <= DEPTH_BLOCK) {
         multiply_strided(p);
         return;
     }
     const ptrdiff_t block = depth_block(p->depth);
-    const int packed = p->b_step == 0 && p->kind != B_LISTED;
+    const int packed = p->b_step == 0 && kind != B_LISTED;
     product part = *p;
     for (ptrdiff_t j = 0; j < p->cols; j += PANEL) {
         part.cols = least(PANEL, p->cols - j);
@@ -284,11 +284,11 @@ static inline void multiply(const product *p) {
                                   ? p->b + (j + PANEL) * (p->depth + p->unused_rows)
                                   : p->next_b;
             part.accumulate = p->accumulate || k > 0;
-            part.bias = !p->bias || k > 0 ? NULL : p->kind == B_LISTED ? p->bias : p->bias + j;
+            part.bias = !p->bias || k > 0 ? NULL : kind == B_LISTED ? p->bias : p->bias + j;
             const int is_last = k + block >= p->depth;
             part.addend = is_last && p->addend ? p->addend + j : NULL;
             part.end = is_last ? from_column(p->end, j) : (epilogue){0};
-            switch (p->kind) {
+            switch (kind) {
             case STRIDED:
                 part.a = p->a + k * p->a_step;
                 multiply_strided(&part);
@@ -302,5 +302,7 @@ static inline void multiply(const product *p) {
         } while ((k += block) < p->depth);
     }
 }
+
+static inline void multiply(const product *p) { multiply_as(p, p->kind); }
 
 #endif

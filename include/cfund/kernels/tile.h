@@ -13,6 +13,11 @@
 #define PANEL_VECS (VECTOR_REGISTERS / 8)
 #define PANEL (PANEL_VECS * LANES)
 
+/* The products in bfloat16 put a dot here. */
+#if !defined(TILE_MULTIPLY_ADD)
+#define TILE_MULTIPLY_ADD vfma
+#endif
+
 typedef vec tile[TILE_MAX_ROWS][TILE_MAX_VECS];
 
 /* EACH_ROW(r, rows, statement) and EACH_VEC(v, vecs, statement) are loops over a tile that are sure
@@ -50,13 +55,13 @@ CFUND_INLINE void tile_step(tile sums, int rows, int vecs, const real *const *a,
         EACH_VEC(v, vecs, columns[v] = vload(b + v * LANES));
         EACH_ROW(r, rows, {
             const vec factor = vset(a[r][at]);
-            EACH_VEC(v, vecs, sums[r][v] = vfma(factor, columns[v], sums[r][v]));
+            EACH_VEC(v, vecs, sums[r][v] = TILE_MULTIPLY_ADD(factor, columns[v], sums[r][v]));
         });
     } else {
         EACH_VEC(v, vecs, {
             vec column = vload(b + v * LANES);
             if (rows > 1) CFUND_OPAQUE_VECTOR(column);
-            EACH_ROW(r, rows, sums[r][v] = vfma(vset(a[r][at]), column, sums[r][v]));
+            EACH_ROW(r, rows, sums[r][v] = TILE_MULTIPLY_ADD(vset(a[r][at]), column, sums[r][v]));
         });
     }
 }

@@ -35,6 +35,8 @@ cfund_status cfund_context_share(const cfund_context *context, int threads, cfun
 void cfund_context_destroy(cfund_context *context);
 
 const char *cfund_isa(const cfund_context *context);
+/* Whether plans that are allowed bfloat16 can use it. */
+int cfund_has_bfloat16(const cfund_context *context);
 int cfund_get_num_threads(const cfund_context *context);
 cfund_status cfund_set_num_threads(cfund_context *context, int threads);
 

@@ -42,10 +42,13 @@ typedef struct {
     int scales;
     /* The addend comes after all that instead, and may not overlap the target at all. */
     int adds_last;
+    /* A float32 plan may round both operands of its products to bfloat16, if that is faster. It
+     * sums in float32, and its arrays stay float32. */
+    int bfloat16;
 } cfund_conv;
 
-/* The algorithm is "direct", "planar", "depthwise", "shift-add", "tapwise", "winograd", "triples"
- * or "lone pixel". */
+/* The algorithm is "direct", "planar", "depthwise", "shift-add", "tapwise", "winograd", "triples",
+ * "lone pixel" or "bfloat16". */
 cfund_status cfund_plan_conv(const cfund_context *context, const cfund_conv *conv,
                              cfund_plan **plan);
 

@@ -8,20 +8,29 @@
 extern const cfund_kernels cfund_avx512_f32, cfund_avx512_f64, cfund_avx2_f32, cfund_avx2_f64,
     cfund_neon_f32, cfund_neon_f64, cfund_scalar_f32, cfund_scalar_f64;
 
+#if defined(CFUND_BFLOAT16)
+extern const struct bfloat16_kernels cfund_avx512_bfloat16, cfund_neon_bfloat16;
+#define IF_COMPILED(table) &table
+#else
+#define IF_COMPILED(table) NULL
+#endif
+
 typedef struct {
     const char *name;
     int (*is_supported)(void); /* NULL: by every CPU of the architecture */
     const cfund_kernels *f32, *f64;
+    const struct bfloat16_kernels *bfloat16; /* for CPUs that have those instructions too */
 } instruction_set;
 
 static const instruction_set BEST_FIRST[] = {
 #if defined(CFUND_X86)
-    {"avx512", cfund_cpu_has_avx512, &cfund_avx512_f32, &cfund_avx512_f64},
-    {"avx2", cfund_cpu_has_avx2, &cfund_avx2_f32, &cfund_avx2_f64},
+    {"avx512", cfund_cpu_has_avx512, &cfund_avx512_f32, &cfund_avx512_f64,
+     IF_COMPILED(cfund_avx512_bfloat16)},
+    {"avx2", cfund_cpu_has_avx2, &cfund_avx2_f32, &cfund_avx2_f64, NULL},
 #elif defined(CFUND_ARM)
-    {"neon", NULL, &cfund_neon_f32, &cfund_neon_f64},
+    {"neon", NULL, &cfund_neon_f32, &cfund_neon_f64, IF_COMPILED(cfund_neon_bfloat16)},
 #endif
-    {"scalar", NULL, &cfund_scalar_f32, &cfund_scalar_f64},
+    {"scalar", NULL, &cfund_scalar_f32, &cfund_scalar_f64, NULL},
 };
 
 static const instruction_set *supported(int index) {
@@ -55,7 +64,9 @@ cfund_status cfund_context_create(const char *isa, cfund_context **context) {
                                 .pool = pool,
                                 .threads = cfund_default_threads(),
                                 .l2_bytes = cfund_detect_l2_bytes(),
-                                .has_spare_adders = cfund_cpu_has_spare_adders()};
+                                .has_spare_adders = cfund_cpu_has_spare_adders(),
+                                .dot_time = cfund_cpu_dot_time()};
+    if ((*context)->dot_time) (*context)->bfloat16 = set->bfloat16;
     return CFUND_OK;
 }
 
@@ -77,6 +88,8 @@ void cfund_context_destroy(cfund_context *context) {
 }
 
 const char *cfund_isa(const cfund_context *context) { return context->isa; }
+
+int cfund_has_bfloat16(const cfund_context *context) { return context->bfloat16 != NULL; }
 
 int cfund_get_num_threads(const cfund_context *context) {
     return (int)cfund_atomic_load(&context->threads);

@@ -31,7 +31,8 @@ struct cfund_context {
     cfund_atomic threads; /* may change at any time, except in a plan's copy of the context */
     int borrows_pool;
     ptrdiff_t l2_bytes;
-    int has_spare_adders; /* see cpu.h */
+    int has_spare_adders, dot_time;          /* see cpu.h */
+    const struct bfloat16_kernels *bfloat16; /* or NULL */
 };
 
 static inline int is_dtype(cfund_dtype dtype) {

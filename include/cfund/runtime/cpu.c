@@ -22,16 +22,18 @@
 enum { EAX, EBX, ECX, EDX };
 
 #if defined(_MSC_VER)
-static unsigned cpuid(int leaf, int which) {
+static unsigned cpuid_at(int leaf, int subleaf, int which) {
     int registers[4];
-    __cpuidex(registers, leaf, 0);
+    __cpuidex(registers, leaf, subleaf);
     return (unsigned)registers[which];
 }
 static unsigned saved_state(void) { return (unsigned)_xgetbv(0); }
 #else
-static unsigned cpuid(int leaf, int which) {
+static unsigned cpuid_at(int leaf, int subleaf, int which) {
     unsigned r[4];
-    __asm__("cpuid" : "=a"(r[EAX]), "=b"(r[EBX]), "=c"(r[ECX]), "=d"(r[EDX]) : "a"(leaf), "c"(0));
+    __asm__("cpuid"
+            : "=a"(r[EAX]), "=b"(r[EBX]), "=c"(r[ECX]), "=d"(r[EDX])
+            : "a"(leaf), "c"(subleaf));
     return r[which];
 }
 static unsigned saved_state(void) {
@@ -41,6 +43,8 @@ static unsigned saved_state(void) {
 }
 #endif
 
+static unsigned cpuid(int leaf, int which) { return cpuid_at(leaf, 0, which); }
+static int is_amd(void) { return cpuid(0, EBX) == 0x68747541; } /* "Auth" of "AuthenticAMD" */
 static int has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
 
 /* The CPU must have the instructions, and the system must save their registers. */
@@ -59,10 +63,24 @@ int cfund_cpu_has_avx512(void) {
 
 /* AMD's can from Zen 5 on, which is family 26. Others have not been measured. */
 int cfund_cpu_has_spare_adders(void) {
-    const unsigned amd = 0x68747541, signature = cpuid(1, EAX); /* "Auth" of "AuthenticAMD" */
-    return cpuid(0, EBX) == amd && (signature >> 8 & 15) + (signature >> 20 & 255) >= 26;
+    const unsigned signature = cpuid(1, EAX);
+    return is_amd() && (signature >> 8 & 15) + (signature >> 20 & 255) >= 26;
+}
+
+/* Intel's have not been measured, and are taken to gain only by the smaller weights. */
+int cfund_cpu_dot_time(void) {
+    const unsigned bf16 = 1u << 5;
+    if (!cfund_cpu_has_avx512() || cpuid(7, EAX) < 1 || !has_all(cpuid_at(7, 1, EAX), bf16))
+        return 0;
+    return is_amd() ? 1 : 2;
 }
 #else
+#if defined(CFUND_BFLOAT16)
+#include <sys/auxv.h>
+int cfund_cpu_dot_time(void) { return getauxval(AT_HWCAP2) >> 14 & 1; /* HWCAP2_BF16 */ }
+#else
+int cfund_cpu_dot_time(void) { return 0; }
+#endif
 int cfund_cpu_has_spare_adders(void) { return 0; }
 int cfund_cpu_has_avx2(void) { return 0; }
 int cfund_cpu_has_avx512(void) { return 0; }

@@ -8,6 +8,9 @@ int cfund_cpu_has_avx512(void);
 /* Whether it can start two vector additions and two multiply-adds in the same cycle. */
 int cfund_cpu_has_spare_adders(void);
 
+/* The time of a dot of bfloat16 pairs, in float32 multiply-adds; 0 if there is none. */
+int cfund_cpu_dot_time(void);
+
 typedef struct {
     unsigned long mask[128 / sizeof(unsigned long)]; /* Linux: a cpu_set_t; empty if unknown */
     int spans_groups;                                /* Windows: every CPU of several groups */

@@ -12,6 +12,17 @@
 #define CFUND_ARM 1
 #endif
 
+/* Whether the compiler knows the bfloat16 instructions. Only Linux is asked about Arm's. */
+#if defined(CFUND_X86) || (defined(CFUND_ARM) && defined(__linux__))
+#if defined(_MSC_VER)
+#if _MSC_VER >= 1930 && !defined(__clang__)
+#define CFUND_BFLOAT16 1
+#endif
+#elif (defined(__clang__) && __clang_major__ >= 13) || __GNUC__ >= 11
+#define CFUND_BFLOAT16 1
+#endif
+#endif
+
 #if defined(_MSC_VER)
 #include <intrin.h>
 #define CFUND_INLINE static __forceinline

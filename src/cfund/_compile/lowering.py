@@ -79,8 +79,9 @@ def lowers(*kinds: Any) -> Callable[[Any], Any]:
 class Lowering:
     """Builds the steps of one graph."""
 
-    def __init__(self, sources: Sources, threads: int) -> None:
+    def __init__(self, sources: Sources, threads: int, bfloat16: bool) -> None:
         self.sources, self.threads = sources, threads
+        self.bfloat16 = bfloat16  # Whether products may round their operands.
         self.steps: list[Step] = []
         self.places: dict[Var, Place] = {}
         self.homes: dict[Var, Home] = {}

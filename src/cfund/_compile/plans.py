@@ -48,14 +48,21 @@ class Inference:
     """The pass of a graph, for `inputs` with these strides. Outputs after `own` are state."""
 
     def __init__(
-        self, graph: Graph, inputs: dict[Var, Shape], own: int, sources: Sources, threads: int
+        self,
+        graph: Graph,
+        inputs: dict[Var, Shape],
+        own: int,
+        sources: Sources,
+        threads: int,
+        bfloat16: bool,
     ) -> None:
         self._inputs, self._own, self._sources, self._threads = inputs, own, sources, threads
+        self._bfloat16 = bfloat16
         graph = optimized(graph, sources)
         self._unrefined, self._calls = [(graph, self._lower(graph))], 0
 
     def _lower(self, graph: Graph) -> dict[Node, Kernel]:
-        lowering = Lowering(self._sources, self._threads)
+        lowering = Lowering(self._sources, self._threads, self._bfloat16)
         self.forward = lowered(lowering, graph, take(lowering, self._inputs), self._own, True)
         return lowering.kernels
 
@@ -87,8 +94,10 @@ class Training:
         parameters: Sequence[Var],
         sources: Sources,
         threads: int,
+        bfloat16: bool,
     ) -> None:
         self._graph = graph = optimized(graph, sources)
+        self._bfloat16 = bfloat16
         self._threads, self._input_count = threads, sum(x.needs for x in inputs)
         self._wanted = [*[x for x in inputs if x.needs], *parameters]
         prepare(graph)
@@ -96,7 +105,7 @@ class Training:
         usual: Seeds = tuple(
             dense_strides(y.shape, c_order(y.ndim), y.dtype.itemsize) for y in graph.outputs[:own]
         )
-        derivative, lowering = self._derivative(usual), Lowering(sources, threads)
+        derivative, lowering = self._derivative(usual), Lowering(sources, threads, bfloat16)
         self._recipes = recipes_for(graph, derivative)
         derivative = following(self._recipes, derivative)
         lowering.saved = dict.fromkeys(derivative.saved.values())
@@ -110,7 +119,8 @@ class Training:
 
     def _lower(self, derivative: Derivative, seeds: Seeds) -> tuple[Pass, list[int]]:
         """Return a backward pass, and the entries of the forward table that follow its seeds."""
-        lowering, strides = Lowering(Sources(), self._threads), [x for x in seeds if x is not None]
+        lowering = Lowering(Sources(), self._threads, self._bfloat16)
+        strides = [x for x in seeds if x is not None]
         given = take(lowering, dict(zip(derivative.seeds, strides, strict=True)))
         places = {leaf: self._places[x] for leaf, x in derivative.saved.items()}
         lowering.places |= places

@@ -39,6 +39,7 @@ def plan_for(
     inference: bool = False,
     scales: bool = False,
     adds_last: bool = False,
+    bfloat16: bool = False,
 ) -> Kernel:
     """Check the shapes, and plan one pass of a layer that pads with zeros."""
     shapes = (x_shape, options.output_shape(x_shape, w_shape))
@@ -65,6 +66,7 @@ def plan_for(
         addend=addend,
         scales=scales,
         adds_last=adds_last,
+        bfloat16=bfloat16,
         threads=threads,
     )
 

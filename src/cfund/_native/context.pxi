@@ -66,6 +66,11 @@ def isa():
     return cfund_isa(the_context).decode()
 
 
+def has_bfloat16():
+    """Tell whether plans can multiply in bfloat16."""
+    return bool(cfund_has_bfloat16(the_context))
+
+
 def get_num_threads():
     """Return the most threads that a call may use."""
     return cfund_get_num_threads(the_context)

@@ -13,7 +13,7 @@ cdef extern from "cfund.h" nogil:
         ptrdiff_t[3] input, output, kernel, stride, dilation, pad
         ptrdiff_t[5] source_strides, target_strides, addend_strides
         cfund_activation activation
-        int direct, prepacked, inference, adds, scales, adds_last
+        int direct, prepacked, inference, adds, scales, adds_last, bfloat16
 
     cfund_status cfund_plan_conv(const cfund_context *, const cfund_conv *, cfund_plan **)
 
@@ -28,7 +28,7 @@ def plan_conv(
     tuple kernel not None=(), tuple stride not None=(), tuple dilation not None=(),
     tuple pad not None=(), ptrdiff_t groups=1, activation=None, bint direct=False,
     bint prepacked=False, bint inference=False, addend=None, bint scales=False,
-    bint adds_last=False, int threads=0,
+    bint adds_last=False, bint bfloat16=False, int threads=0,
 ):
     """Plan one pass of the convolution from x to y. `source`, `target` and `addend` are layouts.
 
@@ -41,6 +41,7 @@ def plan_conv(
     s.batch, s.in_channels, s.out_channels = x_shape[0], x_shape[1], y_shape[1]
     s.groups, s.direct, s.prepacked, s.inference = groups, direct, prepacked, inference
     s.activation, s.scales, s.adds_last = to_activation(activation), scales, adds_last
+    s.bfloat16 = bfloat16
     to_three_axes(s.input, x_shape[2:], 1)
     to_three_axes(s.output, y_shape[2:], 1)
     to_three_axes(s.kernel, kernel, 1)

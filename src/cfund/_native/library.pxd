@@ -46,6 +46,7 @@ cdef extern from "cfund.h" nogil:
         const cfund_context *context, int threads, cfund_context **shared)
     const char *cfund_isa(const cfund_context *context)
     const char *cfund_supported_isa(int index)
+    int cfund_has_bfloat16(const cfund_context *)
     int cfund_get_num_threads(const cfund_context *context)
     cfund_status cfund_set_num_threads(cfund_context *context, int threads)
     void cfund_watch_begin(

@@ -12,7 +12,7 @@ import numpy as np
 from cfund._checks import Array, as_array
 from cfund._core.tracer import Tracer, Value
 from cfund._native import retain
-from cfund.nn._compiled.module import compile
+from cfund.nn._compiled.module import compile, precision_of
 from cfund.nn._holder import as_users_see
 from cfund.nn._module import Module, provided
 from cfund.nn._run import Part, current_run
@@ -182,7 +182,7 @@ class Model(Module):
         part = Model(old.of(graph), held.arrays)
         part._cfund.buffers |= held.buffers & part._cfund.arrays.keys()
         part._cfund.is_frozen = held.is_frozen
-        return cast(Model, compile(part))
+        return cast(Model, compile(part, precision_of(self)))
 
     def freeze(self, *patterns: str) -> Self:
         """Keep weights from being trained: all, or those whose names match, as ``"conv1.*"``."""

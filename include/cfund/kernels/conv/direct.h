@@ -2,6 +2,7 @@
 #ifndef CFUND_CONV_DIRECT_H
 #define CFUND_CONV_DIRECT_H
 
+#include "cfund/kernels/conv/bfloat16.h"
 #include "cfund/kernels/conv/phases.h"
 
 /* Lists where each tap and channel of a phase is in the source, and returns how many there are. */
@@ -12,9 +13,16 @@ static ptrdiff_t list_steps(const conv_task *t, const conv_window *w, const bloc
 }
 
 /* A layer with one pixel and one tap. Its sums go in another order, in longer blocks. */
-static void multiply_lone_pixel(const conv_task *t, const product *whole, ptrdiff_t a_step,
+static void multiply_lone_pixel(const conv_task *t, product *whole, ptrdiff_t a_step,
                                 ptrdiff_t first) {
+    const struct bfloat16_kernels *rounded =
+        is_rounded(t->plan) ? t->plan->context->bfloat16 : NULL;
     real sums[PANEL];
+    if (rounded) {
+        real *pairs = CONV_SCRATCH(t, real, planes);
+        rounded->pair_along(pairs, 0, 0, &(source_rows){whole->a, NULL, 0, 1, whole->depth});
+        whole->a = pairs, whole->depth = ceil_div(whole->depth, 2);
+    }
     for (ptrdiff_t j = 0; j < whole->cols; j += PANEL) {
         const ptrdiff_t cols = least(PANEL, whole->cols - j), block = 4 * DEPTH_BLOCK;
         product part = {.cols = cols, .a_step = a_step, .b_step = round_up(cols, LANES), .c = sums};
@@ -24,7 +32,7 @@ static void multiply_lone_pixel(const conv_task *t, const product *whole, ptrdif
             part.b = whole->b + j * whole->depth + k * part.b_step;
             part.bias = k ? NULL : whole->bias + j;
             part.accumulate = k > 0;
-            multiply_lone_row(&part);
+            (rounded ? rounded->multiply_lone_row : multiply_lone_row)(&part);
         }
         finish_pixel(t, whole->c + j, sums, first + j, cols);
     }
@@ -34,7 +42,7 @@ static void multiply_lone_pixel(const conv_task *t, const product *whole, ptrdif
 static void direct_block(const conv_task *t, conv_view target, const ptrdiff_t *extent) {
     const conv_plan *p = t->plan;
 
-    const conv_window w = stage_source(t, 1);
+    const conv_window w = stage_source(t, suits_in_place(t));
     const real *packed = t->packed;
     ptrdiff_t *source_rows = CONV_SCRATCH(t, ptrdiff_t, source_list);
     ptrdiff_t *target_rows = CONV_SCRATCH(t, ptrdiff_t, target_list);
@@ -42,7 +50,7 @@ static void direct_block(const conv_task *t, conv_view target, const ptrdiff_t *
     for (ptrdiff_t index = 0; index < p->phases; index++) {
         const block_phase b = begin_phase(t, target, extent, index);
         const ptrdiff_t depth = p->is_lone_pixel ? t->sources : list_steps(t, &w, &b);
-        const real *weights = packed + b.first_row * p->matrix.pitch;
+        const real *weights = packed + packed_rows(p, b.first_row) * p->matrix.pitch;
         list_offsets(target_rows, b.points, b.target.stride);
         product job = {.kind = A_LISTED,
                        .rows = list_offsets(source_rows, b.points, w.step),
@@ -54,7 +62,7 @@ static void direct_block(const conv_task *t, conv_view target, const ptrdiff_t *
         for (ptrdiff_t g = 0; g < t->groups; g++) {
             const ptrdiff_t group = t->first_group + g;
             job.a = phase_source(&w, &b) + g * p->sources * w.channel;
-            job.b = weights + group * p->matrix.size + t->packed_target * depth;
+            job.b = weights + group * p->matrix.size + t->packed_target * packed_rows(p, depth);
             job.c = b.target.data + g * p->targets;
             job.addend = addend_for(t, job.c);
             job.end = from_column(t->fused.end, g * p->targets);
@@ -62,6 +70,8 @@ static void direct_block(const conv_task *t, conv_view target, const ptrdiff_t *
             job.bias = packed + p->packed_bias + group * p->targets + t->packed_target;
             if (p->is_lone_pixel)
                 multiply_lone_pixel(t, &job, w.channel, g * p->targets);
+            else if (is_rounded(p))
+                multiply_rounded_pixels(t, &job);
             else
                 multiply(&job);
         }

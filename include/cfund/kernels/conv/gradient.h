@@ -25,10 +25,12 @@ static conv_view stage_target(const conv_task *t) {
     if (t->plan->algorithm == CONV_DEPTHWISE && target.channel == 1)
         return target; /* It takes any. */
     ptrdiff_t span = target.stride[CONV_WIDTH_AXIS];
-    int in_place = target.channel == 1 && t->targets % LANES == 0 && span != 0;
+    int in_place =
+        target.channel == 1 && (t->targets % LANES == 0 || is_rounded(t->plan)) && span != 0;
     /* A product with many rows reads the target many times, so it should not straddle cache lines.
      */
-    if (t->plan->algorithm == CONV_DIRECT && t->sources * t->plan->taps > 2 * TILE_MAX_ROWS)
+    if (t->plan->algorithm == CONV_DIRECT && !is_rounded(t->plan) &&
+        t->sources * t->plan->taps > 2 * TILE_MAX_ROWS)
         in_place &= is_aligned(target.data) && span <= t->plan->target_pitch;
     for (int i = CONV_AXES - 1; i >= 0; span *= extent[i--])
         in_place &= extent[i] == 1 || target.stride[i] == span;
@@ -106,7 +108,7 @@ static void gradient_task(void *job, ptrdiff_t index, int worker) {
                                      block > first);
             continue;
         }
-        const conv_window w = stage_source(&t, !winograd);
+        const conv_window w = stage_source(&t, !winograd && suits_in_place(&t));
         if (winograd)
             is_finite = winograd_gradient_block(&t, &w, target, sums, chunk_scales(call, chunk),
                                                 block > first);

@@ -2,7 +2,7 @@
 #ifndef CFUND_CONV_GRADIENT_DIRECT_H
 #define CFUND_CONV_GRADIENT_DIRECT_H
 
-#include "cfund/kernels/conv/blocks.h"
+#include "cfund/kernels/conv/bfloat16.h"
 
 /* Four sums take turns, to hide the latency. */
 CFUND_INLINE vec sum_vectors(const real *from, const ptrdiff_t *list, ptrdiff_t stride,
@@ -84,11 +84,12 @@ static void sum_over_pixels(const conv_task *t, const conv_window *w, const real
                    .c = sums + (p->transposed ? (p->taps - 1) * pitch : 0),
                    .c_rows = sum_rows,
                    .accumulate = accumulate};
+    if (is_rounded(p)) fetch.step *= 2; /* A step then takes two pixels. */
     fetch.step = (uintptr_t)least(ceil_div((ptrdiff_t)fetch.step, count_tiles(&job)), LINE_BYTES);
     job.fetch = fetch.step ? &fetch : NULL;
     for (ptrdiff_t left = count, run = depth_block(count); left > 0; left -= run) {
         job.depth = least(run, left);
-        multiply(&job);
+        is_rounded(p) ? multiply_rounded_steps(t, &job) : multiply(&job);
         job.steps += job.depth, job.b += job.depth * target_step, job.accumulate = 1;
     }
 }

@@ -8,11 +8,13 @@
  *   compact Winograd    [vector of target channels][term, source channel][tap][target channel]
  *     with six rows     [vector of target channels][row][term, source channel][3][target channel]
  *
+ * In bfloat16, each two rows of a direct panel are one row of pairs.
  * Both kinds of Winograd matrix end in energies: [panel][phase][term, source channel].
  * The bias follows the last matrix. */
 #ifndef CFUND_CONV_WEIGHTS_H
 #define CFUND_CONV_WEIGHTS_H
 
+#include "cfund/kernels/conv/bfloat16.h"
 #include "cfund/kernels/conv/triples_weights.h"
 #include "cfund/kernels/conv/winograd_tiles.h"
 #include "cfund/kernels/fetch.h"
@@ -20,6 +22,7 @@
 /* A task packs this many source channels of one panel: fewer, if workers would be left idle. */
 static ptrdiff_t sources_to_pack(const conv_plan *p) {
     const ptrdiff_t panels = p->matrix.count * ceil_div(p->matrix.cols, p->matrix.panel);
+    if (is_rounded(p) && p->taps > 1) return p->sources; /* A pair may span two taps. */
     return panels * ceil_div(p->sources, 64) >= 2 * p->workers ? 64 : 16;
 }
 
@@ -206,10 +209,54 @@ static void pack_planar(const weight_strip *s, const tap_place *places, ptrdiff_
     }
 }
 
+static void pack_direct_panel(const conv_task *t, const real *weights, real *to, ptrdiff_t cols);
+
+/* A panel in bfloat16, whose weights start at `from`: whole, if it has several taps. */
+static inline void pack_pairs(const conv_task *t, const real *from, real *matrix, ptrdiff_t panel,
+                              ptrdiff_t cols, ptrdiff_t first_source, ptrdiff_t sources) {
+    const conv_plan *p = t->plan;
+    const struct bfloat16_kernels *kernels = p->context->bfloat16;
+    const ptrdiff_t width = round_up(cols, LANES);
+    if (p->taps > 1) {
+        real *plain = CONV_SCRATCH(t, real, direct_panel);
+        pack_direct_panel(t, from, plain, cols);
+        for (ptrdiff_t index = 0; index < p->phases; index++) {
+            const block_phase b = phase_taps(p, index);
+            const ptrdiff_t depth = b.taps[1] * b.taps[2] * b.taps[3] * sources;
+            const ptrdiff_t row = p->is_phased ? place_tap(p, b.first_weight).first * sources : 0;
+            kernels->pair_across(matrix + row / 2 * p->matrix.pitch + panel * packed_rows(p, depth),
+                                 width,
+                                 &(source_rows){plain + row * width, NULL, width, depth, cols});
+        }
+        return;
+    }
+    real *to = matrix + panel * packed_rows(p, p->sources) + first_source / 2 * width;
+    from += first_source * p->source_stride;
+    if (p->transposed) {
+        kernels->pair_across(to, width,
+                             &(source_rows){from, NULL, p->source_stride, sources, cols});
+        return;
+    }
+    enum { PAIRS = 32 };
+    CFUND_ALIGNED real rows[PANEL * PAIRS];
+    fill(rows + cols * PAIRS, 0, (width - cols) * PAIRS);
+    for (ptrdiff_t c = 0; c < sources; c += 2 * PAIRS, to += PAIRS * width) {
+        const ptrdiff_t count = least(2 * PAIRS, sources - c);
+        kernels->pair_along(rows, PAIRS, 0,
+                            &(source_rows){from + c, NULL, p->target_stride, cols, count});
+        transpose(to, width, rows, PAIRS, width, ceil_div(count, 2));
+    }
+}
+
 /* Packs some source channels of one panel. `weights` is where the matrix's first column starts. */
 static void pack_panel(const conv_task *t, const real *weights, real *matrix, ptrdiff_t panel,
                        ptrdiff_t cols, ptrdiff_t first_source, ptrdiff_t sources) {
     const conv_plan *p = t->plan;
+    if (is_rounded(p)) {
+        pack_pairs(t, weights + panel * p->target_stride, matrix, panel, cols, first_source,
+                   sources);
+        return;
+    }
     if (p->algorithm == CONV_TAPWISE || (p->algorithm == CONV_DIRECT && p->taps == 1)) {
         pack_by_source(
             p, matrix + p->taps * (panel * p->sources + first_source * round_up(cols, LANES)),
@@ -253,7 +300,7 @@ static void pack_panel(const conv_task *t, const real *weights, real *matrix, pt
 static void pack_direct_panel(const conv_task *t, const real *weights, real *to, ptrdiff_t cols) {
     conv_plan plan = *t->plan;
     conv_task task = *t;
-    plan.algorithm = CONV_DIRECT;
+    plan.algorithm = CONV_DIRECT, plan.in_bfloat16 = 0;
     plan.matrix.pitch = round_up(cols, LANES);
     task.plan = &plan;
     place_taps(&task);

@@ -22,7 +22,7 @@ typedef struct {
     vec unit, below;
 } norm_row;
 
-CFUND_INLINE norm_row row_of(const row_block *b, ptrdiff_t i, int backward) {
+CFUND_INLINE norm_row norm_row_at(const row_block *b, ptrdiff_t i, int backward) {
     return (norm_row){b->x + i * b->columns, backward ? b->dy + i * b->columns : NULL, b->weight,
                       vset(b->terms[NORM_UNIT][i]), vset(-b->terms[NORM_PIVOT][i])};
 }
@@ -46,7 +46,7 @@ CFUND_INLINE void add_to_row_sums(norm_row row, int backward, ptrdiff_t j, ptrdi
 /* Two sets of sums hide the latency of each. */
 CFUND_INLINE void sum_rows(row_block *b, int backward) {
     for (ptrdiff_t i = 0; i < b->rows; i++) {
-        const norm_row row = row_of(b, i, backward);
+        const norm_row row = norm_row_at(b, i, backward);
         double totals[ROW_SUMS] = {0};
         for (ptrdiff_t j = 0; j < b->columns;) {
             const ptrdiff_t end = least(j + ROW_DEPTH * LANES, b->columns);
@@ -97,7 +97,7 @@ static void sum_columns(const row_block *b, double *totals) {
         const ptrdiff_t n = least(b->columns - j, LANES);
         vec dbias = vset(0), dweight = vset(0);
         for (ptrdiff_t i = 0; i < b->rows; i++) {
-            const norm_row row = row_of(b, i, 1);
+            const norm_row row = norm_row_at(b, i, 1);
             const vec dy = load_lanes(row.dy + j, n);
             const vec normal = vfma(row_centred(row, j, n), vset(b->terms[NORM_SCALE][i]),
                                     vset(b->terms[NORM_SHIFT][i]));
@@ -112,7 +112,7 @@ CFUND_INLINE void write_rows(const row_block *b, int backward) {
     const ptrdiff_t columns = b->columns, ahead = b->rows * columns;
     const real *bias = b->bias;
     for (ptrdiff_t i = 0; i < b->rows; i++) {
-        const norm_row row = row_of(b, i, backward);
+        const norm_row row = norm_row_at(b, i, backward);
         const vec scale = vset(b->terms[NORM_SCALE][i]), shift = vset(b->terms[NORM_SHIFT][i]);
         const vec slope = vset(b->terms[NORM_SLOPE][i]), offset = vset(b->terms[NORM_OFFSET][i]);
         real *out = b->out + i * columns;

@@ -92,7 +92,7 @@ def _on_rows(node: Node, reaches: Sequence[Reach | None], rows: range) -> Any:
 
 def _planned(outer: Lowering, band: _Band, places: dict[Var, Place]) -> tuple[Kernel, list[Any]]:
     """Return a band's kernel. Each of its arrays is a part of a value in `places`, or a place."""
-    (graph, parts), lowering = band.graph(), Lowering(outer.sources, 1)
+    (graph, parts), lowering = band.graph(), Lowering(outer.sources, 1, outer.bfloat16)
     given = take(lowering, {parts.get(x, x): place.strides for x, place in places.items()})
     (y,) = graph.outputs
     target = lowering.places.pop(y)

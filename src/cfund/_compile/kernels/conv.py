@@ -52,6 +52,7 @@ def _convolve(lowering: Lowering, node: Node) -> None:
         *(source.strides, target.strides, op.activation and op.activation.kernel),
         *(prepacked, lowering.threads, addends[0].strides if addends else None, is_static),
         *(op.scales, op.adds_last),
+        bfloat16=lowering.bfloat16,
     )
     what = kernel.packing, op.options
     packed = lowering.packed(what, kernel.packer, (weight, bias)) if prepacked else None
@@ -97,5 +98,6 @@ def _weight_gradient(lowering: Lowering, node: Node) -> None:
     kernel = plan_for(
         *(WEIGHT_GRADIENT, x.dtype, _shape(op, x), dw.shape, op.options),
         *(source.strides, target.strides, None, False, lowering.threads),
+        bfloat16=lowering.bfloat16,
     )
     lowering.emit(kernel, source, target, lowering.dense_result(dw), lowering.if_used(dbias))

@@ -139,7 +139,7 @@ def inference(
         output = run.call(*given)
         arrays, ends = arrays_in(output), Ends.of(run, output)
         parts = run.graph(arrays), run.inputs, len(arrays), run.recorder.sources, get_num_threads()
-        return lambda: Inference(plans.Inference(*parts), ends)
+        return lambda: Inference(plans.Inference(*parts, compiler.bfloat16), ends)
 
     return compiler.plan(model, key, trace, (False, rng, None), given_arrays)
 
@@ -239,7 +239,9 @@ def training(
         forms = [Var(y.shape, y.dtype) if _is_array(y) else None for y in leaves(output)]
         sources, threads = run.recorder.sources, get_num_threads()
         parts = run.graph(arrays), run.inputs, len(arrays), list(trained.values()), sources, threads
-        return lambda: Training(plans.Training(*parts), ends, forms, inputs, list(trained))
+        return lambda: Training(
+            plans.Training(*parts, compiler.bfloat16), ends, forms, inputs, list(trained)
+        )
 
     return compiler.plan(model, key, trace, options, given_arrays)
 

@@ -122,4 +122,4 @@ class Repeats:
         arrays, ends = arrays_in(output), Ends.of(run, output)
         graph, sources = run.graph([*arrays, *_arrays_of(trial)]), run.recorder.sources
         parts = graph, run.inputs, len(arrays), sources, get_num_threads()
-        return lambda: _Plan(plans.Inference(*parts).forward, ends, counts)
+        return lambda: _Plan(plans.Inference(*parts, self._compiler.bfloat16).forward, ends, counts)

@@ -96,8 +96,9 @@ class Made(NamedTuple, Generic[_Plan]):
 class Compiler:
     """Holds the plans of a model, but not the model, which each method is given."""
 
-    def __init__(self, only_built_in: bool = False) -> None:
-        self._only_built_in = only_built_in
+    def __init__(self, precision: str = "float32", only_built_in: bool = False) -> None:
+        self.precision, self._only_built_in = precision, only_built_in
+        self.bfloat16 = precision == "bfloat16"
         self._edition: _Edition | None = None
         self._version: Version | None = None  # Training has no use for one.
         self.allowance = Allowance()

@@ -75,10 +75,15 @@ class Compiled(Module if TYPE_CHECKING else object):  # type: ignore[misc]
         return profile(*self._cfund_compiled, as_inputs(args), kwargs, flag(training, "training"))
 
     def __copy__(self) -> Compiled:
-        return compile(copy.copy(self._cfund_compiled[1]))
+        return compile(copy.copy(self._cfund_compiled[1]), precision_of(self))
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return compile, (self._cfund_compiled[1],)
+        return compile, (self._cfund_compiled[1], precision_of(self))
+
+
+def precision_of(model: Module) -> str:
+    """Return the precision that a model has been compiled with, or else the default."""
+    return model._cfund_compiled[0].precision if isinstance(model, Compiled) else "float32"
 
 
 def _split(
@@ -115,8 +120,11 @@ def compile(model: Module, precision: str = "float32") -> Compiled:
     Parameters
     ----------
     model : Module
-    precision : {"float32"}
-        It lowers nothing: a float64 model stays float64.
+        If it is compiled already, it keeps its own precision, and shares its weights.
+    precision : {"float32", "bfloat16"}
+        "bfloat16" lets the matrix products of a float32 model round their operands to 8
+        significant bits, where that is faster on this CPU. Sums, weights, state, inputs and
+        outputs stay float32. A float64 model stays float64 with either.
 
     Returns
     -------
@@ -136,11 +144,13 @@ def compile(model: Module, precision: str = "float32") -> Compiled:
     """
     if not isinstance(model, Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
-    one_of(precision, "precision", ("float32",))
+    one_of(precision, "precision", ("float32", "bfloat16"))
     if isinstance(model, Compiled):
-        return model
+        if precision_of(model) == precision:
+            return model
+        model = model._cfund_compiled[1]
     kind: Any = type(model)
     twin = object.__new__(_compiled_class(kind))
     object.__setattr__(twin, "__dict__", vars(model))
-    object.__setattr__(twin, "_cfund_compiled", (Compiler(), model))
+    object.__setattr__(twin, "_cfund_compiled", (Compiler(precision), model))
     return twin  # type: ignore[no-any-return]
