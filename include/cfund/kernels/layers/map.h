@@ -176,17 +176,18 @@ CFUND_NOINLINE void run_steps(const map_pass *pass, const map_step *step, const 
     }
 }
 
-/* Starts an operand's next tile on its way from memory. */
-static void fetch_next_tile(const map_pass *pass, int operand, const real *tile,
-                            const ptrdiff_t *extent) {
+/* Starts an operand's next tile on its way from memory. Narrow gaps come too, since another operand
+ * mostly lies in them. A compiler may drop a call that only fetches, so this is inlined. */
+CFUND_INLINE void fetch_next_tile(const map_pass *pass, int operand, const real *tile,
+                                  const ptrdiff_t *extent) {
     const ptrdiff_t *strides = pass->operands[operand].strides;
     const real *next = tile + extent[pass->along] * strides[pass->along];
     ptrdiff_t run = extent[0], rows = extent[1];
     if (strides[0] != 1 || next == tile) return;
-    if (strides[1] == run || strides[1] == 0) run *= strides[1] ? rows : 1, rows = 1;
+    if (strides[1] >= 0 && strides[1] <= 2 * run) run += strides[1] * (rows - 1), rows = 1;
     for (ptrdiff_t row = 0; row < rows; row++)
         for (ptrdiff_t i = 0; i < run; i += LINE_BYTES / sizeof(real))
-            cfund_prefetch_far(next + row * strides[1] + i);
+            cfund_prefetch(next + row * strides[1] + i);
 }
 
 /* Each step would wait for its own operands, and then leave the memory idle. So the next tile's are

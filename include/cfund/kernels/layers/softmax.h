@@ -8,15 +8,16 @@ typedef struct {
     ptrdiff_t count, stride; /* the vectors */
     ptrdiff_t lanes, last;   /* in use in each, and in the last */
     int folded, is_short;
+    ptrdiff_t next; /* how far on the next series starts, if it is worth fetching */
 } softmax_series;
 
 /* Runs a statement for each vector, which is at `at` and has `n` lanes. */
-#define FOR_SERIES(series, statement)                                                              \
+#define FOR_SERIES(series, ...)                                                                    \
     do {                                                                                           \
         ptrdiff_t at = 0, n = series.lanes;                                                        \
-        for (ptrdiff_t left = series.count; left > 1; left--, at += series.stride) statement;      \
+        for (ptrdiff_t left = series.count; left > 1; left--, at += series.stride) __VA_ARGS__;    \
         n = series.last;                                                                           \
-        statement;                                                                                 \
+        __VA_ARGS__;                                                                               \
     } while (0)
 
 CFUND_INLINE vec softmax_total(vec x, softmax_series series) {
@@ -55,6 +56,7 @@ CFUND_INLINE vec softmax_sum(real *y, const real *x, softmax_series series, int 
     vec total = vset(0), lost = vset(0);
     FOR_SERIES(series, {
         const vec term = keep_lanes(vexp(below_top(load_lanes(x + at, n), top)), n, 0);
+        if (series.next) cfund_prefetch(x + at + series.next), cfund_prefetch(y + at + series.next);
         softmax_add(&total, &lost, term, series);
         if (!logarithm) store_lanes(y + at, term, n);
     });
@@ -82,6 +84,10 @@ CFUND_INLINE void softmax_backward(real *dx, const real *dy, const real *y, soft
     vec total = vset(0), lost = vset(0);
     FOR_SERIES(series, {
         const vec g = load_lanes(dy + at, n);
+        if (series.next) {
+            cfund_prefetch(dy + at + series.next), cfund_prefetch(y + at + series.next);
+            cfund_prefetch(dx + at + series.next);
+        }
         softmax_add(&total, &lost, logarithm ? g : vmul(g, load_lanes(y + at, n)), series);
     });
     total = softmax_total(total, series);
@@ -124,7 +130,7 @@ static void softmax_staged(const pointwise_job *job, ptrdiff_t at, ptrdiff_t cou
                            ptrdiff_t position_stride, ptrdiff_t channel_stride) {
     CFUND_ALIGNED real x[SOFTMAX_STAGE], dy[SOFTMAX_STAGE];
     const ptrdiff_t channels = job->layout.channels, pitch = round_up(count, LANES);
-    const softmax_series series = {channels, pitch, LANES, LANES, 0, 1};
+    const softmax_series series = {channels, pitch, LANES, LANES, 0, 1, 0};
     for (ptrdiff_t end = pitch; count < pitch && end <= channels * pitch; end += pitch) {
         vstore(x + end - LANES, vset(0));
         vstore(dy + end - LANES, vset(0));
@@ -153,7 +159,7 @@ static void softmax_task(void *argument, ptrdiff_t task, int worker) {
     (void)worker;
     if (in_rows && !staged) {
         const ptrdiff_t count = ceil_div(channels, LANES);
-        const softmax_series row = {count, LANES, LANES, channels - (count - 1) * LANES, 1, 0};
+        const softmax_series row = {count, LANES, LANES, channels - (count - 1) * LANES, 1, 0, 0};
         for (ptrdiff_t i = first; i < end; i++) softmax_at(job, i * channels, row);
         return;
     }
@@ -171,7 +177,9 @@ static void softmax_task(void *argument, ptrdiff_t task, int worker) {
             else if (staged)
                 softmax_staged(job, at, count, 1, positions);
             else
-                softmax_at(job, at, (softmax_series){channels, positions, count, count, 0, 0});
+                softmax_at(job, at,
+                           (softmax_series){channels, positions, count, count, 0, 0,
+                                            LINE_BYTES / sizeof(real)});
         }
     }
 }
