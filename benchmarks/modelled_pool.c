@@ -11,12 +11,14 @@
 #include "cfund/runtime/pool.h"
 
 /* Seconds: to post a job and to see it finished, for each of its workers; for a write to reach
- * another core; to claim a task; for a sleeping worker to start; and before an idle one sleeps. */
+ * another core; to claim a task; for a sleeping worker to start; and before an idle one sleeps,
+ * if the pool is idle too and if it is not. */
 #define POST 0.05e-6
 #define SIGNAL 0.25e-6
 #define CLAIM 0.02e-6
 #define WAKE 50e-6
 #define SPIN 300e-6
+#define LONGEST_SPIN 2e-3
 
 enum { STACK_BYTES = 1 << 20 };
 typedef enum { READY, WAITING, DONE } worker_state;
@@ -38,6 +40,7 @@ static struct {
     void *job;
 } posted;
 static double saved; /* the real time of all jobs so far, less their modelled time */
+static double busy_since, finished; /* of the jobs since the last pause, and of the last job */
 
 double slowdown = 1; /* of the last worker */
 int is_dry;          /* Then jobs are skipped, and said to take a second. */
@@ -96,7 +99,8 @@ static void work(void) {
 
 static void start(int index, ptrdiff_t count, double now) {
     worker *w = &workers[index];
-    w->clock = now + (index == 0 ? 0 : now - w->clock > SPIN ? WAKE : SIGNAL);
+    const int is_asleep = w->clock < busy_since || now - w->clock > LONGEST_SPIN;
+    w->clock = now + (index == 0 ? 0 : is_asleep ? WAKE : SIGNAL);
     w->state = READY;
     w->has_news = 1;
     w->next = count * index / posted.workers;
@@ -118,10 +122,11 @@ static void run_job(int count_of_workers, ptrdiff_t count, cfund_task *run, void
         return;
     }
     const double began = modelled_seconds() + POST * count_of_workers;
+    if (began - finished > SPIN) busy_since = began;
     posted.workers = count_of_workers, posted.run = run, posted.job = job;
     for (int i = 0; i < posted.workers; i++) start(i, count, began);
 
-    double finished = began;
+    finished = began;
     while ((running = earliest(READY)) || (running = earliest(WAITING))) {
         for (worker *w = workers; running->has_news && w < workers + posted.workers; w++) {
             if (w->state != WAITING) continue;

@@ -89,7 +89,9 @@ static inline double pass_cycles(const rnn_plan *plan, int is_backward, int work
     }
     const double side = side_cycles(plan, is_backward, 1.0 / sharing.side_tasks);
     const double ends = steps + (double)ceil_div(count, workers) * side + 2 * posting;
-    const double round = finish(workers, busy, steps, count, side) + posting;
+    /* Where some workers have steps and others none, any error here leaves one kind waiting. */
+    const double risk = busy < workers && pass->tasks > 1 ? 1.08 : 1;
+    const double round = risk * finish(workers, busy, steps, count, side) + posting;
     return (double)plan->groups * (ends + (chunks - 1) * round);
 }
 

@@ -14,6 +14,8 @@
 
 /* Long enough to span the Python between two kernels, since waking a thread costs about 50 µs. */
 #define SPIN_SECONDS 300e-6
+/* A worker that some jobs leave out stays awake this long, if they go on. */
+#define LONGEST_SPIN_SECONDS 2e-3
 #define SPINS_PER_CHECK 64
 /* A worker that loses its core in a task stalls the job for a whole time slice. So it offers the
  * core between jobs: once it has waited this long, or worked for a turn shorter than a slice. */
@@ -66,6 +68,7 @@ struct cfund_pool {
     IN_OWN_LINES(mailbox) mailboxes[CFUND_MAX_THREADS]; /* The caller is worker 0. */
     IN_OWN_LINES(sleeper) sleepers[CFUND_MAX_THREADS];
     cfund_atomic owner; /* `generation` while a caller holds the pool */
+    cfund_atomic jobs;  /* that have been posted */
     int64_t started_in; /* the generation that the threads belong to */
     int most_workers;
     int started;        /* workers so far */
@@ -180,20 +183,33 @@ static void sleep_until_woken(sleeper *self, const mailbox *mail) {
     monitor_leave(&self->monitor);
 }
 
+/* Whether a job is under way, or has been since the one with this number, which it updates. */
+static int has_gone_on(const cfund_pool *pool, int64_t *latest_job) {
+    const int64_t before = *latest_job;
+    *latest_job = cfund_atomic_load(&pool->jobs);
+    return *latest_job != before || cfund_atomic_load(&pool->owner) != 0;
+}
+
 /* Returns POSTED or RETIRED. */
 static int64_t await_mail(sleeper *self, const mailbox *mail, double idle_since) {
-    for (;;) {
+    int64_t latest_job = 0;
+    for (double limit = 0;;) {
         for (int i = 0; i < SPINS_PER_CHECK; i++) {
             const int64_t state = cfund_atomic_load(&mail->state);
             if (state != IDLE) return state;
             cfund_pause();
         }
         const double idle = seconds_now() - idle_since;
-        if (idle > SPIN_SECONDS) {
+        if (idle < EAGER_SECONDS) continue;
+        if (idle < limit) {
+            thread_yield();
+        } else if (limit < LONGEST_SPIN_SECONDS &&
+                   (has_gone_on(self->pool, &latest_job) || limit == 0)) {
+            limit = idle + SPIN_SECONDS;
+        } else {
             sleep_until_woken(self, mail);
             idle_since = seconds_now(); /* If it is too late for this job, more may follow. */
-        } else if (idle > EAGER_SECONDS) {
-            thread_yield();
+            limit = 0;
         }
     }
 }
@@ -294,6 +310,7 @@ void cfund_pool_run(cfund_pool *pool, int workers, ptrdiff_t count, cfund_task *
     }
     const posting posted = {run, job, count, workers, cfund_fp_get(), watching};
     post(pool, &posted);
+    cfund_atomic_publish(&pool->jobs, cfund_atomic_load(&pool->jobs) + 1);
     run_tasks(pool, &posted, 0);
     for (int i = 1; i < workers; i++) dismiss(&pool->mailboxes[i].is);
     cfund_atomic_publish(&pool->owner, 0);
