@@ -8,7 +8,7 @@
 /* A CPU prefetches this many bytes past the end of a transpose, which must not be another stage. */
 #define STAGE_GAP 65536
 
-/* A plan keeps tables of up to this size. Each run makes larger ones, at no notable cost. */
+/* A plan keeps tables of up to this size. Each run makes larger ones. */
 #define KEPT_TABLE_BYTES 16384
 
 static int is_linear(const cfund_resampling *layer) {
@@ -49,14 +49,41 @@ typedef struct {
     ptrdiff_t pace, reach;
 } footprint;
 
+/* The first output whose window ends after this input. */
+static ptrdiff_t first_to_reach(const cfund_resampling *layer, int axis, ptrdiff_t input) {
+    ptrdiff_t low = 0, high = layer->output[axis];
+    while (low < high) {
+        const ptrdiff_t middle = low + (high - low) / 2;
+        if (window_of(layer, axis, middle).end <= input)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+/* One of `count` equal parts of some tables. */
+typedef struct {
+    ptrdiff_t index, count;
+} table_part;
+
+static const table_part WHOLE_TABLES = {0, 1};
+
+static cell_window cells_of(table_part part, ptrdiff_t cells) {
+    const ptrdiff_t each = ceil_div(cells, part.count);
+    return (cell_window){least(each * part.index, cells), least(each * (part.index + 1), cells)};
+}
+
 /* Finds the source cells of each target cell, and writes them to `spans` unless that is NULL.
  * Going backward, they are the outputs whose window lies around an input. */
-static footprint trace_axis(const cfund_resampling *layer, int axis, int backward,
+static footprint trace_axis(const cfund_resampling *layer, int axis, int backward, table_part part,
                             cell_span *spans) {
     const ptrdiff_t n = layer->input[axis], m = layer->output[axis];
     footprint widest = {1, 1};
-    cell_window cells = {0, 0};
-    for (ptrdiff_t i = 0; i < (backward ? n : m); i++) {
+    const cell_window targets = cells_of(part, backward ? n : m);
+    const ptrdiff_t first = backward ? first_to_reach(layer, axis, targets.start) : 0;
+    cell_window cells = {first, first};
+    for (ptrdiff_t i = targets.start; i < targets.end; i++) {
         const ptrdiff_t previous = cells.start;
         if (backward) {
             while (cells.start < m && window_of(layer, axis, cells.start).end <= i) cells.start++;
@@ -64,7 +91,7 @@ static footprint trace_axis(const cfund_resampling *layer, int axis, int backwar
         } else {
             cells = window_of(layer, axis, i);
         }
-        if (i > 0) widest.pace = most(widest.pace, cells.start - previous);
+        if (i > targets.start) widest.pace = most(widest.pace, cells.start - previous);
         widest.reach = most(widest.reach, cells.end - cells.start);
         if (spans)
             spans[i] =
@@ -80,26 +107,31 @@ static ptrdiff_t mark_period(const cfund_resampling *layer, int axis) {
 }
 
 /* A mark is an input's place within a tiling by periods. One more, negative, is for no input. */
-static void fill_marks(cfund_dtype dtype, const cfund_resampling *layer, int axis, void *marks) {
+static void fill_marks(cfund_dtype dtype, const cfund_resampling *layer, int axis, table_part part,
+                       void *marks) {
     const ptrdiff_t n = layer->input[axis], period = mark_period(layer, axis);
     double unit = 1;
     for (int later = axis + 1; later < 3; later++) unit *= (double)mark_period(layer, later);
-    for (ptrdiff_t i = 0, place = 0; i < n; i++, place = place + 1 < period ? place + 1 : 0)
+    const cell_window inputs = cells_of(part, n);
+    for (ptrdiff_t i = inputs.start, place = i % period; i < inputs.end;
+         i++, place = place + 1 < period ? place + 1 : 0)
         put_real(dtype, marks, i, unit * (double)place);
-    put_real(dtype, marks, n, -1e30);
+    if (part.index == 0) put_real(dtype, marks, n, -1e30);
 }
 
 static void fill_weights(cfund_dtype dtype, const cfund_resampling *layer, int axis,
-                         void *weights) {
-    for (ptrdiff_t i = 0; i < layer->output[axis]; i++)
+                         table_part part, void *weights) {
+    const cell_window outputs = cells_of(part, layer->output[axis]);
+    for (ptrdiff_t i = outputs.start; i < outputs.end; i++)
         put_real(dtype, weights, i, window_weight(layer, axis, window_of(layer, axis, i)));
 }
 
 /* Each target's weights, `reach` apart, for the cells of its span. */
 static void fill_linear_weights(cfund_dtype dtype, const cfund_resampling *layer, int axis,
                                 int backward, const cell_span *spans, ptrdiff_t reach,
-                                void *weights) {
-    for (ptrdiff_t i = 0; i < (backward ? layer->input : layer->output)[axis]; i++)
+                                table_part part, void *weights) {
+    const cell_window targets = cells_of(part, (backward ? layer->input : layer->output)[axis]);
+    for (ptrdiff_t i = targets.start; i < targets.end; i++)
         for (ptrdiff_t k = 0; k < spans[i].count; k++) {
             const ptrdiff_t input = backward ? i : spans[i].first + k,
                             output = backward ? spans[i].first + k : i;
@@ -206,6 +238,15 @@ static void plan_rows(resample_plan *plan) {
     job->width = ceil_div(LAYER_CHUNK, job->band);
 }
 
+/* Windows that overlap read each cell many times, and few channels still take a whole vector. */
+static double reading_cycles(const cfund_resampling *layer, int by_rows, int lanes) {
+    if (layer->windows != CFUND_SLIDING) return 0;
+    const double vectors = layer->channels_last && !by_rows
+                               ? (double)(layer->samples * ceil_div(layer->channels, lanes))
+                               : (double)(layer->samples * layer->channels) / lanes;
+    return vectors * (double)cells_from(layer->output, 0) * (double)cells_from(layer->kernel, 0);
+}
+
 /* Fills all of the job but its pointers and mode. */
 static void plan_gather(resample_plan *plan, const cfund_resample_spec *spec) {
     const cfund_resampling *layer = &spec->layer;
@@ -228,15 +269,17 @@ static void plan_gather(resample_plan *plan, const cfund_resample_spec *spec) {
         job->step[axis] = backward ? 1 : step_of(layer, axis);
         if (plan->by_rows && axis == 2) break;
         if (is_linear(layer))
-            job->own_weights[axis] = backward ? trace_axis(layer, axis, 1, NULL).reach : 2;
+            job->own_weights[axis] =
+                backward ? trace_axis(layer, axis, 1, WHOLE_TABLES, NULL).reach : 2;
         const ptrdiff_t values =
             most(most(job->from[axis], job->to[axis]) + 1, job->to[axis] * job->own_weights[axis]);
         plan->spans[axis] = reserve(&plan->table_bytes, job->to[axis], sizeof(cell_span));
         plan->values[axis] = reserve(&plan->table_bytes, values, item);
     }
     const ptrdiff_t sources = cells_from(job->from, 0), targets = cells_from(job->to, 0);
-    choose_workers(&plan->header, (layer->channels_last ? 1 : 2) * STREAM_CYCLES *
-                                      (double)job->planes * (double)(sources + targets));
+    const double moving = (layer->channels_last ? 1 : 2) * STREAM_CYCLES * (double)job->planes *
+                          (double)(sources + targets);
+    choose_workers(&plan->header, fmax(moving, reading_cycles(layer, plan->by_rows, lanes)));
     if (plan->by_rows) {
         plan_rows(plan);
         return;
@@ -255,9 +298,11 @@ static void plan_gather(resample_plan *plan, const cfund_resample_spec *spec) {
         has_gaps ? most(backward ? spec->x_pitch : spec->y_pitch, job->width) : job->width;
     const ptrdiff_t slab = most(job->width, 1) * ceil_div(most(sources, targets), length);
     job->band = least(ceil_div((staged ? 8 : 2) * LAYER_CHUNK, slab), length);
+    const ptrdiff_t images = most(job->planes / most(job->width, 1), 1);
+    job->band = least(job->band, ceil_div(length, ceil_div(plan->header.info.workers, images)));
     if (staged) {
         /* Bands that are long against a window transpose few cells twice. */
-        const footprint reads = trace_axis(layer, job->axis, backward, NULL);
+        const footprint reads = trace_axis(layer, job->axis, backward, WHOLE_TABLES, NULL);
         job->band = least(most(job->band, 3 * (reads.reach / reads.pace - 1)), length);
         const ptrdiff_t rows =
             least((job->band - 1) * reads.pace + reads.reach, job->from[job->axis]);
@@ -269,20 +314,31 @@ static void plan_gather(resample_plan *plan, const cfund_resample_spec *spec) {
     job->bands = ceil_div(length, job->band);
 }
 
-static void fill_tables(const resample_plan *plan, char *tables) {
+static void fill_tables(const resample_plan *plan, table_part part, char *tables) {
     const cfund_resampling *layer = &plan->layer;
     for (int axis = 0; axis < 3 - plan->by_rows; axis++) {
         cell_span *spans = (cell_span *)(tables + plan->spans[axis]);
         void *values = tables + plan->values[axis];
-        trace_axis(layer, axis, plan->backward, spans);
+        trace_axis(layer, axis, plan->backward, part, spans);
         if (is_linear(layer))
             fill_linear_weights(plan->dtype, layer, axis, plan->backward, spans,
-                                plan->job.own_weights[axis], values);
+                                plan->job.own_weights[axis], part, values);
         else if (layer->maximum)
-            fill_marks(plan->dtype, layer, axis, values);
+            fill_marks(plan->dtype, layer, axis, part, values);
         else
-            fill_weights(plan->dtype, layer, axis, values);
+            fill_weights(plan->dtype, layer, axis, part, values);
     }
+}
+
+typedef struct {
+    const resample_plan *plan;
+    char *tables;
+} tables_job;
+
+static void tables_task(void *argument, ptrdiff_t task, int worker) {
+    const tables_job *job = argument;
+    (void)worker;
+    fill_tables(job->plan, (table_part){task, job->plan->header.info.workers}, job->tables);
 }
 
 static void release_tables(cfund_plan *plan) { free(((resample_plan *)plan)->tables); }
@@ -314,7 +370,8 @@ static cfund_status run_gather(const cfund_plan *header, void *const *arrays, ch
         return CFUND_OK;
     }
     char *tables = plan->tables ? plan->tables : workspace;
-    if (!plan->tables) fill_tables(plan, tables);
+    if (!plan->tables)
+        run_on_workers(header, header->info.workers, tables_task, &(tables_job){plan, tables});
     for (int axis = 0; axis < 3 - plan->by_rows; axis++) {
         job.spans[axis] = (cell_span *)(tables + plan->spans[axis]);
         job.values[axis] = tables + plan->values[axis];
@@ -344,7 +401,7 @@ cfund_status cfund_plan_resample(const cfund_context *context, const cfund_resam
     if (made->table_bytes <= KEPT_TABLE_BYTES &&
         (made->tables = malloc((size_t)made->table_bytes))) {
         header->release = release_tables;
-        fill_tables(made, made->tables);
+        fill_tables(made, WHOLE_TABLES, made->tables);
     }
     made->stages = made->tables ? 0 : made->table_bytes;
     header->info.algorithm = made->by_rows ? "rows" : made->whole_planes ? "planes" : "gather";
