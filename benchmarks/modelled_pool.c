@@ -39,7 +39,7 @@ static struct {
     cfund_task *run;
     void *job;
 } posted;
-static double saved; /* the real time of all jobs so far, less their modelled time */
+static double saved;                /* the real time of all jobs so far, less their modelled time */
 static double busy_since, finished; /* of the jobs since the last pause, and of the last job */
 
 double slowdown = 1; /* of the last worker */

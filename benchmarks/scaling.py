@@ -155,7 +155,9 @@ def find_array_work(call: Call, model: ctypes.CDLL) -> np.ndarray:
     return seconds > INTERPRETED_SECONDS
 
 
-def measure(call: Call, counts: list[int], model: ctypes.CDLL, options: argparse.Namespace):
+def measure(
+    call: Call, counts: list[int], model: ctypes.CDLL, options: argparse.Namespace
+) -> np.ndarray:
     """Return the seconds of the plans and of the whole call, for each count of workers."""
     is_array_work = find_array_work(call, model)
     use_model(None if options.real else model)
@@ -185,7 +187,7 @@ def main() -> None:
     parser.add_argument("--rows", default="", help="only the rows that match this pattern")
     parser.add_argument("--unseen", action="store_true", help="shapes that nothing was tuned to")
     parser.add_argument("--workers", type=int, nargs="+", default=WORKERS)
-    parser.add_argument("--rounds", type=int, default=3, help="of six runs; the quickest counts")
+    parser.add_argument("--rounds", type=int, default=5, help="of six runs; the quickest counts")
     parser.add_argument("--slowdown", type=float, default=1, help="of each job's last worker")
     parser.add_argument("--real", action="store_true", help="time real threads, with no model")
     options = parser.parse_args()

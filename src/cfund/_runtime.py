@@ -57,7 +57,7 @@ def set_num_threads(n: int) -> None:
     Parameters
     ----------
     n : int
-        From 1 to 256.
+        From 1 to 256. No more threads run than the process had CPUs when it imported cfund.
     """
     if integer(n, "n") > _native.MAX_THREADS:
         raise ValueError(f"n must be at most {_native.MAX_THREADS}, got {n}")

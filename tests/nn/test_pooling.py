@@ -170,6 +170,20 @@ def test_finite_differences_and_threads(layer):
     check_same_bits(lambda: layer, normal((3, 21, 41, 43), np.float32))
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.MaxPool1d(7, 2, 3),
+        nn.AvgPool1d(25, 1, 12, count_include_pad=False),
+        nn.AdaptiveAvgPool1d(4001),
+        nn.Upsample(scale_factor=1.7, mode="linear"),
+    ],
+    ids=repr,
+)
+def test_threads_share_the_tables_of_a_long_axis(layer):
+    check_same_bits(lambda: layer, normal((1, 18, 9001), np.float32))
+
+
 def test_nan_wins_and_stays_in_its_window():
     x = np.array([[[np.nan, 5, np.nan, 1, 3, 3, -np.inf, -np.inf, -np.inf]] * 2])
     for same in layouts(x):

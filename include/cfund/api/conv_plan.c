@@ -245,8 +245,8 @@ static int is_lone_pixel(const conv_plan *p) {
 /* A linear layer's transposed pass, with few sums and long ones: see kernels/conv/deep.h. */
 static int is_deep(const conv_plan *p) {
     return p->pass == CFUND_CONV_TRANSPOSED && !p->shape.inference && !p->shape.adds &&
-           p->taps == 1 && !p->is_phased && is_one_pixel(p->axes, 0) && is_one_pixel(p->axes, 1) &&
-           suits_tapwise(p) && p->shape.batch * p->targets <= 32768 &&
+           !p->shape.scales && p->taps == 1 && !p->is_phased && is_one_pixel(p->axes, 0) &&
+           is_one_pixel(p->axes, 1) && suits_tapwise(p) && p->shape.batch * p->targets <= 32768 &&
            p->sources >= most(8 * p->targets, 16 * DEPTH_BLOCK);
 }
 
