@@ -213,6 +213,22 @@ def test_each_value_of_a_scalar_gets_the_plan_of_its_branch():
     assert sorted(map(np.count_nonzero, backward(y)[1].values())) == [0, X[0].size]
 
 
+def test_a_size_that_data_decides_gets_a_plan():
+    nodes = [
+        node("ArgMax", ["x"], ["places"], axis=3),
+        node("ReduceMin", ["places"], ["first"], keepdims=0),
+        node("Add", ["first", "one"], ["end"]),
+        node("Slice", ["x", "one", "end", "last"], ["part"]),
+        node("Tanh", ["part"], ["y"]),
+    ]
+    proto = model_of(nodes, {"x": X}, {"one": np.array([1]), "last": np.array([3])}, ["y", "x"])
+    model = cfund.onnx.load(proto)
+    for peak in (2, 4, 2, 0):
+        x = X + 20 * (np.arange(6) == peak).astype(np.float32)
+        assert_agree(model(x), reference(proto, {"x": x}))
+    assert kernels(model._cfund.plan[1], X, np.array([4])) == ["map"]
+
+
 def test_what_data_does_not_steer_is_still_compiled():
     nodes = [
         *NODES,
@@ -225,6 +241,6 @@ def test_what_data_does_not_steer_is_still_compiled():
     model = cfund.onnx.load(proto)
     for x in (X, 5 - X, X[:1]):
         assert_agree(model(x), reference(proto, {"x": x}))
-    assert kernels(model._cfund.plan, X)[0] == "conv"
+    assert kernels(model._cfund.plan[0], X)[0] == "conv"
     model.load_state_dict({"head/bias:0": np.full(5, -1e3)}, strict=False)
     assert model(X)[0].shape == (0,)

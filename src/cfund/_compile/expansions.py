@@ -26,7 +26,7 @@ from cfund._ops.gates import GLU, Mish, PReLU
 from cfund._ops.indexing import along
 from cfund._ops.joining import Concatenate, Pad, Repeat, Roll
 from cfund._ops.normalization import BatchNorm, LayerNorm
-from cfund._ops.products import MatMul
+from cfund._ops.products import Einsum, MatMul
 from cfund._ops.random import Dropout, Noise
 from cfund._ops.record_norms import ByChannel, GroupNorm, Standardize, has_large_planes
 from cfund._ops.reductions import Reduce
@@ -358,6 +358,31 @@ def as_layer(op: MatMul, a: Tracer, b: Tracer) -> Value:
     operands = left.reshape(1, groups * depth, rows), right.reshape(groups * columns, depth, 1)
     y = apply(Conv(conv_options(1, groups=groups)), *operands, None)
     return y.reshape(*batch, columns, rows).mT
+
+
+@EXPANSIONS.rule(Einsum)
+def as_product(op: Einsum, a: Tracer, *others: Tracer) -> Value:
+    """Take a sum over axes that two operands share as a stack of matrix products."""
+    if len(others) != 1 or not (a.dtype == others[0].dtype and is_real(a.dtype)):
+        return None
+    (left, right), b = op.inputs, others[0]
+    sizes = dict(zip(left + right, a.shape + b.shape, strict=True))
+    batch, depth = ([c for c in left if c in right and (c in op.output) == kept] for kept in (1, 0))
+    rows, columns = [c for c in left if c not in right], [c for c in right if c not in left]
+    is_plain = tuple(map(sizes.get, left)) == a.shape and set(rows + columns) <= set(op.output)
+    if not (depth and is_plain and a.size and b.size):
+        return None
+
+    def matrices(x: Tracer, letters: str, *groups: list[str]) -> Value:
+        order = [letters.index(c) for group in (batch, *groups) for c in group]
+        merged = [math.prod(sizes[c] for c in group) for group in groups]
+        return x.transpose(order).reshape(*[sizes[c] for c in batch], *merged)
+
+    y, letters = (
+        matrices(a, left, rows, depth) @ matrices(b, right, depth, columns),
+        batch + rows + columns,
+    )
+    return y.reshape([sizes[c] for c in letters]).transpose([letters.index(c) for c in op.output])
 
 
 @EXPANSIONS.rule(Conv)

@@ -257,6 +257,38 @@ def pad_after_transpose(op: Transpose, x: Tracer) -> Value:
     return apply(node.op.replace(axis=op.order.index(node.op.axis)), apply(op, *operands_of(x)))
 
 
+def _is_pointwise(op: Conv, weight: Value) -> bool:
+    """Tell whether a convolution is one matrix for each cell."""
+    options, kernel = op.options, weight.shape[2:]
+    is_plain = {*kernel, *options.stride, options.groups} == {1} and not options.transposed
+    return is_plain and not any(map(any, options.pads(kernel, kernel)))
+
+
+@FUSIONS.rule(Conv, Linear)
+def multiply_weights(op: Conv, y: Tracer, weight: Tracer, bias: Value, *others: Value) -> Value:
+    """Make one of two pointwise layers with nothing between them, unless that is more work."""
+    node = maker(y, Conv)
+    if (
+        not node
+        or type(node.op) is not type(op)
+        or not _is_bare(node.op)
+        or op.norm_eps is not None
+    ):
+        return None
+    x, first, shift = operands_of(y)
+    (outputs, middle), inputs = weight.shape[:2], first.shape[1]
+    is_fixed = all(map(is_static, (weight, bias, first, shift)))
+    if not (is_fixed and _is_pointwise(op, weight) and _is_pointwise(node.op, first)):
+        return None
+    if inputs * outputs > middle * (inputs + outputs):
+        return None
+    second = weight.reshape(outputs, middle).astype(np.float64)
+    both = (second @ first.reshape(middle, inputs)).reshape(outputs, *first.shape[1:])
+    if shift is not None:
+        bias = (second @ shift + (0 if bias is None else bias)).astype(y.dtype)
+    return apply(op, x, both.astype(y.dtype), bias, *others)
+
+
 @FUSIONS.rule(Conv)
 def pad_in_conv(op: Conv, x: Tracer, weight: Tracer, *others: Value) -> Value:
     """Zeros around the input are the convolution's own padding."""

@@ -68,11 +68,9 @@ class Graph:
         self.inputs, self.outputs = tuple(inputs), tuple(outputs)
         self.nodes = _needed(list(nodes), set(inputs), outputs)
         last = {name: i for i, node in enumerate(self.nodes) for name in node.reads()}
-        made = {name for node in self.nodes for name in node.outputs}
+        own = {*inputs, *[name for node in self.nodes for name in node.outputs]}
         # Constants, and for a subgraph the values around it.
-        self.outer = [
-            n for n in dict.fromkeys([*last, *outputs]) if n not in made and n not in inputs
-        ]
+        self.outer = [name for name in dict.fromkeys([*last, *outputs]) if name not in own]
         self._done_with: list[list[str]] = [[] for _ in self.nodes]
         for name in last.keys() - set(outputs):
             self._done_with[last[name]].append(name)
@@ -96,20 +94,25 @@ class Graph:
         return found
 
     @functools.cached_property
-    def halves(self) -> tuple[Graph, Graph] | None:
-        """The nodes that no data steers, as it steers a branch or a shape; and the rest, if any."""
-        data, steered = self.data(), set[str]()
-        for node in self.nodes:
-            seen = [x for i, x in enumerate(node.inputs) if node.operator.looks_at(i)]
-            if node.subgraphs() or not (data.isdisjoint(seen) and steered.isdisjoint(node.reads())):
-                steered.update(filter(None, node.outputs))
-        made = {name for node in self.nodes for name in node.outputs if name} - steered
-        read = [name for node in self.nodes if node.name in steered for name in node.reads()]
-        between = [name for name in dict.fromkeys([*read, *self.outputs]) if name in made]
-        if not (steered and between):
-            return None
-        first = Graph(self.nodes, self.inputs, between)
-        return first, Graph(self.nodes, [*self.inputs, *between], self.outputs)
+    def stages(self) -> list[Graph]:
+        """The graph in parts, cut wherever a node looks at data that an earlier one has made.
+
+        A part takes what it looks at as an input, so a size or a condition can have a plan.
+        """
+        data, stage_of = self.data(), dict.fromkeys(self.inputs, -1)
+        for node in self.nodes:  # What follows from constants alone is in every part that needs it.
+            seen = {x for i, x in enumerate(node.inputs) if node.operator.looks_at(i)} & data
+            if after := [stage_of[x] + (x in seen) for x in node.reads() if x in stage_of]:
+                stage_of.update(dict.fromkeys(filter(None, node.outputs), max(0, *after)))
+        last = max(stage_of.values(), default=0)
+        stages, wanted = list[Graph](), list(dict.fromkeys(self.outputs))
+        for stage in range(last, -1, -1) if last > 0 else ():
+            own = [name for name in wanted if stage_of.get(name, 0) == stage]
+            earlier = [name for name, its in stage_of.items() if its < stage]
+            reads = {x for node in Graph(self.nodes, earlier, own).nodes for x in node.reads()}
+            stages.insert(0, Graph(self.nodes, [x for x in earlier if x in reads], own))
+            wanted += [name for name in stages[0].inputs if name not in wanted]
+        return stages
 
     def run(self, outer: Mapping[str, Value], watch: Watcher, *inputs: Value) -> list[Value]:
         """Return the outputs, for arrays or tracers."""

@@ -130,16 +130,22 @@ class Model(Module):
         """Run the graph."""
         given = list(map(_checked, self.inputs, _in_order(self.input_names, args, named)))
         graph, held = self._contents.graph, self._cfund
-        # Data that steers the graph leaves it without a plan, but its first half can have one.
-        if current_run() is None and graph.halves:
-            first, graph = graph.halves
-            held.plan = held.plan or compile(self._sharing_weights(first))
-            made = held.plan(*given)
-            given += map(as_value, made if len(first.outputs) > 1 else [made])
+        if current_run() is None and graph.stages:  # The whole has no plan, or this would not run.
+            return self._in_stages(given)
         values = self._contents.constants | {name: as_users_see(held, name) for name in held.arrays}
         with np.errstate(all="ignore"):  # ONNX has no warnings.
             outputs = list(map(_own, graph.run(values, self._watch, *given)))
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        return _returned(outputs)
+
+    def _in_stages(self, given: list[Array]) -> Any:
+        held, stages = self._cfund, self._contents.graph.stages
+        held.plan = held.plan or [compile(self._sharing_weights(graph)) for graph in stages]
+        values = dict(zip(self.input_names, given, strict=True))
+        for graph, stage in zip(stages, held.plan, strict=True):
+            made = stage(tuple(values[name] for name in graph.inputs))
+            made = made if len(graph.outputs) > 1 else [made]
+            values.update(zip(graph.outputs, map(as_value, made), strict=True))
+        return _returned([_own(values[name]) for name in self.output_names])
 
     def _sharing_weights(self, graph: Graph) -> Model:
         part = Model.__new__(Model)
@@ -241,6 +247,10 @@ def _checked(port: Port, x: Any) -> Value:
     if not is_safe and (x.dtype.kind == "f" or np.any(converted != x)):
         raise TypeError(f"the model takes {port}, which cannot hold these values of {x.dtype}")
     return converted
+
+
+def _returned(outputs: list[Value]) -> Any:
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
 def _own(y: Value) -> Any:
