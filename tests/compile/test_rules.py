@@ -7,9 +7,11 @@ import pytest
 from scipy import special
 
 from cfund import nn
+from cfund._core.trees import leaves
 from cfund.nn import functional as F
 from tests.compile.support import assert_infers_alike, assert_trains_alike, kernels, programs
 from tests.nn.model_support import F64, Custom, normal, randomize
+from tests.support import threads
 
 X = normal(2, 4, 5, 6)
 CUT = slice(1), slice(1, 4)
@@ -215,3 +217,17 @@ def test_memory_is_used_again():
 
     (program,) = programs(nn.compile(model_of(deep)), X)
     assert program.scratch.nbytes <= 2 * X.nbytes
+
+
+def test_a_large_product_that_is_packed_at_each_call_trains_alike_on_any_threads():
+    layers = nn.Conv1d(128, 160, 1), nn.Tanh(), nn.ConvTranspose1d(160, 130, 1)
+    model = Custom(
+        lambda m, x: m.last(m.first(x).mT), first=nn.Sequential(*layers), last=nn.Linear(130, 140)
+    )
+    x, results = normal(2, 128, 520).astype("f"), []
+    fast = assert_trains_alike(model, x)
+    for count in (1, 3):
+        with threads(count):
+            y, backward = fast.vjp(x)
+            results.append(leaves((y, backward(y))))
+    assert all(map(np.array_equal, *results))

@@ -13,10 +13,13 @@ from cfund._compile.lowering import Lowering, lowers
 from cfund._compile.places import Place, c_order, channels_last, reshaped_strides
 from cfund._compile.primitives import Backward
 from cfund._convolution.filter import plan_for
+from cfund._convolution.options import ConvOptions
 from cfund._core.axes import Shape
 from cfund._core.tracer import Tracer, Value, apply
-from cfund._native import FORWARD, WEIGHT_GRADIENT
+from cfund._native import FORWARD, WEIGHT_GRADIENT, Kernel
 from cfund._ops.conv import Conv, Linear
+
+_MANY_ROWS, _MANY_CHANNELS = 1024, 128  # Of a product that outweighs the packing of its weights.
 
 
 def _shape(op: Conv, x: Var) -> Shape:
@@ -33,12 +36,30 @@ def _as_seen(lowering: Lowering, op: Conv, x: Var) -> Place:
     return place._replace(strides=reshaped_strides(x.shape, place.strides, rows) or ())
 
 
+def _is_large_product(options: ConvOptions, x: Var, weight: Var, y: Var) -> bool:
+    """Tell whether a layer is a plain matrix product, and a large one."""
+    is_plain = set(weight.shape[2:] + options.stride) <= {1} and options.groups == 1
+    is_padded = any(map(any, options.pads(x.shape[2:], weight.shape[2:])))
+    rows = y.size // weight.shape[options.transposed]
+    is_large = rows >= _MANY_ROWS and min(weight.shape[:2]) >= _MANY_CHANNELS
+    return is_large and is_plain and not (is_padded or any(options.output_padding))
+
+
+def _swapped(lowering: Lowering, weight: Var) -> Var:
+    """Return the weights with their first two axes exchanged."""
+    place, swapped = (
+        lowering.place(weight),
+        Var(weight.shape[1::-1] + weight.shape[2:], weight.dtype),
+    )
+    lowering.places[swapped] = place._replace(strides=place.strides[1::-1] + place.strides[2:])
+    return swapped
+
+
 @lowers(Conv, Linear)
 def _convolve(lowering: Lowering, node: Node) -> None:
     op, (x, weight, bias, *rest), (y,) = node.op, node.operands, node.outputs
     source, affine = _as_seen(lowering, op, x), list(map(lowering.dense, rest[: 2 * op.scales]))
     addends = [_as_seen(lowering, op, each) for each in rest[len(affine) :]]
-    weights = lowering.dense(weight), lowering.dense(bias)
     if type(op) is Linear:
         rows = _shape(op, y)
         lowering.result(y, c_order(y.ndim), lambda its: reshaped_strides(y.shape, its, rows))
@@ -46,15 +67,27 @@ def _convolve(lowering: Lowering, node: Node) -> None:
         lowering.result(y, channels_last(y.ndim))
     target = _as_seen(lowering, op, y)
     is_static = weight.is_static and (bias is None or bias.is_static)
-    prepacked = is_static or weight.uses > 1
-    kernel = plan_for(
-        *(FORWARD, y.dtype, _shape(op, x), weight.shape, op.options),
-        *(source.strides, target.strides, op.activation and op.activation.kernel),
-        *(prepacked, lowering.threads, addends[0].strides if addends else None, is_static),
-        *(op.scales, op.adds_last),
-        bfloat16=lowering.bfloat16,
-    )
-    what = kernel.packing, op.options
+    prepacked, options = is_static or weight.uses > 1, op.options
+
+    def planned(options: ConvOptions, shape: Shape, prepacked: bool, inference: bool) -> Kernel:
+        return plan_for(
+            *(FORWARD, y.dtype, _shape(op, x), shape, options),
+            *(source.strides, target.strides, op.activation and op.activation.kernel),
+            *(prepacked, lowering.threads, addends[0].strides if addends else None, inference),
+            *(op.scales, op.adds_last),
+            bfloat16=lowering.bfloat16,
+        )
+
+    kernel = planned(options, weight.shape, prepacked, is_static)
+    if not (is_static or lowering.bfloat16) and _is_large_product(options, x, weight, y):
+        # Here it pays to pack at each call for the algorithm of inference, which runs forward only.
+        forward = options._replace(transposed=False)
+        shape = (weight.shape[1::-1] if options.transposed else weight.shape[:2]) + weight.shape[2:]
+        if (quicker := planned(forward, shape, True, True)).algorithm == "triples":
+            weight = _swapped(lowering, weight) if options.transposed else weight
+            kernel, options, prepacked = quicker, forward, True
+    weights = lowering.dense(weight), lowering.dense(bias)
+    what = kernel.packing, options
     packed = lowering.packed(what, kernel.packer, (weight, bias)) if prepacked else None
     places = source, *weights, packed, *affine, *addends, target
     in_place = [(len(places) - 1, len(places) - 2)] * (op.adds and not op.adds_last)
