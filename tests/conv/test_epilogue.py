@@ -111,6 +111,7 @@ def test_tiles_that_leave_the_quick_way_of_winograd(kind):
         *(layer[:3] for layer in LAYERS),
         ((1, 64, 8, 8), (72, 64, 3, 3), 1),
         ((1, 200, 14, 11), (230, 200, 3, 3), 1),  # Its weights are half transformed.
+        ((2, 70, 13, 14), (200, 70, 3, 3), 3),  # In triples, on some CPUs.
         ((1, 1100, 1, 1), (10, 1100, 1, 1), 1),
         ((1, 2 * 700, 1, 1), (2 * 150, 700, 1, 1), 1),
     ],

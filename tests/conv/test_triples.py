@@ -1,4 +1,4 @@
-"""Pointwise layers planned for inference, on what is hard for Winograd's inner product.
+"""Layers planned for inference, on what is hard for Winograd's inner product.
 
 Only some CPUs take that algorithm. The others must pass all the same.
 """
@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from cfund._native import FORWARD, plan_conv
+from tests.conv import reference
 from tests.support import assert_close
 
 pytestmark = pytest.mark.kernel
@@ -89,6 +90,19 @@ def test_wild_values_stay_local(value, channel):
     y, expected = linear(x, w), exact(x, w)
     np.testing.assert_allclose(y[:, 70], expected[:, 70], rtol=1e-4)
     assert_close(np.delete(y, 70, 1), np.delete(expected, 70, 1))
+
+
+def test_windows_that_take_the_plain_sum():
+    rng = np.random.default_rng(0)
+    x, w = (rng.standard_normal(shape, np.float32) for shape in [(1, 70, 60), (200, 70, 3)])
+    x[0, 5, 31] = 1e25
+    options = {"kernel": (3,), "stride": (3,), "dilation": (1,), "pad": (0,), "prepacked": True}
+    kernel = plan_conv(
+        FORWARD, x.dtype, x.shape, (1, 200, 20), False, True, inference=True, **options
+    )
+    y, expected = kernel(x, w, None, kernel.packer()(w, None)), reference.conv(x, w, stride=3)
+    for step in range(20):
+        assert_close(y[..., step], expected[..., step])
 
 
 def test_a_pixel_has_the_same_bits_in_any_company():

@@ -30,7 +30,7 @@ typedef enum {
     CONV_SHIFT_ADD, /* as planar, but sums over channels first: for very few target channels */
     CONV_WINOGRAD,
     CONV_TAPWISE,   /* as direct, a tap at a time, so as to skip the padding: for few pixels */
-    CONV_TRIPLES,   /* one tap, with additions in the place of a third of the multiplications */
+    CONV_TRIPLES,   /* as direct, with additions in the place of a third of the multiplications */
     CONV_ALGORITHMS /* how many there are */
 } conv_algorithm;
 
@@ -204,9 +204,14 @@ static inline ptrdiff_t compact_depth(const conv_plan *plan) {
     return plan->winograd.compact_rows == WINOGRAD_POINTS ? 128 : 32;
 }
 
-/* The algorithm of triples takes source channels in triples, and each panel has a few more rows. */
+/* The steps of one output's direct sum. */
+static inline ptrdiff_t direct_depth(const conv_plan *plan) { return plan->taps * plan->sources; }
+
+/* The algorithm of triples takes those in threes, and each panel has a few more rows. */
 enum { TRIPLE_EXTRA_ROWS = 3 };
-static inline ptrdiff_t count_triples(const conv_plan *plan) { return (plan->sources + 2) / 3; }
+static inline ptrdiff_t count_triples(const conv_plan *plan) {
+    return (direct_depth(plan) + 2) / 3;
+}
 
 /* The elements that it stages for a pixel, and for a tile of half a vector's worth of pixels. */
 static inline ptrdiff_t triple_pitch(const conv_plan *plan) {

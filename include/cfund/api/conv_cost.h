@@ -133,12 +133,13 @@ static double tapwise_cycles(const conv_plan *p) {
 static double triples_per_pixel(const conv_plan *p, ptrdiff_t cols) {
     const ptrdiff_t vecs = ceil_div(cols, p->kernels->lanes);
     const double sums = 1.09 * (double)vecs + 0.6 * (double)(vecs % 2);
-    return 8 + 3.5 * vectors(p, triple_pitch(p)) + sums * (double)(count_triples(p) + 3);
+    return 8 + (p->taps > 1 ? 5.5 : 3.5) * vectors(p, triple_pitch(p)) +
+           sums * (double)(count_triples(p) + 3);
 }
 
 static double triples_cycles(const conv_plan *p) {
     const double pixels = (double)round_up(block_points(p), 4);
-    const double bytes = (double)(p->sources * p->slice_targets * item_bytes(p));
+    const double bytes = (double)(direct_depth(p) * p->slice_targets * item_bytes(p));
     return with_weights(p, pixels * triples_per_pixel(p, p->slice_targets), bytes);
 }
 

@@ -238,6 +238,10 @@ static void lay_out_workspace(conv_plan *p) {
     if (p->algorithm == CONV_TRIPLES) { /* A last strip takes in a shorter one. */
         const ptrdiff_t tiles = ceil_div(least(2 * p->strip_pixels, block_points(p)), lanes / 2);
         p->scratch.planes = reserve(&bytes, tiles * triple_tile_size(p), item);
+        p->scratch.sums = reserve(&bytes, tiles * lanes, lanes * item);
+        const ptrdiff_t gathered = p->taps > 1 ? triple_pitch(p) * item : 0;
+        p->scratch.target_planes = reserve(&bytes, lanes, gathered);
+        p->scratch.direct_panel = reserve(&bytes, 2 * lanes, gathered);
     }
     if (p->algorithm == CONV_SHIFT_ADD)
         p->scratch.planes =

@@ -206,8 +206,9 @@ static int suits_triples(const conv_plan *p) {
     const cfund_conv *s = &p->shape;
     const int applies = p->context->has_spare_adders && s->dtype == CFUND_FLOAT32 &&
                         p->kernels->lanes == 16 && s->inference && s->groups == 1 &&
-                        s->pass == CFUND_CONV_FORWARD && p->taps == 1 && s->in_channels <= 4096;
-    const double directly = product_cycles(p, 96, p->targets, (double)p->sources) / 96;
+                        s->pass == CFUND_CONV_FORWARD && p->sources >= 16 &&
+                        direct_depth(p) <= 5000;
+    const double directly = product_cycles(p, 96, p->targets, (double)direct_depth(p)) / 96;
     return applies && count_pixels(s) >= 16 && triples_per_pixel(p, p->targets) < 0.96 * directly;
 }
 
@@ -289,6 +290,7 @@ void cfund_conv_choose(conv_plan *plan) {
         join_rows(&plan->shape);
         best.cycles = -1;
         consider(&best, describe(*plan, CONV_TRIPLES, 0), 1, 1);
+        if (best.plan.taps > 1) consider_others(&best, plan);
     } else {
         consider_others(&best, plan);
     }
@@ -325,7 +327,8 @@ void cfund_conv_choose(conv_plan *plan) {
     /* In a model, even small weights have left L2 since their last use. */
     plan->streams_weights = slice_weight_bytes(plan) >
                             (plan->shape.inference ? L1_BYTES : l2_share(plan, UNFETCHED_SHARE));
-    plan->strip_pixels = slice_weight_bytes(plan) > plan->l2_bytes / 2 ? 128 : 64;
+    const ptrdiff_t staged_pixels = plan->l2_bytes / 3 / item_bytes(plan) / direct_depth(plan);
+    plan->strip_pixels = least(most(staged_pixels / 16 * 16, 32), 128);
     double source_bytes = (double)(plan->groups * plan->sources * item_bytes(plan));
     for (int i = 0; i < CONV_AXES; i++) source_bytes *= (double)plan->axes[i].source;
     plan->streams_source = source_bytes > L3_BYTES / 4;

@@ -1,9 +1,9 @@
-/* Pointwise layers by Winograd's inner product, which trades a multiplication for two additions:
+/* The direct sum by Winograd's inner product, which trades a multiplication for two additions:
  *
  *   x u + y v = (x + v) (y + u) - x y - u v
  *
- * Summed over the channels, the last two terms depend on the pixel alone and on the column alone.
- * Where a CPU has two adders beside its two multipliers, a pair of channels and a third in the
+ * Summed over the steps, the last two terms depend on the pixel alone and on the column alone.
+ * Where a CPU has two adders beside its two multipliers, a pair of steps and a third in the
  * plain way keep all four busy, and three steps take the time of two.
  *
  * The error is about twice the direct sum's, provided that x and u are of one size. So both are
@@ -84,33 +84,35 @@ CFUND_NOINLINE int is_all_zeros(const real *x, ptrdiff_t count) {
 }
 
 CFUND_INLINE void choose_scales(triple_pixels *to, const real *const *rows, const real *factors,
-                                ptrdiff_t sources) {
-    const ptrdiff_t left = (size_t)sources % (3 * LANES), whole = sources - left;
+                                ptrdiff_t depth) {
+    const ptrdiff_t left = (size_t)depth % (3 * LANES), whole = depth - left;
     vec sums[TILE_MAX_ROWS];
     EACH_ROW(r, TRIPLE_ROWS, sums[r] = vset(0));
     for (ptrdiff_t k = 0; k < whole; k += 3 * LANES) add_energies(sums, rows, factors, k, 0, 0);
     if (left) add_energies(sums, rows, factors, whole, left, 1);
-    const vec exponent = exponent_of_root(vmul(sum_each_row(sums), vset(1 / (real)sources)), 50);
+    const vec mean_square = vmul(sum_each_row(sums), vset(1 / (real)depth));
+    const vec exponent = exponent_of_root(mean_square, 50);
+    vstore(to->errors, vfma(mean_square, vset(0), vset((real)depth))); /* NaN, if it overflows */
     vstore(to->scales, vscale(vset(1), exponent));
     vstore(to->inverses, vscale(vset(1), vsub(vset(0), exponent)));
 }
 
 CFUND_INLINE void stage_pixels(triple_pixels *to, const real *const *rows, const real *factors,
-                               ptrdiff_t sources) {
-    const ptrdiff_t left = (size_t)sources % (3 * LANES), whole = sources - left;
+                               ptrdiff_t depth) {
+    const ptrdiff_t left = (size_t)depth % (3 * LANES), whole = depth - left;
     vec sums[TILE_MAX_ROWS], squares[TILE_MAX_ROWS];
     EACH_ROW(r, TRIPLE_ROWS, sums[r] = squares[r] = vset(0));
     for (ptrdiff_t k = 0; k < whole; k += 3 * LANES)
         stage_group(to->channels, sums, squares, rows, factors, to->inverses, k, 0, 0);
     if (left) stage_group(to->channels, sums, squares, rows, factors, to->inverses, whole, left, 1);
     vstore(to->offsets, sum_each_row(sums));
-    const vec energy = vadd(sum_each_row(squares), vset((real)sources));
+    const vec energy = vadd(sum_each_row(squares), vload(to->errors));
     vstore(to->errors, vmul(energy, vset((real)(TRIPLE_SHARE * TRIPLE_SHARE))));
 
     /* A pixel of zeros has no scale, and its sums always stand. */
     if (!vany(vequal(vload(to->scales), vset(0x1p-50f)))) return;
     EACH_ROW(r, TRIPLE_ROWS, {
-        if (to->offsets[2 * r] == 0 && is_all_zeros(rows[r], sources))
+        if (to->errors[2 * r] > 0 && is_all_zeros(rows[r], depth))
             to->scales[2 * r] = 0, to->errors[2 * r] = -1;
     });
 }
@@ -120,8 +122,10 @@ typedef struct {
     const conv_task *task;
     const real *source;
     real *staged;
-    const ptrdiff_t *source_rows, *target_rows;
+    const ptrdiff_t *source_rows, *target_rows, *taps;
     ptrdiff_t rows, triples, tile_size;
+    ptrdiff_t begin, end; /* the triples whose weights are now in the nearest cache */
+    real *partial_sums;
     ptrdiff_t col, cols; /* among the task's targets */
     const real *weights, *bias;
     real *target;
@@ -129,31 +133,46 @@ typedef struct {
     lookahead fetch;
 } triple_product;
 
+/* A pixel's operands, as [tap][source channel]. Those of several taps are copied to `room`. */
+CFUND_INLINE real *find_operands(const triple_product *p, ptrdiff_t row, real *room) {
+    const conv_task *t = p->task;
+    const real *corner = p->source + p->source_rows[row];
+    if (t->plan->taps == 1) return (real *)corner;
+    for (ptrdiff_t tap = 0, taps = t->plan->taps, count = t->sources; tap < taps; tap++)
+        copy_run(room + tap * count, corner + p->taps[tap], count);
+    return room;
+}
+
 /* A tile is staged once the next has its scales, since those take long to arrive. */
 CFUND_NOINLINE void stage_strip(const triple_product *p, const real *factors) {
-    const ptrdiff_t sources = p->task->sources;
-    real *staged = p->staged, *rows[TILE_MAX_ROWS];
+    const ptrdiff_t depth = direct_depth(p->task->plan), pitch = triple_pitch(p->task->plan);
+    const real *two_tiles[2 * TILE_MAX_ROWS];
+    real *staged = p->staged, *room = CONV_SCRATCH(p->task, real, target_planes);
     for (ptrdiff_t i = 0; i < p->rows + TRIPLE_ROWS; i += TRIPLE_ROWS, staged += p->tile_size) {
+        const ptrdiff_t half = i & TRIPLE_ROWS;
         if (i < p->rows) {
-            find_rows(rows, TRIPLE_ROWS, p->source, p->source_rows, 0, i);
-            choose_scales((triple_pixels *)staged, (const real *const *)rows, factors, sources);
+            for (ptrdiff_t r = 0; r < TRIPLE_ROWS; r++)
+                two_tiles[half + r] = find_operands(p, i + r, room + (half + r) * pitch);
+            choose_scales((triple_pixels *)staged, two_tiles + half, factors, depth);
         }
-        if (i == 0) continue;
-        find_rows(rows, TRIPLE_ROWS, p->source, p->source_rows, 0, i - TRIPLE_ROWS);
-        stage_pixels((triple_pixels *)(staged - p->tile_size), (const real *const *)rows, factors,
-                     sources);
+        if (i > 0)
+            stage_pixels((triple_pixels *)(staged - p->tile_size), two_tiles + TRIPLE_ROWS - half,
+                         factors, depth);
     }
 }
 
-/* One plain sum, from the caller's weights. */
-static real sum_plainly(const triple_product *p, ptrdiff_t row, ptrdiff_t col) {
+/* A pixel's plain sums, from the caller's weights. */
+static void sum_plainly(const triple_product *p, ptrdiff_t row, real *sums) {
     const conv_task *t = p->task;
-    const real *x = p->source + p->source_rows[row];
-    const real *w = (const real *)t->call->weights + (t->first_target + p->col + col) * t->sources;
-    vec sum = vset(0);
-    for (ptrdiff_t k = 0; k < t->sources; k += LANES)
-        sum = vfma(load_lanes(x + k, t->sources - k), load_lanes(w + k, t->sources - k), sum);
-    return vsum(sum);
+    const ptrdiff_t depth = direct_depth(t->plan);
+    const real *x = find_operands(p, row, CONV_SCRATCH(t, real, target_planes));
+    for (ptrdiff_t c = 0; c < p->cols; c++) {
+        const real *w = order_columns(t, t->first_target + p->col + c, 1);
+        vec sum = vset(0);
+        for (ptrdiff_t k = 0; k < depth; k += LANES)
+            sum = vfma(load_lanes(x + k, depth - k), load_lanes(w + k, depth - k), sum);
+        sums[c] = vsum(sum) + p->bias[c];
+    }
 }
 
 /* Stores a pixel's outputs if the square of some sum passes `limit`, and else plain sums. */
@@ -165,8 +184,7 @@ CFUND_NOINLINE void settle_pixel(const triple_product *p, ptrdiff_t row, real *s
         stands |= vany(vless(vset(limit), vmul(y, y)));
         vstore(sums + c, vfma(y, vset(scale), vload(p->bias + c)));
     }
-    for (ptrdiff_t c = 0; c < p->cols && !stands; c++)
-        sums[c] = sum_plainly(p, row, c) + p->bias[c];
+    if (!stands) sum_plainly(p, row, sums);
     finish_pixel(p->task, p->target + p->target_rows[row], sums, p->col, p->cols);
 }
 
@@ -195,21 +213,33 @@ CFUND_INLINE void add_triple(tile sums, int rows, int vecs, const real *x, const
     });
 }
 
-/* The tile that starts at row `first`.  */
+/* The tile that starts at row `first`. */
 CFUND_INLINE void multiply_triple_tile(triple_product *p, const triple_pixels *pixels,
                                        ptrdiff_t first, int rows, int vecs, int fetches) {
     const ptrdiff_t width = vecs * LANES;
-    const real *w = p->weights, *extra = w + 3 * p->triples * width, *x = pixels->channels;
+    const real *w = p->weights + 3 * p->begin * width, *extra = p->weights + 3 * p->triples * width;
+    const real *x = pixels->channels + 3 * p->begin * TRIPLE_ROWS;
+    real *const partial = p->partial_sums + first * TRIPLE_COLS;
     tile sums;
-    EACH_ROW(r, rows, EACH_VEC(c, vecs, {
-                 const vec offset = vload(extra + OFFSET_ROW * width + c * LANES);
-                 sums[r][c] = vsub(offset, vset(pixels->offsets[2 * r]));
-             }));
+    if (p->begin == 0) {
+        EACH_ROW(r, rows, EACH_VEC(c, vecs, {
+                     const vec offset = vload(extra + OFFSET_ROW * width + c * LANES);
+                     sums[r][c] = vsub(offset, vset(pixels->offsets[2 * r]));
+                 }));
+    } else {
+        EACH_ROW(r, rows,
+                 EACH_VEC(c, vecs, sums[r][c] = vload(partial + r * TRIPLE_COLS + c * LANES)));
+    }
+    const real *next = x + 3 * TRIPLE_ROWS * LANES;
     uintptr_t ahead = p->fetch.at;
     const uintptr_t step = p->fetch.step;
-    for (ptrdiff_t left = p->triples; left > 0; left -= LANES, x += (3 * TRIPLE_ROWS - 1) * LANES) {
+    for (ptrdiff_t left = p->end - p->begin; left > 0;
+         left -= LANES, x += (3 * TRIPLE_ROWS - 1) * LANES) {
+        if (left <= LANES) next = pixels->channels + 3 * p->begin * TRIPLE_ROWS + p->tile_size;
         for (const real *end = x + least(left, LANES); x < end; x++, w += 3 * width) {
             add_triple(sums, rows, vecs, x, w);
+            cfund_prefetch(next), cfund_prefetch(next + LANES);
+            next += 3 * TRIPLE_ROWS;
             if (!fetches) continue;
             cfund_prefetch_far((const void *)ahead);
             cfund_prefetch_far((const void *)(ahead + LINE_BYTES));
@@ -217,6 +247,11 @@ CFUND_INLINE void multiply_triple_tile(triple_product *p, const triple_pixels *p
         }
     }
     p->fetch.at = ahead;
+    if (p->end < p->triples) {
+        EACH_ROW(r, rows,
+                 EACH_VEC(c, vecs, vstore(partial + r * TRIPLE_COLS + c * LANES, sums[r][c])));
+        return;
+    }
 
     const vec panel_error = vload(extra + ERROR_ROW * width);
     int stands = 1;
@@ -273,6 +308,8 @@ static void triples_block(const conv_task *t, conv_view target, const ptrdiff_t 
     ptrdiff_t *source_rows = CONV_SCRATCH(t, ptrdiff_t, source_list);
     ptrdiff_t *target_rows = CONV_SCRATCH(t, ptrdiff_t, target_list);
     real *staged = CONV_SCRATCH(t, real, planes);
+    ptrdiff_t *taps = CONV_SCRATCH(t, ptrdiff_t, tap_list);
+    list_offsets(taps, begin_phase(t, target, extent, 0).taps, w.tap);
     list_offsets(source_rows, extent, w.step);
     const ptrdiff_t pixels = list_offsets(target_rows, extent, target.stride);
     /* The last pixel fills the last tile. */
@@ -281,11 +318,14 @@ static void triples_block(const conv_task *t, conv_view target, const ptrdiff_t 
     const real *addend = addend_for(t, target.data);
     triple_product job = {.task = t,
                           .to_addend = addend ? (uintptr_t)addend - (uintptr_t)target.data + 1 : 0,
-
+                          .taps = taps,
                           .source = w.data,
                           .staged = staged,
+                          .partial_sums = CONV_SCRATCH(t, real, sums),
                           .triples = count_triples(p),
                           .tile_size = triple_tile_size(p)};
+    const ptrdiff_t at_once =
+        round_up(ceil_div(job.triples, ceil_div(job.triples, 6 * LANES)), LANES);
     for (ptrdiff_t first = 0; first < pixels; first += job.rows) {
         job.rows = pixels - first < 2 * p->strip_pixels ? pixels - first : p->strip_pixels;
         job.source_rows = source_rows + first, job.target_rows = target_rows + first;
@@ -300,11 +340,13 @@ static void triples_block(const conv_task *t, conv_view target, const ptrdiff_t 
             const ptrdiff_t col = t->first_target + job.col;
             job.cols = least(t->targets - job.col, TRIPLE_COLS);
             job.weights = triple_panel(p, t->packed, col);
-            job.fetch.at = (uintptr_t)job.weights +
-                           (uintptr_t)(3 * job.triples + TRIPLE_EXTRA_ROWS) * 2 * sizeof(vec);
             job.bias = t->packed + p->packed_bias + col;
             job.target = target.data + job.col;
-            multiply_triples(&job);
+            for (job.begin = 0; job.begin < job.triples; job.begin = job.end) {
+                job.end = least(job.begin + at_once, job.triples);
+                job.fetch.at = (uintptr_t)job.weights + (uintptr_t)job.end * 6 * sizeof(vec);
+                multiply_triples(&job);
+            }
         }
     }
 }
