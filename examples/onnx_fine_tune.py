@@ -65,7 +65,9 @@ body.unfreeze()
 fine_tuned = trained(lr=2e-3)
 print(f"With all weights fine-tuned: {fine_tuned:.1%}, after {time.perf_counter() - start:.0f} s")
 
-print(cfund.onnx.save(model, options.output, images[:1], input_names="image", output_names="scores"))
+print(
+    cfund.onnx.save(model, options.output, images[:1], input_names="image", output_names="scores")
+)
 (scores,) = onnxruntime.InferenceSession(options.output).run(None, {"image": images[test]})
 exported = nn.accuracy(scores, digits.target[test])
 print(f"{options.output} in ONNX Runtime: {exported:.1%}")

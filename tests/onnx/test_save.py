@@ -125,6 +125,8 @@ LIMIT = 300
         (lambda m, x: x if len(x) > 1 else -x, "at n=1, the model takes other steps"),
         (lambda m, x: -x if len(x) == 37 else x, "at n=37"),
         (lambda m, x: -x if len(x) == LIMIT else x, "at n=300"),
+        (lambda m, x: -x if len(x) > 1024 * 1024 * 5 else x, "other steps"),
+        (lambda m, x: print(end="") or (-x if len(x) == LIMIT else x), "at n=300"),
         (lambda m, x: -x if x.size > 1e5 else x, "other steps"),
         (lambda m, x: x * (2 if len(x) % 25 == 0 else 3), "no simple formula"),
         (lambda m, x: x / min(len(x), 500), "no simple formula"),
@@ -132,7 +134,7 @@ LIMIT = 300
         (lambda m, x: x.squeeze(), "at n=1"),
         (lambda m, x: sum(x), "other steps"),
         (lambda m, x: x + np.sin(np.arange(len(x), dtype="f"))[:, None], "constants"),
-        (lambda m, x: x.reshape(3, 4), "does not run at other sizes"),
+        (lambda m, x: x.reshape(3, 4), "runs at no other sizes"),
     ],
 )
 def test_an_axis_is_fixed_where_a_graph_would_be_wrong(function, reason, tmp_path):
@@ -149,6 +151,7 @@ def test_an_axis_is_fixed_where_a_graph_would_be_wrong(function, reason, tmp_pat
     "function",
     [
         lambda m, x: x + m.places[: x.shape[1]],
+        lambda m, x: x @ np.ones((x.shape[1], x.shape[1]), x.dtype),
         lambda m, x: x[:, : x.shape[1] // 160 * 160].reshape(len(x), x.shape[1] // 160, 160),
         lambda m, x: np.concatenate([np.broadcast_to(m.places[:1], (len(x), 1)), x], 1),
         lambda m, x: x.reshape(len(x) * x.shape[1], 1).reshape(x.shape[::-1]) / x.size,
@@ -189,8 +192,9 @@ def test_one_error_lists_all_that_onnx_lacks_and_the_old_file_stays(tmp_path):
     (path := tmp_path / "model.onnx").write_bytes(b"old")
     with pytest.raises(NotImplementedError) as caught:
         cfund.onnx.save(model, path, normal(2, 3))
+    line = model.gate._function.__code__.co_firstlineno
     assert str(caught.value).splitlines()[1:] == [
-        "  the layer 'gate' looks at the values of its data",
+        f"  the layer 'gate' needs the values of its data (test_save.py, line {line})",
         "  the layer 'step' uses np.nextafter of float32",
         "  the layer 'bits' uses np.bitwise_and of int64",
         "  the layer 'loss' uses a loss",
@@ -213,6 +217,16 @@ def test_a_model_is_left_as_it_was_and_a_hidden_state_is_refused(tmp_path):
     for model in (Remembering(True), Custom(lambda _, x: x + np.random.default_rng().random(3))):
         with pytest.raises(NotImplementedError, match="two calls differ"):
             File(tmp_path, model, normal(2, 3))
+
+
+def test_an_example_that_does_not_fit_gets_the_models_own_error(tmp_path):
+    with pytest.raises(ValueError, match=r"shape \(\.\.\., 8\)"):
+        File(tmp_path, nn.Linear(8, 8), normal(1, 7))
+
+
+def test_a_layer_that_the_model_does_not_hold_is_written_as_constants(tmp_path):
+    layer = nn.Linear(3, 2)
+    File(tmp_path, Custom(lambda _, x: layer(x)), normal(1, 3)).assert_agrees(normal(4, 3))
 
 
 def test_weights_past_the_limit_of_a_file_are_refused(tmp_path, monkeypatch):

@@ -85,7 +85,7 @@ def test_a_layer(name, arguments, shape, options, tmp_path):
     file = File(tmp_path, layer, normal(*shape), free_axes={"batch": 0, "width": -1})
     file.assert_agrees(normal(5, *shape[1:]))
     if "width" in file.saved.fixed:
-        assert file.saved.fixed["width"] == "the model does not run at other sizes"
+        assert file.saved.fixed["width"] == "the model runs at no other sizes"
         return
     for more in (2, 6, 14):
         file.assert_agrees(normal(3, *shape[1:-1], shape[-1] + more))

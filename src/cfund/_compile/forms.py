@@ -20,7 +20,7 @@ from cfund._ops.activations import Activate, AddActivate, Softmax
 from cfund._ops.conv import Conv, Linear
 from cfund._ops.elementwise import Cast, Detach, Elementwise, Full, Require
 from cfund._ops.gates import Mish, PReLU
-from cfund._ops.indexing import ArgSort, Assign, Lookup, Take, TakeAlong
+from cfund._ops.indexing import ArgSort, Assign, Index, Lookup, Take, TakeAlong, is_basic
 from cfund._ops.joining import Concatenate, Pad, Roll
 from cfund._ops.normalization import BatchNorm, LayerNorm
 from cfund._ops.opaque import Losses, Opaque
@@ -168,6 +168,12 @@ def _full(op: Full, x: Var) -> Form:
 def _padded(op: Pad, x: Var) -> Form | None:
     size = op.before + x.shape[op.axis] + op.after
     return (_resized(x, op.axis, size), x.dtype) if x.size else None
+
+
+@form_of(Index)
+def _picked(op: Index, x: Var) -> Form | None:
+    # With one more axis, which is empty, NumPy has no cells to copy.
+    return None if is_basic(op.key) else (np.empty((*x.shape, 0))[op.key].shape[:-1], x.dtype)
 
 
 @form_of(Take)

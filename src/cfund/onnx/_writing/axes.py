@@ -16,6 +16,7 @@ from cfund._compile.graph import NotCompiled
 from cfund._core.advice import Unsupported
 from cfund._core.axes import Shape
 from cfund._ops.recurrent import Recurrent
+from cfund.onnx._writing.mentions import mentioned_numbers
 from cfund.onnx._writing.tracing import Trace, Tracing
 from cfund.onnx._writing.varying import Varies, merged
 
@@ -23,19 +24,21 @@ Places: TypeAlias = dict[int, int]  # For each input that has an axis, where.
 Traces: TypeAlias = tuple[Trace, ...]
 
 _FEWEST_SIZES = 5  # That the model must run at, besides the example's.
-_MOST_CELLS = 2**27  # Of an input to try, since the code may make constants of its size.
-_MOST_MENTIONED = 32
+_LARGEST_SIZE = 2**24 + 1
+_MOST_ROOM = 2**26
+_MOST_MENTIONED = 48
 _MOST_GUESSES = 200
 
 
 def _sizes_to_try(size: int, mentioned: set[int]) -> list[int]:
     """Return small sizes, each remainder of 8, multiples, primes, and those that the code names."""
-    near = [size + step for step in (-3, -2, -1, 1, 2, 3, 4, 8, 32, 63, 64)]
+    near = [size + step for step in (-3, -2, -1, 1, 2, 3, 4, 8, 16, 32, 63, 64, 128, 256, 1024)]
     multiples = [size * factor for factor in (2, 3, 5, 16, 128, 1024)]
-    named = sorted(n for n in mentioned if n > 5)[:_MOST_MENTIONED]
+    named = sorted(n for n in mentioned if 5 < n < _LARGEST_SIZE)
+    del named[_MOST_MENTIONED - 8 : -8]  # The largest may be limits.
     around = [n + step for n in named for step in (-1, 0, 1)]
-    sizes = {1, 2, 3, 4, 5, 7, 8, 16, 97, 1021, 65537, *near, *multiples, *around}
-    return sorted(n for n in sizes if n > 0 and n != size)
+    sizes = {1, 2, 3, 4, 5, 7, 8, 16, 97, 1021, 65537, _LARGEST_SIZE, *near, *multiples, *around}
+    return sorted(n for n in sizes if 0 < n <= max(_LARGEST_SIZE, 3 * size) and n != size)
 
 
 class Axes:
@@ -44,7 +47,8 @@ class Axes:
     def __init__(self, tracing: Tracing, write: Callable[[Traces], Any]) -> None:
         self._tracing, self._write = tracing, write
         self._traces = [tracing.example()]
-        self._mentioned = tracing.mentioned_numbers()
+        self._mentioned = mentioned_numbers(tracing.model, tracing.reads)
+        self._largest = 1, 0  # The cells of the largest inputs so far, and the room that they added.
         self._sizes: dict[str, list[int]] = {}  # For each free axis, those that the model runs at.
         self._taken: set[tuple[int, int]] = set()
         self.free: dict[str, Places] = {}
@@ -62,10 +66,17 @@ class Axes:
         i, axis = next(iter(places.items()))
         return int(self._tracing.examples[i].shape[axis])
 
+    def _is_too_large(self, cells: int) -> bool:
+        """Tell whether the arrays that the code makes might fill the memory, as a square can."""
+        before, room = self._largest
+        is_near = cells <= 8 * sum(x.size for x in self._tracing.examples)
+        return not is_near and cells > before and room * (cells / before) ** 2 > _MOST_ROOM
+
     def _trace(self, axes: Mapping[str, Places], sizes: Mapping[str, int]) -> Traces | None:
         """Return the traces at some sizes, or None if the model has no answer there."""
         shapes = self._shapes(axes, sizes)
-        if max(map(math.prod, shapes)) > _MOST_CELLS:
+        cells = sum(map(math.prod, shapes))
+        if self._is_too_large(cells):
             return None
         where = "at " + " and ".join(f"{name}={size}" for name, size in sizes.items())
         try:
@@ -78,6 +89,7 @@ class Axes:
             merged([self._traces[0], traces])
         except Varies as error:
             raise Varies(f"{where}, the model {error}") from None
+        self._largest = max(self._largest, (cells, traces[-1].room - self._traces[0][-1].room))
         return traces
 
     def _tripled(self, places: Places) -> Traces | None:
@@ -127,11 +139,12 @@ class Axes:
         """Make an axis free if the graph can be right at other sizes, or else note why not."""
         axes = self.free | {name: places}
         self._taken |= places.items()
+        self._largest = 1, 0
         try:
             tried = _sizes_to_try(self._size(places), self._mentioned)
             found = {n: one for n in tried if (one := self._trace(axes, {name: n}))}
             if len(found) < _FEWEST_SIZES:
-                raise Varies("the model does not run at other sizes")
+                raise Varies(f"the model runs at {'too few' if found else 'no'} other sizes")
             sizes = self._sizes | {name: list(found)}
             mixed = [self._trace(axes, each) for each in _combinations(sizes) if self.free]
             traces = [*self._traces, *found.values(), *filter(None, mixed)]

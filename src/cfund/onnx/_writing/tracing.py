@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
+import os
+import traceback
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -23,12 +26,9 @@ from cfund.nn._compiled.tracing import TracedRun, Weights, arrays_in
 from cfund.nn._compiled.writes import undoer
 from cfund.nn._holder import Holdings
 from cfund.nn._slots import slots, walk
-from cfund.onnx._model import Model
 from cfund.onnx._weights import BUFFER, PARAMETER
-from cfund.onnx._writing.spellings import SPELLINGS
+from cfund.onnx._writing.rules import EXPORTING
 from cfund.onnx._writing.varying import Cells, Filled
-
-_MOST_AXES = 8  # Of a constant that a loaded model may compare with a shape.
 
 
 class Tensor(NamedTuple):
@@ -58,6 +58,7 @@ class Trace(NamedTuple):
     outputs: tuple[Tensor, ...]
     pinned: tuple[str, ...]  # The numbers of the integer inputs whose value the code has used.
     faults: tuple[str, ...]  # What no graph could stand for.
+    room: int  # The cells of its constants, and of all else that tracing has had to compute.
     slots: tuple[tuple[str, ...], ...] = ()  # Of a stream's last inputs, and of its last outputs.
 
 
@@ -84,10 +85,10 @@ class _Recorder(Recorder):
     is_exporting = True
 
     def __init__(self, sources: Sources, context: Any, is_example: bool) -> None:
-        super().__init__(sources, SPELLINGS, context)
+        super().__init__(sources, EXPORTING, context)
         self.is_example = is_example
         self.pinned: set[Var] = set()
-        self.lookers: list[Any] = []  # The label of each module that has looked at its data.
+        self.looks: list[tuple[Any, str]] = []  # At data: the module's label, and the code's line.
 
     def _derive(self, op: Op, operands: Sequence[Any]) -> Any:
         if (y := self._by_rule(op, operands)) is None:
@@ -103,11 +104,21 @@ class _Recorder(Recorder):
             if all(not (x.node or x.shape) and x.dtype.kind in "biu" for x in roots):
                 self.pinned |= roots
             elif self.is_example:
-                self.lookers.append(self.context.label())
+                self.looks.append((self.context.label(), _users_line()))
             else:
-                raise NotCompiled("it looks at the values of its data")
+                raise NotCompiled("it needs the values of its data")
         with np.errstate(all="ignore"):
             return super().inner(tracer)
+
+
+def _users_line() -> str:
+    """Say where in the model's own code the call has got to, if it is in any."""
+    for frame, line in traceback.walk_stack(None):
+        if frame.f_code is Tracing._trace.__code__:
+            break
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("cfund", "numpy"):
+            return f" ({os.path.basename(frame.f_code.co_filename)}, line {line})"
+    return ""
 
 
 def _roots(var: Var) -> set[Var]:
@@ -142,10 +153,6 @@ def _kind(held: Holdings, name: str) -> str:
     return BUFFER if name in held.buffers else PARAMETER
 
 
-def _branches(model: Model) -> bool:
-    return any(node.subgraphs() for node in model._contents.graph.nodes)
-
-
 def plain(model: Any) -> Any:
     """Return the model that a compiled one stands for."""
     return getattr(model, "_cfund_compiled", [model])[-1]
@@ -163,9 +170,9 @@ class Tracing:
         self.model, self.args = model, args
         self.examples = [np.asarray(x) for x in leaves(args) if is_array(x)]
         self.outline: Any = None  # Of the example's output.
-        self._reads = Reads(model)
+        self.reads = Reads(model)
         self._layers = {module._cfund: name for name, module in walk(model)[::-1]}
-        self._weights = Weights(list(self._layers), Sources())
+        self._weights = Weights([*self._layers, *self.reads.holdings], Sources())
         found = slots(model)
         self.weights = {name: slot.value for name, slot in found.items()}
         self.kinds = {name: _kind(*slot.places[0]) for name, slot in found.items()}
@@ -175,7 +182,11 @@ class Tracing:
     def example(self) -> tuple[Trace, ...]:
         """Return the traces for the example: one, but for a stream."""
         with self._undone():
-            first, again = (self._traces(self.examples, is_example=True) for _ in range(2))
+            try:
+                first, again = (self._traces(self.examples, is_example=True) for _ in range(2))
+            except ValueError:
+                self.model(*map_leaves(copy.copy, self.args))  # Its own error says what is wrong.
+                raise
         if first != again and not first[0].faults:
             fault = "two calls differ: it draws from np.random, or keeps a state between calls"
             return (first[0]._replace(faults=(fault,)), *first[1:])
@@ -192,11 +203,18 @@ class Tracing:
 
     @contextlib.contextmanager
     def _undone(self) -> Iterator[None]:
-        undo = undoer(self._reads)
+        """Take back what the code stores, which would be tracers."""
+        # The undoer knows only of the code that a search has reached before any obstacle.
+        modules = [vars(module) for _, module in walk(self.model) if self.reads.obstacle]
+        undo, before = undoer(self.reads), list(map(dict, modules))
         try:
             yield
         finally:
             undo()
+            for attributes, old in zip(modules, before, strict=True):
+                attributes.update(old)
+                for name in attributes.keys() - old.keys():
+                    del attributes[name]
 
     def _traces(self, arrays: Sequence[Array], is_example: bool) -> tuple[Trace, ...]:
         def call(run: Run, *inputs: Value) -> Any:
@@ -211,7 +229,7 @@ class Tracing:
         self, call: Callable[..., Any], arrays: Sequence[Array], is_example: bool
     ) -> tuple[Trace, Any]:
         """Return the trace of ``call(run, *inputs)``, and its output with True for each array."""
-        run = Run(self.model, self._reads, self._weights, is_example)
+        run = Run(self.model, self.reads, self._weights, is_example)
         with run.recorder as recorder:
             output = call(run, *map(run.take, arrays))
             arrays_in(output)  # It refuses objects that could hide arrays.
@@ -220,7 +238,7 @@ class Tracing:
         faults = [
             f"{in_layer(self._layer(held))} {fault}"
             for held, fault in (
-                *[(held, "looks at the values of its data") for held in recorder.lookers],
+                *[(held, f"needs the values of its data{line}") for held, line in recorder.looks],
                 *[(held, f"changes its buffer {name!r}") for held, name in run.updates],
             )
         ]
@@ -244,16 +262,18 @@ class Tracing:
         )
         pinned = tuple(tensors[x].number for x in run.inputs if x in recorder.pinned)
         outputs = tuple(map(tensor, graph.outputs))
+        room = sum(x.size for x in tensors if x.is_static)
         outline = nested_as(output, [hasattr(y, "shape") or None for y in found])
-        return Trace(inputs, steps, outputs, pinned, tuple(dict.fromkeys(faults))), outline
+        return Trace(inputs, steps, outputs, pinned, tuple(dict.fromkeys(faults)), room), outline
 
     def _layer(self, label: Any) -> str:
         return label if isinstance(label, str) else self._layers.get(label, "")
 
     def _origin(self, x: Var) -> Any:
-        if type(x.source) is Weight:
-            return self._names[id(x.source.get())]
-        return self._comparable(x.source.get()) if type(x.source) is Constant else None
+        if not isinstance(x.source, (Weight, Constant)):
+            return None
+        name = self._names.get(id(array := x.source.get()))
+        return self._comparable(array) if name is None or type(x.source) is Constant else name
 
     def _comparable(self, option: Any) -> Any:
         """Return an option in a form that compares by value."""
@@ -267,27 +287,3 @@ class Tracing:
             return option.item()
         is_new_each_time = isinstance(option, (Memo, types.LambdaType, functools.partial))
         return None if is_new_each_time else option
-
-    def mentioned_numbers(self) -> set[int]:
-        """Return the integers that the model's own code can read: sizes that it may treat apart."""
-        pending = [item for _, _, item in self._reads.items]
-        for _, module in walk(self.model):
-            if not module._is_built_in:
-                pending += [*vars(module).values(), *vars(type(module)).values()]
-            if isinstance(module, Model) and _branches(module):
-                constants = module._contents.constants.values()
-                pending += [
-                    n for x in constants if x.size <= _MOST_AXES for n in x.ravel().tolist()
-                ]
-        numbers = set()
-        while pending:
-            x = pending.pop()
-            if type(x) is types.FunctionType and not str(x.__module__).startswith("cfund."):
-                pending += [x.__code__, x.__defaults__]
-            elif type(x) is types.CodeType:
-                pending += x.co_consts
-            elif isinstance(x, (tuple, frozenset)):
-                pending += x
-            elif isinstance(x, (int, np.integer)) or (type(x) is float and x.is_integer()):
-                numbers.add(abs(int(x)))
-        return numbers

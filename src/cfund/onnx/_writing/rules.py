@@ -24,7 +24,7 @@ from cfund._ops.recurrent import Recurrent
 from cfund._ops.resampling import AdaptivePool, Pool
 from cfund._ops.resizing import Resize, Shuffle
 
-SPELLINGS = RuleBook()
+EXPORTING = RuleBook()
 
 for _rule, *_kinds in (
     (expansions.convert_input, Conv, Linear, BatchNorm, LayerNorm, Activate, Softmax),
@@ -39,7 +39,7 @@ for _rule, *_kinds in (
     (expansions.scale_channels, ByChannel),
     (expansions.group_norm, GroupNorm),
 ):
-    SPELLINGS.rule(*_kinds)(_rule)
+    EXPORTING.rule(*_kinds)(_rule)
 
 _SOFTPLUS = Activate(("softplus", 1.0))
 
@@ -116,7 +116,7 @@ def _operand_dtypes(function: Any, operands: tuple[Value, ...]) -> list[Any]:
     return tests + [np.result_type(*values)] * len(values)
 
 
-@SPELLINGS.rule(Elementwise)
+@EXPORTING.rule(Elementwise)
 def by_other_functions(op: Elementwise, *operands: Value) -> Value:
     """Make each operand an array of the dtype to compute in. Then spell out what ONNX lacks."""
     dtypes, name = _operand_dtypes(op.function, operands), op.function.__name__
@@ -131,32 +131,32 @@ def by_other_functions(op: Elementwise, *operands: Value) -> Value:
     return None if list(map(id, alike)) == list(map(id, operands)) else apply(op, *alike)
 
 
-@SPELLINGS.rule(Detach, Require)
+@EXPORTING.rule(Detach, Require)
 def unchanged(op: Detach | Require, x: Tracer) -> Value:
     """Leave out what serves only gradients and error messages."""
     return x
 
 
-@SPELLINGS.rule(Softplus)
+@EXPORTING.rule(Softplus)
 def softplus(op: Softplus, x: Tracer) -> Value:
     """Apply the threshold, which ONNX's operator lacks."""
     return np.where(op.beta * x > op.threshold, x, apply(Activate(("softplus", op.beta)), x))
 
 
-@SPELLINGS.rule(Mish)
+@EXPORTING.rule(Mish)
 def mish(op: Mish, x: Tracer) -> Value:
     """Spell out the equation."""
     return x * np.tanh(apply(_SOFTPLUS, x))
 
 
-@SPELLINGS.rule(RMSNorm)
+@EXPORTING.rule(RMSNorm)
 def rms_norm(op: RMSNorm, x: Tracer, weight: Value) -> Value:
     """Spell out the equation."""
     y = x / np.sqrt(np.mean(x**2, tuple(range(-len(op.shape), 0)), keepdims=True) + op.eps)
     return y if weight is None else y * weight
 
 
-@SPELLINGS.rule(BatchNorm)
+@EXPORTING.rule(BatchNorm)
 def measured_norm(op: BatchNorm, x: Tracer, lengths: Value, *others: Value) -> Value:
     """Spell out a norm that has no running statistics."""
     if not op.measures or lengths is not None:
@@ -167,13 +167,13 @@ def measured_norm(op: BatchNorm, x: Tracer, lengths: Value, *others: Value) -> V
     return apply(ByChannel(), y, *others[:2])
 
 
-@SPELLINGS.rule(Shuffle)
+@EXPORTING.rule(Shuffle)
 def shuffle(op: Shuffle, x: Tracer) -> Value:
     """Spell it out, but where it is DepthToSpace."""
     return None if op.spreads and x.ndim == 4 else expansions.shuffle(op, x)
 
 
-@SPELLINGS.rule(Recurrent)
+@EXPORTING.rule(Recurrent)
 def no_steps(op: Recurrent, x: Tracer, lengths: Value, *others: Value) -> Value:
     """Pass the state on, where a stream has no steps for the layer yet."""
     if x.size or op.keep_cells:
@@ -187,7 +187,7 @@ def no_steps(op: Recurrent, x: Tracer, lengths: Value, *others: Value) -> Value:
     return op.top_states(last[0]).reshape(y.shape) if op.last_only else y, *last
 
 
-@SPELLINGS.rule(Recurrent)
+@EXPORTING.rule(Recurrent)
 def one_sequence(op: Recurrent, x: Tracer, lengths: Value, *others: Value) -> Value:
     """Give a lone sequence an axis for the batch."""
     if x.ndim != 2 or op.keep_cells:
