@@ -27,7 +27,7 @@ MORE = test_table.table.rows("""
     x + np.ones(x.shape, "f"); np.pad(x, 1); np.pad(np.pad(x, 1), 2); x[..., (x.shape[2] + 1) // 3]
     F.interpolate(x, 14, mode="nearest-exact"); F.interpolate(x, scale_factor=0.5, mode="linear")
     F.adaptive_avg_pool2d(x[:, None], (3, 4)); F.adaptive_max_pool2d(x[:, None], (2, 1))
-    cfund.conv(x, k, padding="same", stride=2, dilation=2)
+    cfund.conv(x, k, padding="same", stride=2, dilation=2); x / (x.size - 1)
 """)
 ROWS = [(text, axis) for text, axis, _ in (case.values for case in test_table.CASES) if axis == 2]
 

@@ -29,6 +29,7 @@ MODELS = {
     "no state": (lambda: nn.Conv1d(3, 2, 1), 2, False),
     "causal": (lambda: then_gru(nn.Conv1d(3, 3, 3, padding="causal", dilation=2)), 1, False),
     "TCN": (lambda: in_cfund.TCN(3, 6, 3), 4, False),
+    "sizes": (lambda: Custom(lambda _, x: x.reshape(len(x), 1, 3, x.shape[2])), 3, False),
     "running sum": (lambda: Custom(lambda _, x: np.cumsum(x, 2)), 3, False),
     "down and up": (
         lambda: nn.Sequential(
@@ -71,7 +72,7 @@ def test_chunks_give_the_outputs_of_the_stream(name, tmp_path):
         assert_streams_alike(loaded, file.saved, stream, chunks, 2)
 
 
-@pytest.mark.parametrize("name", ["causal", "TCN", "learned state"])
+@pytest.mark.parametrize("name", ["causal", "TCN", "sizes", "learned state"])
 def test_chunks_may_have_any_size_where_time_is_free(name, tmp_path):
     stream = nn.Stream(randomize(MODELS[name][0]()), time_axis=2)
     file = File(tmp_path, stream, normal(1, 3, 4), free_axes={"time": 2})

@@ -18,6 +18,7 @@ from cfund.onnx._writing.varying import Varies, Varying
 Formula: TypeAlias = Any
 
 _LARGEST_DIVISOR = 4096
+_LARGEST = 2**50  # Of a number, such that its product with a divisor fits 64 bits.
 _SIZES_TO_COMBINE = 8  # The first ones.
 
 
@@ -67,14 +68,21 @@ def _remainder(y: Any, term: Formula, x: Any) -> Formula:
     return None
 
 
-def whole_number(number: Varying, sizes: Sequence[Varying]) -> Formula:
-    """Return the simplest formula for an integer, in the first of `sizes` that will do."""
+def whole_number(number: Varying, sizes: Sequence[Varying], limit: float = _LARGEST) -> Formula:
+    """Return the simplest formula for an integer, in the first of `sizes` that will do.
+
+    Values from `limit` up may have been rounded, and do not count.
+    """
     if number in sizes:
         return number
-    y = np.array(number.values, np.int64)
-    terms = [(term, np.array(x.values)) for term, x in _terms(sizes) if type(x) is Varying]
+    is_exact = np.array([abs(value) < limit for value in number.values])
+
+    def exact(x: Varying) -> Any:
+        return np.array(x.values, np.float64)[is_exact].clip(-_LARGEST, _LARGEST).astype(np.int64)
+
+    y, terms = exact(number), [(term, exact(x)) for term, x in _terms(sizes) if type(x) is Varying]
     for kind, (term, x) in itertools.product((_linear, _quotient, _remainder), terms):
-        if (formula := kind(y, term, x)) is not None:
+        if len(set(y)) > 1 and np.ptp(x) and (formula := kind(y, term, x)) is not None:
             return formula
     raise Varies("uses a number that follows from the size by no simple formula")
 
@@ -82,11 +90,11 @@ def whole_number(number: Varying, sizes: Sequence[Varying]) -> Formula:
 def real_number(number: Varying, sizes: Sequence[Varying], eps: float) -> tuple[Formula, Any, Any]:
     """Return an integer's formula, a power of it and a factor that give `number`, within `eps`."""
     y = np.array(number.values, np.float64)
-    if np.isfinite(y).all() and np.array_equal(y, np.rint(y)):
-        return whole_number(Varying(y.astype(np.int64).tolist()), sizes), 1, 1
     for (term, x), power in itertools.product(_terms(sizes), (1, -1, 0.5, -0.5)):
         if type(x) is Varying and min(x.values) > 0:
             factors = y / np.array(x.values, np.float64) ** power
             if np.allclose(factors, factors[0], rtol=4 * eps, atol=0):
-                return term, power, factors.mean()
+                return term, power, factors[0]
+    if np.isfinite(y).all() and np.array_equal(y, np.rint(y)):
+        return whole_number(number, sizes, min(1 / eps, _LARGEST)), 1, 1
     raise Varies("uses a number that follows from the size by no simple formula")

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -117,13 +117,10 @@ def write(
     """Add the nodes of a stream. Return its state's inputs; and its outputs, the state last."""
     state: dict[str, Named] = {}  # Each array is as large as any chunk needs it.
     for one in traces:
-        for slot, y in zip(one.slots[1][::-1], one.outputs[::-1], strict=False):
-            shape = state[slot].shape if slot in state else y.shape
-            state[slot] = Named(
-                "", tuple(map(functools.partial(each, max), shape, y.shape)), y.dtype
-            )
-    ordered = enumerate(sorted(state.items(), key=lambda item: int(item[0])))
-    state = {slot: Named(g.name(f"state_{i}"), x.shape, x.dtype) for i, (slot, x) in ordered}
+        for slot, y in zip(one.slots[1], one.outputs[-len(one.slots[1]) :], strict=False):
+            old = state.get(slot) or Named(g.name(f"state_{len(state)}"), y.shape, y.dtype)
+            shape = tuple(each(max, m, n) for m, n in zip(old.shape, y.shape, strict=True))
+            state[slot] = Named(old, shape, y.dtype)
     for x in (chunk, *state.values()):
         g.known(x)
 
@@ -142,36 +139,33 @@ def write(
     if len(traces) == 1:
         return list(state.values()), step(traces[0])
     count = Named(g.name(f"state_{len(state)}"), (1,), INT64)
-
-    def among(first: int, end: int) -> list[Named]:
-        """Take the step of the chunk `count`, which lies from `first` up to `end`."""
-        if end - first == 1:
-            return step(traces[first])
-        middle, branches = max((first + end) // 2, end - 1 if end == len(traces) else 0), []
-        for bounds in ((first, middle), (middle, end)):
-            with g.branch() as branch:
-                branch.outputs.extend(
-                    Named(g("Identity", y), y.shape, y.dtype) for y in among(*bounds)
-                )
-            branches.append(branch)
-        early, late = branches
-        is_early = g("Less", count, [middle])
-        names = g.several(len(late.outputs), "If", is_early, then_branch=early, else_branch=late)
-        return [
-            Named(
-                name,
-                tuple(m if m == n else None for m, n in zip(a.shape, b.shape, strict=True)),
-                a.dtype,
-            )
-            for name, a, b in zip(names, early.outputs, late.outputs, strict=True)
-        ]
-
-    return [*state.values(), count], [
-        *among(0, len(traces)),
-        Named(g("Add", count, [1]), (1,), INT64),
-    ]
+    outputs = _chosen(g, count, [functools.partial(step, one) for one in traces], 0)
+    return [*state.values(), count], [*outputs, Named(g("Add", count, [1]), (1,), INT64)]
 
 
 def _short(x: Any, whole: Named) -> list[int]:
     """Return the axes on which `x` fills only a part of `whole`."""
     return [axis for axis, size in enumerate(x.shape) if size != whole.shape[axis]]
+
+
+def _chosen(
+    g: Builder, count: Named, steps: Sequence[Callable[[], list[Named]]], first: int
+) -> list[Named]:
+    """Take ``steps[count - first]``, or else the last, by halves: graphs cannot nest far."""
+    if len(steps) == 1:
+        return steps[0]()
+    half = len(steps) // 2
+    branches = []
+    for some, start in ((steps[:half], first), (steps[half:], first + half)):
+        with g.branch() as branch:
+            for y in _chosen(g, count, some, start):
+                branch.outputs.append(Named(g("Identity", y), y.shape, y.dtype))
+        branches.append(branch)
+    early, late = branches
+    is_early = g("Less", count, [first + half])
+    names = g.several(len(late.outputs), "If", is_early, then_branch=early, else_branch=late)
+    outputs = []
+    for name, a, b in zip(names, early.outputs, late.outputs, strict=True):
+        shape = tuple(m if m == n else None for m, n in zip(a.shape, b.shape, strict=True))
+        outputs.append(Named(name, shape, a.dtype))
+    return outputs
