@@ -36,7 +36,9 @@ def test_page(page):
     text = page.read_text(encoding="utf-8")
     namespace = {"__name__": "__main__"}
     for block in re.finditer(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
-        for package in re.findall(r"^(?:import|from) (torch|mpi4py)", block[1], re.MULTILINE):
+        for package in re.findall(
+            r"^(?:import|from) (torch|mpi4py|onnxruntime)", block[1], re.MULTILINE
+        ):
             pytest.importorskip(package)
         lines_above = "\n" * text.count("\n", 0, block.start(1))  # for the traceback
         exec(compile(lines_above + block[1], page, "exec"), namespace)

@@ -10,10 +10,6 @@ onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
 
 
-def normal(*shape):
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
-
-
 class File:
     """A saved model that has passed ONNX's full check. Call it with the arguments of the model."""
 

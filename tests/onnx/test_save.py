@@ -1,5 +1,8 @@
 """Saving whole models: their names, their free axes, what is refused, and loading them back."""
 
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -11,7 +14,8 @@ from cfund.nn import functional as F
 from cfund.onnx._writing import protos
 from tests.nn.architectures.test_architectures import CASES
 from tests.nn.model_support import Custom, randomize
-from tests.onnx.saving import File, assert_close, normal, onnx
+from tests.onnx.saving import File, assert_close
+from tests.onnx.support import normal, onnx, published
 
 NETWORKS = ["ResNet-20", "ShuffleNetV2", "U-Net", "Text reader", "WaveNet", "Speaker embedder"]
 
@@ -49,15 +53,27 @@ def test_a_loaded_copy_trains_alike_and_saves_with_its_names_and_axes(tmp_path):
     model.lstm = nn.LSTM(2, 3, batch_first=True, bidirectional=True)
     names = {"input_names": ["audio"], "output_names": "scores"}
     first = File(tmp_path, randomize(model), normal(1, 2, 9), free_axes={"n": 0, "t": 2}, **names)
-    loaded, x = cfund.onnx.load(first.path), normal(3, 2, 14)
+    onnx.helper.set_model_props(first.proto, {"alphabet": "abc"})
+    loaded, x = cfund.onnx.load(first.proto), normal(3, 2, 14)
     (y, backward), (_, expected) = loaded.vjp(x), model.vjp(x, training=False)
     grads = backward(y)[1]
     assert_close({name: grads[name] for name in model.parameters()}, expected(y)[1])
     again = File(tmp_path, loaded, x)
     assert again.saved == first.saved
+    assert again.proto.metadata_props == first.proto.metadata_props
     assert first.saved.inputs == {"audio": ("n", 2, "t")}
     assert first.saved.outputs == {"scores": ("n", None, 6)}
     again.assert_agrees(normal(2, 2, 30))
+
+
+def test_the_example_fine_tunes_a_published_model(tmp_path, monkeypatch):
+    pytest.importorskip("sklearn")
+    path = published("rapidocr_onnxruntime", "models/ch_ppocr_mobile_v2.0_cls_infer.onnx")
+    options = ["--epochs", "3", "--output", str(tmp_path / "digits.onnx")]
+    monkeypatch.setattr("sys.argv", ["onnx_fine_tune.py", str(path), *options])
+    found = runpy.run_path(Path(__file__).parents[2] / "examples" / "onnx_fine_tune.py")
+    assert found["fine_tuned"] > max(found["head_alone"] + 0.05, 0.95)
+    assert found["exported"] == pytest.approx(found["fine_tuned"], abs=0.003)
 
 
 # ---- Names ----

@@ -6,9 +6,13 @@ import numpy as np
 import pytest
 
 from cfund import nn
+from cfund._core.op import Op
 from cfund.nn import functional as F
+from cfund.onnx._writing.rules import EXPORTING
+from cfund.onnx._writing.table import WRITERS
 from tests.nn.model_support import Custom, randomize
-from tests.onnx.saving import File, normal
+from tests.onnx.saving import File
+from tests.onnx.support import normal
 from tests.ops import test_layers, test_table
 
 pytestmark = pytest.mark.filterwarnings("ignore:the axis")
@@ -29,14 +33,14 @@ MORE = test_table.table.rows("""
     F.adaptive_avg_pool2d(x[:, None], (3, 4)); F.adaptive_max_pool2d(x[:, None], (2, 1))
     cfund.conv(x, k, padding="same", stride=2, dilation=2); x / (x.size - 1)
 """)
-ROWS = [(text, axis) for text, axis, _ in (case.values for case in test_table.CASES) if axis == 2]
+ROWS = [text for text, axis, _ in (case.values for case in test_table.CASES) if axis == 2]
 
 
 def uniform(*shape):
     return np.random.default_rng(shape).uniform(-0.95, 0.95, shape).astype(np.float32)
 
 
-@pytest.mark.parametrize("text", [text for text, _ in ROWS] + MORE)
+@pytest.mark.parametrize("text", ROWS + MORE)
 def test_an_expression(text, tmp_path):
     model, x = test_table.Expression(text, 2, np.float32), uniform(4, 4, 11)
     if REFUSED.search(text):
@@ -116,6 +120,15 @@ def test_lengths_are_an_input(kind, tmp_path):
     layer = getattr(nn, kind)(3, 5, 2, batch_first=True, bidirectional=True)
     file = File(tmp_path, layer, x := normal(1, 6, 3), layer(x)[1], np.array([6]))
     file.assert_agrees(x := normal(4, 6, 3), layer(x)[1], np.array([2, 6, 0, 5]))
+
+
+def test_each_operation_is_written_but_for_a_few():
+    def below(kind):
+        return [each for child in kind.__subclasses__() for each in (child, *below(child))]
+
+    kinds = {k for k in below(Op) if k.__module__.startswith("cfund._ops") and not below(k)}
+    missing = {kind.__name__ for kind in kinds - WRITERS.keys() - EXPORTING.keys()}
+    assert missing == {"CTC", "Losses", "Opaque", "ResizeWindows"}
 
 
 def test_tokens_are_looked_up(tmp_path):

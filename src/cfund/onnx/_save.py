@@ -133,7 +133,7 @@ def save(
             axes.release(name, _places(name, place, axes, dict(zip(given, examples, strict=True))))
     g, first, last, pinned = axes.written
     free = {first[i].shape[a]: name for name, at in axes.free.items() for i, a in at.items()}
-    data = protos.serialized(g, type(tracing.model).__name__, first, last, free, tracing.kinds)
+    data = protos.serialized(g, tracing, first, last, free)
     with atomic_write(path) as file:
         file.write(data)
     for name, reason in axes.fixed.items() if free_axes else ():

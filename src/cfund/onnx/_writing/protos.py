@@ -9,8 +9,10 @@ import numpy as np
 
 from cfund._optional import require
 from cfund._version import __version__
+from cfund.onnx._model import Model
 from cfund.onnx._writing.builder import Branch, Builder, Named, Node
 from cfund.onnx._writing.table import IR_VERSION, OPSET
+from cfund.onnx._writing.tracing import Tracing
 from cfund.onnx._writing.varying import Varying
 
 _MOST_BYTES = 2**31 - 2**24  # Of the weights. A message holds 2 GiB, with the nodes.
@@ -67,13 +69,12 @@ class _Messages:
 
 def serialized(
     g: Builder,
-    title: str,
+    tracing: Tracing,
     inputs: Sequence[Named],
     outputs: Mapping[str, Named],
     axes: Mapping[Varying, str],
-    kinds: Mapping[str, str],
 ) -> bytes:
-    """Return the bytes of the file. `kinds` tells `load` which of the weights are to be trained."""
+    """Return the bytes of the file."""
     made, renamed, ends = {y for node in g.nodes for y in node.outputs}, {}, []
     for name, y in outputs.items():
         own = y if y in made and y not in renamed else g("Identity", y)
@@ -89,13 +90,17 @@ def serialized(
         )
     onnx = messages.onnx
     tensors = [onnx.numpy_helper.from_array(array, name) for name, array in arrays.items()]
-    for tensor in tensors:
-        tensor.metadata_props.add(key="cfund.kind", value=kinds.get(tensor.name, "CONSTANT"))
+    for tensor in tensors:  # So that `load` knows which to train.
+        tensor.metadata_props.add(
+            key="cfund.kind", value=tracing.kinds.get(tensor.name, "CONSTANT")
+        )
     model = onnx.helper.make_model(
-        messages.graph(body, title, inputs, tensors),
+        messages.graph(body, type(tracing.model).__name__, inputs, tensors),
         opset_imports=[onnx.helper.make_opsetid("", OPSET)],
         ir_version=IR_VERSION,
         producer_name="cfund",
         producer_version=__version__,
     )
+    if isinstance(tracing.model, Model):
+        onnx.helper.set_model_props(model, tracing.model.metadata)
     return model.SerializeToString()  # type: ignore[no-any-return]

@@ -155,7 +155,7 @@ def _kind(held: Holdings, name: str) -> str:
 
 def plain(model: Any) -> Any:
     """Return the model that a compiled one stands for."""
-    return getattr(model, "_cfund_compiled", [model])[-1]
+    return getattr(model, "_cfund_compiled", (None, model))[1]
 
 
 def is_array(x: Any) -> bool:
