@@ -19,7 +19,7 @@
 
 /* The tile has two vectors of columns. With 16 registers it would be no faster than the plain one.
  */
-#define TRIPLE_ROWS (LANES / 2)
+#define TRIPLE_ROWS ((LANES + 1) / 2)
 
 /* The largest error, over the root of the product of a pixel's and a panel's energies; over the
  * error that is promised. */
