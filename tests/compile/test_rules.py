@@ -59,6 +59,14 @@ def channels_last(m, x):
     return x
 
 
+def split_and_join(m, x):
+    parts = np.split(m.conv(x), 4, 1)
+    return F.conv2d(
+        np.concatenate([*parts, F.conv2d(parts[3], m.other.weight[:, :1])], 1),
+        np.ones((1, 8, 1, 1)),
+    )
+
+
 INFERENCE = {
     "a folded norm": (lambda m, x: m.norm(m.conv(x)), "conv"),
     "an activation": (lambda m, x: F.gelu(m.norm(m.conv(x))), "conv"),
@@ -102,6 +110,12 @@ INFERENCE = {
         lambda m, x: np.einsum("nci,ncj->nij", x[0], x[1]),
         "copy copy conv copy",
     ),
+    "a matrix from the left": (lambda m, x: (m.matrix.T @ x.mT).mT, "conv"),
+    "a minimum": (
+        lambda m, x: np.broadcast_to(x, (2, *x.shape)).min(),
+        "map resample resample map",
+    ),
+    "a split and its parts": (lambda m, x: split_and_join(m, x), "conv conv conv"),
     "a squeeze": (lambda m, x: F.relu(m.other(x[..., :1])[..., 0] - m.scale[..., 0]), "conv"),
     "a transposed scale": (lambda m, x: m.spread(x) * m.matrix[:, :1, None] / 3, "conv transposed"),
     "ReLU spelt out": (lambda m, x: np.maximum(0, m.conv(x)), "conv"),

@@ -29,7 +29,7 @@ static double tile_cycles(const conv_plan *p, ptrdiff_t rows, ptrdiff_t vecs, do
     const double latency = 4, sums = (double)(rows * vecs);
     double loads = (double)(rows + vecs);
     /* Vectors of shifted pixels straddle two cache lines. */
-    if (p->algorithm == CONV_PLANAR && p->taps > 1) loads += 4 * (double)vecs;
+    if (p->algorithm == CONV_PLANAR && p->taps > 1) loads += 2.5 * (double)vecs;
     if (p->in_bfloat16) /* Half as many steps, each of which is ready later. */
         return depth / 2 * larger(larger(sums * p->context->dot_time, loads) / 2, 6) + sums + 8;
     return depth * larger(larger(sums, loads) / 2, latency) + sums + 8;
@@ -56,7 +56,8 @@ static double move_cycles(const conv_plan *p, ptrdiff_t channels, int channels_l
     const double share = (double)channels / p->kernels->lanes;
     const int planar = is_planar(p);
     if (channels_last != planar || channels <= (planar ? 1 : FEW_CHANNELS)) return 2.5 * share;
-    return channels <= p->kernels->lanes / 8 ? (double)channels : 7 * vectors(p, channels);
+    if (2 * channels <= p->kernels->lanes) return channels <= 2 ? (double)channels : 2 + 4 * share;
+    return 7 * vectors(p, channels);
 }
 
 static double winograd_cycles(const conv_plan *p) {

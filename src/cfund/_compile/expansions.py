@@ -59,6 +59,7 @@ class RuleBook(collections.defaultdict[type[Op], list[Callable[..., Any]]]):
 EXPANSIONS = RuleBook()
 LEFTOVERS = RuleBook()  # For what a convolution can take on, once it has had its chance.
 
+_VECTOR = 16  # Elements in the widest.
 _TANH, _SOFTPLUS = Activate(("tanh", 0.0)), Activate(("softplus", 1.0))
 _LINEAR = Linear(conv_options(0))
 _PAD_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
@@ -297,14 +298,15 @@ def greatest_by_pool(op: Reduce, x: Tracer) -> Value:
     """Take a maximum over adjacent axes by pooling, which would not share a gradient among ties."""
     first, last = min(op.over, default=0), max(op.over, default=0)
     is_adjacent = len(op.over) == last + 1 - first
-    if (
-        op.function is not np.max
-        or x.value.needs
-        or not (is_adjacent and is_real(x.dtype) and x.size)
-    ):
+    if x.value.needs or not (is_adjacent and is_real(x.dtype) and x.size):
         return None
+    if op.function is not np.max:
+        return -apply(op.replace(function=np.max), -x) if op.function is np.min else None
     before, after = x.shape[:first], x.shape[last + 1 :]
     lines = x.reshape(math.prod(before), -1, math.prod(after)).mT
+    width = math.gcd(lines.shape[2], _VECTOR)
+    if not after and len(before) < 2 and width > 1 and lines.shape[2] > _VECTOR**2:
+        lines = x.reshape(len(lines), -1, width).max(1)[:, None]  # A vector at a time, first.
     if len(before) > 1 and not after:  # Axis 1 may vary fastest, so it stays apart.
         lines = x.reshape(before[0], math.prod(before[1:]), -1)
     y = apply(AdaptivePool(1, True, sizes=(1,)), lines)
@@ -352,6 +354,10 @@ def as_layer(op: MatMul, a: Tracer, b: Tracer) -> Value:
         return None
     if b.ndim == 2:
         return apply(_LINEAR, a, b.T, None)
+    if a.ndim == 2:
+        columns = b.reshape(-1, *b.shape[-2:])
+        y = apply(Conv(conv_options(1)), columns, a[:, :, None], None)
+        return y.reshape(*b.shape[:-2], *y.shape[1:])
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     left, right = (np.broadcast_to(x, batch + x.shape[-2:]).mT for x in (a, b))
     (depth, rows), columns, groups = left.shape[-2:], b.shape[-1], math.prod(batch)

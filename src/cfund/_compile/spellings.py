@@ -6,6 +6,7 @@ it goes, and the operations that they replace are then left unused.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -20,7 +21,8 @@ from cfund._core.tracer import Tracer, Value, apply
 from cfund._ops.activations import RELU, SIGMOID, Activate, Softmax
 from cfund._ops.conv import Linear
 from cfund._ops.elementwise import Cast, Elementwise
-from cfund._ops.indexing import Lookup
+from cfund._ops.indexing import ALL, Index, Lookup, along
+from cfund._ops.joining import Concatenate
 from cfund._ops.normalization import LayerNorm
 from cfund._ops.record_norms import RMSNorm, Standardize
 from cfund._ops.reductions import Reduce
@@ -309,6 +311,29 @@ def one_hot_product(op: Linear, x: Tracer, weight: Tracer, bias: Value, *others:
             table = np.pad(weight.T, [(0, 1), (0, 0)])
             rows = apply(Elementwise(_row_of), x.interpreter.tracer(tokens)[..., 0], count)  # type: ignore[attr-defined]
             return apply(Lookup(), rows, table if bias is None else table + bias)
+    return None
+
+
+def _slice_of(x: Tracer, axis: int) -> tuple[Var, range]:
+    """Return what `x` is a part of along an axis, and which; or else itself."""
+    node = x.value.node
+    if node and type(node.op) is Index and {*map(type, key := node.op.key)} == {slice}:
+        whole = node.operands[0]
+        if all(item == ALL for i, item in enumerate(key) if i != axis):
+            return whole, range(whole.shape[axis])[key[axis]]
+    return x.value, range(x.shape[axis])
+
+
+@SPELLINGS.rule(Concatenate)
+def rejoin(op: Concatenate, *parts: Tracer) -> Value:
+    """Put back together what a split has parted, so that its kernel can write it in its place."""
+    slices = [_slice_of(x, op.axis) for x in parts]
+    for i, ((whole, first), (other, second)) in enumerate(itertools.pairwise(slices)):
+        if whole is other and (first.step, second.step, first.stop) == (1, 1, second.start):
+            both = parts[i].interpreter.tracer(whole)  # type: ignore[attr-defined]
+            if len(first) + len(second) < whole.shape[op.axis]:
+                both = both[along(op.axis, slice(first.start, second.stop))]
+            return apply(op, *parts[:i], both, *parts[i + 2 :])
     return None
 
 
