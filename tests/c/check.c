@@ -69,6 +69,10 @@ void *random_array(cfund_dtype dtype, ptrdiff_t count) {
     return array;
 }
 
+double *zeros(ptrdiff_t count) {
+    return memset(new_array(CFUND_FLOAT64, count), 0, (size_t)count * sizeof(double));
+}
+
 double get(cfund_dtype dtype, const void *array, ptrdiff_t index) {
     return dtype == CFUND_FLOAT32 ? ((const float *)array)[index] : ((const double *)array)[index];
 }

@@ -18,6 +18,7 @@ void run_tests(cfund_context *context, cfund_dtype dtype);
  * filled with NaN. Workspace is aligned; an array is only as aligned as its size makes it. */
 void *new_array(cfund_dtype dtype, ptrdiff_t count);
 void *new_workspace(ptrdiff_t bytes);
+double *zeros(ptrdiff_t count);
 /* Seeded values from -1 to 1. */
 void *random_array(cfund_dtype dtype, ptrdiff_t count);
 

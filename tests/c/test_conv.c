@@ -34,10 +34,6 @@ static ptrdiff_t at(const cfund_tensor *t, ptrdiff_t n, ptrdiff_t c, ptrdiff_t y
     return n * t->strides[0] + c * t->strides[1] + y * t->strides[3] + x * t->strides[4];
 }
 
-static double *zeros(ptrdiff_t count) {
-    return memset(new_array(CFUND_FLOAT64, count), 0, (size_t)count * sizeof(double));
-}
-
 static void run_pass(cfund_context *context, const cfund_conv_shape *shape, cfund_conv_pass pass,
                      const cfund_tensor *source, const cfund_tensor *target, void *w, void *bias) {
     const cfund_activation identity = {CFUND_IDENTITY, 0};

@@ -409,10 +409,11 @@ cfund_status cfund_plan_rnn(const cfund_context *context, const cfund_rnn_stack 
                          (double)s->layers * (double)s->bottom.hidden;
     info->flops = (is_backward ? 4 : 2) * (last->first_gate + last->gates) *
                   (double)(rows * p->width) * depth;
+    if (p->bottom.rounds[HIDDEN_MATRIX]) info->algorithm = "bfloat16";
     if (!is_backward) {
         p->packing_threads = workers_for(&p->header.context, packing_cycles(p));
         p->header.plan_packing = plan_packing;
-        info->packing = 1;
+        info->packing = 1 + p->bottom.rounds[HIDDEN_MATRIX];
     }
     return cfund_plan_finish(&p->header, plan);
 }

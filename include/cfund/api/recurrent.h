@@ -35,6 +35,8 @@ enum { RNN_WEIGHTS = 4 }; /* arrays in one direction of one layer */
 #define RNN_MAX_TASKS 64
 #define RNN_MAX_STAGES 2
 
+typedef enum { INPUT_MATRIX, HIDDEN_MATRIX } rnn_matrix;
+
 /* What follows a product with the hidden weights. */
 typedef enum {
     UPDATE_TANH,
@@ -87,7 +89,7 @@ typedef struct {
     ptrdiff_t task_bytes;
 
     /* Then each worker has `scratch_bytes`, for the operands of side products. */
-    ptrdiff_t scratch, x, previous_h, dx, scratch_bytes;
+    ptrdiff_t scratch, x, previous_h, dx, pairs, scratch_bytes;
 
     ptrdiff_t teams;
     ptrdiff_t zeros, reverse_dx; /* backward */
@@ -111,7 +113,8 @@ typedef struct {
     ptrdiff_t group_size; /* the most sequences in a group */
     ptrdiff_t total_rows; /* steps * batch */
     ptrdiff_t record;     /* elements of tape for each row */
-    ptrdiff_t x_row, h_row, sum_row; /* row strides in the workspace */
+    ptrdiff_t x_row, h_row, sum_row, pair_row; /* row strides in the workspace */
+    int rounds[2]; /* by rnn_matrix: whether its products are in bfloat16 */
 
     double cycles; /* on one core, roughly */
     rnn_pass pass;

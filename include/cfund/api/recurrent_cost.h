@@ -20,9 +20,15 @@ static inline double in_vectors(const rnn_plan *plan, ptrdiff_t count) {
     return (double)ceil_div(count, plan->context->kernels[plan->layer.dtype]->lanes);
 }
 
+/* Of one packed hidden weight. */
+static inline ptrdiff_t weight_bytes(const rnn_plan *plan) {
+    return plan->rounds[HIDDEN_MATRIX] ? 2 : dtype_bytes(plan->layer.dtype);
+}
+
 /* Of rows times so many vectors of weights. With few rows, it is the time to read those. */
 static inline double product_cycles(const rnn_plan *plan, double rows, double vectors) {
     const int lanes = plan->context->kernels[plan->layer.dtype]->lanes;
+    if (plan->rounds[HIDDEN_MATRIX]) vectors /= 2;
     const double bytes = vectors * lanes * (double)dtype_bytes(plan->layer.dtype);
     const double bytes_a_cycle = bytes <= L1_BYTES                                          ? 128
                                  : bytes <= (double)resident_bytes(plan->context->l2_bytes) ? 56

@@ -55,6 +55,19 @@ static void plan_weights(rnn_plan *plan) {
     plan->sum_row = spread(plan->columns, layer->dtype);
 }
 
+/* This follows from the layer alone, since its packed weights serve every shape. A short product
+ * would gain less than its rounding costs, and a pair of units must not span two gates. */
+static void plan_precision(rnn_plan *plan, int is_allowed) {
+    const cfund_rnn *layer = &plan->layer;
+    const cfund_context *context = plan->context;
+    if (!is_allowed || layer->dtype != CFUND_FLOAT32 || !context->bfloat16 ||
+        context->dot_time > 1 || layer->hidden < 32 || layer->hidden % 2)
+        return;
+    plan->rounds[HIDDEN_MATRIX] = 1;
+    plan->rounds[INPUT_MATRIX] = layer->inputs >= 32;
+    plan->pair_row = spread(most(plan->x_row, plan->sum_row) / 2 + 64, layer->dtype);
+}
+
 /* Groups are as small as makes good use of the weights that each step reads, which leaves the most
  * tasks. This must not depend on the threads: it settles the order of the gradients' sums. */
 static void plan_groups(rnn_plan *plan) {
@@ -92,7 +105,8 @@ static void share_as(rnn_plan *plan, int is_backward, rnn_sharing sharing) {
     pass->sharing = sharing;
     pass->tasks = (int)(plan->layer.directions * plan->shares * sharing.splits);
     pass->group_size = ceil_div(plan->group_size, sharing.splits);
-    pass->streams_weights = plan->columns * plan->layer.hidden * item / sharing.team > cache;
+    pass->streams_weights =
+        plan->columns * plan->layer.hidden * weight_bytes(plan) / sharing.team > cache;
 
     /* A panel of 96 rows fills half of the nearest cache. */
     ptrdiff_t rows = is_backward ? 96 : 48;
@@ -174,6 +188,7 @@ static void lay_out(const rnn_plan *plan, int is_backward, rnn_pass *pass) {
     pass->x = reserve(&pass->scratch_bytes, rows * plan->x_row, item);
     pass->previous_h = reserve(&pass->scratch_bytes, is_backward * rows * plan->h_row, item);
     pass->dx = reserve(&pass->scratch_bytes, is_backward * rows * plan->x_row, item);
+    pass->pairs = reserve(&pass->scratch_bytes, (rows + 1) * plan->pair_row, item);
     leave_gap(pass, &pass->scratch_bytes);
 
     pass->bytes = capped_product(pass->task_bytes, pass->tasks);
@@ -193,6 +208,7 @@ double cfund_rnn_plan_layer(const cfund_context *context, const cfund_rnn_stack 
                        .total_rows = stack->steps * stack->batch};
     plan->layer.inputs = inputs;
     plan_weights(plan);
+    plan_precision(plan, stack->bfloat16);
     plan_groups(plan);
     rnn_pass *pass = &plan->pass;
     const double cycles = choose_sharing(plan, is_backward, in_wavefront ? 1 : CFUND_MAX_THREADS);

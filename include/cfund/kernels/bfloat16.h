@@ -19,6 +19,8 @@ typedef struct {
     ptrdiff_t stride, rows, cols;
 } source_rows;
 
+struct panel_range;
+
 struct bfloat16_kernels {
     /* Pairs neighbours in each row, and puts them from value `at` on, in rows of `pitch` pairs.
      * It fills the rest of a vector with zeros. */
@@ -30,6 +32,10 @@ struct bfloat16_kernels {
     void (*multiply)(const product *p);
     void (*multiply_padded)(const product *p, lookahead *fetch);
     void (*multiply_lone_row)(const product *p);
+
+    /* As in recurrent/panel.h. It first pairs A, into rows of `pitch` pairs. */
+    void (*multiply_by_panels)(product *p, const struct panel_range *range, real *c,
+                               const lookahead *fetch, real *pairs, ptrdiff_t pitch);
 };
 
 #endif

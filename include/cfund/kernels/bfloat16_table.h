@@ -6,12 +6,13 @@
 
 #define TILE_MULTIPLY_ADD vdot
 #include "cfund/kernels/bfloat16.h"
+#include "cfund/kernels/recurrent/panel.h"
 
 CFUND_INLINE const real *row_at(const source_rows *from, ptrdiff_t i) {
     return from->data + (from->list ? from->list[i] : i * from->stride);
 }
 
-static void pair_along(real *to, ptrdiff_t pitch, ptrdiff_t at, const source_rows *given) {
+CFUND_INLINE void pair_along(real *to, ptrdiff_t pitch, ptrdiff_t at, const source_rows *given) {
     const source_rows from = *given;
     const ptrdiff_t left = from.cols % (2 * LANES), whole = from.cols - left;
     char *row = (char *)to + at * (ptrdiff_t)sizeof(real) / 2;
@@ -54,8 +55,15 @@ static void pair_across(real *to, ptrdiff_t pitch, const source_rows *given) {
 /* With the kind a constant, the other kinds' loops are left out. */
 static void multiply_listed(const product *p) { multiply_as(p, A_LISTED); }
 
-const struct bfloat16_kernels CFUND_TABLE = {pair_along, pair_across, multiply_listed,
-                                             multiply_padded, multiply_lone_row};
+static void pair_and_multiply(product *p, const panel_range *range, real *c, const lookahead *fetch,
+                              real *pairs, ptrdiff_t pitch) {
+    pair_along(pairs, pitch, 0, &(source_rows){p->a, NULL, p->a_row, p->rows, p->depth});
+    p->a = pairs, p->a_row = pitch, p->depth = (p->depth + 1) / 2;
+    multiply_by_panels(p, range, c, *fetch);
+}
+
+const struct bfloat16_kernels CFUND_TABLE = {pair_along,      pair_across,       multiply_listed,
+                                             multiply_padded, multiply_lone_row, pair_and_multiply};
 
 #if defined(CFUND_TARGET_PUSHED)
 #pragma clang attribute pop

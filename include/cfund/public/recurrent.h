@@ -51,6 +51,7 @@ typedef struct {
     ptrdiff_t x_strides[3], y_strides[3], cells_strides[3];
     ptrdiff_t dx_strides[3], dy_strides[3], dcells_strides[3], flow_strides[3];
     ptrdiff_t truncate; /* k > 0 lets no gradient pass between times m * k - 1 and m * k */
+    int bfloat16; /* as in a cfund_conv; the state stays float32, and the packing is its own */
 } cfund_rnn_stack;
 
 cfund_status cfund_plan_rnn(const cfund_context *context, const cfund_rnn_stack *stack,

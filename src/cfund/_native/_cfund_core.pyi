@@ -314,6 +314,7 @@ def plan_rnn(
     strides: Sequence[Sequence[int]],
     truncate: int = 0,
     threads: int = 0,
+    bfloat16: bool = ...,
 ) -> Kernel: ...
 
 @final

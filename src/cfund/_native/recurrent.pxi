@@ -23,7 +23,7 @@ cdef extern from "cfund.h" nogil:
     ctypedef struct cfund_rnn_stack:
         cfund_rnn bottom
         cfund_rnn_pass which "pass"
-        int layers
+        int layers, bfloat16
         ptrdiff_t steps, batch, truncate
         ptrdiff_t[3] x_strides, y_strides, cells_strides
         ptrdiff_t[3] dx_strides, dy_strides, dcells_strides, flow_strides
@@ -53,7 +53,7 @@ cdef int in_elements(ptrdiff_t *strides, in_bytes, cfund_dtype dtype) except -1:
 
 def plan_rnn(
     which, cell, dtype, tuple shape not None, ptrdiff_t hidden, int layers, int directions,
-    strides, ptrdiff_t truncate=0, int threads=0,
+    strides, ptrdiff_t truncate=0, int threads=0, bint bfloat16=False,
 ):
     """Plan the pass "infer", "record" or "backward" over an x of (steps, batch, inputs).
 
@@ -63,6 +63,7 @@ def plan_rnn(
     s.which, s.layers, s.truncate = <cfund_rnn_pass>choice(RNN_PASSES, which), layers, truncate
     s.bottom = cfund_rnn(to_dtype(dtype), <cfund_cell>choice(CELLS, cell), 0, hidden, directions)
     s.steps, s.batch, s.bottom.inputs = shape
+    s.bfloat16 = bfloat16
     x, y, cells, dx, dy, dcells, flow = strides
     in_elements(s.x_strides, x, s.bottom.dtype)
     in_elements(s.y_strides, y, s.bottom.dtype)

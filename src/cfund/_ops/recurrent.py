@@ -30,6 +30,7 @@ class Layers(NamedTuple):
     depth: int  # The number of layers.
     directions: int
     batch_first: bool
+    bfloat16: bool = False  # Whether the products may round their operands.
 
     def y_shape(self, x_shape: Shape) -> Shape:
         """Return the shape of y, and of the cells."""
@@ -62,7 +63,9 @@ class Layers(NamedTuple):
             for name in ("x", "y", "cells", "dx", "dy", "dcells", "flow")
         ]
         sizes = time_first(x_shape, 1), self.hidden, self.depth, self.directions
-        return _native.plan_rnn(which, self.cell, self.dtype, *sizes, ordered, truncate, threads)
+        return _native.plan_rnn(
+            which, self.cell, self.dtype, *sizes, ordered, truncate, threads, self.bfloat16
+        )
 
     @functools.lru_cache(maxsize=256)  # noqa: B019
     def packer(self, inputs: int, threads: int) -> Kernel:

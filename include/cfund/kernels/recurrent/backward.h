@@ -102,8 +102,8 @@ static void backward_step(const rnn_step *step, cfund_member *member) {
             .streaming = plan->pass.streams_weights,
         };
         const ptrdiff_t records = step->rows * plan->record;
-        multiply_by_panels(
-            &p, &range, i == 0 ? row->h : row->c,
+        multiply_by_weights(
+            plan, step->pairs, &p, &range, i == 0 ? row->h : row->c,
             row->tape && i == 0 && step->step > 0 && member->size == 1
                 ? spread_over(&p, &range, row->tape - step->group->tape_step, records)
                 : nothing_after(row->h));
@@ -118,8 +118,13 @@ static void backward_steps(const rnn_chunk *chunk, work_part slice, cfund_member
     const int last = plan->stage_count - 1;
     const ptrdiff_t skipped = group->size * slice.index / slice.count;
     const ptrdiff_t end = group->size * (slice.index + 1) / slice.count;
-    rnn_step step = {
-        group, 0, skipped, 0, units_of(plan, member->rank, member->size, plan->hidden_panel), {0}};
+    rnn_step step = {group,
+                     0,
+                     skipped,
+                     0,
+                     units_of(plan, member->rank, member->size, plan->hidden_panel),
+                     {0},
+                     pairs_for(group->job, slice.worker, HIDDEN_MATRIX)};
     cell_row *row = &step.first_row;
     row->h = group_part(group, pass->h) + skipped * plan->h_row;
     row->c = group_part(group, pass->c) + skipped * plan->h_row;

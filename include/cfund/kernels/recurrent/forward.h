@@ -17,6 +17,7 @@ typedef struct {
     ptrdiff_t step, skipped, rows; /* A slice starts after the first few of the group. */
     unit_range units;
     cell_row first_row;
+    real *pairs; /* for the hidden matrix: see pairs_for */
 } rnn_step;
 
 CFUND_INLINE void update_units(rnn_update update, int half, const cell_row *row, unit_range units) {
@@ -87,8 +88,10 @@ static const real *gather_inputs(const rnn_chunk *chunk, int worker) {
 }
 
 /* The sums of W x + b, for some units in some rows of the chunk. */
-static void project(const rnn_chunk *chunk, const real *x, unit_range units, unit_range rows) {
+static void project(const rnn_chunk *chunk, int worker, const real *x, unit_range units,
+                    unit_range rows) {
     const rnn_plan *plan = chunk->group->job->plan;
+    real *const pairs = pairs_for(chunk->group->job, worker, INPUT_MATRIX);
     real *const sums = chunk_part(chunk, plan->pass.input_sums) + rows.first * plan->sum_row;
     for (const rnn_stage *stage = plan->stages; stage < plan->stages + plan->stage_count; stage++) {
         product p;
@@ -99,7 +102,7 @@ static void project(const rnn_chunk *chunk, const real *x, unit_range units, uni
         range.has_bias = 1;
         range.lone_row = plan->total_rows == 1;
         range.streaming = plan->pass.streams_weights;
-        multiply_by_panels(&p, &range, sums + stage->column, nothing_after(x));
+        multiply_by_weights(plan, pairs, &p, &range, sums + stage->column, nothing_after(x));
     }
 }
 
@@ -110,7 +113,7 @@ static void project_part(const rnn_chunk *chunk, work_part part) {
     for (ptrdiff_t unit = 0; unit < hidden; unit += grain) {
         const unit_range units = {unit, least(hidden, unit + grain)};
         const unit_range rows = rows_of_part(part, unit, units.end - unit, hidden, chunk->rows);
-        if (rows.first < rows.end) project(chunk, x, units, rows);
+        if (rows.first < rows.end) project(chunk, part.worker, x, units, rows);
     }
 }
 
@@ -131,10 +134,10 @@ static void batch_step(const rnn_step *step, cfund_member *member) {
         range.lone_row = plan->group_size == 1;
         range.backwards = step->step & 1;
         range.streaming = plan->pass.streams_weights;
-        multiply_by_panels(&p, &range, sums,
-                           row->tape && i == 0 && member->size == 1
-                               ? spread_over(&p, &range, row->tape, step->rows * plan->record)
-                               : nothing_after(sums));
+        multiply_by_weights(plan, step->pairs, &p, &range, sums,
+                            row->tape && i == 0 && member->size == 1
+                                ? spread_over(&p, &range, row->tape, step->rows * plan->record)
+                                : nothing_after(sums));
         update_states(stage->update, step);
         cfund_team_meet(member);
     }
@@ -158,7 +161,7 @@ static inline void fetch_from_below(const rnn_chunk *chunk, ptrdiff_t step) {
 }
 
 /* The step of one narrow sequence is so short that finding its arrays anew would show. */
-CFUND_INLINE void lone_steps_of(rnn_update update, const rnn_chunk *chunk) {
+CFUND_INLINE void lone_steps_of(rnn_update update, const rnn_chunk *chunk, real *pairs) {
     const rnn_group *group = chunk->group;
     const rnn_job *job = group->job;
     const rnn_plan *plan = job->plan;
@@ -166,7 +169,7 @@ CFUND_INLINE void lone_steps_of(rnn_update update, const rnn_chunk *chunk) {
     const unit_range units = {0, plan->layer.hidden};
     panel_range range = stage_panels(direction_weights(group) + packed_hidden(plan, plan->stages),
                                      plan->stages, units.end, units);
-    range.has_bias = apart;
+    range.has_bias = apart, range.lone_row = 1;
     const int turns = units.end * plan->columns * (ptrdiff_t)sizeof(real) > L1_BYTES;
     const uintptr_t y_step = step_bytes(group, &job->values.y);
     real *const sums = chunk_part(chunk, plan->pass.input_sums);
@@ -184,7 +187,10 @@ CFUND_INLINE void lone_steps_of(rnn_update update, const rnn_chunk *chunk) {
             claim_sums(chunk, sums, step - chunk->first_step, 1, 1, 1);
         if (job->progress_below) fetch_from_below(chunk, step);
         range.backwards = turns && step & 1;
-        multiply_row_by_panels(h, units.end, &range, apart ? row.hidden_sums : row.sums, !apart);
+        product p;
+        set_rows(&p, 1, units.end, h, 0, 0, !apart);
+        multiply_by_weights(plan, pairs, &p, &range, apart ? row.hidden_sums : row.sums,
+                            nothing_after(h));
         update_units(update, 0, &row, units);
         update_units(update, 1, &row, units);
         row.sums += plan->sum_row;
@@ -193,19 +199,20 @@ CFUND_INLINE void lone_steps_of(rnn_update update, const rnn_chunk *chunk) {
     }
 }
 
-CFUND_NOINLINE void lone_steps(const rnn_chunk *chunk) {
+CFUND_NOINLINE void lone_steps(const rnn_chunk *chunk, real *pairs) {
     if (chunk->group->job->plan->layer.cell == CFUND_LSTM)
-        lone_steps_of(UPDATE_LSTM, chunk);
+        lone_steps_of(UPDATE_LSTM, chunk, pairs);
     else
-        lone_steps_of(UPDATE_GRU, chunk);
+        lone_steps_of(UPDATE_GRU, chunk, pairs);
 }
 
-static void batch_steps(const rnn_chunk *chunk, unit_range units, cfund_member *member) {
+static void batch_steps(const rnn_chunk *chunk, unit_range units, cfund_member *member,
+                        real *pairs) {
     const rnn_group *group = chunk->group;
     const rnn_plan *plan = group->job->plan;
     const rnn_pass *pass = &plan->pass;
     real *const sums = chunk_part(chunk, pass->input_sums);
-    rnn_step step = {group, chunk->first_step, 0, 0, units, {0}};
+    rnn_step step = {group, chunk->first_step, 0, 0, units, {0}, pairs};
     cell_row *row = &step.first_row;
     row->c = group_part(group, pass->c);
     for (ptrdiff_t first = 0; step.step < chunk->end_step; step.step++, first += step.rows) {
@@ -229,12 +236,14 @@ static void forward_steps(const rnn_chunk *chunk, work_part slice, cfund_member 
     const rnn_plan *plan = job->plan;
     const unit_range units = units_of(plan, member->rank, member->size, plan->unit_grain);
     if (!plan->pass.sharing.side_tasks)
-        project(chunk, gather_inputs(chunk, slice.worker), units, (unit_range){0, chunk->rows});
+        project(chunk, slice.worker, gather_inputs(chunk, slice.worker), units,
+                (unit_range){0, chunk->rows});
+    real *const pairs = pairs_for(job, slice.worker, HIDDEN_MATRIX);
     const int has_halves = plan->layer.cell == CFUND_LSTM || plan->layer.cell == CFUND_GRU;
     if (plan->group_size == 1 && member->size == 1 && has_halves && !job->values.cells.data)
-        lone_steps(chunk);
+        lone_steps(chunk, pairs);
     else
-        batch_steps(chunk, units, member);
+        batch_steps(chunk, units, member, pairs);
     if (job->progress) cfund_counter_raise(job->progress, chunk->end_step);
 }
 

@@ -62,7 +62,7 @@ static unit_range features_of_part(const rnn_plan *plan, work_part part, ptrdiff
 typedef struct {
     const real *operands, *gradients;
     ptrdiff_t operand_row, features, height;
-    real *sums;
+    real *sums, *pairs;
 } outer_products;
 
 /* sums += (operands)^T (gradients), for some features of the panel that starts at `column`. */
@@ -78,7 +78,7 @@ static void add_outer_products(const rnn_chunk *chunk, const outer_products *of,
     /* Each tile fetches the sums of the next. */
     lookahead fetch = {(uintptr_t)p.c + TILE_SUMS * sizeof(vec),
                        TILE_SUMS * sizeof(vec) / (uintptr_t)p.depth};
-    multiply_padded(&p, &fetch);
+    multiply_outer(chunk->group->job->plan, of->pairs, &p, fetch);
 }
 
 static void add_weight_gradients(const rnn_chunk *chunk, work_part part) {
@@ -93,16 +93,20 @@ static void add_weight_gradients(const rnn_chunk *chunk, work_part part) {
     const ptrdiff_t features = inputs + 1 + hidden + has_hidden_bias(plan);
     gather_operands(chunk, x, h, features_of_part(plan, part, features));
     for (const rnn_stage *stage = plan->stages; stage < plan->stages + plan->stage_count; stage++) {
-        const outer_products input = {
-            x,           chunk_part(chunk, pass->input_sums) + stage->column,
-            plan->x_row, inputs + 1,
-            inputs + 1,  sums + packed_input(plan, stage)};
+        const outer_products input = {x,
+                                      chunk_part(chunk, pass->input_sums) + stage->column,
+                                      plan->x_row,
+                                      inputs + 1,
+                                      inputs + 1,
+                                      sums + packed_input(plan, stage),
+                                      pairs_for(job, part.worker, INPUT_MATRIX)};
         const outer_products state = {stage == plan->stages ? h : chunk_part(chunk, pass->reset_h),
                                       chunk_part(chunk, pass->hidden_sums) + stage->column,
                                       plan->h_row,
                                       hidden + has_hidden_bias(plan),
                                       hidden + 1,
-                                      sums + packed_hidden(plan, stage)};
+                                      sums + packed_hidden(plan, stage),
+                                      pairs_for(job, part.worker, HIDDEN_MATRIX)};
         for (ptrdiff_t j = 0; j < stage->columns; j += stage->panel) {
             const ptrdiff_t width = least(stage->panel, round_up(stage->columns - j, LANES));
             const unit_range rows = rows_of_part(part, j, width, stage->columns, features);
@@ -165,7 +169,8 @@ static void write_input_gradients(const rnn_chunk *chunk, work_part part) {
                 .end = features.end,
                 .lone_row = chunk->rows == 1,
             };
-            multiply_by_panels(&p, &range, dx + rows.first * plan->x_row, nothing_after(sums));
+            multiply_by_weights(plan, pairs_for(job, part.worker, INPUT_MATRIX), &p, &range,
+                                dx + rows.first * plan->x_row, nothing_after(sums));
         }
         scatter_dx(chunk, dx, rows, features);
     }

@@ -5,10 +5,10 @@
 #include "cfund/kernels/product.h"
 
 /* Columns `first` to `end` of a matrix in panels of `height` rows, and how to walk them. */
-typedef struct {
+typedef struct panel_range {
     const real *data;
     ptrdiff_t height, panel, first, end;
-    int has_bias;  /* in the row after each panel's depth */
+    int has_bias;  /* in each panel's last row */
     int lone_row;  /* see multiply_row_by_panels */
     int backwards; /* in every other call, to start on the panels that are still in cache */
     int streaming; /* each panel prefetches the next */
@@ -59,7 +59,7 @@ CFUND_NOINLINE void multiply_row_by_panels(const real *a, ptrdiff_t depth, const
                      .b = range->data + j * range->height,
                      .c = c + j,
                      .accumulate = accumulate};
-        if (range->has_bias) p.bias = p.b + depth * width;
+        if (range->has_bias) p.bias = p.b + (range->height - 1) * width;
         if (width == 4 * LANES && PANEL_VECS == 4)
             multiply_row_by_panel(p, 4);
         else if (width == 3 * LANES)
@@ -83,7 +83,7 @@ CFUND_INLINE void multiply_by_panels(product *p, const panel_range *range, real 
     for (ptrdiff_t j = first_panel(range); j >= range->first && j < range->end; j += stride) {
         p->cols = p->b_step = least(panel, round_up(range->end - j, LANES));
         p->b = range->data + j * range->height;
-        p->bias = range->has_bias ? p->b + p->depth * p->b_step : NULL;
+        p->bias = range->has_bias ? p->b + (range->height - 1) * p->b_step : NULL;
         p->c = c + j;
         if (range->streaming) {
             fetch.at = (uintptr_t)p->b + (uintptr_t)(stride * range->height) * sizeof(real);

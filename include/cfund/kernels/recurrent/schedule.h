@@ -6,7 +6,7 @@
 #ifndef CFUND_RECURRENT_SCHEDULE_H
 #define CFUND_RECURRENT_SCHEDULE_H
 
-#include "cfund/kernels/recurrent/group.h"
+#include "cfund/kernels/recurrent/bfloat16.h"
 
 /* One of several equal parts of some work, and the worker that does it. */
 typedef struct {

@@ -3,7 +3,7 @@
 #define CFUND_RECURRENT_WEIGHTS_H
 
 #include "cfund/api/recurrent.h"
-#include "cfund/kernels/copy.h"
+#include "cfund/kernels/bfloat16.h"
 
 /* Packed weights are the input matrix and then the hidden one, each transposed, with its bias as a
  * last row. These give where a stage's panels start. */
@@ -99,14 +99,21 @@ typedef struct {
 } packing_job;
 
 /* Returns the place of the run's bias, which starts as zeros. */
-static real *pack_matrix_run(real *panels, const gate_run *run, const real *matrix,
-                             ptrdiff_t depth) {
+static real *pack_matrix_run(const rnn_plan *plan, rnn_matrix which, real *panels,
+                             const gate_run *run, const real *matrix) {
+    const ptrdiff_t depth = which == INPUT_MATRIX ? plan->layer.inputs : plan->layer.hidden;
     real *to = panels + run_offset(run, depth);
     if (run->column + run->count == run->stage->columns)
         for (ptrdiff_t k = 0; k <= depth; k++)
             fill(to + k * run->width + run->count, 0, -run->stage->columns & (LANES - 1));
     transpose(to, run->width, matrix + run->row * depth, depth, run->count, depth);
     fill(to + depth * run->width, 0, run->count);
+    const ptrdiff_t end = run->column + run->count;
+    if (HAS_BFLOAT16 && plan->rounds[which] && (end % LANES == 0 || end == run->stage->columns)) {
+        real *vector = to - run->column % LANES; /* which this run completes */
+        plan->context->bfloat16->pair_across(
+            vector, run->width, &(source_rows){vector, NULL, run->width, depth, LANES});
+    }
     return to + depth * run->width;
 }
 
@@ -118,10 +125,10 @@ static void pack_run(const void *argument, const gate_run *run) {
     const rnn_plan *plan = job->plan;
     const cfund_rnn_weights *weights = &job->weights[run->direction];
     real *packed = job->packed + run->direction * plan->packed_size;
-    real *input_bias = pack_matrix_run(packed + packed_input(plan, run->stage), run, weights->input,
-                                       plan->layer.inputs);
-    real *hidden_bias = pack_matrix_run(packed + packed_hidden(plan, run->stage), run,
-                                        weights->hidden, plan->layer.hidden);
+    real *input_bias = pack_matrix_run(plan, INPUT_MATRIX, packed + packed_input(plan, run->stage),
+                                       run, weights->input);
+    real *hidden_bias = pack_matrix_run(
+        plan, HIDDEN_MATRIX, packed + packed_hidden(plan, run->stage), run, weights->hidden);
     if (weights->input_bias)
         add_run(input_bias, (const real *)weights->input_bias + run->row, run->count);
     if (weights->hidden_bias)
@@ -141,11 +148,21 @@ static inline real *task_part(const rnn_job *job, ptrdiff_t task, ptrdiff_t offs
 }
 
 /* Features `first` to `end` of a run's rows, which start and end with panels. */
-static void cut_matrix_run(real *panels, ptrdiff_t panel, const gate_run *run, const real *matrix,
-                           ptrdiff_t features, ptrdiff_t first, ptrdiff_t end) {
+static void cut_matrix_run(const rnn_plan *plan, rnn_matrix which, real *panels,
+                           const gate_run *run, const real *matrix, ptrdiff_t first,
+                           ptrdiff_t end) {
+    const ptrdiff_t features = which == INPUT_MATRIX ? plan->layer.inputs : plan->layer.hidden;
+    const ptrdiff_t panel = which == INPUT_MATRIX ? plan->input_panel : plan->hidden_panel;
     for (ptrdiff_t j = first; j < end; j += panel) {
         const ptrdiff_t used = least(panel, features - j), width = round_up(used, LANES);
-        real *to = panels + j * run->stage->columns + run->column * width;
+        real *to = panels + j * run->stage->columns;
+        if (HAS_BFLOAT16 && plan->rounds[which]) {
+            const source_rows rows = {matrix + run->row * features + j, NULL, features, run->count,
+                                      used};
+            plan->context->bfloat16->pair_across(to + run->column / 2 * width, width, &rows);
+            continue;
+        }
+        to += run->column * width;
         for (ptrdiff_t i = 0; i < run->count; i++, to += width) {
             if (used < width) vstore(to + width - LANES, vset(0));
             copy_run(to, matrix + (run->row + i) * features + j, used);
@@ -168,10 +185,10 @@ static void cut_run(const void *argument, const gate_run *run) {
     const ptrdiff_t inputs = plan->layer.inputs, unit = run->row % plan->layer.hidden;
     real *to = task_part(job, cutting->task, plan->pass.transposed);
     if (job->gradients.arrays.x.data && unit >= units.first && unit < units.end)
-        cut_matrix_run(to + transposed_input(plan, run->stage), plan->input_panel, run,
-                       weights->input, inputs, 0, inputs);
-    cut_matrix_run(to + transposed_hidden(plan, run->stage), plan->hidden_panel, run,
-                   weights->hidden, plan->layer.hidden, units.first, units.end);
+        cut_matrix_run(plan, INPUT_MATRIX, to + transposed_input(plan, run->stage), run,
+                       weights->input, 0, inputs);
+    cut_matrix_run(plan, HIDDEN_MATRIX, to + transposed_hidden(plan, run->stage), run,
+                   weights->hidden, units.first, units.end);
 }
 
 /* Part `part` of `parts` of a task's weights. Each member of a team cuts the panels that it will

@@ -62,8 +62,8 @@ def _in_pairs(state: Sequence[Any]) -> tuple[Any, ...]:
     return (*state, None)[:2]
 
 
-def _layers(op: Recurrent, weights: Sequence[Var]) -> Layers:
-    return op.stacked(weights[0].dtype, weights[1].shape[1])
+def _layers(op: Recurrent, weights: Sequence[Var], bfloat16: bool = False) -> Layers:
+    return op.stacked(weights[0].dtype, weights[1].shape[1])._replace(bfloat16=bfloat16)
 
 
 def _adjacent(x: Var) -> Any:
@@ -94,7 +94,7 @@ def _strides(dtype: np.dtype[Any], **places: Place | None) -> dict[str, Any]:
 def _recur(lowering: Lowering, node: Node) -> None:
     op, (x, lengths, *rest), (y, *others) = node.op, node.operands, node.outputs
     weights, tape = rest[op.states :], others[op.states + op.keep_cells :]
-    layers, threads = _layers(op, weights), lowering.threads
+    layers, threads = _layers(op, weights, lowering.bfloat16), lowering.threads
     packer = functools.partial(layers.packer, x.shape[-1], threads)
     source = lowering.place(x)
     given = [lowering.dense(part) for part in (lengths, *_in_pairs(rest[: op.states]))]
@@ -145,7 +145,7 @@ def _recur_backward(lowering: Lowering, node: Node) -> None:
     learns = any(dw.uses for dw in results[op.states :])
     made = [lowering.dense_result(dw) if learns and dw is not None else None for dw in dweights]
     strides = _strides(x.dtype, dx=target, **sequences)
-    kernel = _layers(op, weights).kernel(
+    kernel = _layers(op, weights, lowering.bfloat16).kernel(
         "backward", x.shape, lowering.threads, op.truncate, **strides
     )
     lowering.emit(kernel, *given, target, *dfirst, None, *made)
