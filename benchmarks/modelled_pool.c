@@ -53,6 +53,24 @@ static double real_seconds(void) {
 
 double modelled_seconds(void) { return real_seconds() - saved; }
 
+/* The clock is read whenever a Python function starts or ends, which begins a new stretch, and
+ * after each job. */
+enum { MOST_READINGS = 1 << 16 };
+double readings[MOST_READINGS];
+int stretches[MOST_READINGS], reading_count;
+
+static void read_clock(int begins_stretch) {
+    if (reading_count == MOST_READINGS) return;
+    stretches[reading_count] = reading_count ? stretches[reading_count - 1] + begins_stretch : 0;
+    readings[reading_count++] = modelled_seconds();
+}
+
+int profiling_hook(void *unused, void *frame, int event, void *argument) {
+    (void)unused, (void)frame, (void)event, (void)argument;
+    read_clock(1);
+    return 0;
+}
+
 static worker *earliest(worker_state state) {
     worker *best = NULL;
     for (worker *w = workers; w < workers + posted.workers; w++)
@@ -138,17 +156,7 @@ static void run_job(int count_of_workers, ptrdiff_t count, cfund_task *run, void
         if (running->resumed && running->clock > finished) finished = running->clock;
     }
     saved = real_seconds() - (finished + SIGNAL);
+    read_clock(0);
 }
 
 const cfund_pool_model model = {run_job, give_way};
-
-/* Python's profiling hook. It reads the clock whenever a function starts or ends. */
-enum { MOST_READINGS = 1 << 16 };
-double readings[MOST_READINGS];
-int reading_count;
-
-int read_clock(void *unused, void *frame, int event, void *argument) {
-    (void)unused, (void)frame, (void)event, (void)argument;
-    if (reading_count < MOST_READINGS) readings[reading_count++] = modelled_seconds();
-    return 0;
-}

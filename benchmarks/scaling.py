@@ -122,25 +122,27 @@ def whole_seconds(call: Call, model: ctypes.CDLL) -> float:
     return model.modelled_seconds() - start
 
 
-def stretches(call: Call, model: ctypes.CDLL) -> np.ndarray:
-    """Return the seconds from each start or end of a Python function to the next."""
+def pieces(call: Call, model: ctypes.CDLL) -> tuple[np.ndarray, np.ndarray]:
+    """Return the seconds from each reading of the clock to the next, and the stretch of each."""
     count = ctypes.c_int.in_dll(model, "reading_count")
-    count.value = 0
     call.prepare()
-    ctypes.pythonapi.PyEval_SetProfile(model.read_clock, None)
+    count.value = 0
+    ctypes.pythonapi.PyEval_SetProfile(model.profiling_hook, None)
     call.run()
     sys.setprofile(None)
-    return np.diff((ctypes.c_double * count.value).in_dll(model, "readings"))
+    readings = (ctypes.c_double * count.value).in_dll(model, "readings")
+    return np.diff(readings), np.array((ctypes.c_int * count.value).in_dll(model, "stretches"))[:-1]
 
 
-def quickest(runs: list[np.ndarray]) -> np.ndarray:
-    """Take each stretch at its quickest, since few runs are undisturbed from start to end."""
-    usual = statistics.mode(map(len, runs))  # A garbage collection adds some.
-    return np.min([run for run in runs if len(run) == usual], axis=0)
+def quickest(runs: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+    """Return each stretch's seconds, with each piece at its quickest: few runs are undisturbed."""
+    usual = statistics.mode(len(seconds) for seconds, _ in runs)  # A garbage collection adds some.
+    seconds, stretches = zip(*[run for run in runs if len(run[0]) == usual], strict=True)
+    return np.bincount(stretches[0], np.min(seconds, axis=0))
 
 
 def find_array_work(call: Call, model: ctypes.CDLL) -> np.ndarray:
-    """Tell which stretches work on arrays.
+    """Tell which stretches, from one start or end of a Python function to the next, work on arrays.
 
     Python is slow once a kernel has emptied the caches. So this skips the pool's jobs, and takes
     the stretches that either had one or are still long.
@@ -150,7 +152,7 @@ def find_array_work(call: Call, model: ctypes.CDLL) -> np.ndarray:
     cfund.set_num_threads(max(WORKERS))
     is_dry.value = True
     with np.errstate(all="ignore"):
-        seconds = quickest([stretches(call, model) for _ in range(20)])
+        seconds = quickest([pieces(call, model) for _ in range(20)])
     is_dry.value = False
     return seconds > INTERPRETED_SECONDS
 
@@ -167,7 +169,7 @@ def measure(
         cfund.set_num_threads(n)
         whole_seconds(call, model)
         for _ in range(3):
-            parts[n].append(stretches(call, model))
+            parts[n].append(pieces(call, model))
             wholes[n].append(whole_seconds(call, model))
     return np.array([(quickest(parts[n])[is_array_work].sum(), min(wholes[n])) for n in counts])
 
@@ -201,6 +203,8 @@ def main() -> None:
         if not is_long(call, model):
             continue
         times = measure(call, counts, model, options)
+        if times[0, 1] < SHORTEST_SECONDS:
+            continue
         rows.append((times[0] / times / np.c_[counts])[1:])
         slower = np.compress((times > NOISE * np.minimum.accumulate(times)).any(1), counts)
         print(f"| {label} | {times[0, 1] * 1e3:.3g} |", *cells(rows[-1]), *slower, "|", flush=True)
