@@ -21,13 +21,22 @@ typedef struct {
     double tasks, total, longest;
 } workload;
 
+/* Each slice of a Winograd gradient transforms its block's sources anew and passes over them for
+ * fewer products, which costs more than their arithmetic shows. */
+static double repeated_cycles(const conv_plan *p) {
+    if (p->algorithm != CONV_WINOGRAD || !is_gradient(p)) return 0;
+    const ptrdiff_t points = block_tiles(p) * p->winograd.terms * p->winograd.points;
+    return 8 * (double)(points * p->slice_groups) * vectors(p, p->slice_sources);
+}
+
 static workload weigh(const conv_plan *p, int source_last, int target_last) {
     const double blocks = (double)p->blocks * (double)p->slices;
     const double setup = SETUP_CYCLES * (double)p->phases;
     /* Each tapwise block, short as it is, packs or fetches all the weights of its slice. */
     const double rate = p->shape.prepacked ? STREAMED_BYTES_PER_CYCLE : PACKED_BYTES_PER_CYCLE;
     const double full = block_cycles(p, source_last, target_last) +
-                        (p->algorithm == CONV_TAPWISE ? (double)slice_weight_bytes(p) / rate : 0);
+                        (p->algorithm == CONV_TAPWISE ? (double)slice_weight_bytes(p) / rate : 0) +
+                        repeated_cycles(p);
     /* Blocks and slices at the far edges are smaller, though not quite in proportion. */
     const double channels = (double)p->groups * (double)p->sources * (double)p->targets;
     const double in_slice = (double)(p->slice_groups * p->slice_sources * p->slice_targets);
