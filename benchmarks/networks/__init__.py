@@ -6,7 +6,7 @@ A builder takes a `Library`, and returns a model that takes one array and gives 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from benchmarks.networks import images, sequences, unseen
+from benchmarks.networks import detectors, images, sequences, unseen
 
 
 class Network(NamedTuple):
@@ -26,7 +26,7 @@ TUNED = {
     "ShuffleNetV2": Network(images.shufflenet_v2, PHOTO, THUMBNAILS),
     "ConvNeXt-Atto": Network(images.convnext_atto, PHOTO, THUMBNAILS),
     "DenseNet-40": Network(images.densenet40, (1, 3, 32, 32), (16, 3, 32, 32)),
-    "CSP detector": Network(images.csp_detector, (1, 3, 320, 320), (4, 3, 128, 128)),
+    "CSP detector": Network(detectors.csp_detector, (1, 3, 320, 320), (4, 3, 128, 128)),
     "U-Net": Network(images.unet, (1, 1, 256, 256), (4, 1, 96, 96)),
     "Style transfer": Network(images.style_transfer, (1, 3, 192, 192), (2, 3, 96, 96)),
     "Digits CNN": Network(images.digits, (1, 1, 28, 28), (64, 1, 28, 28)),
@@ -39,15 +39,23 @@ TUNED = {
     "GRU denoiser": Network(sequences.denoiser, (1, 100, 161), (16, 100, 161)),
     "Layer-norm LSTM": Network(sequences.layer_norm_lstm, (1, 50, 32), (32, 50, 32)),
     "MLP": Network(sequences.mlp, (1, 16), (32, 16)),
+    "Tiny YOLO": Network(detectors.tiny_yolo, (1, 3, 320, 320), (4, 3, 160, 160)),
+    "Face detector": Network(detectors.face_detector, (1, 3, 128, 128), (16, 3, 128, 128)),
+    "GhostNet": Network(images.ghostnet, PHOTO, THUMBNAILS),
+    "Deblurrer": Network(images.deblurrer, (1, 3, 128, 128), (4, 3, 64, 64)),
+    "Speaker embedder": Network(sequences.speaker_embedder, (1, 80, 300), (8, 80, 200)),
+    "InceptionTime": Network(sequences.inception_time, (1, 6, 256), (16, 6, 256)),
+    "Waveform denoiser": Network(sequences.waveform_denoiser, (1, 1, 16384), (4, 1, 16384)),
+    "Recurrent highway": Network(sequences.recurrent_highway, (1, 40, 24), (32, 40, 24)),
 }
 
 UNSEEN = {
-    "Tiny YOLO": Network(unseen.tiny_yolo, (1, 3, 320, 320), (4, 3, 160, 160)),
-    "Face detector": Network(unseen.face_detector, (1, 3, 128, 128), (16, 3, 128, 128)),
-    "GhostNet": Network(unseen.ghostnet, PHOTO, THUMBNAILS),
-    "Deblurrer": Network(unseen.deblurrer, (1, 3, 128, 128), (4, 3, 64, 64)),
-    "Speaker embedder": Network(unseen.speaker_embedder, (1, 80, 300), (8, 80, 200)),
-    "InceptionTime": Network(unseen.inception_time, (1, 6, 256), (16, 6, 256)),
-    "Waveform denoiser": Network(unseen.waveform_denoiser, (1, 1, 16384), (4, 1, 16384)),
-    "Recurrent highway": Network(unseen.recurrent_highway, (1, 40, 24), (32, 40, 24)),
+    "CenterNet": Network(unseen.centernet, (1, 3, 256, 256), (4, 3, 128, 128)),
+    "SqueezeNet": Network(unseen.squeezenet, PHOTO, THUMBNAILS),
+    "Road segmenter": Network(unseen.road_segmenter, (1, 3, 192, 384), (4, 3, 96, 192)),
+    "Super-resolver": Network(unseen.super_resolver, (1, 3, 90, 160), (8, 3, 48, 48)),
+    "PoolFormer": Network(unseen.poolformer, PHOTO, THUMBNAILS),
+    "Raw audio classifier": Network(unseen.raw_audio, (1, 1, 32000), (16, 1, 16000)),
+    "ECG classifier": Network(unseen.ecg_classifier, (1, 12, 2500), (16, 12, 1000)),
+    "ConvGRU nowcaster": Network(unseen.nowcaster, (1, 10, 1, 64, 64), (4, 6, 1, 48, 48)),
 }

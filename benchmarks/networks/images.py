@@ -134,47 +134,6 @@ def densenet40(lib, growth=12):
     return lib.chain(*blocks, nn.BatchNorm2d(width), nn.ReLU(), lib.classifier(width, 10))
 
 
-def csp_detector(lib):
-    """Cross-stage blocks, a pooling pyramid and a top-down neck, as in small YOLOs."""
-
-    def unit(*sizes):
-        return lib.unit(*sizes, activation="SiLU")
-
-    def cross_stage(m, x):
-        return m.mix(lib.concat([m.deep(x), m.shallow(x)], 1))
-
-    def stage(inputs, outputs, count):
-        half = outputs // 2
-        inner = [
-            lib.residual(lib.chain(unit(half, half), unit(half, half, 3))) for _ in range(count)
-        ]
-        deep, shallow = lib.chain(unit(inputs, half), *inner), unit(inputs, half)
-        return lib.module(cross_stage, deep=deep, shallow=shallow, mix=unit(outputs, outputs))
-
-    def detector(m, x):
-        levels = list(itertools.accumulate(m.down, lambda y, block: block(y), initial=m.stem(x)))
-        pyramid = list(itertools.accumulate(range(3), lambda y, _: m.pool(y), initial=levels[-1]))
-        found = [m.top(lib.concat(pyramid, 1))]
-        for block, skip in zip(m.up, levels[-2::-1], strict=False):
-            found.append(block(lib.concat([m.enlarge(found[-1]), skip], 1)))
-        boxes = [head(y).reshape(len(y), 21, -1) for head, y in zip(m.heads, found, strict=True)]
-        return lib.F.sigmoid(lib.concat(boxes, 2))
-
-    return lib.module(
-        detector,
-        stem=unit(3, 16, 3, 2),
-        down=[
-            lib.chain(unit(w // 2, w, 3, 2), stage(w, w, n))
-            for w, n in ((32, 1), (64, 2), (128, 3), (256, 1))
-        ],
-        pool=lib.nn.MaxPool2d(5, 1, 2),
-        top=unit(1024, 128),
-        enlarge=lib.nn.Upsample(scale_factor=2),
-        up=[stage(256, 128, 1), stage(192, 64, 1)],
-        heads=[lib.nn.Conv2d(width, 21, 1) for width in (128, 128, 64)],
-    )
-
-
 def unet(lib, widths=(16, 32, 64, 128)):
     def pair(inputs, outputs):
         return lib.chain(lib.unit(inputs, outputs, 3), lib.unit(outputs, outputs, 3))
@@ -222,3 +181,76 @@ def digits(lib):
         for widths in ((1, 32), (32, 64))
     ]
     return lib.chain(*stages, nn.Flatten(), nn.Linear(64 * 7 * 7, 10))
+
+
+def ghostnet(lib):
+    def doubled(m, x):
+        y = m.primary(x)
+        return lib.concat([y, m.cheap(y)], 1)
+
+    def ghost(inputs, outputs, activation):
+        half = outputs // 2
+        primary = lib.unit(inputs, half, activation=activation)
+        cheap = lib.unit(half, half, 3, 1, half, activation)
+        return lib.module(doubled, primary=primary, cheap=cheap)
+
+    blocks, width = [lib.unit(3, 16, 3, 2)], 16
+    for wide, out, kernel, stride, excites in [
+        (16, 16, 3, 1, False),
+        (48, 24, 3, 2, False),
+        (72, 24, 3, 1, False),
+        (72, 40, 5, 2, True),
+        (120, 40, 5, 1, True),
+        (240, 80, 3, 2, False),
+        (200, 80, 3, 1, False),
+        (480, 112, 3, 1, True),
+        (672, 160, 5, 2, True),
+        (960, 160, 5, 1, False),
+    ]:
+        body = lib.chain(
+            ghost(width, wide, "ReLU"),
+            lib.unit(wide, wide, kernel, stride, wide, None) if stride > 1 else None,
+            lib.excitation(wide, wide // 4, "ReLU", "Hardsigmoid") if excites else None,
+            ghost(wide, out, None),
+        )
+        shortcut = lib.chain(
+            lib.unit(width, width, kernel, stride, width, None), lib.unit(width, out, 1, 1, 1, None)
+        )
+        blocks.append(lib.residual(body, None if (stride, width) == (1, out) else shortcut))
+        width = out
+    return lib.chain(*blocks, lib.unit(width, 960), lib.classifier(960, 1000))
+
+
+def deblurrer(lib, width=24):
+    """LayerNorm over channels, gates and a pixel shuffle, as in NAFNet."""
+    nn = lib.nn
+
+    def by_pixel(m, x):
+        return m.norm(x.swapaxes(1, 2).swapaxes(2, 3)).swapaxes(2, 3).swapaxes(1, 2)
+
+    def gate(m, x):
+        half = x.shape[1] // 2
+        return x[:, :half] * x[:, half:]
+
+    def half_block(size, spatial):
+        return lib.residual(
+            lib.chain(
+                lib.module(by_pixel, norm=nn.LayerNorm(size)),
+                nn.Conv2d(size, 2 * size, 1),
+                nn.Conv2d(2 * size, 2 * size, 3, padding=1, groups=2 * size) if spatial else None,
+                lib.module(gate),
+                lib.excitation(size, size, "Identity", "Identity") if spatial else None,
+                nn.Conv2d(size, size, 1),
+            )
+        )
+
+    def level(size, below):
+        block = half_block(size, True), half_block(size, False)
+        if not below:
+            return lib.chain(*block)
+        down, up = nn.Conv2d(size, 2 * size, 2, 2), nn.Conv2d(2 * size, 4 * size, 1, bias=False)
+        inner = lib.chain(down, level(2 * size, below - 1), up, nn.PixelShuffle(2))
+        return lib.chain(*block, lib.residual(inner), half_block(size, True))
+
+    ends = nn.Conv2d(3, width, 3, padding=1), nn.Conv2d(width, 3, 3, padding=1)
+    return lib.residual(lib.chain(ends[0], level(width, 2), ends[1]))

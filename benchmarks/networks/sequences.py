@@ -128,3 +128,114 @@ def layer_norm_lstm(lib, size=64):
 def mlp(lib):
     nn = lib.nn
     return lib.chain(nn.Linear(16, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 4))
+
+
+def speaker_embedder(lib, width=192, scale=4):
+    """Dilated convolutions on slices of the channels, and attentive pooling, as in ECAPA-TDNN."""
+    nn, part = lib.nn, width // scale
+
+    def frames(inputs, outputs, kernel=1, dilation=1):
+        conv = nn.Conv1d(inputs, outputs, kernel, 1, kernel // 2 * dilation, dilation)
+        return lib.chain(conv, nn.ReLU(), nn.BatchNorm1d(outputs))
+
+    def ladder(m, x):
+        found = [x[:, :part]]
+        for k, rung in enumerate(m.rungs, 1):
+            found.append(rung(x[:, k * part : (k + 1) * part] + found[-1]))
+        return lib.concat(found, 1)
+
+    def block(dilation):
+        rungs = lib.module(
+            ladder, rungs=[frames(part, part, 3, dilation) for _ in range(scale - 1)]
+        )
+        excite = lib.excitation(width, 64, "ReLU", "Sigmoid", 1)
+        return lib.residual(lib.chain(frames(width, width), rungs, frames(width, width), excite))
+
+    def speaker_embedder(m, x):
+        levels = itertools.accumulate(m.blocks, lambda y, block: block(y), initial=m.stem(x))
+        y = m.merge(lib.concat(list(levels)[1:], 1))
+        weights = m.attention(y)
+        mean = (weights * y).sum(2)
+        variance = (weights * (y - mean[:, :, None]) ** 2).sum(2)
+        return m.out(lib.concat([mean, (variance + 1e-4) ** 0.5], 1))
+
+    scores = nn.Conv1d(3 * width, 64, 1), nn.Tanh(), nn.Conv1d(64, 3 * width, 1)
+    return lib.module(
+        speaker_embedder,
+        stem=frames(80, width, 5),
+        blocks=[block(dilation) for dilation in (2, 3, 4)],
+        merge=frames(3 * width, 3 * width),
+        attention=lib.chain(*scores, nn.Softmax(2)),
+        out=nn.Linear(6 * width, 192),
+    )
+
+
+def inception_time(lib, width=32):
+    nn = lib.nn
+
+    def branches(m, x):
+        narrow = m.narrow(x)
+        return m.after(lib.concat([*[conv(narrow) for conv in m.convs], m.pooled(x)], 1))
+
+    def block(inputs):
+        return lib.module(
+            branches,
+            narrow=nn.Conv1d(inputs, width, 1, bias=False),
+            convs=[nn.Conv1d(width, width, k, 1, k // 2, bias=False) for k in (39, 19, 9)],
+            pooled=lib.chain(nn.MaxPool1d(3, 1, 1), nn.Conv1d(inputs, width, 1, bias=False)),
+            after=lib.chain(nn.BatchNorm1d(4 * width), nn.ReLU()),
+        )
+
+    def group(inputs):
+        body = lib.chain(block(inputs), block(4 * width), block(4 * width))
+        return lib.residual(body, lib.unit(inputs, 4 * width, activation=None, rank=1), "ReLU")
+
+    return lib.chain(group(6), group(4 * width), lib.classifier(4 * width, 8, 1))
+
+
+def waveform_denoiser(lib, widths=(1, 24, 48, 96, 192)):
+    """Strided gated convolutions around an LSTM, as in Demucs."""
+    nn = lib.nn
+
+    def gated(width):
+        return nn.Conv1d(width, 2 * width, 1), nn.GLU(1)
+
+    def waveform_denoiser(m, x):
+        _, *skips = itertools.accumulate(m.encoders, lambda y, encode: encode(y), initial=x)
+        y = m.context(skips[-1].swapaxes(1, 2))[0].swapaxes(1, 2)
+        for decode in m.decoders:
+            y = decode(y + skips.pop())
+        return y
+
+    pairs = list(itertools.pairwise(widths))
+    return lib.module(
+        waveform_denoiser,
+        encoders=[lib.chain(nn.Conv1d(a, b, 8, 4, 2), nn.ReLU(), *gated(b)) for a, b in pairs],
+        context=nn.LSTM(widths[-1], widths[-1], 2, batch_first=True),
+        decoders=[
+            lib.chain(*gated(b), nn.ConvTranspose1d(b, a, 8, 4, 2), nn.ReLU() if a > 1 else None)
+            for a, b in reversed(pairs)
+        ],
+    )
+
+
+def recurrent_highway(lib, size=80, depth=2):
+    """A cell written by hand, which takes `depth` gated steps for each input."""
+    nn, F = lib.nn, lib.F
+
+    def recurrent_highway(m, x):
+        state, steps = lib.zeros(x, (len(x), size)), []
+        for t in range(x.shape[1]):
+            for k, layer in enumerate(m.of_state):
+                sums = layer(state) if k else layer(state) + m.of_input(x[:, t])
+                gate = F.sigmoid(sums[:, size:])
+                state = gate * F.tanh(sums[:, :size]) + (1 - gate) * state
+            steps.append(state)
+        return m.out(lib.stack(steps, 1))
+
+    return lib.module(
+        recurrent_highway,
+        of_input=nn.Linear(24, 2 * size, bias=False),
+        of_state=[nn.Linear(size, 2 * size) for _ in range(depth)],
+        out=nn.Linear(size, 5),
+    )

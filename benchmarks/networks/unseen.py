@@ -3,241 +3,177 @@
 import itertools
 
 
-def tiny_yolo(lib):
-    """YOLOv3-tiny at half its width."""
-
-    def unit(*sizes):
-        return lib.unit(*sizes, activation="LeakyReLU")
-
-    def stages(*widths):
-        pairs = itertools.pairwise(widths)
-        return itertools.chain(*[(lib.nn.MaxPool2d(2), unit(*pair, 3)) for pair in pairs])
-
-    def tiny_yolo(m, x):
-        fine = m.early(x)
-        coarse = m.late(fine)
-        boxes = m.large(coarse), m.small(lib.concat([m.enlarge(coarse), fine], 1))
-        return lib.concat([found.reshape(len(x), 75, -1) for found in boxes], 2)
-
-    return lib.module(
-        tiny_yolo,
-        early=lib.chain(unit(3, 8, 3), *stages(8, 16, 32, 64, 128)),
-        late=lib.chain(*stages(128, 256), unit(256, 512, 3), unit(512, 128)),
-        large=lib.chain(unit(128, 256, 3), lib.nn.Conv2d(256, 75, 1)),
-        enlarge=lib.chain(unit(128, 64), lib.nn.Upsample(scale_factor=2)),
-        small=lib.chain(unit(192, 128, 3), lib.nn.Conv2d(128, 75, 1)),
-    )
-
-
-def face_detector(lib):
-    """Separable 5×5 blocks and two heads of anchors, as in BlazeFace."""
+def centernet(lib, classes=20):
+    """A narrow ResNet, three transposed convolutions, and heads for centres, sizes and offsets."""
     nn = lib.nn
 
-    def block(inputs, outputs, stride=1):
-        depthwise = lib.unit(inputs, inputs, 5, stride, inputs, None)
-        body = lib.chain(depthwise, lib.unit(inputs, outputs, activation=None))
-        halve = nn.MaxPool2d(2) if stride > 1 else None
-        widen = nn.Conv2d(inputs, outputs, 1) if outputs > inputs else nn.Identity()
-        return lib.residual(body, lib.chain(halve, widen), "ReLU")
+    def block(inputs, outputs, stride):
+        body = lib.unit(inputs, outputs, 3, stride), lib.unit(outputs, outputs, 3, activation=None)
+        shortcut = lib.unit(inputs, outputs, 1, stride, activation=None) if stride > 1 else None
+        return lib.residual(lib.chain(*body), shortcut, "ReLU")
 
-    def stage(inputs, outputs):
-        return block(inputs, outputs, 2), block(outputs, outputs), block(outputs, outputs)
+    def enlarge(inputs, outputs):
+        spread = nn.ConvTranspose2d(inputs, outputs, 4, 2, 1, bias=False)
+        return lib.chain(spread, nn.BatchNorm2d(outputs), nn.ReLU())
 
-    def face_detector(m, x):
-        fine = m.early(x)
-        found = m.small(fine), m.large(m.late(fine))
-        anchors = [y.swapaxes(1, 2).swapaxes(2, 3).reshape(len(x), -1, 17) for y in found]
-        return lib.concat(anchors, 1)
+    def centernet(m, x):
+        features = m.body(x)
+        centres, *others = (head(features) for head in m.heads)
+        return lib.concat([lib.F.sigmoid(centres), *others], 1)
 
-    first = lib.unit(3, 24, 5, 2), block(24, 24), block(24, 24)
-    return lib.module(
-        face_detector,
-        early=lib.chain(*first, *stage(24, 48), *stage(48, 88)),
-        late=lib.chain(*stage(88, 96)),
-        small=nn.Conv2d(88, 2 * 17, 1),
-        large=nn.Conv2d(96, 6 * 17, 1),
-    )
+    stem = lib.unit(3, 32, 7, 2), nn.MaxPool2d(3, 2, 1), block(32, 32, 1)
+    down = [block(*pair, 2) for pair in itertools.pairwise((32, 64, 128, 256))]
+    up = [enlarge(*pair) for pair in itertools.pairwise((256, 128, 64, 32))]
+    heads = [
+        lib.chain(nn.Conv2d(32, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, count, 1))
+        for count in (classes, 2, 2)
+    ]
+    return lib.module(centernet, body=lib.chain(*stem, *down, *up), heads=heads)
 
 
-def ghostnet(lib):
-    def doubled(m, x):
-        y = m.primary(x)
-        return lib.concat([y, m.cheap(y)], 1)
-
-    def ghost(inputs, outputs, activation):
-        half = outputs // 2
-        primary = lib.unit(inputs, half, activation=activation)
-        cheap = lib.unit(half, half, 3, 1, half, activation)
-        return lib.module(doubled, primary=primary, cheap=cheap)
-
-    blocks, width = [lib.unit(3, 16, 3, 2)], 16
-    for wide, out, kernel, stride, excites in [
-        (16, 16, 3, 1, False),
-        (48, 24, 3, 2, False),
-        (72, 24, 3, 1, False),
-        (72, 40, 5, 2, True),
-        (120, 40, 5, 1, True),
-        (240, 80, 3, 2, False),
-        (200, 80, 3, 1, False),
-        (480, 112, 3, 1, True),
-        (672, 160, 5, 2, True),
-        (960, 160, 5, 1, False),
-    ]:
-        body = lib.chain(
-            ghost(width, wide, "ReLU"),
-            lib.unit(wide, wide, kernel, stride, wide, None) if stride > 1 else None,
-            lib.excitation(wide, wide // 4, "ReLU", "Hardsigmoid") if excites else None,
-            ghost(wide, out, None),
-        )
-        shortcut = lib.chain(
-            lib.unit(width, width, kernel, stride, width, None), lib.unit(width, out, 1, 1, 1, None)
-        )
-        blocks.append(lib.residual(body, None if (stride, width) == (1, out) else shortcut))
-        width = out
-    return lib.chain(*blocks, lib.unit(width, 960), lib.classifier(960, 1000))
-
-
-def deblurrer(lib, width=24):
-    """LayerNorm over channels, gates and a pixel shuffle, as in NAFNet."""
-    nn = lib.nn
-
-    def by_pixel(m, x):
-        return m.norm(x.swapaxes(1, 2).swapaxes(2, 3)).swapaxes(2, 3).swapaxes(1, 2)
-
-    def gate(m, x):
-        half = x.shape[1] // 2
-        return x[:, :half] * x[:, half:]
-
-    def half_block(size, spatial):
-        return lib.residual(
-            lib.chain(
-                lib.module(by_pixel, norm=nn.LayerNorm(size)),
-                nn.Conv2d(size, 2 * size, 1),
-                nn.Conv2d(2 * size, 2 * size, 3, padding=1, groups=2 * size) if spatial else None,
-                lib.module(gate),
-                lib.excitation(size, size, "Identity", "Identity") if spatial else None,
-                nn.Conv2d(size, size, 1),
-            )
-        )
-
-    def level(size, below):
-        block = half_block(size, True), half_block(size, False)
-        if not below:
-            return lib.chain(*block)
-        down, up = nn.Conv2d(size, 2 * size, 2, 2), nn.Conv2d(2 * size, 4 * size, 1, bias=False)
-        inner = lib.chain(down, level(2 * size, below - 1), up, nn.PixelShuffle(2))
-        return lib.chain(*block, lib.residual(inner), half_block(size, True))
-
-    ends = nn.Conv2d(3, width, 3, padding=1), nn.Conv2d(width, 3, 3, padding=1)
-    return lib.residual(lib.chain(ends[0], level(width, 2), ends[1]))
-
-
-def speaker_embedder(lib, width=192, scale=4):
-    """Dilated convolutions on slices of the channels, and attentive pooling, as in ECAPA-TDNN."""
-    nn, part = lib.nn, width // scale
-
-    def frames(inputs, outputs, kernel=1, dilation=1):
-        conv = nn.Conv1d(inputs, outputs, kernel, 1, kernel // 2 * dilation, dilation)
-        return lib.chain(conv, nn.ReLU(), nn.BatchNorm1d(outputs))
-
-    def ladder(m, x):
-        found = [x[:, :part]]
-        for k, rung in enumerate(m.rungs, 1):
-            found.append(rung(x[:, k * part : (k + 1) * part] + found[-1]))
-        return lib.concat(found, 1)
-
-    def block(dilation):
-        rungs = lib.module(
-            ladder, rungs=[frames(part, part, 3, dilation) for _ in range(scale - 1)]
-        )
-        excite = lib.excitation(width, 64, "ReLU", "Sigmoid", 1)
-        return lib.residual(lib.chain(frames(width, width), rungs, frames(width, width), excite))
-
-    def speaker_embedder(m, x):
-        levels = itertools.accumulate(m.blocks, lambda y, block: block(y), initial=m.stem(x))
-        y = m.merge(lib.concat(list(levels)[1:], 1))
-        weights = m.attention(y)
-        mean = (weights * y).sum(2)
-        variance = (weights * (y - mean[:, :, None]) ** 2).sum(2)
-        return m.out(lib.concat([mean, (variance + 1e-4) ** 0.5], 1))
-
-    scores = nn.Conv1d(3 * width, 64, 1), nn.Tanh(), nn.Conv1d(64, 3 * width, 1)
-    return lib.module(
-        speaker_embedder,
-        stem=frames(80, width, 5),
-        blocks=[block(dilation) for dilation in (2, 3, 4)],
-        merge=frames(3 * width, 3 * width),
-        attention=lib.chain(*scores, nn.Softmax(2)),
-        out=nn.Linear(6 * width, 192),
-    )
-
-
-def inception_time(lib, width=32):
-    nn = lib.nn
-
-    def branches(m, x):
-        narrow = m.narrow(x)
-        return m.after(lib.concat([*[conv(narrow) for conv in m.convs], m.pooled(x)], 1))
-
-    def block(inputs):
-        return lib.module(
-            branches,
-            narrow=nn.Conv1d(inputs, width, 1, bias=False),
-            convs=[nn.Conv1d(width, width, k, 1, k // 2, bias=False) for k in (39, 19, 9)],
-            pooled=lib.chain(nn.MaxPool1d(3, 1, 1), nn.Conv1d(inputs, width, 1, bias=False)),
-            after=lib.chain(nn.BatchNorm1d(4 * width), nn.ReLU()),
-        )
-
-    def group(inputs):
-        body = lib.chain(block(inputs), block(4 * width), block(4 * width))
-        return lib.residual(body, lib.unit(inputs, 4 * width, activation=None, rank=1), "ReLU")
-
-    return lib.chain(group(6), group(4 * width), lib.classifier(4 * width, 8, 1))
-
-
-def waveform_denoiser(lib, widths=(1, 24, 48, 96, 192)):
-    """Strided gated convolutions around an LSTM, as in Demucs."""
-    nn = lib.nn
-
-    def gated(width):
-        return nn.Conv1d(width, 2 * width, 1), nn.GLU(1)
-
-    def waveform_denoiser(m, x):
-        _, *skips = itertools.accumulate(m.encoders, lambda y, encode: encode(y), initial=x)
-        y = m.context(skips[-1].swapaxes(1, 2))[0].swapaxes(1, 2)
-        for decode in m.decoders:
-            y = decode(y + skips.pop())
-        return y
-
-    pairs = list(itertools.pairwise(widths))
-    return lib.module(
-        waveform_denoiser,
-        encoders=[lib.chain(nn.Conv1d(a, b, 8, 4, 2), nn.ReLU(), *gated(b)) for a, b in pairs],
-        context=nn.LSTM(widths[-1], widths[-1], 2, batch_first=True),
-        decoders=[
-            lib.chain(*gated(b), nn.ConvTranspose1d(b, a, 8, 4, 2), nn.ReLU() if a > 1 else None)
-            for a, b in reversed(pairs)
-        ],
-    )
-
-
-def recurrent_highway(lib, size=80, depth=2):
-    """A cell written by hand, which takes `depth` gated steps for each input."""
+def squeezenet(lib):
     nn, F = lib.nn, lib.F
 
-    def recurrent_highway(m, x):
-        state, steps = lib.zeros(x, (len(x), size)), []
+    def fire(m, x):
+        y = F.relu(m.squeeze(x))
+        return lib.concat([F.relu(m.point(y)), F.relu(m.patch(y))], 1)
+
+    layers, width = [nn.Conv2d(3, 64, 3, 2), nn.ReLU()], 64
+    for stage in ((16, 16), (32, 32), (48, 48, 64, 64)):
+        layers.append(nn.MaxPool2d(3, 2, ceil_mode=True))
+        for narrow in stage:
+            point, patch = (nn.Conv2d(narrow, 4 * narrow, k, padding=k // 2) for k in (1, 3))
+            squeeze, width = nn.Conv2d(width, narrow, 1), 8 * narrow
+            layers.append(lib.module(fire, squeeze=squeeze, point=point, patch=patch))
+    head = nn.Conv2d(width, 1000, 1), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    return lib.chain(*layers, *head)
+
+
+def road_segmenter(lib, classes=19):
+    """Split channels, factored and dilated convolutions and a channel shuffle, as in LEDNet."""
+    nn, F = lib.nn, lib.F
+
+    def halve(m, x):
+        return F.relu(m.norm(lib.concat([m.conv(x), F.max_pool2d(x, 2)], 1)))
+
+    def down(inputs, outputs):
+        conv = nn.Conv2d(inputs, outputs - inputs, 3, 2, 1)
+        return lib.module(halve, conv=conv, norm=nn.BatchNorm2d(outputs))
+
+    def pair(width, step):
+        tall = nn.Conv2d(width, width, (3, 1), 1, (step, 0), (step, 1))
+        wide = nn.Conv2d(width, width, (1, 3), 1, (0, step), (1, step))
+        return tall, nn.ReLU(), wide, nn.BatchNorm2d(width), nn.ReLU()
+
+    def shuffled(m, x):
+        (batch, width, *size), half = x.shape, x.shape[1] // 2
+        y = F.relu(x + lib.concat([m.left(x[:, :half]), m.right(x[:, half:])], 1))
+        return y.reshape(batch, 2, half, *size).swapaxes(1, 2).reshape(batch, width, *size)
+
+    def block(width, step):
+        left, right = (lib.chain(*pair(width // 2, 1), *pair(width // 2, step)) for _ in range(2))
+        return lib.module(shuffled, left=left, right=right)
+
+    early = down(3, 32), block(32, 1), down(32, 64), block(64, 1), down(64, 128)
+    late = [block(128, step) for step in (1, 2, 5, 9)]
+    head = nn.Conv2d(128, classes, 1), nn.Upsample(scale_factor=8, mode="bilinear")
+    return lib.chain(*early, *late, *head)
+
+
+def super_resolver(lib, width=48, kept=12):
+    """Each step keeps some channels and refines the rest, as in IMDN; then a pixel shuffle."""
+    nn = lib.nn
+
+    def distil(m, x):
+        found, rest = [], x
+        for conv in m.steps:
+            y = lib.F.leaky_relu(conv(rest), 0.05)
+            found.append(y[:, :kept])
+            rest = y[:, kept:]
+        return m.merge(lib.concat(found, 1)) + x
+
+    def block():
+        sizes = [(width, width), *[(width - kept, width)] * 2, (width - kept, kept)]
+        steps = [nn.Conv2d(*pair, 3, padding=1) for pair in sizes]
+        return lib.module(distil, steps=steps, merge=nn.Conv2d(4 * kept, width, 1))
+
+    body = lib.chain(block(), block(), block(), nn.Conv2d(width, width, 3, padding=1))
+    ends = nn.Conv2d(3, width, 3, padding=1), nn.Conv2d(width, 3 * 16, 3, padding=1)
+    return lib.chain(ends[0], lib.residual(body), ends[1], nn.PixelShuffle(4))
+
+
+def poolformer(lib, widths=(32, 64, 160, 256), counts=(1, 1, 3, 1)):
+    """Average pooling mixes the pixels, between layer norms and perceptrons."""
+    nn = lib.nn
+
+    def block(m, x):
+        y = m.first(x).swapaxes(1, 3)
+        x = x + (m.pool(y) - y).swapaxes(1, 3)
+        return x + m.perceptron(x)
+
+    def stage(m, x):
+        return m.blocks(m.embed(x).swapaxes(1, 3)).swapaxes(1, 3)
+
+    def new_block(n):
+        layers = nn.LayerNorm(n), nn.Linear(n, 4 * n), nn.GELU(), nn.Linear(4 * n, n)
+        pool = nn.AvgPool2d(3, 1, 1, count_include_pad=False)
+        return lib.module(block, first=nn.LayerNorm(n), pool=pool, perceptron=lib.chain(*layers))
+
+    stages = []
+    for inputs, width, count in zip((3, *widths), widths, counts, strict=False):
+        embed = nn.Conv2d(inputs, width, *((7, 4, 2) if inputs == 3 else (3, 2, 1)))
+        blocks = lib.chain(*[new_block(width) for _ in range(count)])
+        stages.append(lib.module(stage, embed=embed, blocks=blocks))
+    return lib.chain(*stages, lib.classifier(widths[-1], 1000))
+
+
+def raw_audio(lib, widths=(64, 64, 128, 256)):
+    """One long strided filter, and then pairs of short ones between pools, as in M11."""
+    nn = lib.nn
+    layers = [nn.Conv1d(1, widths[0], 80, 4), nn.BatchNorm1d(widths[0]), nn.ReLU()]
+    for inputs, width in itertools.pairwise(widths):
+        layers += [nn.MaxPool1d(4), *[lib.unit(n, width, 3, rank=1) for n in (inputs, width)]]
+    return lib.chain(*layers, lib.classifier(widths[-1], 35, 1))
+
+
+def ecg_classifier(lib, widths=(32, 48, 64, 96)):
+    """Residual blocks with long kernels, and a GRU in both directions."""
+    nn = lib.nn
+
+    def block(inputs, outputs):
+        body = lib.unit(inputs, outputs, 7, 2, rank=1), lib.unit(outputs, outputs, 7, 1, 1, None, 1)
+        shortcut = lib.chain(nn.AvgPool1d(2, ceil_mode=True), nn.Conv1d(inputs, outputs, 1))
+        return lib.residual(lib.chain(*body), shortcut, "ELU")
+
+    def ecg_classifier(m, x):
+        return m.out(m.context(m.body(x).swapaxes(1, 2))[0].mean(1))
+
+    blocks = [block(*pair) for pair in itertools.pairwise(widths)]
+    return lib.module(
+        ecg_classifier,
+        body=lib.chain(lib.unit(12, widths[0], 15, 2, rank=1), *blocks),
+        context=nn.GRU(widths[-1], 64, batch_first=True, bidirectional=True),
+        out=nn.Linear(128, 9),
+    )
+
+
+def nowcaster(lib, width=32):
+    """A GRU of convolutions, written by hand, which takes frames and gives the next."""
+    nn, F = lib.nn, lib.F
+
+    def nowcaster(m, x):
+        state = lib.zeros(x, (len(x), width, x.shape[3] // 2, x.shape[4] // 2))
         for t in range(x.shape[1]):
-            for k, layer in enumerate(m.of_state):
-                sums = layer(state) if k else layer(state) + m.of_input(x[:, t])
-                gate = F.sigmoid(sums[:, size:])
-                state = gate * F.tanh(sums[:, :size]) + (1 - gate) * state
-            steps.append(state)
-        return m.out(lib.stack(steps, 1))
+            frame = F.relu(m.encode(x[:, t]))
+            gates = F.sigmoid(m.gates(lib.concat([frame, state], 1)))
+            fresh = F.tanh(m.fresh(lib.concat([frame, gates[:, :width] * state], 1)))
+            state = state + gates[:, width:] * (fresh - state)
+        return m.decode(state)
 
     return lib.module(
-        recurrent_highway,
-        of_input=nn.Linear(24, 2 * size, bias=False),
-        of_state=[nn.Linear(size, 2 * size) for _ in range(depth)],
-        out=nn.Linear(size, 5),
+        nowcaster,
+        encode=nn.Conv2d(1, 16, 3, 2, 1),
+        gates=nn.Conv2d(16 + width, 2 * width, 3, padding=1),
+        fresh=nn.Conv2d(16 + width, width, 3, padding=1),
+        decode=nn.ConvTranspose2d(width, 1, 4, 2, 1),
     )
