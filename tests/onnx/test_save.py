@@ -15,7 +15,7 @@ from cfund.onnx._writing import protos
 from tests.nn.architectures.test_architectures import CASES
 from tests.nn.model_support import Custom, randomize
 from tests.onnx.saving import File, assert_close
-from tests.onnx.support import normal, onnx, published
+from tests.onnx.support import model_of, node, normal, onnx, published, reference
 
 NETWORKS = ["ResNet-20", "ShuffleNetV2", "U-Net", "Text reader", "WaveNet", "Speaker embedder"]
 
@@ -178,6 +178,20 @@ def test_numbers_follow_the_sizes(function, tmp_path):
     file = File(tmp_path, model, normal(2, 320), free_axes={"batch": 0, "time": 1})
     for shape in ((1, 161), (6, 479), (3, 480), (11, 999)):
         file.assert_agrees(normal(*shape))
+
+
+def test_a_loaded_grid_follows_the_size(tmp_path):
+    nodes = [
+        node("Shape", ["x"], ["shape"], start=1),
+        node("Squeeze", ["shape"], ["width"]),
+        node("Range", ["zero", "width", "one"], ["places"]),
+        node("Cast", ["places"], ["floats"], to=onnx.TensorProto.FLOAT),
+        node("Sqrt", ["floats"], ["grid"]),
+        node("Add", ["x", "grid"], ["y"]),
+    ]
+    source = model_of(nodes, {"x": (x := normal(1, 6))}, {"zero": 0, "one": 1}, free=(1,))
+    file = File(tmp_path, cfund.onnx.load(source), x)
+    assert_close(file(x := normal(1, 13)), reference(source, {"x": x}))
 
 
 def test_two_axes_are_not_both_free_if_the_model_compares_them(tmp_path):

@@ -11,6 +11,8 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from cfund._core.tracer import Value, concrete
 from cfund._ops.indexing import along
+from cfund._ops.joining import needs_pad
+from cfund.nn._run import current_run
 from cfund.onnx._operators.table import (
     ANY_NUMBER,
     DType,
@@ -37,15 +39,22 @@ def size_of(x: Form) -> Value:
     return np.int64(x.size)
 
 
+def _followed(x: Any) -> Value:
+    """Return an array made from a shape, as a tracer if `save` must write what is done to it."""
+    recorder: Any = getattr(current_run(), "recorder", None)
+    return recorder.tracer(recorder.var(x)) if recorder and recorder.is_exporting else x
+
+
 @operator("ConstantOfShape")
 def filled(shape: Numbers, *, value: Any = None) -> Value:
-    return np.broadcast_to(np.float32(0) if value is None else value.reshape(()), shape)
+    fill = np.float32(0) if value is None else value.reshape(())
+    return _followed(np.broadcast_to(fill, shape))
 
 
 @operator("Range")
 def steps(start: Seen, limit: Number, delta: Number, *, stash_type: Literal[1] = 1) -> Value:
     count = max(-int((start.item() - limit) // delta), 0)
-    return (start.item() + np.arange(count) * delta).astype(start.dtype)
+    return (start.item() + _followed(np.arange(count)) * delta).astype(start.dtype)
 
 
 @operator("EyeLike")
@@ -118,7 +127,7 @@ def pad(
             x = x[along(axis, slice(max(-before, 0), max(size + min(after, 0), 0)))]
             before, after = before + min(size + after, 0), after + min(size + before, 0)
         widths[axis] = max(before, 0), max(after, 0)
-    if not any(map(any, widths)):
+    if not any(needs_pad(x, *pair) for pair in widths):
         return x
     if mode != "constant" or value is None or not np.size(value):
         return np.pad(x, widths, mode)
