@@ -28,8 +28,8 @@ jobs:
           PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
       - name: Tests
         run: bash .ci/run tests
-      - name: Linters and types
-        run: bash .ci/run lint types workflows
+      - name: Linters, types and documentation
+        run: bash .ci/run lint types docs workflows
       - name: Packages
         run: bash .ci/run wheel from_git
       - name: Sanitizers

@@ -64,3 +64,17 @@ def test_pyagrum_reads_what_is_written(tmp_path, asia):
     engine.setEvidence(evidence := {"dysp": "yes"})
     for name, belief in asia.marginals(evidence).items():
         assert_allclose(list(belief.values()), engine.posterior(name).toarray(), atol=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_random_network(tmp_path, seed):
+    """The peer makes the network, so this runs where the standard ones are not at hand."""
+    pyagrum.initRandom(seed + 1)  # 0 would seed it from the clock.
+    pyagrum.randomBN(n=25, ratio_arc=1.5, domain_size=3).saveBIF(path := str(tmp_path / "n.bif"))
+    net, engine = Network.read(path), pyagrum.LazyPropagation(pyagrum.loadBN(path))
+    sample = net.sample(1, rng=seed)
+    evidence = {v: str(sample[v][0]) for v in net.variables[::-4]}
+    engine.setEvidence({v: net.states(v).index(state) for v, state in evidence.items()})
+    for v, belief in net.marginals(evidence).items():
+        assert_allclose(list(belief.values()), engine.posterior(v).toarray(), atol=1e-5)
+    assert_allclose(net.probability(evidence), engine.evidenceProbability(), rtol=1e-4)

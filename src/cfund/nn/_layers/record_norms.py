@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class GroupNorm(Normalization):
-    """Normalise each group of channels of (N, C, *spatial), then scale and shift each channel.
+    """Normalise each group of channels of ``(N, C, *spatial)``, then scale and shift.
 
     Parameters
     ----------

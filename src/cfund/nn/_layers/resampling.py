@@ -10,7 +10,7 @@ from cfund.nn._layers.base import Layer
 
 
 class Upsample(Layer):
-    """Resize (N, C, *spatial), with 1 to 3 spatial axes.
+    """Resize ``(N, C, *spatial)``, with 1 to 3 spatial axes.
 
     Parameters
     ----------

@@ -82,7 +82,7 @@ def interpolate(
     align_corners: bool | None = None,
     recompute_scale_factor: bool | None = None,
 ) -> Value:
-    """Resize (N, C, *spatial); `nn.Upsample` describes the arguments."""
+    """Resize ``(N, C, *spatial)``; `nn.Upsample` describes the arguments."""
     check_fixed(size, scale_factor)
     op = resize(size, scale_factor, mode, align_corners, recompute_scale_factor)
     return apply(op, operand(input, "input"))
