@@ -1,6 +1,8 @@
 """Time cfund beside its peers, in one run, through the public API.
 
 Each suite is a module of this package with a function ``run(options) -> list[Table]``.
+``python -m benchmarks all`` measures what the docs quote, and writes their figures; with suites
+after ``all``, it measures only those again.
 """
 
 import argparse
@@ -41,14 +43,20 @@ def busy_core() -> Iterator[None]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {', '.join(SUITES)}")
+    parser.add_argument("suites", nargs="*", metavar="suite", help=f"all, {', '.join(SUITES)}")
     parser.add_argument("--threads", type=int, default=2, help="for cfund and every peer")
+    parser.add_argument(
+        "--precision", choices=["float32", "bfloat16"], default="float32", help="of whole models"
+    )
     parser.add_argument("--rows", default="", help="only the rows that match this pattern")
     parser.add_argument("--unseen", action="store_true", help="shapes that nothing was tuned to")
     parser.add_argument("--busy", action="store_true", help="while another process takes a core")
     parser.add_argument("--data", type=Path, help="folder of public data, for suites that read it")
-    parser.add_argument("--json", type=Path, help="also write the ratios to this file")
+    parser.add_argument("--json", type=Path, help="also write the rows to this file")
     options = parser.parse_args()
+    if options.suites[:1] == ["all"]:
+        importlib.import_module("benchmarks.record").measure(options.suites[1:], options.data)
+        return
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(unknown)}")
 
@@ -63,7 +71,7 @@ def main() -> None:
         for suite in options.suites or DEFAULT_SUITES:
             tables += importlib.import_module(f"benchmarks.{suite}").run(options)
     if options.json:
-        options.json.write_text(json.dumps({t.title: t.ratios for t in tables}, indent=1))
+        options.json.write_text(json.dumps({table.title: table.rows for table in tables}))
 
 
 if __name__ == "__main__":

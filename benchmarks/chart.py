@@ -1,55 +1,40 @@
-"""Draw the README's chart: ``python -m benchmarks.chart tuned.json unseen.json docs/ratios.png``.
+"""The README's chart: a bar for each whole model."""
 
-The JSON files come from ``python -m benchmarks models --json FILE``, without and with ``--unseen``.
-"""
-
-import argparse
-import json
-import statistics
+from collections.abc import Mapping
 from pathlib import Path
 
-import matplotlib.pyplot as plt
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from benchmarks.harness import Row, mean_ratio, slowest_first
 
 WIN, LOSS = "#2a6f97", "#c1121f"
+TICKS = [0.25, 0.5, 1, 2, 4, 8, 16]
 
 
-def draw(ax, title, ratios, height):
-    rows = sorted(ratios, key=ratios.get)
-    values = [ratios[row] for row in rows]
-    colours = [WIN if value >= 1 else LOSS for value in values]
-    ax.barh(rows, [value - 1 for value in values], left=1, color=colours, height=0.7)
-    for place, value in enumerate(values):
-        ax.text(max(value, 1), place, f" {value:.{1 + (value < 1)}f}", va="center", fontsize=8)
+def draw_bars(ax: Axes, title: str, rows: Mapping[str, Row]) -> None:
+    for place, (name, row) in enumerate(reversed(slowest_first(rows))):
+        ax.barh(name, row.ratio - 1, left=1, color=WIN if row.ratio >= 1 else LOSS, height=0.7)
+        label = f" {row.ratio:.{1 + (row.ratio < 1.05)}f}"
+        ax.text(max(row.ratio, 1), place, label, va="center", fontsize=8)
     ax.axvline(1, color="black", linewidth=0.8)
-    ax.set(xscale="log", xlim=(0.8, 10), ylim=(len(rows) - height - 0.5, len(rows) - 0.4))
-    ax.set_xticks([1, 2, 4, 8], ["1×", "2×", "4×", "8×"])
+    ax.set_xscale("log")
+    ax.set_xticks(TICKS, [f"{tick}×" for tick in TICKS])
     ax.minorticks_off()
     ax.tick_params(labelsize=8, length=0)
     ax.spines[["top", "right", "left"]].set_visible(False)
-    ax.set_title(f"{title}\nmean {statistics.geometric_mean(values):.1f}×", fontsize=10, loc="left")
+    ax.set_title(f"{title}\nmean {mean_ratio(rows):.1f}×", fontsize=10, loc="left")
 
 
-def read(path):
-    tables = json.loads(path.read_text())
-    return {title: ratios for title, ratios in tables.items() if title.startswith("Whole models")}
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("tuned", "unseen", "image"):
-        parser.add_argument(name, type=Path)
-    options = parser.parse_args()
-    runs = {"Models that were tuned to": read(options.tuned), "Unseen models": read(options.unseen)}
-    figure = plt.figure(figsize=(9, 8.5), layout="constrained")
-    heights = [max(map(len, tables.values())) for tables in runs.values()]
-    parts = figure.subfigures(2, height_ratios=[height + 4 for height in heights])
-    for part, height, (heading, tables) in zip(parts, heights, runs.items(), strict=True):
-        part.suptitle(heading, weight="bold")
-        for ax, (title, ratios) in zip(part.subplots(1, len(tables)), tables.items(), strict=True):
-            draw(ax, title, ratios, height)
-    figure.supxlabel("Speed of cfund over the fastest peer; losses are red", fontsize=10)
-    figure.savefig(options.image, dpi=100)
-
-
-if __name__ == "__main__":
-    main()
+def draw(tables: Mapping[str, Mapping[str, Row]], path: Path) -> None:
+    """Give each table that has rows a panel, all on one scale."""
+    tables = {title: rows for title, rows in tables.items() if rows}
+    ratios = [row.ratio for rows in tables.values() for row in rows.values()]
+    height = max(map(len, tables.values()))
+    figure = Figure(figsize=(11, 1.2 + 0.17 * height), layout="constrained")
+    for ax, (title, rows) in zip(figure.subplots(1, len(tables)), tables.items(), strict=True):
+        draw_bars(ax, title, rows)
+        ax.set(xlim=(0.9 * min(1, *ratios), 1.3 * max(ratios)), ylim=(height - 0.4, -0.6))
+    caption = "Speed of cfund over the fastest peer. Losses are red. † Nothing was tuned to it."
+    figure.supxlabel(caption, fontsize=10)
+    figure.savefig(path, dpi=100)

@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -47,12 +48,24 @@ def check(name: str, result: object, expected: object, tolerance: float) -> None
         raise SystemExit(f"{name}: relative error {error:.1e} is above {tolerance:.0e}")
 
 
+class Row(NamedTuple):
+    """A workload's time in cfund, and in the fastest peer."""
+
+    seconds: float
+    peer: str
+    peer_seconds: float
+
+    @property
+    def ratio(self) -> float:
+        return self.peer_seconds / self.seconds
+
+
 @dataclass
 class Table:
     """Prints a Markdown row for each workload as it is measured, and then the geometric mean."""
 
     title: str
-    ratios: dict[str, float] = field(default_factory=dict)
+    rows: dict[str, Row] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         print(f"\n### {self.title}\n")
@@ -64,17 +77,25 @@ class Table:
     ) -> None:
         """Add a row of times in seconds; `ideal` is the direct method's time at the FMA peak."""
         peer = min(peers, key=peers.__getitem__)
-        self.ratios[name] = ratio = peers[peer] / ours
+        self.rows[name] = row = Row(ours, peer, peers[peer])
         share = "" if ideal is None else f"{ideal / ours:.0%}"
         print(
             f"| {name} | {ours * 1e3:.4g} | {peer} | {peers[peer] * 1e3:.4g} "
-            f"| {ratio:.2f}× | {share} |",
+            f"| {row.ratio:.2f}× | {share} |",
             flush=True,
         )
 
     def close(self) -> "Table":
-        if self.ratios:
-            worst = min(self.ratios, key=self.ratios.__getitem__)
-            mean = statistics.geometric_mean(self.ratios.values())
-            print(f"\nGeometric mean **{mean:.2f}×**; worst {self.ratios[worst]:.2f}× ({worst}).")
+        if self.rows:
+            name, worst = slowest_first(self.rows)[0]
+            mean = mean_ratio(self.rows)
+            print(f"\nGeometric mean **{mean:.2f}×**; worst {worst.ratio:.2f}× ({name}).")
         return self
+
+
+def mean_ratio(rows: Mapping[str, Row]) -> float:
+    return statistics.geometric_mean(row.ratio for row in rows.values())
+
+
+def slowest_first(rows: Mapping[str, Row]) -> list[tuple[str, Row]]:
+    return sorted(rows.items(), key=lambda item: item[1].ratio)
