@@ -2,8 +2,9 @@
 
 Each table is timed with the same model as DoWhy's, and with cfund's default settings.
 
-DoWhy holds SciPy back, so give it an environment of its own, with cfund in it too. It gets its
-quickest path: the model and estimand are made beforehand, and only `estimate_effect` is timed.
+DoWhy holds SciPy back, so install it without its dependencies, as docs/benchmarks.md does. It
+gets its quickest path: the model and estimand are made beforehand, and only `estimate_effect` is
+timed.
 """
 
 import argparse
@@ -76,7 +77,7 @@ def report_memory() -> None:
 
 def run(options: argparse.Namespace) -> list[Table]:
     warnings.filterwarnings("ignore", module="dowhy")
-    results = Table("IPW with its interval, against a point estimate")
+    measured = {}
     for rows, numeric, categorical in UNSEEN if options.unseen else WORKLOADS:
         name = f"{rows:,} rows, {numeric} numeric" + f", {categorical} categorical" * (
             categorical > 0
@@ -85,11 +86,13 @@ def run(options: argparse.Namespace) -> list[Table]:
             table = make_table(rows, numeric, categorical)
             calls = {"cfund": partial(ours, table), "DoWhy": dowhy_call(table)}
             check(name, calls["cfund"](), calls["DoWhy"](), 0.02)  # DoWhy's model is penalised.
-            times = race(calls | {"defaults": partial(ours, table, "aipw", "auto")})
-            linear, defaults = times.pop("cfund"), times.pop("defaults")
-            results.add(name, linear, times)
-            results.add(f"{name}, default settings", defaults, times)
-    results.close()
+            measured[name] = race(calls | {"defaults": partial(ours, table, "aipw", "auto")})
+    tables = []
+    for title, who in (("IPW with its interval", "cfund"), ("Default settings", "defaults")):
+        results = Table(f"{title}, against a point estimate")
+        for name, times in measured.items():
+            results.add(name, times[who], {"DoWhy": times["DoWhy"]})
+        tables.append(results.close())
     if re.search(options.rows, "memory") and not options.unseen:
         report_memory()
-    return [results]
+    return tables

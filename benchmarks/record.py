@@ -27,11 +27,12 @@ RUNS = [
     "conv",
     "rnn",
     "signal",
+    "signal --unseen",
     "layers",
     "training",
     "bayes",
     "bayes_learning",
-    "causal --rows rows",
+    "causal --rows numeric",  # The docs do not quote its test of memory.
 ]
 READ_DATA = {"training", "bayes", "bayes_learning"}
 PEERS = {

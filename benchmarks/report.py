@@ -15,6 +15,7 @@ from benchmarks.harness import Row, mean_ratio, slowest_first
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results.json"
 PAGES = [ROOT / "README.md", ROOT / "docs" / "benchmarks.md"]
+CHART = ROOT / "docs" / "ratios.png"
 MARKED = re.compile(r"(<!-- figures: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 UNMEASURED = "Not measured yet."
 # The library behind the first word of a contender's name, where the two differ.
@@ -48,7 +49,10 @@ SUMMARIES = {
         ("An epoch of `fit`", "training", "MNIST"),
         ("Two MPI ranks, against one", "training", "A step on two MPI ranks"),
     ],
-    "signals": [("`convolve`", "signal", "Signals")],
+    "signals": [
+        ("`convolve`", "signal", "Signals"),
+        ("Unseen shapes", "signal --unseen", "Signals"),
+    ],
     "inference from data": [
         ("`ConfusionMatrix.from_labels`", "bayes", "from_labels"),
         ("`predict_proba`", "bayes", "predict_proba, complete"),
@@ -58,7 +62,8 @@ SUMMARIES = {
         ("`Network.learn`", "bayes_learning", "Network.learn"),
         ('`fit(missing="em")`', "bayes_learning", "EM"),
         ("`HiddenMarkov`", "bayes_learning", "HiddenMarkov"),
-        ("`causal.effect`", "causal --rows rows", "IPW"),
+        ("`effect`, with the same model", "causal --rows numeric", "IPW"),
+        ("`effect`, with default settings", "causal --rows numeric", "Default"),
     ],
 }
 
@@ -107,7 +112,12 @@ def side_by_side(runs: Runs, suite: str, titles: Mapping[str, str]) -> str:
 
     first, second = (with_unseen(runs, suite, title) for title in titles.values())
     lines = [
-        [name, LIBRARIES.get(row.peer.split("-")[0], row.peer), *cells(row), *cells(second.get(name))]
+        [
+            name,
+            LIBRARIES.get(row.peer.split("-")[0], row.peer),
+            *cells(row),
+            *cells(second.get(name)),
+        ]
         for name, row in first.items()
     ]
     for label, run in (("tuned", suite), ("unseen", f"{suite} --unseen")):
@@ -158,7 +168,7 @@ def write() -> None:
     figures = blocks(runs, setup)
     for page in PAGES:
         page.write_text(filled(page.read_text(encoding="utf-8"), figures), encoding="utf-8")
-    chart.draw(headline(runs), ROOT / "docs" / "ratios.png")
+    chart.draw(headline(runs), CHART)
 
 
 if __name__ == "__main__":
