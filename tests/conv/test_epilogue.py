@@ -167,6 +167,25 @@ def test_what_follows_the_activation(x_shape, w_shape, stride, activation):
         assert_close(target, y + values * last)
 
 
+@pytest.mark.parametrize("outputs", [1, 7, 8, 12, 16, 18, 24, 35, 40, 52])
+@pytest.mark.parametrize(("taps", "stride"), [(1, 1), (2, 2), (3, 3)])
+@pytest.mark.parametrize("which", [FORWARD, TRANSPOSED])
+def test_few_outputs_in_inference(outputs, taps, stride, which):
+    channels = (58, outputs) if which == FORWARD else (outputs, 58)
+    x, w, _ = operands((2, channels[0], 7, 13), (channels[1], channels[0], taps, taps))
+    options = {"stride": stride, "padding": taps // 2}
+    source, y = x, reference.conv(x, w, **options)
+    plan, rng = planner(which, x, w, y.shape, stride), np.random.default_rng(1)
+    if which == TRANSPOSED:
+        source, y = y.astype(x.dtype), reference.conv(x, w, dy=y, **options)[0]
+    addend, numbers = channels_last(np.float32(y[::-1])), rng.standard_normal((3, outputs), "f")
+    bias, scale, shift = numbers[:, :, None, None]
+    options = {"prepacked": True, "inference": True, "activation": ("relu", 0), "scales": True}
+    kernel = plan(source.strides, True, addend=addend.strides, **options)
+    found = kernel(source, w, numbers[0], kernel.packer()(w, numbers[0]), *numbers[1:], addend)
+    assert_close(found, np.maximum(y + bias + addend, 0) * scale + shift)
+
+
 def test_a_weight_gradient_takes_no_addend():
     x, w, _ = operands((1, 2, 4, 4), (3, 2, 1, 1))
     with pytest.raises(ValueError, match="argument"):

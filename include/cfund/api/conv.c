@@ -84,7 +84,7 @@ static cfund_status run_weight_gradient(const cfund_plan *plan, void *const *arr
 static const char *const ALGORITHM_NAMES[] = {
     [CONV_DIRECT] = "direct",       [CONV_PLANAR] = "planar",     [CONV_DEPTHWISE] = "depthwise",
     [CONV_SHIFT_ADD] = "shift-add", [CONV_WINOGRAD] = "winograd", [CONV_TAPWISE] = "tapwise",
-    [CONV_TRIPLES] = "triples"};
+    [CONV_TRIPLES] = "triples",     [CONV_NARROW] = "narrow"};
 
 static ptrdiff_t weight_count(const cfund_conv *s) {
     return s->out_channels * (s->in_channels / s->groups) * s->kernel[0] * s->kernel[1] *

@@ -31,6 +31,7 @@ typedef enum {
     CONV_WINOGRAD,
     CONV_TAPWISE,   /* as direct, a tap at a time, so as to skip the padding: for few pixels */
     CONV_TRIPLES,   /* as direct, with additions in the place of a third of the multiplications */
+    CONV_NARROW,    /* as direct, with two lanes for each of a few target channels */
     CONV_ALGORITHMS /* how many there are */
 } conv_algorithm;
 

@@ -144,6 +144,13 @@ static double triples_cycles(const conv_plan *p) {
     return with_weights(p, pixels * triples_per_pixel(p, p->slice_targets), bytes);
 }
 
+static double narrow_per_pixel(const conv_plan *p) {
+    const ptrdiff_t halves = ceil_div(2 * p->targets, p->kernels->lanes);
+    const double pairs = (double)direct_depth(p) / 2;
+    return pairs * larger((double)halves / 2, 0.62) +
+           (double)p->phases * (2 + 1.25 * (double)halves);
+}
+
 /* Gathering one pixel's operands as pairs. Rows of taps are one run, if no channel is left out. */
 static double rounding_cycles(const conv_plan *p) {
     const conv_axis *across = &p->axes[CONV_WIDTH_AXIS];
@@ -162,6 +169,7 @@ static double arithmetic_cycles(const conv_plan *p) {
 
     if (p->algorithm == CONV_TAPWISE) return tapwise_cycles(p);
     if (p->algorithm == CONV_TRIPLES) return triples_cycles(p);
+    if (p->algorithm == CONV_NARROW) return (double)block_points(p) * narrow_per_pixel(p);
 
     const ptrdiff_t cols = p->slice_targets;
     const ptrdiff_t taps = p->taps * p->slice_sources, points = block_points(p);

@@ -212,6 +212,18 @@ static int suits_triples(const conv_plan *p) {
     return applies && count_pixels(s) >= 16 && triples_per_pixel(p, p->targets) < 0.96 * directly;
 }
 
+/* Likewise for the narrow algorithm. The costs leave out that a lone vector's loads fall behind. */
+static int suits_narrow(const conv_plan *p) {
+    const cfund_conv *s = &p->shape;
+    const double phases = (double)p->phases, depth = (double)direct_depth(p) / phases;
+    const int applies = s->dtype == CFUND_FLOAT32 && p->kernels->lanes == 16 && s->inference &&
+                        s->groups == 1 && p->sources % 2 == 0 && p->sources > FEW_CHANNELS &&
+                        p->targets <= panel_cols(p) && depth <= 2048;
+    const double slowing = p->targets <= p->kernels->lanes ? 1.15 : 0.97;
+    const double directly = slowing * phases * product_cycles(p, 96, p->targets, depth) / 96;
+    return applies && count_pixels(s) >= 16 && narrow_per_pixel(p) < directly;
+}
+
 /* Whether bfloat16 is the faster in inference. As for triples, the pixels count only if they are
  * few: then the weights' size is what matters. */
 static int suits_bfloat16(const conv_plan *base) {
@@ -286,10 +298,11 @@ void cfund_conv_choose(conv_plan *plan) {
         best.cycles = -1;
         consider(&best, in_bfloat16(describe(*plan, CONV_DIRECT, transposed)), 1, 1);
         consider_others(&best, plan);
-    } else if (suits_triples(&best.plan)) {
+    } else if (suits_narrow(&best.plan) || suits_triples(&best.plan)) {
+        const conv_algorithm algorithm = suits_narrow(&best.plan) ? CONV_NARROW : CONV_TRIPLES;
         join_rows(&plan->shape);
         best.cycles = -1;
-        consider(&best, describe(*plan, CONV_TRIPLES, 0), 1, 1);
+        consider(&best, describe(*plan, algorithm, plan->pass == CFUND_CONV_TRANSPOSED), 1, 1);
         if (best.plan.taps > 1) consider_others(&best, plan);
     } else {
         consider_others(&best, plan);

@@ -48,7 +48,7 @@ typedef struct {
 } cfund_conv;
 
 /* The algorithm is "direct", "planar", "depthwise", "shift-add", "tapwise", "winograd", "triples",
- * "lone pixel" or "bfloat16". */
+ * "narrow", "lone pixel" or "bfloat16". */
 cfund_status cfund_plan_conv(const cfund_context *context, const cfund_conv *conv,
                              cfund_plan **plan);
 

@@ -1,5 +1,6 @@
 /* The vector operations on AVX-512; scalar.h says what each means. */
 #include <immintrin.h>
+#include <string.h>
 
 #include "cfund/simd/real.h"
 
@@ -72,6 +73,23 @@ CFUND_INLINE vec zip_from(int i, vec a, vec b) {
 }
 CFUND_INLINE vec vzip_low(vec a, vec b) { return zip_from(0, a, b); }
 CFUND_INLINE vec vzip_high(vec a, vec b) { return zip_from(LANES / 2, a, b); }
+
+#if CFUND_BITS == 32
+/* Two adjacent numbers in each pair of lanes; and the sums of a's pairs, followed by those of b's.
+ */
+#define HAS_LANE_PAIRS
+CFUND_INLINE vec vset_pair(const real *at) {
+    double both;
+    memcpy(&both, at, sizeof both);
+    return _mm512_castpd_ps(_mm512_set1_pd(both));
+}
+CFUND_INLINE vec vadd_pairs(vec a, vec b) {
+    static const int places[] = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30,
+                                 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
+    return vadd(_mm512_permutex2var_ps(a, _mm512_loadu_si512(places), b),
+                _mm512_permutex2var_ps(a, _mm512_loadu_si512(places + 16), b));
+}
+#endif
 
 #undef OP
 #undef COMPARE

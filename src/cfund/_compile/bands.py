@@ -21,7 +21,7 @@ from cfund._ops.joining import Concatenate
 from cfund._ops.resampling import Pool
 
 ROWS = 2  # The axis that is cut, besides the batch.
-AT_ANY_SIZE = ("direct", "planar", "depthwise", "triples", "bfloat16")
+AT_ANY_SIZE = ("direct", "planar", "depthwise", "triples", "narrow", "bfloat16")
 
 # The cost model, in cycles of one core.
 _MEETING = 8000  # For threads to start a kernel, fetch each other's edges and finish.

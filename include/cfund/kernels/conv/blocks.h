@@ -109,6 +109,12 @@ static ptrdiff_t list_offsets(ptrdiff_t *list, const ptrdiff_t *counts, const pt
     return length;
 }
 
+/* Repeats the last of `count` pixels in both lists, up to the end of a tile. */
+static inline void fill_last_tile(ptrdiff_t *sources, ptrdiff_t *targets, ptrdiff_t count) {
+    for (ptrdiff_t i = count; i % TILE_MAX_ROWS; i++)
+        sources[i] = sources[i - 1], targets[i] = targets[i - 1];
+}
+
 /* Axes of a box that continue its rows in both views become part of them. */
 CFUND_INLINE void join_to_rows(conv_view *a, conv_view *b, ptrdiff_t *size) {
     for (int i = 2; i >= 0; i--) {

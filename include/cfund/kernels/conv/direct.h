@@ -3,6 +3,7 @@
 #define CFUND_CONV_DIRECT_H
 
 #include "cfund/kernels/conv/bfloat16.h"
+#include "cfund/kernels/conv/narrow.h"
 #include "cfund/kernels/conv/phases.h"
 
 /* Lists where each tap and channel of a phase is in the source, and returns how many there are. */
@@ -59,6 +60,7 @@ static void direct_block(const conv_task *t, conv_view target, const ptrdiff_t *
                        .steps = CONV_SCRATCH(t, ptrdiff_t, tap_list),
                        .a_rows = source_rows,
                        .c_rows = target_rows};
+        if (p->algorithm == CONV_NARROW) fill_last_tile(source_rows, target_rows, job.rows);
         for (ptrdiff_t g = 0; g < t->groups; g++) {
             const ptrdiff_t group = t->first_group + g;
             job.a = phase_source(&w, &b) + g * p->sources * w.channel;
@@ -70,6 +72,8 @@ static void direct_block(const conv_task *t, conv_view target, const ptrdiff_t *
             job.bias = packed + p->packed_bias + group * p->targets + t->packed_target;
             if (p->is_lone_pixel)
                 multiply_lone_pixel(t, &job, w.channel, g * p->targets);
+            else if (p->algorithm == CONV_NARROW)
+                multiply_narrow(&job);
             else if (is_rounded(p))
                 multiply_rounded_pixels(t, &job);
             else

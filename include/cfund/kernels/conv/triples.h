@@ -312,9 +312,7 @@ static void triples_block(const conv_task *t, conv_view target, const ptrdiff_t 
     list_offsets(taps, begin_phase(t, target, extent, 0).taps, w.tap);
     list_offsets(source_rows, extent, w.step);
     const ptrdiff_t pixels = list_offsets(target_rows, extent, target.stride);
-    /* The last pixel fills the last tile. */
-    for (ptrdiff_t i = pixels; i % TRIPLE_ROWS; i++)
-        source_rows[i] = source_rows[i - 1], target_rows[i] = target_rows[i - 1];
+    fill_last_tile(source_rows, target_rows, pixels);
     const real *addend = addend_for(t, target.data);
     triple_product job = {.task = t,
                           .to_addend = addend ? (uintptr_t)addend - (uintptr_t)target.data + 1 : 0,

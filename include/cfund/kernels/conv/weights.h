@@ -1,6 +1,7 @@
 /* Packing the weights. Each group's matrix holds:
  *
  *   direct              [phase][panel][tap, source channel][target channel]
+ *   narrow              as direct, with each two rows interleaved
  *   tapwise                    [panel][source channel, tap][target channel]
  *   depthwise           [phase][vector of channels][tap][channel]
  *   planar, shift-add                [phase][target channel][tap, source channel]
@@ -15,6 +16,7 @@
 #define CFUND_CONV_WEIGHTS_H
 
 #include "cfund/kernels/conv/bfloat16.h"
+#include "cfund/kernels/conv/narrow.h"
 #include "cfund/kernels/conv/triples_weights.h"
 #include "cfund/kernels/conv/winograd_tiles.h"
 #include "cfund/kernels/fetch.h"
@@ -334,6 +336,7 @@ static void conv_pack(conv_call *call) {
         pack_triples(call, (int)least(workers, p->workers));
     else
         cfund_pool_run(p->context->pool, (int)least(workers, p->workers), tasks, pack_task, call);
+    if (p->algorithm == CONV_NARROW) interleave_steps(p, call->packed);
 }
 
 /* A worker's scratch memory holds the packed weights of one slice, and that slice's number. */
