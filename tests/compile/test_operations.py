@@ -7,8 +7,10 @@ import pytest
 
 from cfund import nn
 from tests.compile.support import assert_close, assert_infers_alike, assert_trains_alike, kernels
+from tests.nn.functional import test_functional
+from tests.nn.layers import test_composed
 from tests.nn.model_support import Custom, normal
-from tests.ops import table, test_functional, test_layers, test_table
+from tests.ops import table, test_table
 
 
 def function_of(text, scope, arguments):
@@ -75,9 +77,9 @@ def test_an_embedding_s_gradient_has_a_kernel(padding, dtype):
     assert kernels(fast, tokens, training=True).count("look up backward") == 2
 
 
-@test_layers.each_layer
+@test_composed.each_layer
 def test_a_layer_refuses_what_it_does_eagerly(name, arguments, shape):
-    layer, x = test_layers.build(name, arguments), normal(*shape)
+    layer, x = test_composed.build(name, arguments), normal(*shape)
     fast = nn.compile(layer)
     for odd in (x.astype(int), x > 0, x[0], x[None], x[..., :1]):
         try:
@@ -89,10 +91,10 @@ def test_a_layer_refuses_what_it_does_eagerly(name, arguments, shape):
             assert_close(fast(odd), expected)
 
 
-@test_layers.each_layer
+@test_composed.each_layer
 def test_a_layer(name, arguments, shape):
-    layer = test_layers.build(name, arguments)
+    layer = test_composed.build(name, arguments)
     for x in (normal(*shape), channels_last(normal(*shape))):
         assert_infers_alike(layer, x)
         # An InstanceNorm checks the statistics that it tracks, so it does that eagerly.
-        assert_trains_alike(layer, x, training=arguments != test_layers.TRACKED)
+        assert_trains_alike(layer, x, training=arguments != test_composed.TRACKED)

@@ -10,10 +10,11 @@ from cfund._core.op import Op
 from cfund.nn import functional as F
 from cfund.onnx._writing.rules import EXPORTING
 from cfund.onnx._writing.table import WRITERS
+from tests.nn.layers import test_composed
 from tests.nn.model_support import Custom, randomize
 from tests.onnx.saving import File
 from tests.onnx.support import normal
-from tests.ops import test_layers, test_table
+from tests.ops import test_table
 
 pytestmark = pytest.mark.filterwarnings("ignore:the axis")
 
@@ -59,7 +60,7 @@ def test_an_expression(text, tmp_path):
 
 LINE, IMAGE, VOLUME = (2, 4, 13), (2, 4, 9, 12), (2, 4, 5, 6, 7)
 LAYERS = [
-    *[(*case, {}) for case in test_layers.LAYERS if len(case[2]) > 2],
+    *[(*case, {}) for case in test_composed.LAYERS if len(case[2]) > 2],
     *[(f"{cell}Cell", (4, 3), (2, 4), {}) for cell in ("RNN", "GRU", "LSTM")],
     *[("Conv1d", (4, 6, 4, 2, padding, 1, 2), LINE, {}) for padding in (1, "same", "causal")],
     *[("Conv2d", (4, 2, 3, 1, 2), IMAGE, {"padding_mode": m}) for m in ("reflect", "circular")],

@@ -15,7 +15,7 @@ from cfund._core.tracer import RULES
 from cfund._ops.elementwise import SLOPES
 from tests.nn.model_support import assert_same, normal
 from tests.ops import table
-from tests.ops.time_checks import assert_chunks_match, assert_records_match, nan_padded
+from tests.time.checks import assert_chunks_match, assert_records_match, nan_padded
 
 special = pytest.importorskip("scipy.special")
 
