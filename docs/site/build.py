@@ -36,7 +36,16 @@ HEADINGS = {
 }
 LANGUAGES = {".py": "python", ".c": "c", ".h": "c"}
 # The members of these are not repeated under each of their subclasses.
-COMMON_BASES = "Module, Optimizer, BaseException, Mapping, Sequence, dict, float, tuple, object"
+COMMON_BASES = {
+    "Module",
+    "Optimizer",
+    "BaseException",
+    "Mapping",
+    "dict",
+    "float",
+    "tuple",
+    "object",
+}
 
 
 def _directive(name: str, lines: list[str]) -> str:
@@ -74,7 +83,7 @@ def _heading(value: object) -> str:
 def _entry(name: str, value: object) -> str:
     if not inspect.isclass(value):
         return f".. autofunction:: {name}"
-    bases = ", ".join(base for base in COMMON_BASES.split(", ") if base != name)
+    bases = ", ".join(base.__name__ for base in value.__mro__[1:] if base.__name__ in COMMON_BASES)
     return f".. autoclass:: {name}\n   :members:\n   :inherited-members: {bases}"
 
 
@@ -117,6 +126,7 @@ def _summary(path: Path) -> str:
 def _show_source(path: Path) -> Path:
     """Write a page that shows a file of the repository, or lists a folder's, and return it."""
     name = path.relative_to(ROOT)
+    title = "Examples" if name == Path("examples") else name.as_posix()
     if path.is_dir():
         page, body = SOURCE / name / "index.md", "| File | What it is |\n|---|---|\n"
         for file in sorted(path.glob("[!.]*.*")):
@@ -125,7 +135,7 @@ def _show_source(path: Path) -> Path:
         page, language = SOURCE / f"{name}.md", LANGUAGES.get(path.suffix, "text")
         body = f"````{language}\n{path.read_text(encoding='utf-8')}````\n"
     page.parent.mkdir(parents=True, exist_ok=True)
-    page.write_text(f"---\norphan: true\n---\n# {name.as_posix()}\n\n{body}", encoding="utf-8")
+    page.write_text(f"---\norphan: true\n---\n# {title}\n\n{body}", encoding="utf-8")
     return page
 
 

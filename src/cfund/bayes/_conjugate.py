@@ -90,6 +90,20 @@ class _Scalar(_Conjugate, ABC):
 class Beta(_Scalar):
     """A belief about the probability of success. The default is uniform.
 
+    It is immutable: `update` returns a new belief.
+
+    Parameters
+    ----------
+    alpha, beta : float
+        The successes and the failures that the belief is worth. Both are above 0.
+
+    Attributes
+    ----------
+    log_evidence : float
+        The log probability of all observations so far.
+    prior : Beta or None
+        The belief before the latest `update`.
+
     Examples
     --------
     >>> rate = Beta(1, 1).update(successes=7, failures=3)
@@ -129,6 +143,13 @@ class Beta(_Scalar):
 @dataclass(frozen=True)
 class Gamma(_Scalar):
     """A belief about the rate of Poisson events: `shape` events in an exposure of `rate`.
+
+    Like `Beta`, it is immutable, and has a `log_evidence` and a `prior`.
+
+    Parameters
+    ----------
+    shape, rate : float
+        Both are above 0. The mean is ``shape / rate``.
 
     Examples
     --------
@@ -178,6 +199,15 @@ class Gamma(_Scalar):
 class Normal(_Scalar):
     """A belief, `mean` ± `std`, about a quantity measured with a known standard deviation `noise`.
 
+    Like `Beta`, it is immutable, and has a `log_evidence` and a `prior`.
+
+    Parameters
+    ----------
+    mean, std : float
+        The best guess of the quantity, and the standard deviation of that guess.
+    noise : float
+        The standard deviation of one measurement.
+
     Examples
     --------
     >>> Normal(mean=0, std=1, noise=1).update([1.0, 2.0, 3.0])
@@ -214,7 +244,14 @@ class Normal(_Scalar):
 class NormalGamma(_Scalar):
     """A belief about a quantity measured with unknown noise.
 
-    The noise's precision is Gamma(`shape`, `rate`), and `mean` is worth `count` measurements.
+    Like `Beta`, it is immutable, and has a `log_evidence` and a `prior`.
+
+    Parameters
+    ----------
+    mean, count : float
+        The best guess of the quantity, and the number of measurements that the guess is worth.
+    shape, rate : float
+        Those of the `Gamma` belief about one over the noise's variance.
 
     Examples
     --------
@@ -261,6 +298,14 @@ class NormalGamma(_Scalar):
 @dataclass(frozen=True)
 class Dirichlet(_Conjugate):
     """A belief about the shares of several labels, as a pseudocount for each.
+
+    Like `Beta`, it is immutable, and has a `log_evidence` and a `prior`.
+
+    Parameters
+    ----------
+    alpha : mapping
+        For each of two or more labels, the number of draws that the belief is worth. Each is
+        above 0.
 
     Examples
     --------

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +28,9 @@ def _paired(loss: Callable[..., Any]) -> Callable[..., tuple[Any, Array]]:
 
     function.__name__ = function.__qualname__ = loss.__name__
     function.__doc__ = f"Return `nn.functional.{loss.__name__}`, and its gradient by `input`."
+    first, *others = inspect.signature(loss).parameters.values()
+    shown = inspect.Signature([first.replace(name="input"), *others])
+    function.__signature__ = shown  # type: ignore[attr-defined]  # For help and the reference.
     return function
 
 

@@ -191,7 +191,10 @@ class Model(Module):
         return cast(Model, compile(part, precision_of(self)))
 
     def freeze(self, *patterns: str) -> Self:
-        """Keep weights from being trained: all, or those whose names match, as ``"conv1.*"``."""
+        """Keep weights from being trained: all, or those whose names match.
+
+        In a pattern, ``*`` stands for any text, as in ``model.freeze("conv1.*")``.
+        """
         if not patterns:
             return super().freeze()
         self._cfund.buffers |= self._matching(patterns)
@@ -199,7 +202,10 @@ class Model(Module):
         return self
 
     def unfreeze(self, *patterns: str) -> Self:
-        """Let weights be trained again: all, or those whose names match."""
+        """Let weights be trained again: all, or those whose names match.
+
+        The patterns are those of `freeze`.
+        """
         held, wanted = self._cfund, self._matching(patterns)
         held.buffers = (held.buffers | (self._matching(()) if held.is_frozen else set())) - wanted
         return super().unfreeze()

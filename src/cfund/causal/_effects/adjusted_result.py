@@ -30,7 +30,14 @@ _LOG_RATIO_PER_SD = 0.91  # VanderWeele and Ding (2017), for a continuous outcom
 
 
 class Contrast(NamedTuple):
-    """The mean outcome under one arm against another. Ratios need an outcome of 0 and 1."""
+    """The mean outcome under one arm against another.
+
+    Attributes
+    ----------
+    difference : Estimate
+    risk_ratio, odds_ratio : Estimate or None
+        They need an outcome of 0 and 1.
+    """
 
     difference: Estimate
     risk_ratio: Estimate | None = None

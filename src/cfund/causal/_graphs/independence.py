@@ -35,7 +35,15 @@ class Independence(NamedTuple):
 class IndependenceTest(NamedTuple):
     """One claim's chi-squared test.
 
-    `adjusted_p_value` is Holm's, over the testable claims. An untestable one has a `dof` of 0.
+    Attributes
+    ----------
+    claim : Independence
+    method : str
+        ``"contingency"`` if all of its columns are discrete, or else ``"residuals"``.
+    statistic, dof : float
+        The statistic and its degrees of freedom, which are 0 if the claim cannot be tested.
+    p_value, adjusted_p_value : float
+        The second allows for the number of testable claims, by Holm's method.
     """
 
     claim: Independence

@@ -156,7 +156,11 @@ class Recurrent(Layer):
         return_cells: bool = False,
         **unknown: Any,
     ) -> Any:
-        """Run from `state` (zeros by default), and return ``y, state``."""
+        """Run from `state` (zeros by default), and return ``y, state``.
+
+        `lengths` gives each sequence's number of steps. With `return_cells`, an LSTM also returns
+        its top layer's c at every step.
+        """
         run, x = current_run(), operand(x)
         truncate = None if run is None else unknown.pop("truncate", run.truncate)
         op: Any = self._as_run(run, self._for_call(truncate, return_cells, unknown))

@@ -48,7 +48,11 @@ def _dropout(rank: int) -> Callable[..., Value]:
         *,
         rng: Seed = None,
     ) -> Value:
-        """Drop as the layer of this name does. Pass it the `training` that `forward` is given."""
+        """In training, zero a share `p` of the elements, or of the channels, and scale up the rest.
+
+        `dropout` drops elements, as `nn.Dropout` does; the 1d, 2d and 3d forms drop whole channels.
+        Pass on the `training` that your `forward` is given, or this drops in inference too.
+        """
         x, op = operand(input, "input"), Dropout(real(p, "p", 0, 1), rank)
         if not flag(training, "training"):
             return apply(op, x)
