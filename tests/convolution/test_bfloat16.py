@@ -22,8 +22,12 @@ LAYERS = [
     ((2, 47, 27, 26), (62, 47, 3, 3), {"stride": 2, "padding": 1, "method": "direct"}),
     ((2, 64, 21, 23), (96, 32, 3, 2), {"groups": 2, "padding": 1, "method": "direct"}),
     ((2, 32, 8, 11, 12), (48, 32, 2, 3, 3), {"padding": 1, "method": "direct"}),
+    ((5, 16, 900), (64, 16, 3), {"dilation": 2, "method": "direct"}),
+    ((7, 301, 3, 4), (250, 301, 1, 1), {}),  # These three are taken tap by tap in training.
+    ((9, 171, 4, 5), (190, 171, 3, 3), {"padding": 1, "method": "direct"}),
+    ((9, 171, 9, 8), (190, 171, 3, 3), {"stride": 2, "padding": 1, "method": "direct"}),
 ]
-STEM = (2, 3, 61, 59), (64, 3, 7, 7), {"stride": 2, "padding": 3, "method": "direct"}
+WIDE_KERNEL = (2, 5, 61, 59), (64, 5, 7, 7), {"stride": 2, "padding": 3, "method": "direct"}
 
 
 def plan(which, x, w, options, source, target, threads=1, inference=False, **more):
@@ -45,7 +49,7 @@ def expected(x, w, bias, options, dy=None):
 
 
 @pytest.mark.parametrize("inference", [False, True])
-@pytest.mark.parametrize(("x_shape", "w_shape", "options"), [*LAYERS, STEM])
+@pytest.mark.parametrize(("x_shape", "w_shape", "options"), [*LAYERS, WIDE_KERNEL])
 def test_forward(x_shape, w_shape, options, inference):
     x, w, bias = operands(x_shape, w_shape)
     y = forward(channels_last(x), w, bias, options, 1, inference)
@@ -87,11 +91,11 @@ def test_ties_go_to_even():
 
 
 def test_values_that_are_not_finite_reach_their_own_outputs_alone():
-    x, w, bias = operands(*STEM[:2])
-    clean = forward(x, w, bias, STEM[2])
+    x, w, bias = operands(*WIDE_KERNEL[:2])
+    clean = forward(x, w, bias, WIDE_KERNEL[2])
     x[0, 0, 9, 9], x[1, 2, 30, 31] = np.inf, -np.inf
     x.view(np.uint32)[1, 1, 50, 7] = 0x7F800001  # A NaN, though its upper half is infinity.
-    y = forward(x, w, bias, STEM[2])
+    y = forward(x, w, bias, WIDE_KERNEL[2])
     with np.errstate(invalid="ignore"):
         want = reference.conv(x, w, bias, stride=2, padding=3)
     np.testing.assert_array_equal(y, np.where(np.isfinite(want), clean, want))

@@ -106,9 +106,9 @@ struct conv_plan {
     int streams_source;     /* it is too large to be found in the last cache */
     int sums_in_place;      /* a weight gradient's one chunk has the layout of dw, and goes there */
     int is_lone_pixel;      /* direct, for inference, with one grid point and one tap */
-    int in_bfloat16;        /* direct, with its operands rounded: see kernels/conv/bfloat16.h */
-    int keeps_weights;      /* bfloat16: a slice of them stays in L2 from strip to strip */
-    int is_phased;          /* some period is above 1 */
+    int in_bfloat16;   /* direct or tapwise, with rounded operands: see kernels/conv/bfloat16.h */
+    int keeps_weights; /* bfloat16: a slice of them stays in L2 from strip to strip */
+    int is_phased;     /* some period is above 1 */
     conv_axis axes[CONV_AXES];
     ptrdiff_t groups, sources, targets; /* the last two are channels a group */
     ptrdiff_t taps, phases;
@@ -223,9 +223,15 @@ static inline ptrdiff_t triple_tile_size(const conv_plan *plan) {
     return plan->kernels->lanes * (triple_pitch(plan) / 2 + 4);
 }
 
+/* The tapwise algorithm rounds its weights as it uses them. */
+static inline int packs_pairs(const conv_plan *plan) {
+    return plan->in_bfloat16 && plan->algorithm == CONV_DIRECT &&
+           plan->pass != CFUND_CONV_WEIGHT_GRADIENT;
+}
+
 /* The rows that so many steps of the direct sum take in the packed weights. */
 static inline ptrdiff_t packed_rows(const conv_plan *plan, ptrdiff_t steps) {
-    return plan->in_bfloat16 && plan->pass != CFUND_CONV_WEIGHT_GRADIENT ? (steps + 1) / 2 : steps;
+    return packs_pairs(plan) ? (steps + 1) / 2 : steps;
 }
 
 static inline int is_planar(const conv_plan *plan) {

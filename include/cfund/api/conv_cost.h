@@ -151,14 +151,9 @@ static double narrow_per_pixel(const conv_plan *p) {
            (double)p->phases * (2 + 1.25 * (double)halves);
 }
 
-/* Gathering one pixel's operands as pairs. Rows of taps are one run, if no channel is left out. */
+/* Gathering one pixel's operands as pairs. */
 static double rounding_cycles(const conv_plan *p) {
-    const conv_axis *across = &p->axes[CONV_WIDTH_AXIS];
-    const int adjoin =
-        across->tap_step == 1 && pixel_pitch(p, p->groups * p->sources) == p->sources;
-    const ptrdiff_t taps = adjoin ? ceil_div(across->kernel, across->period) : 1;
-    const double runs = (double)p->taps / (double)taps;
-    const double source = runs * (2 + vectors(p, taps * p->slice_sources));
+    const double source = (double)p->taps * (1 + vectors(p, p->slice_sources));
     return is_gradient(p) ? source + 1 + vectors(p, p->slice_targets) : source;
 }
 
@@ -206,10 +201,11 @@ static double weight_cycles(const conv_plan *p) {
     const int in_order = is_gradient(p) && p->transposed && p->taps == 1;
     const double bytes = count * (double)(p->matrix.cols * item_bytes(p));
     const int leaves_cache = bytes > (is_gradient(p) ? 2 * L2_BYTES : L3_BYTES);
-    return (in_order || p->algorithm == CONV_TAPWISE ? 3
-            : leaves_cache                           ? 10
-                                                     : 5) *
-           count * vectors(p, p->matrix.cols);
+    const double moving = in_order || p->algorithm == CONV_TAPWISE ? 3 : leaves_cache ? 10 : 5;
+    /* Several taps are rounded a whole panel at a time, which may not stay in L2. */
+    const int is_by_panel = packs_pairs(p) && p->taps > 1 && bytes > L2_BYTES / 2;
+    const double rounding = !p->in_bfloat16 || is_gradient(p) ? 0 : is_by_panel ? 25 : 1.5;
+    return (moving + rounding) * count * vectors(p, p->matrix.cols);
 }
 
 /* One full block of one slice, with its staging. */

@@ -190,6 +190,11 @@ static void lay_out_winograd_scratch(conv_plan *p, ptrdiff_t *bytes) {
  */
 static void lay_out_bfloat16_scratch(conv_plan *p, ptrdiff_t *bytes) {
     const ptrdiff_t item = item_bytes(p), lanes = p->kernels->lanes;
+    if (p->algorithm == CONV_TAPWISE) {
+        p->pair_pitch = spread(p->sources / 2 + lanes, p->shape.dtype);
+        p->scratch.planes = reserve(bytes, block_cells(p), p->pair_pitch * item);
+        return;
+    }
     const ptrdiff_t steps = packed_rows(p, p->taps * p->slice_sources);
     const ptrdiff_t width = round_up(p->slice_targets, lanes);
     p->pair_pitch = spread(steps + lanes - 1, p->shape.dtype);

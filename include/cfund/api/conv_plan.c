@@ -101,7 +101,9 @@ typedef struct {
 static void consider(candidate *best, conv_plan p, int source_channels_last,
                      int target_channels_last) {
     fit_to_cache(&p, source_channels_last && target_channels_last);
-    const double cycles = plan_cycles(&p, source_channels_last, target_channels_last);
+    /* In training operands are seldom in cache, and rounding them waits for each. */
+    const double slowing = p.in_bfloat16 && !p.shape.inference ? 1.15 : 1;
+    const double cycles = slowing * plan_cycles(&p, source_channels_last, target_channels_last);
     /* A dilation can make even the smallest block too large, where taps are not staged apart. */
     const int stages_span = p.algorithm == CONV_SHIFT_ADD || p.algorithm == CONV_WINOGRAD;
     if ((stages_span || p.algorithm == CONV_TAPWISE) && block_bytes(&p) > MOST_BLOCK_BYTES) return;
@@ -144,21 +146,24 @@ static int suits_tapwise(const conv_plan *p) {
 }
 
 /* With one tap it gives the direct algorithm's bits. So it takes over if there is packing to hide.
- */
+ * In bfloat16 its bits differ, so there that must not depend on `prepacked`. */
 static int packs_better_tapwise(const conv_plan *p) {
-    return sums_directly(p) && p->taps == 1 && !p->shape.prepacked && suits_tapwise(p) &&
+    const int packs =
+        p->in_bfloat16 ? !p->shape.inference : sums_directly(p) && !p->shape.prepacked;
+    return packs && p->taps == 1 && suits_tapwise(p) &&
            (count_pixels(&p->shape) <= 192 || slice_weight_bytes(p) > L2_BYTES / 2);
 }
 
+/* A pair must not span two phases. Few channels would gain nothing, and are often raw inputs. */
 static int may_round(const conv_plan *p) {
-    /* A pair must not span two phases. */
     return p->shape.bfloat16 && p->shape.dtype == CFUND_FLOAT32 && p->context->bfloat16 &&
-           !(p->is_phased && p->sources % 2);
+           p->sources > FEW_CHANNELS && !(p->is_phased && p->sources % 2);
 }
 
-static conv_plan in_bfloat16(conv_plan direct) {
-    direct.in_bfloat16 = 1;
-    return direct;
+static conv_plan in_bfloat16(conv_plan p) {
+    p.in_bfloat16 = 1;
+    p.piece_sources += p.piece_sources % 2;
+    return p;
 }
 
 /* In inference, the choice between bfloat16 and other direct sums has a rule of its own. */
@@ -181,8 +186,10 @@ static void consider_others(candidate *best, const conv_plan *base) {
     if (!is_gradient(base) &&
         (transposed || most(s->stride[0], most(s->stride[1], s->stride[2])) == 1))
         consider(best, describe(*base, CONV_SHIFT_ADD, transposed), 1, 1);
-    if (best->plan.taps > 1 && suits_tapwise(&best->plan))
+    if (best->plan.taps > 1 && suits_tapwise(&best->plan)) {
         consider(best, describe_tapwise(base), 1, 1);
+        if (!is_gradient(base)) consider_bfloat16(best, describe_tapwise(base));
+    }
     for (int taps = 2; taps < WINOGRAD_POINTS && !s->direct; taps++) {
         for (int axes = 1; axes <= 2; axes++) {
             conv_plan p = describe(*base, CONV_WINOGRAD, transposed);
@@ -322,7 +329,8 @@ void cfund_conv_choose(conv_plan *plan) {
         else
             fit_to_cache(&best.plan, both_last);
         if (packs_better_tapwise(&best.plan)) {
-            best.plan = describe_tapwise(plan);
+            const conv_plan tapwise = describe_tapwise(plan);
+            best.plan = best.plan.in_bfloat16 ? in_bfloat16(tapwise) : tapwise;
             fit_to_cache(&best.plan, both_last);
         }
         if (is_deep(&best.plan)) best.plan = describe_deep(plan);

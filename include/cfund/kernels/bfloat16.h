@@ -19,6 +19,7 @@ typedef struct {
     ptrdiff_t stride, rows, cols;
 } source_rows;
 
+struct paired_product;
 struct panel_range;
 
 struct bfloat16_kernels {
@@ -32,6 +33,9 @@ struct bfloat16_kernels {
     void (*multiply)(const product *p);
     void (*multiply_padded)(const product *p, lookahead *fetch);
     void (*multiply_lone_row)(const product *p);
+
+    /* As in conv/tapwise_product.h. */
+    void (*multiply_paired)(struct paired_product *p);
 
     /* As in recurrent/panel.h. It first pairs A, into rows of `pitch` pairs. */
     void (*multiply_by_panels)(product *p, const struct panel_range *range, real *c,

@@ -6,16 +6,16 @@
 
 #define TILE_MULTIPLY_ADD vdot
 #include "cfund/kernels/bfloat16.h"
+#include "cfund/kernels/conv/tapwise_product.h"
 #include "cfund/kernels/recurrent/panel.h"
 
 CFUND_INLINE const real *row_at(const source_rows *from, ptrdiff_t i) {
     return from->data + (from->list ? from->list[i] : i * from->stride);
 }
 
-CFUND_INLINE void pair_along(real *to, ptrdiff_t pitch, ptrdiff_t at, const source_rows *given) {
-    const source_rows from = *given;
-    const ptrdiff_t left = from.cols % (2 * LANES), whole = from.cols - left;
-    char *row = (char *)to + at * (ptrdiff_t)sizeof(real) / 2;
+/* Each row has `whole` values that fill vectors of pairs, and then `left`. */
+CFUND_INLINE void pair_rows_along(char *row, ptrdiff_t pitch, source_rows from, ptrdiff_t whole,
+                                  ptrdiff_t left) {
     for (ptrdiff_t i = 0; i < from.rows; i++, row += pitch * (ptrdiff_t)sizeof(real)) {
         const real *x = row_at(&from, i), *const end = x + whole;
         char *place = row;
@@ -28,10 +28,24 @@ CFUND_INLINE void pair_along(real *to, ptrdiff_t pitch, ptrdiff_t at, const sour
             pairs = vnarrow(vload(x), vload_part(x + LANES, left - LANES));
             memcpy(place, &pairs, sizeof pairs);
         } else if (left > 0) {
-            pairs = vnarrow(vload_part(x, left), vset(0));
+            pairs = vnarrow(load_lanes(x, left), vset(0));
             memcpy(place, &pairs, sizeof pairs / 2);
         }
     }
+}
+
+/* The shortest rows would be mostly branches, unless their length is a constant. */
+static void pair_along(real *to, ptrdiff_t pitch, ptrdiff_t at, const source_rows *from) {
+    const ptrdiff_t left = (size_t)from->cols % (2 * LANES);
+    char *row = (char *)to + at * (ptrdiff_t)(sizeof(real) / 2);
+    if (from->list && from->cols == LANES)
+        pair_rows_along(row, pitch, *from, 0, LANES);
+    else if (from->list && from->cols == 2 * LANES)
+        pair_rows_along(row, pitch, *from, 2 * LANES, 0);
+    else if (left == 0)
+        pair_rows_along(row, pitch, *from, from->cols, 0);
+    else
+        pair_rows_along(row, pitch, *from, from->cols - left, left);
 }
 
 CFUND_INLINE void pair_two_rows(real *to, const real *first, const real *second, ptrdiff_t lanes) {
@@ -39,8 +53,8 @@ CFUND_INLINE void pair_two_rows(real *to, const real *first, const real *second,
     vstore(to, vnarrow(vzip_low(a, b), vzip_high(a, b)));
 }
 
-static void pair_across(real *to, ptrdiff_t pitch, const source_rows *given) {
-    const source_rows from = *given;
+CFUND_INLINE void pair_rows_across(real *to, ptrdiff_t pitch, source_rows from, ptrdiff_t cols) {
+    from.cols = cols;
     ptrdiff_t i = 0, j;
     for (; i + 1 < from.rows; i += 2, to += pitch) {
         const real *first = row_at(&from, i), *second = row_at(&from, i + 1);
@@ -50,6 +64,15 @@ static void pair_across(real *to, ptrdiff_t pitch, const source_rows *given) {
     }
     for (j = 0; i < from.rows && j < from.cols; j += LANES)
         pair_two_rows(to + j, row_at(&from, i) + j, NULL, from.cols - j);
+}
+
+static void pair_across(real *to, ptrdiff_t pitch, const source_rows *from) {
+    if (from->cols == LANES)
+        pair_rows_across(to, pitch, *from, LANES);
+    else if (from->cols == 2 * LANES)
+        pair_rows_across(to, pitch, *from, 2 * LANES);
+    else
+        pair_rows_across(to, pitch, *from, from->cols);
 }
 
 /* With the kind a constant, the other kinds' loops are left out. */
@@ -62,8 +85,9 @@ static void pair_and_multiply(product *p, const panel_range *range, real *c, con
     multiply_by_panels(p, range, c, *fetch);
 }
 
-const struct bfloat16_kernels CFUND_TABLE = {pair_along,      pair_across,       multiply_listed,
-                                             multiply_padded, multiply_lone_row, pair_and_multiply};
+const struct bfloat16_kernels CFUND_TABLE = {pair_along,       pair_across,       multiply_listed,
+                                             multiply_padded,  multiply_lone_row, multiply_paired,
+                                             pair_and_multiply};
 
 #if defined(CFUND_TARGET_PUSHED)
 #pragma clang attribute pop

@@ -9,14 +9,12 @@
 
 CFUND_INLINE int is_rounded(const conv_plan *p) { return HAS_BFLOAT16 && p->in_bfloat16; }
 
-/* Whether the direct sum may read the caller's source. Rounding is quick only along channels. */
-CFUND_INLINE int suits_in_place(const conv_task *t) {
-    return !is_rounded(t->plan) || task_source(t).channel == 1;
+CFUND_INLINE const struct bfloat16_kernels *rounding_kernels(const conv_plan *p) {
+    return is_rounded(p) ? p->context->bfloat16 : NULL;
 }
 
 /* A list of taps and channels is made of equal runs of adjacent cells. Returns their length. */
 static inline ptrdiff_t run_length(const ptrdiff_t *list, ptrdiff_t count, ptrdiff_t channels) {
-    if (channels > 1 && count > 1 && list[1] != 1) return 1;
     ptrdiff_t length = channels;
     while (length < count && list[length] == length) length += channels;
     return length;
@@ -50,6 +48,21 @@ static inline void multiply_rounded_pixels(const conv_task *t, const product *wh
         kernels->multiply(&job);
         if (p->keeps_weights) job.next_b = NULL;
     }
+}
+
+/* Tapwise: the whole source as pairs of channels. */
+static inline conv_view round_source(const conv_task *t, const unpadded_source *s) {
+    const conv_plan *p = t->plan;
+    conv_view v = {CONV_SCRATCH(t, real, planes), 1, {0, 0, 0, p->pair_pitch}};
+    for (int i = CONV_AXES - 1; i > 0; i--) v.stride[i - 1] = v.stride[i] * s->cells[i];
+    source_rows row = {NULL, NULL, s->view.stride[3], s->cells[3], t->sources};
+    for (ptrdiff_t n = 0; n < s->cells[0]; n++)
+        for (ptrdiff_t z = 0; z < s->cells[1]; z++)
+            for (ptrdiff_t y = 0; y < s->cells[2]; y++) {
+                row.data = row_of(s->view, n, z, y);
+                p->context->bfloat16->pair_along(row_of(v, n, z, y), p->pair_pitch, 0, &row);
+            }
+    return v;
 }
 
 /* The weight gradient: the rows are taps and channels, and the steps are pixels. */

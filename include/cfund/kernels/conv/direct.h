@@ -16,8 +16,7 @@ static ptrdiff_t list_steps(const conv_task *t, const conv_window *w, const bloc
 /* A layer with one pixel and one tap. Its sums go in another order, in longer blocks. */
 static void multiply_lone_pixel(const conv_task *t, product *whole, ptrdiff_t a_step,
                                 ptrdiff_t first) {
-    const struct bfloat16_kernels *rounded =
-        is_rounded(t->plan) ? t->plan->context->bfloat16 : NULL;
+    const struct bfloat16_kernels *rounded = rounding_kernels(t->plan);
     real sums[PANEL];
     if (rounded) {
         real *pairs = CONV_SCRATCH(t, real, planes);
@@ -43,7 +42,7 @@ static void multiply_lone_pixel(const conv_task *t, product *whole, ptrdiff_t a_
 static void direct_block(const conv_task *t, conv_view target, const ptrdiff_t *extent) {
     const conv_plan *p = t->plan;
 
-    const conv_window w = stage_source(t, suits_in_place(t));
+    const conv_window w = stage_source(t, 1);
     const real *packed = t->packed;
     ptrdiff_t *source_rows = CONV_SCRATCH(t, ptrdiff_t, source_list);
     ptrdiff_t *target_rows = CONV_SCRATCH(t, ptrdiff_t, target_list);

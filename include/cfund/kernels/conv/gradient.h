@@ -108,7 +108,7 @@ static void gradient_task(void *job, ptrdiff_t index, int worker) {
                                      block > first);
             continue;
         }
-        const conv_window w = stage_source(&t, !winograd && suits_in_place(&t));
+        const conv_window w = stage_source(&t, !winograd);
         if (winograd)
             is_finite = winograd_gradient_block(&t, &w, target, sums, chunk_scales(call, chunk),
                                                 block > first);

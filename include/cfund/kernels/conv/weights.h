@@ -24,7 +24,8 @@
 /* A task packs this many source channels of one panel: fewer, if workers would be left idle. */
 static ptrdiff_t sources_to_pack(const conv_plan *p) {
     const ptrdiff_t panels = p->matrix.count * ceil_div(p->matrix.cols, p->matrix.panel);
-    if (is_rounded(p) && p->taps > 1) return p->sources; /* A pair may span two taps. */
+    if (HAS_BFLOAT16 && packs_pairs(p) && p->taps > 1)
+        return p->sources; /* A pair may span two taps. */
     return panels * ceil_div(p->sources, 64) >= 2 * p->workers ? 64 : 16;
 }
 
@@ -254,7 +255,7 @@ static inline void pack_pairs(const conv_task *t, const real *from, real *matrix
 static void pack_panel(const conv_task *t, const real *weights, real *matrix, ptrdiff_t panel,
                        ptrdiff_t cols, ptrdiff_t first_source, ptrdiff_t sources) {
     const conv_plan *p = t->plan;
-    if (is_rounded(p)) {
+    if (HAS_BFLOAT16 && packs_pairs(p)) {
         pack_pairs(t, weights + panel * p->target_stride, matrix, panel, cols, first_source,
                    sources);
         return;
