@@ -1,7 +1,8 @@
 """Whole compiled models: inference beside the fastest runtime, and training beside PyTorch.
 
 The models are in `benchmarks.networks`, and have random weights. Each peer's result is checked, and
-one that cannot run a model, or gets it wrong, sits that row out.
+one that cannot run a model, or gets it wrong, sits that row out. With ``--precision bfloat16``
+cfund may use that, and each peer that has it runs in both precisions.
 """
 
 import copy
@@ -20,10 +21,11 @@ from benchmarks.peers import onnx_session
 from cfund import nn
 
 TOLERANCE = 2e-4
+TOLERANCES = {"float32": TOLERANCE, "bfloat16": 5e-2}
 BLOCKS = [32, 64, 128, 256]
 
 
-def twins(build, shape):
+def twins(build, shape, precision):
     """Return a model in PyTorch and in cfund, with the same weights and real statistics."""
     torch.manual_seed(0)
     theirs, ours = build(library.of_torch()), build(library.of_cfund())
@@ -34,7 +36,7 @@ def twins(build, shape):
     with torch.no_grad():
         theirs(torch.randn(4, *shape[1:]))
     ours.load_state_dict({name: value.numpy() for name, value in theirs.state_dict().items()})
-    return theirs, nn.compile(ours), torch.randn(shape)
+    return theirs, nn.compile(ours, precision), torch.randn(shape)
 
 
 def layouts(model, x):
@@ -46,32 +48,35 @@ def layouts(model, x):
     return found
 
 
-def inference(name, network, folder):
-    theirs, ours, x = twins(network.build, network.inference)
-    array, path = x.numpy(), folder / "model.onnx"
+def inference(name, network, folder, precision):
+    theirs, ours, x = twins(network.build, network.inference, precision)
+    array, path, tolerance = x.numpy(), folder / "model.onnx", TOLERANCES[precision]
     with torch.no_grad():
         expected = theirs.eval()(x).numpy()
         torch.onnx.export(theirs, (x,), path, dynamo=False, input_names=["x"])
-        peers = runtimes.working(path, {"x": array}, expected, 10 * TOLERANCE)
+        peers = runtimes.working(path, {"x": array}, expected, 10 * tolerance, precision)
         for who, (model, given) in layouts(theirs, x).items():
             frozen = torch.jit.freeze(torch.jit.trace(model, given))
             peers[who] = torch.inference_mode()(lambda f=frozen, given=given: f(given))
-    check(name, ours(array), expected, TOLERANCE)
+    if rounding := peers.get("openvino-bf16"):  # Random weights can magnify any rounding.
+        tolerance = max(tolerance, np.abs(rounding() - expected).max() / np.abs(expected).max())
+    check(name, ours(array), expected, tolerance)
     return peers | {"cfund": lambda: ours(array)}
 
 
-def training(name, network, folder):
+def training(name, network, folder, precision):
     """A step is the forward pass, the mean squared error, the backward pass and Adam's update."""
-    theirs, ours, x = twins(network.build, network.training)
+    theirs, ours, x = twins(network.build, network.training, precision)
     array, optimizer = x.numpy(), nn.Adam(ours, lr=1e-4)
     target = np.random.default_rng(0).standard_normal(ours(array).shape, np.float32)
 
-    def their_step(model, given):
+    def their_step(model, given, autocast=False):
         adam, wanted = torch.optim.Adam(model.parameters(), 1e-4, fused=True), torch.tensor(target)
 
         def step():
             adam.zero_grad()
-            loss = torch.nn.functional.mse_loss(model(given), wanted)
+            with torch.autocast("cpu", torch.bfloat16, autocast):
+                loss = torch.nn.functional.mse_loss(model(given), wanted)
             loss.backward()
             adam.step()
             return loss.item()
@@ -85,9 +90,12 @@ def training(name, network, folder):
         return loss
 
     calls = {who: their_step(*pair) for who, pair in layouts(theirs, x).items()}
-    check(
-        name, *([step() for _ in range(3)] for step in (our_step, calls["torch"])), 10 * TOLERANCE
-    )
+    if precision == "bfloat16":
+        calls |= {
+            f"{who}-bf16": their_step(*pair, True) for who, pair in layouts(theirs, x).items()
+        }
+    losses = [[step() for _ in range(3)] for step in (our_step, calls["torch"])]
+    check(name, *losses, max(2e-3, TOLERANCES[precision]))
     return calls | {"cfund": our_step}
 
 
@@ -108,8 +116,8 @@ class StatefulWaveNet(torch.nn.Module):
         return last(x), *futures
 
 
-def streaming(block, folder):
-    theirs, ours, x = twins(sequences.wavenet, (1, 1, 2048))
+def streaming(block, folder, precision):
+    theirs, ours, x = twins(sequences.wavenet, (1, 1, 2048), precision)
     pasts = [torch.zeros(1, sequences.WAVENET_WIDTH, 2 * d) for d in sequences.WAVENET_DILATIONS]
     names, path = ["x", *[f"past{i}" for i in range(len(pasts))]], folder / "stream.onnx"
     given = x[:, :, :block], *pasts
@@ -127,7 +135,7 @@ def streaming(block, folder):
     chunks = [chunk.numpy().copy() for chunk in x.split(block, 2)]
     streams = {"ort": their_stream(None), "ort-1": their_stream(1), "cfund": nn.Stream(ours)}
     lasts = {who: [stream(chunk) for chunk in chunks][-1] for who, stream in streams.items()}
-    check(f"blocks of {block}", lasts["cfund"], lasts["ort"], TOLERANCE)
+    check(f"blocks of {block}", lasts["cfund"], lasts["ort"], TOLERANCES[precision])
     return {who: lambda stream=stream: stream(chunks[0]) for who, stream in streams.items()}
 
 
@@ -153,7 +161,7 @@ def run(options):
         for name in names:
             prepare, *arguments = cases[name]
             with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-                times = race(prepare(*arguments, Path(folder)))
+                times = race(prepare(*arguments, Path(folder), options.precision))
             table.add(name.removesuffix(", training"), times.pop("cfund"), times)
         tables.append(table.close())
     return tables

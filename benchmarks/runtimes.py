@@ -1,4 +1,4 @@
-"""The runtimes of ONNX files, in float32 and on cfund's number of threads."""
+"""The runtimes of ONNX files, on cfund's number of threads."""
 
 import contextlib
 import importlib.util
@@ -20,10 +20,10 @@ def with_onnx_runtime(path, feed, threads=None):
     return lambda: session.run(None, feed)[0]
 
 
-def with_openvino(path, feed):
+def with_openvino(path, feed, precision="f32"):
     settings = {
         "INFERENCE_NUM_THREADS": cfund.get_num_threads(),
-        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_PRECISION_HINT": precision,
         "ENABLE_CPU_PINNING": False,  # It would leave the caller pinned for the other contenders.
     }
     core = openvino.Core()
@@ -43,7 +43,7 @@ with net.create_extractor() as extractor:
 """
 
 
-def with_ncnn(path, feed):
+def with_ncnn(path, feed, bfloat16=False):
     if [x.dtype for x in feed.values()] != [np.float32]:
         raise RuntimeError("this takes one input of floats")
     converter = Path(importlib.util.find_spec("pnnx").origin).with_name("pnnx")
@@ -52,8 +52,9 @@ def with_ncnn(path, feed):
     )
     net, (x,) = ncnn.Net(), feed.values()
     net.opt.num_threads, net.opt.use_vulkan_compute = cfund.get_num_threads(), False
-    for lowering in ("fp16_storage", "fp16_packed", "fp16_arithmetic", "bf16_storage"):
+    for lowering in ("fp16_storage", "fp16_packed", "fp16_arithmetic"):
         setattr(net.opt, f"use_{lowering}", False)
+    net.opt.use_bf16_storage = bfloat16
     files = [str(path.with_suffix(f".ncnn.{suffix}")) for suffix in ("param", "bin")]
     # ncnn crashes on some converted models, so another process tries this one first.
     trial = [sys.executable, "-c", NCNN_TRIAL, *files, *map(str, x[0].shape)]
@@ -75,12 +76,16 @@ MAKERS = {
     "openvino": with_openvino,
     "ncnn": with_ncnn,
 }
+BFLOAT16_MAKERS = {
+    "openvino-bf16": lambda path, feed: with_openvino(path, feed, "bf16"),
+    "ncnn-bf16": lambda path, feed: with_ncnn(path, feed, bfloat16=True),
+}
 
 
-def working(path, feed, expected, tolerance):
+def working(path, feed, expected, tolerance, precision="float32"):
     """Return a call for each runtime that gives the `expected` output of a file."""
     calls = {}
-    for name, make in MAKERS.items():
+    for name, make in (MAKERS | (BFLOAT16_MAKERS if precision == "bfloat16" else {})).items():
         with contextlib.suppress(RuntimeError, SystemExit, subprocess.CalledProcessError):
             call = make(path, feed)
             check(name, call(), expected, tolerance)

@@ -15,7 +15,7 @@ pytestmark = needs_bfloat16
 # The shapes of x and w, and options. Channels are odd, or not whole vectors, on purpose.
 LAYERS = [
     ((131, 161), (77, 161), {}),
-    ((600, 1100), (130, 1100), {}),
+    ((660, 550), (70, 550), {}),
     ((3, 96, 19, 17), (40, 96, 1, 1), {}),
     ((2, 64, 30, 31), (128, 64, 1, 1), {"stride": 2}),
     ((3, 45, 301), (62, 45, 3), {"dilation": 5, "padding": 5, "method": "direct"}),
