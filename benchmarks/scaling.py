@@ -9,6 +9,7 @@ The model leaves out what cores share: the last cache, the memory's bandwidth an
 """
 
 import argparse
+import copy
 import ctypes
 import itertools
 import re
@@ -16,6 +17,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -31,6 +33,7 @@ WORKERS = [4, 6, 8, 12, 16, 32, 64]
 GOALS = {8: 0.8, 16: 0.6}
 SHORTEST_SECONDS = 1e-3
 INTERPRETED_SECONDS = 2e-6  # the most that Python takes between two functions, in a warm cache
+ONE_SEQUENCE = "Recurrent, one sequence"  # Its steps must run in turn, so no goal applies.
 NOISE = 1.1  # More workers count as slower if they take this much longer than fewer.
 
 # A label, a layer, its input, and whether that is channels-last.
@@ -70,7 +73,15 @@ def layer_cases(unseen: bool) -> Iterator[Case]:
 SUITES = {"conv": conv_cases, "rnn": rnn_cases, "layers": layer_cases}
 
 
+def kind_of(layer: nn.Module, x: np.ndarray) -> str:
+    """Name the line of the summary that a layer counts in."""
+    if isinstance(layer, nn.RNN | nn.LSTM | nn.GRU):
+        return ONE_SEQUENCE if x.shape[1] == 1 else "Recurrent"
+    return re.sub(r"\dd$", "", type(layer).__name__)
+
+
 class Call(NamedTuple):
+    kind: str
     run: Callable[[], object]
     prepare: Callable[[], object] = lambda: None  # It comes before each run, and is not timed.
 
@@ -90,13 +101,17 @@ def renew_weights(layer: nn.Module) -> None:
 def calls(options: argparse.Namespace) -> Iterator[tuple[str, Call]]:
     for suite in options.suites or SUITES:
         for name, layer, x, last in SUITES[suite](options.unseen):
-            label = name + ", channels last" * last
+            label, kind = name + ", channels last" * last, kind_of(layer, x)
             if re.search(options.rows, f"{label}, inference"):
-                yield f"{label}, inference", Call(partial(layer, x))
+                yield f"{label}, inference", Call(f"{kind}, inference", partial(layer, x))
             if re.search(options.rows, f"{label}, training"):
+                layer = copy.deepcopy(layer)  # The other must keep its packed weights.
                 y = layers.first(layer(x))
                 run = partial(train, layer, x, normal(y.shape, y.dtype, last))
-                yield f"{label}, training", Call(run, partial(renew_weights, layer))
+                yield (
+                    f"{label}, training",
+                    Call(f"{kind}, training", run, partial(renew_weights, layer)),
+                )
 
 
 def load_model() -> ctypes.CDLL:
@@ -157,21 +172,32 @@ def find_array_work(call: Call, model: ctypes.CDLL) -> np.ndarray:
     return seconds > INTERPRETED_SECONDS
 
 
-def measure(
-    call: Call, counts: list[int], model: ctypes.CDLL, options: argparse.Namespace
-) -> np.ndarray:
-    """Return the seconds of the plans and of the whole call, for each count of workers."""
-    is_array_work = find_array_work(call, model)
-    use_model(None if options.real else model)
-    parts, wholes = {n: [] for n in counts}, {n: [] for n in counts}
-    # In rounds, so that a disturbance does not fall on one count alone.
-    for _, n in itertools.product(range(options.rounds), counts):
-        cfund.set_num_threads(n)
-        whole_seconds(call, model)
-        for _ in range(3):
-            parts[n].append(pieces(call, model))
-            wholes[n].append(whole_seconds(call, model))
-    return np.array([(quickest(parts[n])[is_array_work].sum(), min(wholes[n])) for n in counts])
+class Row:
+    """The times of one call, by the count of workers. The first count is 1."""
+
+    def __init__(self, label: str, kind: str, is_array_work: np.ndarray) -> None:
+        self.label, self.kind, self.is_array_work = label, kind, is_array_work
+        self.parts, self.wholes = defaultdict(list), defaultdict(list)
+
+    def measure(self, call: Call, counts: list[int], model: ctypes.CDLL) -> None:
+        for n in counts:
+            cfund.set_num_threads(n)
+            whole_seconds(call, model)
+            for _ in range(2):
+                self.parts[n].append(pieces(call, model))
+                self.wholes[n].append(whole_seconds(call, model))
+
+    def seconds(self, n: int) -> np.ndarray:
+        """Return those of the plans, and of the whole call."""
+        return np.array([quickest(self.parts[n])[self.is_array_work].sum(), min(self.wholes[n])])
+
+    def efficiency(self, n: int) -> np.ndarray:
+        return self.seconds(1) / self.seconds(n) / n
+
+    def slower_counts(self) -> list[int]:
+        """Return the counts at which the plans take longer than with fewer workers."""
+        times = np.array([self.seconds(n)[0] for n in self.parts])
+        return np.compress(times > NOISE * np.minimum.accumulate(times), list(self.parts)).tolist()
 
 
 def is_long(call: Call, model: ctypes.CDLL) -> bool:
@@ -179,8 +205,43 @@ def is_long(call: Call, model: ctypes.CDLL) -> bool:
     return all(whole_seconds(call, model) >= SHORTEST_SECONDS for _ in range(8))
 
 
-def cells(efficiencies: np.ndarray) -> list[str]:
-    return [f"{plans:.0%} ({whole:.0%}) |" for plans, whole in efficiencies]
+def table(headings: list[object], lines: list[list[object]]) -> str:
+    rule = ["---", *["--:"] * (len(headings) - 1)]
+    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in [headings, rule, *lines])
+
+
+def medians(rows: list[Row], counts: list[int]) -> list[str]:
+    found = (np.median([row.efficiency(n) for row in rows], axis=0) for n in counts)
+    return [f"{plans:.0%} ({whole:.0%})" for plans, whole in found]
+
+
+def details(rows: list[Row], counts: list[int]) -> str:
+    lines = [
+        [
+            row.label,
+            f"{row.seconds(1)[1] * 1e3:.3g}",
+            *medians([row], counts),
+            row.slower_counts() or "",
+        ]
+        for row in rows
+    ]
+    return table(["Workload", "One thread, ms", *counts, "More is slower"], lines)
+
+
+def summary(rows: list[Row], counts: list[int]) -> str:
+    """Return a table by kind, and how many rows reach the goals."""
+    kinds = {row.kind: [each for each in rows if each.kind == row.kind] for row in rows}
+    lines = [[kind, len(its), *medians(its, counts)] for kind, its in sorted(kinds.items())]
+    text = table(["Workers", "Rows", *counts], lines) + "\n"
+    rows = [row for row in rows if not row.kind.startswith(ONE_SEQUENCE)]
+    for n in sorted(GOALS.keys() & set(counts)):
+        plans, whole = sum(row.efficiency(n) >= GOALS[n] for row in rows) + np.zeros(2, int)
+        short = [(row.label, row.efficiency(n)[0]) for row in rows]
+        misses = "; ".join(f"{label} ({share:.0%})" for label, share in short if share < GOALS[n])
+        text += f"- At {n} workers, {plans} of {len(rows)} rows reach {GOALS[n]:.0%}, "
+        text += f"and {whole} do as whole calls. Short of it: {misses or 'none'}.\n"
+    slower = "; ".join(row.label for row in rows if row.slower_counts())
+    return text + f"- Slower by over {NOISE - 1:.0%} with more workers: {slower or 'none'}.\n"
 
 
 def main() -> None:
@@ -189,32 +250,27 @@ def main() -> None:
     parser.add_argument("--rows", default="", help="only the rows that match this pattern")
     parser.add_argument("--unseen", action="store_true", help="shapes that nothing was tuned to")
     parser.add_argument("--workers", type=int, nargs="+", default=WORKERS)
-    parser.add_argument("--rounds", type=int, default=5, help="of six runs; the quickest counts")
+    parser.add_argument("--rounds", type=int, default=5, help="of four runs; the quickest counts")
     parser.add_argument("--slowdown", type=float, default=1, help="of each job's last worker")
     parser.add_argument("--real", action="store_true", help="time real threads, with no model")
+    parser.add_argument("--summary", type=Path, help="a file for the table by kind, in Markdown")
     options = parser.parse_args()
     model = load_model()
     ctypes.c_double.in_dll(model, "slowdown").value = options.slowdown
 
-    print("| Workload | One thread, ms |", *(f"{n} |" for n in options.workers), "More is slower |")
-    print("|---|--:|" + "--:|" * len(options.workers) + "---|")
-    counts, rows = [1, *options.workers], []
-    for label, call in calls(options):
-        if not is_long(call, model):
-            continue
-        times = measure(call, counts, model, options)
-        if times[0, 1] < SHORTEST_SECONDS:
-            continue
-        rows.append((times[0] / times / np.c_[counts])[1:])
-        slower = np.compress((times > NOISE * np.minimum.accumulate(times)).any(1), counts)
-        print(f"| {label} | {times[0, 1] * 1e3:.3g} |", *cells(rows[-1]), *slower, "|", flush=True)
-    if not rows:
-        return
-    print("| Median | |", *cells(np.median(rows, axis=0)), "|\n")
-    for n, column in zip(options.workers, np.swapaxes(rows, 0, 1), strict=True):
-        if n in GOALS:
-            plans, whole = (column >= GOALS[n]).sum(0)
-            print(f"{plans} ({whole}) of {len(rows)} reach {GOALS[n]:.0%} at {n}.")
+    rows = {
+        Row(label, call.kind, find_array_work(call, model)): call
+        for label, call in calls(options)
+        if is_long(call, model)
+    }
+    use_model(None if options.real else model)
+    # Each round visits every row, so that a slow spell of the machine does not fall on a few.
+    for _, (row, call) in itertools.product(range(options.rounds), rows.items()):
+        row.measure(call, [1, *options.workers], model)
+    long = [row for row in rows if row.seconds(1)[1] >= SHORTEST_SECONDS]
+    print(details(long, options.workers), text := summary(long, options.workers), sep="\n")
+    if options.summary:
+        options.summary.write_text(text, "utf-8")
 
 
 if __name__ == "__main__":
