@@ -180,6 +180,8 @@ class Row:
         self.parts, self.wholes = defaultdict(list), defaultdict(list)
 
     def measure(self, call: Call, counts: list[int], model: ctypes.CDLL) -> None:
+        for _ in range(2):  # Other rows have had the caches since.
+            whole_seconds(call, model)
         for n in counts:
             cfund.set_num_threads(n)
             whole_seconds(call, model)
@@ -250,7 +252,7 @@ def main() -> None:
     parser.add_argument("--rows", default="", help="only the rows that match this pattern")
     parser.add_argument("--unseen", action="store_true", help="shapes that nothing was tuned to")
     parser.add_argument("--workers", type=int, nargs="+", default=WORKERS)
-    parser.add_argument("--rounds", type=int, default=5, help="of four runs; the quickest counts")
+    parser.add_argument("--rounds", type=int, default=6, help="of four runs; the quickest counts")
     parser.add_argument("--slowdown", type=float, default=1, help="of each job's last worker")
     parser.add_argument("--real", action="store_true", help="time real threads, with no model")
     parser.add_argument("--summary", type=Path, help="a file for the table by kind, in Markdown")

@@ -7,6 +7,7 @@
 
 /* A task's lists and tests of accuracy, in each phase. */
 #define SETUP_CYCLES 1000
+#define WINOGRAD_SETUP_CYCLES 4000
 /* Work counts a little even where it delays nothing, since cores share their memory, and often
  * their arithmetic units. */
 #define WORK_WEIGHT 0.25
@@ -31,7 +32,8 @@ static double repeated_cycles(const conv_plan *p) {
 
 static workload weigh(const conv_plan *p, int source_last, int target_last) {
     const double blocks = (double)p->blocks * (double)p->slices;
-    const double setup = SETUP_CYCLES * (double)p->phases;
+    const int has_tiles = p->algorithm == CONV_WINOGRAD && !is_gradient(p);
+    const double setup = (has_tiles ? WINOGRAD_SETUP_CYCLES : SETUP_CYCLES) * (double)p->phases;
     /* Each tapwise block, short as it is, packs or fetches all the weights of its slice. */
     const double rate = p->shape.prepacked ? STREAMED_BYTES_PER_CYCLE : PACKED_BYTES_PER_CYCLE;
     const double full = block_cycles(p, source_last, target_last) +

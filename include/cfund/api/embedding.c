@@ -12,14 +12,13 @@ static cfund_status run_look_up(const cfund_plan *plan, void *const *arrays, cha
     const struct layer_kernels *kernels = layer_kernels(&plan->context, s->dtype);
     const ptrdiff_t part = s->backward ? most(ceil_div(s->rows, plan->info.workers), 1)
                                        : ceil_div(LAYER_CHUNK, most(s->columns, 1));
-    look_up_job job = {arrays[0], arrays[1], arrays[2], s->rows, s->columns, s->count, part, 0, 0};
+    look_up_job job = {arrays[0], arrays[1], arrays[2], s->rows, s->columns, s->count, part, 0};
     (void)workspace, (void)bytes;
     if (s->backward)
         run_on_workers(plan, ceil_div(most(s->rows, 1), part), kernels->sum_by_token, &job);
     else
         run_on_workers(plan, ceil_div(s->count, part), kernels->look_up, &job);
-    const int has_missed = s->backward && job.found < s->count && !cfund_is_interrupted();
-    return job.failed || has_missed ? CFUND_BAD_ARGUMENT : CFUND_OK;
+    return job.failed ? CFUND_BAD_ARGUMENT : CFUND_OK;
 }
 
 cfund_status cfund_plan_look_up(const cfund_context *context, const cfund_look_up_spec *spec,

@@ -23,7 +23,6 @@ typedef struct {
     void *out;
     ptrdiff_t rows, columns, count, part;
     cfund_atomic failed;
-    cfund_atomic found; /* going backward: the tokens that were in the table */
 } look_up_job;
 
 /* A task takes `part` of the result's cells. */

@@ -21,7 +21,8 @@ static inline ptrdiff_t chunk_end(const pointwise_job *job, ptrdiff_t task) {
     return least((task + 1) * LAYER_CHUNK, layout.samples * layout.channels * layout.positions);
 }
 
-/* Each task reads all the tokens and adds up its own, so the sums run in the tokens' order. */
+/* Each task reads all the tokens and adds up its own, so the sums run in the tokens' order.
+ * It checks only its share of them. */
 static void sum_by_token_task(void *argument, ptrdiff_t task, int worker) {
     look_up_job *job = argument;
     enum { AT_ONCE = 1024 };
@@ -29,7 +30,6 @@ static void sum_by_token_task(void *argument, ptrdiff_t task, int worker) {
     const ptrdiff_t first = task * job->part, own = least(job->part, job->rows - first);
     const real *dy = job->source;
     real *table = (real *)job->out + first * columns;
-    ptrdiff_t found = 0;
     (void)worker;
     fill(table, 0, own * columns);
     for (ptrdiff_t start = 0, count = job->count; start < count; start += AT_ONCE) {
@@ -40,7 +40,6 @@ static void sum_by_token_task(void *argument, ptrdiff_t task, int worker) {
             *end = (uint16_t)i;
             end += (size_t)tokens[start + i] - (size_t)first < (size_t)own;
         }
-        found += end - mine;
         for (const uint16_t *i = mine; i < end; i++) {
             /* Another thread may have changed the token since. */
             const size_t row = (size_t)tokens[start + *i] - (size_t)first;
@@ -48,7 +47,9 @@ static void sum_by_token_task(void *argument, ptrdiff_t task, int worker) {
                 add_run(table + (ptrdiff_t)row * columns, dy + (start + *i) * columns, columns);
         }
     }
-    cfund_atomic_add(&job->found, found);
+    const ptrdiff_t share = ceil_div(job->count, ceil_div(most(job->rows, 1), job->part));
+    for (ptrdiff_t i = task * share; i < least((task + 1) * share, job->count); i++)
+        if ((size_t)tokens[i] >= (size_t)job->rows) cfund_atomic_store(&job->failed, 1);
 }
 
 /* Multiplies by the gain or by zero, as a hash of each element's index and both halves of the key
