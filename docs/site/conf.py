@@ -25,7 +25,7 @@ autosummary_generate = False
 # The annotations name private aliases. The docstrings give the types in words.
 autodoc_typehints = "none"
 napoleon_google_docstring = False
-napoleon_use_ivar = True
+napoleon_custom_sections = [("Attributes", "params_style")]  # A line may name several.
 napoleon_use_param = False
 napoleon_use_rtype = False
 
@@ -56,7 +56,7 @@ def _link_short_name(app, env, node, text):
 
 
 def _skip_member(app, what, name, member, skip, options):
-    """Leave out a tuple's fields, and a layer's overrides of `Module` that take one line to tell."""
+    """Leave out a tuple's fields, and a layer's overrides that have a docstring of one line."""
     text = member.__doc__ or ""
     if text.startswith("Alias for field"):
         return True
