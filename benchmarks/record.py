@@ -22,7 +22,7 @@ RUNS = [
     "models --unseen",
     "published",
     "published --unseen",
-    "models --threads 1",
+    "models --unseen --threads 1",
     "models --precision bfloat16",
     "conv",
     "rnn",
@@ -33,6 +33,7 @@ RUNS = [
     "bayes",
     "bayes_learning",
     "causal --rows numeric",  # The docs do not quote its test of memory.
+    "scaling",
 ]
 READ_DATA = {"training", "bayes", "bayes_learning"}
 PEERS = {
@@ -62,15 +63,22 @@ def setup() -> dict[str, str]:
     return found
 
 
-def tables_of(run: str, data: Path | None) -> dict | None:
-    """Return the rows of each table that a run prints, or None if it fails."""
+def written_by(*arguments: str | Path) -> str | None:
+    """Run a module whose last option names a file. Return that file's text, or None if it fails."""
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "tables.json")
-        arguments = [*run.split(), "--json", path, *(["--data", data.resolve()] if data else [])]
-        command = [sys.executable, "-m", "benchmarks", *arguments]
-        if subprocess.run(command, cwd=report.ROOT, check=False).returncode:
-            return None
-        return json.loads(path.read_text(), parse_float=lambda text: float(f"{float(text):.4g}"))
+        path = Path(folder, "output")
+        command = [sys.executable, "-m", *arguments, path]
+        failed = subprocess.run(command, cwd=report.ROOT, check=False).returncode
+        return None if failed else path.read_text(encoding="utf-8")
+
+
+def outcome(run: str, data: Path | None) -> dict | str | None:
+    """Return the rows of each table of a run. The model of scaling has no peers, and gives text."""
+    if run == "scaling":
+        return written_by("benchmarks.scaling", "--summary")
+    folder = ["--data", data.resolve()] if data else []
+    text = written_by("benchmarks", *run.split(), *folder, "--json")
+    return text and json.loads(text, parse_float=lambda digits: float(f"{float(digits):.4g}"))
 
 
 def save(results: dict) -> None:
@@ -92,11 +100,11 @@ def measure(wanted: list[str], data: Path | None) -> None:
     for run in runs:
         print(f"\n## {run}", flush=True)
         start = time.perf_counter()
-        if (tables := tables_of(run, data)) is None:
+        if (found := outcome(run, data)) is None:
             failed.append(run)
             continue
         results["setup"] |= setup()
-        results["runs"][run] = tables
+        results["texts" if isinstance(found, str) else "runs"][run] = found
         save(results)
         report.write()
         print(f"\n`{run}` took {time.perf_counter() - start:.0f} s.", flush=True)

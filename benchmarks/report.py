@@ -30,8 +30,8 @@ CALL, START = "Published files, a call", "Published files, loading and the first
 # For each block that is a summary: each line's label, its run, and how its table's title starts.
 SUMMARIES = {
     "settings": [
-        ("One thread, inference", "models --threads 1", INFERENCE),
-        ("One thread, training", "models --threads 1", TRAINING),
+        ("One thread, inference", "models --unseen --threads 1", INFERENCE),
+        ("One thread, training", "models --unseen --threads 1", TRAINING),
         ("bfloat16, inference", "models --precision bfloat16", INFERENCE),
         ("bfloat16, training", "models --precision bfloat16", TRAINING),
         (STREAM, "models", STREAM),
@@ -136,11 +136,12 @@ def headline(runs: Runs) -> dict[str, Rows]:
     }
 
 
-def blocks(runs: Runs, setup: Mapping[str, str]) -> dict[str, str]:
+def blocks(runs: Runs, texts: Mapping[str, str], setup: Mapping[str, str]) -> dict[str, str]:
     peers = ", ".join(f"{name} {version}" for name, version in setup.items() if name != "CPU")
     rounded = rows_of(runs, "models --precision bfloat16", INFERENCE)
     return {
         "setup": f"The CPU is {setup['CPU']}. The peers are {peers}.",
+        "many cores": texts.get("scaling", UNMEASURED).strip(),
         "headline": summary(headline(runs) | {"Running a model in bfloat16": rounded}, worst=1),
         "models": side_by_side(runs, "models", {"Inference": INFERENCE, "Training": TRAINING}),
         "published": side_by_side(runs, "published", {"A call": CALL, "Start": START}),
@@ -150,13 +151,13 @@ def blocks(runs: Runs, setup: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def load() -> tuple[Runs, dict[str, str]]:
+def load() -> tuple[Runs, dict[str, str], dict[str, str]]:
     results = json.loads(RESULTS.read_text(encoding="utf-8"))
     runs = {
         run: {title: {k: Row(*v) for k, v in rows.items()} for title, rows in tables.items()}
         for run, tables in results["runs"].items()
     }
-    return runs, results["setup"]
+    return runs, results["texts"], results["setup"]
 
 
 def filled(text: str, figures: Mapping[str, str]) -> str:
@@ -164,8 +165,8 @@ def filled(text: str, figures: Mapping[str, str]) -> str:
 
 
 def write() -> None:
-    runs, setup = load()
-    figures = blocks(runs, setup)
+    runs, texts, setup = load()
+    figures = blocks(runs, texts, setup)
     for page in PAGES:
         page.write_text(filled(page.read_text(encoding="utf-8"), figures), encoding="utf-8")
     chart.draw(headline(runs), CHART)

@@ -15,6 +15,14 @@ def test_no_figure_was_edited_by_hand(page):
     assert report.filled(text, report.blocks(*report.load())) == text
 
 
+def test_each_line_of_a_summary_finds_its_table():
+    runs = report.load()[0]
+    for lines in report.SUMMARIES.values():
+        for label, run, title in lines:
+            assert run in record.RUNS, label
+            assert run not in runs or report.rows_of(runs, run, title), label
+
+
 def test_a_suite_is_measured_again_and_a_failed_one_keeps_its_rows(tmp_path, monkeypatch):
     before = report.load()[0]
     page = tmp_path / "page.md"
@@ -24,7 +32,7 @@ def test_a_suite_is_measured_again_and_a_failed_one_keeps_its_rows(tmp_path, mon
     monkeypatch.setattr(report, "CHART", tmp_path / "chart.png")
     measured = {"signal": {"Signals": {"won": [1, "NumPy", 8], "lost": [2, "SciPy", 1]}}}
     measured["signal --unseen"] = {}
-    monkeypatch.setattr(record, "tables_of", lambda run, data: measured.get(run))
+    monkeypatch.setattr(record, "outcome", lambda run, data: measured.get(run))
 
     with pytest.raises(SystemExit, match="earlier figures: rnn"):
         record.measure(["rnn", "signal"], None)
