@@ -109,6 +109,18 @@ def test_windows_see_the_outputs_of_the_whole_sequence(truncate, lengths):
         assert history["loss"][0] == pytest.approx(nn.evaluate(model, x, y, **options)["loss"])
 
 
+@pytest.mark.parametrize("lengths", [None, LENGTHS])
+@pytest.mark.parametrize("mode", ["zeros", "replicate"])
+def test_a_window_that_holds_the_whole_sequence_has_its_gradient(mode, lengths):
+    def make():  # The second layer's padding repeats a step that the first one's weights gave.
+        second = nn.Conv1d(6, 3, 4, padding="causal", padding_mode=mode, rng=1, **F64)
+        return nn.Sequential(nn.Conv1d(5, 6, 2, padding="causal", rng=0, **F64), second)
+
+    data = X.swapaxes(1, 2), Y, partial(nn.cross_entropy, axis=1)
+    expected = one_step(make(), *data, lengths=lengths)
+    assert_same_state(one_step(make(), *data, lengths=lengths, truncate=11), expected, 1e-13)
+
+
 def test_memory_does_not_grow_with_the_sequence():
     peaks = []
     for steps in (400, 400, 8000):
