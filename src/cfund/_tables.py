@@ -52,8 +52,10 @@ class Column:
         self.name = name
         if isinstance(values, Mapping):
             raise TypeError(f'{name} must be a list, got a mapping; pandas has to_dict("list")')
+        pandas = nw.dependencies.get_pandas()
+        self.index: Any = values.index if pandas and isinstance(values, pandas.Series) else None
         if not isinstance(values, (np.ndarray, *_SEQUENCES)):
-            if (pandas := nw.dependencies.get_pandas()) and isinstance(values, pandas.Categorical):
+            if pandas and isinstance(values, pandas.Categorical):
                 values = pandas.Series(values)  # As an array, it would lose its categories.
             values = nw.from_native(values, series_only=True, pass_through=True)
         self.is_pandas = isinstance(values, nw.Series) and values.implementation.is_pandas_like()
@@ -96,6 +98,16 @@ class Column:
         if isinstance(values := self._values, nw.Series):
             return self.is_pandas
         return any(cell is not None and is_missing(cell) for cell in set(values))
+
+    def check_order(self, index: Any, owner: str) -> None:
+        """Refuse a Series whose rows pandas would pair with those of `index` in another way."""
+        if self.index is None or index is None or self.index.equals(index):
+            return
+        if self.index.isin(index).all():
+            raise ValueError(
+                f"{self.name} has the index of {owner} in another order; reindex it to match them "
+                f"by label, or pass {self.name}.to_numpy() to match them by position"
+            )
 
     def numbers(self) -> Array:
         """Return numbers or booleans as float64, with NaN where missing. It may be a view."""
@@ -167,6 +179,7 @@ class Table:
         if isinstance(table, Mapping):
             self._columns = {key: Column(table[key], f"column {key!r}") for key in table}
             self.names: tuple[Any, ...] = tuple(table)
+            self._index = self._shared_index()
             lengths = {len(column): key for key, column in self._columns.items()}
             if len(lengths) > 1:
                 sizes = ", ".join(f"{key!r} has {length}" for length, key in lengths.items())
@@ -182,6 +195,18 @@ class Table:
             )
         self.names = tuple(self._frame.columns)
         self._known, self._rows = set(self.names), len(self._frame)
+
+    def _shared_index(self) -> Any:
+        """Return the index that the pandas Series among a dict's columns must all have, if any."""
+        series = [column for column in self._columns.values() if column.index is not None]
+        for column in series[1:]:
+            if not column.index.equals(series[0].index):
+                raise ValueError(
+                    f"{series[0].name} and {column.name} of {self.name} have different indexes; "
+                    f"pass pandas.DataFrame({self.name}) to match their rows by label, or each "
+                    "column's .to_numpy() to match them by position"
+                )
+        return series[0].index if series else None
 
     def __len__(self) -> int:
         return self._rows
@@ -208,13 +233,7 @@ class Table:
         column = self[weights] if isinstance(weights, (str, int)) else Column(weights, "weights")
         if len(column) != len(self):
             raise ValueError(f"weights has {len(column)} values for {len(self)} rows")
-        if self._index is not None and nw.dependencies.is_pandas_series(weights):
-            index = weights.index  # pandas would match by label, and NumPy by position.
-            if not index.equals(self._index) and index.isin(self._index).all():
-                raise ValueError(
-                    f"weights has the index of {self.name} in another order; make it a column to "
-                    "match them by label, or pass weights.to_numpy() to match them by position"
-                )
+        column.check_order(self._index, self.name)
         return column.weights()
 
 

@@ -163,3 +163,20 @@ def test_a_joint_belief_of_mixed_labels_makes_a_polars_frame():
     rows = pd.DataFrame({"age": pd.cut([1, 7], [0, 5, 9]), "ill": [True, False]})
     frame = pl.DataFrame(bayes.joint(rows, ["age", "ill"]).to_dict())
     assert ["(0, 5]", "True"] in frame["hypothesis"].to_list()
+
+
+def test_series_whose_rows_pandas_would_pair_otherwise_are_refused():
+    true = pd.Series([True, True, False, False])
+    with pytest.raises(ValueError, match="different indexes"):
+        bayes.Network.fit({"a": true, "b": true[::-1]}, {"a": [], "b": ["a"]})
+    with pytest.raises(ValueError, match="predicted has the index of true in another order"):
+        bayes.ConfusionMatrix.from_labels(true, true[::-1])
+    with pytest.raises(ValueError, match="weights has the index of predicted"):
+        bayes.ConfusionMatrix.from_labels(list(true), true, weights=(1 + true)[::-1])
+    with pytest.raises(ValueError, match="scores has the index of true"):
+        bayes.threshold_for_recall(true, 1.0 * true[::-1], 0.5)
+
+
+def test_held_out_labels_pair_with_fresh_predictions_by_position():
+    true = pd.Series([True, False, False], index=[7, 0, 2])
+    assert bayes.ConfusionMatrix.from_labels(true, pd.Series(list(true))).recall == 1

@@ -38,6 +38,18 @@ def test_weights_whose_index_is_in_another_order_are_refused(estimate):
         estimate(table.sort_values("y"), weights=weights)
 
 
+@either
+def test_a_dict_of_series_must_have_one_index(estimate):
+    table = pd.DataFrame(CLEAN)
+    columns = dict(table)
+    assert estimate(columns) == estimate(columns | {"y": table.y.to_numpy()}) == estimate(table)
+    for y in (table.y.sort_values(), table.y.set_axis(table.index + 1)):
+        with pytest.raises(ValueError, match=r"column 'y' .*different indexes"):
+            estimate(columns | {"y": y})
+    with pytest.raises(ValueError, match="index of table in another order"):
+        estimate(columns, weights=(1 + table.y).sort_values())
+
+
 def test_advice_on_missing_outcomes_suits_them():
     x = np.linspace(0, 1, 400)
     table = CLEAN | {"x": x, "y": np.where(x < 0.8, Y, np.nan)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -16,9 +17,11 @@ def row_weights(true: Column, other: Column, weights: Any) -> Array | None:
     if not len(true):
         raise ValueError("true must have at least one row")
     column = None if weights is None else Column(weights, "weights")
-    for given in (other, column):
-        if given is not None and len(given) != len(true):
-            raise ValueError(f"{given.name} has {len(given)} rows, but true has {len(true)}")
+    columns = [true, other] if column is None else [true, other, column]
+    for first, second in itertools.combinations(columns, 2):
+        if len(second) != len(first):
+            raise ValueError(f"{second.name} has {len(second)} rows, but true has {len(true)}")
+        second.check_order(first.index, first.name)
     return None if column is None else column.weights()
 
 

@@ -96,7 +96,8 @@ class ConfusionMatrix:
         Parameters
         ----------
         true, predicted : array_like
-            Matched by position, with no missing cells.
+            Matched by position, with no missing cells. Two pandas Series whose indexes hold the
+            same labels in different orders are refused.
         positive : label, optional
             The class to detect; all others count as negative. Two classes need it, unless they
             are booleans.
