@@ -27,7 +27,7 @@ import sys
 before = set(sys.modules)
 import numpy as np
 from cfund import nn
-rarely_needed = {"cfund._filtering", "cfund.nn._train.fit", "cfund.nn._io"}
+rarely_needed = {"cfund._signal", "cfund.nn._train.fit", "cfund.nn._io"}
 assert not rarely_needed & sys.modules.keys()
 model = nn.Sequential(nn.Conv1d(2, 4, 3), nn.Transpose(1, 2), nn.GRU(4, 3, batch_first=True))
 nn.save(model, sys.argv[1])

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from cfund import nn as nn
     from cfund import onnx as onnx
     from cfund._conv_functions import conv, conv_backward, conv_transpose, conv_transpose_backward
-    from cfund._filtering.functions import convolve, correlate
+    from cfund._signal.functions import convolve, correlate
 else:
     __getattr__, __dir__ = on_first_use(
         globals(),
@@ -27,7 +27,7 @@ else:
                 "conv_transpose",
                 "conv_transpose_backward",
             ],
-            "_filtering.functions": ["convolve", "correlate"],
+            "_signal.functions": ["convolve", "correlate"],
         },
     )
 

@@ -6,7 +6,8 @@ import contextlib
 import math
 import numbers
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -21,6 +22,12 @@ FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)
 
 _Option = TypeVar("_Option")
+
+
+def listing(items: Iterable[object], limit: int = 12) -> str:
+    """Return the first few of `items` for an error message."""
+    shown = [repr(item) for item in islice(items, limit + 1)]
+    return ", ".join(shown[:limit] + ["..."] * (len(shown) > limit))
 
 
 def as_array(value: ArrayLike, name: str, kinds: str = "biuf") -> Array:

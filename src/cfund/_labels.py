@@ -29,8 +29,9 @@ from typing import Any
 
 import numpy as np
 
-from cfund._checks import Array
-from cfund._tables import MISSING, Categories, Column, is_missing, listing
+from cfund._categories import MISSING, Categories, is_missing
+from cfund._checks import Array, listing
+from cfund._tables import Column
 
 # What other programs write for a gap. "None" is not here: it is more often an answer than a gap.
 _GAP_WORDS = frozenset({"na", "n/a", "#n/a", "#na", "<na>", "nan", "-nan", "null", ".", "?"})

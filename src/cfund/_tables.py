@@ -6,40 +6,28 @@ None, NaN, NaT and each library's null all count as missing. Text is left as it 
 
 from __future__ import annotations
 
-import contextlib
 import numbers
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
 from decimal import Decimal
-from itertools import count, islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from cfund._checks import Array, as_array
+from cfund._categories import (
+    Categories,
+    code_integers,
+    code_objects,
+    code_series,
+    code_sortable,
+    is_missing,
+)
+from cfund._checks import Array, as_array, listing
 
-MISSING = -1
 _SEQUENCES = (list, tuple, range)
 # Types that NumPy lacks, or whose cells may be anything.
 _OBJECT_TYPES = (nw.Object, nw.Decimal, nw.Int128, nw.UInt128, nw.List, nw.Array, nw.Struct)
-_TEXT_TYPES = (nw.String, nw.Categorical, nw.Enum)
-_DENSE_RANGE = 1 << 16  # Integers that span less than this are coded by look-up, without a sort.
-_FEW = 8  # Up to this many labels, comparing the column with each beats a search or a look-up.
-_SAMPLE = 512  # Cells read to guess the labels of a long column.
-
-
-class Categories(NamedTuple):
-    """A column as indices into its labels."""
-
-    codes: Array  # Signed integers of any width, so widen them before arithmetic; -1 is missing.
-    labels: tuple[Any, ...]  # Those that occur, as Python values, sorted or in a declared order.
-
-
-def listing(items: Iterable[object], limit: int = 12) -> str:
-    """Return the first few of `items` for an error message."""
-    shown = [repr(item) for item in islice(items, limit + 1)]
-    return ", ".join(shown[:limit] + ["..."] * (len(shown) > limit))
 
 
 class Column:
@@ -158,12 +146,12 @@ class Column:
         if isinstance(values, nw.Series):
             plain = values.dtype.is_integer() or values.dtype == nw.Boolean
             if not (values.dtype.is_float() or (plain and not values.null_count())):
-                return _code_series(values, self.declared)
+                return code_series(values, self.declared)
             values = values.to_numpy()
         if isinstance(values, np.ndarray):
-            return _code_integers(values) if values.dtype.kind in "biu" else _code_sortable(values)
+            return code_integers(values) if values.dtype.kind in "biu" else code_sortable(values)
         try:
-            return _code_objects(values)
+            return code_objects(values)
         except TypeError as error:
             raise TypeError(f"{self.name} must hold one label in each cell: {error}") from None
 
@@ -237,12 +225,6 @@ class Table:
         return column.weights()
 
 
-def is_missing(cell: Any) -> bool:
-    """Return whether one cell is None, NaN, NaT or pandas' NA."""
-    # NaN and NaT differ from themselves; comparing NA gives no truth value.
-    return cell is None or type(cell).__name__ == "NAType" or bool(cell != cell)
-
-
 def _without_repeats(frame: Any) -> tuple[Any, set[Any]]:
     """Return a frame with one column of each name, as Narwhals needs, and the repeated names."""
     is_arrow = nw.dependencies.is_pyarrow_table(frame)
@@ -253,102 +235,3 @@ def _without_repeats(frame: Any) -> tuple[Any, set[Any]]:
         first = [names.index(name) for name in dict.fromkeys(names)]
         frame = frame.select(first) if is_arrow else frame.iloc[:, first]
     return frame, repeated
-
-
-def _code_dtype(labels: int) -> np.dtype[Any]:
-    return np.min_scalar_type(-max(labels, 1))
-
-
-def _in_order(codes: Array, found: Sequence[Any], declared: Sequence[Any] = ()) -> Categories:
-    """Renumber `codes`, which index `found`, so that the labels are in order and none is null."""
-    found = [x.item() if isinstance(x, (np.number, np.bool_, np.str_)) else x for x in found]
-    order = [index for index, label in enumerate(found) if not is_missing(label)]
-    rank = {label: index for index, label in enumerate(declared)}
-    with contextlib.suppress(TypeError):  # Labels of mixed types stay in order of appearance.
-        order = sorted(order, key=lambda index: rank[found[index]] if rank else found[index])
-    renumber = np.full(len(found) + 1, MISSING, _code_dtype(len(order)))
-    renumber[order] = np.arange(len(order))
-    return Categories(renumber.take(codes), tuple(found[index] for index in order))
-
-
-def _code_series(series: nw.Series[Any], declared: Sequence[Any]) -> Categories:
-    """Code text, categories and nullable columns with their own library's hash table."""
-    if series.implementation.is_pandas_like():
-        codes, uniques = series.to_native().factorize()
-        return _in_order(codes, uniques.tolist(), declared)
-    if series.implementation.is_pyarrow() and series.dtype == nw.Categorical:
-        native = series.to_native()
-        series = nw.from_native(native.cast(native.type.value_type), series_only=True)
-    if series.null_count() == len(series):
-        return Categories(np.full(len(series), MISSING, np.int8), ())
-    if (
-        series.implementation.is_polars()
-        and series.dtype in _TEXT_TYPES
-        and not series.null_count()
-    ):
-        found = series.gather_every(len(series) // _SAMPLE + 1).unique().to_list()
-        if (few := _code_few(series, found)) is not None:
-            return _in_order(few, found, declared)
-    found = series.unique().drop_nulls().to_list()
-    coded = series.replace_strict(found, list(range(len(found))), return_dtype=nw.Int32)
-    return _in_order(coded.fill_null(MISSING).to_numpy(), found, declared)
-
-
-def _code_objects(cells: Sequence[Any]) -> Categories:
-    if type(cells[0]) is int:
-        with contextlib.suppress(TypeError, ValueError):  # Unless all are integers from 0 to 255.
-            return _code_integers(np.frombuffer(bytearray(cells), np.uint8))
-    index: defaultdict[Any, int] = defaultdict(count().__next__)
-    try:  # Python fills bytes much faster than NumPy fills an array.
-        codes = np.frombuffer(bytearray(map(index.__getitem__, cells)), np.uint8)
-    except ValueError:  # More than 256 labels.
-        codes = np.fromiter(map(index.__getitem__, cells), np.intp, len(cells))
-    return _in_order(codes, list(index))
-
-
-def _code_integers(values: Array) -> Categories:
-    low, high = values.min(), values.max()
-    span = int(high) - int(low)
-    if span >= _DENSE_RANGE:
-        return _code_sortable(values)
-    # The subtraction may wrap in the narrow type; the differences fit it, and so are exact.
-    offsets = np.subtract(values, low, dtype=_code_dtype(span + 1), casting="unsafe")
-    present = np.zeros(span + 1, bool)
-    present[[0, span]] = True
-    present[offsets[:: len(offsets) // _SAMPLE + 1]] = True
-    codes = offsets if present.all() else _code_few(offsets, np.flatnonzero(present).tolist())
-    if codes is None:
-        present[offsets] = True
-        codes = (present.cumsum() - 1).astype(offsets.dtype).take(offsets)
-    kind = bool if values.dtype == bool else int
-    labels = tuple(kind(int(low) + offset) for offset in np.flatnonzero(present).tolist())
-    return Categories(codes, labels)
-
-
-def _code_few(values: Array | nw.Series[Any], labels: list[Any]) -> Array | None:
-    """Return each cell's index among `labels`, unless they are many or some cell is not one."""
-    if len(labels) > _FEW:
-        return None
-    codes, matched = np.zeros(len(values), np.int8), 0
-    for code, label in enumerate(labels):
-        equal = np.asarray(values == label)
-        matched += int(np.count_nonzero(equal))
-        codes += equal.view(np.int8) * code
-    return codes if matched == len(values) else None
-
-
-def _code_sortable(values: Array) -> Categories:
-    """Search for each cell among a sample's labels, and sort only the cells that it lacks."""
-    labels = np.unique(values[:: len(values) // _SAMPLE + 1])
-    if values.dtype.kind in "fiu" and (few := _code_few(values, list(labels))) is not None:
-        return Categories(few, tuple(labels.tolist()))
-    codes = np.searchsorted(labels[:-1], values)
-    unseen = labels[codes] != values
-    if unseen.any():
-        if values.dtype.kind in "fmM":
-            codes[missing := np.isnan(values)] = MISSING
-            unseen &= ~missing
-        others, inverse = np.unique(values[unseen], return_inverse=True)
-        codes[unseen] = len(labels) + inverse
-        labels = np.concatenate([labels, others])
-    return _in_order(codes, list(labels) if values.dtype.kind in "mM" else labels.tolist())

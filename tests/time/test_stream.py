@@ -164,7 +164,7 @@ def test_a_window_gets_the_gradients_of_its_own_steps():
     window = trace(model, (x[..., 5:],), {"lengths": [7, 2]}, record=True, carry=carry)
     y, backward = model.vjp(x, lengths=[12, 7])
     assert_same(window.output, y[..., 3:])
-    assert window.timings[0].lengths.tolist() == [3, 1]
+    assert window.time_axes[0].lengths.tolist() == [3, 1]
     dy = normal(*y.shape) * (np.arange(6) >= 3)
     (dx, grads), (expected_dx, expected) = window.backward(dy[..., 3:]), backward(dy)
     assert_same(dx, expected_dx[..., 5:])

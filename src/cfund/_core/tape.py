@@ -80,7 +80,7 @@ class Tape(Interpreter):
                 if x.interpreter is self:
                     values[i], nodes[i] = x.value, x.tag
                 else:
-                    values[i] = foreign(x)
+                    values[i] = from_other_call(x)
             elif type(x) is np.ndarray:
                 self.constants.update((id(x), id(x.base)))
         needs = [node is not None for node in nodes]
@@ -147,7 +147,7 @@ def is_float(x: object) -> bool:
     return isinstance(x, np.ndarray) and x.dtype.kind == "f"
 
 
-def foreign(x: Tracer) -> Any:
+def from_other_call(x: Tracer) -> Any:
     """Return the array of a tracer that belongs to another call, if it has no gradient there."""
     inner: Value = x
     while type(inner) is Tracer:

@@ -20,12 +20,12 @@ from cfund._native import seal
 _LN2, _LN10 = math.log(2), math.log(10)
 
 
-def _share(a: Any, b: Any) -> Any:
+def _share_of_maximum(a: Any, b: Any) -> Any:
     """Return 1 where `a` is the larger, and a half where they tie."""
     return (a > b) + np.float32(0.5) * (a == b)
 
 
-def _part(a: Any, y: Any) -> Any:
+def _share_of_sum(a: Any, y: Any) -> Any:
     """Return ``exp(a) / exp(y)``, for a term `a` of a sum `y`, also where `a` is infinite."""
     return np.where(np.isinf(a), a > 0, np.exp(a - y))
 
@@ -64,8 +64,8 @@ SLOPES: dict[str, list[Callable[..., Any] | None]] = {
     "log10": [lambda dy, a: dy / (a * _LN10)],
     "log1p": [lambda dy, a: dy / (1 + a)],
     "logaddexp": [
-        lambda dy, y, a: dy * _part(a, y),
-        lambda dy, y, b: dy * _part(b, y),
+        lambda dy, y, a: dy * _share_of_sum(a, y),
+        lambda dy, y, b: dy * _share_of_sum(b, y),
     ],
     "sin": [lambda dy, a: dy * np.cos(a)],
     "cos": [lambda dy, a: -dy * np.sin(a)],
@@ -84,8 +84,14 @@ SLOPES: dict[str, list[Callable[..., Any] | None]] = {
     "arctanh": [lambda dy, a: dy / (1 - a * a)],
     "deg2rad": [lambda dy: dy * (math.pi / 180)],
     "rad2deg": [lambda dy: dy * (180 / math.pi)],
-    "maximum": [lambda dy, a, b: dy * _share(a, b), lambda dy, a, b: dy * _share(b, a)],
-    "minimum": [lambda dy, a, b: dy * _share(b, a), lambda dy, a, b: dy * _share(a, b)],
+    "maximum": [
+        lambda dy, a, b: dy * _share_of_maximum(a, b),
+        lambda dy, a, b: dy * _share_of_maximum(b, a),
+    ],
+    "minimum": [
+        lambda dy, a, b: dy * _share_of_maximum(b, a),
+        lambda dy, a, b: dy * _share_of_maximum(a, b),
+    ],
     "clip": [
         lambda dy, y, a: dy * (y == a),
         lambda dy, y, a, c: dy * ((y > a) & (y != c)),

@@ -26,6 +26,11 @@ def floats(x: Any, wanted: np.dtype[Any] | None = None, name: str = "x") -> Arra
     return as_dtype(array, compute_dtype(x=array) if wanted is None else wanted)
 
 
+def suits_kernels(x: Array) -> bool:
+    """Tell whether a kernel can read `x` as it is."""
+    return x.dtype in (FLOAT32, FLOAT64) and x.flags.aligned
+
+
 def in_dtype(x: Any, dtype: np.dtype[Any]) -> Any:
     """Return an array or a tracer in `dtype`, and aligned."""
     return as_dtype(x, dtype) if type(x) is np.ndarray else x.astype(dtype, copy=False)

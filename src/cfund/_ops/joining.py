@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from cfund._checks import FLOAT32, FLOAT64, Array, axis_index, integer
+from cfund._checks import Array, axis_index, integer
 from cfund._convolution import borders
 from cfund._convolution.options import Pads
 from cfund._core.advice import Unsupported
@@ -19,6 +19,7 @@ from cfund._core.op import Gradients, Needs, Op
 from cfund._core.tracer import Tracer, Value, apply, implements, operand
 from cfund._native import copy_into, empty, is_channels_last, seal
 from cfund._ops.elementwise import number_or_array
+from cfund._ops.floats import suits_kernels
 from cfund._ops.indexing import ALL, along
 
 _PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
@@ -103,13 +104,9 @@ class Pad(AlongAxis):
         )
 
 
-def _is_real(x: Array) -> bool:
-    return x.dtype in (FLOAT32, FLOAT64) and x.flags.aligned
-
-
 def _for_kernel(x: Array, steps: Sequence[Pad]) -> Pads | None:
     """Return the widths for each spatial axis, if `borders` can take these steps."""
-    if steps[0].mode not in _KERNEL_MODES or not (3 <= x.ndim <= 5 and x.size and _is_real(x)):
+    if steps[0].mode not in _KERNEL_MODES or not (3 <= x.ndim <= 5 and x.size and suits_kernels(x)):
         return None
     pads = [(0, 0)] * x.ndim
     for step in steps:
@@ -129,7 +126,7 @@ def _padded(x: Array, steps: Sequence[Pad]) -> Array:
     for step in steps:
         shape[step.axis] += step.before + step.after
         key[step.axis] = slice(step.before, step.before + x.shape[step.axis])
-    y = empty(shape, x.dtype, is_channels_last(x)) if _is_real(x) else np.empty(shape, x.dtype)
+    y = empty(shape, x.dtype, is_channels_last(x)) if suits_kernels(x) else np.empty(shape, x.dtype)
     copy_into(y[tuple(key)], x)
     for step in steps:
         inner, key[step.axis] = y[tuple(key)], ALL

@@ -29,7 +29,7 @@ def scale_and_shift(
     return scale, (0 if bias is None else bias) - mean * scale
 
 
-def _doubled(*arrays: Array) -> list[Array]:
+def _in_float64(*arrays: Array) -> list[Array]:
     return [array.astype(FLOAT64) for array in arrays]
 
 
@@ -81,7 +81,7 @@ class BatchNorm(Op):
                     f"got shape {x.shape}; use a larger batch, or freeze the layer"
                 )
         else:
-            mean, variance = self.memo.get(_doubled, running[:2])
+            mean, variance = self.memo.get(_in_float64, running[:2])
         return _native.BatchNormalization(
             x, weight, bias, self.eps, mean, variance, lengths, self._activation
         )
@@ -112,7 +112,7 @@ class BatchNorm(Op):
     def bind(self, lengths: Any, weight: Any, bias: Any, *running: Any) -> Callable[[Array], Any]:
         if self.measures:
             return super().bind(lengths, weight, bias, *running)
-        options: Any = weight, bias, self.eps, *_doubled(*running[:2]), None, self._activation
+        options: Any = weight, bias, self.eps, *_in_float64(*running[:2]), None, self._activation
         return lambda x: _native.BatchNormalization(self._checked(x), *options).forward()
 
     def record(

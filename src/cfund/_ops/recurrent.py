@@ -133,7 +133,7 @@ class Recurrent(Op):
         layers, inputs = self.stacked(weights[0].dtype, weights[1].shape[1]), weights[0].shape[1]
         packer = layers.packer(inputs, get_num_threads())
         packed = packer(*self.in_fours([*map(np.ascontiguousarray, weights)]))
-        return Stack(packed, functools.partial(_plain_inference, layers, inputs), self.states > 1)
+        return Stack(packed, functools.partial(_plan_inference, layers, inputs), self.states > 1)
 
     # ---- Arguments ----
 
@@ -238,8 +238,8 @@ class Recurrent(Op):
         layers, top = saved[0].layers, saved[-1].y
         shape, dtype = self.state_shape(top.shape, layers.hidden), top.dtype
         dlast = (*self.checked_state(dy[1 : 1 + self.states], shape, dtype, "dstate"), None)[:2]
-        dcells = _adjacent(dy[-1]) if self.keep_cells else None
-        dx = _adjacent(dy[0])
+        dcells = _with_unit_stride(dy[-1]) if self.keep_cells else None
+        dx = _with_unit_stride(dy[0])
         if self.last_only and dx is not None:
             dh = np.zeros(shape, dtype) if dlast[0] is None else dlast[0].copy()
             dtop = self.top_states(dh)
@@ -278,7 +278,7 @@ def matrices(weights: Sequence[Any]) -> list[Any]:
     return [w for i, w in enumerate(weights) if i % 4 < 2]
 
 
-def _plain_inference(layers: Layers, inputs: int, x: Array) -> tuple[Kernel, Shape, Shape] | None:
+def _plan_inference(layers: Layers, inputs: int, x: Array) -> tuple[Kernel, Shape, Shape] | None:
     """Plan for `Stack.try_infer`."""
     if x.dtype != layers.dtype or x.ndim not in (2, 3) or x.shape[-1] != inputs:
         return None
@@ -307,6 +307,6 @@ def _strides(array: Array | None) -> Shape | None:
     return None if array is None else array.strides
 
 
-def _adjacent(array: Array | None) -> Array | None:
+def _with_unit_stride(array: Array | None) -> Array | None:
     """Return `array` with the elements of its last axis next to each other."""
     return array if array is None or array.strides[-1] == array.itemsize else copy(array, False)

@@ -12,7 +12,7 @@ from cfund._core.op import Op
 from cfund._core.tracer import Interpreter, Tracer, Value
 from cfund._time.follower import Call, call_of, output_extents
 from cfund._time.sizes import selected
-from cfund._time.steps import Steps, Timing
+from cfund._time.steps import Steps, TimeAxis
 
 
 class Annotating(Interpreter):
@@ -21,15 +21,15 @@ class Annotating(Interpreter):
     It changes no result, and refuses nothing.
     """
 
-    def annotate(self, y: Value, timing: Timing) -> Tracer:
+    def annotate(self, y: Value, time_axis: TimeAxis) -> Tracer:
         """Return `y` as a tracer that has this time axis."""
-        return Tracer(self, y.value if self.owns(y) else y, Steps(*timing))
+        return Tracer(self, y.value if self.owns(y) else y, Steps(*time_axis))
 
-    def finish(self, y: Value) -> tuple[Value, Timing | None]:
+    def finish(self, y: Value) -> tuple[Value, TimeAxis | None]:
         """Return an output, and its time axis."""
         if not self.owns(y):
             return y, None
-        return y.value, Timing(y.tag.axis, y.tag.batch, y.tag.lengths)
+        return y.value, TimeAxis(y.tag.axis, y.tag.batch, y.tag.lengths)
 
     def would_lose(self, tracer: Tracer, needs_gradient: bool) -> None:
         return None
@@ -38,11 +38,11 @@ class Annotating(Interpreter):
         call = call_of(self, op, operands)
         outputs = call.run()
         y, *others = outputs if type(outputs) is tuple else [outputs]
-        if hasattr(y, "shape") and (timing := self._timing(call, y)):
-            y = self.annotate(y, timing)
+        if hasattr(y, "shape") and (time_axis := self._time_axis(call, y)):
+            y = self.annotate(y, time_axis)
         return (y, *others) if type(outputs) is tuple else y
 
-    def _timing(self, call: Call, y: Value) -> Timing | None:
+    def _time_axis(self, call: Call, y: Value) -> TimeAxis | None:
         first, steps = next(iter(call.timed.items()))
         x, axis, lengths = call.values[first], steps.axis, steps.lengths
         role, batch = call.role(first, axis), call.role(first, steps.batch)
@@ -52,15 +52,17 @@ class Annotating(Interpreter):
         if type(batch) is not int:
             return None
         if type(role) is int or (type(role) is Reduced and role.to is not None):
-            return Timing(role if type(role) is int else axis, batch, lengths)
+            return TimeAxis(role if type(role) is int else axis, batch, lengths)
         if role is WINDOWED:
             size = call.op.window(axis, *[getattr(v, "shape", ()) for v in call.values]).size
-            return size and Timing(axis, batch, output_extents(size, lengths))
+            return size and TimeAxis(axis, batch, output_extents(size, lengths))
         if type(role) is Indexed and isinstance(role.item, slice) and role.to is not None:
             whole, *records = selected(role.item, steps.extents(x.shape), self)
             if (role.item.start or 0) >= 0 and whole.step > 0:
-                return Timing(role.to, batch, np.array(list(map(len, records)), np.intp))
+                return TimeAxis(role.to, batch, np.array(list(map(len, records)), np.intp))
         keeps_steps = role.keeps_steps if type(role) is Scanned else type(role) is Along
         return (
-            Timing(axis, batch, lengths) if keeps_steps and y.shape[axis] == x.shape[axis] else None
+            TimeAxis(axis, batch, lengths)
+            if keeps_steps and y.shape[axis] == x.shape[axis]
+            else None
         )

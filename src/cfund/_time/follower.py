@@ -26,7 +26,7 @@ from cfund._core.axes import (
 from cfund._core.op import Op
 from cfund._core.tracer import Interpreter, Tracer, Value, apply
 from cfund._time.sizes import WatchedShape, sized
-from cfund._time.steps import Mask, Steps, TimeAxisError, Timing
+from cfund._time.steps import Mask, Steps, TimeAxis, TimeAxisError
 
 
 class Call(NamedTuple):
@@ -87,9 +87,8 @@ class Follower(Interpreter):
         self.axis, self.batch = axis, batch
         self.sizes_read: set[int] = set()  # Those of time axes, from the shapes of tracers.
         self.confirmations = 0  # How many layers for sequences have worked along this time axis.
-        self.candidates: list[Follower] = [
-            self
-        ]  # All that follow the input, each from another axis.
+        # All that follow the input, each from another axis.
+        self.candidates: list[Follower] = [self]
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self.candidates = []  # Or a cycle would keep the call's arrays until the collector runs.
@@ -100,7 +99,7 @@ class Follower(Interpreter):
         if not call.timed:
             return self.timeless(call)
         first, steps = next(iter(call.timed.items()))
-        if steps.is_vague:
+        if steps.is_ambiguous:
             steps = call.timed[first] = self._settled(call, first, steps)
         role = call.role(first, steps.axis)
         if type(role) is int and op.for_sequences and Scanned in map(type, call.axes[first]):
@@ -118,7 +117,7 @@ class Follower(Interpreter):
             return self.opaque(call, role is STEPWISE)
         if first or len(call.timed) > 1:
             raise self.refusal("use a sequence as a state or a weight")
-        steps = self.after(call, 0)
+        steps = self.output_steps(call, 0)
         if role is WINDOWED:
             assert steps.axis is not None
             shapes = [getattr(x, "shape", ()) for x in call.values]
@@ -144,7 +143,7 @@ class Follower(Interpreter):
         along = [axis for axis, role in roles.items() if type(role) not in (int, Mixed)]
         along = along if call.op.for_sequences else []
         settled = steps.at((*along, *kept, steps.axis)[0], steps.batch)
-        settled.is_vague = not along
+        settled.is_ambiguous = not along
         return settled
 
     # ---- Tracers ----
@@ -165,15 +164,15 @@ class Follower(Interpreter):
 
     def masked(self, value: Value, steps: Steps, fill: float = 0) -> Value:
         """Return `value` with `fill` on its padding."""
-        if (steps.is_clean and not fill) or not steps.is_padded(value.shape):
+        if (steps.is_zero_padded and not fill) or not steps.is_padded(value.shape):
             return value
-        mask = Mask(steps.axis, steps.batch, steps.within(value.shape), fill)  # type: ignore[arg-type]
+        mask = Mask(steps.axis, steps.batch, steps.lengths_in(value.shape), fill)  # type: ignore[arg-type]
         if steps.is_private and not fill and type(value) is np.ndarray and value.flags.writeable:
-            steps.is_clean = True
+            steps.is_zero_padded = True
             return mask.write(value, 0)
         return apply(mask, value)
 
-    def finish(self, y: Value) -> tuple[Value, Timing | None]:
+    def finish(self, y: Value) -> tuple[Value, TimeAxis | None]:
         """Return an output with zeros on its padding, and its time axis."""
         if not self.owns(y):
             return y, None
@@ -181,8 +180,8 @@ class Follower(Interpreter):
         self.check_output(steps)
         if steps.axis is None:
             return y.value, None
-        return self.masked(y.value, steps), Timing(
-            steps.axis, steps.batch, steps.within(y.value.shape)
+        return self.masked(y.value, steps), TimeAxis(
+            steps.axis, steps.batch, steps.lengths_in(y.value.shape)
         )
 
     # ---- Errors ----
@@ -210,7 +209,7 @@ class Follower(Interpreter):
 
     # ---- Roles ----
 
-    def after(self, call: Call, operand: int) -> Steps:
+    def output_steps(self, call: Call, operand: int) -> Steps:
         """Return an operand's steps with the records as the output has them, and time unmoved."""
         steps = call.timed[operand]
         role = None if steps.batch is None else call.role(operand, steps.batch)
@@ -235,7 +234,7 @@ class Follower(Interpreter):
     def kept(self, call: Call, axis: int) -> Value:
         """Apply an operation that treats each step apart, and puts time on `axis`."""
         first = next(iter(call.timed))
-        steps = self.after(call, first)
+        steps = self.output_steps(call, first)
         if steps.lengths is not None and steps.batch is None:
             raise self.refusal("index the batch by several arrays")
         if len(call.timed) > 1:
@@ -259,8 +258,8 @@ class Follower(Interpreter):
             raise self.refusal("repeat a single step along the time axis")
         steps.axis = axis
         steps.is_private = not call.op.is_view
-        steps.is_clean = call.op.is_view and before.is_clean
-        steps.is_vague |= call.op.may_blur_axes and y.shape[axis] == 1
+        steps.is_zero_padded = call.op.is_view and before.is_zero_padded
+        steps.is_ambiguous |= call.op.may_blur_axes and y.shape[axis] == 1
         return (Tracer(self, y, steps), *others) if others else Tracer(self, y, steps)
 
     def _rewrapped(self, call: Call) -> list[Value]:
@@ -270,7 +269,7 @@ class Follower(Interpreter):
     def measured(self, call: Call, steps: Steps) -> Value:
         """Apply an operation whose statistics must leave the padding out."""
         x = call.values[0]
-        call.values[1] = steps.within(x.shape) if steps.is_padded(x.shape) else None
+        call.values[1] = steps.lengths_in(x.shape) if steps.is_padded(x.shape) else None
         swaps = call.values[1] is not None and steps.axis != 2
         call.values[0] = x.swapaxes(2, steps.axis) if swaps else x
         y, *state = outputs if type(outputs := call.run()) is tuple else [outputs]
@@ -279,9 +278,9 @@ class Follower(Interpreter):
 
     def scan(self, call: Call, steps: Steps, role: Scanned, summary: Steps) -> tuple[Value, ...]:
         """Apply an operation that stops at each record's end. Its states get the `summary`."""
-        call.values[1] = call.timed[0].within(call.values[0].shape)
+        call.values[1] = call.timed[0].lengths_in(call.values[0].shape)
         y, *others = call.run()
-        steps.is_clean = call.op.for_sequences  # Those kernels write no padding but zeros.
+        steps.is_zero_padded = call.op.for_sequences  # Those kernels write no padding but zeros.
         return (
             self.wrap(y, steps if role.keeps_steps else summary),
             *[self.wrap(state, summary) for state in others[: role.states]],
@@ -360,5 +359,5 @@ class Follower(Interpreter):
 
 
 def output_extents(size: Any, extents: Any) -> Any:
-    """Return the steps that a window's `size` gives for `extents`. Nothing comes of nothing."""
+    """Return the steps that a window's `size` gives for `extents`. An empty record stays empty."""
     return np.maximum(size(extents), 0) * (extents > 0)

@@ -14,7 +14,7 @@ from cfund._core.tracer import Tracer, Value
 from cfund._core.trees import leaves, nested_as
 from cfund._time.follower import Follower
 from cfund._time.padding import Padding
-from cfund._time.steps import Steps, Timing, check_lengths
+from cfund._time.steps import Steps, TimeAxis, check_lengths
 from cfund._time.streaming import Carry, Streaming
 from cfund._time.undecided import Undecided
 
@@ -31,7 +31,7 @@ def follow(
     carry: Carry | None = None,
     may_guess: bool = True,
     preferred: object = None,
-) -> tuple[Any, list[Timing | None]]:
+) -> tuple[Any, list[TimeAxis | None]]:
     """Return ``function(x)`` for a padded batch or the next chunk, and each output's time axis.
 
     Without an `axis`, time is where the function's operations need it. If several axes would do,
@@ -63,7 +63,7 @@ def follow(
         carry.axis, carry.states = follower.axis, carry.states | follower.states
         carry.steps += x.shape[follower.axis]
         carry.lengths = carry.lengths + (x.shape[follower.axis] if lengths is None else lengths)
-    return nested_as(output, [y for y, _ in finished]), [timing for _, timing in finished]
+    return nested_as(output, [y for y, _ in finished]), [time_axis for _, time_axis in finished]
 
 
 def _fitting_axes(shape: Shape, lengths: Array | None, axis: int | None) -> list[tuple[int, Any]]:
@@ -95,7 +95,7 @@ def _input(follower: Follower, x: Value, lengths: Array | None, carry: Carry | N
             carry.steps,
             None if lengths is None else carry.lengths + lengths,
         )
-    x, steps.is_clean = follower.masked(x, steps), True
+    x, steps.is_zero_padded = follower.masked(x, steps), True
     return Tracer(follower, x, steps)
 
 
@@ -168,7 +168,7 @@ def axis_of(x: Value) -> int:
 
 def lengths_of(x: Value) -> Array | None:
     """Return the steps that each record has in `x`, if it is a padded batch."""
-    found: list[Array] = [y.tag.within(y.value.shape) for y in _followed(x)]
+    found: list[Array] = [y.tag.lengths_in(y.value.shape) for y in _followed(x)]
     if not all(np.array_equal(found[0], other) for other in found[1:]):
         raise ValueError(f"cannot tell which axis of x holds time; {_SAY_WHICH}")
     return found[0] if found else None
@@ -186,7 +186,7 @@ def with_lengths(x: Tracer, lengths: Any) -> Value:
     if len(shape) < 2:
         raise ValueError(f"lengths needs a batch of sequences, but x has shape {shape}")
     lengths = check_lengths(lengths, shape[batch], shape[steps.axis])
-    if np.array_equal(lengths, steps.within(shape)):
+    if np.array_equal(lengths, steps.lengths_in(shape)):
         return x
     steps = steps.at(steps.axis, batch)
     steps.lengths = steps.start + lengths

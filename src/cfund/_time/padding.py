@@ -15,7 +15,7 @@ from cfund._ops.indexing import ALL, Assemble, Assign
 from cfund._ops.joining import Pad
 from cfund._time.follower import Call, Follower, output_extents
 from cfund._time.sizes import extents_of, selected
-from cfund._time.steps import WHOLE, Steps, Timing
+from cfund._time.steps import WHOLE, Steps, TimeAxis
 
 
 def _along(values: Array, axis: int, ndim: int) -> Array:
@@ -53,7 +53,7 @@ class Padding(Follower):
     def varies(self, steps: Steps, shape: Shape) -> bool:
         return steps.is_padded(shape)
 
-    def finish(self, y: Value) -> tuple[Value, Timing | None]:
+    def finish(self, y: Value) -> tuple[Value, TimeAxis | None]:
         # No interpreter sees what NumPy builds from a number alone, as in np.repeat(code, T, 1).
         if self.sizes_read and not self.owns(y) and getattr(y, "ndim", 0) > max(self.axis, 2):
             shape = raw(y).shape
@@ -87,7 +87,7 @@ class Padding(Follower):
         # A constant such as the -inf of a mask may have reached the padding.
         if self.owns(y) and y.tag.axis is not None and _has_infinite_constant(call):
             steps = y.tag.at(y.tag.axis, y.tag.batch)
-            y, steps.is_clean = Tracer(self, self.masked(y.value, y.tag), steps), True
+            y, steps.is_zero_padded = Tracer(self, self.masked(y.value, y.tag), steps), True
         return y
 
     def meet_constant(self, call: Call, operand: int, axis: int, steps: Steps) -> None:
@@ -146,11 +146,11 @@ class Padding(Follower):
             y, latest = call.run(), max(its.latest for its in call.timed.values())
             gain = size * len(lengths) / max(int(lengths.sum()), 1)
             return self.wrap(y * gain if role.average else y, Steps(None, latest=latest))
-        result = self.after(call, first)
+        result = self.output_steps(call, first)
         y, result.axis = call.run(), role.to
         assert result.batch is not None
         if role.to is not None:
-            y, result.is_clean = self.masked(y, result), True
+            y, result.is_zero_padded = self.masked(y, result), True
         elif y.dtype.kind == "f" and role.average:
             y = y * _along(size / np.maximum(lengths, 1), result.batch, y.ndim).astype(y.dtype)
         elif y.dtype.kind == "f" and not lengths.all():
@@ -159,7 +159,7 @@ class Padding(Follower):
 
     def joined(self, call: Call) -> Value:
         first = next(iter(call.timed))
-        steps = self.after(call, first)
+        steps = self.output_steps(call, first)
         assert steps.axis is not None
         assert steps.lengths is not None
         if any((its.axis, its.batch) != (steps.axis, steps.batch) for its in call.timed.values()):
@@ -242,7 +242,7 @@ class Padding(Follower):
                 return self.wrap(y, steps)
         y, steps.is_private = call.run(), True
         if window.passes_end and window.neutral:  # It may have reached the output's padding.
-            y, steps.is_clean = self.masked(y, steps), True
+            y, steps.is_zero_padded = self.masked(y, steps), True
         return self.wrap(y, steps)
 
     def opaque(self, call: Call, is_stepwise: bool) -> Value:

@@ -25,7 +25,7 @@ def _method(function: Callable[..., Any], reflected: bool = False) -> Callable[.
         followers = {f for number in numbers for f in getattr(number, "extents", ())}
         with np.errstate(all="ignore"):
             extents = {f: function(*[extents_of(n, f) for n in numbers]) for f in followers}
-        return sized(function(*map(_plain, numbers)), extents)
+        return sized(function(*map(_unmarked, numbers)), extents)
 
     return method
 
@@ -53,17 +53,17 @@ class _OfTime:
                 "compute with the size of the time axis",
                 "; np.mean leaves padding out, and int(size) is the size of the array itself",
             )
-        return float(_plain(self))
+        return float(_unmarked(self))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if not ufunc.types[0].endswith("?"):  # A comparison is harmless.
             for number in inputs:
                 if isinstance(number, _OfTime):
                     float(number)
-        return getattr(ufunc, method)(*map(_plain, inputs), **options)
+        return getattr(ufunc, method)(*map(_unmarked, inputs), **options)
 
     def __reduce__(self) -> Any:
-        number = _plain(self)
+        number = _unmarked(self)
         return type(number), (number,)
 
 
@@ -75,7 +75,7 @@ class Ratio(_OfTime, float):
     """Any other number that follows from the size of a time axis."""
 
 
-def _plain(number: Any) -> Any:
+def _unmarked(number: Any) -> Any:
     if isinstance(number, Ratio):
         return float.__float__(number)
     return int.__int__(number) if isinstance(number, Size) else number
@@ -106,7 +106,7 @@ def sized(number: float, extents: dict[Any, Array]) -> Any:
 
 def extents_of(number: Any, follower: object) -> Any:
     """Return what `number` stands for in the eyes of `follower`: an array, or the number itself."""
-    return getattr(number, "extents", {}).get(follower, _plain(number))
+    return getattr(number, "extents", {}).get(follower, _unmarked(number))
 
 
 def is_same(a: Any, b: Any) -> bool:

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cfund._checks import FLOAT32, FLOAT64, Array, as_array
+from cfund._checks import Array, as_array
 from cfund._core.axes import Axes, Shape
 from cfund._core.op import Gradients, Needs, Op
 from cfund._native import copy, is_channels_last, seal
+from cfund._ops.floats import suits_kernels
 
 _LARGE_RECORD = 512  # From this many elements, a loop over records beats a boolean index.
 
@@ -21,7 +22,7 @@ class TimeAxisError(ValueError):
     """An operation mixes the axis that holds time, or the one that holds the batch."""
 
 
-class Timing(NamedTuple):
+class TimeAxis(NamedTuple):
     """The time axis of an output, and with `lengths=`, its batch axis and each record's steps."""
 
     axis: int
@@ -45,15 +46,15 @@ class Steps:
     latest
         The last step that went into the value by a route that the time axis does not show, as
         ``x[:, t]`` does; or -1.
-    is_clean, is_private
+    is_zero_padded, is_private
         Whether the padding holds zeros; and whether no other value reads it.
-    is_vague
+    is_ambiguous
         Whether a reshape has left open which of several axes of size 1 holds a single step.
     """
 
     __slots__ = (
-        *("axis", "batch", "cause", "is_clean", "is_private", "is_vague", "latest", "lengths"),
-        *("start", "tail"),
+        *("axis", "batch", "cause", "is_ambiguous", "is_private", "is_zero_padded", "latest"),
+        *("lengths", "start", "tail"),
     )
 
     def __init__(
@@ -67,15 +68,15 @@ class Steps:
         self.axis, self.batch, self.lengths = axis, batch, lengths
         self.start, self.tail, self.latest = start, 0, latest
         self.cause: object = None
-        self.is_clean = self.is_private = self.is_vague = False
+        self.is_zero_padded = self.is_private = self.is_ambiguous = False
 
     def at(self, axis: int | None, batch: int | None) -> Steps:
         """Return the steps of a new array, which has them on these axes."""
         moved = Steps(axis, batch, self.lengths, self.start, self.latest)
-        moved.tail, moved.cause, moved.is_vague = self.tail, self.cause, self.is_vague
+        moved.tail, moved.cause, moved.is_ambiguous = self.tail, self.cause, self.is_ambiguous
         return moved
 
-    def within(self, shape: Shape) -> Array | None:
+    def lengths_in(self, shape: Shape) -> Array | None:
         """Return each record's steps in this very array."""
         if self.lengths is None or self.axis is None:
             return None
@@ -133,9 +134,7 @@ class Mask(Op):
 
 
 def _copied(x: Array) -> Array:
-    if x.dtype in (FLOAT32, FLOAT64) and x.flags.aligned:
-        return copy(x, is_channels_last(x))
-    return x.copy()
+    return copy(x, is_channels_last(x)) if suits_kernels(x) else x.copy()
 
 
 def check_lengths(lengths: Any, batch: int | None = None, steps: int | None = None) -> Array:

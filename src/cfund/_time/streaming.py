@@ -24,7 +24,7 @@ from cfund._time.follower import Call, Follower, output_extents
 from cfund._time.sizes import Size, selected
 from cfund._time.steps import WHOLE, Steps
 
-CANNOT = "this model cannot take a sequence in chunks"
+CANNOT_STREAM = "this model cannot take a sequence in chunks"
 
 
 class Carry:
@@ -39,13 +39,14 @@ class Carry:
     def outline(self) -> list[Any]:
         """Return all that decides which operations the next chunk will need, but for its shape."""
         states = [
-            s._replace(given=s.given > 0) if type(s) is Buffer else s for s in self.states.values()
+            s._replace(emitted=s.emitted > 0) if type(s) is Backlog else s
+            for s in self.states.values()
         ]
         return [getattr(leaf, "shape", leaf) for leaf in leaves(states)]
 
     def counts(self) -> list[int]:
         """Return the counts of steps, which grow with each chunk."""
-        return [self.steps, *[s.given for s in self.states.values() if type(s) is Buffer]]
+        return [self.steps, *[s.emitted for s in self.states.values() if type(s) is Backlog]]
 
     def advance(self, counts: Sequence[int], arrays: Iterable[Array]) -> None:
         """Add to the `counts`, and replace the arrays, for chunks that were run elsewhere."""
@@ -54,17 +55,17 @@ class Carry:
         states, self.states = self.states, {}
         for key, state in states.items():
             state = map_leaves(lambda x: next(unused) if hasattr(x, "shape") else x, state)
-            is_buffer = type(state) is Buffer
+            is_backlog = type(state) is Backlog
             self.states[key] = (
-                state._replace(given=state.given + next(more)) if is_buffer else state
+                state._replace(emitted=state.emitted + next(more)) if is_backlog else state
             )
 
 
-class Buffer(NamedTuple):
-    """What an operation along time keeps."""
+class Backlog(NamedTuple):
+    """What an operation along time keeps for the next chunk."""
 
     pasts: tuple[Array, ...] = ()  # Of each timed operand, the last settled steps, as needed.
-    given: int = 0  # The steps of output that it has settled.
+    emitted: int = 0  # The steps of output that it has settled.
     phase: int = 0  # Where its next output lies, from the last settled step of its input.
     origin: int = 0  # For a slice, the step that it began at.
 
@@ -106,7 +107,7 @@ class Streaming(Follower):
         self._uses: dict[object, int] = {}
         self._thread = threading.get_ident()
 
-    def _recall(self, call: Call) -> tuple[object, Any]:
+    def _state_of(self, call: Call) -> tuple[object, Any]:
         """Return the key of this use of an operation, and its state (None at first)."""
         if threading.get_ident() != self._thread:  # Uses are told apart by their order.
             raise self._cannot("keeps a state, and runs in another thread than the stream")
@@ -130,9 +131,9 @@ class Streaming(Follower):
         )
 
     def _cannot(self, fault: str, cause: object = None) -> ValueError:
-        return ValueError(f"{CANNOT}: {self.context.culprit(cause, by_name=True)} {fault}")
+        return ValueError(f"{CANNOT_STREAM}: {self.context.culprit(cause, by_name=True)} {fault}")
 
-    def _given(self, y: Value, steps: Steps, start: int, settled: int) -> Tracer:
+    def _emit(self, y: Value, steps: Steps, start: int, settled: int) -> Tracer:
         """Return the tracer of an output that runs from `start`, and has a tail after `settled`."""
         assert steps.axis is not None
         steps.start, steps.tail = start, start + y.shape[steps.axis] - settled
@@ -145,7 +146,7 @@ class Streaming(Follower):
     def check_meeting(self, steps: Steps) -> None:
         if steps.axis is not None and steps.latest == WHOLE:
             raise ValueError(
-                f"{CANNOT}: it looks ahead, since it feeds the final state (or "
+                f"{CANNOT_STREAM}: it looks ahead, since it feeds the final state (or "
                 'output="last") of a recurrent layer into the steps of the same sequence'
             )
 
@@ -168,22 +169,22 @@ class Streaming(Follower):
 
     def align(self, call: Call, steps: Steps) -> Steps:
         """Hold back the steps that some operands have settled and others have not."""
-        key, state = self._recall(call)
+        key, state = self._state_of(call)
         spans = {(s.start, call.values[i].shape[s.axis], s.tail) for i, s in call.timed.items()}
         if state is None and len(spans) == 1:
             return steps
-        state = state or Buffer((None,) * len(call.timed), steps.start)  # type: ignore[arg-type]
+        state = state or Backlog((None,) * len(call.timed), steps.start)  # type: ignore[arg-type]
         pairs = zip(call.timed, state.pasts, strict=True)
         sequences = {i: self._sequence(call, i, past) for i, past in pairs}
         end = min(sequence.end for sequence in sequences.values())
         settled = min(sequence.settled for sequence in sequences.values())
-        self.states[key] = Buffer(tuple(s.past(settled) for s in sequences.values()), settled)
-        steps.start, steps.tail = state.given, end - settled
+        self.states[key] = Backlog(tuple(s.past(settled) for s in sequences.values()), settled)
+        steps.start, steps.tail = state.emitted, end - settled
         steps.cause = next((its.cause for its in call.timed.values() if its.cause), None)
         if steps.lengths is not None:
             steps.lengths = np.minimum.reduce([its.lengths for its in call.timed.values()])  # type: ignore[arg-type]
         for i, sequence in sequences.items():
-            call.values[i] = sequence.between(state.given, end)
+            call.values[i] = sequence.between(state.emitted, end)
             call.timed[i] = steps.at(sequence.axis, call.timed[i].batch)
         return steps
 
@@ -206,7 +207,7 @@ class Streaming(Follower):
         if not role.causal:
             raise self._cannot("is bidirectional, so it looks ahead")
         self.check_output(steps)
-        key, state = self._recall(call)
+        key, state = self._state_of(call)
         x = call.values[0]
         batch = (*x.shape[: steps.axis], *x.shape[steps.axis + 1 : -1])  # type: ignore[operator]
         if state is not None:
@@ -225,14 +226,14 @@ class Streaming(Follower):
         (place, before), *others = call.timed.items()
         if others:
             raise self.refusal("join sequences along the time axis")
-        steps, (key, has_begun) = self.after(call, place), self._recall(call)
+        steps, (key, has_begun) = self.output_steps(call, place), self._state_of(call)
         sizes = [x.shape[before.axis] for x in call.values]
         lead, self.states[key] = sum(sizes[:place]), True
         if steps.lengths is not None:
             steps.lengths = steps.lengths + (sum(sizes) - sizes[place])
         y = apply(call.op, *call.values[place if has_begun else 0 :])
         settled = lead + before.start + sizes[place] - before.tail
-        return self._given(y, steps, lead + before.start if has_begun else 0, settled)
+        return self._emit(y, steps, lead + before.start if has_begun else 0, settled)
 
     def indexed(self, call: Call, steps: Steps, role: Indexed) -> Value:
         item, before = role.item, call.timed[0]
@@ -242,29 +243,31 @@ class Streaming(Follower):
         ends_early = type(item.stop) is not Size and item.stop is not None and item.stop >= 0
         if starts_at_end or ends_early or (item.step or 1) < 0:
             raise self.refusal("take this slice of the time axis")
-        key, state = self._recall(call)
-        state = state or Buffer((None,))  # type: ignore[arg-type]
+        key, state = self._state_of(call)
+        state = state or Backlog((None,))  # type: ignore[arg-type]
         x = self._sequence(call, 0, state.pasts[0])
         whole, *records = selected(item, before.extents(call.values[0].shape), self)
-        new = whole[state.given :]
-        if (state.given and whole.start != state.origin) or (new and new.start < x.first):
+        new = whole[state.emitted :]
+        if (state.emitted and whole.start != state.origin) or (new and new.start < x.first):
             raise self.refusal("take a slice whose start moves along the time axis")
         settled = len(range(whole.start, min(whole.stop, x.settled), whole.step))
         following = whole.start + settled * whole.step
-        self.states[key] = Buffer((x.past(following),), settled, following - x.settled, whole.start)
+        self.states[key] = Backlog(
+            (x.past(following),), settled, following - x.settled, whole.start
+        )
         sliced = before.at(before.axis, before.batch)
         if records:
             sliced.lengths = np.array(list(map(len, records)), np.intp)
         y = x.between(new.start, new.stop, new.step) if new else x.between(x.first, x.first)
-        return self.apply(role.with_item(ALL), [self._given(y, sliced, state.given, settled)])
+        return self.apply(role.with_item(ALL), [self._emit(y, sliced, state.emitted, settled)])
 
     def windowed(self, call: Call, steps: Steps, window: Window) -> Value:
         sliding = window.sliding
         if sliding is None or window.size is None:
             raise self._cannot("looks ahead, or needs the whole of the time axis")
-        key, state = self._recall(call)
-        state = state or Buffer((self._lead_in(call, sliding),))
-        x, given = self._sequence(call, 0, state.pasts[0]), state.given
+        key, state = self._state_of(call)
+        state = state or Backlog((self._lead_in(call, sliding),))
+        x, emitted = self._sequence(call, 0, state.pasts[0]), state.emitted
         span, stride, before = sliding.span, sliding.stride, sliding.before
         end = max(int(window.size(x.end)), 0) if x.end else 0
 
@@ -279,10 +282,10 @@ class Streaming(Follower):
         else:
             settled = (x.settled + before - span) // stride + 1
         settled = min(max(settled, 0), end) if x.settled else 0
-        if end > given:
-            start = first_input(given)
+        if end > emitted:
+            start = first_input(emitted)
             y = apply(sliding.op, x.between(start), *call.values[1:])
-            if skipped := (given + before - start * stride) * sliding.spreads:
+            if skipped := (emitted + before - start * stride) * sliding.spreads:
                 y = y[along(x.axis, slice(skipped, None))]
         else:
             y = self._no_steps(call, sliding, x.axis)
@@ -290,10 +293,10 @@ class Streaming(Follower):
             phase = (
                 settled - x.settled * stride if sliding.spreads else settled * stride - x.settled
             )
-            self.states[key] = Buffer((x.past(first_input(settled)),), settled, phase)
+            self.states[key] = Backlog((x.past(first_input(settled)),), settled, phase)
         if steps.lengths is not None:
             steps.lengths = output_extents(window.size, steps.lengths)
-        return self._given(y, steps, given, settled)
+        return self._emit(y, steps, emitted, settled)
 
     def _lead_in(self, call: Call, sliding: Sliding) -> Any:
         """Return the padding before the first step."""

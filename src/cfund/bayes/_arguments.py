@@ -11,9 +11,8 @@ import narwhals.stable.v2 as nw
 import numpy as np
 from narwhals.dependencies import is_into_dataframe, is_pandas_dataframe, is_pandas_series
 
-from cfund._checks import Array, as_array
+from cfund._checks import Array, as_array, listing
 from cfund._labels import find
-from cfund._tables import listing
 from cfund.bayes._errors import DefinitionError
 
 

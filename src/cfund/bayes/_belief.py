@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from cfund._checks import Array, real
+from cfund._checks import Array, listing, real
 from cfund._labels import find
-from cfund._tables import listing
 from cfund.bayes import _plots
 from cfund.bayes._arguments import as_mapping, in_order
 from cfund.bayes._errors import ImpossibleEvidenceError

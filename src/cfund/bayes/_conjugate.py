@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from cfund._checks import Array, as_array, integer, real
+from cfund._checks import Array, as_array, integer, listing, real
 from cfund._labels import find, position, recode
-from cfund._tables import Column, listing
+from cfund._tables import Column
 from cfund.bayes import _plots
 from cfund.bayes._arguments import as_mapping, in_order, is_keyed
 from cfund.bayes._belief import Belief, masses

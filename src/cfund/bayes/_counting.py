@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from cfund._categories import Categories
 from cfund._checks import Array
 from cfund._labels import KEEP_WORDS, own_labels, refuse_gap_words
-from cfund._tables import Categories, Column
+from cfund._tables import Column
 
 MAX_CELLS = 1 << 24  # Of one table of counts.
 _FEW_CELLS = 16  # Up to here, comparing bytes with each value is faster than np.bincount.

@@ -9,9 +9,10 @@ from typing import Any, Literal
 
 import numpy as np
 
+from cfund._categories import Categories
 from cfund._checks import one_of
 from cfund._labels import position
-from cfund._tables import Categories, Column, Table
+from cfund._tables import Column, Table
 from cfund.bayes._arguments import as_mapping, distinct
 from cfund.bayes._belief import Belief, belief_from_weights
 from cfund.bayes._counting import labels_found, require_complete, tally

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from cfund._checks import Array, as_array
+from cfund._categories import is_missing
+from cfund._checks import Array, as_array, listing
 from cfund._labels import position
-from cfund._tables import is_missing, listing
 from cfund.bayes._arguments import as_mapping, distinct, labelled_array, lookalike
 from cfund.bayes._belief import SUM_TOLERANCE
 from cfund.bayes._errors import DefinitionError

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from cfund._checks import Array, Seed, generator, integer, one_of, real
-from cfund._tables import Table, listing
+from cfund._checks import Array, Seed, generator, integer, listing, one_of, real
+from cfund._tables import Table
 from cfund.bayes._arguments import distinct
 from cfund.bayes._belief import Belief, Marginals, belief_from_logs
 from cfund.bayes._errors import ImpossibleEvidenceError

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from cfund._checks import Array
+from cfund._checks import Array, listing
 from cfund._labels import find, is_gap, recode
-from cfund._tables import Column, Table, listing
+from cfund._tables import Column, Table
 from cfund.bayes._arguments import distinct, lookalike
 from cfund.bayes._model import Model
 

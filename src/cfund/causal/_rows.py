@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from cfund._checks import Array, one_of
+from cfund._categories import Categories
+from cfund._checks import Array, listing, one_of
 from cfund._labels import (
     indicator,
     own_labels,
@@ -18,7 +19,7 @@ from cfund._labels import (
     refuse_synonyms,
     the_yes,
 )
-from cfund._tables import Categories, Column, Table, listing
+from cfund._tables import Column, Table
 
 Node: TypeAlias = Hashable  # A column's name, and a graph's node.
 Variable: TypeAlias = Array | Categories

@@ -71,7 +71,7 @@ def _held_arrays(modules: list[tuple[str, Any]]) -> Iterator[tuple[Any, str, lis
     """Yield the floats in each attribute that is no parameter, or that a `forward` has made one."""
     for _, module in modules:
         held = module._cfund
-        if not (module._is_kernel or held.is_frozen):
+        if not (module._is_single_op or held.is_frozen):
             made = {name: held.arrays[name] for name in held.remembered & held.arrays.keys()}
             for name, value in (vars(module) | made).items():
                 if type(value) not in SCALARS and not isinstance(value, Holder):

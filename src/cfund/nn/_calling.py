@@ -18,8 +18,8 @@ from cfund._core.trees import leaves, leaves_like, map_leaves, nested_as
 from cfund._native import retain
 from cfund._ops.opaque import Opaque
 from cfund._time import following
-from cfund._time.steps import Timing
-from cfund._time.streaming import CANNOT, Carry
+from cfund._time.steps import TimeAxis
+from cfund._time.streaming import CANNOT_STREAM, Carry
 from cfund.nn._holder import Holder
 from cfund.nn._run import Run, within
 
@@ -42,9 +42,9 @@ def call(
     """Call a module. To `derive` is to run its `forward` even if it has its own `vjp`."""
     forward = type(module).forward
     if "lengths" in kwargs and "lengths" not in arguments(forward):
-        output, timings = call_in_time(run, module, args, kwargs, None, derive)
-        return nested_as(output, map(functools.partial(annotated, run), leaves(output), timings))
-    if not module._is_kernel:
+        output, time_axes = call_in_time(run, module, args, kwargs, None, derive)
+        return nested_as(output, map(functools.partial(annotated, run), leaves(output), time_axes))
+    if not module._is_single_op:
         wants_lengths = args and is_left_out("lengths", forward, args, kwargs)
         if wants_lengths and (lengths := following.lengths_of(args[0])) is not None:
             kwargs = kwargs | {"lengths": lengths}
@@ -68,11 +68,11 @@ def _forward(run: Run, module: Any, args: Sequence[Any], kwargs: dict[str, Any])
     return module.forward(*args, **kwargs)
 
 
-def annotated(run: Run | None, y: Value, timing: Timing | None) -> Value:
+def annotated(run: Run | None, y: Value, time_axis: TimeAxis | None) -> Value:
     """Return `y` with its padding noted, if a loss will need that."""
-    if run is None or run.annotating is None or timing is None:
+    if run is None or run.annotating is None or time_axis is None:
         return y
-    return run.annotating.annotate(y, timing)
+    return run.annotating.annotate(y, time_axis)
 
 
 def call_in_time(
@@ -82,7 +82,7 @@ def call_in_time(
     kwargs: dict[str, Any],
     carry: Carry | None,
     derive: bool,
-) -> tuple[Any, list[Timing | None]]:
+) -> tuple[Any, list[TimeAxis | None]]:
     """Call a module on a padded batch or a chunk; also return the time axis of each output."""
     kwargs = dict(kwargs)
     lengths = kwargs.pop("lengths", None)
@@ -111,7 +111,7 @@ def call_in_time(
 def check_held(run: Run, module: Holder) -> None:
     """Refuse a module whose parameters would be trained, if only the model held it."""
     held = module._cfund
-    if run.tape is not None and run.holds_all and not held.is_frozen:
+    if run.tape is not None and run.must_hold_modules and not held.is_frozen:
         for name, array in held.arrays.items():
             if id(array) not in run.parameters and name not in held.buffers:
                 raise ValueError(
@@ -213,6 +213,7 @@ def _check_stateless(run: Run, module: Any, args: Sequence[Any], kwargs: dict[st
     following.follow(on, x, probe, carry=carry)
     if carry.states:
         raise ValueError(
-            f"{CANNOT} in training: {run.culprit(by_name=True)} has its own vjp, which cannot "
-            "carry its state from one window to the next; remove that vjp, to have it derived"
+            f"{CANNOT_STREAM} in training: {run.culprit(by_name=True)} has its own vjp, which "
+            "cannot carry its state from one window to the next; remove that vjp, to have it "
+            "derived"
         )

@@ -72,7 +72,11 @@ def add(a: Any, b: Any, activation: Module | None = None) -> Any:
             raise ValueError(
                 f"a and b must have shapes that broadcast, got {a.shape} and {b.shape}"
             )
-    op = activation._bound().op if isinstance(activation, Layer) and activation._is_kernel else None
+    op = (
+        activation._bound().op
+        if isinstance(activation, Layer) and activation._is_single_op
+        else None
+    )
     if type(op) is Activate:
         return apply(op.after_sum, a, b)
     total = elementwise(np.add, a, b)

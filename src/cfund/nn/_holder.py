@@ -117,7 +117,7 @@ class _Pickled:
 class Holder:
     """The part of `Module` that sorts its attributes into parameters, buffers and children."""
 
-    _is_kernel: ClassVar[bool] = False  # Whether it is a built-in layer of one operation.
+    _is_single_op: ClassVar[bool] = False  # Whether it is a built-in layer of one operation.
     _is_built_in: ClassVar[bool] = False  # Whether it runs no code but cfund's own.
     _cfund: Holdings
 

@@ -63,7 +63,7 @@ class Run:
     is_traced = False  # Whether it is being compiled, so that every array must be a tracer.
     annotating: Any = None  # The interpreter that notes padding for a loss, if one asks.
     part: Part | None = None  # The one that is running, if any.
-    holds_all = True  # Whether a module that the model does not hold is a mistake.
+    must_hold_modules = True  # Whether a module that the model does not hold is a mistake.
 
     def __init__(
         self,

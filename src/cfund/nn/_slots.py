@@ -44,7 +44,7 @@ def _visit(
     module: Holder, name: str, above: tuple[int, ...], found: list[tuple[str, Holder]]
 ) -> None:
     found.append((name, module))
-    if not module._is_kernel:
+    if not module._is_single_op:
         above = (*above, id(module._cfund))
         for key, child in module.named_children():
             if id(child._cfund) not in above:  # A reference back to an owner is no child.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cfund._checks import Array, as_array, integer
-from cfund._time.streaming import CANNOT, Carry
+from cfund._time.streaming import CANNOT_STREAM, Carry
 from cfund.nn._compiled.chunks import Repeats
 from cfund.nn._compiled.compiler import compiler_of, is_built_in
 from cfund.nn._layers.recurrent import Recurrent
@@ -54,7 +54,7 @@ class Stream:
         for name, layer in model.named_modules().items():
             if isinstance(layer, Recurrent) and layer.bidirectional:  # No input could help it.
                 culprit = f"its layer {name!r}, {layer!r}," if name else repr(layer)
-                raise ValueError(f"{CANNOT}: {culprit} is bidirectional, so it looks ahead")
+                raise ValueError(f"{CANNOT_STREAM}: {culprit} is bidirectional, so it looks ahead")
         self._model, self._is_bare = model, isinstance(model, Recurrent)
         self._time_axis = None if time_axis is None else integer(time_axis, "time_axis", -64)
         self.reset()

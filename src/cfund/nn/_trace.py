@@ -3,27 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cfund._checks import Array, Seed, as_array, as_dtype, generator, integer
-from cfund._core.axes import Shape
-from cfund._core.tape import Node, Tape, foreign, is_float
+from cfund._checks import Array, Seed, as_array, generator, integer
+from cfund._core.tape import Tape, from_other_call, is_float
 from cfund._core.tracer import Tracer, raw
-from cfund._core.trees import leaves, leaves_like, map_leaves, nested_as
+from cfund._core.trees import leaves, map_leaves, nested_as
 from cfund._native import retain
 from cfund._time.annotating import Annotating
-from cfund._time.steps import Timing
+from cfund._time.steps import TimeAxis
 from cfund._time.streaming import Carry
 from cfund.nn._audit import audit
+from cfund.nn._backward import Backward, Endpoint, endpoints, make_backward
 from cfund.nn._calling import arguments, call, call_in_time
 from cfund.nn._holder import Holder
 from cfund.nn._run import Observer, Run, current_run, within
 from cfund.nn._slots import slots, walk
-
-Backward = Callable[..., tuple[Any, dict[str, Array]]]
 
 
 class Traced(NamedTuple):
@@ -31,7 +29,7 @@ class Traced(NamedTuple):
 
     output: Any
     backward: Backward  # Of use only if it was recorded.
-    timings: list[Timing | None]  # Of each output that has a time axis.
+    time_axes: list[TimeAxis | None]  # Of each output that has a time axis.
 
 
 def trace(
@@ -67,7 +65,7 @@ def trace(
     observe
         Called after each module, with nothing fused.
     annotate
-        Find `timings` even where the model hands `lengths` to its layers by itself.
+        Find `time_axes` even where the model hands `lengths` to its layers by itself.
     derive
         Run `forward` even if the model has its own `vjp`.
     borrowed
@@ -76,11 +74,11 @@ def trace(
     """
     truncate = None if truncate is None else integer(truncate, "truncate")
     run = Run(model, training, None if rng is None else generator(rng), truncate, observe)
-    run.holds_all = borrowed is None
+    run.must_hold_modules = borrowed is None
     if not record:
-        output, timings = _run(run, as_inputs(args), kwargs, carry, annotate, derive)
+        output, time_axes = _run(run, as_inputs(args), kwargs, carry, annotate, derive)
         _commit(run)
-        return Traced(output, _not_recorded, timings)
+        return Traced(output, _not_recorded, time_axes)
 
     modules = walk(model)
     found, parameters = slots(model, modules), {}
@@ -89,16 +87,16 @@ def trace(
         for name, slot in found.items():
             node = run.parameters[id(slot.value)] = tape.new_node() if slot.trainable else None
             if node is not None:
-                parameters[name] = _End(node, slot.value.shape, slot.value.dtype)
+                parameters[name] = Endpoint(node, slot.value.shape, slot.value.dtype)
         optional = {}
         for name, array in (borrowed or {}).items():
             node = run.parameters[id(array)] = tape.new_node()
-            optional[name] = _End(node, array.shape, array.dtype)
+            optional[name] = Endpoint(node, array.shape, array.dtype)
         check_not_nested(run.parameters)
         inputs = tuple(_input(x, tape, need_dx) for x in args)
         # Before the call, which may write into them.
-        ends = _outline(inputs[0] if len(inputs) == 1 else inputs)
-        output, timings = _run(run, inputs, kwargs, carry, annotate, derive)
+        ends = endpoints(inputs[0] if len(inputs) == 1 else inputs)
+        output, time_axes = _run(run, inputs, kwargs, carry, annotate, derive)
     check_not_nested(run.constants)
     if carry is not None:
         carry.states = map_leaves(raw, carry.states)
@@ -107,13 +105,13 @@ def trace(
     _commit(run)
     output = map_leaves(lambda y: _output(tape, y), output)
     values = map_leaves(lambda y: y.value if type(y) is Tracer else y, output)
-    backward = _backward(tape, ends, parameters, optional, run.read, _outline(output))
-    return Traced(values, backward, timings)
+    backward = make_backward(tape, ends, parameters, optional, run.read, endpoints(output))
+    return Traced(values, backward, time_axes)
 
 
 def _run(
     run: Run, inputs: Any, kwargs: Any, carry: Carry | None, annotate: bool, derive: bool
-) -> tuple[Any, list[Timing | None]]:
+) -> tuple[Any, list[TimeAxis | None]]:
     forward = type(run.model).forward
     if carry is not None or ("lengths" in kwargs and "lengths" not in arguments(forward)):
         return within(run, call_in_time, run, run.model, inputs, kwargs, carry, derive)
@@ -123,7 +121,7 @@ def _run(
     with Annotating(run) as run.annotating:
         output = within(run, call, run, run.model, inputs, dict(kwargs), derive)
     finished = [run.annotating.finish(y) for y in leaves(output)]
-    return nested_as(output, [y for y, _ in finished]), [timing for _, timing in finished]
+    return nested_as(output, [y for y, _ in finished]), [time_axis for _, time_axis in finished]
 
 
 def _commit(run: Run) -> None:
@@ -165,7 +163,7 @@ def _input(x: Any, tape: Tape | None = None, need_dx: bool = False) -> Any:
             return {key: _input(item, tape, need_dx) for key, item in x.items()}
         if isinstance(x, tuple) and not all(isinstance(item, (int, float)) for item in x):
             return map_leaves(lambda item: _input(item, tape, need_dx), x)
-        x = foreign(x) if tape is not None and type(x) is Tracer else as_input(x)
+        x = from_other_call(x) if tape is not None and type(x) is Tracer else as_input(x)
         if isinstance(x, list) and all(isinstance(item, np.ndarray) for item in x):
             return [_input(item, tape, need_dx) for item in x]
     if tape is None or not is_float(x):
@@ -177,7 +175,7 @@ def _output(tape: Tape, y: Any) -> Any:
     if tape.owns(y):
         return Tracer(tape, retain(y.value), y.tag)
     if type(y) is Tracer:
-        return _output(tape, foreign(y))
+        return _output(tape, from_other_call(y))
     if y is None or np.isscalar(y):
         return y
     if not isinstance(y, np.ndarray):  # It could hide tracers, whose gradients would be lost.
@@ -185,75 +183,3 @@ def _output(tape: Tape, y: Any) -> Any:
             f"forward must return arrays, or tuples, lists or dicts of them; got {type(y).__name__}"
         )
     return Tracer(tape, retain(y), None)
-
-
-class _End(NamedTuple):
-    """What `backward` needs of an input, output or parameter, without keeping its array alive."""
-
-    node: Node
-    shape: Shape
-    dtype: np.dtype[Any]
-
-
-def _outline(tree: Any) -> tuple[Any, list[_End | None]]:
-    """Return the nesting of `tree`, and what is needed of each tracer in it."""
-    if type(tree) is Tracer:
-        return None, [_End(tree.tag, tree.value.shape, tree.value.dtype)]
-    ends = [_End(x.tag, x.shape, x.dtype) if type(x) is Tracer else None for x in leaves(tree)]
-    return map_leaves(lambda _: None, tree), ends
-
-
-def _backward(
-    tape: Tape,
-    inputs: tuple[Any, list[_End | None]],
-    parameters: dict[str, _End],
-    optional: dict[str, _End],
-    read: set[Node],
-    outputs: tuple[Any, list[_End | None]],
-) -> Backward:
-    (input_tree, input_ends), (output_tree, output_ends) = inputs, outputs
-
-    def backward(dy: Any = None, *more: Any) -> tuple[Any, dict[str, Array]]:
-        seeds = seeds_for(output_tree, output_ends, dy, more)
-        gradients = tape.gradients([end and end.node for end in output_ends], seeds)
-
-        def gradient(end: _End, dtype: Any = None) -> Array:
-            found = None if end.node is None else gradients.get(end.node)
-            if found is None:
-                return np.zeros(end.shape, end.dtype)
-            # Through NumPy's operations, a gradient may be `dy` itself, or a view that repeats.
-            is_own = found.flags.writeable and end.node not in read
-            return np.asarray(found, dtype) if is_own else np.array(found, dtype, order="C")
-
-        dx = [None if not end or end.node is None else gradient(end) for end in input_ends]
-        reached = {name: end for name, end in optional.items() if end.node in gradients}
-        grads = {name: gradient(end, end.dtype) for name, end in (parameters | reached).items()}
-        return nested_as(input_tree, dx), grads
-
-    return backward
-
-
-def seeds_for(tree: Any, ends: Sequence[Any], dy: Any, more: tuple[Any, ...]) -> list[Array | None]:
-    """Return a gradient or None for each of an output's `ends`, from `backward`'s arguments."""
-    # Several outputs take their gradients as one tuple, or one by one with the last left out.
-    if isinstance(tree, tuple) and (more or not isinstance(dy, (tuple, list))):
-        dy = (dy, *more, *[None] * (len(tree) - 1 - len(more)))
-    elif more:
-        raise TypeError(f"backward takes one gradient for this output, got {1 + len(more)}")
-    elif dy is None:
-        raise TypeError("dy must be an array with the shape of the output, got None")
-    return [
-        None if end is None or seed is None else cotangent(seed, end.shape, end.dtype)
-        for end, seed in zip(ends, leaves_like(tree, dy, "dy"), strict=True)
-    ]
-
-
-def cotangent(dy: Any, shape: Shape, dtype: np.dtype[Any], name: str = "dy") -> Array:
-    """Return the gradient of an output, which must have its shape, in its dtype."""
-    array = dy if type(dy) is np.ndarray else as_array(dy, name)
-    if array.shape != shape:
-        raise ValueError(f"{name} must have shape {shape}, got {array.shape}")
-    if array.dtype is dtype and array.flags.aligned:
-        return array
-    array = as_array(array, name)
-    return as_dtype(array, dtype) if dtype.kind == "f" else array

@@ -6,9 +6,10 @@ import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from cfund._checks import Array
+from cfund._categories import Categories, is_missing
+from cfund._checks import Array, listing
 from cfund._labels import find, own_labels, refuse_doubtful_negatives
-from cfund._tables import Categories, Column, is_missing, listing
+from cfund._tables import Column
 from cfund.bayes._counting import require_complete
 
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 
-from cfund._checks import Array, one_of, real
+from cfund._checks import Array, listing, one_of, real
 from cfund._labels import find, recode
-from cfund._tables import Column, listing
+from cfund._tables import Column
 from cfund.bayes import _plots
 from cfund.bayes._arguments import distinct
 from cfund.bayes._classifiers.classes import class_labels, classes_of, positive_index, row_weights

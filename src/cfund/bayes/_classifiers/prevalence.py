@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 from narwhals.dependencies import is_into_dataframe, is_into_series
 
-from cfund._checks import Array, as_array, real
+from cfund._checks import Array, as_array, listing, real
 from cfund._labels import the_yes
-from cfund._tables import Column, Table, listing
+from cfund._tables import Column, Table
 from cfund.bayes._arguments import as_mapping, distinct, in_order, is_keyed
 from cfund.bayes._belief import SUM_TOLERANCE
 from cfund.bayes._errors import ImpossibleEvidenceError

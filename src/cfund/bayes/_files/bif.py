@@ -19,8 +19,7 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from cfund._checks import Array
-from cfund._tables import listing
+from cfund._checks import Array, listing
 from cfund.bayes._errors import DefinitionError, LineError
 from cfund.bayes._files.labels import read_property, restore, spell
 from cfund.bayes._model import Model, Variable, check_parents, check_states

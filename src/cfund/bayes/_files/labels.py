@@ -17,7 +17,7 @@ from urllib.parse import quote, unquote
 
 import numpy as np
 
-from cfund._tables import listing
+from cfund._checks import listing
 from cfund.bayes._model import Model
 
 LABEL_TYPE, _LABELS, _NAME = "cfund_label_type", "cfund_labels", "cfund_name"

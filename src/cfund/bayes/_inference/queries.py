@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cfund._checks import Array
-from cfund._tables import listing
+from cfund._checks import Array, listing
 from cfund.bayes._errors import ImpossibleEvidenceError, QueryTooLargeError
 from cfund.bayes._inference.elimination import Factors, Outcome, check_memory, in_logs, sum_product
 from cfund.bayes._inference.evidence import read_evidence

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cfund._checks import Array, one_of
+from cfund._checks import Array, listing, one_of
 from cfund._labels import declared_labels, recode, refuse_measurements
-from cfund._tables import Column, Table, listing
+from cfund._tables import Column, Table
 from cfund.bayes._arguments import as_mapping
 from cfund.bayes._counting import labels_found, require_complete, tally
 from cfund.bayes._model import check_states

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cfund._checks import Array, integer
-from cfund._tables import listing
+from cfund._checks import Array, integer, listing
 from cfund.bayes._counting import cell_indices
 from cfund.bayes._inference.ordering import Scope
 from cfund.bayes._learning.cases import Cases

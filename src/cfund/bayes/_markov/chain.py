@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from narwhals.dependencies import is_into_dataframe
 
-from cfund._checks import Array, Seed, as_array, generator, integer, one_of, real
-from cfund._tables import Column, Table, listing
+from cfund._checks import Array, Seed, as_array, generator, integer, listing, one_of, real
+from cfund._tables import Column, Table
 from cfund.bayes import _plots
 from cfund.bayes._arguments import in_order, is_keyed
 from cfund.bayes._belief import Belief, belief_from_logs, belief_from_weights

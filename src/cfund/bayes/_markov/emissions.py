@@ -12,9 +12,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from narwhals.dependencies import is_into_dataframe
 
-from cfund._checks import Array, as_array
+from cfund._checks import Array, as_array, listing
 from cfund._labels import recode
-from cfund._tables import Column, Table, listing
+from cfund._tables import Column, Table
 from cfund.bayes._arguments import in_order, is_keyed, labelled_array
 from cfund.bayes._belief import SUM_TOLERANCE, Belief, belief_from_weights
 from cfund.bayes._export import label_array

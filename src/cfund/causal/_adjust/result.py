@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cfund._checks import Array
+from cfund._checks import Array, listing
 from cfund._labels import find, position
 from cfund._plotting import literal
-from cfund._tables import listing
 from cfund.causal._adjust.strata import Cells
 from cfund.causal._intervals import Pair, correlation, proportion, symmetric
 from cfund.causal._report import (

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from cfund._checks import Array
-from cfund._tables import Categories, listing
+from cfund._categories import Categories
+from cfund._checks import Array, listing
 from cfund.causal._errors import PositivityError
 from cfund.causal._rows import (
     Node,

@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from cfund._checks import Array
+from cfund._checks import Array, listing
 from cfund._labels import position
-from cfund._tables import listing
 from cfund.causal._effects.balance import Balance
 from cfund.causal._effects.equations import KNOWN_WEIGHTS, ArmMeans
 from cfund.causal._effects.overlap import ENOUGH_ROWS

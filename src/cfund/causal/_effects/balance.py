@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cfund._categories import Categories
 from cfund._checks import Array
-from cfund._tables import Categories
 from cfund.causal._effects.study import Study
 from cfund.causal._models.design import Design, Term
 from cfund.causal._models.regions import Region

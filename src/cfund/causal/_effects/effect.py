@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from cfund._checks import Array, Seed, flag, generator, integer, one_of, real
-from cfund._tables import Table, listing
+from cfund._checks import Array, Seed, flag, generator, integer, listing, one_of, real
+from cfund._tables import Table
 from cfund.causal._effects.adjusted import adjusted_effect
 from cfund.causal._effects.adjusted_result import Effect
 from cfund.causal._effects.instrument import instrumented_effect

@@ -12,8 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cfund._checks import Array
-from cfund._tables import listing
+from cfund._checks import Array, listing
 from cfund.causal._effects.equations import SMALL_SAMPLE, covariances, mean
 from cfund.causal._effects.plan import Plan
 from cfund.causal._effects.result import Figure, Result

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from cfund._categories import Categories
 from cfund._checks import Array
-from cfund._tables import Categories
 from cfund.causal._effects.balance import Balance, balance
 from cfund.causal._effects.equations import mean
 from cfund.causal._effects.study import Study

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from cfund._checks import one_of, real
+from cfund._checks import listing, one_of, real
 from cfund._labels import find, spelling, the_yes
 from cfund._optional import require
-from cfund._tables import listing
 from cfund.causal._models.terms import Product
 from cfund.causal._rows import Node, name_list, pair_list
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from cfund._checks import Array
-from cfund._tables import Categories, listing
+from cfund._categories import Categories
+from cfund._checks import Array, listing
 from cfund.causal._effects.equations import SANDWICH, SMALL_SAMPLE
 from cfund.causal._effects.plan import Plan
 from cfund.causal._models.design import Design, Term, aliased, term_name

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from cfund._categories import Categories
 from cfund._checks import Array
-from cfund._tables import Categories
 from cfund.causal._effects.equations import Mean, mean
 from cfund.causal._effects.plan import Plan
 from cfund.causal._effects.sample import Sample, Terms

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
+from cfund._categories import Categories
 from cfund._checks import Array
-from cfund._tables import Categories
 from cfund.causal._rows import strata
 
 MOST_CELLS = 20_000_000

@@ -9,8 +9,8 @@ from typing import Any, overload
 
 import numpy as np
 
-from cfund._checks import Array, Seed, generator, integer
-from cfund._tables import Table, listing
+from cfund._checks import Array, Seed, generator, integer, listing
+from cfund._tables import Table
 from cfund.causal._errors import PositivityError
 from cfund.causal._graphs.formula import Formula, free, spell
 from cfund.causal._graphs.grid import Grid

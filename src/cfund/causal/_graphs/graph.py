@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias,
 
 import networkx as nx
 
-from cfund._checks import one_of
+from cfund._checks import listing, one_of
 from cfund._drawing import draw_dag
-from cfund._tables import Table, listing
+from cfund._tables import Table
 from cfund.causal._errors import NotIdentifiableError
 from cfund.causal._graphs import dagitty
 from cfund.causal._graphs.backdoor import BackDoor, Objection

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cfund._checks import Array
+from cfund._categories import Categories
+from cfund._checks import Array, listing
 from cfund._labels import find
-from cfund._tables import Categories, listing
 from cfund.causal._graphs.formula import Factor, Formula, Probability, Ratio, Sum
 from cfund.causal._rows import Node, describe
 

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from scipy import special
 
+from cfund._categories import Categories
 from cfund._checks import Array
-from cfund._tables import Categories, Table
+from cfund._tables import Table
 from cfund.causal._graphs.contingency import ChiSquared, contingency_test
 from cfund.causal._graphs.residuals import Conditions
 from cfund.causal._report import MOST_LINES, aligned, fraction, labelled_rows

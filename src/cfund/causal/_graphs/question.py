@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from cfund._tables import Table, listing
+from cfund._checks import listing
+from cfund._tables import Table
 from cfund.causal._errors import NoAdjustmentSetError, NotIdentifiableError
 from cfund.causal._graphs.backdoor import BackDoor
 from cfund.causal._graphs.graph import Graph

@@ -13,8 +13,8 @@ from itertools import combinations
 import numpy as np
 from scipy import special
 
+from cfund._categories import Categories
 from cfund._checks import Array
-from cfund._tables import Categories
 from cfund.causal._graphs.contingency import ChiSquared
 from cfund.causal._models.design import Design, aliased, inverse
 from cfund.causal._models.regression import regress, suits_logistic

@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterable
 import numpy as np
 from scipy import special
 
+from cfund._categories import Categories
 from cfund._checks import Array
-from cfund._tables import Categories, Column
+from cfund._tables import Column
 from cfund.causal._models.regression import Units
 from cfund.causal._models.terms import Variables
 

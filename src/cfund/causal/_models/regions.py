@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cfund._categories import Categories
 from cfund._checks import Array
-from cfund._tables import Categories
 from cfund.causal._models.design import Factor, Term
 from cfund.causal._models.score_tests import CutTests, ScoreTests
 from cfund.causal._models.terms import Variables

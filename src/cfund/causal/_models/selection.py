@@ -16,8 +16,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
+from cfund._categories import Categories
 from cfund._checks import Array
-from cfund._tables import Categories
 from cfund.causal._models.design import Design
 from cfund.causal._models.regions import Region, find_region
 from cfund.causal._models.regression import Units

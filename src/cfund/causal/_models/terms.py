@@ -11,8 +11,8 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from scipy import special
 
-from cfund._checks import Array
-from cfund._tables import Categories, listing
+from cfund._categories import Categories
+from cfund._checks import Array, listing
 from cfund.causal._models.design import Factor, Term
 from cfund.causal._rows import Node, Variable
 

@@ -14,13 +14,13 @@ from cfund._compile.passes import Pass
 from cfund._core.trees import SCALARS, leaves, map_leaves
 from cfund._native import Guard, Shortcut, get_num_threads, retain, seal
 from cfund.nn._audit import audit
+from cfund.nn._backward import Backward, cotangent, seeds_for
 from cfund.nn._calling import arguments
 from cfund.nn._compiled.compiler import Compiler, Made
 from cfund.nn._compiled.tracing import Draw, TracedRun, arrays_in
 from cfund.nn._holder import Places
 from cfund.nn._run import Run
 from cfund.nn._slots import slots, walk
-from cfund.nn._trace import Backward, cotangent, seeds_for
 
 REFUSALS = TypeError, ValueError, IndexError  # What a step raises for values that it cannot take.
 _ARRAY = object()  # Stands for an array in the outline of a tree.

@@ -11,12 +11,12 @@ from cfund._checks import Array, Seed, flag, generator
 from cfund._core.op import Op
 from cfund._core.tracer import Tracer, Value, apply, operand
 from cfund._native import retain
+from cfund.nn._backward import cotangent
 from cfund.nn._calling import check_held
 from cfund.nn._holder import CHANGING
 from cfund.nn._module import Module, provided
 from cfund.nn._run import Run, current_run, draw_key, within
 from cfund.nn._slots import converted
-from cfund.nn._trace import cotangent
 
 Grads: TypeAlias = dict[str, Array]
 
@@ -57,13 +57,13 @@ class Layer(Shaped):
     draws random numbers keeps a generator in ``self.rng``, where checkpoints find it.
     """
 
-    _is_kernel = True
+    _is_single_op = True
     _operand_names: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if not cls._is_built_in:  # Then it is a module like any other.
-            cls._is_kernel = False
+            cls._is_single_op = False
             cls.__call__ = Module.__call__  # type: ignore[method-assign]
             if not cls._has_own_vjp:
                 cls.vjp = Module.vjp  # type: ignore[method-assign]
@@ -95,7 +95,7 @@ class Layer(Shaped):
                 bound = held.bound = Bound(op, operands, names, needs)
         return bound
 
-    def _kernel_now(self) -> Callable[[Array], Any]:
+    def _bind_kernel(self) -> Callable[[Array], Any]:
         with CHANGING:
             op, operands, _, _ = self._bound()
             kernel = self._cfund.kernel = op.bind(*operands)
@@ -117,7 +117,7 @@ class Layer(Shaped):
             operands = tuple(run.updates.get((held, name), x) for name, x in pairs)
         return operands
 
-    def _as_run(self, run: Run | None, op: Op) -> Op:
+    def _in_mode(self, run: Run | None, op: Op) -> Op:
         """Return `op` for the mode that this layer is in."""
         if run is None or not run.training or self._cfund.is_frozen:
             return op
@@ -130,9 +130,9 @@ class Layer(Shaped):
             if run is None:
                 return apply(op, x, *operands)
             run.module = self
-            y = apply(self._as_run(run, op), x, *operands)
+            y = apply(self._in_mode(run, op), x, *operands)
         except (TypeError, ValueError) as error:
-            raise self._blamed(error) from error.__cause__
+            raise self._with_note(error) from error.__cause__
         finally:
             if run is not None:
                 run.module = outer
@@ -142,7 +142,7 @@ class Layer(Shaped):
             return y[0]
         return y
 
-    def _blamed(self, error: Exception) -> Exception:
+    def _with_note(self, error: Exception) -> Exception:
         error.add_note(f"The layer is {self!r}.")  # No frame of the traceback tells.
         return error
 
@@ -163,11 +163,11 @@ class Layer(Shaped):
             return self.forward(x)
         if kwargs or run is not None or type(x) is not np.ndarray:
             return Module.__call__(self, operand(x), **kwargs)
-        kernel = self._cfund.kernel or self._kernel_now()
+        kernel = self._cfund.kernel or self._bind_kernel()
         try:
             return kernel(x)
         except (TypeError, ValueError) as error:
-            raise self._blamed(error) from error.__cause__
+            raise self._with_note(error) from error.__cause__
 
     @provided
     def vjp(  # type: ignore[override]
@@ -178,7 +178,7 @@ class Layer(Shaped):
         if kwargs or held.computed or current_run() is not None:
             return Module.vjp(self, operand(x), training=training, rng=rng, **kwargs)
         op, operands, names, needs = held.bound or self._bound()
-        op = self._alone(op, training, rng)
+        op = self._in_mode_alone(op, training, rng)
         y, saved = op.record(needs, x, *operands)
         states = len(y) - 1 if type(y) is tuple else 0
         if states:
@@ -197,7 +197,7 @@ class Layer(Shaped):
 
         return retain(y), backward
 
-    def _alone(self, op: Op, training: bool, rng: Seed) -> Op:
+    def _in_mode_alone(self, op: Op, training: bool, rng: Seed) -> Op:
         """Return `op` for a `vjp` of this layer by itself."""
         source = None if rng is None else generator(rng)
         if (training is True or flag(training, "training")) and not self._cfund.is_frozen:

@@ -14,12 +14,12 @@ from cfund._core.op import Memo
 from cfund._core.tracer import Tracer, Value, apply, operand
 from cfund._ops import recurrent
 from cfund._time.following import has_time, with_lengths
-from cfund._time.steps import Timing, check_lengths
+from cfund._time.steps import TimeAxis, check_lengths
+from cfund.nn._backward import cotangent
 from cfund.nn._calling import annotated
 from cfund.nn._layers.base import Grads, Layer
 from cfund.nn._module import Module, provided
 from cfund.nn._run import current_run
-from cfund.nn._trace import cotangent
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -163,18 +163,18 @@ class Recurrent(Layer):
         """
         run, x = current_run(), operand(x)
         truncate = None if run is None else unknown.pop("truncate", run.truncate)
-        op: Any = self._as_run(run, self._for_call(truncate, return_cells, unknown))
+        op: Any = self._in_mode(run, self._for_call(truncate, return_cells, unknown))
         if lengths is not None and has_time(x):
             x, lengths = with_lengths(x, lengths), None
         lengths, parts = self._checked_lengths(x, lengths), split_state(state, op.states, "state")
         try:
             y, *others = apply(op, x, lengths, *parts, *self._operands(run))
         except ValueError as error:
-            raise self._blamed(error) from error.__cause__
+            raise self._with_note(error) from error.__cause__
         time = int(self.batch_first)
-        timing = None if lengths is None else Timing(time, 1 - time, lengths)
-        cells = [annotated(run, cells, timing) for cells in others[op.states :]]
-        y = annotated(run, y, None if op.last_only else timing)
+        time_axis = None if lengths is None else TimeAxis(time, 1 - time, lengths)
+        cells = [annotated(run, cells, time_axis) for cells in others[op.states :]]
+        y = annotated(run, y, None if op.last_only else time_axis)
         return y, joined_state(others[: op.states]), *cells
 
     @provided
@@ -205,7 +205,9 @@ class Recurrent(Layer):
 
         `truncate=k` cuts the gradient every k steps. See also `Module.vjp`.
         """
-        op: Any = self._alone(self._for_call(truncate, return_cells, unknown), training, rng)
+        op: Any = self._in_mode_alone(
+            self._for_call(truncate, return_cells, unknown), training, rng
+        )
         x = operand(x)
         count, lengths = op.states, self._checked_lengths(x, lengths)
         parts = split_state(state, count, "state")

@@ -72,7 +72,7 @@ def structure_guard(modules: list[tuple[str, Holder]]) -> _native.Guard:
     for _, module in modules:
         held = module._cfund
         items.append((vars(held), "edition", held.edition))
-        for container in () if module._is_kernel else _containers(vars(module)):
+        for container in () if module._is_single_op else _containers(vars(module)):
             sizes.append((container, len(container)))
             keys = container if isinstance(container, dict) else range(len(container))
             items += [(container, key, container[key]) for key in keys]

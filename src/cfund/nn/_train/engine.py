@@ -62,7 +62,7 @@ def forward(
     if not training and lengths is None and rng is None and stream is None:  # Nothing to trace.
         return Forward(map_leaves(Tagged, model(*inputs)), _no_gradients)
     kwargs = {} if lengths is None else {"lengths": lengths}
-    output, backward, timings = trace(
+    output, backward, time_axes = trace(
         model,
         inputs,
         kwargs,
@@ -75,7 +75,7 @@ def forward(
     )
     tagged = [
         Tagged(array, time.batch or 0, time.axis, time.lengths) if time else Tagged(array)
-        for array, time in zip(leaves(output), timings, strict=True)
+        for array, time in zip(leaves(output), time_axes, strict=True)
     ]
     return Forward(nested_as(output, tagged), lambda seeds: backward(nested_as(output, seeds))[1])
 
@@ -129,8 +129,8 @@ def keeps_length(model: Module, x: Array, axis: int) -> bool:
     results = [(n, trace(model, (step.repeat(n, axis),), {}, carry=carry)) for n in (1, 1, 16)]
     return all(
         time is None or y.shape[time.axis] == count
-        for count, (output, _, timings) in results
-        for y, time in zip(leaves(output), timings, strict=True)
+        for count, (output, _, time_axes) in results
+        for y, time in zip(leaves(output), time_axes, strict=True)
     )
 
 

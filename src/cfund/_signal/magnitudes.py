@@ -12,8 +12,8 @@ import numpy as np
 
 from cfund import _native
 from cfund._checks import Array
-from cfund._filtering import methods, overlap_save
-from cfund._filtering.job import Job, as_reals, converted
+from cfund._signal import methods, overlap_save
+from cfund._signal.job import Job, as_reals, converted
 
 # By a real's size in bytes: a value is *small* if the largest is over this many times as large.
 _SPAN = {4: 2.0**12, 8: 2.0**20}

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from cfund._checks import FLOAT32, FLOAT64, Array
-from cfund._filtering import blocks, overlap_save
-from cfund._filtering.job import Job, converted
+from cfund._signal import blocks, overlap_save
+from cfund._signal.job import Job, converted
 
 # An output of the FFT method is off by at most this many times eps · max|x| · Σ|kernel|.
 # Constant input under the most partitions comes closest, at about a quarter of it.

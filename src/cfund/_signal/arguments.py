@@ -9,9 +9,9 @@ import numpy as np
 
 from cfund import _checks, _native
 from cfund._checks import Array
-from cfund._filtering import floats, methods
-from cfund._filtering.job import Job, as_reals, converted, dense_copy
 from cfund._native import empty
+from cfund._signal import floats, methods
+from cfund._signal.job import Job, as_reals, converted, dense_copy
 
 MODES = ("full", "same", "valid")
 METHODS = ("auto", "direct", "fft")

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cfund
-from cfund._filtering import tails
+from cfund._signal import tails
 
 
 def exact(a, kernel, mode="full", **options):

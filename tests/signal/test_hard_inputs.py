@@ -7,8 +7,8 @@ import pytest
 from scipy import signal, stats
 
 import cfund
-from cfund._filtering import methods, overlap_save
-from cfund._filtering.job import Job
+from cfund._signal import methods, overlap_save
+from cfund._signal.job import Job
 
 each_method = pytest.mark.parametrize("method", ["auto", "direct", "fft"])
 

@@ -12,9 +12,9 @@ from typing import TypeAlias
 import numpy as np
 
 from cfund._checks import Array
-from cfund._filtering import methods, overlap_save
-from cfund._filtering.job import Job
-from cfund._filtering.magnitudes import extremes, in_bands
+from cfund._signal import methods, overlap_save
+from cfund._signal.job import Job
+from cfund._signal.magnitudes import extremes, in_bands
 
 Box: TypeAlias = tuple[slice, ...]
 

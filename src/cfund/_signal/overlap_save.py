@@ -17,9 +17,9 @@ import numpy as np
 
 from cfund import _native
 from cfund._checks import Array
-from cfund._filtering import blocks
-from cfund._filtering.job import Job
 from cfund._native import empty, get_num_threads
+from cfund._signal import blocks
+from cfund._signal.job import Job
 
 
 def _sort_axes(job: Job) -> tuple[list[int], list[int]]:

@@ -6,7 +6,7 @@ from scipy import signal, stats
 
 import cfund
 from cfund import _native
-from cfund._filtering import blocks
+from cfund._signal import blocks
 from tests.support import threads
 
 METHODS = ["auto", "direct", "fft"]

@@ -11,9 +11,9 @@ import math
 import numpy as np
 
 from cfund._checks import FLOAT64, Array
-from cfund._filtering import magnitudes, methods, tails
-from cfund._filtering.job import Job, combine, parts
-from cfund._filtering.magnitudes import extremes
+from cfund._signal import magnitudes, methods, tails
+from cfund._signal.job import Job, combine, parts
+from cfund._signal.magnitudes import extremes
 
 
 def correlate(job: Job, method: str) -> Array:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal
 
 from cfund._checks import Array
-from cfund._filtering.arguments import run
 from cfund._native import shortcut
+from cfund._signal.arguments import run
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
