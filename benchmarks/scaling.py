@@ -239,7 +239,7 @@ def summary(rows: list[Row], counts: list[int]) -> str:
     for n in sorted(GOALS.keys() & set(counts)):
         plans, whole = sum(row.efficiency(n) >= GOALS[n] for row in rows) + np.zeros(2, int)
         short = [(row.label, row.efficiency(n)[0]) for row in rows]
-        misses = "; ".join(f"{label} ({share:.0%})" for label, share in short if share < GOALS[n])
+        misses = "; ".join(f"{label} ({share:.1%})" for label, share in short if share < GOALS[n])
         text += f"- At {n} workers, {plans} of {len(rows)} rows reach {GOALS[n]:.0%}, "
         text += f"and {whole} do as whole calls. Short of it: {misses or 'none'}.\n"
     slower = "; ".join(row.label for row in rows if row.slower_counts())
