@@ -40,7 +40,38 @@ CFUND_INLINE vec normal_cdf(vec x, vec bell) {
 
 CFUND_INLINE vec normal_bell(vec x) { return vexp(vmul(vmul(x, x), vset((real)-0.5))); }
 
-#if CFUND_BITS == 32
+#if defined(HAS_LOOKUP)
+/* GELU is max(x, 0) - |x| Q(|x|), where Q is the normal distribution's tail. Around 0.4 k, that is
+ * the polynomial in column k, of 2.5 |x| - k, interpolated at Chebyshev points. */
+CFUND_INLINE vec gelu_by_pieces(vec x) {
+    static const real terms[6][16] = {
+        {-1.0140291e-4f, -6.454694e-5f, 1.0361877e-5f, 5.8586043e-5f, 5.4706677e-5f, 2.3107525e-5f,
+         -2.9216749e-6f, -1.1671452e-5f, -9.427576e-6f, -4.883275e-6f, -1.8771468e-6f,
+         -5.644887e-7f, -1.3629243e-7f, -2.6822892e-8f, -4.3448365e-9f, 0},
+        {-2.9605946e-14f, -4.4204845e-4f, -5.78964e-4f, -3.8641942e-4f, -8.481314e-5f,
+         1.1311543e-4f, 1.571499e-4f, 1.1432665e-4f, 5.919892e-5f, 2.3653452e-5f, 7.5501493e-6f,
+         1.9613408e-6f, 4.193547e-7f, 7.43488e-8f, 1.0987422e-8f, 0},
+        {4.255316e-3f, 3.299666e-3f, 1.1124415e-3f, -9.11332e-4f, -1.845699e-3f, -1.7277176e-3f,
+         -1.1370608e-3f, -5.775206e-4f, -2.3497721e-4f, -7.806081e-5f, -2.1411368e-5f,
+         -4.884022e-6f, -9.3103404e-7f, -1.4884621e-7f, -2.0009274e-8f, 0},
+        {5.9211893e-15f, 1.1784252e-2f, 1.8539844e-2f, 1.8641736e-2f, 1.4198009e-2f, 8.638748e-3f,
+         4.299851e-3f, 1.7730702e-3f, 6.1030017e-4f, 1.762043e-4f, 4.2813757e-5f, 8.775413e-6f,
+         1.519926e-6f, 2.2274968e-7f, 2.7649754e-8f, 0},
+        {-1.5957691e-1f, -1.4730805e-1f, -1.1587662e-1f, -7.7674426e-2f, -4.4368334e-2f,
+         -2.1596387e-2f, -8.957812e-3f, -3.1661806e-3f, -9.5363526e-4f, -2.447608e-4f,
+         -5.3532112e-5f, -9.976999e-6f, -1.584523e-6f, -2.1444228e-7f, -2.4730657e-8f, 0},
+        {5e-1f, 3.4457827e-1f, 2.1185541e-1f, 1.1506967e-1f, 5.479929e-2f, 2.275013e-2f,
+         8.197535e-3f, 2.5551303e-3f, 6.871383e-4f, 1.5910891e-4f, 3.1671407e-5f, 5.412604e-6f,
+         7.93345e-7f, 9.9648005e-8f, 1.0718263e-8f, 0}};
+    const vec size = vmin(vset(6), vabs(x)), whole = vset(0x1p23f); /* Adding it rounds. */
+    const vec piece = vfma(size, vset(2.5f), whole),
+              rest = vfma(size, vset(2.5f), vsub(whole, piece));
+    vec tail = vlookup(terms[0], piece);
+    CFUND_UNROLL
+    for (int i = 1; i < 6; i++) tail = vfma(tail, rest, vlookup(terms[i], piece));
+    return vfnma(size, tail, vmax(vset(0), x));
+}
+#elif CFUND_BITS == 32
 /* The same for GELU's forward pass is 1 / (1 + 2^t), where t is this: x P(x^2) with a minimax P.
  * That is within 1.2e-7, at half the cost. */
 CFUND_INLINE vec normal_exponent(vec x) {
@@ -78,8 +109,12 @@ CFUND_INLINE vec vactivate(vec x, cfund_activation_kind kind, real parameter) {
     case CFUND_SILU: return gated(x, vsigmoid(x));
     case CFUND_GELU:
         if (parameter != 0) return gated(x, vsigmoid(vmul(x, gelu_gain(x, 1))));
+#if defined(HAS_LOOKUP)
+        return gelu_by_pieces(x);
+#else
         return gated(
             x, BY_DTYPE(inverse_of_exp2_plus_1(normal_exponent(x)), normal_cdf(x, normal_bell(x))));
+#endif
     case CFUND_HARDSWISH: {
         const vec above = vmax(vset(-3), x);
         return vmul(above, vmul(vmin(vset(6), vadd(above, vset(3))), vset((real)1 / 6)));
@@ -154,7 +189,7 @@ CFUND_INLINE void activation_loop(const operand_rows *rows, cfund_activation_kin
         real *to = rows->to + row * to_pitch;
         const real *dy = rows->from[0] + row * dy_pitch, *x = rows->from[backward] + row * x_pitch;
         ptrdiff_t i = 0;
-#if CFUND_BITS == 32
+#if CFUND_BITS == 32 && !defined(HAS_LOOKUP)
         /* GELU's chain is too long for the CPU to overlap, so its first half runs two vectors
          * ahead. */
         if (kind == CFUND_GELU && parameter == 0 && !backward && cols >= 4 * LANES) {

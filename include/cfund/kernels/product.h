@@ -269,15 +269,19 @@ CFUND_INLINE void multiply_as(const product *p, product_kind kind) {
     const ptrdiff_t block = depth_block(p->depth);
     const int packed = p->b_step == 0 && kind != B_LISTED;
     product part = *p;
-    for (ptrdiff_t j = 0; j < p->cols; j += PANEL) {
-        part.cols = least(PANEL, p->cols - j);
+    for (ptrdiff_t j = 0; j < p->cols; j += part.cols) {
+        const ptrdiff_t within = (size_t)j % PANEL, panel = j - within;
+        part.cols = least(PANEL - within, p->cols - j);
+        /* After so few steps, a smaller tile's stores overlap the next one's sums better. */
+        if (p->kind == A_LISTED && p->depth <= 32 && part.cols > 3 * LANES) part.cols = 2 * LANES;
         part.c = p->c + j;
-        if (packed) part.b_step = panel_width(p->cols, j);
+        if (packed) part.b_step = panel_width(p->cols, panel);
         ptrdiff_t k = 0;
         do {
             part.depth = least(block, p->depth - k);
             part.steps = p->steps ? p->steps + k : NULL;
-            part.b = p->b + (packed ? j * (p->depth + p->unused_rows) : j) + k * part.b_step;
+            part.b = p->b + (packed ? panel * (p->depth + p->unused_rows) + within : j) +
+                     k * part.b_step;
             if (p->next_b)
                 part.next_b = k + block < p->depth ? part.b + block * part.b_step
                               : j + PANEL < p->cols

@@ -75,6 +75,12 @@ CFUND_INLINE vec vzip_low(vec a, vec b) { return zip_from(0, a, b); }
 CFUND_INLINE vec vzip_high(vec a, vec b) { return zip_from(LANES / 2, a, b); }
 
 #if CFUND_BITS == 32
+/* Looks each lane up in a table of 16, by the last four bits of its significand. */
+#define HAS_LOOKUP
+CFUND_INLINE vec vlookup(const real *table, vec index) {
+    return _mm512_permutexvar_ps(_mm512_castps_si512(index), vload(table));
+}
+
 /* Two adjacent numbers in each pair of lanes; and the sums of a's pairs, followed by those of b's.
  */
 #define HAS_LANE_PAIRS
