@@ -80,10 +80,12 @@ static void sample_task(void *argument, ptrdiff_t sample, int worker) {
     layer_kernels(&plan->header.context, spec->dtype)->batch_norm(&job);
 }
 
-/* Workers take whole samples if that is even enough. Otherwise they share each in turn. */
+/* Workers take whole samples, unless sharing each in turn repays the further jobs. */
 static int takes_whole_samples(const batch_norm_plan *plan) {
-    const int workers = plan->header.info.workers;
-    return plan->samples % workers == 0 || plan->samples > 4 * workers;
+    const double cycles = plan->header.info.cycles, cycles_of_jobs = 30000;
+    const ptrdiff_t workers = plan->header.info.workers, samples = most(plan->samples, 1);
+    return cycles * ((double)ceil_div(samples, workers) / (double)samples) <=
+           cycles / (double)workers + cycles_of_jobs * (double)(samples - 1);
 }
 
 static void run_job(batch_norm_job *job) {
