@@ -28,8 +28,9 @@ _PRELU_GRADIENTS = Equations(
 )
 _GLU = Equations("a b", "y", "gate = sigmoid b", "y = multiply a gate")
 _GLU_GRADIENTS = Equations(
-    *("a b dy", "da db", "gate = sigmoid b", "da = multiply dy gate", "dgate = multiply dy a"),
-    "db = sigmoid_backward dgate gate",
+    *("a b dy", "da db", "gate = sigmoid b", "da = multiply dy gate", "y = multiply a gate"),
+    # Not by sigmoid_backward, whose slope has a floor that a huge `a` would magnify.
+    *("closed = subtract dy da", "db = multiply closed y"),
 )
 
 
