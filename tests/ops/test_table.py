@@ -127,6 +127,18 @@ def test_what_is_unsupported_names_what_works(text, advice):
         Expression(text).vjp(X)
 
 
+def check_group_norm_kernel():
+    """Only float32 with many steps runs as one kernel, so no row reaches it."""
+    text, x = "F.group_norm(x, 2, v, v)", normal(4, 4, 40)
+    options = {"lengths": [17, 40, 3, 40], "time_axis": 2}
+    y, backward = Expression(text, 2, np.float32).vjp(x.astype(np.float32), **options)
+    expected, their_backward = Expression(text, 2).vjp(x, **options)
+    assert_same(y, expected, 1e-4)
+    (dx, grads), (their_dx, their_grads) = backward(np.cos(x)), their_backward(np.cos(x))
+    assert_same(dx, their_dx, 1e-4)
+    assert_same(grads["v"], their_grads["v"], 1e-4)
+
+
 def descendants(kind):
     return {kind}.union(*map(descendants, kind.__subclasses__()))
 
@@ -153,6 +165,7 @@ def test_the_table_reaches_every_operation_slope_and_rule(monkeypatch):
         options = {} if group == "ONLY_WHOLE" else {"lengths": LENGTHS, "time_axis": 2}
         Expression(text, axis).vjp(X, training=False, **options)
     nn.Stream(nn.Conv1d(4, 1, 2))(X)
+    check_group_norm_kernel()
 
     homes = "cfund._ops", "cfund._time"
     operations = {kind for kind in descendants(Op) if kind.__module__.startswith(homes)}
