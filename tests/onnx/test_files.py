@@ -7,20 +7,20 @@ import numpy as np
 import pytest
 
 import cfund.onnx
-from tests.onnx.support import assert_agree, graph_of, model_of, node, normal, onnx, reference
+from tests.onnx.support import assert_agree, graph_of, info, model_of, node, normal, onnx, reference
 from tests.onnx.test_load import X, classifier
 
 
 def test_one_error_lists_all_that_is_not_supported():
     inner = graph_of([node("Det", ["x"], ["z"])], (), ["z"])
     nodes = [
-        node("RoiAlign", ["x", "x", "x"], ["a"]),
-        node("RoiAlign", ["a", "x", "x"], ["b"]),
+        node("DeformConv", ["x", "x", "x"], ["a"]),
+        node("DeformConv", ["a", "x", "x"], ["b"]),
         node("Relu", ["b"], ["c"], steepness=2.0),
         node("Pad", ["c", "half"], ["d"], mode="mirror"),
         node("Cast", ["d"], ["e"], to=onnx.TensorProto.STRING),
-        node("MaxPool", ["e"], ["f", "places"], kernel_shape=[2, 2]),
-        node("LSTM", ["f", "x", "x"], ["g"], clip=1.0, activations=["Sigmoid", "Tanh", "Affine"]),
+        node("Neg", ["e"], ["f", "places"]),
+        node("LSTM", ["f", "x", "x"], ["g"], activations=["Sigmoid", "Tanh", "Affine"]),
         node("FusedConv", ["g"], ["h"], domain="com.microsoft"),
         node("Concat", ["h"], ["i"]),
         node("If", ["i"], ["y"], then_branch=inner, else_branch=inner),
@@ -29,12 +29,11 @@ def test_one_error_lists_all_that_is_not_supported():
     with pytest.raises(NotImplementedError) as caught:
         cfund.onnx.load(proto)
     assert [line.strip() for line in str(caught.value).splitlines()[1:]] == [
-        "the operator RoiAlign in opset 18 (2 times)",
+        "the operator DeformConv in opset 18 (2 times)",
         "Relu with the attribute steepness",
         "Pad with mode='mirror'",
         "Cast with the dtype string",
-        "MaxPool with 2 outputs",
-        "LSTM with the attribute clip",
+        "Neg with 2 outputs",
         "LSTM with activations='Affine'",
         "the operator com.microsoft.FusedConv",
         "Concat with these arguments (missing a required argument: 'axis')",
@@ -141,6 +140,32 @@ def test_functions_are_spelt_out_within_a_limit():
     )
     with pytest.raises(ValueError, match="over 1,000,000 nodes"):
         cfund.onnx.load(with_functions(40, 2))
+    with pytest.raises(ValueError, match="over 100 deep"):
+        cfund.onnx.load(with_functions(1200, 1))
+
+
+HUGE = {"sizes": np.full(4, 400), "pads": np.full(8, 200), "many": np.array(2**33), "one": 1}
+BODY = graph_of([node("Neg", ["z"], ["next"])], map(info, ["i", "on", "z"]), ["on", "next"])
+
+
+@pytest.mark.parametrize(
+    "claim",
+    [
+        node("ConstantOfShape", ["sizes"], ["y"]),
+        node("Expand", ["one", "sizes"], ["y"]),
+        node("Tile", ["x", "sizes"], ["y"]),
+        node("Pad", ["x", "pads"], ["y"]),
+        node("Resize", ["x", "", "", "sizes"], ["y"]),
+        node("Conv", ["x", "x"], ["y"], pads=[10**5] * 4),
+        node("ConvTranspose", ["x", "x"], ["y"], strides=[10**5] * 2),
+        node("Range", ["one", "many", "one"], ["y"]),
+        node("Loop", ["many", "", "x"], ["y"], body=BODY),
+    ],
+    ids=lambda claim: claim.op_type,
+)
+def test_a_few_numbers_cannot_claim_all_the_memory(claim):
+    with pytest.raises(ValueError, match=r"over the limit of .* cells|over 100,000 steps"):
+        cfund.onnx.load(model_of([claim], {"x": X}, HUGE))(X)
 
 
 # ---- External data ----
@@ -189,7 +214,8 @@ def test_external_data_outside_the_folder_is_not_read(tmp_path, location):
 
 
 @pytest.mark.parametrize(
-    "entry", [{"offset": 10**6}, {"offset": -8}, {"length": 4}, {"offset": "x"}]
+    "entry",
+    [{"location": "x" * 5000}, {"offset": 10**6}, {"offset": -8}, {"length": 4}, {"offset": "x"}],
 )
 def test_external_data_must_be_all_there(tmp_path, entry):
     with pytest.raises(ValueError, match=r"'conv\.weight' cannot be read"):

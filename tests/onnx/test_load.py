@@ -80,6 +80,8 @@ def test_inputs_come_in_order_by_name_or_together():
     for y, same in (model(a, b), model(feed), model((a, b)), model(a.tolist(), b.astype(float))):
         assert_agree([y, same], [a - b, b])
         assert not np.shares_memory(same, b)
+    for y, _ in (model(a, lengths=b), model.vjp(a, lengths=b)[0], model.cut()(a, lengths=b)):
+        assert_agree(y, [a - b])
     for args in ((), (a,), (a, b, a)):
         with pytest.raises(TypeError, match=r"takes the inputs \['input.1', 'lengths'\]"):
             model(*args)
@@ -124,6 +126,9 @@ def test_weights_train_and_the_numbers_of_a_formula_do_not(model):
     [
         ("bias", normal(6), "Add", True),
         ("block_0.w_0", np.float32([0.7]), "Mul", True),
+        ("2.reconstruction.gain", np.float32([0.7]), "Mul", True),
+        ("head.log_std", normal(6), "Add", True),
+        ("norm.running_var", normal(6), "Mul", False),
         ("helper.constant.5", np.float32([0.7]), "Mul", False),
         ("epsilon", np.float32(1e-5), "Add", False),
         ("slope", np.float32([0.2]), "PRelu", True),
@@ -244,3 +249,16 @@ def test_what_data_does_not_steer_is_still_compiled():
     assert kernels(model._cfund.plan[0], X)[0] == "conv"
     model.load_state_dict({"head/bias:0": np.full(5, -1e3)}, strict=False)
     assert model(X)[0].shape == (0,)
+
+
+@pytest.mark.parametrize("kind", ["Expand", "Tile"])
+def test_a_learnt_first_state_leaves_the_batch_free_when_saved(kind, tmp_path):
+    nodes = [
+        node("Shape", ["x"], ["batch"], end=1),
+        node("Concat", ["batch", "ones"], ["counts"], axis=0),
+        node(kind, ["first", "counts"], ["state"]),
+        node("Concat", ["state", "x"], ["y"], axis=1),
+    ]
+    proto = model_of(nodes, {"x": X}, {"first": X[:1], "ones": np.ones(3, np.int64)})
+    assert not cfund.onnx.save(cfund.onnx.load(proto), path := tmp_path / "out.onnx", X).fixed
+    assert_agree(reference(path, {"x": X[:2]}), reference(proto, {"x": X[:2]}))

@@ -90,6 +90,10 @@ CELLS = [
     ("GRU", 3, {"activations": ["HardSigmoid", "Softsign"]}),
     ("GRU", 3, {"activations": ["Sigmoid", "Relu"], "linear_before_reset": 1}),
     ("LSTM", 4, {}),
+    ("LSTM", 4, {"input_forget": 1}),
+    ("LSTM", 4, {"clip": 0.4}),
+    ("GRU", 3, {"clip": 0.4}),
+    ("RNN", 1, {"clip": 0.4}),
     ("LSTM", 4, {"activations": ["HardSigmoid", "Tanh", "Tanh"]}),
 ]
 
@@ -120,6 +124,8 @@ def test_recurrent_layers(kind, gates, options, direction):
         ("Pad", 13, [np.array([0, 0, -1, 2, 0, 0, 2, -3])], {"mode": "reflect"}),
         ("Slice", 9, [], {"starts": [1, -4], "ends": [99, -1], "axes": [1, 3]}),
         ("Slice", 13, [np.array([k]) for k in (-99, -(2**63) + 1, 3, -2)], {}),
+        ("Slice", 13, [np.array([k]) for k in (5, 2**63 - 1, 3, -1)], {}),
+        ("LRN", 9, [], {"size": 10_001, "alpha": 100.0}),
         ("ReduceMean", 9, [], {"axes": [-1, 1], "keepdims": 0}),
         ("Unsqueeze", 9, [], {"axes": [4, 0]}),
         ("Dropout", 9, [], {"ratio": 0.5}),
@@ -131,3 +137,39 @@ def test_recurrent_layers(kind, gates, options, direction):
 )
 def test_older_opsets(kind, opset, constants, attributes):
     check(kind, IMAGE, constants, opset=opset, **attributes)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"pads": [1, 0, 1, 2], "strides": [2, 3]}, {"dilations": [2, 2], "pads": [1, 1, 1, 1]}],
+    ids=str,
+)
+@pytest.mark.parametrize("order", [0, 1])
+def test_the_places_of_maxima(options, order):
+    options = {"kernel_shape": [2, 3], "storage_order": order, "ceil_mode": order, **options}
+    check("MaxPool", np.rint(IMAGE), outputs=["y", "places"], **options)
+
+
+@pytest.mark.parametrize("opset", [10, 16])
+@pytest.mark.parametrize("ratio", [0, 2])
+def test_regions(opset, ratio):
+    boxes = np.float32([[1, 2, 17, 9], [-9, -5, 30, 6], [3, 3, 3.5, 3], [40, 40, 50, 50]])
+    options = {"output_height": 2, "output_width": 3, "sampling_ratio": ratio, "spatial_scale": 0.5}
+    check("RoiAlign", IMAGE, [boxes, np.array([1, 0, 0, 1])], opset=opset, **options)
+
+
+@pytest.mark.parametrize("length", [7, 10, 131, 600, 2**15])
+@pytest.mark.parametrize("name", ["fft", "ifft", "rfft", "irfft"])
+def test_fourier_transforms_are_numpys(name, length):
+    x = normal(2, 200, 1 if name == "rfft" else 2)
+    options = {"inverse": int("i" in name), "onesided": int("r" in name)}
+    nodes = [node("DFT", ["x", "length"], ["y"], **options)]
+    model = cfund.onnx.load(model_of(nodes, {"x": x}, {"length": np.array(length)}))
+    y = getattr(np.fft, name)(x[..., 0] if name == "rfft" else x @ [1, 1j], length)
+    parts = [y] if name == "irfft" else [y.real, y.imag]
+    assert_agree(model(x), [np.stack(parts, -1).astype(np.float32)])
+
+
+def test_no_boxes_can_be_flattened():
+    proto = model_of([node("Reshape", ["x", "s"], ["y"])], {"x": IMAGE}, {"s": np.array([0, -1])})
+    assert_agree(cfund.onnx.load(proto)(IMAGE[:0]), reference(proto, {"x": IMAGE[:0]}))

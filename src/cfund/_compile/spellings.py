@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -70,10 +70,10 @@ def _plain(x: Any) -> Any:
     return float(x.source.get()) if x.source and not x.shape and not x.source.weights() else x
 
 
-def _pending(op: Elementwise, operands: tuple[Value, ...]) -> tuple[_Step, Any]:
-    """Return the step that is about to be taken, and its recorder if it is on floats."""
-    tracers = [x for x in operands if type(x) is Tracer]
-    if not all(is_real(x.dtype) for x in tracers):
+def _pending(op: Elementwise, operands: tuple[Value, ...], *wanted: np.ufunc) -> tuple[_Step, Any]:
+    """Return the step that is about to be taken and its recorder, if it is wanted and on floats."""
+    tracers = [x for x in operands if type(x) is Tracer] if op.function in wanted else []
+    if not tracers or not all(is_real(x.dtype) for x in tracers):
         return _Step(), None
     return _Step(op.function.__name__, tuple(map(_plain, operands))), tracers[0].interpreter
 
@@ -153,9 +153,9 @@ def _is_near(found: Array, exact: tuple[float, ...], dtype: np.dtype[Any]) -> bo
 @SPELLINGS.rule(Elementwise)
 def gate_by_itself(op: Elementwise, *operands: Value) -> Value:
     """SiLU, Hardswish and GELU are ``x * gate(x)``, wherever their constants are put."""
-    if op.function not in (np.multiply, np.divide):
+    step, recorder = _pending(op, operands, np.multiply, np.divide)
+    if not step.name:
         return None
-    step, recorder = _pending(op, operands)
     *_, (_, product, scale) = _multiples(None, step)
     if product.name != "multiply" or float in map(type, product.operands):
         return None
@@ -173,7 +173,7 @@ def gate_by_itself(op: Elementwise, *operands: Value) -> Value:
 @SPELLINGS.rule(Elementwise)
 def logistic(op: Elementwise, *operands: Value) -> Value:
     """Read ``a / (1 + exp(-x))`` as ``a * sigmoid(x)``."""
-    step, recorder = _pending(op, operands) if op.function is np.divide else (_Step(), None)
+    step, recorder = _pending(op, operands, np.divide)
     power, one = (step.name and _Step.of(step.operands[1]).with_number("add")) or (None, 0)
     exponential = _Step.of(power)
     x, sign = (exponential.name == "exp" and _Step.of(exponential.operands[0]).scaled()) or (0, 0)
@@ -225,7 +225,7 @@ def _uncentred(y: Any, axes: tuple[int, ...]) -> Var | None:
 def _quotients(step: _Step) -> list[tuple[Any, Any]]:
     """Return each way to read a step as a numerator and a denominator."""
     if step.name != "multiply":
-        return [step.operands] if step.name == "divide" else []  # type: ignore[list-item]
+        return [step.operands] if step.name == "divide" else []
     found = []
     for x, factor in (step.operands, step.operands[::-1]):
         name, parts = _Step.of(factor)
@@ -237,13 +237,11 @@ def _quotients(step: _Step) -> list[tuple[Any, Any]]:
 @SPELLINGS.rule(Elementwise)
 def norm(op: Elementwise, *operands: Value) -> Value:
     """``y / sqrt(mean(y²) + eps)`` is an RMS norm, and a layer norm if `y` has been centred."""
-    step, recorder = (
-        _pending(op, operands) if op.function in (np.multiply, np.divide) else (_Step(), None)
-    )
+    step, recorder = _pending(op, operands, np.multiply, np.divide)
     for y, root in _quotients(step):
         name, inside = _Step.of(root)
         variance, eps = (name == "sqrt" and _Step.of(inside[0]).with_number("add")) or (None, 0)
-        if eps <= 0 or not (found := _averaged(variance)) or not found[0].size:
+        if not 0 < eps < math.inf or not (found := _averaged(variance)) or not found[0].size:
             continue
         (name, factors), axes = _Step.of(found[0]), found[1]
         if name not in ("square", "multiply") or factors[0] is not factors[-1]:
@@ -254,12 +252,12 @@ def norm(op: Elementwise, *operands: Value) -> Value:
     return None
 
 
-def _normalised(x: Tracer, axes: tuple[int, ...], eps: float, centres: bool) -> Value:
+def _normalised(x: Value, axes: tuple[int, ...], eps: float, centres: bool) -> Value:
     """Apply the norm, if the kernels can take it in the layout that `x` is likely to have."""
     if centres and x.ndim > 3 and axes == tuple(range(2, x.ndim)):
         return apply(Standardize(x.shape[1], eps), x)
     if x.ndim > 3 and axes == (1,):
-        return np.moveaxis(_normalised(np.moveaxis(x, 1, -1), (x.ndim - 1,), eps, centres), -1, 1)  # type: ignore[arg-type]
+        return np.moveaxis(_normalised(np.moveaxis(x, 1, -1), (x.ndim - 1,), eps, centres), -1, 1)
     if not axes or axes != tuple(range(axes[0], x.ndim)):
         return None
     shape = x.shape[axes[0] :]
@@ -271,13 +269,13 @@ def _normalised(x: Tracer, axes: tuple[int, ...], eps: float, centres: bool) -> 
 @SPELLINGS.rule(Elementwise)
 def softmax(op: Elementwise, *operands: Value) -> Value:
     """``exp(x - top) / sum(exp(x - top))``, whatever `top` is along the axis."""
-    step, recorder = _pending(op, operands) if op.function is np.divide else (_Step(), None)
+    step, recorder = _pending(op, operands, np.divide)
     for powers, total in _quotients(step):
         (name, exponents), (terms, axes) = _Step.of(powers), _summed(total) or (None, ())
         if name != "exp" or terms is not powers or len(axes) != 1:
             continue
         name, parts = _Step.of(exponents[0])
-        if name == "subtract" and tuple(map(np.shape, parts)) == (powers.shape, total.shape):
+        if name == "subtract" and tuple(map(np.shape, parts)) == (np.shape(powers), total.shape):
             return apply(Softmax(axes[0], False), recorder.tracer(parts[0]))
     return None
 
@@ -287,7 +285,7 @@ def softmax(op: Elementwise, *operands: Value) -> Value:
 
 def _row_of(tokens: Array, count: int) -> Array:
     """Return each token as an index, and `count` for one that is out of range."""
-    return np.minimum(tokens.astype(np.intp).view(np.uintp), count).view(np.intp)  # type: ignore[no-any-return]
+    return np.minimum(tokens.astype(np.intp).view(np.uintp), count).view(np.intp)
 
 
 @SPELLINGS.rule(Linear)
@@ -318,9 +316,9 @@ def _slice_of(x: Tracer, axis: int) -> tuple[Var, range]:
     """Return what `x` is a part of along an axis, and which; or else itself."""
     node = x.value.node
     if node and type(node.op) is Index and {*map(type, key := node.op.key)} == {slice}:
-        whole = node.operands[0]
+        whole, part = node.operands[0], cast(slice, key[axis])
         if all(item == ALL for i, item in enumerate(key) if i != axis):
-            return whole, range(whole.shape[axis])[key[axis]]
+            return whole, range(whole.shape[axis])[part]
     return x.value, range(x.shape[axis])
 
 

@@ -76,7 +76,7 @@ def array_of(tensor: Any, path: Path | None) -> Array:
         if int(entries.get("length", size)) != size or not 0 <= start <= file.stat().st_size - size:
             raise ValueError(f"{file.name} does not hold its {size} bytes")
         return np.fromfile(file, dtype, size // dtype.itemsize, offset=start).reshape(tensor.dims)
-    except (ValueError, TypeError, onnx.checker.ValidationError) as error:
+    except (ValueError, TypeError, OSError, RuntimeError, onnx.checker.ValidationError) as error:
         raise ValueError(f"the tensor {tensor.name!r} cannot be read: {error}") from None
 
 

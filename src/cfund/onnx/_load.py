@@ -8,7 +8,7 @@ from typing import Any, cast
 from cfund.nn._compiled.module import compile
 from cfund.onnx._files import parsed
 from cfund.onnx._graph import Graph
-from cfund.onnx._model import Contents, Model, Names, between
+from cfund.onnx._model import Contents, Model, Names, between, model_of
 from cfund.onnx._reading import Reader
 from cfund.onnx._weights import kinds
 
@@ -54,4 +54,4 @@ def _load(source: Any, outputs: Names | None) -> Model:
     arrays = reader.arrays(graph)
     metadata = {entry.key: entry.value for entry in reader.model.metadata_props}
     contents = Contents(graph, reader.ports, arrays, kinds(reader, graph, arrays), metadata)
-    return cast(Model, compile(Model(contents, arrays)))
+    return cast(Model, compile(model_of(contents, arrays)))

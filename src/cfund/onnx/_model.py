@@ -18,7 +18,7 @@ from cfund.nn._module import Module, provided
 from cfund.nn._run import Part, current_run
 from cfund.onnx._graph import Graph, Node, Port
 from cfund.onnx._operators.table import as_value
-from cfund.onnx._weights import PARAMETER
+from cfund.onnx._origins import PARAMETER
 
 Names = str | Sequence[str]
 
@@ -185,7 +185,7 @@ class Model(Module):
         old, held = self._contents, self._cfund
         wanted = self.output_names if outputs is None else outputs
         graph = between(old.graph.nodes, self.input_names, inputs, wanted)
-        part = Model(old.of(graph), held.arrays)
+        part = model_of(old.of(graph), held.arrays)
         part._cfund.buffers |= held.buffers & part._cfund.arrays.keys()
         part._cfund.is_frozen = held.is_frozen
         return cast(Model, compile(part, precision_of(self)))
@@ -223,6 +223,21 @@ class Model(Module):
     def extra_repr(self) -> str:
         """Return the inputs and the outputs."""
         return " -> ".join(", ".join(map(repr, side)) for side in (self.inputs, self.outputs))
+
+
+class ModelWithLengths(Model):
+    """One with an input called "lengths", which any other module takes for those of padding."""
+
+    @provided
+    def forward(self, /, *args: Any, lengths: Any = None, **named: Any) -> Any:
+        """Run the graph."""
+        is_wanted = lengths is not None and len(args) <= self.input_names.index("lengths")
+        return super().forward(*args, **named | ({"lengths": lengths} if is_wanted else {}))
+
+
+def model_of(contents: Contents, weights: Mapping[str, Array]) -> Model:
+    """Return the module for a graph."""
+    return (ModelWithLengths if "lengths" in contents.graph.inputs else Model)(contents, weights)
 
 
 def _in_order(names: Sequence[str], args: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:

@@ -15,12 +15,14 @@ from cfund._checks import Array
 from cfund.onnx._files import LARGEST_WEIGHTS, array_of, bytes_of, dtype_of, package
 from cfund.onnx._graph import Graph, Node, Port
 from cfund.onnx._operators.table import NEWEST, OLDEST, DType, find
+from cfund.onnx._origins import Origins, is_copy
 
 # ONNX itself defines these by other operators.
-SPELT_OUT = ("Attention", "RotaryEmbedding", "MeanVarianceNormalization", "CenterCropPad")
-SPELT_OUT += ("HannWindow", "HammingWindow", "BlackmanWindow", "SwiGLU", "GeGLU")  # type: ignore[assignment]
+SPELT_OUT = ["Attention", "RotaryEmbedding", "MeanVarianceNormalization", "CenterCropPad"]
+SPELT_OUT += ["HannWindow", "HammingWindow", "BlackmanWindow", "SwiGLU", "GeGLU"]
 
 _MOST_NODES = 1_000_000
+_DEEPEST_CALLS = 100
 _STANDARD = ("", "ai.onnx")
 _PLAIN_CONSTANTS = {"value_float": np.float32, "value_int": np.int64}
 
@@ -39,12 +41,14 @@ def _inlined(model: Any) -> Any:
     bodies = {(f.domain, f.name): f.node for f in model.functions}
     sizes = dict[tuple[str, str], int]()
 
-    def size(nodes: Sequence[Any]) -> int:
+    def size(nodes: Sequence[Any], depth: int = 0) -> int:
         calls = [(node.domain, node.op_type) for node in _all_nodes(nodes)]
         for call in set(calls) & bodies.keys():
             if call not in sizes:
+                if depth > _DEEPEST_CALLS:
+                    raise ValueError(f"its functions call each other over {_DEEPEST_CALLS} deep")
                 sizes[call] = _MOST_NODES + 1  # What a function that calls itself comes to.
-                sizes[call] = size(bodies[call])
+                sizes[call] = size(bodies[call], depth + 1)
         return sum(sizes.get(call, 1) for call in calls)
 
     if bodies and size(model.graph.node) > _MOST_NODES:
@@ -96,6 +100,9 @@ class Reader:
         self._names: set[str] = set()
         self._faults: dict[str, str] = {}  # Of inputs and constants, by name.
         graph = self.model.graph
+        self._origins = Origins(graph)
+        self.kinds = dict(self._origins.kinds)  # What the exporter says that a constant is.
+        self._copies: dict[tuple[str, str], str] = {}  # By the original and the name they once had.
         self.nodes, self.inputs, self.outputs = self._contents(graph, collections.ChainMap())
         self.ports = {x.name: self._port(x) for x in (*graph.output, *graph.input)}
 
@@ -137,6 +144,11 @@ class Reader:
         if kind == "Constant":
             self._constant(outputs[0], node.attribute)
             return None
+        if self.model.producer_name == "pytorch":
+            if is_copy(node) and inputs and inputs[0] in self.initializers:
+                self._copy(inputs[0], outputs[0])
+                return None
+            self._unmerge(node, inputs)
         faults, attributes = list[str](), dict[str, Any]()
         try:
             types, entry = _attribute_types(kind, self._opset), find(kind, self._opset)
@@ -161,6 +173,20 @@ class Reader:
                 f"{kind} with {x}" for x in entry.faults(len(inputs), len(outputs), attributes)
             ]
         return Node(kind, self._opset, tuple(inputs), tuple(outputs), attributes, tuple(faults))
+
+    def _copy(self, original: str, name: str) -> None:
+        self.tensors[name] = self.tensors[original]
+        self.initializers.add(name)
+
+    def _unmerge(self, node: Any, inputs: list[str]) -> None:
+        """Put a copy in the place of each input that stands for a weight which the file lacks."""
+        for place, name, kind in list(self._origins.merged(node, inputs)):
+            if (original := inputs[place]) in self.initializers:
+                if (original, name) not in self._copies:
+                    own = self._copies[original, name] = self._define(name, collections.ChainMap())
+                    self._copy(original, own)
+                    self.kinds[own] = kind
+                inputs[place] = self._copies[original, name]
 
     def _value(self, attribute: Any, role: Any) -> Any:
         value = package().helper.get_attribute_value(attribute)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import collections
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,12 +16,13 @@ import numpy as np
 from cfund._checks import Array
 from cfund.onnx._graph import Graph
 from cfund.onnx._operators.table import Form, Statistic, Term, Weight
+from cfund.onnx._origins import BUFFER, CONSTANT, PARAMETER
 from cfund.onnx._reading import Reader
 
-PARAMETER, BUFFER = "PARAMETER", "BUFFER"
-
 _SETTING = "setting"
-_ATTRIBUTE_PATH = re.compile(r"(?!.*(const|tmp))[A-Za-z_]\w*(\.\w+)+", re.IGNORECASE)
+_ATTRIBUTE_PATH = re.compile(r"(?![\d.]+$)\w+(\.\w+)+")
+_MADE_UP = re.compile(r"(?<![a-z])(const|constant|tmp)(?![a-z])", re.IGNORECASE)
+_STATISTIC = re.compile(r"(.*\.)?((running|moving|pixel|image)_)?(mean|std|var|variance)")
 
 
 def _roles(graph: Graph) -> dict[str, set[Any]]:
@@ -40,29 +41,26 @@ def _roles(graph: Graph) -> dict[str, set[Any]]:
     return roles
 
 
-def _declared(infos: Iterable[Any]) -> dict[str, str]:
-    """Return what PyTorch's newer exporter, or `save`, has noted of each initializer."""
-    entries = ((x.name, entry) for x in infos for entry in getattr(x, "metadata_props", ()))
-    return {name: x.value for name, x in entries if x.key.endswith(".kind")}
-
-
 def kinds(reader: Reader, graph: Graph, arrays: Mapping[str, Array]) -> dict[str, str]:
     """Return `PARAMETER` or `BUFFER` for each constant that is one."""
     model, roles, found = reader.model, _roles(graph), {}
-    declared = _declared([*model.graph.value_info, *model.graph.initializer])
+    declared = reader.kinds
     is_exporter_silent = not declared.keys() & arrays.keys()
     for name, array in arrays.items():
         if array.dtype.kind != "f" or _SETTING in roles[name] or not array.size:
             continue
         is_initializer = name in reader.initializers and is_exporter_silent
-        is_named = _ATTRIBUTE_PATH.fullmatch(name) is not None or (
+        is_named = (_ATTRIBUTE_PATH.fullmatch(name) and not _MADE_UP.search(name)) or (
             is_initializer and model.producer_name == "pytorch" and name.isidentifier()
         )
         stands_as_weight = Weight in roles[name] or (Term in roles[name] and array.size > 1)
-        if Statistic in roles[name] or declared.get(name) == BUFFER:
+        is_statistic = is_exporter_silent and _STATISTIC.fullmatch(name)
+        if is_statistic or Statistic in roles[name] or declared.get(name) == BUFFER:
             found[name] = BUFFER
         elif declared.get(name) == PARAMETER or (is_named and is_exporter_silent):
             found[name] = PARAMETER if _is_finite(array) else BUFFER
+        elif declared.get(name) == CONSTANT:
+            continue
         elif stands_as_weight and _is_finite(array) and (is_initializer or not _is_filler(array)):
             found[name] = PARAMETER
     return found

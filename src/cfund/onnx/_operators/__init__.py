@@ -13,7 +13,9 @@ from cfund.onnx._operators import (
     recurrent,
     reductions,
     resizing,
+    sampling,
     shapes,
+    spectra,
 )
 
 __all__ = [
@@ -26,5 +28,7 @@ __all__ = [
     "recurrent",
     "reductions",
     "resizing",
+    "sampling",
     "shapes",
+    "spectra",
 ]

@@ -1,6 +1,5 @@
 """Branches, loops and lists of arrays. A subgraph arrives as a function, which gives a list."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -11,6 +10,8 @@ from cfund.onnx._operators.shapes import split
 from cfund.onnx._operators.table import ANY_NUMBER, DType, Flag, Form, Number, Seen, operator
 
 _Body: TypeAlias = Callable[..., list[Value]]
+
+_MOST_STEPS = 100_000  # Of a loop, which is unrolled.
 
 
 @operator("If", outputs=ANY_NUMBER)
@@ -32,9 +33,12 @@ def loop(
     if count is None and condition is None:
         raise ValueError("a loop with neither a count nor a condition never ends")
     goes_on, steps = np.array(condition is None or bool(condition)), list[list[Value]]()
-    for i in itertools.count() if count is None else range(count):
+    count = _MOST_STEPS + 1 if count is None else count
+    for i in range(count):
         if condition is not None and not goes_on:
             break
+        if (count if condition is None else i + 1) > _MOST_STEPS:
+            raise ValueError(f"a loop takes over {_MOST_STEPS:,} steps")
         goes_on, *results = body(np.array(i, np.int64), goes_on, *state)
         state = tuple(results[: len(state)])
         steps.append(results[len(state) :])
@@ -60,7 +64,8 @@ def scan(
     sequences = [np.moveaxis(x, axis, 0)[:: -1 if back else 1] for x, axis, back in given]
     for step in zip(*sequences, strict=True):
         results = body(*state, *[part[...] for part in step])
-        state, steps = results[: len(state)], [*steps, results[len(state) :]]
+        state = results[: len(state)]
+        steps.append(results[len(state) :])
     made = _stacked(steps, outputs - len(state))
     gathered = with_options(made, scan_output_axes, scan_output_directions)
     return *state, *[np.moveaxis(y[:: -1 if back else 1], 0, axis) for y, axis, back in gathered]
@@ -90,6 +95,12 @@ def part_at(parts: list[Value], place: Number) -> Value:
 def with_part(parts: list[Value], x: Value, place: Number = None) -> list[Value]:
     place = len(parts) if place is None else place
     return [*parts[:place], x, *parts[place:]]
+
+
+@operator("SequenceErase")
+def without_part(parts: list[Value], place: Number = None) -> list[Value]:
+    del (rest := list(parts))[-1 if place is None else place]
+    return rest
 
 
 @operator("ConcatFromSequence")

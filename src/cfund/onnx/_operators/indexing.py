@@ -10,14 +10,15 @@ from cfund._checks import Array
 from cfund._core.tracer import Tracer, Value
 from cfund._ops.indexing import along, assigned, take, take_along_axis
 from cfund.nn import functional as F
-from cfund.onnx._operators.table import Flag, Number, Seen, Term, operator
+from cfund.onnx._operators.table import Flag, Number, Seen, Term, check_size, operator
 
 _Reduction = Literal["none", "add", "mul", "max", "min"]
-_UFUNCS: dict[str, np.ufunc] = {
-    "add": np.add,
-    "mul": np.multiply,
-    "max": np.maximum,
-    "min": np.minimum,
+# Each with its reduction, and the float that changes nothing.
+_COMBINATIONS: dict[str, tuple[np.ufunc, Any, float]] = {
+    "add": (np.add, np.sum, 0),
+    "mul": (np.multiply, np.prod, 1),
+    "max": (np.maximum, np.max, -np.inf),
+    "min": (np.minimum, np.min, np.inf),
 }
 
 
@@ -57,8 +58,18 @@ def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
 def _scattered(x: Value, key: tuple[Array, ...], updates: Value, reduction: str) -> Value:
     if reduction == "none":
         return assigned(x, key, updates)
-    _UFUNCS[reduction].at(y := np.array(x), key, np.asarray(updates))
-    return y
+    combine, reduce, neutral = _COMBINATIONS[reduction]
+    if x.dtype.kind != "f" or Tracer not in (type(x), type(updates)):
+        combine.at(y := np.array(x), key, np.asarray(updates))
+        return y
+    # For a gradient, gather each cell's updates in a row. A place of -1 is the neutral float.
+    targets = np.arange(x.size).reshape(x.shape)[key].ravel()
+    order, counts = np.argsort(targets, stable=True), np.bincount(targets, minlength=x.size)
+    check_size(shape := (x.size, counts.max(initial=1)))
+    places = np.full(shape, -1)
+    places[np.arange(shape[1]) < counts[:, None]] = order
+    rows = np.pad(updates.reshape(-1), (0, 1), constant_values=neutral)[places]
+    return combine(x, reduce(rows, 1).reshape(x.shape))
 
 
 @operator("ScatterND")
@@ -77,6 +88,7 @@ def scatter_elements(
 
 @operator("OneHot")
 def one_hot(indices: Value, depth: Number, values: Seen, *, axis: int = -1) -> Value:
+    check_size((*indices.shape, depth))
     is_hot = _from_start(indices, int(depth))[..., None] == np.arange(int(depth))
     is_plain = values.tolist() == [0, 1]
     y = is_hot.astype(values.dtype) if is_plain else np.where(is_hot, values[1], values[0])
@@ -101,6 +113,15 @@ def reversed_sequences(
 @operator("NonZero")
 def nonzero(x: Seen) -> Value:
     return np.argwhere(x).T.astype(np.int64)
+
+
+@operator("Unique", outputs=4)
+def unique(x: Value, *, axis: int | None = None, sorted: Flag = 1) -> Value:
+    """Return the values, the first place of each, each cell's value, and the counts."""
+    _, first, inverse, counts = np.unique(np.asarray(F.detach(x)), True, True, True, axis)
+    order = np.arange(len(first)) if sorted else np.argsort(first)
+    places = first[order], np.argsort(order)[inverse.ravel()], counts[order]
+    return take(x, places[0], axis), *[part.astype(np.int64) for part in places]
 
 
 @operator("Compress")

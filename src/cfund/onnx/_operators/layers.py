@@ -12,7 +12,7 @@ from cfund._core.tracer import Value, apply
 from cfund._ops.indexing import along
 from cfund._ops.normalization import BatchNorm
 from cfund.nn import functional as F
-from cfund.onnx._operators.table import Flag, Number, Seen, Statistic, Term, Weight, operator
+from cfund.onnx._operators.table import Flag, Numbers, Statistic, Term, Weight, check_size, operator
 
 AutoPad: TypeAlias = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
 Sizes: TypeAlias = Sequence[int]
@@ -40,7 +40,9 @@ def padding(
 ) -> list[tuple[int, int]]:
     """Return the cells to add before and after each axis, for windows that slide."""
     if not auto_pad.startswith("SAME"):
-        return _pairs(pads, auto_pad, len(spans))
+        widths = _pairs(pads, auto_pad, len(spans))
+        check_size([n + sum(pair) for n, pair in zip(sizes, widths, strict=True)])
+        return widths
     axes = zip(sizes, spans, strides or [1] * len(spans), strict=True)
     return _halves([max(span - 1 - (n - 1) % stride, 0) for n, span, stride in axes], auto_pad)
 
@@ -86,6 +88,8 @@ def transposed_convolution(
     strides: Sizes = (),
 ) -> Value:
     reach, sizes = spans(_kernel(x, weight, kernel_shape), dilations), np.array(x.shape[2:])
+    check_size(sizes * (strides or 1) + reach)
+    check_size(output_shape)
     extra, trims = np.zeros_like(sizes) + (output_padding or 0), _pairs(pads, auto_pad, len(reach))
     if output_shape or auto_pad.startswith("SAME"):
         spare = (sizes - 1) * (strides or 1) + reach + extra
@@ -98,20 +102,25 @@ def transposed_convolution(
     return conv_transpose(x, weight, bias, padding=trims, output_padding=extra.tolist(), **options)
 
 
-@operator("STFT")
-def short_time_fourier(
-    x: Value, step: Number, window: Seen = None, length: Number = None, *, onesided: Flag = 1
+@operator("Col2Im")
+def overlapped(
+    x: Value,
+    image: Numbers,
+    block: Numbers,
+    *,
+    dilations: Sizes = (),
+    pads: Sizes = (),
+    strides: Sizes = (),
 ) -> Value:
-    """A convolution with waves. A last axis of two holds the real and the imaginary part."""
-    length = length or len(window)
-    bins = np.arange(length // 2 + 1 if onesided else length)
-    waves = np.exp(-2j * np.pi * (np.outer(bins, np.arange(length)) % length) / length)
-    waves = waves * (1 if window is None else window)
-    x = x if x.ndim == 3 else x[..., None]
-    parts = np.stack([waves, 1j * waves][: x.shape[-1]], 1)
-    weight = np.stack([parts.real, parts.imag], 1).reshape(-1, *parts.shape[1:])
-    y = conv(x.mT, weight.astype(x.dtype), stride=step).mT
-    return y.reshape(*y.shape[:2], len(bins), 2)
+    """Add up patches, by a transposed convolution that puts each cell of one in its place."""
+    check_size((cells := math.prod(block), cells))
+    room = np.sum(_pairs(pads, "", len(block)), 1) + image - spans(block, dilations)
+    steps, extra = (part.tolist() for part in np.divmod(room, strides or 1))
+    patches = x.reshape(-1, cells, *[n + 1 for n in steps])
+    weight = np.eye(cells, dtype=x.dtype).reshape(cells, 1, *block)
+    options: Any = {"dilations": dilations, "pads": pads, "strides": strides}
+    y = transposed_convolution(patches, weight, output_padding=extra, **options)
+    return y.reshape(len(x), x.shape[1] // cells, *image)
 
 
 @operator("MatMul")
@@ -231,7 +240,8 @@ def unit_length(x: Value, *, axis: int = -1, p: Literal[1, 2] = 2) -> Value:
 def local_response(
     x: Value, *, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0, size: int
 ) -> Value:
-    widths = [(0, 0), ((size - 1) // 2, math.ceil((size - 1) / 2)), *[(0, 0)] * (x.ndim - 2)]
+    before, after = (min(n, x.shape[1]) for n in ((size - 1) // 2, size // 2))
+    widths = [(0, 0), (before, after), *[(0, 0)] * (x.ndim - 2)]
     squares = np.pad(np.square(x), widths)
-    sums = sum(squares[along(1, slice(i, i + x.shape[1]))] for i in range(size))
+    sums = sum(squares[along(1, slice(i, i + x.shape[1]))] for i in range(before + 1 + after))
     return x * np.exp(-beta * np.log(bias + alpha / size * sums))

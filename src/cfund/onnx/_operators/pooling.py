@@ -7,11 +7,13 @@ from typing import Literal
 
 import numpy as np
 
+from cfund._checks import Array
 from cfund._conv_functions import conv
 from cfund._core.tracer import Value, apply
+from cfund._ops.indexing import assigned, take
 from cfund._ops.resampling import adaptive_pool, pool
 from cfund.onnx._operators.layers import AutoPad, Sizes, padding, spans
-from cfund.onnx._operators.table import Flag, operator
+from cfund.onnx._operators.table import Flag, Numbers, Seen, check_size, operator
 
 operator("GlobalAveragePool")(lambda x: x.mean(tuple(range(2, x.ndim)), keepdims=True))
 operator("GlobalMaxPool")(lambda x: apply(adaptive_pool(x.ndim - 2, 1, True), x))
@@ -78,7 +80,23 @@ def _pooled(
     return sums(np.pad(x, whole)) / sums(counted)
 
 
-@operator("MaxPool")
+def _places_of_maxima(x: Value, windows: list[Array], order: Literal["C", "F"]) -> Value:
+    """Return places in all of `x`. `windows` has each axis's cells, as (windows, kernel)."""
+    sizes, rank = x.shape[2:], len(windows)
+    spread = [
+        np.expand_dims(cells, [k for k in range(2 * rank) if k % rank != i])
+        for i, cells in enumerate(windows)
+    ]
+    cells = np.ravel_multi_index(spread, sizes)
+    cells = cells.reshape(math.prod(cells.shape[:rank]), -1)
+    best = np.argmax(x.reshape(*x.shape[:2], math.prod(sizes))[:, :, cells], -1)
+    numbers = np.arange(math.prod(sizes)).reshape(sizes, order=order).ravel()[cells]
+    places = take(numbers, best + np.arange(len(cells)) * cells.shape[1])
+    planes = np.arange(math.prod(x.shape[:2])).reshape(*x.shape[:2], 1) * math.prod(sizes)
+    return (places + planes).astype(np.int64).reshape(*x.shape[:2], *map(len, windows))
+
+
+@operator("MaxPool", outputs=2)
 def max_pool(
     x: Value,
     *,
@@ -89,11 +107,41 @@ def max_pool(
     pads: Sizes = (),
     storage_order: Flag = 0,
     strides: Sizes = (),
+    outputs: int,
 ) -> Value:
-    """`storage_order` is for the second output, which is not supported."""
     floats = x if x.dtype.kind == "f" else x.astype(np.float32)  # Its integers have 8 bits.
     y = _pooled(floats, kernel_shape, strides, dilations, auto_pad, pads, ceil_mode, None)
-    return y.astype(x.dtype, copy=False)
+    if outputs == 1:
+        return y.astype(x.dtype, copy=False)
+    ones, windows = [1] * len(kernel_shape), []
+    widths = padding(auto_pad, pads, x.shape[2:], spans(kernel_shape, dilations), strides)
+    for i, (before, _) in enumerate(widths):
+        starts = np.arange(y.shape[2 + i])[:, None] * (strides or ones)[i] - before
+        gap, last = (dilations or ones)[i], x.shape[2 + i] - 1
+        cells = starts + np.arange(kernel_shape[i]) * gap
+        # In the place of padding, a window has its nearest cell again.
+        windows.append(cells.clip(starts % gap, last - (last - starts) % gap))
+    return y.astype(x.dtype, copy=False), _places_of_maxima(
+        x, windows, "F" if storage_order else "C"
+    )
+
+
+@operator("MaxUnpool")
+def unpool(
+    x: Value,
+    places: Seen,
+    output_shape: Numbers = None,
+    *,
+    kernel_shape: Sizes,
+    pads: Sizes = (),
+    strides: Sizes = (),
+) -> Value:
+    trims = np.sum(padding("", pads, x.shape[2:], kernel_shape, ()), 1)
+    sizes = np.subtract(x.shape[2:], 1) * (strides or 1) + kernel_shape - trims
+    check_size(shape := [*x.shape[:2], *sizes.tolist()])
+    if output_shape not in (None, shape):
+        raise NotImplementedError("ONNX and ONNX Runtime differ on unpooling to another shape")
+    return assigned(np.zeros(math.prod(shape), x.dtype), places, x).reshape(shape)
 
 
 @operator("AveragePool")

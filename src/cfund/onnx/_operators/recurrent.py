@@ -29,6 +29,7 @@ class _Cell(NamedTuple):
     recurrent: Value
     bias: Value  # That of the state's product.
     peepholes: Value
+    is_coupled: bool  # Whether an LSTM forgets as much as it takes in.
 
     def step(self, inputs: Value, h: Value, c: Value = None) -> tuple[Value, ...]:
         """Return the next state, from the input's product with its bias."""
@@ -38,7 +39,8 @@ class _Cell(NamedTuple):
             into, out_of, forget = (
                 [0] * 3 if self.peepholes is None else np.split(self.peepholes, 3)
             )
-            c = gate(f + forget * c) * c + gate(i + into * c) * fresh(g)
+            taken = gate(i + into * c)
+            c = (1 - taken if self.is_coupled else gate(f + forget * c)) * c + taken * fresh(g)
             return gate(o + out_of * c) * out(c), c
         if self.name not in _GATES:
             return (self.functions[0](inputs + sums),)
@@ -59,6 +61,10 @@ def _functions(names: Sequence[str], alphas: Sequence[float], betas: Sequence[fl
         options = {key: left.pop(0) for key, left in unused.items() if left and entry.role(key)}
         functions.append(functools.partial(entry.function, **options))
     return functions
+
+
+def _clipped(function: Callable[[Value], Value], bound: float | None) -> Callable[[Value], Value]:
+    return function if bound is None else lambda x: function(np.clip(x, -bound, bound))
 
 
 def _backwards(x: Value, lengths: Value) -> Value:
@@ -103,10 +109,12 @@ def _recur(
     weights: tuple[Value, Value, Value, Value],
     lengths: Value,
     first: list[Value],
+    is_coupled: bool = False,
     *,
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),
     activations: _Activation = (),  # type: ignore[assignment]
+    clip: float | None = None,
     direction: _Direction = "forward",
     hidden_size: int | None = None,
     layout: Flag = 0,
@@ -123,17 +131,17 @@ def _recur(
         x, *first = (part if part is None else part.swapaxes(0, 1) for part in (x, *first))
     x = _backwards(x, lengths) if direction == "reverse" else x
 
-    if names == usual * count and peepholes is None:
+    if names == usual * count and peepholes is None and clip is None and not is_coupled:
         halves = [] if biases is None else np.split(biases, 2, -1)
         y, *last = _by_kernel(cell, x, lengths, first, [inner, recurrent, *halves])
     else:
         functions, parts = _functions(names, activation_alpha, activation_beta), []
         biases = np.zeros((count, 2 * rows), x.dtype) if biases is None else biases
         for i in range(count):
-            own, peeps = functions[i * len(usual) :][: len(usual)], peepholes
-            equations = _Cell(
-                cell, own, recurrent[i], biases[i, rows:], peeps if peeps is None else peeps[i]
-            )
+            own = functions[i * len(usual) :][: len(usual)]
+            own[:2] = [_clipped(function, clip) for function in own[:2]]  # Not that of LSTM's cell.
+            peeps = None if peepholes is None else peepholes[i]
+            equations = _Cell(cell, own, recurrent[i], biases[i, rows:], peeps, is_coupled)
             state = [np.zeros((x.shape[1], hidden), x.dtype) if s is None else s[i] for s in first]
             inputs = (_backwards(x, lengths) if i else x) @ inner[i].T + biases[i, :rows]
             y, *last = _step_by_step(equations, inputs, lengths, state)
@@ -190,8 +198,9 @@ def lstm(
     c: Value = None,
     peepholes: Weight = None,
     *,
-    input_forget: Literal[0] = 0,
+    input_forget: Flag = 0,
     **options: Any,
 ) -> tuple[Value, ...]:
     weights = inner, recurrent, biases, peepholes
-    return _recur("lstm", ["Sigmoid", "Tanh", "Tanh"], x, weights, lengths, [h, c], **options)
+    usual = ["Sigmoid", "Tanh", "Tanh"]
+    return _recur("lstm", usual, x, weights, lengths, [h, c], bool(input_forget), **options)

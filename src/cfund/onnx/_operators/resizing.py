@@ -10,7 +10,7 @@ from cfund._checks import Array
 from cfund._core.tracer import Value
 from cfund._ops.indexing import along
 from cfund.nn import functional as F
-from cfund.onnx._operators.table import Flag, Numbers, operator
+from cfund.onnx._operators.table import Flag, Numbers, check_size, operator
 
 _Coordinates = Literal[
     "half_pixel",
@@ -43,14 +43,14 @@ class _Axis(NamedTuple):
 
     def places(self, coordinates: str) -> Array:
         """Return where each new cell lies among the old. It rounds as runtimes do, in float32."""
-        size, count, scale, (start, end) = self
-        cells, scale = np.arange(count, dtype=np.float32), np.float32(scale)
+        size, count, _, (start, end) = self
+        cells, scale = np.arange(count, dtype=np.float32), np.float32(self.scale)
         centred = (cells + 0.5) / scale - 0.5
         if coordinates in ("align_corners", "tf_crop_and_resize"):
             if count == 1:
                 return np.full(1, (start + end) * (size - 1) / 2 * (coordinates != "align_corners"))
             return start * (size - 1) + cells * (end - start) * (size - 1) / (count - 1)
-        return {  # type: ignore[no-any-return]
+        return {
             "half_pixel": centred,
             "half_pixel_symmetric": centred + (size - count / scale) / 2,
             "pytorch_half_pixel": centred * (count > 1),
@@ -59,7 +59,8 @@ class _Axis(NamedTuple):
         }[coordinates]
 
 
-def _cubic(distances: Array, a: float) -> Array:
+def cubic_weights(distances: Value, a: float) -> Value:
+    """Return the weights of cells at these distances from a place."""
     near = ((a + 2) * distances - (a + 3)) * distances**2 + 1
     far = a * (distances - 1) * (distances - 2) ** 2
     return np.where(distances <= 1, near, np.where(distances < 2, far, 0))
@@ -72,7 +73,7 @@ def _taps(
     radius = int(np.ceil((1 if cubic is None else 2) * stretch))
     cells = np.floor(places).astype(np.intp) + np.arange(1 - radius, radius + 1)[:, None]
     distances = abs(cells - places) / stretch
-    weights = np.maximum(1 - distances, 0) if cubic is None else _cubic(distances, cubic)
+    weights = np.maximum(1 - distances, 0) if cubic is None else cubic_weights(distances, cubic)
     weights = weights * ((cells >= 0) & (cells < size)) if inside_only else weights
     return cells.clip(0, size - 1), weights / weights.sum(0)
 
@@ -142,6 +143,7 @@ def resize(
 ) -> Value:
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     new = _new_axes(x.shape, axes, roi if crops else None, scales, sizes, keep_aspect_ratio_policy)
+    check_size([axis.count for axis in new])
     changed = [i for i, axis in enumerate(new) if axis != _Axis(axis.size, axis.size, 1)]
     exact = [
         axis.places(coordinate_transformation_mode) if i in changed else np.arange(axis.size)

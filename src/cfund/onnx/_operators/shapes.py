@@ -21,8 +21,11 @@ from cfund.onnx._operators.table import (
     Number,
     Numbers,
     Seen,
+    check_size,
     operator,
 )
+
+_TO_THE_END = 2**31 - 1, 2**63 - 1  # In either direction, as ONNX Runtime reads them.
 
 operator("Identity")(lambda x: x)
 operator("Concat")(lambda *parts, axis: np.concatenate(parts, axis))
@@ -47,6 +50,7 @@ def _followed(x: Any) -> Value:
 
 @operator("ConstantOfShape")
 def filled(shape: Numbers, *, value: Any = None) -> Value:
+    check_size(shape)
     fill = np.float32(0) if value is None else value.reshape(())
     return _followed(np.broadcast_to(fill, shape))
 
@@ -54,6 +58,7 @@ def filled(shape: Numbers, *, value: Any = None) -> Value:
 @operator("Range")
 def steps(start: Seen, limit: Number, delta: Number, *, stash_type: Literal[1] = 1) -> Value:
     count = max(-int((start.item() - limit) // delta), 0)
+    check_size([count])
     return (start.item() + _followed(np.arange(count)) * delta).astype(start.dtype)
 
 
@@ -65,8 +70,11 @@ def eye_like(x: Form, *, dtype: DType = None, k: int = 0) -> Value:
 
 @operator("Reshape")
 def reshape(x: Value, shape: Numbers, *, allowzero: Flag = 0) -> Value:
-    """A size of 0 stands for the input's."""
-    return x.reshape([n if n or allowzero else x.shape[i] for i, n in enumerate(shape)])
+    """A size of 0 stands for the input's. With no cells, -1 follows from the other sizes."""
+    sizes = [n if n or allowzero else x.shape[i] for i, n in enumerate(shape)]
+    if not x.size and 0 in sizes and -1 in sizes:
+        sizes[sizes.index(-1)] = math.prod(filter(None, x.shape)) // -math.prod(filter(None, sizes))
+    return x.reshape(sizes)
 
 
 @operator("Flatten")
@@ -86,13 +94,15 @@ def unsqueeze(x: Value, axes: Numbers) -> Value:
 
 @operator("Expand")
 def expand(x: Value, shape: Numbers) -> Value:
-    whole = np.broadcast_shapes(x.shape, tuple(shape))
-    return x if whole == x.shape else np.broadcast_to(x, whole)
+    check_size(whole := np.broadcast_shapes(x.shape, tuple(shape)))
+    return np.broadcast_to(x, whole)
 
 
 @operator("Tile")
 def tile(x: Value, repeats: Numbers) -> Value:
-    return np.tile(x, repeats)
+    axes = list(zip(x.shape, repeats, strict=True))
+    check_size(shape := [n * times for n, times in axes])
+    return np.broadcast_to(x, shape) if all(1 in axis for axis in axes) else np.tile(x, repeats)
 
 
 @operator("Split", outputs=ANY_NUMBER)
@@ -101,6 +111,8 @@ def split(
 ) -> tuple[Value, ...]:
     """Without sizes, the parts are equal but for a shorter last one."""
     size, count = x.shape[axis], num_outputs or outputs
+    if count > max(size, outputs):
+        raise ValueError(f"an axis of {size} does not have {count} parts")
     if split and sum(split) != size:
         raise ValueError(f"parts of {split} do not make an axis of {size}")
     cuts = np.cumsum(split or [-(-size // count)] * count)[:-1]
@@ -127,6 +139,7 @@ def pad(
             x = x[along(axis, slice(max(-before, 0), max(size + min(after, 0), 0)))]
             before, after = before + min(size + after, 0), after + min(size + before, 0)
         widths[axis] = max(before, 0), max(after, 0)
+    check_size([n + sum(pair) for n, pair in zip(x.shape, widths, strict=True)])
     if not any(needs_pad(x, *pair) for pair in widths):
         return x
     if mode != "constant" or value is None or not np.size(value):
@@ -160,6 +173,7 @@ def cut(
     axes, steps = axes or range(len(starts)), steps or [1] * len(starts)
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         size = int(x.shape[axis := normalize_axis_index(axis, x.ndim)])
+        end = None if end in _TO_THE_END else end
         if range(size)[start:end:step] != range(size):
             key[axis] = slice(max(start, -size), end, step)
     return x if key == [slice(None)] * x.ndim else x[tuple(key)]

@@ -26,7 +26,7 @@ from cfund.nn._compiled.tracing import TracedRun, Weights, arrays_in
 from cfund.nn._compiled.writes import undoer
 from cfund.nn._holder import Holdings
 from cfund.nn._slots import slots, walk
-from cfund.onnx._weights import BUFFER, PARAMETER
+from cfund.onnx._origins import BUFFER, PARAMETER
 from cfund.onnx._writing.rules import EXPORTING
 from cfund.onnx._writing.varying import Cells, Filled
 
