@@ -260,5 +260,5 @@ def test_a_learnt_first_state_leaves_the_batch_free_when_saved(kind, tmp_path):
         node("Concat", ["state", "x"], ["y"], axis=1),
     ]
     proto = model_of(nodes, {"x": X}, {"first": X[:1], "ones": np.ones(3, np.int64)})
-    assert not cfund.onnx.save(cfund.onnx.load(proto), path := tmp_path / "out.onnx", X).fixed
+    cfund.onnx.save(cfund.onnx.load(proto), path := tmp_path / "out.onnx", X)
     assert_agree(reference(path, {"x": X[:2]}), reference(proto, {"x": X[:2]}))

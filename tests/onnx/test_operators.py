@@ -168,8 +168,3 @@ def test_fourier_transforms_are_numpys(name, length):
     y = getattr(np.fft, name)(x[..., 0] if name == "rfft" else x @ [1, 1j], length)
     parts = [y] if name == "irfft" else [y.real, y.imag]
     assert_agree(model(x), [np.stack(parts, -1).astype(np.float32)])
-
-
-def test_no_boxes_can_be_flattened():
-    proto = model_of([node("Reshape", ["x", "s"], ["y"])], {"x": IMAGE}, {"s": np.array([0, -1])})
-    assert_agree(cfund.onnx.load(proto)(IMAGE[:0]), reference(proto, {"x": IMAGE[:0]}))

@@ -70,11 +70,8 @@ def eye_like(x: Form, *, dtype: DType = None, k: int = 0) -> Value:
 
 @operator("Reshape")
 def reshape(x: Value, shape: Numbers, *, allowzero: Flag = 0) -> Value:
-    """A size of 0 stands for the input's. With no cells, -1 follows from the other sizes."""
-    sizes = [n if n or allowzero else x.shape[i] for i, n in enumerate(shape)]
-    if not x.size and 0 in sizes and -1 in sizes:
-        sizes[sizes.index(-1)] = math.prod(filter(None, x.shape)) // -math.prod(filter(None, sizes))
-    return x.reshape(sizes)
+    """A size of 0 stands for the input's."""
+    return x.reshape([n if n or allowzero else x.shape[i] for i, n in enumerate(shape)])
 
 
 @operator("Flatten")
