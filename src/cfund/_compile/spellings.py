@@ -275,7 +275,7 @@ def softmax(op: Elementwise, *operands: Value) -> Value:
         if name != "exp" or terms is not powers or len(axes) != 1:
             continue
         name, parts = _Step.of(exponents[0])
-        if name == "subtract" and tuple(map(np.shape, parts)) == (np.shape(powers), total.shape):
+        if name == "subtract" and tuple(map(np.shape, parts)) == (exponents[0].shape, total.shape):
             return apply(Softmax(axes[0], False), recorder.tracer(parts[0]))
     return None
 

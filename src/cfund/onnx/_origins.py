@@ -6,6 +6,7 @@ are different weights, which must train apart. They also fold what needs no inpu
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -51,6 +52,7 @@ class Origins:
         for place, name in zip(places, own, strict=True) if len(places) == len(own) else ():
             if name not in self.kinds:
                 yield place, name, self._state[name]
-        for place, name in enumerate(inputs) if own and not places else ():
-            if (sources := self._folded.get(name)) and sources.isdisjoint(own):
+        sources = [self._folded.get(name, set()) for name in inputs]
+        if own and not places and all(each.isdisjoint(own) for each in sources):
+            for place, name in itertools.compress(enumerate(inputs), sources):
                 yield place, f"{name}.{own[0]}", PARAMETER
