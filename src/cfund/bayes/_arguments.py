@@ -69,13 +69,17 @@ def labelled_array(
     A column that a keyed row lacks is 0. Without `rows` there is one row, and no axis for it.
     """
     if rows is not None and is_pandas_dataframe(given):
-        if _names(given.columns, columns):
-            by_label = given.index.is_unique and _names(given.index, rows)
+        if _is_labelled_by(given.columns, columns):
+            by_label = given.index.is_unique and _is_labelled_by(given.index, rows)
             given = given.to_dict("index" if by_label else "records")
-    elif is_into_dataframe(given) and _names((frame := nw.from_native(given)).columns, columns):
+    elif is_into_dataframe(given) and _is_labelled_by(
+        (frame := nw.from_native(given)).columns, columns
+    ):
         given = frame.rows(named=True)
     if rows is None:
-        if isinstance(given, Mapping) or (is_pandas_series(given) and _names(given.index, columns)):
+        if isinstance(given, Mapping) or (
+            is_pandas_series(given) and _is_labelled_by(given.index, columns)
+        ):
             given = in_order(as_mapping(given, name, "labels to numbers"), columns, name, 0.0)
         return as_array(given, name)
     if isinstance(given, Mapping):
@@ -85,7 +89,7 @@ def labelled_array(
     return as_array(given, name)
 
 
-def _names(index: Any, labels: Sequence[Any]) -> bool:
+def _is_labelled_by(index: Any, labels: Sequence[Any]) -> bool:
     """Return whether a pandas index names `labels`, rather than merely counting from 0."""
     counts = type(index).__name__ == "RangeIndex" and index.start == 0 and index.name is None
     return not counts and any(find(key, labels) is not None for key in index)

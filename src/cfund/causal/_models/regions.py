@@ -1,6 +1,6 @@
 """Regions in which a response steps up or down, as it does where a rule decides.
 
-A rule may cut one column (age over 65), a figure derived from two (a body mass index over 30), or
+A rule may cut one column (age over 65), a feature derived from two (a body mass index over 30), or
 up to three columns at once (over 65, with diabetes and a high blood pressure).
 """
 
@@ -29,7 +29,7 @@ _HALVINGS = 7  # and how often the step between them is then halved.
 
 
 @dataclass(frozen=True)
-class Column:
+class Feature:
     """A column's numbers or, with a `code`, the indicator of that category."""
 
     name: Node
@@ -45,8 +45,8 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Blend:
-    """A figure from two columns: ``a * b ** factor`` in logs, or else ``a + factor * b``."""
+class Combination:
+    """A feature from two columns: ``a * b ** factor`` in logs, or else ``a + factor * b``."""
 
     columns: tuple[Node, Node]
     factor: float
@@ -61,15 +61,15 @@ class Blend:
 
 @dataclass(frozen=True)
 class Cut:
-    """The rows in which `figure` is above `threshold`, or the others."""
+    """The rows in which `feature` is above `threshold`, or the others."""
 
-    figure: Column | Blend
+    feature: Feature | Combination
     threshold: float
     is_above: bool
     name: str
 
     def holds(self, variables: Variables) -> Array:
-        return np.asarray((self.figure.values(variables) > self.threshold) == self.is_above)
+        return np.asarray((self.feature.values(variables) > self.threshold) == self.is_above)
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Region:
 
     @property
     def columns(self) -> tuple[Node, ...]:
-        return tuple(name for cut in self.cuts for name in cut.figure.columns)
+        return tuple(name for cut in self.cuts for name in cut.feature.columns)
 
     def terms(self, variables: Mapping[Node, Any]) -> list[Term]:
         inside = _inside(self.cuts, variables).view(np.uint8)
@@ -118,55 +118,57 @@ class _Finder:
 
     def __init__(self, variables: Variables, tests: CutTests, least_score: float) -> None:
         self.variables, self.tests, self.least_score = variables, tests, least_score
-        self._bins: dict[Column, tuple[Array, Array]] = {}
+        self._bins: dict[Feature, tuple[Array, Array]] = {}
 
     def jump(self, name: Node) -> _Scored:
-        return self._cut(Column(name), exact=True)
+        return self._cut(Feature(name), exact=True)
 
     def joint(self, a: Node, b: Node) -> _Scored:
-        return _best([self._corner(a, b), *self._slants(a, b)])
+        return _best([self._corner(a, b), *self._oblique_cuts(a, b)])
 
-    def _charged(self, found: _Scored) -> _Scored:
+    def _penalised(self, found: _Scored) -> _Scored:
         """Take off what each further column gains by chance. A third is the best of many."""
         columns = len(found.region.columns)
-        charge = _CHOICE_SCORE * max(columns - 1, 0)
+        penalty = _CHOICE_SCORE * max(columns - 1, 0)
         if columns == 3:
-            charge += 2 * np.log(len(self.variables) - 2)
-        return _Scored(found.region, found.score - charge)
+            penalty += 2 * np.log(len(self.variables) - 2)
+        return _Scored(found.region, found.score - penalty)
 
     def _is_worth_refining(self, found: _Scored) -> bool:
         return found.score + _CHOICE_SCORE > self.least_score
 
     def _corner(self, a: Node, b: Node) -> _Scored:
         """Start from a few cuts of `a`, add the best of `b` and of a third column, and adjust."""
-        starts = (cut for figure in self._figures(a) for cut in self._first_cuts(figure))
-        two = self._settled(_best(self._best_cut([b], (cut,)) for cut in starts))
+        starts = (cut for feature in self._features(a) for cut in self._first_cuts(feature))
+        two = self._refined(_best(self._best_cut([b], (cut,)) for cut in starts))
         if not two.score:
             return two
         others = [name for name in self.variables if name not in (a, b)]
-        three = self._settled(self._best_cut(others, two.region.cuts))
-        best = _best(map(self._charged, (two, three)))
+        three = self._refined(self._best_cut(others, two.region.cuts))
+        best = _best(map(self._penalised, (two, three)))
         if not self._is_worth_refining(best):
             return best
-        return self._charged(self._settled(best, exact=True))
+        return self._penalised(self._refined(best, exact=True))
 
-    def _slants(self, a: Node, b: Node) -> Iterator[_Scored]:
+    def _oblique_cuts(self, a: Node, b: Node) -> Iterator[_Scored]:
         """Yield the best cut of a weighted sum of two measurements, and of their logarithms."""
         pair = self.variables[a], self.variables[b]
         numbers = [each for each in pair if not isinstance(each, Categories)]
         if len(numbers) < 2 or any(
-            len(self._binned_column(Column(name))[1]) < FEW_VALUES for name in (a, b)
+            len(self._binned_feature(Feature(name))[1]) < FEW_VALUES for name in (a, b)
         ):
             return
-        yield self._slant((a, b), numbers[0].std() / numbers[1].std(), in_logs=False)
+        yield self._oblique_cut((a, b), numbers[0].std() / numbers[1].std(), in_logs=False)
         if all(each.min() > 0 for each in numbers):
-            yield self._slant((a, b), np.log(numbers[0]).std() / np.log(numbers[1]).std(), True)
+            yield self._oblique_cut(
+                (a, b), np.log(numbers[0]).std() / np.log(numbers[1]).std(), True
+            )
 
-    def _slant(self, columns: tuple[Node, Node], scale: float, in_logs: bool) -> _Scored:
+    def _oblique_cut(self, columns: tuple[Node, Node], scale: float, in_logs: bool) -> _Scored:
         @cache
         def at(angle: float, exact: bool = False) -> _Scored:
-            blend = Blend(columns, float(scale * np.tan(angle)), in_logs)
-            return self._charged(self._cut(blend, exact=exact))
+            combination = Combination(columns, float(scale * np.tan(angle)), in_logs)
+            return self._penalised(self._cut(combination, exact=exact))
 
         step = np.pi / _ANGLES
         angle = max(step * (np.arange(_ANGLES) + 0.5), key=lambda each: at(each).score)
@@ -177,46 +179,46 @@ class _Finder:
             angle = max(angle, angle - step, angle + step, key=lambda each: at(each, True).score)
         return at(angle, True)
 
-    def _settled(self, found: _Scored, exact: bool = False) -> _Scored:
+    def _refined(self, found: _Scored, exact: bool = False) -> _Scored:
         """Move each cut in turn to where it is best, given the others."""
         for _ in range(len(found.region.cuts) * (1 + exact)):
             first, *rest = found.region.cuts
-            assert isinstance(first.figure, Column)
-            moved = self._cut(first.figure, tuple(rest), exact)
+            assert isinstance(first.feature, Feature)
+            moved = self._cut(first.feature, tuple(rest), exact)
             found = moved if moved.score else found
         return found
 
     def _best_cut(self, names: Iterable[Node], given: tuple[Cut, ...]) -> _Scored:
-        return _best(self._cut(each, given) for name in names for each in self._figures(name))
+        return _best(self._cut(each, given) for name in names for each in self._features(name))
 
     def _cut(
-        self, figure: Column | Blend, given: tuple[Cut, ...] = (), exact: bool = False
+        self, feature: Feature | Combination, given: tuple[Cut, ...] = (), exact: bool = False
     ) -> _Scored:
-        """Return the cuts `given` with the best cut of `figure`, among bins or `exact` values."""
+        """Return the cuts `given` with the best cut of `feature`, among bins or `exact` values."""
         inside = _inside(given, self.variables) if given else None
         bins, edges = (
-            self._binned_column(figure) if isinstance(figure, Column) else self._binned(figure)
+            self._binned_feature(feature) if isinstance(feature, Feature) else self._binned(feature)
         )
         if not len(edges):
             return _NOTHING
         scores = self.tests.scores(bins, len(edges) + 1, inside)
         if exact:
-            values, best = figure.values(self.variables), scores.max(0).argmax()
+            values, best = feature.values(self.variables), scores.max(0).argmax()
             low, high = edges[max(best - 1, 0)], edges[min(best + 1, len(edges) - 1)]
             edges = np.unique(values[(values >= low) & (values <= high)])
             scores = self.tests.scores(np.searchsorted(edges, values), len(edges) + 1, inside)
         side, best = np.unravel_index(scores.argmax(), scores.shape)
-        cut = self._named(figure, float(edges[best]), is_above=bool(side) or not given)
+        cut = self._named(feature, float(edges[best]), is_above=bool(side) or not given)
         return _Scored(Region((*given, cut)), float(scores[side, best]))
 
-    def _binned_column(self, figure: Column) -> tuple[Array, Array]:
-        if figure not in self._bins:
-            self._bins[figure] = self._binned(figure)
-        return self._bins[figure]
+    def _binned_feature(self, feature: Feature) -> tuple[Array, Array]:
+        if feature not in self._bins:
+            self._bins[feature] = self._binned(feature)
+        return self._bins[feature]
 
-    def _binned(self, figure: Column | Blend) -> tuple[Array, Array]:
+    def _binned(self, feature: Feature | Combination) -> tuple[Array, Array]:
         """Return each row's bin, and the greatest value in each bin but the last."""
-        values = figure.values(self.variables)
+        values = feature.values(self.variables)
         order = np.argsort(values)
         ordered = values[order]
         edges = np.unique(ordered[(np.linspace(_TAIL, 1 - _TAIL, _BINS) * len(values)).astype(int)])
@@ -225,30 +227,32 @@ class _Finder:
         bins[order] = np.searchsorted(edges, ordered)
         return bins, edges
 
-    def _figures(self, name: Node) -> list[Column]:
+    def _features(self, name: Node) -> list[Feature]:
         variable = self.variables[name]
         if not isinstance(variable, Categories):
-            return [Column(name)]
+            return [Feature(name)]
         commonest = np.argsort(-np.bincount(variable.codes), kind="stable")
         most = 1 if len(variable.labels) == 2 else FEW_VALUES
-        return [Column(name, int(code)) for code in commonest[:most]]
+        return [Feature(name, int(code)) for code in commonest[:most]]
 
-    def _first_cuts(self, figure: Column) -> Iterator[Cut]:
-        edges = self._binned_column(figure)[1]
+    def _first_cuts(self, feature: Feature) -> Iterator[Cut]:
+        edges = self._binned_feature(feature)[1]
         for threshold in np.unique(edges[len(edges) // 6 :: len(edges) // 3 + 1]):
-            yield from (self._named(figure, float(threshold), side) for side in (False, True))
+            yield from (self._named(feature, float(threshold), side) for side in (False, True))
 
-    def _named(self, figure: Column | Blend, threshold: float, is_above: bool) -> Cut:
+    def _named(self, feature: Feature | Combination, threshold: float, is_above: bool) -> Cut:
         sign = ">" if is_above else "<="
-        if isinstance(figure, Blend):
-            (a, b), factor = figure.columns, figure.factor
-            a, b = (f"log({name})" if figure.in_logs else name for name in (a, b))
+        if isinstance(feature, Combination):
+            (a, b), factor = feature.columns, feature.factor
+            a, b = (f"log({name})" if feature.in_logs else name for name in (a, b))
             name = f"{a} {'-' if factor < 0 else '+'} {abs(factor):.3g} {b} {sign} {threshold:.4g}"
-        elif isinstance(variable := self.variables[figure.name], Categories):
-            name = f"{figure.name}{'=' if is_above else '!='}{variable.labels[figure.code or 0]!r}"
+        elif isinstance(variable := self.variables[feature.name], Categories):
+            name = (
+                f"{feature.name}{'=' if is_above else '!='}{variable.labels[feature.code or 0]!r}"
+            )
         else:
-            name = f"{figure.name} {sign} {threshold:.4g}"
-        return Cut(figure, threshold, is_above, name)
+            name = f"{feature.name} {sign} {threshold:.4g}"
+        return Cut(feature, threshold, is_above, name)
 
 
 def _inside(cuts: Iterable[Cut], variables: Variables) -> Array:

@@ -49,9 +49,8 @@ _MOST_ROUNDS = 16
 _FALSE_ALARMS = 0.1  # The chance that one kind of shape is found in straight, additive data.
 _SMALL_STUDY = 600  # In so few rows, a step that biases much may not show as a curve.
 _ENOUGH_ROWS = 10_000  # Of an arm, for the search; and 50 √n, which keeps the bias in proportion.
-_SEED = (
-    0x9B1C_47E3_5D08_A26F  # One that no table was simulated with, or a column would pick the rows.
-)
+# One that no table was simulated with, or a column would pick the rows.
+_SEED = 0x9B1C_47E3_5D08_A26F
 
 
 def choose_shapes(
@@ -86,7 +85,7 @@ def choose_shapes(
 class _Found(NamedTuple):
     shape: Shape
     terms: int
-    clarity: float  # The score, as a normal deviate.
+    z: float  # The score, as a normal deviate.
 
 
 class _Search:
@@ -107,7 +106,7 @@ class _Search:
             n: v for n, v in variables.items() if not isinstance(v, Categories)
         }
         self.distinct = {name: np.unique(values) for name, values in self.numbers.items()}
-        self.of_clusters = {name for name, v in variables.items() if _is_of_clusters(v, units)}
+        self.cluster_level = {name for name, v in variables.items() if _is_cluster_level(v, units)}
         self.given = {frozenset(each.columns) for each in products}
         self.plain = Design(plain_terms(variables), len(responses[0].used))
         self.plain = self.plain.plus(t for each in products for t in each.terms(variables))
@@ -143,7 +142,7 @@ class _Search:
         tested = self.tested(shapes, tests)
         self.bent = self.columns_with(Curve)
         if self.plain.rows <= _SMALL_STUDY:
-            curves = [each for each in _clearest_first(tested) if isinstance(each.shape, Curve)]
+            curves = [each for each in _by_falling_z(tested) if isinstance(each.shape, Curve)]
             self.bent.update(each.shape.columns[0] for each in curves[:1])
         return _significant(tested, len(shapes))
 
@@ -153,22 +152,22 @@ class _Search:
         Each kind can mimic the others, at the cost of many terms.
         """
         pairs, triples = self.products(tests), self.products(tests, (Levels,), of_three=True)
-        if _clearest(pairs) >= _clearest(triples) and self.add(pairs):
+        if _highest_z(pairs) >= _highest_z(triples) and self.add(pairs):
             return True
         kinds = [self.products(tests, (Curve, Levels)), triples, self.regions(tests), pairs]
         return any(  # What is far less clear may be an echo, and waits for the next round.
-            self.add([each for each in found if each.clarity >= _clearest(found) / 2])
-            for found in sorted(kinds, key=_clearest, reverse=True)
+            self.add([each for each in found if each.z >= _highest_z(found) / 2])
+            for found in sorted(kinds, key=_highest_z, reverse=True)
         )
 
     def room(self, columns: Sequence[Node], rows_per_term: int = _ROWS_PER_TERM) -> int:
         """Return how many more terms in `columns` the rows support, and the clusters too."""
         room = min(self.fewest_rows // rows_per_term, MOST_TERMS)
         room -= len(self.plain) + sum(self.chosen.values())
-        if not self.of_clusters.issuperset(columns):
+        if not self.cluster_level.issuperset(columns):
             return room
-        taken = sum(self.of_clusters.issuperset(f.column for f in t) for t in self.plain.terms)
-        taken += sum(n for s, n in self.chosen.items() if self.of_clusters.issuperset(s.columns))
+        taken = sum(self.cluster_level.issuperset(f.column for f in t) for t in self.plain.terms)
+        taken += sum(n for s, n in self.chosen.items() if self.cluster_level.issuperset(s.columns))
         return min(room, self.fewest_clusters // rows_per_term - taken)
 
     def needed(self, shapes: Sequence[Shape], tests: ScoreTests) -> list[_Found]:
@@ -181,7 +180,7 @@ class _Search:
         """Return the scores of those of `shapes` that would add anything."""
         scores = tests.scores((shape.terms(self.variables) for shape in shapes), robust)
         return [
-            _Found(shape, each.terms, float(_deviate(each.statistic, each.dof)))
+            _Found(shape, each.terms, float(_z_score(each.statistic, each.dof)))
             for shape, each in zip(shapes, scores, strict=True)
             if each.dof
         ]
@@ -189,7 +188,7 @@ class _Search:
     def add(self, found: Sequence[_Found]) -> bool:
         """Add shapes while there is room, the clearest first; return whether any fit."""
         before = len(self.chosen)
-        for shape, terms, _ in _clearest_first(found):
+        for shape, terms, _ in _by_falling_z(found):
             if terms <= self.room(shape.columns):
                 self.chosen[shape] = terms
         return len(self.chosen) > before
@@ -212,14 +211,14 @@ class _Search:
         done = self.columns_with(Curve, Levels)
         for name in self.numbers:
             if len(self.distinct[name]) > FEW_VALUES and name not in done:
-                rows = self.fewest_clusters if name in self.of_clusters else self.fewest_rows
+                rows = self.fewest_clusters if name in self.cluster_level else self.fewest_rows
                 bends = min(max(round(rows**0.25) - 1, 2), _MOST_BENDS, self.room([name]) - 2)
                 yield self.curve(name, max(bends, 1))
 
     def regions(self, tests: ScoreTests) -> list[_Found]:
         """Return the jumps in bent columns, and the clearest regions in columns that interact."""
         # The search ignores clusters, so it cannot judge a column of theirs.
-        free = {n: v for n, v in self.variables.items() if n not in self.of_clusters}
+        free = {n: v for n, v in self.variables.items() if n not in self.cluster_level}
         bent = self.bent - self.columns_with(Levels)
         found = [find_region([name], free, tests) for name in free if name in bent]
         products = [*(s.columns for s in self.chosen if isinstance(s, Product)), *self.suspects]
@@ -231,7 +230,7 @@ class _Search:
                     self.smooth.add(key)
         clearest: list[_Found] = []
         taken: set[Node] = set()  # One step shows in each of its columns, and in each pair.
-        for each in _clearest_first(self.needed(list(filter(None, found)), tests)):
+        for each in _by_falling_z(self.needed(list(filter(None, found)), tests)):
             if taken.isdisjoint(each.shape.columns):
                 taken.update(each.shape.columns)
                 clearest.append(each)
@@ -260,8 +259,8 @@ class _Search:
             a = layer - 1
             wanted = (a >= 0) & (a < c) & (a < b + twice[b]) & (b < c + twice[b])
         places = np.argwhere(wanted := wanted & (dofs > 0))
-        clarity = _deviate(scores[wanted], dofs[wanted])
-        order, clear = np.argsort(-clarity), _least_clarity(len(places))
+        z = _z_score(scores[wanted], dofs[wanted])
+        order, critical = np.argsort(-z), _critical_z(len(places))
         places[:, 0] -= 1  # The first layer is that of the pairs.
         places = places[:, 1 - of_three :]
         is_bent = np.array([name in self.bent for name in names])[places[order]].any(1)
@@ -270,9 +269,7 @@ class _Search:
         budget = _MOST_PRODUCT_TERMS
         for index in order:
             taken = _MOST_PRODUCT_TERMS - budget
-            if clarity[index] < clear and (
-                len(shortlist) >= _SHORTLIST or taken >= _SHORTLIST_TERMS
-            ):
+            if z[index] < critical and (len(shortlist) >= _SHORTLIST or taken >= _SHORTLIST_TERMS):
                 break
             columns = tuple(names[at] for at in places[index])
             shape = Product(columns, tuple(own[name] for name in columns if name in own))
@@ -299,31 +296,31 @@ class _Search:
         return list(dict.fromkeys(first + names)), int(np.sum(work <= 4 * _MOST_TRIPLED_TERMS**3))
 
 
-def _clearest_first(found: Sequence[_Found]) -> list[_Found]:
-    return sorted(found, key=lambda each: -each.clarity)
+def _by_falling_z(found: Sequence[_Found]) -> list[_Found]:
+    return sorted(found, key=lambda each: -each.z)
 
 
-def _clearest(found: Sequence[_Found]) -> float:
-    return max((each.clarity for each in found), default=0)
+def _highest_z(found: Sequence[_Found]) -> float:
+    return max((each.z for each in found), default=0)
 
 
-def _least_clarity(among: int) -> float:
-    """Return the deviate that the best `among` some needless shapes seldom passes."""
+def _critical_z(among: int) -> float:
+    """Return the z-score that the best `among` some needless shapes seldom passes (Bonferroni)."""
     return -float(special.ndtri(_FALSE_ALARMS / max(among, 1)))
 
 
 def _significant(found: Sequence[_Found], among: int) -> list[_Found]:
-    return [each for each in found if each.clarity > _least_clarity(among)]
+    return [each for each in found if each.z > _critical_z(among)]
 
 
-def _deviate(statistic: Array | float, dof: Array | float) -> Array:
+def _z_score(statistic: Array | float, dof: Array | float) -> Array:
     """Return the normal deviate of a χ² (its signed root), which unlike p never underflows."""
     ratio = np.maximum(statistic / dof, 1e-9)
     root = np.sign(ratio - 1) * np.sqrt(np.abs(dof * (ratio - 1 - np.log(ratio))))
     return np.asarray(root + np.sqrt(2 / (9 * dof)))
 
 
-def _is_of_clusters(variable: Variable, units: Units) -> bool:
+def _is_cluster_level(variable: Variable, units: Units) -> bool:
     """Return whether there are clusters, and a column has one value in each."""
     if units.codes is None:
         return False
