@@ -67,7 +67,7 @@ class Holdings:
         self.was_used = False  # Whether it has been run, or one of its arrays has been read.
         self.is_frozen = False
         self.stamp = object()  # A new one after every change, for what others keep of it.
-        self.edition = object()  # Likewise, after any but that of an array's values.
+        self.structure_stamp = object()  # Likewise, but new values in an array keep it.
         self.plan: Any = None  # What follows from the options, until one changes.
         self.bound: Any = None  # What follows from the arrays too.
         self.kernel: Any = None  # The layer as a function of its input.
@@ -83,7 +83,7 @@ class Holdings:
     def forget(self) -> None:
         """Drop what was worked out from the attributes, after one has changed."""
         with CHANGING:
-            self.plan, self.fusions, self.edition = None, {}, object()
+            self.plan, self.fusions, self.structure_stamp = None, {}, object()
             self.bound, self.kernel, self.stamp = None, None, object()
 
     def __getstate__(self) -> dict[str, Any]:

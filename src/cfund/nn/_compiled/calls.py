@@ -16,7 +16,7 @@ from cfund._native import Guard, Shortcut, get_num_threads, retain, seal
 from cfund.nn._audit import audit
 from cfund.nn._backward import Backward, cotangent, seeds_for
 from cfund.nn._calling import arguments
-from cfund.nn._compiled.compiler import Compiler, Made
+from cfund.nn._compiled.compiler import Compiler, Planned
 from cfund.nn._compiled.tracing import Draw, TracedRun, arrays_in
 from cfund.nn._holder import Places
 from cfund.nn._run import Run
@@ -47,7 +47,7 @@ def _is_array(x: Any) -> bool:
     return type(x) not in SCALARS
 
 
-class Ends(NamedTuple):
+class Interface(NamedTuple):
     """What a call needs of the model, besides the graph."""
 
     outline: Any  # Of the output.
@@ -55,7 +55,7 @@ class Ends(NamedTuple):
     updated: Places | None  # The buffers that it gives new values.
 
     @classmethod
-    def of(cls, run: TracedRun, output: Any) -> Ends:
+    def of(cls, run: TracedRun, output: Any) -> Interface:
         """Return those of a trace."""
         outline = map_leaves(lambda y: _ARRAY if _is_array(y) else y, output)
         return cls(outline, run.draws, Places(list(run.updates)) if run.updates else None)
@@ -67,10 +67,10 @@ class Ends(NamedTuple):
         unused = iter(arrays)
         return map_leaves(lambda y: next(unused) if y is _ARRAY else y, self.outline)
 
-    def drawn(self, made: Made[Any], *options: Any) -> list[Array]:
+    def drawn(self, planned: Planned[Any], *options: Any) -> list[Array]:
         """Return the inputs that are random, for a run with these `options`."""
-        if made.draws is not None or not self.draws:
-            return made.draws or []
+        if planned.draws is not None or not self.draws:
+            return planned.draws or []
         run = Run(None, *options, None)  # type: ignore[call-arg]
         return [draw(run) for draw in self.draws]
 
@@ -85,14 +85,14 @@ class Inference(NamedTuple):
     """The plan of a model's call."""
 
     passes: plans.Inference
-    ends: Ends
+    interface: Interface
 
 
 class _Ready:
     """A plan of inference, with the weights of one version of its model."""
 
     def __init__(self, plan: Inference) -> None:
-        self.forward, self.ends = plan.passes.forward, plan.ends
+        self.forward, self.interface = plan.passes.forward, plan.interface
         self.bound = self.forward.program.bound()
 
     def run(self, arrays: list[Array]) -> Any:
@@ -103,16 +103,18 @@ class _Ready:
         return self._finish(self.forward.made(table))
 
     def _finish(self, made: list[Any]) -> Any:
-        self.ends.commit(self.forward, made)
+        self.interface.commit(self.forward, made)
         # NumPy gives a number where there are no axes.
-        return self.ends.nested([y if y.ndim else y[()] for y in made[: self.forward.own]])
+        return self.interface.nested([y if y.ndim else y[()] for y in made[: self.forward.own]])
 
     def shortcut(self, args: tuple[Any, ...], guard: Guard, chosen: Any) -> Shortcut | None:
         """Return what repeats a call with no Python, if it takes arrays and is one kernel."""
         program: Any = self.forward.program
         if set(map(type, args)) != {np.ndarray} or not program.is_one_kernel:
             return None
-        is_one_array = self.ends.outline is _ARRAY and program.forms[0][0] and not self.ends.updated
+        is_one_array = (
+            self.interface.outline is _ARRAY and program.forms[0][0] and not self.interface.updated
+        )
         finish = None if is_one_array else self._finish
         return Shortcut(program.runner, args, self.bound, guard, finish, chosen)
 
@@ -130,16 +132,16 @@ def inference(
     kwargs: dict[str, Any],
     given_arrays: Sequence[Array],
     rng: Any = None,
-) -> Made[Inference]:
+) -> Planned[Inference]:
     """Return the plan for ``model(*args, **kwargs)``."""
 
     def trace(run: TracedRun) -> Callable[[], Inference]:
         _check_untimed(model, kwargs)
         given = map_leaves(lambda x: run.take(x) if type(x) is np.ndarray else x, (args, kwargs))
         output = run.call(*given)
-        arrays, ends = arrays_in(output), Ends.of(run, output)
+        arrays, interface = arrays_in(output), Interface.of(run, output)
         parts = run.graph(arrays), run.inputs, len(arrays), run.recorder.sources, get_num_threads()
-        return lambda: Inference(plans.Inference(*parts, compiler.bfloat16), ends)
+        return lambda: Inference(plans.Inference(*parts, compiler.bfloat16), interface)
 
     return compiler.plan(model, key, trace, (False, rng, None), given_arrays)
 
@@ -157,22 +159,22 @@ def infer(
     if version and (found := version.ready.get((key, compiler.chosen(arrays)))):
         ready, compiler.shortcut = found
         return ready.run(arrays)
-    made = inference(compiler, model, key, args, kwargs, arrays, rng)
-    if isinstance(plan := made.plan, str):
+    planned = inference(compiler, model, key, args, kwargs, arrays, rng)
+    if isinstance(plan := planned.plan, str):
         return NotImplemented
     is_final, ready = plan.passes.count_call(), _Ready(plan)
-    if version and is_final and made.is_kept and not plan.ends.draws:
+    if version and is_final and planned.is_kept and not plan.interface.draws:
         chosen = compiler.chosen(arrays)
         compiler.shortcut = None if kwargs else ready.shortcut(args, version.guard, chosen)
         version.ready[key, chosen] = ready, compiler.shortcut
-    return ready.run(arrays + plan.ends.drawn(made, False, rng, None))
+    return ready.run(arrays + plan.interface.drawn(planned, False, rng, None))
 
 
 class Training(NamedTuple):
     """The plan of a model's `vjp`."""
 
     passes: plans.Training
-    ends: Ends
+    interface: Interface
     outputs: list[Var | None]  # The form of each leaf of the output that is an array.
     inputs: Any  # The outline of `dx`, with True for each gradient.
     names: list[str]  # Of the parameters.
@@ -181,12 +183,14 @@ class Training(NamedTuple):
         """Return the function that takes gradients back through the run that left `table`."""
 
         def backward(dy: Any = None, *more: Any) -> tuple[Any, dict[str, Array]]:
-            if self.ends.outline is _ARRAY and type(dy) is np.ndarray and not more:
+            if self.interface.outline is _ARRAY and type(dy) is np.ndarray and not more:
                 (y,) = cast("list[Var]", self.outputs)
                 seeds: list[Any] = [cotangent(dy, y.shape, y.dtype)]
             else:
                 pairs = zip(
-                    seeds_for(self.ends.outline, self.outputs, dy, more), self.outputs, strict=True
+                    seeds_for(self.interface.outline, self.outputs, dy, more),
+                    self.outputs,
+                    strict=True,
                 )
                 seeds = [seed for seed, y in pairs if y is not None]
             run, found = self.passes.backward(table, seeds)
@@ -213,7 +217,7 @@ def training(
     given_arrays: Sequence[Array],
     options: tuple[Any, ...],
     need_dx: bool,
-) -> Made[Training]:
+) -> Planned[Training]:
     """Return the plan for ``model.vjp(*args, **kwargs)``, in a run with these `options`."""
 
     def trace(run: TracedRun) -> Callable[[], Training]:
@@ -235,12 +239,12 @@ def training(
         output = run.call(given, map_leaves(take, kwargs))
         if not all(module._is_built_in for _, module in modules):
             audit(run, modules, found, kwargs)
-        arrays, ends = arrays_in(output), Ends.of(run, output)
+        arrays, interface = arrays_in(output), Interface.of(run, output)
         forms = [Var(y.shape, y.dtype) if _is_array(y) else None for y in leaves(output)]
         sources, threads = run.recorder.sources, get_num_threads()
         parts = run.graph(arrays), run.inputs, len(arrays), list(trained.values()), sources, threads
         return lambda: Training(
-            plans.Training(*parts, compiler.bfloat16), ends, forms, inputs, list(trained)
+            plans.Training(*parts, compiler.bfloat16), interface, forms, inputs, list(trained)
         )
 
     return compiler.plan(model, key, trace, options, given_arrays)
@@ -268,13 +272,13 @@ def vjp(
     except (NotCompiled, TypeError):
         return NotImplemented
     key = forms, options[0], options[2], need_dx, get_num_threads()
-    made = training(compiler, model, key, args, kwargs, arrays, options, need_dx)
-    if isinstance(plan := made.plan, str):
+    planned = training(compiler, model, key, args, kwargs, arrays, options, need_dx)
+    if isinstance(plan := planned.plan, str):
         return NotImplemented
     forward = plan.passes.forward
     try:
-        table = forward.run(*arrays, *plan.ends.drawn(made, *options))
+        table = forward.run(*arrays, *plan.interface.drawn(planned, *options))
     except REFUSALS:
         return NotImplemented
-    plan.ends.commit(forward, outputs := forward.made(table))
-    return plan.ends.nested(list(map(seal, outputs[: forward.own]))), plan.backward(table)
+    plan.interface.commit(forward, outputs := forward.made(table))
+    return plan.interface.nested(list(map(seal, outputs[: forward.own]))), plan.backward(table)

@@ -18,7 +18,7 @@ from cfund._core.trees import leaves
 from cfund._native import empty, get_num_threads
 from cfund._time.streaming import Carry
 from cfund.nn._calling import call_in_time
-from cfund.nn._compiled.calls import REFUSALS, Ends
+from cfund.nn._compiled.calls import REFUSALS, Interface
 from cfund.nn._compiled.compiler import Compiler, Version
 from cfund.nn._compiled.tracing import TracedRun, arrays_in
 from cfund.nn._run import within
@@ -28,7 +28,7 @@ _SHAPES_KEPT = 32
 
 class _Plan(NamedTuple):
     forward: Pass
-    ends: Ends
+    interface: Interface
     counts: list[int]  # What a chunk adds to those of the carry.
 
 
@@ -78,7 +78,7 @@ class Repeats:
         except REFUSALS:  # Following the chunk can tell what is wrong, and where.
             return NotImplemented
         self._state, self._layout, repeat.uses = state, repeat.layout, repeat.uses + 1
-        return repeat.plan.ends.nested(outputs)
+        return repeat.plan.interface.nested(outputs)
 
     def _is_current(self) -> bool:
         return self._version is not None and self._version.guard.holds()
@@ -107,9 +107,9 @@ class Repeats:
         if (ready := (*_form(x), self._layout, threads)) in self._ready or not x.size:
             return
         key = "chunk", _form(x), forms, outline, carry.axis, threads
-        made = self._compiler.plan(self._model, key, lambda run: self._trace(run, x, carry))
-        if made.is_kept and not isinstance(made.plan, str):
-            self._ready[ready] = _Repeat(made.plan, self._layouts)
+        planned = self._compiler.plan(self._model, key, lambda run: self._trace(run, x, carry))
+        if planned.is_kept and not isinstance(planned.plan, str):
+            self._ready[ready] = _Repeat(planned.plan, self._layouts)
 
     def _trace(self, run: TracedRun, x: Array, carry: Carry) -> Callable[[], _Plan]:
         chunk, trial = run.take(x), copy.copy(carry)
@@ -119,7 +119,9 @@ class Repeats:
         if has_effects or trial.outline() != carry.outline():
             raise NotCompiled("its chunks do not repeat themselves")
         counts = [after - now for now, after in zip(carry.counts(), trial.counts(), strict=True)]
-        arrays, ends = arrays_in(output), Ends.of(run, output)
+        arrays, interface = arrays_in(output), Interface.of(run, output)
         graph, sources = run.graph([*arrays, *_arrays_of(trial)]), run.recorder.sources
         parts = graph, run.inputs, len(arrays), sources, get_num_threads()
-        return lambda: _Plan(plans.Inference(*parts, self._compiler.bfloat16).forward, ends, counts)
+        return lambda: _Plan(
+            plans.Inference(*parts, self._compiler.bfloat16).forward, interface, counts
+        )

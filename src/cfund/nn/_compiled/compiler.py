@@ -16,7 +16,7 @@ from cfund._native import Guard, Shortcut
 from cfund.nn._compiled.allowance import Allowance
 from cfund.nn._compiled.reads import Reads
 from cfund.nn._compiled.tracing import TracedRun, Weights
-from cfund.nn._compiled.writes import settle, undoer
+from cfund.nn._compiled.writes import store_values, undoer
 from cfund.nn._holder import CHANGING, LAST_ASSIGNMENT
 from cfund.nn._slots import walk
 
@@ -37,7 +37,7 @@ def _guard(reads: Reads, mark: str) -> Guard:
     return Guard(marks + reads.items, reads.sizes, reads.tests)
 
 
-class _Edition:
+class _Structure:
     """A model for as long as nothing changes in it but the values of its arrays."""
 
     def __init__(self, model: Any, only_built_in: bool) -> None:
@@ -46,7 +46,7 @@ class _Edition:
             self.reads.obstacle = "it has code of its own"
         self.plans: dict[Hashable, _Kept] = {}
         self._assignment = LAST_ASSIGNMENT[0]  # As of the last look at the ties.
-        self._guard, self._first_ties = _guard(self.reads, "edition"), self._ties()
+        self._guard, self._first_ties = _guard(self.reads, "structure_stamp"), self._ties()
         self._has_ties = len(set(self._first_ties)) < len(self._first_ties)
 
     def _ties(self) -> list[int]:
@@ -75,17 +75,17 @@ class _Edition:
 class Version:
     """A model for as long as nothing at all changes in it."""
 
-    def __init__(self, edition: _Edition) -> None:
-        self.edition, self.guard = edition, _guard(edition.reads, "stamp")
+    def __init__(self, structure: _Structure) -> None:
+        self.structure, self.guard = structure, _guard(structure.reads, "stamp")
         self.ready: dict[Hashable, Any] = {}  # Plans, with the weights that they take.
 
     @functools.cached_property
     def weights(self) -> Weights:
         """The arrays, as a trace takes them."""
-        return Weights(self.edition.reads.holdings, self.edition.sources)
+        return Weights(self.structure.reads.holdings, self.structure.sources)
 
 
-class Made(NamedTuple, Generic[_Plan]):
+class Planned(NamedTuple, Generic[_Plan]):
     """The result of `Compiler.plan`."""
 
     plan: _Plan | str  # Or why the call has to run eagerly.
@@ -99,7 +99,7 @@ class Compiler:
     def __init__(self, precision: str = "float32", only_built_in: bool = False) -> None:
         self.precision, self._only_built_in = precision, only_built_in
         self.bfloat16 = precision == "bfloat16"
-        self._edition: _Edition | None = None
+        self._edition: _Structure | None = None
         self._version: Version | None = None  # Training has no use for one.
         self.allowance = Allowance()
         self.shortcut: Shortcut | None = None  # To the last plan of inference.
@@ -118,23 +118,23 @@ class Compiler:
         if version and version.guard.holds():
             return version
         with CHANGING:
-            edition = self._current_edition(model)
-            version = self._version = Version(edition) if edition else None
+            structure = self._current_structure(model)
+            version = self._version = Version(structure) if structure else None
         return version
 
-    def _current_edition(self, model: Any) -> _Edition | None:
+    def _current_structure(self, model: Any) -> _Structure | None:
         if version := self._version:
             if version.guard.holds():
-                return version.edition
+                return version.structure
             self._version = self.shortcut = None  # They would keep the old weights alive.
-        edition = self._edition
-        if edition and edition.holds():
-            edition.sources.expire()
-            return edition
+        structure = self._edition
+        if structure and structure.holds():
+            structure.sources.expire()
+            return structure
         with CHANGING:
-            edition = _Edition(model, self._only_built_in) if self.allowance.spend() else None
-            self._edition = edition
-        return edition
+            structure = _Structure(model, self._only_built_in) if self.allowance.spend() else None
+            self._edition = structure
+        return structure
 
     def plan(
         self,
@@ -143,31 +143,31 @@ class Compiler:
         trace: Callable[[TracedRun], Callable[[], _Plan]],
         options: tuple[Any, ...] = (False, None, None),
         arrays: Sequence[Array] = (),
-    ) -> Made[_Plan]:
+    ) -> Planned[_Plan]:
         """Return the plan for calls like this one, whose arguments hold `arrays`.
 
         If there is none yet, `trace` runs the model's code and returns what compiles the graph.
         `options` are the mode, the generator and the truncation of that run.
         """
         self.allowance.earn()
-        if (edition := self._current_edition(model)) is None:
-            return Made(_CHANGES_OFTEN)
-        if edition.reads.obstacle:
-            return Made(edition.reads.obstacle)
-        kept = edition.plans.get((key, self.chosen(arrays)))
+        if (structure := self._current_structure(model)) is None:
+            return Planned(_CHANGES_OFTEN)
+        if structure.reads.obstacle:
+            return Planned(structure.reads.obstacle)
+        kept = structure.plans.get((key, self.chosen(arrays)))
         if kept is not None and kept.seen.holds():
-            return Made(kept.plan)
+            return Planned(kept.plan)
 
         with CHANGING:  # So no other thread swaps a weight, which the trace knows by identity.
             return self._make(model, key, trace, options, arrays)
 
     def _make(
         self, model: Any, key: Hashable, trace: Any, options: Any, arrays: Sequence[Array]
-    ) -> Made[Any]:
+    ) -> Planned[Any]:
         version = self.version(model)
         if version is None or not self.allowance.spend():
-            return Made(_CHANGES_OFTEN)
-        reads = version.edition.reads
+            return Planned(_CHANGES_OFTEN)
+        reads = version.structure.reads
         run, undo = TracedRun(model, reads, version.weights, *options), undoer(reads)
         with run.recorder as recorder:
             build = _attempt(trace, run)
@@ -175,7 +175,7 @@ class Compiler:
         self.allowance.set_rate(recorder.nodes)
         places = [i for i, var in enumerate(run.inputs) if var in recorder.seen_choices]
         if not is_kept:  # The code has had its effects, so its plan is for this call alone.
-            settle(reads, recorder, bool(run.tape))
+            store_values(reads, recorder, bool(run.tape))
         elif recorder.has_seen_data or max(places, default=-1) >= len(arrays):
             build = "its code looks at the values of its data"
         else:
@@ -189,8 +189,8 @@ class Compiler:
             seen = {} if isinstance(plan, str) else recorder.seen_weights
             guard = Guard([(weight.arrays, weight.name, array) for weight, array in seen.items()])
             key = key, self.chosen(arrays)
-            version.ready.pop(version.edition.keep(key, _Kept(plan, guard)), None)
-        return Made(plan, run.first_draws, is_kept)
+            version.ready.pop(version.structure.keep(key, _Kept(plan, guard)), None)
+        return Planned(plan, run.first_draws, is_kept)
 
 
 def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -114,7 +114,7 @@ def _parts(
     if not training:
         plan.passes.refine()
     forward = plan.passes.forward
-    table = forward.run(*arrays, *plan.ends.drawn(made, *options))
+    table = forward.run(*arrays, *plan.interface.drawn(made, *options))
     yield "", forward.program, table
     if training:
         seeds = [np.ones_like(y) for y in forward.made(table)[: forward.own]]

@@ -106,9 +106,9 @@ class _Search:
             while self.pending:
                 self._visit(self.pending.pop())
             takes_any = not self.names.isdisjoint(_READS_ANY_NAME)
-            for namespace, done, is_users in self.namespaces:
+            for namespace, done, is_untrusted in self.namespaces:
                 names = self.names & namespace.keys()
-                if takes_any and is_users:
+                if takes_any and is_untrusted:
                     names |= {n for n in namespace if not n.startswith(("__", "_cfund", "_abc"))}
                 for name in names - done:
                     self._follow(namespace, name)
@@ -158,7 +158,7 @@ class _Search:
         elif parts := _parts(x):
             self.pending += parts
         elif not (callable(x) and is_pure(x)):
-            self._users(x)
+            self._untrusted(x)
 
     def _module(self, module: Any) -> None:
         attributes = vars(module)
@@ -189,7 +189,7 @@ class _Search:
         """Refuse code that names any of these members, whatever it takes them from."""
         self.namespaces.append(({n: _Impure(f"{owner}.{n}") for n in members}, set(), False))
 
-    def _users(self, x: Any) -> None:
+    def _untrusted(self, x: Any) -> None:
         """Look into a function, a class or an instance that is not known to be pure."""
         if isinstance(x, types.FunctionType):
             self._function(x)

@@ -58,24 +58,22 @@ def _has_items(container: Any, before: Any) -> bool:
     return len(now) == len(then) and all(map(operator.is_, now, then))
 
 
-def settle(reads: Reads, recorder: Recorder, is_training: bool) -> None:
+def store_values(reads: Reads, recorder: Recorder, is_training: bool) -> None:
     """Give the tracers that the code has stored their values, as inference would have."""
     for container in reads.tables + reads.containers:
         if not isinstance(container, set):
-            _settle_items(container, recorder, is_training)
+            _store_items(container, recorder, is_training)
 
 
-def _settle_items(container: Any, recorder: Recorder, is_training: bool) -> Any:
+def _store_items(container: Any, recorder: Recorder, is_training: bool) -> Any:
     """Change lists and dicts in place, since they may have other names."""
     for key in list(container) if isinstance(container, Mapping) else range(len(container)):
         if not any(map(recorder.owns, leaves(x := container[key]))):
             continue
         if isinstance(x, tuple):
-            container[key] = getattr(x, "_make", type(x))(
-                _settle_items([*x], recorder, is_training)
-            )
+            container[key] = getattr(x, "_make", type(x))(_store_items([*x], recorder, is_training))
         elif isinstance(x, (list, dict)):
-            _settle_items(x, recorder, is_training)
+            _store_items(x, recorder, is_training)
         elif x.value.is_static or not is_training:
             array = np.array(raw(x))
             container[key] = array if array.ndim else array[()]

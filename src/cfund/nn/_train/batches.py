@@ -60,7 +60,7 @@ def read_rows(array: Array | DiskArray, rows: Array, window: tuple[slice, ...] =
     return array[window][rows] if window else array[rows]
 
 
-def whole(x: Any, y: Any, lengths: Any) -> Batch:
+def as_batch(x: Any, y: Any, lengths: Any) -> Batch:
     """Check the arrays of a data set or of one batch, and return all their rows."""
     shapes: dict[str, tuple[int, ...]] = {}
 
@@ -175,7 +175,7 @@ class Prepared:
         if not self.has_targets and (
             isinstance(item, list) and not (_are_arrays(item[:1]) or _are_arrays(item[1:2]))
         ):
-            return whole(item, None, None)  # Nested lists of numbers.
+            return as_batch(item, None, None)  # Nested lists of numbers.
         if len(parts) > 3 or (self.has_targets and y is None):
             raise TypeError(
                 f"each batch of {self.name} must be a tuple (x, y) or (x, y, lengths), got "
@@ -183,7 +183,7 @@ class Prepared:
             )
         if isinstance(item, list):  # A DataLoader turns tuples into lists.
             x, y = (tuple(a) if isinstance(a, list) and _are_arrays(a) else a for a in (x, y))
-        return whole(x, y if self.has_targets else None, lengths)
+        return as_batch(x, y if self.has_targets else None, lengths)
 
 
 Data = Arrays | Prepared
@@ -201,7 +201,7 @@ def labelled(
 ) -> Data:
     """Return inputs and targets as a source of batches that can be read `passes` times."""
     if y is not None:
-        arrays = Arrays(whole(x, y, lengths), batch_size, drop_last)
+        arrays = Arrays(as_batch(x, y, lengths), batch_size, drop_last)
         if not arrays.count:
             raise ValueError(f"{name} has {len(arrays.data.rows)} samples, too few for one batch")
         return arrays

@@ -71,7 +71,7 @@ def structure_guard(modules: list[tuple[str, Holder]]) -> _native.Guard:
     sizes = []
     for _, module in modules:
         held = module._cfund
-        items.append((vars(held), "edition", held.edition))
+        items.append((vars(held), "structure_stamp", held.structure_stamp))
         for container in () if module._is_single_op else _containers(vars(module)):
             sizes.append((container, len(container)))
             keys = container if isinstance(container, dict) else range(len(container))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from cfund._checks import Array, as_array
+from cfund._core.tape import is_float
 from cfund._core.trees import leaves, map_leaves
 from cfund.nn._module import Module
 from cfund.nn._train import engine
@@ -119,7 +120,7 @@ def _check_gradients(
     def reached_from(positions: range) -> dict[str, bool]:
         # NaN spreads through weights that are zero, and through a user's own vjp.
         seeds = [
-            np.full_like(part.array, np.nan) if i in positions and _is_float(part.array) else None
+            np.full_like(part.array, np.nan) if i in positions and is_float(part.array) else None
             for i, part in enumerate(parts)
         ]
         with np.errstate(all="ignore"):
@@ -134,7 +135,3 @@ def _check_gradients(
             "never be trained. Write a loss(output, target) of your own, which gets every output "
             "(and a final state too, if the model returns a dict), or freeze those layers"
         )
-
-
-def _is_float(array: object) -> bool:
-    return isinstance(array, np.ndarray) and array.dtype.kind == "f"

@@ -10,7 +10,7 @@ import numpy as np
 from cfund._checks import Array
 from cfund._core.trees import leaves, map_leaves
 from cfund.nn._module import Module
-from cfund.nn._train.batches import Arrays, Batch, Prepared, are_batches, labelled, whole
+from cfund.nn._train.batches import Arrays, Batch, Prepared, are_batches, as_batch, labelled
 from cfund.nn._train.disk import RowWriter, is_on_disk
 from cfund.nn._train.engine import Tree, check_model
 from cfund.nn._train.metrics import Metrics
@@ -73,7 +73,7 @@ def predict(
             raise ValueError("x has yielded no batch")
         return zip_leaves(_concatenated, outputs)
 
-    data = Arrays(whole(x, None, lengths), batch_size)
+    data = Arrays(as_batch(x, None, lengths), batch_size)
     count, writers = len(data.data.rows), None
     with Bar(progress, data.count) as bar:
         for output in _outputs(model, data.batches() if count else iter([data.data]), bar):

@@ -55,7 +55,7 @@ def one_hot(input: Any, num_classes: int = -1) -> Value:
     return (labels[..., None] == np.arange(count)).astype(np.int64)
 
 
-def _kernels(weight: Any, rank: int) -> Value:
+def _conv_weight(weight: Any, rank: int) -> Value:
     weight = operand(weight, "weight")
     if weight.ndim != rank + 2:
         raise ValueError(f"weight must have {rank + 2} axes, got shape {weight.shape}")
@@ -74,7 +74,7 @@ def _conv(rank: int) -> Callable[..., Value]:
     ) -> Value:
         """Return `cfund.conv` of these arguments, which come in PyTorch's order."""
         options: Any = {"stride": stride, "padding": padding, "dilation": dilation}
-        return conv(input, _kernels(weight, rank), bias, groups=groups, **options)
+        return conv(input, _conv_weight(weight, rank), bias, groups=groups, **options)
 
     return named(function, f"conv{rank}d")
 
@@ -97,7 +97,7 @@ def _conv_transpose(rank: int) -> Callable[..., Value]:
             "dilation": dilation,
             "groups": groups,
         }
-        weight = _kernels(weight, rank)
+        weight = _conv_weight(weight, rank)
         return conv_transpose(input, weight, bias, output_padding=output_padding, **options)
 
     return named(function, f"conv_transpose{rank}d")
