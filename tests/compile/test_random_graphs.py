@@ -8,7 +8,7 @@ from cfund import nn
 from cfund._compile import bands
 from cfund.nn import functional as F
 from tests.compile.support import assert_infers_alike, assert_trains_alike, from_plan, kernels
-from tests.nn.model_support import randomize
+from tests.nn.model_support import normal, randomize
 
 
 class Drawn(nn.Module):
@@ -167,3 +167,15 @@ def test_bands_and_threads_change_no_bits(first_seed, threads, monkeypatch):
                 assert from_plan(fast, x)[0].tobytes() == expected.tobytes(), (seed, count)
         with_bands += "bands" in kernels(fast, x)
     assert with_bands > 4
+
+
+def test_a_norm_before_its_convolution_runs_in_bands(monkeypatch):
+    monkeypatch.setattr(bands, "_ROOM", 100_000)
+    monkeypatch.setattr(bands, "_PER_SPILLED_BYTE", 9)
+    layers = nn.BatchNorm2d(96), nn.ReLU(), nn.Conv2d(96, 128, 1), nn.ReLU(), nn.Conv2d(128, 24, 1)
+    model, x = randomize(nn.Sequential(*layers)), np.float32(normal(1, 96, 24, 24))
+    fast = nn.compile(model)
+    expected = from_plan(fast, x)
+    assert kernels(fast, x) == ["bands"]
+    np.testing.assert_array_equal(from_plan(fast, x), expected)
+    np.testing.assert_allclose(expected, model(x), atol=2e-5 * np.abs(expected).max())

@@ -168,11 +168,11 @@ def test_what_follows_the_activation(x_shape, w_shape, stride, activation):
 
 
 @pytest.mark.parametrize("outputs", [1, 7, 8, 12, 16, 18, 24, 35, 40, 52])
-@pytest.mark.parametrize(("taps", "stride"), [(1, 1), (2, 2), (3, 3)])
+@pytest.mark.parametrize(("taps", "stride"), [(1, 1), (2, 2), (3, 3), (3, 1), (5, 2)])
 @pytest.mark.parametrize("which", [FORWARD, TRANSPOSED])
 def test_few_outputs_in_inference(outputs, taps, stride, which):
     channels = (58, outputs) if which == FORWARD else (outputs, 58)
-    x, w, _ = operands((2, channels[0], 7, 13), (channels[1], channels[0], taps, taps))
+    x, w, _ = operands((2, channels[0], 15, 21), (channels[1], channels[0], taps, taps))
     options = {"stride": stride, "padding": taps // 2}
     source, y = x, reference.conv(x, w, **options)
     plan, rng = planner(which, x, w, y.shape, stride), np.random.default_rng(1)

@@ -125,7 +125,7 @@ static int packing_of(const conv_plan *p) {
     const int axes = (form * CONV_AXES + p->winograd.axis[0]) * CONV_AXES + p->winograd.axis[1];
     const int algorithms = sizeof ALGORITHM_NAMES / sizeof *ALGORITHM_NAMES;
     const int method = (axes * WINOGRAD_POINTS + p->winograd.taps) * algorithms + (int)p->algorithm;
-    return 1 + 2 * method + p->in_bfloat16;
+    return 1 + 3 * method + (p->winograd.is_narrow ? 2 : p->in_bfloat16);
 }
 
 static cfund_status plan_packing(const cfund_plan *reader, cfund_plan **plan) {

@@ -121,6 +121,7 @@ struct conv_plan {
         /* If not 0, all terms are 3×3, and are kept as this many rows of 3: as they come, or
          * transformed to 6. The rest of the transform happens as they are used. */
         int compact_rows;
+        int is_narrow; /* its products are those of the narrow algorithm */
         /* Target channels whose accuracy is judged together, and so the unit of a slice: a panel,
          * or half of one if the weights are compact and packed whole. */
         ptrdiff_t judged_cols;

@@ -219,13 +219,22 @@ static int suits_triples(const conv_plan *p) {
     return applies && count_pixels(s) >= 16 && triples_per_pixel(p, p->targets) < 0.96 * directly;
 }
 
+static int has_lane_pairs(const conv_plan *p) {
+    return p->shape.dtype == CFUND_FLOAT32 && p->kernels->lanes == 16 && p->shape.inference &&
+           p->groups == 1 && p->sources % 2 == 0 && p->sources > FEW_CHANNELS;
+}
+
+static int suits_narrow_winograd(const conv_plan *p) {
+    const int fewest = p->targets <= 16 ? 16 : 24; /* steps, to pay for adding the two lanes */
+    return p->algorithm == CONV_WINOGRAD && !p->winograd.compact_rows && has_lane_pairs(p) &&
+           p->targets <= 24 && winograd_depth(p) >= fewest && winograd_depth(p) <= 2 * DEPTH_BLOCK;
+}
+
 /* Likewise for the narrow algorithm. The costs leave out that a lone vector's loads fall behind. */
 static int suits_narrow(const conv_plan *p) {
     const cfund_conv *s = &p->shape;
     const double phases = (double)p->phases, depth = (double)direct_depth(p) / phases;
-    const int applies = s->dtype == CFUND_FLOAT32 && p->kernels->lanes == 16 && s->inference &&
-                        s->groups == 1 && p->sources % 2 == 0 && p->sources > FEW_CHANNELS &&
-                        p->targets <= panel_cols(p) && depth <= 2048;
+    const int applies = has_lane_pairs(p) && p->targets <= panel_cols(p) && depth <= 2048;
     const double slowing = p->targets <= p->kernels->lanes ? 1.15 : 0.97;
     const double directly = slowing * phases * product_cycles(p, 96, p->targets, depth) / 96;
     return applies && count_pixels(s) >= 16 && narrow_per_pixel(p) < directly;
@@ -344,6 +353,7 @@ void cfund_conv_choose(conv_plan *plan) {
     plan->workers = workers_for(plan->context, best.cycles);
     share_among_workers(plan, source_last, exchanged ? plan->source_channels_last : target_last);
     plan->is_lone_pixel = is_lone_pixel(plan);
+    plan->winograd.is_narrow = suits_narrow_winograd(plan);
     plan->sums_in_place = exchanged && plan->taps == 1 && plan->chunks == 1 && plan->blocks > 0;
     /* In a model, even small weights have left L2 since their last use. */
     plan->streams_weights = slice_weight_bytes(plan) >

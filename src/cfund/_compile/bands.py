@@ -8,7 +8,7 @@ Only kernels that sum in the same order at any size take part, so bands change n
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cfund._compile import maps
@@ -18,10 +18,11 @@ from cfund._native import L2_BYTES, Kernel
 from cfund._ops.conv import Conv
 from cfund._ops.indexing import ALL, Index
 from cfund._ops.joining import Concatenate
+from cfund._ops.normalization import BatchNorm
 from cfund._ops.resampling import Pool
 
 ROWS = 2  # The axis that is cut, besides the batch.
-AT_ANY_SIZE = ("direct", "planar", "depthwise", "triples", "narrow", "bfloat16")
+_AT_ANY_SIZE = ("direct", "planar", "depthwise", "triples", "narrow", "bfloat16")
 
 # The cost model, in cycles of one core.
 _MEETING = 8000  # For threads to start a kernel, fetch each other's edges and finish.
@@ -53,7 +54,7 @@ def _reaches(node: Node, kernel: Kernel | None) -> list[Reach | None] | None:
     if y.ndim <= ROWS or not y.size:
         return None
     if type(op) is Conv:
-        if op.options.transposed or kernel is None or kernel.algorithm not in AT_ANY_SIZE:
+        if op.options.transposed or kernel is None or kernel.algorithm not in _AT_ANY_SIZE:
             return None
         sizes = others[0].shape[2:]
         before = op.options.pads(x.shape[2:], sizes)[0][0]
@@ -64,6 +65,8 @@ def _reaches(node: Node, kernel: Kernel | None) -> list[Reach | None] | None:
         )
     if type(op) is Pool and not (op.padding[0] or op.ceil_mode):
         return [Reach(op.stride[0], 0, op.spans()[0])]
+    if type(op) is BatchNorm and not op.measures and others[0] is None and _are_static(others):
+        return [Reach(), *[None] * len(others)]
     if type(op) is Concatenate and op.axis not in (0, ROWS):
         return [Reach()] * len(node.operands)
     if type(op) is Index and {*map(type, op.key)} == {slice} and op.key[0] == ALL:
@@ -87,6 +90,12 @@ class Bands(Op):
     nodes: list[Node]
     reaches: Mapping[Node, Any]
     count: int
+    orders: list[str]  # Those of the whole convolutions' sums, which a band must keep.
+
+
+def orders_of_sums(nodes: Iterable[Node], kernels: Mapping[Node, Kernel]) -> list[str]:
+    """Name the order in which each convolution sums. Direct and planar have the same."""
+    return [kernels[n].algorithm.replace("planar", "direct") for n in nodes if type(n.op) is Conv]
 
 
 def banded(graph: Graph, kernels: Mapping[Node, Kernel], threads: int) -> Graph:
@@ -106,7 +115,7 @@ def banded(graph: Graph, kernels: Mapping[Node, Kernel], threads: int) -> Graph:
     while end:
         _, length, count = best[end]
         stretch, end = nodes[end - length : end], end - length
-        result.append(_as_one(stretch, reaches, count) if count else stretch[0])
+        result.append(_as_one(stretch, reaches, count, kernels) if count else stretch[0])
     return Graph(result[::-1], graph.outputs)
 
 
@@ -155,9 +164,12 @@ def _stretches(
     return found
 
 
-def _as_one(nodes: list[Node], reaches: Mapping[Node, Any], count: int) -> Node:
+def _as_one(
+    nodes: list[Node], reaches: Mapping[Node, Any], count: int, kernels: Mapping[Node, Kernel]
+) -> Node:
     inside = {node.outputs[0] for node in nodes}
     given = {x: None for node in nodes for x in node.operands if type(x) is Var and x not in inside}
-    joint = Node(Bands(nodes, reaches, count), list(given), [], nodes[-1].label)
+    op = Bands(nodes, reaches, count, orders_of_sums(nodes, kernels))
+    joint = Node(op, list(given), [], nodes[-1].label)
     joint.outputs = nodes[-1].outputs
     return joint

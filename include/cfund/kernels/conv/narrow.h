@@ -1,4 +1,4 @@
-/* The direct sum for a few target channels, which would leave half a vector empty.
+/* Products for a few target channels, which would leave half a vector empty.
  *
  * Each channel gets two lanes, one for the even steps and one for the odd. So a vector takes half
  * as many channels, and one broadcast serves two steps. The two lanes are added at the end. */
@@ -9,17 +9,31 @@
 
 #if defined(HAS_LANE_PAIRS)
 
-/* Interleaves each two rows of weights that were packed for the direct algorithm, as one panel. */
-static void interleave_steps(const conv_plan *p, real *w) {
-    const ptrdiff_t width = p->matrix.pitch;
+/* Interleaves each two rows of a packed panel. */
+static void interleave_steps(real *w, ptrdiff_t depth, ptrdiff_t width) {
     real rows[2 * PANEL];
-    for (ptrdiff_t step = 0; step < direct_depth(p); step += 2, w += 2 * width) {
+    for (ptrdiff_t step = 0; step < depth; step += 2, w += 2 * width) {
         copy_run(rows, w, 2 * width);
         for (ptrdiff_t c = 0; c < width; c += LANES) {
             vstore(w + 2 * c, vzip_low(vload(rows + c), vload(rows + width + c)));
             vstore(w + 2 * c + LANES, vzip_high(vload(rows + c), vload(rows + width + c)));
         }
     }
+}
+
+/* As tile_step, for two steps. */
+CFUND_INLINE void narrow_step(tile sums, int vecs, real *const *a, ptrdiff_t at, const real *b) {
+    vec columns[TILE_MAX_VECS];
+    EACH_VEC(v, vecs, columns[v] = vload(b + v * LANES));
+    EACH_ROW(r, TILE_MAX_ROWS, {
+        const vec factors = vset_pair(a[r] + at);
+        EACH_VEC(v, vecs, sums[r][v] = vfma(factors, columns[v], sums[r][v]));
+    });
+}
+
+/* Vector v of a row's columns, with one lane for each. */
+CFUND_INLINE vec whole_sums(const vec *row, int vecs, int v) {
+    return vadd_pairs(row[2 * v], row[2 * v + (2 * v + 1 < vecs)]);
 }
 
 /* A tile of up to `vecs` half vectors of columns, from `col` on. */
@@ -32,19 +46,12 @@ CFUND_INLINE void multiply_narrow_tile(tile_cursor *next, ptrdiff_t col, int vec
     tile sums;
     find_rows(starts, rows, p->a, p->a_rows, 0, next->row);
     EACH_ROW(r, rows, EACH_VEC(v, vecs, sums[r][v] = vset(0)));
-    for (const ptrdiff_t *at = p->steps, *end = at + p->depth; at < end; at += 2, b += b_step) {
-        vec columns[TILE_MAX_VECS];
-        EACH_VEC(v, vecs, columns[v] = vload(b + v * LANES));
-        EACH_ROW(r, rows, {
-            const vec factors = vset_pair(starts[r] + *at);
-            EACH_VEC(v, vecs, sums[r][v] = vfma(factors, columns[v], sums[r][v]));
-        });
-    }
+    for (const ptrdiff_t *at = p->steps, *end = at + p->depth; at < end; at += 2, b += b_step)
+        narrow_step(sums, vecs, starts, *at, b);
 
     p = next->product;
     EACH_ROW(r, rows, EACH_VEC(v, halved, {
-                 const vec sum = vadd_pairs(sums[r][2 * v], sums[r][2 * v + (2 * v + 1 < vecs)]);
-                 sums[r][v] = vadd(sum, vload(p->bias + col + v * LANES));
+                 sums[r][v] = vadd(whole_sums(sums[r], vecs, v), vload(p->bias + col + v * LANES));
              }));
     const ptrdiff_t lanes = least(p->cols - col, vecs * LANES / 2) - (halved - 1) * LANES;
     find_rows(starts, rows, p->c + col, p->c_rows, 0, next->row);
@@ -69,9 +76,52 @@ static void multiply_narrow(const product *p) {
     for (ptrdiff_t row = 0; row < p->rows; row += TILE_MAX_ROWS) multiply_narrow_row(p, row);
 }
 
+/* Winograd's products for a few tiles at all points, in the manner of multiply_shallow_tile. */
+CFUND_INLINE void multiply_narrow_points(const conv_plan *p, const ptrdiff_t *depths,
+                                         const real *weights, real *planes, ptrdiff_t tiles,
+                                         int vecs) {
+    const int rows = TILE_MAX_ROWS, halved = (vecs + 1) / 2;
+    real *a[TILE_MAX_ROWS];
+    EACH_ROW(r, rows, a[r] = planes + least(r, tiles - 1) * p->winograd.pitch; CFUND_OPAQUE(a[r]));
+    for (int point = 0; point < p->winograd.points; point++) {
+        const real *w = weights + point * p->winograd.weight_plane;
+        tile sums;
+        EACH_ROW(r, rows, EACH_VEC(v, vecs, sums[r][v] = vset(0)));
+        ptrdiff_t at = (point + 1) * p->winograd.plane;
+        for (const ptrdiff_t end = at + depths[point]; at < end; at += 2, w += 2 * halved * LANES) {
+            CFUND_OPAQUE(at);
+            narrow_step(sums, vecs, a, at, w);
+        }
+        at = point * p->winograd.plane;
+        CFUND_OPAQUE(at);
+        EACH_ROW(r, rows,
+                 EACH_VEC(v, halved, vstore(a[r] + at + v * LANES, whole_sums(sums[r], vecs, v))));
+    }
+}
+
+CFUND_NOINLINE void multiply_narrow_planes(const conv_plan *p, const ptrdiff_t *depths,
+                                           const real *weights, real *planes, ptrdiff_t tiles) {
+    for (; tiles > 0; tiles -= TILE_MAX_ROWS, planes += TILE_MAX_ROWS * p->winograd.pitch) {
+        if (p->targets <= LANES / 2)
+            multiply_narrow_points(p, depths, weights, planes, tiles, 1);
+        else if (p->targets <= LANES)
+            multiply_narrow_points(p, depths, weights, planes, tiles, 2);
+        else
+            multiply_narrow_points(p, depths, weights, planes, tiles, 3);
+    }
+}
+
+static void pack_narrow(const conv_plan *p, real *packed) {
+    if (p->algorithm == CONV_NARROW) interleave_steps(packed, direct_depth(p), p->matrix.pitch);
+    for (ptrdiff_t i = 0; p->winograd.is_narrow && i < p->phases * p->winograd.points; i++)
+        interleave_steps(packed + i * p->winograd.weight_plane, p->winograd.terms * p->sources,
+                         p->matrix.pitch);
+}
+
 #else /* The planner does not offer it. */
-static void interleave_steps(const conv_plan *p, real *w) { (void)p, (void)w; }
-static void multiply_narrow(const product *p) { (void)p; }
+#define pack_narrow(...) (void)0
+#define multiply_narrow_planes(...) (void)0
+#define multiply_narrow(...) (void)0
 #endif
 
 #endif

@@ -337,7 +337,7 @@ static void conv_pack(conv_call *call) {
         pack_triples(call, (int)least(workers, p->workers));
     else
         cfund_pool_run(p->context->pool, (int)least(workers, p->workers), tasks, pack_task, call);
-    if (p->algorithm == CONV_NARROW) interleave_steps(p, call->packed);
+    pack_narrow(p, call->packed);
 }
 
 /* A worker's scratch memory holds the packed weights of one slice, and that slice's number. */

@@ -166,6 +166,8 @@ static void winograd_phase(const conv_task *t, const conv_window *w, const block
              (count = transform_source(&b, first, source, transformed)) > 0; first += count) {
             if (p->winograd.compact_rows)
                 multiply_compact(t, packed, transformed, products, count);
+            else if (p->winograd.is_narrow)
+                multiply_narrow_planes(p, b.depths, packed, planes, count);
             else
                 multiply_points(&b, packed, planes, count);
             for (ptrdiff_t o = 0; o < t->targets; o += p->winograd.judged_cols) {

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from cfund._compile import memory
-from cfund._compile.bands import AT_ANY_SIZE, ROWS, Bands, Reach
+from cfund._compile.bands import ROWS, Bands, Reach, orders_of_sums
 from cfund._compile.graph import Graph, Node, NotCompiled, Var
 from cfund._compile.lowering import Lowering, Step, lowers
 from cfund._compile.passes import take
@@ -99,8 +99,7 @@ def _planned(outer: Lowering, band: _Band, places: dict[Var, Place]) -> tuple[Ke
     lowering.homes[y] = lambda order: target
     lowering.lower(graph)
     lowering.copy(y, lowering.place(y), target)
-    sums = [kernel for node, kernel in lowering.kernels.items() if type(node.op) is Conv]
-    if any(kernel.algorithm not in AT_ANY_SIZE for kernel in sums):
+    if orders_of_sums(graph.nodes, lowering.kernels) != band.op.orders:
         raise NotCompiled("a band would sum in another order")
     scratch, values = Buffer(), dict(zip(given, places, strict=True))
     kernel, buffers = joined(memory.assign(lowering.steps, [], scratch, Buffer()), scratch, 1)
