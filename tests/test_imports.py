@@ -1,6 +1,7 @@
 """Imports go one way, from the packages that users call down to the kernels."""
 
 import ast
+import functools
 import graphlib
 from pathlib import Path
 
@@ -10,6 +11,7 @@ ROOT = Path(cfund.__file__).parent
 LEVELS = {"_core": 1, "_ops": 2, "_time": 3, "_compile": 3, "nn": 4, "onnx": 5}
 
 
+@functools.cache
 def imports():
     """Map each module to those of cfund that it imports, also under TYPE_CHECKING."""
     files = {
