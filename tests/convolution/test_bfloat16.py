@@ -22,6 +22,7 @@ LAYERS = [
     ((2, 47, 27, 26), (62, 47, 3, 3), {"stride": 2, "padding": 1, "method": "direct"}),
     ((2, 64, 21, 23), (96, 32, 3, 2), {"groups": 2, "padding": 1, "method": "direct"}),
     ((2, 32, 8, 11, 12), (48, 32, 2, 3, 3), {"padding": 1, "method": "direct"}),
+    ((5, 66, 333), (48, 66, 1), {}),  # With many threads, a slice of dw has two channels.
     ((5, 16, 900), (64, 16, 3), {"dilation": 2, "method": "direct"}),
     ((7, 301, 3, 4), (250, 301, 1, 1), {}),  # These three are taken tap by tap in training.
     ((9, 171, 4, 5), (190, 171, 3, 3), {"padding": 1, "method": "direct"}),
@@ -64,7 +65,7 @@ def test_gradients(x_shape, w_shape, options):
     y_shape = expected(x, w, None, options).shape
     dy = np.random.default_rng(1).standard_normal(y_shape, np.float32)
     results = []
-    for threads, layout in ((1, channels_last), (2, np.array), (7, channels_last)):
+    for threads, layout in ((1, channels_last), (2, channels_last), (16, np.array)):
         x, dy = layout(x), layout(dy)
         dx = plan(TRANSPOSED, x, w, options, dy.strides, True, threads)(dy, w, None, None)
         dw, dbias = plan(WEIGHT_GRADIENT, x, w, options, x.strides, dy.strides, threads)(x, dy)

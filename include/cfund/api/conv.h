@@ -224,6 +224,11 @@ static inline ptrdiff_t triple_tile_size(const conv_plan *plan) {
     return plan->kernels->lanes * (triple_pitch(plan) / 2 + 4);
 }
 
+/* Whether a slice of so many source channels can do without adjacent ones, which rounding needs. */
+static inline int reads_planes(const conv_plan *plan, ptrdiff_t channels) {
+    return channels <= FEW_CHANNELS && !plan->in_bfloat16;
+}
+
 /* The tapwise algorithm rounds its weights as it uses them. */
 static inline int packs_pairs(const conv_plan *plan) {
     return plan->in_bfloat16 && plan->algorithm == CONV_DIRECT &&

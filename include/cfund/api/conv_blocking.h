@@ -196,7 +196,7 @@ static void choose_chunks(conv_plan *p, double cycles) {
 
 /* Suits the staging to a channels-first source. The blocks stay, so no sum changes its order. */
 static void stage_from_planes(conv_plan *p) {
-    if (p->algorithm == CONV_DIRECT && p->slice_groups * p->slice_sources <= FEW_CHANNELS)
+    if (p->algorithm == CONV_DIRECT && reads_planes(p, p->slice_groups * p->slice_sources))
         p->planar_source = 1;
     if (p->algorithm == CONV_DEPTHWISE) p->slice_groups = least(p->slice_groups, STAGED_CHANNELS);
     lay_out_block(p);

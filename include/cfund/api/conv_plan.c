@@ -157,7 +157,7 @@ static int packs_better_tapwise(const conv_plan *p) {
 /* A pair must not span two phases. Few channels would gain nothing, and are often raw inputs. */
 static int may_round(const conv_plan *p) {
     return p->shape.bfloat16 && p->shape.dtype == CFUND_FLOAT32 && p->context->bfloat16 &&
-           p->sources > FEW_CHANNELS && !(p->is_phased && p->sources % 2);
+           least(p->sources, p->targets) > FEW_CHANNELS && !(p->is_phased && p->sources % 2);
 }
 
 static conv_plan in_bfloat16(conv_plan p) {
@@ -249,10 +249,14 @@ static int suits_bfloat16(const conv_plan *base) {
     const conv_plan rounded = in_bfloat16(plain);
     const double phases = (double)plain.phases, steps = (double)(plain.taps * plain.sources);
     const double weights = steps * (double)plain.targets;
-    if (!may_round(&plain)) return 0;
+    if (!may_round(&plain) || steps < 16 * phases) return 0;
     if (count_pixels(&plain.shape) < 16) return weights * (double)item_bytes(&plain) > L1_BYTES;
     const double planar = 0.75 * weights / plain.kernels->lanes;
-    const double direct = phases * product_cycles(&plain, 96, plain.targets, steps / phases) / 96;
+    /* With one vector of targets, the narrow algorithm is about as fast. */
+    const double direct =
+        suits_narrow(&plain) && plain.targets <= plain.kernels->lanes
+            ? 0.85 * narrow_per_pixel(&plain)
+            : phases * product_cycles(&plain, 96, plain.targets, steps / phases) / 96;
     const double cycles = phases * product_cycles(&rounded, 96, plain.targets, steps / phases) / 96;
     return cycles + rounding_cycles(&rounded) < 0.9 * (planar < direct ? planar : direct);
 }

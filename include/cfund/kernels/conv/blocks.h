@@ -239,8 +239,9 @@ static void fill_window(const conv_task *t) {
 
 /* With may_skip, a source that needs neither padding nor another layout is read where it is. */
 CFUND_INLINE conv_window stage_source(const conv_task *t, int may_skip) {
-    const int in_place = may_skip && !reads_padding(t) &&
-                         (task_source(t).channel == 1 || t->groups * t->sources <= FEW_CHANNELS);
+    const int in_place =
+        may_skip && !reads_padding(t) &&
+        (task_source(t).channel == 1 || reads_planes(t->plan, t->groups * t->sources));
     if (!in_place) fill_window(t);
     return source_window(t, in_place);
 }

@@ -14,22 +14,24 @@ static ptrdiff_t list_steps(const conv_task *t, const conv_window *w, const bloc
 }
 
 /* A layer with one pixel and one tap. Its sums go in another order, in longer blocks. */
-static void multiply_lone_pixel(const conv_task *t, product *whole, ptrdiff_t a_step,
+static void multiply_lone_pixel(const conv_task *t, const product *whole, ptrdiff_t a_step,
                                 ptrdiff_t first) {
     const struct bfloat16_kernels *rounded = rounding_kernels(t->plan);
+    const ptrdiff_t depth = rounded ? ceil_div(whole->depth, 2) : whole->depth;
+    const real *a = whole->a;
     real sums[PANEL];
     if (rounded) {
         real *pairs = CONV_SCRATCH(t, real, planes);
-        rounded->pair_along(pairs, 0, 0, &(source_rows){whole->a, NULL, 0, 1, whole->depth});
-        whole->a = pairs, whole->depth = ceil_div(whole->depth, 2);
+        rounded->pair_along(pairs, 0, 0, &(source_rows){a, NULL, 0, 1, whole->depth});
+        a = pairs;
     }
     for (ptrdiff_t j = 0; j < whole->cols; j += PANEL) {
         const ptrdiff_t cols = least(PANEL, whole->cols - j), block = 4 * DEPTH_BLOCK;
         product part = {.cols = cols, .a_step = a_step, .b_step = round_up(cols, LANES), .c = sums};
-        for (ptrdiff_t k = 0; k < whole->depth; k += block) {
-            part.depth = least(block, whole->depth - k);
-            part.a = whole->a + k * a_step;
-            part.b = whole->b + j * whole->depth + k * part.b_step;
+        for (ptrdiff_t k = 0; k < depth; k += block) {
+            part.depth = least(block, depth - k);
+            part.a = a + k * a_step;
+            part.b = whole->b + j * depth + k * part.b_step;
             part.bias = k ? NULL : whole->bias + j;
             part.accumulate = k > 0;
             (rounded ? rounded->multiply_lone_row : multiply_lone_row)(&part);
