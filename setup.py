@@ -28,7 +28,9 @@ def compile_flags(source: str, msvc: bool) -> list[str]:
     # Wrappers and fallback kernels are kept small. Only explicit FMAs are wanted, so that a sum
     # has the same bits in every copy of a loop.
     level = {"": "-O2", "scalar": "-Os"}.get(prefix, "-O3")
-    return [level, "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
+    # The kernels' unwind tables would serve only a debugger.
+    small = ["-g0", *["-fno-asynchronous-unwind-tables"] * (Path(source).parent.name == "isa")]
+    return [level, *small, "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
 
 
 def files(*patterns: str) -> list[str]:

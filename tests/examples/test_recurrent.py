@@ -9,6 +9,7 @@ import pytest
 from scipy.io import wavfile
 
 from examples import characters, long_lag, silero
+from tests.nn.model_support import widened
 
 
 def output_of(example, arguments, monkeypatch, capsys):
@@ -69,7 +70,9 @@ def test_silero_matches_the_same_weights_in_pytorch():
             x = conv(f"conv{i}", x, stride=stride, padding=1).relu()
         state = cell(x[:, 0], state)
         expected.append(conv("final_conv", state[0].relu()[:, None]).sigmoid().item())
-    np.testing.assert_allclose(silero.speech_chances(model, audio), expected, atol=2e-5)
+    # In float32 the mere order of a sum moves these chances by up to 1e-4.
+    chances = silero.speech_chances(widened(model), audio.astype(float))
+    np.testing.assert_allclose(chances, expected, 0, 1e-11)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("silero_vad"), reason="no silero-vad")

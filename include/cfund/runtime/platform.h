@@ -71,7 +71,7 @@
 #define CFUND_AS_VECTORS
 #endif
 
-/* For tests and debugging: the same arithmetic, far slower to run but far quicker to compile. */
+/* The same arithmetic, far slower to run, but small and far quicker to compile. */
 #if defined(CFUND_QUICK_BUILD)
 #undef CFUND_INLINE
 #undef CFUND_UNROLL
