@@ -86,6 +86,11 @@ def integer(value: Any, name: str, minimum: int = 1) -> int:
     return operator.index(value)
 
 
+def any_axis(value: Any, name: str) -> int:
+    """Return an axis of an array that is yet to come. NumPy's have at most 64."""
+    return integer(value, name, -64)
+
+
 def axis_index(value: Any, name: str, ndim: int) -> int:
     """Return the place, from 0, of an axis that may count from the end."""
     if not -ndim <= integer(value, name, -(2**62)) < ndim:

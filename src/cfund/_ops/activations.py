@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from cfund import _native
-from cfund._checks import Array, axis_index, integer, one_of, real
+from cfund._checks import Array, any_axis, axis_index, one_of, real
 from cfund._core.axes import Axes, Reduced, Shape, broadcasting, keeping
 from cfund._core.op import Gradients, Needs, Op
 from cfund._core.tape import add
@@ -146,4 +146,4 @@ class Softmax(Op):
 
 def softmax(dim: int | None, logarithm: bool) -> Softmax:
     """Return softmax or its logarithm, along the axis `dim`."""
-    return Softmax(None if dim is None else integer(dim, "dim", -64), logarithm)
+    return Softmax(None if dim is None else any_axis(dim, "dim"), logarithm)

@@ -40,7 +40,7 @@ def run(
         precision = _checks.compute_dtype(a=a.real, kernel=kernel.real)
         a, kernel = _in_precision(a, precision), _in_precision(kernel, precision)
     given = kernel
-    kernel, filtered = _aligned(a, kernel, axes)
+    kernel, filtered = _with_rank_of(a, kernel, axes)
     cell = None if spacing is None else _cell(spacing, len(filtered))
     y = _native.shortcut(a, given, mode, method, axes, boundary, max_lag, flip)
     if y is not None:
@@ -96,7 +96,7 @@ def _listed(value: Any, repeats: int) -> list[Any]:
     return list(value) if isinstance(value, (list, tuple, range)) else [value] * repeats
 
 
-def _aligned(a: Array, kernel: Array, axes: Any) -> tuple[Array, tuple[int, ...]]:
+def _with_rank_of(a: Array, kernel: Array, axes: Any) -> tuple[Array, tuple[int, ...]]:
     """Return the kernel with the rank of `a`, and the axes to filter along."""
     if a.ndim > _native.MAX_RANK:
         raise ValueError(f"a has {a.ndim} axes; at most {_native.MAX_RANK} would fit")

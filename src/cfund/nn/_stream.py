@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cfund._checks import Array, as_array, integer
+from cfund._checks import Array, any_axis, as_array
 from cfund._time.streaming import CANNOT_STREAM, Carry
 from cfund.nn._compiled.chunks import Repeats
 from cfund.nn._compiled.compiler import compiler_of, is_built_in
@@ -56,7 +56,7 @@ class Stream:
                 culprit = f"its layer {name!r}, {layer!r}," if name else repr(layer)
                 raise ValueError(f"{CANNOT_STREAM}: {culprit} is bidirectional, so it looks ahead")
         self._model, self._is_bare = model, isinstance(model, Recurrent)
-        self._time_axis = None if time_axis is None else integer(time_axis, "time_axis", -64)
+        self._time_axis = None if time_axis is None else any_axis(time_axis, "time_axis")
         self.reset()
 
     @property

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from cfund._checks import FLOAT64, Array, Seed, as_array, flag, generator, integer, real
+from cfund._core.tape import is_float
 from cfund._core.trees import leaves, map_leaves
 from cfund.nn._module import Module
 from cfund.nn._slots import slots
@@ -74,7 +75,7 @@ def gradcheck(
         raise TypeError(f"module must be a Module, got {type(module).__name__}")
     eps, atol, rtol = positive(eps, "eps"), real(atol, "atol", 0), real(rtol, "rtol", 0)
     samples, random = integer(samples, "samples"), generator(rng)
-    args = _doubled(inputs if isinstance(inputs, tuple) else (inputs,))
+    args = _in_float64(inputs if isinstance(inputs, tuple) else (inputs,))
     try:
         inspect.signature(module.forward).bind_partial(*args)
     except TypeError:
@@ -108,12 +109,12 @@ def gradcheck(
     return not faults
 
 
-def _doubled(tree: Any) -> Any:
+def _in_float64(tree: Any) -> Any:
     """Return the arguments with their floats in float64. A list counts as an array."""
     if isinstance(tree, tuple):
-        return tuple(map(_doubled, tree))
+        return tuple(map(_in_float64, tree))
     if isinstance(tree, dict):
-        return {key: _doubled(item) for key, item in tree.items()}
+        return {key: _in_float64(item) for key, item in tree.items()}
     if not (isinstance(tree, list) or hasattr(tree, "__array__")):
         return tree
     array = as_array(tree, "inputs")
@@ -142,13 +143,13 @@ class _Subject:
         self.args, self.kwargs, self.training = args, kwargs, training
         self.traced = self._run(args, {})
         outputs = leaves(self.traced.output)
-        self.dys = [random.normal(size=y.shape) if _is_float(y) else None for y in outputs]
-        if any(_is_float(y) and y.dtype != FLOAT64 for y in outputs):
+        self.dys = [random.normal(size=y.shape) if is_float(y) else None for y in outputs]
+        if any(is_float(y) and y.dtype != FLOAT64 for y in outputs):
             raise ValueError(
                 "gradcheck needs float64 outputs for float64 inputs and parameters, but "
                 f"{type(module).__name__} rounds them to a shorter type"
             )
-        size = self._objective([np.abs(y) if _is_float(y) else y for y in outputs], np.abs)
+        size = self._objective([np.abs(y) if is_float(y) else y for y in outputs], np.abs)
         self.rounding = 4 * np.finfo(FLOAT64).eps * size
 
     def _run(self, args: Any, parameters: dict[str, Array], training: bool = True) -> Traced:
@@ -168,7 +169,7 @@ class _Subject:
         return len(recorded) == len(plain) and all(
             a.shape == np.shape(b) and np.allclose(a, b, rtol=1e-9, atol=1e-12, equal_nan=True)
             for a, b in zip(recorded, plain, strict=True)
-            if _is_float(a)
+            if is_float(a)
         )
 
     def gradients(self) -> Iterator[tuple[str, Array, Callable[[Array], Traced]]]:
@@ -194,9 +195,5 @@ class _Subject:
     def slope(self, moved: Callable[[Array], Traced], direction: Array, eps: float) -> float:
         """Return the derivative of the objective along `direction`."""
         ahead, behind = (leaves(moved(step * direction).output) for step in (eps, -eps))
-        change = [a - b if _is_float(a) else a for a, b in zip(ahead, behind, strict=True)]
+        change = [a - b if is_float(a) else a for a, b in zip(ahead, behind, strict=True)]
         return self._objective(change, np.asarray) / (2 * eps)
-
-
-def _is_float(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind == "f"

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cfund._checks import flag, float_dtype, integer, real
+from cfund._checks import any_axis, flag, float_dtype, integer, real
 from cfund._ops.floats import float_operand
 from cfund.nn import functional
 from cfund.nn._layers.base import Shaped
@@ -48,7 +48,7 @@ class GLU(Module):
     """``a * sigmoid(b)``, where `a` and `b` are the two halves of the axis `dim`."""
 
     def __init__(self, dim: int = -1) -> None:
-        self.dim = integer(dim, "dim", -64)
+        self.dim = any_axis(dim, "dim")
 
     def forward(self, x: Any) -> Any:
         """Return the output."""

@@ -6,11 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from cfund._checks import axis_index, integer
+from cfund._checks import any_axis, axis_index, integer
 from cfund._core.tracer import operand
 from cfund.nn._module import Module, provided
-
-_ANY_AXIS = -64  # NumPy's arrays have at most 64 axes.
 
 
 class Identity(Module):
@@ -41,8 +39,8 @@ class Flatten(Module):
     """
 
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
-        self.start_dim = integer(start_dim, "start_dim", _ANY_AXIS)
-        self.end_dim = integer(end_dim, "end_dim", _ANY_AXIS)
+        self.start_dim = any_axis(start_dim, "start_dim")
+        self.end_dim = any_axis(end_dim, "end_dim")
 
     @provided
     def forward(self, x: Any) -> Any:
@@ -77,7 +75,7 @@ class Unflatten(Module):
     """
 
     def __init__(self, dim: int, unflattened_size: Sequence[int]) -> None:
-        self.dim = integer(dim, "dim", _ANY_AXIS)
+        self.dim = any_axis(dim, "dim")
         if not isinstance(unflattened_size, (tuple, list)):
             raise TypeError(f"unflattened_size must be a tuple of sizes, got {unflattened_size!r}")
         sizes = tuple(integer(size, "unflattened_size", -1) for size in unflattened_size)
@@ -120,8 +118,8 @@ class Transpose(Module):
     """
 
     def __init__(self, dim0: int = -2, dim1: int = -1) -> None:
-        self.dim0 = integer(dim0, "dim0", _ANY_AXIS)
-        self.dim1 = integer(dim1, "dim1", _ANY_AXIS)
+        self.dim0 = any_axis(dim0, "dim0")
+        self.dim1 = any_axis(dim1, "dim1")
 
     @provided
     def forward(self, x: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -28,6 +28,14 @@ Rate: TypeAlias = float | Callable[[int], float]
 _HARMLESS = 1e30  # Adding less than this takes no finite float32 to infinity.
 
 
+class _Sorted(NamedTuple):
+    """The parameters in cohorts, which one step leaves for the next."""
+
+    cohorts: list[Cohort]
+    guard: _native.Guard  # Holds for as long as the model has these parameters.
+    averages: int  # For each parameter.
+
+
 class Optimizer:
     """What `SGD`, `Adam` and `AdamW` share.
 
@@ -44,8 +52,7 @@ class Optimizer:
     weight_decay: float
     _decoupled = False  # Whether the decay stays out of the running averages.
     _is_adam = False
-    # From the last step, with what tells whether they still stand, and their number of averages.
-    _cohorts: tuple[list[Cohort], _native.Guard, int] | None = None
+    _cohorts: _Sorted | None = None
 
     def __init__(self, model: Module, lr: Rate, groups: Groups | None, **options: Any) -> None:
         if not isinstance(model, Module):
@@ -135,12 +142,12 @@ class Optimizer:
         kept = self._cohorts
         if not (
             kept
-            and kept[2] == averages
-            and kept[1].holds()
-            and all(map(Cohort.is_current, kept[0]))
+            and kept.averages == averages
+            and kept.guard.holds()
+            and all(map(Cohort.is_current, kept.cohorts))
         ):
             kept = self._sort_parameters(averages)
-        cohorts = kept[0]
+        cohorts = kept.cohorts
         gradients = _gradients_of(cohorts, grads)
         rates = self._rates(cohorts)
         # Without averages nothing changes in place, so a fault can wait to show in the weights.
@@ -165,18 +172,18 @@ class Optimizer:
             self._cohorts, self._norm_sum = kept, norm_sum or self._norm_sum
             self.steps += 1
 
-    def _sort_parameters(self, averages: int) -> tuple[list[Cohort], _native.Guard, int]:
+    def _sort_parameters(self, averages: int) -> _Sorted:
         modules = walk(self.model)
-        alike: dict[Any, tuple[list[Slot], list[State], dict[str, Any]]] = {}
+        by_key: dict[Any, tuple[list[Slot], list[State], dict[str, Any]]] = {}
         for name, slot in slots(self.model, modules).items():
             if slot.trainable:
                 state, own = self._state_for(name, slot.value), self._own_options.get(name, {})
                 options = [(key, id(v) if callable(v) else v) for key, v in own.items()]
-                members = alike.setdefault((slot.value.dtype, state.step, *options), ([], [], own))
+                members = by_key.setdefault((slot.value.dtype, state.step, *options), ([], [], own))
                 members[0].append(slot)
                 members[1].append(state)
-        cohorts = [Cohort(self._is_adam, *members) for members in alike.values()]
-        return cohorts, structure_guard(modules), averages
+        cohorts = [Cohort(self._is_adam, *members) for members in by_key.values()]
+        return _Sorted(cohorts, structure_guard(modules), averages)
 
     def _bound(
         self, cohorts: list[Cohort], gradients: list[list[Array]], rates: list[tuple[float, float]]
