@@ -34,6 +34,13 @@ typedef struct batch_norm_job {
     cfund_atomic is_suspect; /* a statistic is not finite */
 } batch_norm_job;
 
+/* The positions of y in all the samples, if there is a window. */
+static inline ptrdiff_t pooled_positions(const cfund_batch_norm_spec *spec) {
+    const ptrdiff_t *image = spec->image, *window = spec->window;
+    const ptrdiff_t images = spec->layout.samples * spec->layout.positions / (image[0] * image[1]);
+    return images * (image[0] / window[0]) * (image[1] / window[1]);
+}
+
 static inline void *moved(const void *array, ptrdiff_t bytes) {
     return array ? (char *)array + bytes : NULL;
 }

@@ -97,6 +97,8 @@ typedef struct {
 cfund_status cfund_plan_resample(const cfund_context *context, const cfund_resample_spec *spec,
                                  cfund_plan **plan);
 
+#define CFUND_NORM_MAX_WINDOW 64 /* cells */
+
 /* y = activation((x - mean) / sqrt(variance + eps) weight + bias + addend), with a mean, a
  * variance, a weight and a bias for every channel. The mean and the variance are doubles.
  *
@@ -124,6 +126,11 @@ typedef struct {
     ptrdiff_t sample_groups;
     /* Backward: y takes the addend's place. Its activation's slope must follow from y alone. */
     int has_output;
+    /* If the window is not 0, y has the greatest output in each whole window of each image; both
+     * are a height and a width. That needs `measure`, channels last, and no lengths, addend or
+     * groups. The activation may be a ReLU, a ReLU6 or a leaky ReLU that does not fall. dx cannot
+     * be dy. */
+    ptrdiff_t image[2], window[2];
 } cfund_batch_norm_spec;
 
 cfund_status cfund_plan_batch_norm(const cfund_context *context, const cfund_batch_norm_spec *spec,

@@ -8,8 +8,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from cfund._checks import Array
-from cfund._compile.forms import Form, form_of
+from cfund._compile.forms import Form, form_of, forms
 from cfund._compile.graph import Var
+from cfund._core.axes import Shape
 from cfund._core.op import Needs, Op
 from cfund._core.tape import Patch
 from cfund._native import dropout
@@ -50,6 +51,13 @@ class Backward(Op):
     forms: list[Form]
 
 
+class PooledNorm(Op):
+    """A BatchNorm `of` the same operands, and then the maximum of each whole window."""
+
+    of: Op
+    window_shape: Shape
+
+
 class Renormalize(Op):
     """The output `of` a BatchNorm once more, from ``x, weight, bias`` and what it measured."""
 
@@ -85,6 +93,13 @@ class Pullback(Op):
 
 def _dense(part: Any) -> Any:
     return part.added_to(None, True) if type(part) is Patch else 0 if part is None else part
+
+
+@form_of(PooledNorm)
+def _pooled_norm(op: PooledNorm, x: Var, *others: Any) -> Form | list[Form]:
+    sizes = [size // cells for size, cells in zip(x.shape[2:], op.window_shape, strict=True)]
+    y, found = ((*x.shape[:2], *sizes), x.dtype), forms(op.of, [x, *others])
+    return [y, *found[1:]] if type(found) is list else y
 
 
 form_of(Drop)(lambda op, x, key: (x.shape, x.dtype))

@@ -11,10 +11,12 @@ import numpy as np
 from cfund._compile import fusion
 from cfund._compile.expansions import RuleBook, fold_weights
 from cfund._compile.graph import Node, Var
+from cfund._compile.primitives import PooledNorm
 from cfund._compile.recorder import is_static, maker, operands_of
 from cfund._compile.spellings import transpose_once
 from cfund._core.op import Memo, Op
 from cfund._core.tracer import Tracer, Value, apply
+from cfund._native import NORM_MAX_WINDOW
 from cfund._ops.activations import Activate
 from cfund._ops.conv import Conv, Linear
 from cfund._ops.elementwise import Cast, Elementwise
@@ -107,6 +109,20 @@ def leave_relu_to_pool(op: Pool | AdaptivePool, x: Tracer) -> Value:
     if not node or not fusion.is_relu(node.op.activation):
         return None
     return apply(op.replace(relu=True), apply(node.op.replace(activation=None), *operands_of(x)))
+
+
+@FUSIONS.rule(Pool)
+def pool_in_norm(op: Pool, x: Tracer) -> Value:
+    """Let a BatchNorm in training take the maximum of windows that lie side by side."""
+    node = op.maximum and x.value.needs and maker(x, BatchNorm)
+    if not node or not node.op.measures or node.op.adds or node.op.sample_groups or op.relu:
+        return None
+    name, slope = node.op.activation.kernel if node.op.activation else ("relu", 0)
+    are_tiles = op.kernel == op.stride == op.spans() and not (any(op.padding) or op.ceil_mode)
+    fits = op.rank == x.ndim - 2 <= 2 and math.prod(op.kernel) <= NORM_MAX_WINDOW
+    if are_tiles and fits and name in ("relu", "relu6", "leaky_relu") and slope >= 0:
+        return _instead_of(x, PooledNorm(node.op, op.kernel), *operands_of(x))
+    return None
 
 
 @FUSIONS.rule(Elementwise)

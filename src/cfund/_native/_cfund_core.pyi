@@ -7,6 +7,7 @@ from numpy.typing import DTypeLike
 from cfund._checks import Array
 
 MAX_THREADS: int
+NORM_MAX_WINDOW: int
 SATURATED_SLOPE: float
 ACTIVATIONS: dict[str, int]
 
@@ -228,6 +229,7 @@ def plan_batch_norm(
     threads: int = ...,
     sample_groups: int = ...,
     has_output: bool = ...,
+    window: _Axes = ...,
 ) -> Kernel: ...
 def plan_layer_norm(
     dtype: DTypeLike,

@@ -10,6 +10,7 @@ cdef extern from "cfund.h" nogil:
         double momentum
         ptrdiff_t x_pitch, y_pitch, addend_pitch, sample_groups
         int has_output
+        ptrdiff_t[2] image, window
 
     ctypedef struct cfund_layer_norm_spec:
         cfund_dtype dtype
@@ -17,29 +18,39 @@ cdef extern from "cfund.h" nogil:
         double eps
         int backward, keeps_mean
 
+    enum:
+        CFUND_NORM_MAX_WINDOW
+
     cfund_status cfund_plan_batch_norm(
         const cfund_context *, const cfund_batch_norm_spec *, cfund_plan **)
     cfund_status cfund_plan_layer_norm(
         const cfund_context *, const cfund_layer_norm_spec *, cfund_plan **)
 
 
+NORM_MAX_WINDOW = CFUND_NORM_MAX_WINDOW
+
+
 cpdef Kernel plan_batch_norm(
     dtype, tuple shape, bint channels_last, double eps, bint measure, activation=None,
     bint backward=False, momentum=None, tuple pitches=(0, 0, 0), int threads=0,
-    ptrdiff_t sample_groups=0, bint has_output=False,
+    ptrdiff_t sample_groups=0, bint has_output=False, tuple window=(),
 ):
     """Plan a batch normalisation. `pitches` are those of x, y and the addend; 0 is for no gaps.
 
     Arrays: x, lengths?, weight?, bias?, mean, variance (both float64), addend?. Then y,
     running_mean?, running_var?, batches?, the three new ones?, fault?; or backward dy, dx?,
-    dweight?, dbias?, daddend?.
+    dweight?, dbias?, daddend?. With a `window` of one or two axes, y is max-pooled.
     """
-    x_pitch, y_pitch, addend_pitch = pitches
-    cdef cfund_batch_norm_spec spec = [
-        to_dtype(dtype), layout_around(shape, channels_last, 1), eps, measure, backward,
-        to_activation(activation), -1 if momentum is None else momentum, x_pitch, y_pitch,
-        addend_pitch, sample_groups, has_output,
-    ]
+    cdef cfund_batch_norm_spec spec
+    memset(&spec, 0, sizeof(spec))
+    spec.dtype, spec.layout = to_dtype(dtype), layout_around(shape, channels_last, 1)
+    spec.eps, spec.measure, spec.backward = eps, measure, backward
+    spec.activation, spec.momentum = to_activation(activation), -1 if momentum is None else momentum
+    spec.x_pitch, spec.y_pitch, spec.addend_pitch = pitches
+    spec.sample_groups, spec.has_output = sample_groups, has_output
+    if window:
+        spec.image[0], spec.image[1] = ((1,) + shape[2:])[-2:]
+        spec.window[0], spec.window[1] = ((1,) + window)[-2:]
     cdef cfund_plan *plan
     check(cfund_plan_batch_norm(context_for(threads), &spec, &plan))
     return own(plan)

@@ -48,6 +48,7 @@ static cfund_status start_job(const cfund_plan *header, void *const *arrays, cha
     const cfund_layout layout = plan->job.spec.layout;
     const ptrdiff_t *lengths = arrays[LENGTHS];
     if (lengths && plan->job.spec.sample_groups) return CFUND_BAD_ARGUMENT;
+    if (plan->job.spec.window[0] && (lengths || arrays[ADDEND])) return CFUND_BAD_ARGUMENT;
     *job = plan->job;
     job->count = lengths ? 0 : (double)layout.samples * (double)layout.positions;
     for (ptrdiff_t i = 0; lengths && i < layout.samples; i++) {
@@ -157,6 +158,7 @@ static cfund_status run_backward(const cfund_plan *plan, void *const *arrays, ch
     const cfund_status status = start_job(plan, arrays, workspace, &job);
     (void)bytes;
     if (status != CFUND_OK) return status;
+    if (job.spec.window[0] && arrays[DADDEND]) return CFUND_BAD_ARGUMENT;
     job.dy = arrays[DY], job.out = arrays[DX], job.daddend = arrays[DADDEND];
     job.dweight = arrays[DWEIGHT], job.dbias = arrays[DBIAS];
     run_job(&job);
@@ -165,6 +167,13 @@ static cfund_status run_backward(const cfund_plan *plan, void *const *arrays, ch
 
 static void add_batch(batch_norm_plan *plan, const char *name, ptrdiff_t pitch, int use) {
     add_pitched(&plan->header, name, plan->job.spec.dtype, plan->job.spec.layout, pitch, use);
+}
+
+static void add_output(batch_norm_plan *plan, const char *name, int use) {
+    const cfund_batch_norm_spec *spec = &plan->job.spec;
+    cfund_layout layout = spec->layout;
+    if (spec->window[0]) layout.positions = pooled_positions(spec), layout.samples = 1;
+    add_pitched(&plan->header, name, spec->dtype, layout, spec->y_pitch, use);
 }
 
 static void add_arrays(batch_norm_plan *plan) {
@@ -182,14 +191,14 @@ static void add_arrays(batch_norm_plan *plan) {
     add_array(header, "variance", CFUND_DOUBLES, plan->samples * channels, statistics);
     add_batch(plan, "addend", spec->addend_pitch, ARRAY_OPTIONAL);
     if (spec->backward) {
-        add_batch(plan, "dy", spec->y_pitch, ARRAY_READ);
+        add_output(plan, "dy", ARRAY_READ);
         add_batch(plan, "dx", channels, maybe_written);
         add_array(header, "dweight", elements, channels, maybe_written);
         add_array(header, "dbias", elements, channels, maybe_written);
         add_batch(plan, "daddend", channels, maybe_written);
         return;
     }
-    add_batch(plan, "y", spec->y_pitch, ARRAY_WRITTEN);
+    add_output(plan, "y", ARRAY_WRITTEN);
     for (int is_new = 0; is_new < 2; is_new++) {
         const int use = is_new ? maybe_written : ARRAY_OPTIONAL;
         add_array(header, is_new ? "new_mean" : "running_mean", elements, channels, use);
@@ -197,6 +206,21 @@ static void add_arrays(batch_norm_plan *plan) {
         add_array(header, is_new ? "new_batches" : "batches", CFUND_INTEGERS, 1, use);
     }
     add_array(header, "fault", CFUND_INTEGERS, 1, maybe_written);
+}
+
+static int can_pool(const cfund_batch_norm_spec *spec) {
+    const cfund_activation f = spec->activation;
+    const ptrdiff_t *image = spec->image, *window = spec->window;
+    const int never_falls = f.kind == CFUND_IDENTITY || f.kind == CFUND_RELU ||
+                            f.kind == CFUND_RELU6 ||
+                            (f.kind == CFUND_LEAKY_RELU && f.parameter >= 0);
+    for (int i = 0; i < 2; i++)
+        if (window[i] < 1 || window[i] > image[i]) return 0;
+    return never_falls && spec->measure && spec->layout.channels_last && !spec->sample_groups &&
+           spec->layout.channels > 0 &&
+           capped_product(image[0], image[1]) == spec->layout.positions &&
+           spec->layout.positions < CFUND_SIZE_LIMIT &&
+           window[0] * window[1] <= CFUND_NORM_MAX_WINDOW;
 }
 
 cfund_status cfund_plan_batch_norm(const cfund_context *context, const cfund_batch_norm_spec *given,
@@ -214,6 +238,7 @@ cfund_status cfund_plan_batch_norm(const cfund_context *context, const cfund_bat
     if (capped_product(spec.layout.samples, channels) >= CFUND_SIZE_LIMIT) return CFUND_TOO_LARGE;
     ptrdiff_t *const pitches[] = {&spec.x_pitch, &spec.y_pitch, &spec.addend_pitch};
     spec.layout.channels_last = spec.layout.channels_last || spec.layout.positions == 1;
+    if (spec.window[0] && !can_pool(&spec)) return CFUND_BAD_ARGUMENT;
     for (int i = 0; i < 3; i++) {
         if (!is_pitch(*pitches[i], channels, spec.layout.channels_last)) return CFUND_BAD_SHAPE;
         *pitches[i] = most(*pitches[i], channels);

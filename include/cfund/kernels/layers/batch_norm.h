@@ -1,5 +1,41 @@
 /* The order of a batch normalisation's sweeps, and the work on each channel between them. */
 
+/* One sweep over a part of the positions. Its sums go to the part's own set. */
+CFUND_NOINLINE void sweep_part(const batch_norm_job *job, norm_sweep sweep, ptrdiff_t part,
+                               cell_span group) {
+    const cfund_layout *layout = &job->spec.layout;
+    const ptrdiff_t channels = layout->channels, positions = layout->positions;
+    const ptrdiff_t end = least((part + 1) * job->part, layout->samples * positions);
+    double *totals = job->sums + part * 2 * channels;
+    /* Another core may have written the terms. Fetched together, they cost one wait. */
+    for (int i = 0; i < norm_term_count(sweep) && job->parts > 1; i++)
+        for (ptrdiff_t c = 0; c < group.count; c += LINE_BYTES / sizeof(real))
+            cfund_prefetch((const real *)job->terms + i * channels + group.first + c);
+    for (int i = 0; i < 2 && norm_sums(sweep); i++)
+        memset(totals + i * channels + group.first, 0, (size_t)group.count * sizeof *totals);
+    if (job->spec.window[0] && sweep != NORM_MOMENTS) {
+        sweep_pooled(job, sweep, part, group, totals);
+        return;
+    }
+
+    for (ptrdiff_t row = part * job->part, count; row < end; row += count) {
+        const ptrdiff_t sample = row / positions, first = row % positions;
+        count = least(end - row, positions - first);
+        const cell_span cells = {
+            first, job->lengths ? least(count, most(job->lengths[sample] - first, 0)) : count};
+        if (layout->channels_last && channels < GROUP_UNIT)
+            sweep_narrow(job, sweep, sample, cells, totals);
+        else
+            sweep_box(job, sweep, sample, group, cells, totals);
+        real *written = !norm_sums(sweep)         ? job->out
+                        : sweep == NORM_GRADIENTS ? job->daddend
+                                                  : NULL;
+        if (written && cells.count < count)
+            clear_box(layout, written, sweep == NORM_OUTPUT ? job->spec.y_pitch : channels, sample,
+                      group, (cell_span){first + cells.count, count - cells.count});
+    }
+}
+
 typedef struct {
     const batch_norm_job *job;
     norm_sweep sweep;

@@ -26,6 +26,7 @@ typedef struct {
 } norm_clamp;
 
 static const norm_clamp NO_CLAMP = {-INFINITY, INFINITY, -INFINITY, INFINITY};
+static const norm_clamp RELU_CLAMP = {0, INFINITY, REAL_MIN, INFINITY};
 
 typedef struct {
     const real *x, *dy, *addend;
@@ -158,8 +159,7 @@ static inline int keeps_gradient(const batch_norm_job *job) {
 
 static inline norm_clamp clamp_of(const batch_norm_job *job) {
     if (keeps_gradient(job) || job->spec.activation.kind == CFUND_IDENTITY) return NO_CLAMP;
-    if (job->spec.activation.kind == CFUND_RELU)
-        return (norm_clamp){0, INFINITY, REAL_MIN, INFINITY};
+    if (job->spec.activation.kind == CFUND_RELU) return RELU_CLAMP;
     return (norm_clamp){0, 6, REAL_MIN, 6 - 4 * BY_DTYPE(FLT_EPSILON, DBL_EPSILON)};
 }
 
@@ -190,6 +190,7 @@ CFUND_INLINE void sweep_strip(const norm_strip *arrays, norm_sweep sweep, int is
                               norm_place place, vec *sums) {
     norm_strip s = *arrays;
     s.count = place.count, s.ahead = place.ahead;
+    CFUND_OPAQUE(s.count); /* Or a compiler would write out every turn of the loops. */
 #define MOVE(array, step) array += strip_start(place, step), step = strip_step(place, step)
     MOVE(s.x, s.x_step);
     if (sweep == NORM_GRADIENTS || sweep == NORM_DX) MOVE(s.dy, s.dy_step);
@@ -304,36 +305,4 @@ static void clear_box(const cfund_layout *layout, real *array, ptrdiff_t pitch, 
     real *out = array + sample * layout->positions * pitch + inner.first;
     for (ptrdiff_t i = outer.first; i < outer.first + outer.count; i++)
         fill(out + i * (last ? pitch : layout->positions), 0, inner.count);
-}
-
-/* One sweep over a part of the positions. Its sums go to the part's own set. */
-CFUND_NOINLINE void sweep_part(const batch_norm_job *job, norm_sweep sweep, ptrdiff_t part,
-                               cell_span group) {
-    const cfund_layout *layout = &job->spec.layout;
-    const ptrdiff_t channels = layout->channels, positions = layout->positions;
-    const ptrdiff_t end = least((part + 1) * job->part, layout->samples * positions);
-    double *totals = job->sums + part * 2 * channels;
-    /* Another core may have written the terms. Fetched together, they cost one wait. */
-    for (int i = 0; i < norm_term_count(sweep) && job->parts > 1; i++)
-        for (ptrdiff_t c = 0; c < group.count; c += LINE_BYTES / sizeof(real))
-            cfund_prefetch((const real *)job->terms + i * channels + group.first + c);
-    for (int i = 0; i < 2 && norm_sums(sweep); i++)
-        memset(totals + i * channels + group.first, 0, (size_t)group.count * sizeof *totals);
-
-    for (ptrdiff_t row = part * job->part, count; row < end; row += count) {
-        const ptrdiff_t sample = row / positions, first = row % positions;
-        count = least(end - row, positions - first);
-        const cell_span cells = {
-            first, job->lengths ? least(count, most(job->lengths[sample] - first, 0)) : count};
-        if (layout->channels_last && channels < GROUP_UNIT)
-            sweep_narrow(job, sweep, sample, cells, totals);
-        else
-            sweep_box(job, sweep, sample, group, cells, totals);
-        real *written = !norm_sums(sweep)         ? job->out
-                        : sweep == NORM_GRADIENTS ? job->daddend
-                                                  : NULL;
-        if (written && cells.count < count)
-            clear_box(layout, written, sweep == NORM_OUTPUT ? job->spec.y_pitch : channels, sample,
-                      group, (cell_span){first + cells.count, count - cells.count});
-    }
 }

@@ -12,6 +12,7 @@
 #include "cfund/kernels/layers/softmax.h"
 #include "cfund/kernels/layers/moments.h"
 #include "cfund/kernels/layers/batch_norm_sweeps.h"
+#include "cfund/kernels/layers/batch_norm_pooled.h"
 #include "cfund/kernels/layers/batch_norm.h"
 #include "cfund/kernels/layers/layer_norm.h"
 #include "cfund/kernels/layers/gather.h"
