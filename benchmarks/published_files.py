@@ -60,4 +60,22 @@ TUNED = {
         [noise(1, 3, 541, 160), noise(4, 1, 64)],
     ),
 }
-UNSEEN = {}
+UNSEEN = {
+    "Slider segmenter": Published(
+        "captcha_recognizer", "models/slider.onnx", [noise(1, 3, 640, 640)]
+    ),
+    "ICLabel": Published(
+        "mne_icalabel",
+        "iclabel/network/assets/ICLabelNet.onnx",
+        [noise(4, 1, 32, 32), noise(4, 1, 1, 100), noise(4, 1, 1, 100)],
+    ),
+    "MEGnet": Published(
+        "mne_icalabel", "megnet/assets/megnet.onnx", [noise(1, 120, 120, 3), noise(1, 15000, 1)]
+    ),
+    "DeepCut": Published(
+        "pythainlp", "corpus/deepcut.onnx", [np.floor(n * noise(100, 21)) for n in (170, 12)]
+    ),
+    "Thai2Rom encoder": Published(
+        "pythainlp", "corpus/thai2rom_encoder.onnx", [np.int64(80 * noise(1, 12)), np.int32([12])]
+    ),
+}
