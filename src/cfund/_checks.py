@@ -40,7 +40,9 @@ def as_array(value: ArrayLike, name: str, kinds: str = "biuf") -> Array:
         try:
             array = np.asarray(value)
         except ValueError as error:
-            raise ValueError(f"{name} must be a rectangular array: {error}") from None
+            raise ValueError(
+                f"{name} must be a rectangular array, so pad rows of unequal length: {error}"
+            ) from None
     if array.dtype.kind not in kinds:
         wanted = "numbers" if "c" in kinds else "real numbers" if "f" in kinds else "integers"
         raise TypeError(f"{name} must hold {wanted}, got dtype {array.dtype}")

@@ -193,7 +193,8 @@ class Model(Module):
     def freeze(self, *patterns: str) -> Self:
         """Keep weights from being trained: all, or those whose names match.
 
-        In a pattern, ``*`` stands for any text, as in ``model.freeze("conv1.*")``.
+        In a pattern, ``*`` stands for any text, as in ``model.freeze("conv1.*")``. The names
+        are those in `state_dict`.
         """
         if not patterns:
             return super().freeze()
@@ -217,7 +218,10 @@ class Model(Module):
         ]
         for pattern, matches in zip(patterns, found, strict=True):
             if not matches:
-                raise ValueError(f"no parameter matches {pattern!r}{_hint(pattern, names)}")
+                raise ValueError(
+                    f"no parameter matches {pattern!r}{_hint(pattern, names)}. Use the names in "
+                    "model.state_dict(), since those in nn.summary are of layers' outputs"
+                )
         return set().union(*found) if patterns else names
 
     def extra_repr(self) -> str:

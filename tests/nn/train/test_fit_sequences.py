@@ -157,3 +157,9 @@ def test_targets_and_lengths_that_do_not_fit_change_nothing(y, options, message)
     with pytest.raises(ValueError, match=message):
         fit(model, X, y, loss=PER_STEP, **options)
     assert_same_state(model, tagger())
+
+
+def test_validation_without_its_lengths_warns():
+    with pytest.warns(UserWarning, match=r"validation=\(x, y, lengths\)") as caught:
+        fit(tagger(), X, Y, loss=PER_STEP, lengths=LENGTHS, validation=(X, Y))
+    assert len(caught) == 1

@@ -39,9 +39,10 @@ def identify(
             if kept == whole:
                 raise NotIdentifiableError(
                     f"the effect of {_names(treatments)} on {_names(outcomes)} is not "
-                    f"identifiable: unmeasured causes link {_names(whole)}, and each of these is "
-                    f"or leads to {_names(part, ' or ')} (a hedge). Measure one of those causes "
-                    "or a mediator that they do not touch, or run an experiment"
+                    f"identifiable: unmeasured causes link {_names(whole, ' and ')}, so no "
+                    "number of rows can tell the effect from their influence. Measure those "
+                    "causes, or a step between treatment and outcome that they do not affect, or "
+                    "run an experiment"
                 )
             whole = graph.district(kept, part[0])
             q = tuple(

@@ -81,7 +81,7 @@ def fit(
     rng : int or numpy.random.Generator, optional
         The source of the order of samples, and of every random draw in the model.
     lengths : array_like of int, optional
-        The true length of each padded sequence. Padding affects no layer, loss or metric.
+        The true length of each padded sequence in `x`. Padding affects no layer, loss or metric.
     truncate : int, optional
         Walk each batch in windows of this many time steps, with an update after each. The state
         is carried on, but no gradient passes between windows. The model must be able to stream.
