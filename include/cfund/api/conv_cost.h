@@ -164,7 +164,9 @@ static double arithmetic_cycles(const conv_plan *p) {
 
     if (p->algorithm == CONV_TAPWISE) return tapwise_cycles(p);
     if (p->algorithm == CONV_TRIPLES) return triples_cycles(p);
-    if (p->algorithm == CONV_NARROW) return (double)block_points(p) * narrow_per_pixel(p);
+    if (p->algorithm == CONV_NARROW)
+        return 1.1 * (double)block_points(p) *
+               narrow_per_pixel(p); /* as measured beside Winograd */
 
     const ptrdiff_t cols = p->slice_targets;
     const ptrdiff_t taps = p->taps * p->slice_sources, points = block_points(p);

@@ -5,7 +5,7 @@
 #include "cfund/runtime/sizes.h"
 
 /* A typical core. What changes the order of a sum uses these alone, so that results have the same
- * bits on all CPUs with one instruction set. */
+ * bits on all CPUs with one instruction set, but for the algorithm of triples. */
 enum { LINE_BYTES = 64, L1_BYTES = 32 << 10, L2_BYTES = 1 << 20, L3_BYTES = 12 << 20 };
 
 /* This CPU's second-level cache, or L2_BYTES if the system does not say. The context keeps it. */
