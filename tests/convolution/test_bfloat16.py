@@ -84,6 +84,14 @@ def test_a_few_rows_take_the_smaller_weights(rows):
     assert_close(forward(x, w, bias, {}), expected(x, w, bias, {}))
 
 
+def test_packing_beforehand_changes_no_bits():
+    x, w, bias = operands((40, 1101), (70, 1101))
+    given = FORWARD, x.dtype, x.shape, w.shape, conv_options(0), True, True, None
+    kernel = plan_for(*given, prepacked=True, threads=1, bfloat16=True)
+    y = kernel(x, w, bias, kernel.packer()(w, bias))
+    np.testing.assert_array_equal(y, forward(x, w, bias, {}, inference=False))
+
+
 def test_ties_go_to_even():
     x = np.zeros((64, 64), np.float32)
     x[0, :4] = 1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-8 + 2**-20, -1 - 2**-8

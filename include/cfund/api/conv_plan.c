@@ -146,23 +146,26 @@ static int suits_tapwise(const conv_plan *p) {
 }
 
 /* With one tap it gives the direct algorithm's bits. So it takes over if there is packing to hide.
- * In bfloat16 its bits differ, so there that must not depend on `prepacked`. */
+ */
 static int packs_better_tapwise(const conv_plan *p) {
-    const int packs =
-        p->in_bfloat16 ? !p->shape.inference : sums_directly(p) && !p->shape.prepacked;
-    return packs && p->taps == 1 && suits_tapwise(p) &&
+    return (sums_directly(p) || p->in_bfloat16) && !p->shape.prepacked && p->taps == 1 &&
+           suits_tapwise(p) &&
            (count_pixels(&p->shape) <= 192 || slice_weight_bytes(p) > L2_BYTES / 2);
 }
 
-/* A pair must not span two phases. Few channels would gain nothing, and are often raw inputs. */
+/* A pair must not span two phases. Few channels or short sums would gain nothing, and the former
+ * are often raw inputs. */
 static int may_round(const conv_plan *p) {
     return p->shape.bfloat16 && p->shape.dtype == CFUND_FLOAT32 && p->context->bfloat16 &&
-           least(p->sources, p->targets) > FEW_CHANNELS && !(p->is_phased && p->sources % 2);
+           least(p->sources, p->targets) > FEW_CHANNELS && p->taps * p->sources >= 16 * p->phases &&
+           !(p->is_phased && p->sources % 2);
 }
 
 static conv_plan in_bfloat16(conv_plan p) {
     p.in_bfloat16 = 1;
-    p.piece_sources += p.piece_sources % 2;
+    /* A tapwise piece has whole pairs, and with one tap it is a block of the direct sum. */
+    p.piece_sources =
+        p.taps == 1 ? 2 * depth_block(ceil_div(p.sources, 2)) : round_up(p.piece_sources, 2);
     return p;
 }
 
@@ -249,7 +252,7 @@ static int suits_bfloat16(const conv_plan *base) {
     const conv_plan rounded = in_bfloat16(plain);
     const double phases = (double)plain.phases, steps = (double)(plain.taps * plain.sources);
     const double weights = steps * (double)plain.targets;
-    if (!may_round(&plain) || steps < 16 * phases) return 0;
+    if (!may_round(&plain)) return 0;
     if (count_pixels(&plain.shape) < 16) return weights * (double)item_bytes(&plain) > L1_BYTES;
     const double planar = 0.75 * weights / plain.kernels->lanes;
     /* With one vector of targets, the narrow algorithm is about as fast. */
