@@ -23,7 +23,7 @@ from cfund._ops.activations import SIGMOID, Activate, AddActivate, Softmax
 from cfund._ops.conv import Conv, Linear, folded
 from cfund._ops.elementwise import Cast, Elementwise, Full
 from cfund._ops.gates import GLU, Mish, PReLU
-from cfund._ops.indexing import along
+from cfund._ops.indexing import ArgSort, Index, Take, TakeAlong, along
 from cfund._ops.joining import Concatenate, Pad, Repeat, Roll
 from cfund._ops.normalization import BatchNorm, LayerNorm
 from cfund._ops.products import Einsum, MatMul
@@ -403,6 +403,35 @@ def pad_first(op: Conv, x: Tracer, weight: Tracer, *others: Value) -> Value:
 
 
 # ---- Moving cells ----
+
+
+@EXPANSIONS.rule(ArgSort)
+def sort_one(op: ArgSort, x: Tracer) -> Value:
+    """One cell is in order, as is a batch of one sequence that is sorted by length."""
+    return constant(x, 0, x.shape, np.intp) if x.shape[op.axis] == 1 else None
+
+
+@EXPANSIONS.rule(Index)
+def pick_by_slice(op: Index, x: Tracer) -> Value:
+    """Take evenly spaced places as a slice, which is a view."""
+    spots = [i for i, item in enumerate(op.key) if type(item) is not slice]
+    if len(spots) != 1 or np.ndim(places := op.key[axis := spots[0]]) != 1 or not len(places):
+        return None
+    step = int(places[1]) - int(places[0]) if len(places) > 1 else 1
+    if step < 1 or not np.array_equal(
+        places, np.arange(x.shape[axis])[places[0] :: step][: len(places)]
+    ):
+        return None
+    return x[(*op.key[:axis], slice(places[0], places[-1] + 1, step), *op.key[axis + 1 :])]
+
+
+@EXPANSIONS.rule(Take, TakeAlong)
+def pick_by_constants(op: Take | TakeAlong, x: Tracer, indices: Tracer) -> Value:
+    """Take a list of places that no data or weight decides as an index."""
+    source = indices.value.source
+    if not source or source.weights() or indices.ndim != 1:
+        return None
+    return x[along(op.axis, source.get())]
 
 
 @EXPANSIONS.rule(Roll)
