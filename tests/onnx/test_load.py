@@ -160,6 +160,7 @@ def test_freezing_by_name(model):
     assert list(model.freeze("conv.*", "s*").parameters()) == ["head/kernel:0", "head/bias:0"]
     y, backward = model.vjp(X)
     assert list(backward(y)[1]) == ["head/kernel:0", "head/bias:0"]
+    assert nn.summary(model, X)[1:3] == (72 + 8 + 25, 25)
     assert not model.freeze().parameters()
     assert list(model.unfreeze("scale").parameters()) == ["scale"]
     assert len(model.unfreeze().parameters()) == 5

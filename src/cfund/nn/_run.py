@@ -53,7 +53,7 @@ class Part(NamedTuple):
     module: Any
     name: str
     kind: str
-    reads: tuple[str, ...]  # Among these are the names of the module's arrays that it takes.
+    parameters: list[str]  # The names of those of the module that it takes.
 
 
 class Run:

@@ -158,7 +158,8 @@ class Model(Module):
         if run is None:
             return compute()
         outer = run.part
-        run.part = part = Part(self, node.name, node.kind, node.inputs)
+        own = [name for name in node.inputs if self._contents.kinds.get(name) == PARAMETER]
+        run.part = part = Part(self, node.name, node.kind, own)
         try:
             results = compute()
         finally:

@@ -159,7 +159,7 @@ def test_targets_and_lengths_that_do_not_fit_change_nothing(y, options, message)
     assert_same_state(model, tagger())
 
 
-def test_validation_without_its_lengths_warns():
-    with pytest.warns(UserWarning, match=r"validation=\(x, y, lengths\)") as caught:
+def test_validation_must_say_whether_it_is_padded():
+    with pytest.raises(ValueError, match=r"validation=\(x, y, lengths\)"):
         fit(tagger(), X, Y, loss=PER_STEP, lengths=LENGTHS, validation=(X, Y))
-    assert len(caught) == 1
+    fit(tagger(), X, Y, loss=PER_STEP, lengths=LENGTHS, validation=(X, Y, None))

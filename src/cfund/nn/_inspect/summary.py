@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cfund._core.trees import leaves
-from cfund.nn._holder import Holdings
 from cfund.nn._module import Module
 from cfund.nn._run import Part
 from cfund.nn._slots import slots
@@ -38,10 +37,6 @@ class Summary(NamedTuple):
             cells.append([name, kind, "-" if shape is None else str(shape), f"{count:,}"])
         totals = f"{self.parameters:,} parameters, {self.trainable:,} trainable"
         return f"{text_table(cells, left=3)}\n{totals}, {self.nbytes / 1e6:.3g} MB"
-
-
-def _is_parameter(held: Holdings, name: str) -> bool:
-    return name in held.arrays and name not in held.buffers
 
 
 def summary(model: Module, *args: Any, **kwargs: Any) -> Summary:
@@ -92,8 +87,8 @@ def summary(model: Module, *args: Any, **kwargs: Any) -> Summary:
     in_parts = {id(part.module._cfund) for part, _ in calls if isinstance(part, Part)}
     for step, shape in calls:
         held = (step.module if isinstance(step, Part) else step)._cfund
-        taken = step.reads if isinstance(step, Part) else held.arrays
-        own = [held.arrays[name] for name in taken if _is_parameter(held, name)]
+        taken = step.parameters if isinstance(step, Part) else held.arrays.keys() - held.buffers
+        own = [held.arrays[name] for name in taken if name in held.arrays]
         count = sum(sizes.pop(id(array), 0) for array in own)
         if isinstance(step, Part):
             rows.append(Row(step.name, step.kind, shape, count))

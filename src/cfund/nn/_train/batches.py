@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import numbers
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
@@ -231,11 +230,10 @@ def held_out(validation: Any, training: Data, batch_size: int, passes: int) -> D
             is_arrays = _outline(tuple(second)) == _outline(target)
     x, y, lengths = (*validation, None)[:3] if is_arrays else (validation, None, None)
     is_padded = isinstance(training, Arrays) and training.data.lengths is not None
-    if is_padded and is_arrays and lengths is None:
-        warnings.warn(
-            "the training data has lengths but the validation data has none, so any padding in it "
-            "is scored as data; pass validation=(x, y, lengths)",
-            stacklevel=3,
+    if is_padded and is_arrays and len(validation) == 2:
+        raise ValueError(
+            "the training data has lengths, so the validation data needs them too, or its padding "
+            "would be scored; pass validation=(x, y, lengths), or (x, y, None) if it has no padding"
         )
     return labelled(x, y, lengths, "validation", batch_size=batch_size, passes=passes)
 
