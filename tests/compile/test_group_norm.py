@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from cfund import nn
+from cfund._core.trees import leaves
 from tests.compile.support import assert_infers_alike, assert_trains_alike, from_plan, kernels
-from tests.support import threads
+from tests.support import channels_last, threads
 
 pytestmark = pytest.mark.kernel
 
@@ -37,3 +38,16 @@ def test_it_takes_an_addend_and_an_activation(groups, shape, last):
         with threads(count):
             results.append(from_plan(fast, x).tobytes())
     assert len(set(results)) == 1
+
+
+@pytest.mark.parametrize("shape", [(1, 130, 20, 20), (1, 120, 50, 60), (1, 1000, 10, 12)])
+@pytest.mark.parametrize("groups", [2, 10])
+def test_groups_of_no_whole_vectors_have_the_same_bits_on_any_threads(groups, shape):
+    rng = np.random.default_rng(0)
+    x, dy = (channels_last(rng.normal(size=shape).astype(np.float32)) for _ in range(2))
+    results = set()
+    for count in (1, 2, 3, 16):
+        with threads(count):
+            y, backward = nn.GroupNorm(groups, shape[1]).vjp(x)
+            results.add(b"".join(array.tobytes() for array in leaves((y, backward(dy)))))
+    assert len(results) == 1

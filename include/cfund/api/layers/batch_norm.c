@@ -36,8 +36,11 @@ static void choose_tasks(batch_norm_job *job, int workers) {
     job->parts = ceil_div(rows, job->part);
     const ptrdiff_t groups =
         layout.channels_last ? ceil_div(workers, parts) : most(useful / parts, workers);
-    job->group = round_up(ceil_div(channels, groups), layout.channels_last ? GROUP_UNIT : 1);
-    job->group = round_up(job->group, job->pooled);
+    /* A task that makes all the sweeps needs whole pools. No group may end within a vector, since a
+     * partial one sums in another order. */
+    ptrdiff_t unit = job->parts == 1 ? job->pooled : 1;
+    while (layout.channels_last && unit % GROUP_UNIT) unit *= 2;
+    job->group = round_up(ceil_div(channels, groups), unit);
     job->groups = ceil_div(layout.channels, job->group);
 }
 
