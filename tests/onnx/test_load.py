@@ -10,6 +10,7 @@ import cfund.onnx
 from cfund import nn
 from tests.compile.support import kernels
 from tests.onnx.support import assert_agree, graph_of, model_of, node, normal, onnx, reference
+from tests.support import as_bfloat16, needs_bfloat16
 
 X = normal(3, 2, 6, 6)
 WEIGHTS = {
@@ -232,7 +233,7 @@ def test_a_size_that_data_decides_gets_a_plan():
     for peak in (2, 4, 2, 0):
         x = X + 20 * (np.arange(6) == peak).astype(np.float32)
         assert_agree(model(x), reference(proto, {"x": x}))
-    assert kernels(model._cfund.plan[1], X, np.array([4])) == ["map"]
+    assert kernels(model._cfund.plan["float32"][1], X, np.array([4])) == ["map"]
 
 
 def test_what_data_does_not_steer_is_still_compiled():
@@ -247,9 +248,23 @@ def test_what_data_does_not_steer_is_still_compiled():
     model = cfund.onnx.load(proto)
     for x in (X, 5 - X, X[:1]):
         assert_agree(model(x), reference(proto, {"x": x}))
-    assert kernels(model._cfund.plan[0], X)[0] == "conv"
+    assert kernels(model._cfund.plan["float32"][0], X)[0] == "conv"
     model.load_state_dict({"head/bias:0": np.full(5, -1e3)}, strict=False)
     assert model(X)[0].shape == (0,)
+
+
+@needs_bfloat16
+@pytest.mark.parametrize("is_steered", [False, True])
+def test_its_cuts_and_stages_keep_its_precision(is_steered):
+    x, w = normal(64, 128), normal(128, 128, seed=1)
+    nodes = [node("MatMul", ["x", "w"], ["y"]), node("NonZero", ["y"], ["places"])]
+    nodes.append(node("Transpose", ["places"], ["rows"]))
+    nodes.append(node("GatherND", ["y", "rows"], ["found"]))
+    model = cfund.onnx.load(model_of(nodes, {"x": x}, {"w": w}, ["found" if is_steered else "y"]))
+    quick = nn.compile(model, "bfloat16")
+    for each in (quick, quick.cut(), copy.deepcopy(quick)):
+        assert_agree(each(x).ravel(), [(as_bfloat16(x) @ as_bfloat16(w)).astype(x.dtype).ravel()])
+        assert_agree(model(x).ravel(), [(x @ w).ravel()])
 
 
 @pytest.mark.parametrize("kind", ["Expand", "Tile"])

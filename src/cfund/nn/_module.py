@@ -75,6 +75,7 @@ class Module(Holder):
     """
 
     stepwise: ClassVar[bool] = False
+    _compiles_its_parts: ClassVar[bool] = False  # In a call for which the whole has no plan.
     _has_own_vjp: ClassVar[bool] = False
     _has_stale_vjp: ClassVar[bool] = False  # One that was written for another `forward`.
 

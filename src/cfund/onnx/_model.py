@@ -84,6 +84,8 @@ class Model(Module):
         What the publisher has noted in the file, such as the names of the classes.
     """
 
+    _compiles_its_parts = True
+
     def __init__(self, contents: Contents, weights: Mapping[str, Array]) -> None:
         self._contents = contents
         needed, held = set(contents.graph.outer), self._cfund
@@ -138,10 +140,12 @@ class Model(Module):
         return _returned(outputs)
 
     def _in_stages(self, given: list[Array]) -> Any:
-        held, stages = self._cfund, self._contents.graph.stages
-        held.plan = held.plan or [compile(self._sharing_weights(graph)) for graph in stages]
+        stages, precision = self._contents.graph.stages, precision_of(self)
+        parts = self._cfund.plan = self._cfund.plan or {}
+        if precision not in parts:
+            parts[precision] = [compile(self._sharing_weights(each), precision) for each in stages]
         values = dict(zip(self.input_names, given, strict=True))
-        for graph, stage in zip(stages, held.plan, strict=True):
+        for graph, stage in zip(stages, parts[precision], strict=True):
             made = stage(tuple(values[name] for name in graph.inputs))
             made = made if len(graph.outputs) > 1 else [made]
             values.update(zip(graph.outputs, map(as_value, made), strict=True))

@@ -43,6 +43,8 @@ class Compiled(Module if TYPE_CHECKING else object):  # type: ignore[misc]
             given = args if args and type(args[0]) is np.ndarray else first_as_array(args)
             if (output := calls.infer(compiler, model, given, kwargs)) is not NotImplemented:
                 return output
+            if self._compiles_its_parts:  # Its code then needs to know the precision.
+                return super().__call__(*args, **kwargs)
         return model(*args, **kwargs)
 
     def vjp(
@@ -120,7 +122,7 @@ def compile(model: Module, precision: str = "float32") -> Compiled:
     Parameters
     ----------
     model : Module
-        If it is compiled already, it keeps its own precision, and shares its weights.
+        It may be compiled already. It then stays as it is, and the result has `precision`.
     precision : {"float32", "bfloat16"}
         "bfloat16" lets the matrix products of a float32 model round their operands to 8
         significant bits, where that is faster on this CPU. Sums, weights, state, inputs and
