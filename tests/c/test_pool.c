@@ -149,7 +149,8 @@ static void check_affinity(void) {}
 
 void run_tests(cfund_context *context, cfund_dtype dtype) {
     for (int i = 0; i < 300; i++) {
-        const uint64_t saved = i % 2 ? cfund_flush_denormals() : cfund_fp_get();
+        const uint64_t saved = cfund_fp_get();
+        if (i % 2) cfund_fp_set(saved | CFUND_FP_FLUSH);
         check_job(context->pool, 1 + i % MOST_WORKERS, i % MOST_TASKS);
         cfund_fp_set(saved);
     }

@@ -29,10 +29,9 @@ typedef enum {
     CONV_DEPTHWISE, /* vectors run over groups of one channel */
     CONV_SHIFT_ADD, /* as planar, but sums over channels first: for very few target channels */
     CONV_WINOGRAD,
-    CONV_TAPWISE,   /* as direct, a tap at a time, so as to skip the padding: for few pixels */
-    CONV_TRIPLES,   /* as direct, with additions in the place of a third of the multiplications */
-    CONV_NARROW,    /* as direct, with two lanes for each of a few target channels */
-    CONV_ALGORITHMS /* how many there are */
+    CONV_TAPWISE, /* as direct, a tap at a time, so as to skip the padding: for few pixels */
+    CONV_TRIPLES, /* as direct, with additions in the place of a third of the multiplications */
+    CONV_NARROW,  /* as direct, with two lanes for each of a few target channels */
 } conv_algorithm;
 
 /* A transposed pass with stride s is s interleaved passes of stride 1, its *phases*. Grid point j

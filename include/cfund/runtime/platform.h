@@ -179,11 +179,4 @@ CFUND_INLINE void cfund_prefetch_to_write(const void *at) {
 #endif
 }
 
-/* Denormals can slow a kernel a hundredfold. Returns the word to give back to cfund_fp_set. */
-CFUND_INLINE uint64_t cfund_flush_denormals(void) {
-    const uint64_t saved = cfund_fp_get();
-    cfund_fp_set(saved | CFUND_FP_FLUSH);
-    return saved;
-}
-
 #endif

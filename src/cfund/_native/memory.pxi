@@ -352,10 +352,6 @@ cdef cfund_dtype to_dtype(dtype) except *:
     return CFUND_FLOAT32 if typenum == cnp.NPY_FLOAT32 else CFUND_FLOAT64
 
 
-cdef inline int typenum_of(cfund_dtype dtype) noexcept:
-    return cnp.NPY_FLOAT32 if dtype == CFUND_FLOAT32 else cnp.NPY_FLOAT64
-
-
 cdef int to_three_axes(ptrdiff_t *axes, tuple values, ptrdiff_t missing) except -1:
     if len(values) > 3:
         raise ValueError(f"expected at most 3 spatial axes, got {values}")

@@ -99,7 +99,7 @@ class Compiler:
     def __init__(self, precision: str = "float32", only_built_in: bool = False) -> None:
         self.precision, self._only_built_in = precision, only_built_in
         self.bfloat16 = precision == "bfloat16"
-        self._edition: _Structure | None = None
+        self._structure: _Structure | None = None
         self._version: Version | None = None  # Training has no use for one.
         self.allowance = Allowance()
         self.shortcut: Shortcut | None = None  # To the last plan of inference.
@@ -127,13 +127,13 @@ class Compiler:
             if version.guard.holds():
                 return version.structure
             self._version = self.shortcut = None  # They would keep the old weights alive.
-        structure = self._edition
+        structure = self._structure
         if structure and structure.holds():
             structure.sources.expire()
             return structure
         with CHANGING:
             structure = _Structure(model, self._only_built_in) if self.allowance.spend() else None
-            self._edition = structure
+            self._structure = structure
         return structure
 
     def plan(
