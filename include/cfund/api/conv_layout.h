@@ -185,9 +185,7 @@ static void lay_out_winograd_scratch(conv_plan *p, ptrdiff_t *bytes) {
     }
 }
 
-/* A strip stays in L1 if it can. But each one reads all the weights, so large ones need long
- * strips.
- */
+/* A strip stays in L1, unless the weights are large: each strip reads them all. */
 static void lay_out_bfloat16_scratch(conv_plan *p, ptrdiff_t *bytes) {
     const ptrdiff_t item = item_bytes(p), lanes = p->kernels->lanes;
     if (p->algorithm == CONV_TAPWISE) {
@@ -210,6 +208,18 @@ static void lay_out_bfloat16_scratch(conv_plan *p, ptrdiff_t *bytes) {
         p->scratch.target_planes = reserve(bytes, width, rows * item);
     else if (p->taps > 1)
         p->scratch.direct_panel = reserve(bytes, p->taps * p->sources, panel_cols(p) * item);
+}
+
+/* The last strip takes in any shorter one, so it can be twice as long. With several taps, the
+ * operands of two tiles and the weights of one panel are put in order first. */
+static void lay_out_triples_scratch(conv_plan *p, ptrdiff_t *bytes) {
+    const ptrdiff_t item = item_bytes(p), lanes = p->kernels->lanes;
+    const ptrdiff_t tiles = ceil_div(least(2 * p->strip_pixels, block_points(p)), lanes / 2);
+    const ptrdiff_t gathered = p->taps > 1 ? triple_pitch(p) * item : 0;
+    p->scratch.planes = reserve(bytes, tiles * triple_tile_size(p), item);
+    p->scratch.sums = reserve(bytes, tiles * lanes, lanes * item);
+    p->scratch.target_planes = reserve(bytes, lanes, gathered);
+    p->scratch.direct_panel = reserve(bytes, 2 * lanes, gathered);
 }
 
 static void lay_out_workspace(conv_plan *p) {
@@ -240,14 +250,7 @@ static void lay_out_workspace(conv_plan *p) {
         p->scratch.sums = reserve(&bytes, p->taps + 1, round_up(p->slice_groups, lanes) * item);
     if (p->algorithm == CONV_WINOGRAD) lay_out_winograd_scratch(p, &bytes);
     if (p->in_bfloat16) lay_out_bfloat16_scratch(p, &bytes);
-    if (p->algorithm == CONV_TRIPLES) { /* A last strip takes in a shorter one. */
-        const ptrdiff_t tiles = ceil_div(least(2 * p->strip_pixels, block_points(p)), lanes / 2);
-        p->scratch.planes = reserve(&bytes, tiles * triple_tile_size(p), item);
-        p->scratch.sums = reserve(&bytes, tiles * lanes, lanes * item);
-        const ptrdiff_t gathered = p->taps > 1 ? triple_pitch(p) * item : 0;
-        p->scratch.target_planes = reserve(&bytes, lanes, gathered);
-        p->scratch.direct_panel = reserve(&bytes, 2 * lanes, gathered);
-    }
+    if (p->algorithm == CONV_TRIPLES) lay_out_triples_scratch(p, &bytes);
     if (p->algorithm == CONV_SHIFT_ADD)
         p->scratch.planes =
             reserve(&bytes, capped_product(p->taps, p->channel_stride) + 2 * lanes, item);

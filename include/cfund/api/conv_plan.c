@@ -222,6 +222,7 @@ static int suits_triples(const conv_plan *p) {
     return applies && count_pixels(s) >= 16 && triples_per_pixel(p, p->targets) < 0.96 * directly;
 }
 
+/* Whether the products can be those of kernels/conv/narrow.h. */
 static int has_lane_pairs(const conv_plan *p) {
     return p->shape.dtype == CFUND_FLOAT32 && p->kernels->lanes == 16 && p->shape.inference &&
            p->groups == 1 && p->sources % 2 == 0 && p->sources > FEW_CHANNELS;
@@ -233,7 +234,8 @@ static int suits_narrow_winograd(const conv_plan *p) {
            p->targets <= 24 && winograd_depth(p) >= fewest && winograd_depth(p) <= 2 * DEPTH_BLOCK;
 }
 
-/* Likewise for the narrow algorithm. The costs leave out that a lone vector's loads fall behind. */
+/* Whether the narrow algorithm is the faster, by the channels as for triples. `slowing` makes up
+ * for the costs, which leave out that a lone vector's loads fall behind. */
 static int suits_narrow(const conv_plan *p) {
     const cfund_conv *s = &p->shape;
     const double phases = (double)p->phases, depth = (double)direct_depth(p) / phases;

@@ -12,12 +12,12 @@
 /* Whether this instruction set and dtype can have such a table. Elsewhere no code is left. */
 #define HAS_BFLOAT16 (CFUND_BITS == 32 && VECTOR_REGISTERS == 32)
 
-/* Rows of adjacent values. Row i starts at list[i], or with no list at i * stride. */
+/* Rows of adjacent values to round. Row i starts at list[i], or with no list at i * stride. */
 typedef struct {
     const real *data;
     const ptrdiff_t *list;
     ptrdiff_t stride, rows, cols;
-} source_rows;
+} float_rows;
 
 struct paired_product;
 struct panel_range;
@@ -25,9 +25,9 @@ struct panel_range;
 struct bfloat16_kernels {
     /* Pairs neighbours in each row, and puts them from value `at` on, in rows of `pitch` pairs.
      * It fills the rest of a vector with zeros. */
-    void (*pair_along)(real *to, ptrdiff_t pitch, ptrdiff_t at, const source_rows *from);
+    void (*pair_along)(real *to, ptrdiff_t pitch, ptrdiff_t at, const float_rows *from);
     /* Pairs each even row with the next, in whole vectors. It can work in place. */
-    void (*pair_across)(real *to, ptrdiff_t pitch, const source_rows *from);
+    void (*pair_across)(real *to, ptrdiff_t pitch, const float_rows *from);
 
     /* As in product.h. The first takes the kind A_LISTED alone. */
     void (*multiply)(const product *p);

@@ -9,12 +9,12 @@
 #include "cfund/kernels/conv/tapwise_product.h"
 #include "cfund/kernels/recurrent/panel.h"
 
-CFUND_INLINE const real *row_at(const source_rows *from, ptrdiff_t i) {
+CFUND_INLINE const real *row_at(const float_rows *from, ptrdiff_t i) {
     return from->data + (from->list ? from->list[i] : i * from->stride);
 }
 
 /* Each row has `whole` values that fill vectors of pairs, and then `left`. */
-CFUND_INLINE void pair_rows_along(char *row, ptrdiff_t pitch, source_rows from, ptrdiff_t whole,
+CFUND_INLINE void pair_rows_along(char *row, ptrdiff_t pitch, float_rows from, ptrdiff_t whole,
                                   ptrdiff_t left) {
     for (ptrdiff_t i = 0; i < from.rows; i++, row += pitch * (ptrdiff_t)sizeof(real)) {
         const real *x = row_at(&from, i), *const end = x + whole;
@@ -35,7 +35,7 @@ CFUND_INLINE void pair_rows_along(char *row, ptrdiff_t pitch, source_rows from, 
 }
 
 /* The shortest rows would be mostly branches, unless their length is a constant. */
-static void pair_along(real *to, ptrdiff_t pitch, ptrdiff_t at, const source_rows *from) {
+static void pair_along(real *to, ptrdiff_t pitch, ptrdiff_t at, const float_rows *from) {
     const ptrdiff_t left = (size_t)from->cols % (2 * LANES);
     char *row = (char *)to + at * (ptrdiff_t)(sizeof(real) / 2);
     if (from->list && from->cols == LANES)
@@ -53,7 +53,7 @@ CFUND_INLINE void pair_two_rows(real *to, const real *first, const real *second,
     vstore(to, vnarrow(vzip_low(a, b), vzip_high(a, b)));
 }
 
-CFUND_INLINE void pair_rows_across(real *to, ptrdiff_t pitch, source_rows from, ptrdiff_t cols) {
+CFUND_INLINE void pair_rows_across(real *to, ptrdiff_t pitch, float_rows from, ptrdiff_t cols) {
     from.cols = cols;
     ptrdiff_t i = 0, j;
     for (; i + 1 < from.rows; i += 2, to += pitch) {
@@ -66,7 +66,7 @@ CFUND_INLINE void pair_rows_across(real *to, ptrdiff_t pitch, source_rows from, 
         pair_two_rows(to + j, row_at(&from, i) + j, NULL, from.cols - j);
 }
 
-static void pair_across(real *to, ptrdiff_t pitch, const source_rows *from) {
+static void pair_across(real *to, ptrdiff_t pitch, const float_rows *from) {
     if (from->cols == LANES)
         pair_rows_across(to, pitch, *from, LANES);
     else if (from->cols == 2 * LANES)
@@ -80,7 +80,7 @@ static void multiply_listed(const product *p) { multiply_as(p, A_LISTED); }
 
 static void pair_and_multiply(product *p, const panel_range *range, real *c, const lookahead *fetch,
                               real *pairs, ptrdiff_t pitch) {
-    pair_along(pairs, pitch, 0, &(source_rows){p->a, NULL, p->a_row, p->rows, p->depth});
+    pair_along(pairs, pitch, 0, &(float_rows){p->a, NULL, p->a_row, p->rows, p->depth});
     p->a = pairs, p->a_row = pitch, p->depth = (p->depth + 1) / 2;
     multiply_by_panels(p, range, c, *fetch);
 }

@@ -10,8 +10,8 @@
 #include "cfund/kernels/lanes.h"
 #include "cfund/kernels/tile.h"
 
-/* Every tile has its own code for these, so only the types that models use get more than a clamp.
- */
+/* Whether more than a clamp runs in registers. Each tile has its own copy of that code, so only
+ * float32 vectors get it. */
 #define HAS_LONG_EPILOGUE (CFUND_BITS == 32 && LANES > 1)
 
 /* What a kernel does in registers. Zeros do nothing. */

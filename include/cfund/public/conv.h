@@ -37,8 +37,7 @@ typedef struct {
      * itself, with the same strides; otherwise the two must not overlap. */
     int adds;
     ptrdiff_t addend_strides[5];
-    /* The activation is multiplied by a scale and added to a shift, each with a number a channel.
-     */
+    /* The activation is followed by a scale and a shift, each with one number a channel. */
     int scales;
     /* The addend comes after all that instead, and may not overlap the target at all. */
     int adds_last;

@@ -124,8 +124,9 @@ CFUND_INLINE int cfund_atomic_replace(cfund_atomic *at, int64_t expected, int64_
 }
 #endif
 
-/* The thread's floating-point control word, the bits in it that flush denormals, a hint for spin
- * loops, and hints to bring an address (which need not be valid) to L1 or, if far, to L2. */
+/* The thread's floating-point control word, and the bits in it that flush denormals, which can slow
+ * a kernel a hundredfold. Then a hint for spin loops, and hints to bring an address (which need not
+ * be valid) to L1 or, if far, to L2. */
 #if defined(CFUND_X86)
 #define CFUND_FP_FLUSH 0x8040u
 CFUND_INLINE uint64_t cfund_fp_get(void) { return _mm_getcsr(); }

@@ -40,7 +40,7 @@ static inline void multiply_rounded_pixels(const conv_task *t, const product *wh
     for (ptrdiff_t first = 0; first < whole->rows; first += job.rows, job.c_rows += job.rows) {
         const ptrdiff_t left = whole->rows - first;
         job.rows = left <= p->strip_pixels * 3 / 2 ? left : p->strip_pixels;
-        source_rows cells = {.list = whole->a_rows + first, .rows = job.rows, .cols = run};
+        float_rows cells = {.list = whole->a_rows + first, .rows = job.rows, .cols = run};
         for (ptrdiff_t k = 0; k < whole->depth; k += run) {
             cells.data = whole->a + whole->steps[k];
             kernels->pair_along(strip, job.a_row, k, &cells);
@@ -55,7 +55,7 @@ static inline conv_view round_source(const conv_task *t, const unpadded_source *
     const conv_plan *p = t->plan;
     conv_view v = {CONV_SCRATCH(t, real, planes), 1, {0, 0, 0, p->pair_pitch}};
     for (int i = CONV_AXES - 1; i > 0; i--) v.stride[i - 1] = v.stride[i] * s->cells[i];
-    source_rows row = {NULL, NULL, s->view.stride[3], s->cells[3], t->sources};
+    float_rows row = {NULL, NULL, s->view.stride[3], s->cells[3], t->sources};
     for (ptrdiff_t n = 0; n < s->cells[0]; n++)
         for (ptrdiff_t z = 0; z < s->cells[1]; z++)
             for (ptrdiff_t y = 0; y < s->cells[2]; y++) {
@@ -76,14 +76,14 @@ static inline void multiply_rounded_steps(const conv_task *t, const product *who
     job.steps = list_pair_steps(t, job.depth, p->pair_pitch);
     job.a = a, job.a_rows = NULL, job.a_row = 1;
     job.b = b, job.b_step = 0;
-    source_rows cells = {.list = whole->steps, .rows = whole->depth, .cols = run};
+    float_rows cells = {.list = whole->steps, .rows = whole->depth, .cols = run};
     for (ptrdiff_t i = 0; i < whole->rows; i += run) {
         cells.data = whole->a + whole->a_rows[i];
         kernels->pair_across(a + i, p->pair_pitch, &cells);
     }
     for (ptrdiff_t j = 0; j < whole->cols; j += PANEL) {
-        const source_rows panel = {whole->b + j, NULL, whole->b_step, whole->depth,
-                                   least(PANEL, whole->cols - j)};
+        const float_rows panel = {whole->b + j, NULL, whole->b_step, whole->depth,
+                                  least(PANEL, whole->cols - j)};
         kernels->pair_across(b + j * job.depth, panel_width(whole->cols, j), &panel);
     }
     kernels->multiply(&job);

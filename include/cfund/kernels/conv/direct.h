@@ -22,7 +22,7 @@ static void multiply_lone_pixel(const conv_task *t, const product *whole, ptrdif
     real sums[PANEL];
     if (rounded) {
         real *pairs = CONV_SCRATCH(t, real, planes);
-        rounded->pair_along(pairs, 0, 0, &(source_rows){a, NULL, 0, 1, whole->depth});
+        rounded->pair_along(pairs, 0, 0, &(float_rows){a, NULL, 0, 1, whole->depth});
         a = pairs;
     }
     for (ptrdiff_t j = 0; j < whole->cols; j += PANEL) {

@@ -6,9 +6,9 @@
 #include "cfund/kernels/conv/depthwise.h"
 #include "cfund/kernels/conv/direct.h"
 #include "cfund/kernels/conv/gradient.h"
-#include "cfund/kernels/conv/triples.h"
 #include "cfund/kernels/conv/shift_add.h"
 #include "cfund/kernels/conv/tapwise.h"
+#include "cfund/kernels/conv/triples.h"
 #include "cfund/kernels/conv/weights.h"
 #include "cfund/kernels/conv/winograd.h"
 

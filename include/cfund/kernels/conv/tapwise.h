@@ -136,8 +136,7 @@ static void tapwise_block(const conv_task *t, conv_view target, const ptrdiff_t 
         }
         if (rounded) {
             const ptrdiff_t row = p->taps * round_up(piece.cols, LANES);
-            rounded->pair_across(scratch, row,
-                                 &(source_rows){job.b, NULL, row, piece.sources, row});
+            rounded->pair_across(scratch, row, &(float_rows){job.b, NULL, row, piece.sources, row});
             job.b = scratch, piece.source /= 2, piece.sources = (piece.sources + 1) / 2;
         }
         job.a = s.view.data + piece.source, job.depth = piece.sources;

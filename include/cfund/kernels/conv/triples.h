@@ -10,22 +10,22 @@
  * scaled by powers of two: the weights by row and by column, and each pixel as it is staged. A
  * pixel's outputs in a panel *stand* if one of them is large beside the error. Others, such as
  * those that cancel or are not finite, take a plain sum. No pixel's bits depend on another pixel.
- */
+ * Unlike a plain sum, this lets a large input add to the error where its own weight is zero. */
 #ifndef CFUND_CONV_TRIPLES_H
 #define CFUND_CONV_TRIPLES_H
 
 #include "cfund/kernels/conv/triples_weights.h"
 #include "cfund/kernels/conv/phases.h"
 
-/* The tile has two vectors of columns. With 16 registers it would be no faster than the plain one.
- */
+/* The tile has this many pixels, and two vectors of columns. */
 #define TRIPLE_ROWS ((LANES + 1) / 2)
 
-/* The largest error, over the root of the product of a pixel's and a panel's energies; over the
- * error that is promised. */
+/* A sum's error is at most 1.2 * 2^-24 * sqrt(pixel's energy * panel's energy), and 2e-5 is
+ * promised. So outputs stand if one of them passes this share of that root. */
 #define TRIPLE_SHARE (1.2 * 0x1p-24 / 2e-5)
 
-/* The staged pixels of one tile. Each row's numbers are in lane 2 * row. */
+/* The staged pixels of one tile. In lane 2 * row, each has its scale and the inverse of that, the
+ * sum of its x y, and its energy times TRIPLE_SHARE^2. */
 typedef struct {
     real scales[LANES], inverses[LANES], offsets[LANES], errors[LANES];
     real channels[]; /* [group][row][third][lane] */
@@ -41,7 +41,7 @@ CFUND_INLINE vec sum_each_row(vec *x) {
     return vadd(vzip_low(x[0], x[0]), vzip_high(x[0], x[0]));
 }
 
-/* One group of a pixel's channels, or of the factors. A last one has `left` channels. */
+/* One group of a pixel's channels, or of their factors. The last group has `left` channels. */
 CFUND_INLINE void load_group(vec *x, const real *from, ptrdiff_t left, int is_last) {
     const ptrdiff_t third = third_of_group(left, 0);
     EACH_VEC(i, 3, {

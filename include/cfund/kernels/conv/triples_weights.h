@@ -11,8 +11,7 @@
 #define HAS_TRIPLES (CFUND_BITS == 32 && LANES == 16)
 #define TRIPLE_COLS (2 * LANES)
 
-/* Each column's scale; minus the sum of its pairs' products; and how large the panel's errors are.
- */
+/* Each column's scale, minus the sum of its u v, and the greatest energy of any in the panel. */
 enum { SCALE_ROW, OFFSET_ROW, ERROR_ROW };
 
 /* Steps go in groups of three vectors, and a triple takes one lane of each. The last group has

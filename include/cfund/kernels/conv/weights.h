@@ -229,15 +229,14 @@ static inline void pack_pairs(const conv_task *t, const real *from, real *matrix
             const ptrdiff_t row = p->is_phased ? place_tap(p, b.first_weight).first * sources : 0;
             kernels->pair_across(matrix + row / 2 * p->matrix.pitch + panel * packed_rows(p, depth),
                                  width,
-                                 &(source_rows){plain + row * width, NULL, width, depth, cols});
+                                 &(float_rows){plain + row * width, NULL, width, depth, cols});
         }
         return;
     }
     real *to = matrix + panel * packed_rows(p, p->sources) + first_source / 2 * width;
     from += first_source * p->source_stride;
     if (p->transposed) {
-        kernels->pair_across(to, width,
-                             &(source_rows){from, NULL, p->source_stride, sources, cols});
+        kernels->pair_across(to, width, &(float_rows){from, NULL, p->source_stride, sources, cols});
         return;
     }
     enum { PAIRS = 32 };
@@ -246,7 +245,7 @@ static inline void pack_pairs(const conv_task *t, const real *from, real *matrix
     for (ptrdiff_t c = 0; c < sources; c += 2 * PAIRS, to += PAIRS * width) {
         const ptrdiff_t count = least(2 * PAIRS, sources - c);
         kernels->pair_along(rows, PAIRS, 0,
-                            &(source_rows){from + c, NULL, p->target_stride, cols, count});
+                            &(float_rows){from + c, NULL, p->target_stride, cols, count});
         transpose(to, width, rows, PAIRS, width, ceil_div(count, 2));
     }
 }

@@ -30,8 +30,8 @@ static inline void multiply_outer(const rnn_plan *plan, real *pairs, product *p,
         multiply_padded(p, &fetch);
         return;
     }
-    const source_rows a = {p->a, NULL, p->a_step, p->depth, p->rows};
-    const source_rows b = {p->b, NULL, p->b_step, p->depth, p->cols};
+    const float_rows a = {p->a, NULL, p->a_step, p->depth, p->rows};
+    const float_rows b = {p->b, NULL, p->b_step, p->depth, p->cols};
     p->depth = ceil_div(p->depth, 2), fetch.step *= 2;
     real *const a_pairs = pairs + p->depth * p->cols;
     kernels->pair_across(pairs, p->b_step = p->cols, &b);

@@ -111,8 +111,8 @@ static real *pack_matrix_run(const rnn_plan *plan, rnn_matrix which, real *panel
     const ptrdiff_t end = run->column + run->count;
     if (HAS_BFLOAT16 && plan->rounds[which] && (end % LANES == 0 || end == run->stage->columns)) {
         real *vector = to - run->column % LANES; /* which this run completes */
-        plan->context->bfloat16->pair_across(
-            vector, run->width, &(source_rows){vector, NULL, run->width, depth, LANES});
+        plan->context->bfloat16->pair_across(vector, run->width,
+                                             &(float_rows){vector, NULL, run->width, depth, LANES});
     }
     return to + depth * run->width;
 }
@@ -157,8 +157,8 @@ static void cut_matrix_run(const rnn_plan *plan, rnn_matrix which, real *panels,
         const ptrdiff_t used = least(panel, features - j), width = round_up(used, LANES);
         real *to = panels + j * run->stage->columns;
         if (HAS_BFLOAT16 && plan->rounds[which]) {
-            const source_rows rows = {matrix + run->row * features + j, NULL, features, run->count,
-                                      used};
+            const float_rows rows = {matrix + run->row * features + j, NULL, features, run->count,
+                                     used};
             plan->context->bfloat16->pair_across(to + run->column / 2 * width, width, &rows);
             continue;
         }
