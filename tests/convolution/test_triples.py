@@ -6,6 +6,7 @@ Only some CPUs take that algorithm. The others must pass all the same.
 import numpy as np
 import pytest
 
+from cfund import nn
 from cfund._native import FORWARD, plan_conv
 from tests.convolution import reference
 from tests.support import assert_close
@@ -65,6 +66,34 @@ def test_large_inputs_with_no_weight():
     x, w = operands()
     x[:, [3, 19]], w[:, [3, 19]] = 1e9, 0
     assert_close(linear(x, w), exact(x, w))
+
+
+@pytest.mark.parametrize("threads", [1, 7])
+@pytest.mark.parametrize(("inputs", "outputs"), [(128, 128), (200, 150), (1000, 113)])
+def test_a_pruned_layer_keeps_each_outputs_accuracy(inputs, outputs, threads):
+    x, w = operands(163, inputs, outputs)
+    x[:, 0] *= 1e6
+    w[np.random.default_rng(0).random(w.shape) < 0.5] = 0
+    scales = np.abs(expected := exact(x, w)).max(0).astype(np.float32)
+    assert_close(linear(x, w, threads=threads) / scales, expected / scales)
+
+
+@pytest.mark.parametrize(("kernel", "stride"), [(1, 1), (3, 2)])
+def test_a_compiled_layer_can_be_pruned_after_it_is_planned(kernel, stride):
+    class Block(nn.Module):
+        def __init__(self):
+            self.first = nn.Conv2d(400, 160, 1, stride, rng=0)
+            self.second = nn.Conv2d(400, 160, kernel, stride, kernel // 2, rng=1)
+
+        def forward(self, x):
+            return np.tanh(self.first(x) + self.second(x))
+
+    model, rng = Block(), np.random.default_rng(0)
+    fast, x = nn.compile(model), rng.standard_normal((2, 400, 11, 12), np.float32)
+    for share in (0, 0.5, 0):
+        w = rng.standard_normal(model.second.weight.shape) / 100
+        model.second.weight = w * (rng.random(w.shape) >= share)
+        assert_close(fast(x), model(x))
 
 
 def test_zeros_give_the_bias():

@@ -33,7 +33,9 @@ static void finish_box(stored_sums s, conv_view v, conv_view addend, const ptrdi
 static int adds_in_place(const conv_task *t, conv_view target, const ptrdiff_t *extent) {
     const conv_plan *p = t->plan;
     /* A deep product leaves partial sums in the target. */
-    const int is_deep = p->algorithm == CONV_DIRECT && p->taps * p->sources > DEPTH_BLOCK;
+    const int is_direct = p->algorithm == CONV_DIRECT ||
+                          (p->algorithm == CONV_TRIPLES && !takes_triples(p, t->packed));
+    const int is_deep = is_direct && p->taps * p->sources > DEPTH_BLOCK;
     int suits = !skips_padding(p) && !(is_deep && t->addend.data == target.data) &&
                 t->addend.channel == target.channel;
     for (int i = 0; i < CONV_AXES; i++)
@@ -78,7 +80,7 @@ static void run_block(conv_task *t, ptrdiff_t block) {
         depthwise_block(t, out, extent);
     else if (p->algorithm == CONV_TAPWISE)
         tapwise_block(t, out, extent);
-    else if (HAS_TRIPLES && p->algorithm == CONV_TRIPLES)
+    else if (takes_triples(p, t->packed))
         triples_block(t, out, extent);
     else
         direct_block(t, out, extent);

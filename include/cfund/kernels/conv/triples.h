@@ -10,7 +10,7 @@
  * scaled by powers of two: the weights by row and by column, and each pixel as it is staged. A
  * pixel's outputs in a panel *stand* if one of them is large beside the error. Others, such as
  * those that cancel or are not finite, take a plain sum. No pixel's bits depend on another pixel.
- * Unlike a plain sum, this lets a large input add to the error where its own weight is zero. */
+ */
 #ifndef CFUND_CONV_TRIPLES_H
 #define CFUND_CONV_TRIPLES_H
 

@@ -44,6 +44,33 @@ CFUND_INLINE vec exponent_of_root(vec mean_square, real limit) {
     return vclamp(vround(vfma(vexponent(mean_square), vset(0.5), vset(0.25))), -limit, limit);
 }
 
+/* Weights that are pruned or masked are packed and summed by the direct algorithm, so that no input
+ * adds error to an output that gives it no weight. Their first factor is then 0. */
+static inline int takes_triples(const conv_plan *p, real *packed) {
+    return HAS_TRIPLES && p->algorithm == CONV_TRIPLES && source_factors(p, packed)[0] != 0;
+}
+
+/* Notes that. Zeros that fill a whole column or a whole row do no harm, and so do not count. */
+static void look_for_pruning(const conv_call *call) {
+    const conv_plan *p = call->plan;
+    const ptrdiff_t depth = direct_depth(p);
+    real *counts = source_factors(p, call->packed); /* of the weights in each row that are not 0 */
+    double columns = 0, rows = 0, weights = 0;
+    fill(counts, 0, triple_pitch(p));
+    for (const real *w = call->weights, *end = w + p->targets * depth; w < end; w += depth) {
+        vec any = vset(0);
+        for (ptrdiff_t k = 0; k < depth; k += LANES) {
+            const vec ones =
+                vselect(vequal(load_lanes(w + k, depth - k), vset(0)), vset(0), vset(1));
+            vstore(counts + k, vadd(vload(counts + k), ones));
+            any = vadd(any, ones);
+        }
+        columns += vsum(any) > 0;
+    }
+    for (ptrdiff_t k = 0; k < depth; k++) rows += counts[k] > 0, weights += counts[k];
+    counts[0] = weights >= 15.0 / 16 * rows * columns;
+}
+
 /* Finds scales for the columns, and then for the rows, that bring the weights' mean squares near 1.
  * Those of the rows get scattered signs, so that the products of pairs cancel in any sum. */
 static void balance_weights(const conv_task *t) {

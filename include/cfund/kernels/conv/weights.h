@@ -332,7 +332,8 @@ static void conv_pack(conv_call *call) {
                             ceil_div(p->sources, sources_to_pack(p));
     const int workers = workers_for(p->context, 16.0 * (double)p->packed_bias / LANES);
     pack_bias(call, (real *)call->packed + p->packed_bias, 0, p->groups * p->targets);
-    if (HAS_TRIPLES && p->algorithm == CONV_TRIPLES)
+    if (HAS_TRIPLES && p->algorithm == CONV_TRIPLES) look_for_pruning(call);
+    if (takes_triples(p, call->packed))
         pack_triples(call, (int)least(workers, p->workers));
     else
         cfund_pool_run(p->context->pool, (int)least(workers, p->workers), tasks, pack_task, call);
