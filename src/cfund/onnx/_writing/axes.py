@@ -48,10 +48,7 @@ class Axes:
         self._tracing, self._write = tracing, write
         self._traces = [tracing.example()]
         self._mentioned = mentioned_numbers(tracing.model, tracing.reads)
-        self._largest = (
-            1,
-            0,
-        )  # The cells of the largest inputs so far, and the room that they added.
+        self._largest = 1, 0  # The cells of the largest inputs so far, and the room they added.
         self._sizes: dict[str, list[int]] = {}  # For each free axis, those that the model runs at.
         self._taken: set[tuple[int, int]] = set()
         self.free: dict[str, Places] = {}
