@@ -18,7 +18,7 @@ from cfund._core.op import Memo, Op
 from cfund._core.tracer import Tracer, Value, apply
 from cfund._native import NORM_MAX_WINDOW
 from cfund._ops.activations import Activate
-from cfund._ops.conv import Conv, Linear
+from cfund._ops.conv import Conv, Linear, scaled_weight
 from cfund._ops.elementwise import Cast, Elementwise
 from cfund._ops.indexing import ALL, Index, Lookup, is_basic
 from cfund._ops.joining import Concatenate, Pad
@@ -147,15 +147,6 @@ def per_channel(op: Conv, y: Tracer, other: Value) -> Value:
     return np.broadcast_to(numbers, y.shape[axis : axis + 1])
 
 
-def _scaled(op: Conv, weight: Tracer, numbers: Value) -> Value:
-    """Return the weights that make each output channel so many times as large."""
-    if not op.options.transposed:
-        return weight * numbers.reshape(-1, *[1] * (weight.ndim - 1))
-    groups = op.options.groups
-    grouped = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
-    return (grouped * numbers.reshape(groups, 1, -1, 1)).reshape(weight.shape)
-
-
 @FUSIONS.rule(Elementwise)
 def fold_into_weights(op: Elementwise, *operands: Value) -> Value:
     """Put a shift by channel into a convolution's bias, and a static scale into its weights."""
@@ -168,7 +159,7 @@ def fold_into_weights(op: Elementwise, *operands: Value) -> Value:
             if (is_static(other) and is_static(bias)) or (bias is None and other.value.source):
                 return apply(node.op, x, weight, numbers if bias is None else bias + numbers)
         elif all(map(is_static, (weight, bias, other))):
-            scaled = _scaled(node.op, weight, numbers)
+            scaled = scaled_weight(node.op.options, weight, numbers)
             return apply(node.op, x, scaled, None if bias is None else bias * numbers)
     return None
 
@@ -225,7 +216,7 @@ def _places(view: Node) -> list[int | None] | None:
     if type(view.op) is Transpose:
         return list(view.op.places())
     if type(view.op) is Index and not all(
-        x is None or x == ALL or type(x) is int for x in view.op.key
+        x is None or type(x) is int or (type(x) is slice and x == ALL) for x in view.op.key
     ):
         return None
     long = [i for i, size in enumerate(new) if size != 1]
@@ -238,8 +229,7 @@ def _places(view: Node) -> list[int | None] | None:
 def pass_view(op: Op, *operands: Value) -> Value:
     """Work on a convolution's output before it is transposed or squeezed, and not after."""
     for i, y in enumerate(operands):
-        view = maker(y, Transpose, Index, Reshape)
-        if not view or (type(view.op) is Index and not is_basic(view.op.key)):
+        if not (view := maker(y, Transpose, Index, Reshape)):
             continue
         (source,), places = operands_of(y), _places(view)
         if not (places and maker(source, Conv, LayerNorm)):
@@ -257,10 +247,7 @@ def _unviewed(x: Value, ndim: int, places: list[int | None]) -> Value:
     if not np.ndim(x):
         return x
     x = x[(None,) * (ndim - x.ndim)] if x.ndim < ndim else x
-    if (
-        sorted(place for place in places if place is not None) == list(range(ndim))
-        and len(places) == ndim
-    ):
+    if len(places) == ndim and None not in places:
         return x.transpose(places)
     return x.reshape([1 if place is None else x.shape[place] for place in places])
 
@@ -275,9 +262,8 @@ def pad_after_transpose(op: Transpose, x: Tracer) -> Value:
 
 def _is_pointwise(op: Conv, weight: Value) -> bool:
     """Tell whether a convolution is one matrix for each cell."""
-    options, kernel = op.options, weight.shape[2:]
-    is_plain = {*kernel, *options.stride, options.groups} == {1} and not options.transposed
-    return is_plain and not any(map(any, options.pads(kernel, kernel)))
+    options = op.options
+    return options.groups == 1 and not options.transposed and options.is_pointwise(weight.shape[2:])
 
 
 @FUSIONS.rule(Conv, Linear)
@@ -329,11 +315,10 @@ def _steps_of_loop(x: Value, *others: Tracer) -> int:
     if x.ndim + 1 != node.operands[0].ndim:
         return 0
     whole, cut = node.operands[0], [axis for axis, item in enumerate(node.op.key) if item != ALL]
-    is_step = len(cut) == 1 and cut[0] < x.ndim
-    steps = whole.shape[cut[0]] if is_step else 0
-    return (
-        steps if 1 < steps <= min(each.uses for each in (whole, *[y.value for y in others])) else 0
-    )
+    if len(cut) != 1 or cut[0] >= x.ndim:
+        return 0
+    steps, uses = whole.shape[cut[0]], min([whole.uses, *[y.value.uses for y in others]])
+    return steps if 1 < steps <= uses else 0
 
 
 def _shared(steps: int, op: Op, *operands: Value) -> Value:

@@ -58,6 +58,11 @@ class ConvOptions(NamedTuple):
             for size, pad, span, stride, extra in axes
         )
 
+    def is_pointwise(self, kernel: Shape) -> bool:
+        """Tell whether each output cell follows from the input cell in its own place alone."""
+        pads = (*self.pads(kernel, kernel), self.output_padding)
+        return {*kernel, *self.stride} <= {1} and not any(map(any, pads))
+
     def is_causal(self, sizes: Shape, kernel: Shape) -> bool:
         """Tell whether the padding keeps some axis's outputs from seeing later inputs."""
         if self.transposed:

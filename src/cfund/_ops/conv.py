@@ -91,26 +91,29 @@ class Conv(Op):
         return functools.cache(functools.partial(_window, self.replace()))
 
 
+def scaled_weight(options: ConvOptions, weight: Any, scale: Any) -> Any:
+    """Return the weight that makes each output channel `scale` times as large."""
+    if not options.transposed:
+        return weight * scale.reshape(-1, *[1] * (weight.ndim - 1))
+    groups = options.groups  # The axes become (groups, inputs, outputs, taps).
+    grouped = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
+    return (grouped * scale.reshape(groups, 1, -1, 1)).reshape(weight.shape)
+
+
 def folded(
     options: ConvOptions, eps: float, weight: Array, bias: Array | None, *norm: Any
 ) -> tuple[Array, Array]:
     """Return a weight and a bias that also do the work of a BatchNorm with these operands."""
-    (scale, shift), groups = scale_and_shift(eps, *norm[1:5]), options.groups
-    if options.transposed:  # (groups, inputs, outputs, taps)
-        grouped = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
-        scaled = grouped * scale.reshape(groups, 1, -1, 1)
-    else:
-        scaled = weight.reshape(len(weight), -1) * scale[:, None]
+    scale, shift = scale_and_shift(eps, *norm[1:5])
     bias = shift if bias is None else bias * scale + shift
-    return scaled.reshape(weight.shape).astype(weight.dtype), bias.astype(weight.dtype)
+    return scaled_weight(options, weight, scale).astype(weight.dtype), bias.astype(weight.dtype)
 
 
 @functools.lru_cache(maxsize=256)
 def _axes(options: ConvOptions, ndim: int, kernel: Shape) -> Axes:
-    steps = {*kernel, *options.stride, *[extra + 1 for extra in options.output_padding]}
-    is_pointwise = steps == {1} and not any(map(any, options.pads(kernel, kernel)))
-    roles: dict[int, Role] = dict.fromkeys(range(-len(kernel), 0), WINDOWED)
-    return [keeping(ndim, ({} if is_pointwise else roles) | {-1 - len(kernel): MIXED})]
+    windowed = () if options.is_pointwise(kernel) else range(-len(kernel), 0)
+    roles: dict[int, Role] = dict.fromkeys(windowed, WINDOWED)
+    return [keeping(ndim, roles | {-1 - len(kernel): MIXED})]
 
 
 def _window(op: Conv, axis: int, kernel: Shape) -> Window:

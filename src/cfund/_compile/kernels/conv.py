@@ -36,13 +36,11 @@ def _as_seen(lowering: Lowering, op: Conv, x: Var) -> Place:
     return place._replace(strides=reshaped_strides(x.shape, place.strides, rows) or ())
 
 
-def _is_large_product(options: ConvOptions, x: Var, weight: Var, y: Var) -> bool:
+def _is_large_product(options: ConvOptions, weight: Var, y: Var) -> bool:
     """Tell whether a layer is a plain matrix product, and a large one."""
-    is_plain = set(weight.shape[2:] + options.stride) <= {1} and options.groups == 1
-    is_padded = any(map(any, options.pads(x.shape[2:], weight.shape[2:])))
     rows = y.size // weight.shape[options.transposed]
     is_large = rows >= _MANY_ROWS and min(weight.shape[:2]) >= _MANY_CHANNELS
-    return is_large and is_plain and not (is_padded or any(options.output_padding))
+    return is_large and options.groups == 1 and options.is_pointwise(weight.shape[2:])
 
 
 def _swapped(lowering: Lowering, weight: Var) -> Var:
@@ -79,7 +77,7 @@ def _convolve(lowering: Lowering, node: Node) -> None:
         )
 
     kernel = planned(options, weight.shape, prepacked, is_static)
-    if not (is_static or lowering.bfloat16) and _is_large_product(options, x, weight, y):
+    if not (is_static or lowering.bfloat16) and _is_large_product(options, weight, y):
         # Here it pays to pack at each call for the algorithm of inference, which runs forward only.
         forward = options._replace(transposed=False)
         shape = (weight.shape[1::-1] if options.transposed else weight.shape[:2]) + weight.shape[2:]
