@@ -221,8 +221,7 @@ def add_then_activate(op: AddActivate, a: Tracer, b: Tracer) -> Value:
 @EXPANSIONS.rule(Full)
 def fill(op: Full, x: Tracer) -> Value:
     """Use a constant, since the operand gives nothing but a shape."""
-    shape = x.shape if op.shape is None else np.broadcast_to(0, op.shape).shape
-    return constant(x, op.fill, shape, np.dtype(x.dtype if op.dtype is None else op.dtype))
+    return constant(x, op.fill, *forms(op, [x.value]))
 
 
 @EXPANSIONS.rule(Noise)
@@ -428,10 +427,9 @@ def pick_by_slice(op: Index, x: Tracer) -> Value:
 @EXPANSIONS.rule(Take, TakeAlong)
 def pick_by_constants(op: Take | TakeAlong, x: Tracer, indices: Tracer) -> Value:
     """Take a list of places that no data or weight decides as an index."""
-    source = indices.value.source
-    if not source or source.weights() or indices.ndim != 1:
+    if indices.ndim != 1 or (places := indices.value.constant()) is None:
         return None
-    return x[along(op.axis, source.get())]
+    return x[along(op.axis, places)]
 
 
 @EXPANSIONS.rule(Roll)

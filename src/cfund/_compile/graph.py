@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from cfund._checks import Array
 from cfund._compile.sources import Source
 from cfund._core.axes import Shape
 
@@ -50,6 +51,10 @@ class Var:
         if last is None or last[0] != given:
             last = self._last[purpose] = given, make()
         return last[1]
+
+    def constant(self) -> Array | None:
+        """Return the array, if neither data nor weights decide it."""
+        return self.source.get() if self.source and not self.source.weights() else None
 
     @property
     def ndim(self) -> int:

@@ -67,7 +67,7 @@ def _plain(x: Any) -> Any:
     x = x.value if type(x) is Tracer else x
     if type(x) is not Var:
         return float(x)
-    return float(x.source.get()) if x.source and not x.shape and not x.source.weights() else x
+    return x if x.shape or (number := x.constant()) is None else float(number)
 
 
 def _pending(op: Elementwise, operands: tuple[Value, ...], *wanted: np.ufunc) -> tuple[_Step, Any]:
@@ -298,13 +298,9 @@ def one_hot_product(op: Linear, x: Tracer, weight: Tracer, bias: Value, *others:
     if step.name != "equal" or others or op.activation or op.options.transposed:
         return None
     for tokens, places in (step.operands, step.operands[::-1]):
-        if not (
-            type(tokens) is type(places) is Var and places.source and not places.source.weights()
-        ):
+        if not type(tokens) is type(places) is Var or (numbers := places.constant()) is None:
             continue
-        is_range = places.size == count and np.array_equal(
-            places.source.get().ravel(), range(count)
-        )
+        is_range = places.size == count and np.array_equal(numbers.ravel(), range(count))
         if is_range and tokens.shape == (*x.shape[:-1], 1) and tokens.dtype.kind in "iu":
             table = np.pad(weight.T, [(0, 1), (0, 0)])
             rows = apply(Elementwise(_row_of), x.interpreter.tracer(tokens)[..., 0], count)  # type: ignore[attr-defined]
