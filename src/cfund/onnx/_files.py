@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from pathlib import Path
@@ -48,6 +49,7 @@ def parsed(source: Any) -> tuple[Any, Path | None]:
     return source, path
 
 
+@functools.cache
 def dtype_of(code: int) -> np.dtype[Any]:
     """Return NumPy's dtype for ONNX's, or raise NotImplementedError with its name."""
     onnx = package()

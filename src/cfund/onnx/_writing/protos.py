@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from cfund._optional import require
 from cfund._version import __version__
+from cfund.onnx._files import package
 from cfund.onnx._model import Model
 from cfund.onnx._writing.builder import Branch, Builder, Named, Node
 from cfund.onnx._writing.table import IR_VERSION, OPSET
@@ -36,7 +36,7 @@ class _Messages:
     """Makes them, with the outputs under their final names and the free axes under theirs."""
 
     def __init__(self, renamed: Mapping[str, str], axes: Mapping[Varying, str]) -> None:
-        self.onnx, self._renamed, self._axes = require("onnx", "onnx"), renamed, axes
+        self.onnx, self._renamed, self._axes = package(), renamed, axes
 
     def _name(self, name: str) -> str:
         return str(self._renamed.get(name, name))
