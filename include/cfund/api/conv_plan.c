@@ -157,7 +157,7 @@ static int packs_better_tapwise(const conv_plan *p) {
  * are often raw inputs. */
 static int may_round(const conv_plan *p) {
     return p->shape.bfloat16 && p->shape.dtype == CFUND_FLOAT32 && p->context->bfloat16 &&
-           least(p->sources, p->targets) > FEW_CHANNELS && p->taps * p->sources >= 16 * p->phases &&
+           least(p->sources, p->targets) > FEW_CHANNELS && direct_depth(p) >= 16 * p->phases &&
            !(p->is_phased && p->sources % 2);
 }
 
@@ -252,7 +252,7 @@ static int suits_bfloat16(const conv_plan *base) {
     conv_plan plain = describe(*base, CONV_DIRECT, base->pass == CFUND_CONV_TRANSPOSED);
     plain.slice_sources = plain.sources;
     const conv_plan rounded = in_bfloat16(plain);
-    const double phases = (double)plain.phases, steps = (double)(plain.taps * plain.sources);
+    const double phases = (double)plain.phases, steps = (double)direct_depth(&plain);
     const double weights = steps * (double)plain.targets;
     if (!may_round(&plain)) return 0;
     if (count_pixels(&plain.shape) < 16) return weights * (double)item_bytes(&plain) > L1_BYTES;

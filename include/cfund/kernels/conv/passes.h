@@ -35,7 +35,7 @@ static int adds_in_place(const conv_task *t, conv_view target, const ptrdiff_t *
     /* A deep product leaves partial sums in the target. */
     const int is_direct = p->algorithm == CONV_DIRECT ||
                           (p->algorithm == CONV_TRIPLES && !takes_triples(p, t->packed));
-    const int is_deep = is_direct && p->taps * p->sources > DEPTH_BLOCK;
+    const int is_deep = is_direct && direct_depth(p) > DEPTH_BLOCK;
     int suits = !skips_padding(p) && !(is_deep && t->addend.data == target.data) &&
                 t->addend.channel == target.channel;
     for (int i = 0; i < CONV_AXES; i++)
