@@ -110,6 +110,10 @@ class TestSampling:
             effect(weights="w").interval
         )
 
+    def test_a_dropped_row_counts_once_whatever_its_weight(self):
+        result = effect(TABLE | {"x": np.where(LUCK > 2, np.nan, X)}, weights="w", missing="drop")
+        assert result.dropped == pd.Series(T[LUCK > 2]).value_counts().to_dict()
+
     def test_censoring_weights_undo_what_dropping_does(self):
         table = TABLE | {"y": np.where(LUCK < X, np.nan, T * 2 * X + NOISE)}
         result, dropped = effect(table, missing="weight"), effect(table, missing="drop")
@@ -128,6 +132,15 @@ class TestSubgroups:
         gap = result.subgroup_difference("m", "f")
         assert gap == pytest.approx(result.subgroups["m"].estimate - result.subgroups["f"].estimate)
         assert gap.stderr == pytest.approx(np.hypot(*(s.stderr for s in result.subgroups.values())))
+
+    def test_each_counts_only_its_own_dropped_rows(self):
+        result = effect(TABLE | {"x": np.where(LUCK > 2, np.nan, X)}, by="sex", missing="drop")
+        for sex, each in result.subgroups.items():
+            assert each.dropped == pd.Series(T[(LUCK > 2) & (sex == SEX)]).value_counts().to_dict()
+
+    def test_a_graph_must_have_their_column(self):
+        with pytest.raises(ValueError, match="by names 'sex', which is not in the graph"):
+            effect(confounders=None, graph="x -> t -> y; x -> y", by="sex")
 
     def test_their_difference_allows_for_shared_clusters(self):
         table = TABLE | {"t": SCHOOL % 2}

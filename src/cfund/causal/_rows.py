@@ -150,6 +150,15 @@ class Rows:
         rows.kept[self.kept] = keep
         return rows
 
+    def where(self, values: Mapping[Node, Any]) -> Rows:
+        """Return the rows, in use or incomplete, that have these `values`."""
+        rows = copy(self)
+        for name, value in values.items():
+            codes, labels = self._all_categories(name)
+            inside = codes == labels.index(value)
+            rows.kept, rows.incomplete = rows.kept & inside, rows.incomplete & inside
+        return rows
+
     def present(self, name: Node) -> Array:
         """Return which of the rows in use have a value in a column, which may be any."""
         column = self.table[name]
@@ -233,12 +242,12 @@ class Rows:
                 "convert it to numbers, or name the label to count with positive="
             ) from None
 
-    def dropped(self, by: Node) -> dict[Any, float]:
-        """Return the incomplete rows at each value of the column `by`; None if that is missing."""
+    def dropped(self, by: Node, cases: Array | None = None) -> dict[Any, float]:
+        """Count the incomplete rows, or their `cases`, by a column's value; None if it has none."""
         if not self.incomplete.any():
             return {}
         codes, labels = self._all_categories(by)
-        weights = None if self.all_weights is None else self.all_weights[self.incomplete]
+        weights = None if cases is None else cases[self.incomplete]
         counts = np.bincount(codes[self.incomplete].astype(np.intp) + 1, weights, len(labels) + 1)
         unknown, *known = counts.tolist()
         return dict(zip(labels, known, strict=True)) | ({None: unknown} if unknown else {})

@@ -78,7 +78,7 @@ def adjust(
     rows = Rows(data, [treatment, outcome, *names], weights=weights, missing=missing)
     with rows.blaming_measurements(names):
         strata = Strata(rows, treatment, names)
-    dropped = rows.dropped(treatment)
+    dropped = rows.dropped(treatment, rows.all_weights)
 
     def adjustment(label: Any) -> Adjustment:
         cells = strata.summarise(rows.outcome(outcome, label))

@@ -160,9 +160,9 @@ def effect(
     question = Question(data, treatment, outcome, graph, unmeasured)
     by, instruments = question.covariates(by, "by"), question.covariates(instrument, "instrument")
     if instruments:
-        names = question.conditions(instruments, confounders, include=by)
+        names = question.conditions(instruments, confounders, by)
     else:
-        names = question.adjustment(confounders, include=by)
+        names = question.adjustment(confounders, by)
     categorical = column_names(data, categorical, "categorical")
     used = [treatment, outcome, *names, *instruments]
     if cluster is not None:
@@ -250,7 +250,8 @@ def _subgroups(rows: Rows, by: Sequence[Node]) -> list[tuple[dict[Node, Any], Ro
             "group a measurement into a few bands"
         )
     keys = one_row_each(columns, stratum)
-    return [(values_at(keys, index), rows.subset(stratum == index)) for index in range(count)]
+    found = [values_at(keys, index) for index in range(count)]
+    return [(values, rows.where(values)) for values in found]
 
 
 def _with_subgroups(

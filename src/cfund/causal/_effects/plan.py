@@ -121,7 +121,7 @@ def choose_arms(
     if not 2 <= len(labels) <= MOST_ARMS:
         raise ValueError(
             f"the treatment {treatment!r} must have from 2 to {MOST_ARMS} values, but has "
-            f"{len(labels):,} ({listing(labels)}); group a dose into a few levels"
+            f"{len(labels):,} ({listing(labels, 3)}); group a dose into a few levels"
         )
 
     def named(value: Any, argument: str, role: str, among: Sequence[Any]) -> Any:

@@ -42,9 +42,9 @@ class Question:
             raise ValueError(f"{argument} must leave out {self.treatment!r} and {self.outcome!r}")
         return names
 
-    def adjustment(self, confounders: Any, include: Sequence[Node] = ()) -> list[Node]:
-        """Return the columns that remove the confounding, with `include` among them."""
-        names = self._named(confounders, include)
+    def adjustment(self, confounders: Any, by: Sequence[Node] = ()) -> list[Node]:
+        """Return the columns that remove the confounding, with `by` among them."""
+        names = self._named(confounders, by)
         if (graph := self.graph) is None:
             return names
         ends = self.treatment, self.outcome
@@ -53,16 +53,16 @@ class Question:
                 return [node for node in graph.nodes if node in chosen]
             if (without := next(graph.adjustment_sets(*ends), None)) is None:
                 self._refuse(graph)
-            names += [node for node in graph.nodes if node in without]  # `include` is to blame.
+            names += [node for node in graph.nodes if node in without]  # `by` is to blame.
         if verdict := graph.is_adjustment_set(*ends, names):
             return names
         raise ValueError(f"by the graph, adjusting for {names} is not valid: {verdict.reason}")
 
     def conditions(
-        self, instruments: Sequence[Node], confounders: Any, include: Sequence[Node] = ()
+        self, instruments: Sequence[Node], confounders: Any, by: Sequence[Node] = ()
     ) -> list[Node]:
-        """Return the columns, with `include` among them, that make `instruments` valid."""
-        names = self._named(confounders, include)
+        """Return the columns, with `by` among them, that make `instruments` valid."""
+        names = self._named(confounders, by)
         if both := [name for name in instruments if name in names]:
             raise ValueError(f"{listing(both)} cannot be both an instrument and adjusted for")
         if (graph := self.graph) is None:
@@ -81,10 +81,12 @@ class Question:
             )
         return [node for node in graph.nodes if node in given]
 
-    def _named(self, confounders: Any, include: Sequence[Node]) -> list[Node]:
+    def _named(self, confounders: Any, by: Sequence[Node]) -> list[Node]:
         if confounders is None and self.graph is None:
             raise ValueError("pass confounders= or graph=; for an experiment, confounders=[]")
-        return list(dict.fromkeys([*self.covariates(confounders, "confounders"), *include]))
+        if self.graph is not None:
+            self.graph._nodes(by, "by")
+        return list(dict.fromkeys([*self.covariates(confounders, "confounders"), *by]))
 
     def _refuse(self, graph: Graph) -> NoReturn:
         """Say why no set of columns will do, and what else might."""
