@@ -33,7 +33,8 @@ def is_missing(cell: Any) -> bool:
     return cell is None or type(cell).__name__ == "NAType" or bool(cell != cell)
 
 
-def _code_dtype(labels: int) -> np.dtype[Any]:
+def code_dtype(labels: int) -> np.dtype[Any]:
+    """Return the narrowest type that holds the codes of so many labels, and `MISSING`."""
     return np.min_scalar_type(-max(labels, 1))
 
 
@@ -44,7 +45,7 @@ def _in_order(codes: Array, found: Sequence[Any], declared: Sequence[Any] = ()) 
     rank = {label: index for index, label in enumerate(declared)}
     with contextlib.suppress(TypeError):  # Labels of mixed types stay in order of appearance.
         order = sorted(order, key=lambda index: rank[found[index]] if rank else found[index])
-    renumber = np.full(len(found) + 1, MISSING, _code_dtype(len(order)))
+    renumber = np.full(len(found) + 1, MISSING, code_dtype(len(order)))
     renumber[order] = np.arange(len(order))
     return Categories(renumber.take(codes), tuple(found[index] for index in order))
 
@@ -92,7 +93,7 @@ def code_integers(values: Array) -> Categories:
     if span >= _DENSE_RANGE:
         return code_sortable(values)
     # The subtraction may wrap in the narrow type; the differences fit it, and so are exact.
-    offsets = np.subtract(values, low, dtype=_code_dtype(span + 1), casting="unsafe")
+    offsets = np.subtract(values, low, dtype=code_dtype(span + 1), casting="unsafe")
     present = np.zeros(span + 1, bool)
     present[[0, span]] = True
     present[offsets[:: len(offsets) // _SAMPLE + 1]] = True

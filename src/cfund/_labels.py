@@ -29,7 +29,7 @@ from typing import Any
 
 import numpy as np
 
-from cfund._categories import MISSING, Categories, is_missing
+from cfund._categories import MISSING, Categories, code_dtype, is_missing
 from cfund._checks import Array, listing
 from cfund._tables import Column
 
@@ -245,4 +245,4 @@ def _yes_among(words: set[Any]) -> Any:
 
 
 def _renumbered(codes: Array, indices: Sequence[int], count: int) -> Array:
-    return np.array([*indices, MISSING], np.min_scalar_type(-max(count, 1))).take(codes)
+    return np.array([*indices, MISSING], code_dtype(count)).take(codes)

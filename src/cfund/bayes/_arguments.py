@@ -31,6 +31,11 @@ def distinct(items: Iterable[Any], name: str, variable: str = "") -> tuple[Any, 
     return found
 
 
+def one_or_several(given: Any) -> list[Any]:
+    """Return one name, or a collection of them, as a list."""
+    return list(given) if np.iterable(given) and not isinstance(given, str) else [given]
+
+
 def is_keyed(given: Any) -> bool:
     """Return whether `given` is a mapping, or a pandas Series that may stand for one."""
     return isinstance(given, Mapping) or is_pandas_series(given)
@@ -89,10 +94,13 @@ def labelled_array(
     return as_array(given, name)
 
 
+def is_default_index(index: Any) -> bool:
+    """Return whether a pandas index merely counts from 0, and so names no label."""
+    return type(index).__name__ == "RangeIndex" and index.start == 0 and index.name is None
+
+
 def _is_labelled_by(index: Any, labels: Sequence[Any]) -> bool:
-    """Return whether a pandas index names `labels`, rather than merely counting from 0."""
-    counts = type(index).__name__ == "RangeIndex" and index.start == 0 and index.name is None
-    return not counts and any(find(key, labels) is not None for key in index)
+    return not is_default_index(index) and any(find(key, labels) is not None for key in index)
 
 
 def lookalike(name: Any, names: Iterable[str]) -> str | None:

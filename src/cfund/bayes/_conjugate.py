@@ -20,7 +20,7 @@ from cfund._checks import Array, as_array, integer, listing, real
 from cfund._labels import find, position, recode
 from cfund._tables import Column
 from cfund.bayes import _plots
-from cfund.bayes._arguments import as_mapping, in_order, is_keyed
+from cfund.bayes._arguments import as_mapping, in_order, is_default_index, is_keyed
 from cfund.bayes._belief import Belief, masses
 from cfund.bayes._counting import require_complete, tally
 from cfund.bayes._export import columns
@@ -389,8 +389,7 @@ def _holds_counts(observed: Any, labels: list[Any]) -> bool:
         raise ValueError("observed holds shares, not counts; use value_counts(normalize=False)")
     if name == "count":  # From value_counts.
         return True
-    numbered = type(index).__name__ == "RangeIndex" and index.start == 0 and index.name is None
-    if numbered or any(find(key, labels) is None for key in index):
+    if is_default_index(index) or any(find(key, labels) is None for key in index):
         return False
     grouped = name is None and index.name is not None  # From groupby.size; a column has a name.
     if not grouped and all(find(value, labels) is not None for value in observed):

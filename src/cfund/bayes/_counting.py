@@ -12,7 +12,7 @@ from cfund._checks import Array
 from cfund._labels import KEEP_WORDS, own_labels, refuse_gap_words
 from cfund._tables import Column
 
-MAX_CELLS = 1 << 24  # Of one table of counts.
+_MAX_CELLS = 1 << 24  # Of one table of counts.
 _FEW_CELLS = 16  # Up to here, comparing bytes with each value is faster than np.bincount.
 _BLOCK = 1 << 16
 
@@ -46,10 +46,16 @@ def cell_indices(
     return index
 
 
+def count_cells(shape: Sequence[int], name: str) -> int:
+    """Return the size of a table of counts, which must not be too large to hold."""
+    if (cells := math.prod(shape)) > _MAX_CELLS:
+        raise ValueError(f"{name} would have {cells:,} cells; the limit is {_MAX_CELLS:,}")
+    return cells
+
+
 def tally(codes: Sequence[Array], shape: Sequence[int], weights: Array | None, name: str) -> Array:
     """Count the rows with each combination of `codes`, leaving out those with a missing cell."""
-    if (cells := math.prod(shape)) > MAX_CELLS:
-        raise ValueError(f"{name} would have {cells:,} cells; the limit is {MAX_CELLS:,}")
+    cells = count_cells(shape, name)
     counts = np.zeros(cells + 1)  # The last cell takes the incomplete rows.
     step = max(_BLOCK, cells)
     for start in range(0, len(codes[0]), step):

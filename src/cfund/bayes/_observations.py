@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
-import numpy as np
-
 from cfund._checks import Array, listing
 from cfund._labels import find, is_gap, recode
 from cfund._tables import Column, Table
-from cfund.bayes._arguments import distinct, lookalike
+from cfund.bayes._arguments import distinct, lookalike, one_or_several
 from cfund.bayes._model import Model
 
 
@@ -18,8 +16,7 @@ def observed_columns(
     model: Model, rows: Table, target: str | None, ignore: Collection[Any]
 ) -> dict[int, Array]:
     """Return the states of each variable that has a column, with -1 where missing."""
-    several = np.iterable(ignore) and not isinstance(ignore, str)
-    ignored = set(distinct(list(ignore) if several else [ignore], "ignore"))
+    ignored = set(distinct(one_or_several(ignore), "ignore"))
     names = [name for name in rows.names if name != target and name not in ignored]
     strays = [name for name in names if name not in model.index]
     if strays and not any(name in model.index for name in rows.names):

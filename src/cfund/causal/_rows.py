@@ -77,6 +77,11 @@ def percent(share: float) -> str:
     return f"{share:.1%}" if share >= 0.0005 else "<0.1%"
 
 
+def as_typed(number: float) -> float:
+    """Return a number as an int if it is one, so that it prints as it was typed."""
+    return int(number) if float(number).is_integer() else float(number)
+
+
 def key_of(values: Sequence[Any]) -> Any:
     """Return a combination of values as a key of a result: the one value, or a tuple."""
     return values[0] if len(values) == 1 else tuple(values)
@@ -273,7 +278,7 @@ def as_discrete(variable: Variable) -> Categories | None:
     codes, labels = Column(variable, "").categories()
     if len(labels) > FEW_VALUES:
         return None
-    return Categories(codes, tuple(int(x) if x.is_integer() else x for x in labels))
+    return Categories(codes, tuple(map(as_typed, labels)))
 
 
 def strata(columns: Iterable[Categories], rows: int) -> tuple[Array, int]:

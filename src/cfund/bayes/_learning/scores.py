@@ -18,7 +18,7 @@ from scipy.sparse import csc_array
 from scipy.special import gammaln
 
 from cfund._checks import Array
-from cfund.bayes._counting import MAX_CELLS
+from cfund.bayes._counting import count_cells
 from cfund.bayes._inference.ordering import Scope
 from cfund.bayes._learning.cases import Cases
 
@@ -83,11 +83,7 @@ class Scores:
 
     def _work_out(self, v: int, parents: Scope) -> tuple[float, Array]:
         shape = self._sizes[[*parents, v]].tolist()
-        if (size := math.prod(shape)) > MAX_CELLS:
-            name = self._names[v]
-            raise ValueError(
-                f"the table of {name!r} would have {size:,} cells; the limit is {MAX_CELLS:,}"
-            )
+        size = count_cells(shape, f"the table of {self._names[v]!r}")
         occupied, counts = self._count((*parents, v), shape)
         scores = np.full(len(self._sizes), -np.inf)
         if shape[-1] > 1:

@@ -14,7 +14,7 @@ from narwhals.dependencies import is_into_dataframe
 from cfund._checks import Array, Seed, as_array, generator, integer, listing, one_of, real
 from cfund._tables import Column, Table
 from cfund.bayes import _plots
-from cfund.bayes._arguments import in_order, is_keyed
+from cfund.bayes._arguments import in_order, is_keyed, one_or_several
 from cfund.bayes._belief import Belief, belief_from_logs, belief_from_weights
 from cfund.bayes._export import columns, label_array
 from cfund.bayes._logspace import log
@@ -199,8 +199,7 @@ class HiddenMarkov:
         iterations : int, optional
             Run exactly this many, rather than until the log likelihood settles.
         """
-        several = np.iterable(fixed) and not isinstance(fixed, str)
-        kept = {one_of(part, "fixed", _PARTS) for part in (fixed if several else [fixed])}
+        kept = {one_of(part, "fixed", _PARTS) for part in one_or_several(fixed)}
         prior_rows = real(prior_rows, "prior_rows", 0, 1e100)
         most = _MOST_ITERATIONS if iterations is None else integer(iterations, "iterations", 0)
         name, given = _the_one(

@@ -32,7 +32,7 @@ def adjust(
 
     Parameters
     ----------
-    table : table
+    table : frame or dict of columns
     treatment, outcome : str
         Column names. The treatment may have any number of levels.
     confounders : names, optional

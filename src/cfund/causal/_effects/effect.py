@@ -69,7 +69,7 @@ def effect(
 
     Parameters
     ----------
-    table : table
+    table : frame or dict of columns
     treatment, outcome : str
         Column names. The treatment may have up to 10 values or, with an instrument, be any number.
     confounders : names, optional

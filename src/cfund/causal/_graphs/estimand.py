@@ -83,7 +83,7 @@ class Estimand:
 
         Parameters
         ----------
-        table : table
+        table : frame or dict of columns
             A column for each of `variables`. Each distinct value is a category.
         do : mapping, optional
             A value for each treatment.

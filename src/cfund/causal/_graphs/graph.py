@@ -306,7 +306,7 @@ class Graph:
 
         Parameters
         ----------
-        table : table
+        table : frame or dict of columns
         unmeasured : names, optional
             Nodes that have no column, besides those marked latent.
         categorical : names, optional

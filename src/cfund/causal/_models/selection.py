@@ -31,9 +31,8 @@ from cfund.causal._models.terms import (
     Variables,
     own_terms,
     plain_terms,
-    whole,
 )
-from cfund.causal._rows import FEW_VALUES, Node, Variable
+from cfund.causal._rows import FEW_VALUES, Node, Variable, as_typed
 
 _ROWS_PER_TERM = 4  # Of the smallest arm. No shape is added beyond this,
 _AMPLE_ROWS_PER_TERM = 10  # and up to this, few-valued columns are categories without a test.
@@ -49,7 +48,7 @@ _MOST_ROUNDS = 16
 _FALSE_ALARMS = 0.1  # The chance that one kind of shape is found in straight, additive data.
 _SMALL_STUDY = 600  # In so few rows, a step that biases much may not show as a curve.
 _ENOUGH_ROWS = 10_000  # Of an arm, for the search; and 50 √n, which keeps the bias in proportion.
-# One that no table was simulated with, or a column would pick the rows.
+# The sample's seed. Were it one that a table was simulated with, a column would pick the rows.
 _SEED = 0x9B1C_47E3_5D08_A26F
 
 
@@ -205,7 +204,7 @@ class _Search:
                 for each in self.responses:  # A value that an arm lacks cannot be a category.
                     values = np.intersect1d(values, self.numbers[name][each.used])
                 if len(values) > 2:
-                    yield Levels(name, tuple(map(whole, values)))
+                    yield Levels(name, tuple(map(as_typed, values)))
 
     def curves(self) -> Iterator[Curve]:
         done = self.columns_with(Curve, Levels)

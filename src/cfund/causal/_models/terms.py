@@ -14,7 +14,7 @@ from scipy import special
 from cfund._categories import Categories
 from cfund._checks import Array, listing
 from cfund.causal._models.design import Factor, Term
-from cfund.causal._rows import Node, Variable
+from cfund.causal._rows import Node, Variable, as_typed
 
 Variables: TypeAlias = Mapping[Node, Variable]
 
@@ -82,11 +82,6 @@ def bins_of(values: Array, edges: Array) -> Array:
     while step := step // 2:
         bins += step * (padded[step:].take(bins) < values)
     return bins
-
-
-def whole(number: float) -> float:
-    """Return a number as an int if it is one, so that it prints as it was typed."""
-    return int(number) if float(number).is_integer() else float(number)
 
 
 class Shape(Protocol):
@@ -164,7 +159,7 @@ class Curve:
         tallest = np.argsort(-counts, kind="stable")[:_MOST_SPIKES]
         least = max(_SPIKE_SHARE * len(values), _SPIKE_HEIGHT * np.median(counts))
         spikes = np.sort(tallest[counts[tallest] >= least])
-        self.spikes = tuple(map(whole, distinct[spikes]))
+        self.spikes = tuple(map(as_typed, distinct[spikes]))
         distinct, counts = np.delete(distinct, spikes), np.delete(counts, spikes)
 
         below = counts.cumsum() / counts.sum()
