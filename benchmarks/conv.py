@@ -16,15 +16,10 @@ import torch
 
 import cfund
 from benchmarks import conv_shapes
-from benchmarks.harness import Table, check, race
+from benchmarks.harness import Table, check, laid_out, race
 from benchmarks.peak import seconds_at_peak
 from benchmarks.peers import onnx_call
 from cfund import nn
-
-LAYOUTS = {
-    "": lambda array: array,
-    "-last": lambda array: np.moveaxis(np.ascontiguousarray(np.moveaxis(array, 1, -1)), -1, 1),
-}
 
 
 def per_axis(value, layer):
@@ -110,14 +105,14 @@ def measure(name, layer, training, only_torch):
 
     calls = {}
     expected = torch_call(layer, x, w, bias, dy)()
-    for suffix, arrange in LAYOUTS.items():
-        its_x, its_dy = arrange(x), arrange(dy) if training else None
+    for suffix, last in (("", False), ("-last", True)):
+        its_x, its_dy = laid_out(x, last), laid_out(dy, last) if training else None
         calls[f"cfund{suffix}"] = ours = cfund_call(layer, its_x, w, bias, its_dy)
         for result, reference in zip(ours(), expected, strict=True):
             check(name, result, reference, 1e-4 if layer.dtype == "float32" else 1e-11)
-        calls[f"torch{suffix}"] = torch_call(layer, its_x, arrange(w), bias, its_dy)
+        calls[f"torch{suffix}"] = torch_call(layer, its_x, laid_out(w, last), bias, its_dy)
         if layer.groups == 1 and not only_torch:  # JAX takes seconds over a grouped layer.
-            calls[f"jax{suffix}"] = jax_call(layer, x, w, bias, dy, channels_last=bool(suffix))
+            calls[f"jax{suffix}"] = jax_call(layer, x, w, bias, dy, channels_last=last)
     if not training and layer.dtype == "float32" and not only_torch:
         calls["ort"] = ort_call(layer, x, w, bias)
 

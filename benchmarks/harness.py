@@ -4,7 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,8 +18,8 @@ def race(
 ) -> dict[str, float]:
     """Time each call: the best of some alternating `rounds`, each the median over `seconds`.
 
-    A contender ten times slower than the fastest of the others sits out the later rounds, unless
-    it is cfund's or there are only two.
+    A contender ten times slower than the fastest peer sits out the later rounds,
+    unless it is cfund's.
     """
     best: dict[str, float] = {}
     for _ in range(rounds):
@@ -46,6 +46,14 @@ def check(name: str, result: object, expected: object, tolerance: float) -> None
     error = np.abs(result - expected).max() / np.abs(expected).max()
     if not error <= tolerance:
         raise SystemExit(f"{name}: relative error {error:.1e} is above {tolerance:.0e}")
+
+
+def first(output: Any) -> Any:
+    return output[0] if isinstance(output, tuple) else output
+
+
+def laid_out(array: np.ndarray, channels_last: bool) -> np.ndarray:
+    return np.moveaxis(np.moveaxis(array, 1, -1).copy(), -1, 1) if channels_last else array
 
 
 class Row(NamedTuple):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.harness import Table, check, race
+from benchmarks.harness import Table, check, first, laid_out, race
 from cfund import nn
 
 # A layer's name, its arguments, the shape of its input, and the dtype if that is not float32.
@@ -136,10 +136,6 @@ BY_ROWS = ("Linear", "LayerNorm", "RMSNorm", "CTC")  # These have no axis of cha
 Calls = dict[str, Callable[[], object]]
 
 
-def laid_out(array: np.ndarray, last: bool) -> np.ndarray:
-    return np.moveaxis(np.moveaxis(array, 1, -1).copy(), -1, 1) if last else array
-
-
 def ctc(library: ModuleType, count: int) -> Any:
     """Return a layer that gives each record's loss, for texts of `count` labels."""
 
@@ -153,10 +149,6 @@ def ctc(library: ModuleType, count: int) -> Any:
             return library.functional.ctc_loss(log_probs, labels, *lengths, reduction="none")
 
     return CTC()
-
-
-def first(output: Any) -> Any:
-    return output[0] if isinstance(output, tuple) else output
 
 
 def build(library: ModuleType, name: str, arguments: tuple, dtype: object) -> Any:

@@ -6,13 +6,9 @@ from pathlib import Path
 
 import cfund.onnx
 from benchmarks import runtimes
-from benchmarks.harness import Table, check, race
+from benchmarks.harness import Table, check, first, race
 from benchmarks.models import TOLERANCE
 from benchmarks.published_files import TUNED, UNSEEN
-
-
-def first(output):
-    return output[0] if isinstance(output, tuple) else output
 
 
 def calls(name, path, feed, folder):

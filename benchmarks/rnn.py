@@ -1,7 +1,6 @@
 """Recurrent layers: training (forward and all gradients), inference, and one step at a time."""
 
 import argparse
-import importlib.util
 import re
 from collections.abc import Callable
 from typing import NamedTuple
@@ -15,10 +14,9 @@ import torch
 import cfund
 from benchmarks.harness import Table, check, race
 from benchmarks.peak import seconds_at_peak
-from benchmarks.peers import onnx_call, onnx_session
+from benchmarks.peers import onnx_call
 from benchmarks.rnn_shapes import WORKLOADS, Workload, unseen_workloads
 from cfund import nn
-from examples import silero
 
 # For each cell, the place in PyTorch's order of each of ONNX's gates.
 ONNX_GATES = {"RNN": [0], "LSTM": [0, 3, 1, 2], "GRU": [1, 0, 2]}
@@ -187,24 +185,6 @@ def measure(title: str, workloads: dict[str, Workload], train: bool, quick: bool
     return table.close()
 
 
-def measure_silero() -> Table:
-    """One chunk with its state, against each of its authors' ONNX files.
-
-    Those may hold other weights, so the tests check the result against PyTorch instead.
-    """
-    table, model = Table("Silero voice detector"), silero.pretrained()
-    window = np.random.default_rng(0).random((1, silero.CONTEXT + silero.CHUNK), np.float32)
-    state = model(window)[1]
-    feed = {"input": window, "state": np.stack(state), "sr": np.array(silero.RATE)}
-    calls: Calls = {"cfund": lambda: model(window, state)}
-    for name in ("silero_vad.onnx", "silero_vad_16k_op15.onnx"):
-        session = onnx_session(str(silero.package_file(name)))
-        calls[f"ONNX Runtime, {name}"] = lambda session=session: session.run(None, feed)
-    times = race(calls)
-    table.add("silero_chunk", times.pop("cfund"), times)
-    return table.close()
-
-
 def run(options: argparse.Namespace) -> list[Table]:
     torch.set_num_threads(cfund.get_num_threads())
     seconds_at_peak(1)  # It prints the peak, which belongs above the tables.
@@ -218,9 +198,4 @@ def run(options: argparse.Namespace) -> list[Table]:
         }
         if chosen:
             tables.append(measure(f"Recurrent {kind}", chosen, train, quick=options.unseen))
-    if not options.unseen and re.search(options.rows, "silero_chunk inference"):
-        if importlib.util.find_spec("silero_vad"):
-            tables.append(measure_silero())
-        else:
-            print("\nFor the Silero row: pip install --no-deps silero-vad")
     return tables

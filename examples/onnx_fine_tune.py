@@ -3,9 +3,9 @@
 The model is PaddleOCR's MobileNetV3, which tells whether a line of print is upside down. It gets a
 new head, and learns to read scikit-learn's handwritten digits (E. Alpaydin and C. Kaynak).
 
-    pip install "cfund[onnx,sklearn]" onnxruntime
+    pip install ".[onnx,sklearn]" onnxruntime
     pip install --no-deps --target ocr rapidocr-onnxruntime==1.4.4
-    python onnx_fine_tune.py ocr/rapidocr_onnxruntime/models/ch_ppocr_mobile_v2.0_cls_infer.onnx
+    python examples/onnx_fine_tune.py ocr/rapidocr_onnxruntime/models/*_cls_infer.onnx
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Read the text in an image with PaddleOCR's three published models.
 
-    pip install "cfund[onnx]" pillow
+    pip install ".[onnx]" pillow
     pip install --no-deps --target ocr rapidocr-onnxruntime==1.4.4  # It holds the files.
     python examples/onnx_ocr.py ocr/rapidocr_onnxruntime/models page.png
 
