@@ -240,7 +240,8 @@ def _derivatives(
         logits, weight = coefficients @ block, weights[rows].astype(np.float64)
         chances, log_total = _softmax(logits)
         seen, expected = y[:, rows] * weight, chances * weight
-        loss += weight @ log_total - np.vdot(seen, logits)
+        # Row by row: where classes separate, two sums of huge logits would cancel to rounding.
+        loss += weight @ (log_total - (y[:, rows] * logits).sum(0))
         gradient += (seen - expected) @ block.T
         for a, root in enumerate(np.sqrt(expected * (1 - chances))):
             scaled = block * root
