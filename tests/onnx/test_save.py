@@ -1,5 +1,7 @@
 """Saving whole models: their names, their free axes, what is refused, and loading them back."""
 
+import math
+import re
 import runpy
 from pathlib import Path
 
@@ -132,19 +134,28 @@ def test_bad_options_are_refused(options, error, tmp_path):
 
 # ---- Free axes ----
 
-LIMIT = 300
+A, B = 17, 23
 
 
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
         (lambda m, x: x if len(x) > 1 else -x, "at n=1, the model takes other steps"),
-        (lambda m, x: -x if len(x) == 37 else x, "at n=37"),
-        (lambda m, x: -x if len(x) == LIMIT else x, "at n=300"),
+        (lambda m, x: -x if len(x) == A * B else x, r"may branch on the size \(test_save.py, line"),
+        (lambda m, x: -x if x[1:].size == A * B else x, "may branch"),
+        (lambda m, x: -x if np.shape(x) == (A * B, 3) else x, "may branch"),
+        (lambda m, x: -x if len(x) in {A * B} else x, "may branch"),
+        (lambda m, x: -x if A * B < len(x) < A * B + 9 and len(x) % 2 else x, "may branch"),
+        (lambda m, x: x if len(x) % (A * B) else -x, "may branch"),
+        (lambda m, x: -x if math.ceil(x.shape[0] / A) == B else x, "may branch"),
+        (lambda m, x: -x if int(x.shape[0]) == A * B else x, "may branch"),
+        (lambda m, x: -x if np.int64(A * B) == len(x) else x, "may branch"),
+        (lambda m, x: -x if math.sqrt(len(x)) == A else x, "may branch"),
+        (lambda m, x: -x if np.sqrt(len(x)) == A else x, "may branch"),
+        (lambda m, x: x.reshape(A, B, 3) if len(x) == A * B else x, "may branch"),
         (lambda m, x: -x if len(x) > 1024 * 1024 * 5 else x, "other steps"),
-        (lambda m, x: print(end="") or (-x if len(x) == LIMIT else x), "at n=300"),
         (lambda m, x: -x if x.size > 1e5 else x, "other steps"),
-        (lambda m, x: x * (2 if len(x) % 25 == 0 else 3), "no simple formula"),
+        (lambda m, x: x * (2 if len(x) % 25 == 0 else 3), "may branch"),
         (lambda m, x: x / min(len(x), 500), "no simple formula"),
         (lambda m, x: x * float(np.log(len(x))), "no simple formula"),
         (lambda m, x: x.squeeze(), "at n=1"),
@@ -157,7 +168,7 @@ def test_an_axis_is_fixed_where_a_graph_would_be_wrong(function, reason, tmp_pat
     with pytest.warns(UserWarning, match=reason):
         file = File(tmp_path, Custom(function), normal(4, 3), free_axes={"n": 0})
     assert file.saved.inputs == {"input_0": (4, 3)}
-    assert reason in file.saved.fixed["n"]
+    assert re.search(reason, file.saved.fixed["n"])
     file.assert_agrees(normal(4, 3))
     with pytest.raises(Exception, match="INVALID_ARGUMENT"):
         file(normal(5, 3))
@@ -178,6 +189,34 @@ def test_numbers_follow_the_sizes(function, tmp_path):
     file = File(tmp_path, model, normal(2, 320), free_axes={"batch": 0, "time": 1})
     for shape in ((1, 161), (6, 479), (3, 480), (11, 999)):
         file.assert_agrees(normal(*shape))
+
+
+class Checking(nn.Module):
+    def forward(self, x):
+        n, t = x.shape
+        assert n > 0
+        assert t % 2 == 0
+        if not 4 <= t <= A * B:
+            raise ValueError(f"{t} steps are too few or too many")
+        y = x[:, : t // 2] / t**0.5 * (np.arange(t // 2) < x[:, :1])
+        return y if len(y) == max(n, 1) and y.shape[1] * 2 == t else -y
+
+
+def test_checks_and_comparisons_that_always_agree_leave_an_axis_free(tmp_path):
+    file = File(tmp_path, Checking(), normal(2, 12), free_axes={"n": 0, "t": 1})
+    file.assert_agrees(normal(5, 302))
+    assert type(len) is type(abs)
+
+
+def test_a_loaded_branch_on_a_computed_size_fixes_the_axis(tmp_path):
+    nodes = [
+        node("Shape", ["x"], ["n"], end=1),
+        node("Mul", ["a", "b"], ["special"]),
+        node("Equal", ["n", "special"], ["is_special"]),
+        node("Where", ["is_special", "zero", "x"], ["y"]),
+    ]
+    source = model_of(nodes, {"x": (x := normal(2, 3))}, {"a": A, "b": B, "zero": x[0] * 0})
+    assert "may branch" in File(tmp_path, cfund.onnx.load(source), x).saved.fixed["x0"]
 
 
 def test_a_loaded_grid_follows_the_size(tmp_path):

@@ -8,6 +8,7 @@ import numpy as np
 
 from cfund._core.tracer import Value
 from cfund.nn import functional as F
+from cfund.onnx._decisions import note_node
 from cfund.onnx._operators.table import DType, Flag, Form, Numbers, Term, operator
 
 _UNARY = """Abs absolute, Neg negative, Sign sign, Sqrt sqrt, Reciprocal reciprocal, Exp exp,
@@ -26,6 +27,7 @@ def as_number(x: Value, beside: Value) -> Value:
 
 
 def _of_two(function: Callable[..., Value], a: Value, b: Value) -> Value:
+    note_node(function, a, b)
     b = as_number(b, a) if a.dtype == b.dtype else b
     return function(a if type(b) is float or a.dtype != b.dtype else as_number(a, b), b)
 
@@ -108,6 +110,8 @@ def clip(x: Value, min: Any = None, max: Any = None) -> Value:
 @operator("Cast")
 def cast(x: Value, *, to: DType, saturate: Flag = 1, round_mode: str = "up") -> Value:
     """The last two are for floats of 8 bits alone."""
+    if to.kind == "b":
+        note_node(np.not_equal, x, 0)
     return x.astype(to, copy=False)
 
 

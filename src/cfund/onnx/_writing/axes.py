@@ -2,7 +2,8 @@
 
 An axis is free if the model takes the same steps at every size that is tried, and if each number
 that differs between those traces follows from the sizes by a simple formula. Tracing computes
-nothing, so large sizes cost no more than small ones.
+nothing, so large sizes cost no more than small ones. For the sizes that are not tried, no decision
+of the model's own code may depend on the axis, unless it only checks it.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from cfund._compile.graph import NotCompiled
 from cfund._core.advice import Unsupported
 from cfund._core.axes import Shape
 from cfund._ops.recurrent import Recurrent
-from cfund.onnx._writing.mentions import mentioned_numbers
+from cfund.onnx._decisions import Decision, Watch
 from cfund.onnx._writing.tracing import Trace, Tracing
 from cfund.onnx._writing.varying import Varies, merged
 
@@ -26,18 +27,14 @@ Traces: TypeAlias = tuple[Trace, ...]
 _FEWEST_SIZES = 5  # That the model must run at, besides the example's.
 _LARGEST_SIZE = 2**24 + 1
 _MOST_ROOM = 2**26
-_MOST_MENTIONED = 48
 _MOST_GUESSES = 200
 
 
-def _sizes_to_try(size: int, mentioned: set[int]) -> list[int]:
-    """Return small sizes, each remainder of 8, multiples, primes, and those that the code names."""
+def _sizes_to_try(size: int) -> list[int]:
+    """Return small sizes, each remainder of 8, multiples and primes."""
     near = [size + step for step in (-3, -2, -1, 1, 2, 3, 4, 8, 16, 32, 63, 64, 128, 256, 1024)]
     multiples = [size * factor for factor in (2, 3, 5, 16, 128, 1024)]
-    named = sorted(n for n in mentioned if 5 < n < _LARGEST_SIZE)
-    del named[_MOST_MENTIONED - 8 : -8]  # The largest may be limits.
-    around = [n + step for n in named for step in (-1, 0, 1)]
-    sizes = {1, 2, 3, 4, 5, 7, 8, 16, 97, 1021, 65537, _LARGEST_SIZE, *near, *multiples, *around}
+    sizes = {1, 2, 3, 4, 5, 7, 8, 16, 97, 1021, 65537, _LARGEST_SIZE, *near, *multiples}
     return sorted(n for n in sizes if 0 < n <= max(_LARGEST_SIZE, 3 * size) and n != size)
 
 
@@ -47,7 +44,7 @@ class Axes:
     def __init__(self, tracing: Tracing, write: Callable[[Traces], Any]) -> None:
         self._tracing, self._write = tracing, write
         self._traces = [tracing.example()]
-        self._mentioned = mentioned_numbers(tracing.model, tracing.reads)
+        self._checks: set[int] = set()  # The places of the decisions that only raise an error.
         self._largest = 1, 0  # The cells of the largest inputs so far, and the room they added.
         self._sizes: dict[str, list[int]] = {}  # For each free axis, those that the model runs at.
         self._taken: set[tuple[int, int]] = set()
@@ -135,28 +132,56 @@ class Axes:
         time = int(Recurrent(*steps[layers[0]].options).batch_first)
         return bool(x.shape[time] != other.shape[time])
 
+    def _decisions(self, shapes: Sequence[Shape]) -> list[Decision]:
+        try:
+            self._tracing.at(shapes, watch := Watch())
+        except Exception as error:
+            raise Varies(f"the model's use of its sizes cannot be followed: {error}") from None
+        return watch.decisions
+
+    def _is_check(self, place: int) -> bool:
+        """Tell whether one of the example's decisions raises an error if it goes the other way."""
+        try:
+            self._tracing.at(self._shapes({}, {}), watch := Watch(reversed=place))
+        except Exception as error:
+            return watch.was_check(error)
+        return False
+
+    def _check_decisions(self, axes: Mapping[str, Places], tried: list[dict[str, int]]) -> None:
+        """Raise `Varies` if the model could take another way at a size that was not tried."""
+        usual = self._decisions(self._shapes({}, {}))
+        for sizes in tried if usual else ():
+            pairs = zip(usual, self._decisions(self._shapes(axes, sizes)), strict=False)
+            for place, (decision, other) in enumerate(pairs):
+                if decision != other and place not in self._checks:
+                    if not self._is_check(place):
+                        raise Varies(f"the model may branch on the size{decision.where}")
+                    self._checks.add(place)
+
     def release(self, name: str, places: Places) -> None:
         """Make an axis free if the graph can be right at other sizes, or else note why not."""
         axes = self.free | {name: places}
         self._taken |= places.items()
         self._largest = 1, 0
         try:
-            tried = _sizes_to_try(self._size(places), self._mentioned)
+            tried = _sizes_to_try(self._size(places))
             found = {n: one for n in tried if (one := self._trace(axes, {name: n}))}
             if len(found) < _FEWEST_SIZES:
                 raise Varies(f"the model runs at {'too few' if found else 'no'} other sizes")
             sizes = self._sizes | {name: list(found)}
-            mixed = [self._trace(axes, each) for each in _combinations(sizes) if self.free]
-            traces = [*self._traces, *found.values(), *filter(None, mixed)]
+            together = list(_combinations(sizes)) if self.free else []
+            mixed = [(each, one) for each in together if (one := self._trace(axes, each))]
+            traces = [*self._traces, *found.values(), *[one for _, one in mixed]]
             try:
                 whole = merged(traces)
             except Varies as error:
                 raise Varies(f"the model {error}") from None
-            self.written = self._write(whole)
+            written = self._write(whole)
+            self._check_decisions(axes, [*[{name: n} for n in found], *[at for at, _ in mixed]])
         except (Varies, NotImplementedError) as error:
             self.fixed[name] = str(error)
         else:
-            self.free, self._sizes, self._traces = axes, sizes, traces
+            self.free, self._sizes, self._traces, self.written = axes, sizes, traces, written
 
 
 def _combinations(sizes: Mapping[str, Sequence[int]]) -> Iterator[dict[str, int]]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-import os
 import traceback
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -26,6 +25,7 @@ from cfund.nn._compiled.tracing import TracedRun, Weights, arrays_in
 from cfund.nn._compiled.writes import undoer
 from cfund.nn._holder import Holdings
 from cfund.nn._slots import slots, walk
+from cfund.onnx._decisions import Watch, is_users, line_of, marked_shape, unmarked
 from cfund.onnx._origins import BUFFER, PARAMETER
 from cfund.onnx._writing.rules import EXPORTING
 from cfund.onnx._writing.varying import Cells, Filled
@@ -90,6 +90,9 @@ class _Recorder(Recorder):
         self.pinned: set[Var] = set()
         self.looks: list[tuple[Any, str]] = []  # At data: the module's label, and the code's line.
 
+    def apply(self, op: Op, operands: Sequence[Any]) -> Value:
+        return super().apply(op, list(map(unmarked, operands)))
+
     def _derive(self, op: Op, operands: Sequence[Any]) -> Any:
         if (y := self._by_rule(op, operands)) is None:
             with np.errstate(all="ignore"):
@@ -97,6 +100,9 @@ class _Recorder(Recorder):
             outputs = list(y) if type(y) is tuple else [y]
             self.nodes.append(Node(op, operands, outputs, self.context.label()))
         return y
+
+    def shape(self, tracer: Tracer) -> Shape:
+        return marked_shape(tracer.value.shape)
 
     def inner(self, tracer: Tracer) -> Array:
         if self.active and not tracer.value.is_static:
@@ -113,11 +119,11 @@ class _Recorder(Recorder):
 
 def _users_line() -> str:
     """Say where in the model's own code the call has got to, if it is in any."""
-    for frame, line in traceback.walk_stack(None):
+    for frame, _ in traceback.walk_stack(None):
         if frame.f_code is Tracing._trace.__code__:
             break
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("cfund", "numpy"):
-            return f" ({os.path.basename(frame.f_code.co_filename)}, line {line})"
+        if is_users(frame):
+            return line_of(frame)
     return ""
 
 
@@ -192,13 +198,13 @@ class Tracing:
             return (first[0]._replace(faults=(fault,)), *first[1:])
         return first
 
-    def at(self, shapes: Sequence[Shape]) -> tuple[Trace, ...]:
-        """Return the traces for inputs of these shapes."""
+    def at(self, shapes: Sequence[Shape], watch: Watch | None = None) -> tuple[Trace, ...]:
+        """Return the traces for inputs of these shapes. Those under a `watch` serve it alone."""
         arrays = [
             x if x.shape == shape else np.broadcast_to(np.zeros((), x.dtype), shape)
             for x, shape in zip(self.examples, shapes, strict=True)
         ]
-        with self._undone():
+        with self._undone(), watch.on() if watch else contextlib.nullcontext():
             return self._traces(arrays, is_example=False)
 
     @contextlib.contextmanager
