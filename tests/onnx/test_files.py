@@ -168,6 +168,46 @@ def test_a_few_numbers_cannot_claim_all_the_memory(claim):
         cfund.onnx.load(model_of([claim], {"x": X}, HUGE))(X)
 
 
+@pytest.mark.parametrize("origin", ["constant", "weight", "input"])
+@pytest.mark.parametrize(
+    "claim",
+    [
+        node("Add", ["column", "row"], ["y"]),
+        node("Pow", ["column", "row"], ["y"]),
+        node("MatMul", ["column", "row"], ["y"]),
+        node("Einsum", ["column", "row"], ["y"], equation="ij,kl->il"),
+        node("Gather", ["row", "places"], ["y"]),
+        node("Concat", ["column"] * 25_000, ["y"], axis=1),
+    ],
+    ids=lambda claim: claim.op_type,
+)
+def test_small_arrays_cannot_combine_to_fill_the_memory(claim, origin):
+    n = 100_000
+    small = {"column": np.full((n, 1), 2, np.float32), "row": np.full((1, n), 2, np.float32)}
+    feed = small if origin == "input" else {"x": X}
+    constants = {"places": np.zeros(n, np.int64)} | ({} if origin == "input" else small)
+    proto = model_of([claim], feed, constants)
+    for tensor in proto.graph.initializer if origin == "weight" else ():
+        tensor.metadata_props.add(key="cfund.kind", value="PARAMETER")
+    with pytest.raises(ValueError, match="over the limit"):
+        cfund.onnx.load(proto)(feed)
+
+
+@pytest.mark.parametrize(
+    "claim",
+    [
+        node("ConstantOfShape", ["sizes"], ["large"]),
+        node("Tile", ["square", "sizes"], ["large"]),
+        node("Range", ["one", "many", "one"], ["large"]),
+    ],
+    ids=lambda claim: claim.op_type,
+)
+def test_constants_have_a_lower_limit(claim):
+    constants = {"sizes": [20_000] * 2, "square": normal(2, 2), "one": 1, "many": 2**30}
+    with pytest.raises(ValueError, match="over the limit of 268,435,456 cells"):
+        cfund.onnx.load(model_of([claim, node("Neg", ["large"], ["y"])], {"x": X}, constants))(X)
+
+
 # ---- External data ----
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cfund._core.tracer import Value
+from cfund.onnx._limits import limited
 from cfund.onnx._operators.table import Form, Operator, find
 
 
@@ -82,8 +83,9 @@ class Graph:
                 yield from graph.walk()
             yield node
 
+    @functools.cached_property
     def data(self) -> set[str]:
-        """Return the values that follow from the inputs, and not just from their shapes."""
+        """The values that follow from the inputs, and not just from their shapes."""
         found = set(self.inputs)
         for node in self.walk():
             found.update(name for body in node.subgraphs().values() for name in body.inputs)
@@ -99,7 +101,7 @@ class Graph:
 
         A part takes what it looks at as an input, so a size or a condition can have a plan.
         """
-        data, stage_of = self.data(), dict.fromkeys(self.inputs, -1)
+        data, stage_of = self.data, dict.fromkeys(self.inputs, -1)
         for node in self.nodes:  # What follows from constants alone is in every part that needs it.
             seen = {x for i, x in enumerate(node.inputs) if node.operator.looks_at(i)} & data
             if after := [stage_of[x] + (x in seen) for x in node.reads() if x in stage_of]:
@@ -114,12 +116,14 @@ class Graph:
             wanted += [name for name in stages[0].inputs if name not in wanted]
         return stages
 
-    def run(self, outer: Mapping[str, Value], watch: Watcher, *inputs: Value) -> list[Value]:
-        """Return the outputs, for arrays or tracers."""
+    def run(
+        self, outer: Mapping[str, Value], data: set[str], watch: Watcher, *inputs: Value
+    ) -> list[Value]:
+        """Return the outputs, for arrays or tracers. `data` is that of the outermost graph."""
         values = {name: outer[name] for name in self.outer}
         values.update(zip(self.inputs, inputs, strict=True))
         for node, done_with in zip(self.nodes, self._done_with, strict=True):
-            results = watch(node, functools.partial(_outputs, node, values, watch))
+            results = watch(node, functools.partial(_outputs, node, values, data, watch))
             values.update(
                 pair
                 for pair in zip(node.outputs, results, strict=False)
@@ -130,11 +134,18 @@ class Graph:
         return [values[name] for name in self.outputs]
 
 
-def _outputs(node: Node, values: Mapping[str, Value], watch: Watcher) -> list[Value]:
-    bodies = {key: functools.partial(g.run, values, watch) for key, g in node.subgraphs().items()}
+def _outputs(
+    node: Node, values: Mapping[str, Value], data: set[str], watch: Watcher
+) -> list[Value]:
+    bodies = {
+        key: functools.partial(g.run, values, data, watch) for key, g in node.subgraphs().items()
+    }
     inputs = [values[name] if name else None for name in node.inputs]
+    compute = functools.partial(
+        node.operator, outputs=len(node.outputs), attributes=node.attributes | bodies
+    )
     try:
-        results = node.operator(inputs, len(node.outputs), node.attributes | bodies)
+        results = compute(inputs) if bodies else limited(compute, inputs, node.name in data)
         if len(results) < len(node.outputs):
             raise ValueError(f"it gives {len(results)} outputs, not {len(node.outputs)}")
     except (ArithmeticError, AttributeError, LookupError) as error:

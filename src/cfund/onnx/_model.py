@@ -136,7 +136,7 @@ class Model(Module):
             return self._in_stages(given)
         values = self._contents.constants | {name: as_users_see(held, name) for name in held.arrays}
         with np.errstate(all="ignore"):  # ONNX has no warnings.
-            outputs = list(map(_own, graph.run(values, self._watch, *given)))
+            outputs = list(map(_own, graph.run(values, graph.data, self._watch, *given)))
         return _returned(outputs)
 
     def _in_stages(self, given: list[Array]) -> Any:

@@ -27,7 +27,7 @@ _STATISTIC = re.compile(r"(.*\.)?((running|moving|pixel|image)_)?(mean|std|var|v
 
 def _roles(graph: Graph) -> dict[str, set[Any]]:
     """Return the roles that each value has, by itself or through what is made of constants."""
-    nodes, data = list(graph.walk()), graph.data()
+    nodes, data = list(graph.walk()), graph.data
     roles = collections.defaultdict[str, set[Any]](set)
     for node in reversed(nodes):
         later = {role for y in node.outputs for role in roles[y]}

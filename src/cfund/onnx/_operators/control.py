@@ -6,6 +6,7 @@ from typing import TypeAlias
 import numpy as np
 
 from cfund._core.tracer import Value
+from cfund.onnx._limits import check_size
 from cfund.onnx._operators.shapes import split
 from cfund.onnx._operators.table import ANY_NUMBER, DType, Flag, Form, Number, Seen, operator
 
@@ -42,6 +43,7 @@ def loop(
         goes_on, *results = body(np.array(i, np.int64), goes_on, *state)
         state = tuple(results[: len(state)])
         steps.append(results[len(state) :])
+        check_size((len(steps), sum(int(y.size) for y in steps[-1])))
     return *state, *_stacked(steps, outputs - len(state))
 
 
@@ -105,6 +107,7 @@ def without_part(parts: list[Value], place: Number = None) -> list[Value]:
 
 @operator("ConcatFromSequence")
 def joined(parts: list[Value], *, axis: int, new_axis: Flag = 0) -> Value:
+    check_size([sum(int(x.size) for x in parts)])
     return np.stack(parts, axis) if new_axis else np.concatenate(parts, axis)
 
 

@@ -10,7 +10,8 @@ from cfund._checks import Array
 from cfund._core.tracer import Tracer, Value
 from cfund._ops.indexing import along, assigned, take, take_along_axis
 from cfund.nn import functional as F
-from cfund.onnx._operators.table import Flag, Number, Seen, Term, check_size, operator
+from cfund.onnx._limits import check_size
+from cfund.onnx._operators.table import Flag, Number, Seen, Term, operator
 
 _Reduction = Literal["none", "add", "mul", "max", "min"]
 # Each with its reduction, and the float that changes nothing.

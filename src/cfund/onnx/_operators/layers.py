@@ -12,7 +12,8 @@ from cfund._core.tracer import Value, apply
 from cfund._ops.indexing import along
 from cfund._ops.normalization import BatchNorm
 from cfund.nn import functional as F
-from cfund.onnx._operators.table import Flag, Numbers, Statistic, Term, Weight, check_size, operator
+from cfund.onnx._limits import check_size
+from cfund.onnx._operators.table import Flag, Numbers, Statistic, Term, Weight, operator
 
 AutoPad: TypeAlias = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
 Sizes: TypeAlias = Sequence[int]

@@ -12,8 +12,9 @@ from cfund._conv_functions import conv
 from cfund._core.tracer import Value, apply
 from cfund._ops.indexing import assigned, take
 from cfund._ops.resampling import adaptive_pool, pool
+from cfund.onnx._limits import check_size
 from cfund.onnx._operators.layers import AutoPad, Sizes, padding, spans
-from cfund.onnx._operators.table import Flag, Numbers, Seen, check_size, operator
+from cfund.onnx._operators.table import Flag, Numbers, Seen, operator
 
 operator("GlobalAveragePool")(lambda x: x.mean(tuple(range(2, x.ndim)), keepdims=True))
 operator("GlobalMaxPool")(lambda x: apply(adaptive_pool(x.ndim - 2, 1, True), x))

@@ -10,7 +10,8 @@ from cfund._checks import Array
 from cfund._core.tracer import Value
 from cfund._ops.indexing import along
 from cfund.nn import functional as F
-from cfund.onnx._operators.table import Flag, Numbers, check_size, operator
+from cfund.onnx._limits import check_size
+from cfund.onnx._operators.table import Flag, Numbers, operator
 
 _Coordinates = Literal[
     "half_pixel",

@@ -9,8 +9,9 @@ import numpy as np
 from cfund._checks import Array
 from cfund._core.tracer import Value
 from cfund.nn import functional as F
+from cfund.onnx._limits import check_size
 from cfund.onnx._operators.resizing import cubic_weights
-from cfund.onnx._operators.table import Flag, Numbers, Seen, check_size, operator
+from cfund.onnx._operators.table import Flag, Numbers, Seen, operator
 
 
 @operator("AffineGrid")

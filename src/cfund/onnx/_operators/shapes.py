@@ -13,6 +13,7 @@ from cfund._core.tracer import Value, concrete
 from cfund._ops.indexing import along
 from cfund._ops.joining import needs_pad
 from cfund.nn._run import current_run
+from cfund.onnx._limits import check_size
 from cfund.onnx._operators.table import (
     ANY_NUMBER,
     DType,
@@ -21,7 +22,6 @@ from cfund.onnx._operators.table import (
     Number,
     Numbers,
     Seen,
-    check_size,
     operator,
 )
 
@@ -91,8 +91,7 @@ def unsqueeze(x: Value, axes: Numbers) -> Value:
 
 @operator("Expand")
 def expand(x: Value, shape: Numbers) -> Value:
-    check_size(whole := np.broadcast_shapes(x.shape, tuple(shape)))
-    return np.broadcast_to(x, whole)
+    return np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(shape)))
 
 
 @operator("Tile")

@@ -8,7 +8,8 @@ from numpy.lib.array_utils import normalize_axis_index
 from cfund._checks import Array
 from cfund._conv_functions import conv
 from cfund._core.tracer import Value
-from cfund.onnx._operators.table import Flag, Number, Seen, check_size, operator
+from cfund.onnx._limits import check_size
+from cfund.onnx._operators.table import Flag, Number, Seen, operator
 
 _LONGEST_PRODUCT = 128  # A longer transform is made of shorter ones.
 

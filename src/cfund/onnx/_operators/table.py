@@ -26,7 +26,6 @@ DType: TypeAlias = Annotated[Any, "dtype"]  # An attribute that arrives as NumPy
 Flag: TypeAlias = Literal[0, 1]
 
 OLDEST, NEWEST = 7, 29  # The opsets whose changes the table knows.
-_MOST_CELLS = 2**31
 
 _LOOKS: dict[Any, Callable[[Any], Any]] = {
     Number: lambda array: array.item(),
@@ -101,12 +100,6 @@ class Operator:
 def as_value(x: Any) -> Any:
     """Return what a node takes: an array, a tracer or a list of them, and never a number."""
     return x if type(x) in (Tracer, list) else np.asarray(x)
-
-
-def check_size(shape: Sequence[int]) -> None:
-    """Refuse an array that a few numbers in a file ask for, before it takes all the memory."""
-    if math.prod(sizes := tuple(map(int, shape))) > _MOST_CELLS:
-        raise ValueError(f"an array of shape {sizes} is over the limit of {_MOST_CELLS:,} cells")
 
 
 OPERATORS: dict[str, dict[int, Operator]] = {}  # By name, and by the first opset that each serves.
