@@ -42,6 +42,33 @@ def test_one_error_lists_all_that_is_not_supported():
     ]
 
 
+@pytest.mark.parametrize(
+    ("kind", "inputs", "attributes", "fault"),
+    [
+        ("Conv", ["x"], {"kernel_shape": [1] * 4}, r"kernel_shape=\[1, 1, 1, 1\]"),
+        ("Conv", ["x"], {"pads": [-1, 0, 0, 0]}, "pads="),
+        ("Conv", ["x"], {"group": 0}, "group=0"),
+        ("MaxPool", [], {"kernel_shape": [2, 2], "strides": [0, 1]}, "strides="),
+        ("ConvTranspose", ["x"], {"output_padding": [1, 1]}, "output_padding"),
+        (
+            "AveragePool",
+            [],
+            dict.fromkeys(["kernel_shape", "dilations", "strides"], (2, 2))
+            | {"ceil_mode": 1, "count_include_pad": 1},
+            "dilations, ceil_mode",
+        ),
+        ("Dropout", ["", "yes"], {}, "training_mode"),
+        ("RandomNormalLike", [], {"dtype": onnx.TensorProto.INT64}, "the dtype int64"),
+        ("GRU", ["x", "x"], {"activations": ["Relu"]}, "fewer than 2"),
+    ],
+)
+def test_a_setting_that_no_input_could_suit_is_refused_at_load(kind, inputs, attributes, fault):
+    nodes = [node(kind, ["x", *inputs], ["y"], **attributes)]
+    proto = model_of(nodes, {"x": X}, {"yes": True}, opset=19)
+    with pytest.raises(NotImplementedError, match=f"{kind} with {fault}"):
+        cfund.onnx.load(proto)
+
+
 def test_what_the_outputs_do_not_need_may_be_anything():
     proto = model_of([node("Relu", ["x"], ["a"]), node("Det", ["a"], ["y"])], {"x": X})
     assert_agree(cfund.onnx.load(proto, outputs="a")(X), [np.maximum(X, 0)])

@@ -47,6 +47,11 @@ def test_windows(padding, strides):
         check("AveragePool", IMAGE, count_include_pad=1, **options)
 
 
+@pytest.mark.parametrize("alpha", [2.0, -2.0])
+def test_celu(alpha):
+    check("Celu", IMAGE, alpha=alpha)
+
+
 def test_tensorflows_padding_needs_no_copy():
     model = check("MaxPool", IMAGE, kernel_shape=[3, 3], strides=[2, 2], auto_pad="SAME_UPPER")
     assert "resample" in kernels(model, IMAGE)

@@ -23,7 +23,9 @@ from cfund._ops.floats import suits_kernels
 from cfund._ops.indexing import ALL, along
 
 _PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
-_KERNEL_MODES = {"edge": "replicate", "reflect": "reflect", "wrap": "circular", "constant": "zeros"}
+# What `numpy.pad` calls each `padding_mode` of a convolution.
+NUMPY_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+_KERNEL_MODES = {theirs: ours for ours, theirs in NUMPY_MODES.items()}
 
 
 class Concatenate(Op):

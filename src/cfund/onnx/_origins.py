@@ -43,6 +43,7 @@ class Origins:
                 names = re.findall(r"'([^']*)'", sources)
                 self._folded[x.name] = {y for y in names if self._state.get(y) == PARAMETER}
                 self.kinds[x.name] = PARAMETER if self._folded[x.name] else CONSTANT
+        self._stored = {x.name for x in graph.initializer}
 
     def merged(self, node: Any, inputs: Sequence[str]) -> Iterator[tuple[int, str, str]]:
         """Yield each place where an input stands for an equal tensor, and its name and kind."""
@@ -50,7 +51,7 @@ class Origins:
         own = [self._arguments[x] for x in arguments if x in self._arguments]
         places = [i for i, x in enumerate(inputs) if x in self._state]
         for place, name in zip(places, own, strict=True) if len(places) == len(own) else ():
-            if name not in self.kinds:
+            if name not in self._stored:
                 yield place, name, self._state[name]
         sources = [self._folded.get(name, set()) for name in inputs]
         if own and not places and all(each.isdisjoint(own) for each in sources):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -100,8 +101,7 @@ class Reader:
         self._names: set[str] = set()
         self._faults: dict[str, str] = {}  # Of inputs and constants, by name.
         graph = self.model.graph
-        self._origins = Origins(graph)
-        self.kinds = dict(self._origins.kinds)  # What the exporter says that a constant is.
+        self.origins = Origins(graph)
         self._copies: dict[tuple[str, str], str] = {}  # By the original and the name they once had.
         self.nodes, self.inputs, self.outputs = self._contents(graph, collections.ChainMap())
         self.ports = {x.name: self._port(x) for x in (*graph.output, *graph.input)}
@@ -180,12 +180,12 @@ class Reader:
 
     def _unmerge(self, node: Any, inputs: list[str]) -> None:
         """Put a copy in the place of each input that stands for a weight which the file lacks."""
-        for place, name, kind in list(self._origins.merged(node, inputs)):
+        for place, name, kind in list(self.origins.merged(node, inputs)):
             if (original := inputs[place]) in self.initializers:
                 if (original, name) not in self._copies:
                     own = self._copies[original, name] = self._define(name, collections.ChainMap())
                     self._copy(original, own)
-                    self.kinds[own] = kind
+                    self.origins.kinds[own] = kind
                 inputs[place] = self._copies[original, name]
 
     def _value(self, attribute: Any, role: Any) -> Any:
@@ -221,9 +221,19 @@ class Reader:
         ]
         return Port(info.name, dtype, tuple(sizes) if tensor.HasField("shape") else None)
 
+    def _clashes(self, node: Node) -> Iterator[str]:
+        """Yield what a node cannot have together, if all that it looks at is constant."""
+        entry = node.operator
+        settings = [name if entry.looks_at(i) else "" for i, name in enumerate(node.inputs)]
+        if all(name in self.tensors for name in filter(None, settings)):
+            inputs = (array_of(self.tensors[x], self._path) if x else None for x in settings)
+            with contextlib.suppress(NotImplementedError):  # That of a dtype is listed anyway.
+                if clash := entry.clash(inputs, node.attributes):
+                    yield f"{node.kind} with {clash}"
+
     def check(self, graph: Graph) -> None:
         """Raise one error that lists all that `graph` needs and cfund lacks."""
-        faults = [fault for node in graph.walk() for fault in node.faults]
+        faults = [fault for node in graph.walk() for fault in node.faults or self._clashes(node)]
         used = [*graph.inputs, *graph.outer, *graph.outputs]
         faults += [self._faults[name] for name in used if name in self._faults]
         size = 0

@@ -44,7 +44,7 @@ def _roles(graph: Graph) -> dict[str, set[Any]]:
 def kinds(reader: Reader, graph: Graph, arrays: Mapping[str, Array]) -> dict[str, str]:
     """Return `PARAMETER` or `BUFFER` for each constant that is one."""
     model, roles, found = reader.model, _roles(graph), {}
-    declared = reader.kinds
+    declared = reader.origins.kinds
     is_exporter_silent = not declared.keys() & arrays.keys()
     for name, array in arrays.items():
         if array.dtype.kind != "f" or _SETTING in roles[name] or not array.size:

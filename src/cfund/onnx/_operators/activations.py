@@ -19,9 +19,15 @@ operator("Mish")(lambda x: F.mish(x))
 operator("Softsign")(lambda x: x / (1 + abs(x)))
 operator("LeakyRelu")(lambda x, *, alpha=0.01: F.leaky_relu(x, alpha))
 operator("Elu")(lambda x, *, alpha=1.0: F.elu(x, alpha))
-operator("Celu")(lambda x, *, alpha=1.0: F.elu(x / alpha) * alpha)
 operator("Swish")(lambda x, *, alpha=1.0: x * F.sigmoid(x * alpha))
 operator("ThresholdedRelu")(lambda x, *, alpha=1.0: np.where(x > alpha, x, 0))
+
+
+@operator("Celu")
+def celu(x: Value, *, alpha: float = 1.0) -> Value:
+    if alpha > 0:
+        return F.elu(x / alpha) * alpha
+    return np.where(x > 0, x, np.expm1(x / alpha) * alpha)
 
 
 @operator("Selu")

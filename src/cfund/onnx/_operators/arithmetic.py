@@ -120,21 +120,27 @@ def cast_like(x: Value, like: Form, *, saturate: Flag = 1, round_mode: str = "up
     return x.astype(like.dtype, copy=False)
 
 
-@operator("RandomNormalLike")
+def _whole_draws(given: Any) -> Any:
+    return given.dtype is not None and given.dtype.kind != "f" and f"the dtype {given.dtype}"
+
+
+@operator("RandomNormalLike", lacks=_whole_draws)
 def normal_like(like: Value, *, dtype: DType = None, mean: float = 0, scale: float = 1) -> Value:
     return F.randn_like(like.astype(dtype or like.dtype, copy=False)) * scale + mean
 
 
-@operator("RandomUniformLike")
+@operator("RandomUniformLike", lacks=_whole_draws)
 def uniform_like(like: Value, *, dtype: DType = None, high: float = 1, low: float = 0) -> Value:
     return F.rand_like(like.astype(dtype or like.dtype, copy=False)) * (high - low) + low
 
 
-@operator("Dropout", outputs=2)
+def _dropping(given: Any) -> Any:
+    return any(given.training_mode or ()) and given.ratio != [0] and "training_mode"
+
+
+@operator("Dropout", outputs=2, lacks=_dropping)
 def dropout(
     x: Value, ratio: Numbers = None, training_mode: Numbers = (), *, seed: int = 0
 ) -> Value:
     """A file describes inference, in which nothing is dropped."""
-    if any(training_mode or ()) and ratio != [0]:
-        raise NotImplementedError("Dropout with training_mode is not supported")
     return x, np.broadcast_to(True, x.shape)

@@ -1,14 +1,14 @@
 """Branches, loops and lists of arrays. A subgraph arrives as a function, which gives a list."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from cfund._core.tracer import Value
 from cfund.onnx._limits import check_size
 from cfund.onnx._operators.shapes import split
-from cfund.onnx._operators.table import ANY_NUMBER, DType, Flag, Form, Number, Seen, operator
+from cfund.onnx._operators.table import ANY_NUMBER, Count, DType, Flag, Form, Number, Seen, operator
 
 _Body: TypeAlias = Callable[..., list[Value]]
 
@@ -27,12 +27,14 @@ def _stacked(steps: list[list[Value]], count: int) -> list[Value]:
     return [np.stack(parts) for parts in zip(*steps, strict=True)]
 
 
-@operator("Loop", outputs=ANY_NUMBER)
+def _endless(given: Any) -> Any:
+    return given.count is None and given.condition is None and "neither a count nor a condition"
+
+
+@operator("Loop", outputs=ANY_NUMBER, lacks=_endless)
 def loop(
     count: Number = None, condition: Number = None, *state: Value, body: _Body, outputs: int
 ) -> tuple[Value, ...]:
-    if count is None and condition is None:
-        raise ValueError("a loop with neither a count nor a condition never ends")
     goes_on, steps = np.array(condition is None or bool(condition)), list[list[Value]]()
     count = _MOST_STEPS + 1 if count is None else count
     for i in range(count):
@@ -51,7 +53,7 @@ def loop(
 def scan(
     *inputs: Value,
     body: _Body,
-    num_scan_inputs: int,
+    num_scan_inputs: Count,
     scan_input_axes: Sequence[int] = (),
     scan_input_directions: Sequence[int] = (),
     scan_output_axes: Sequence[int] = (),

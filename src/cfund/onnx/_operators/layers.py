@@ -13,7 +13,17 @@ from cfund._ops.indexing import along
 from cfund._ops.normalization import BatchNorm
 from cfund.nn import functional as F
 from cfund.onnx._limits import check_size
-from cfund.onnx._operators.table import Flag, Numbers, Statistic, Term, Weight, operator
+from cfund.onnx._operators.table import (
+    Count,
+    Counts,
+    Flag,
+    Numbers,
+    Statistic,
+    Term,
+    Weight,
+    Widths,
+    operator,
+)
 
 AutoPad: TypeAlias = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
 Sizes: TypeAlias = Sequence[int]
@@ -61,11 +71,11 @@ def convolution(
     bias: Weight = None,
     *,
     auto_pad: AutoPad = "NOTSET",
-    dilations: Sizes = (),
-    group: int = 1,
-    kernel_shape: Sizes = (),
-    pads: Sizes = (),
-    strides: Sizes = (),
+    dilations: Counts = (),
+    group: Count = 1,
+    kernel_shape: Counts = (),
+    pads: Widths = (),
+    strides: Counts = (),
 ) -> Value:
     reach = spans(_kernel(x, weight, kernel_shape), dilations)
     widths = padding(auto_pad, pads, x.shape[2:], reach, strides)
@@ -73,20 +83,25 @@ def convolution(
     return conv(x, weight, bias, padding=widths, **options)
 
 
-@operator("ConvTranspose")
+def _overhang(given: Any) -> Any:
+    most = max([1, *given.strides, *given.dilations])
+    return max(given.output_padding, default=0) >= most and "output_padding past its strides"
+
+
+@operator("ConvTranspose", lacks=_overhang)
 def transposed_convolution(
     x: Value,
     weight: Weight,
     bias: Weight = None,
     *,
     auto_pad: AutoPad = "NOTSET",
-    dilations: Sizes = (),
-    group: int = 1,
-    kernel_shape: Sizes = (),
-    output_padding: Sizes = (),
+    dilations: Counts = (),
+    group: Count = 1,
+    kernel_shape: Counts = (),
+    output_padding: Widths = (),
     output_shape: Sizes = (),
-    pads: Sizes = (),
-    strides: Sizes = (),
+    pads: Widths = (),
+    strides: Counts = (),
 ) -> Value:
     reach, sizes = spans(_kernel(x, weight, kernel_shape), dilations), np.array(x.shape[2:])
     check_size(sizes * (strides or 1) + reach)
@@ -109,9 +124,9 @@ def overlapped(
     image: Numbers,
     block: Numbers,
     *,
-    dilations: Sizes = (),
-    pads: Sizes = (),
-    strides: Sizes = (),
+    dilations: Counts = (),
+    pads: Widths = (),
+    strides: Counts = (),
 ) -> Value:
     """Add up patches, by a transposed convolution that puts each cell of one in its place."""
     check_size((cells := math.prod(block), cells))
@@ -190,7 +205,7 @@ def group_norm(
     bias: Weight,
     *,
     epsilon: float = 1e-5,
-    num_groups: int,
+    num_groups: Count,
     stash_type: Precise = 1,
 ) -> Value:
     """Before opset 21 there is one weight for each group."""
@@ -239,7 +254,7 @@ def unit_length(x: Value, *, axis: int = -1, p: Literal[1, 2] = 2) -> Value:
 
 @operator("LRN")
 def local_response(
-    x: Value, *, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0, size: int
+    x: Value, *, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0, size: Count
 ) -> Value:
     before, after = (min(n, x.shape[1]) for n in ((size - 1) // 2, size // 2))
     widths = [(0, 0), (before, after), *[(0, 0)] * (x.ndim - 2)]

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from cfund._ops.indexing import assigned, take
 from cfund._ops.resampling import adaptive_pool, pool
 from cfund.onnx._limits import check_size
 from cfund.onnx._operators.layers import AutoPad, Sizes, padding, spans
-from cfund.onnx._operators.table import Flag, Numbers, Seen, operator
+from cfund.onnx._operators.table import Count, Counts, Flag, Numbers, Seen, Widths, operator
 
 operator("GlobalAveragePool")(lambda x: x.mean(tuple(range(2, x.ndim)), keepdims=True))
 operator("GlobalMaxPool")(lambda x: apply(adaptive_pool(x.ndim - 2, 1, True), x))
@@ -65,11 +65,6 @@ def _pooled(
         padded = np.pad(x, whole, constant_values=-np.inf)
         return apply(with_padding(padding=0, ceil_mode=False), padded)
 
-    if counts_padding and reach != list(kernel) and np.greater(ends, afters).any():
-        raise NotImplementedError(
-            "ONNX and ONNX Runtime differ on a mean with dilations, ceil_mode and count_include_pad"
-        )
-
     def sums(y: Value) -> Value:
         ones = np.ones((y.shape[1], 1, *kernel), y.dtype)
         return conv(y, ones, stride=strides, dilation=dilations or 1, groups=len(ones))
@@ -103,11 +98,11 @@ def max_pool(
     *,
     auto_pad: AutoPad = "NOTSET",
     ceil_mode: Flag = 0,
-    dilations: Sizes = (),
-    kernel_shape: Sizes,
-    pads: Sizes = (),
+    dilations: Counts = (),
+    kernel_shape: Counts,
+    pads: Widths = (),
     storage_order: Flag = 0,
-    strides: Sizes = (),
+    strides: Counts = (),
     outputs: int,
 ) -> Value:
     floats = x if x.dtype.kind == "f" else x.astype(np.float32)  # Its integers have 8 bits.
@@ -133,9 +128,9 @@ def unpool(
     places: Seen,
     output_shape: Numbers = None,
     *,
-    kernel_shape: Sizes,
-    pads: Sizes = (),
-    strides: Sizes = (),
+    kernel_shape: Counts,
+    pads: Widths = (),
+    strides: Counts = (),
 ) -> Value:
     trims = np.sum(padding("", pads, x.shape[2:], kernel_shape, ()), 1)
     sizes = np.subtract(x.shape[2:], 1) * (strides or 1) + kernel_shape - trims
@@ -145,17 +140,24 @@ def unpool(
     return assigned(np.zeros(math.prod(shape), x.dtype), places, x).reshape(shape)
 
 
-@operator("AveragePool")
+def _disputed_mean(given: Any) -> Any:
+    """ONNX and ONNX Runtime differ on what a last window that juts out is divided by."""
+    juts_out = given.ceil_mode and max(given.strides, default=1) > 1
+    is_disputed = juts_out and given.count_include_pad and max(given.dilations, default=1) > 1
+    return is_disputed and "dilations, ceil_mode and count_include_pad"
+
+
+@operator("AveragePool", lacks=_disputed_mean)
 def average_pool(
     x: Value,
     *,
     auto_pad: AutoPad = "NOTSET",
     ceil_mode: Flag = 0,
     count_include_pad: Flag = 0,
-    dilations: Sizes = (),
-    kernel_shape: Sizes,
-    pads: Sizes = (),
-    strides: Sizes = (),
+    dilations: Counts = (),
+    kernel_shape: Counts,
+    pads: Widths = (),
+    strides: Counts = (),
 ) -> Value:
     counts_padding = bool(count_include_pad)
     return _pooled(x, kernel_shape, strides, dilations, auto_pad, pads, ceil_mode, counts_padding)
@@ -166,11 +168,11 @@ def norm_pool(
     x: Value,
     *,
     auto_pad: AutoPad = "NOTSET",
-    dilations: Sizes = (),
-    kernel_shape: Sizes,
-    p: int = 2,
-    pads: Sizes = (),
-    strides: Sizes = (),
+    dilations: Counts = (),
+    kernel_shape: Counts,
+    p: Count = 2,
+    pads: Widths = (),
+    strides: Counts = (),
     ceil_mode: Literal[0] = 0,
 ) -> Value:
     means = _pooled(abs(x) ** p, kernel_shape, strides, dilations, auto_pad, pads, ceil_mode, True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from cfund._core.op import Memo
 from cfund._core.tracer import Value, apply
-from cfund._ops.recurrent import Recurrent
+from cfund._ops.recurrent import GATES, Recurrent
 from cfund.onnx._operators.indexing import reversed_sequences
 from cfund.onnx._operators.table import NEWEST, Flag, Weight, find, operator
 
@@ -17,8 +17,9 @@ _Activation = Literal[
     "Relu", "Tanh", "Sigmoid", "LeakyRelu", "HardSigmoid", "Elu", "Softsign", "Softplus"
 ]
 
-# Where each of the kernels' gates lies among ONNX's.
-_GATES = {"lstm": (0, 2, 3, 1), "gru": (1, 0, 2), "gru_reset_before": (1, 0, 2)}
+# For each cell, where each of the kernels' gates lies among ONNX's.
+GATE_PLACES = {"lstm": (0, 2, 3, 1), "gru": (1, 0, 2), "gru_reset_before": (1, 0, 2)}
+GATE_PLACES |= dict.fromkeys(["tanh", "relu", "sigmoid"], (0,))
 
 
 class _Cell(NamedTuple):
@@ -42,7 +43,7 @@ class _Cell(NamedTuple):
             taken = gate(i + into * c)
             c = (1 - taken if self.is_coupled else gate(f + forget * c)) * c + taken * fresh(g)
             return gate(o + out_of * c) * out(c), c
-        if self.name not in _GATES:
+        if GATES[self.name] == 1:
             return (self.functions[0](inputs + sums),)
         (gate, fresh), cut = self.functions, 2 * h.shape[-1]
         keep, reset = np.split(gate(inputs[:, :cut] + sums[:, :cut]), 2, -1)
@@ -89,7 +90,7 @@ def _step_by_step(
 def _by_kernel(
     cell: str, x: Value, lengths: Value, first: Sequence[Value], weights: Sequence[Value]
 ) -> list[Value]:
-    directions, order = len(weights[0]), _GATES.get(cell, (0,))
+    directions, order = len(weights[0]), GATE_PLACES[cell]
 
     def reordered(weight: Value) -> Value:
         gates = np.split(weight, len(order))
@@ -122,7 +123,7 @@ def _recur(
     """Run a layer. `weights` are those of the input and the state, the biases and the peepholes."""
     (inner, recurrent, biases, peepholes), count = weights, 1 + (direction == "bidirectional")
     hidden, names = recurrent.shape[-1], list(activations or usual * count)[: len(usual) * count]
-    rows = hidden * len(_GATES.get(cell, (0,)))
+    rows = hidden * GATES[cell]
     shapes = [(count, rows, x.shape[-1]), (count, rows, hidden), (count, 2 * rows)]
     fits = all(w is None or w.shape == shape for w, shape in zip(weights, shapes, strict=False))
     if not fits or x.ndim != 3 or hidden_size not in (None, hidden):
@@ -154,7 +155,15 @@ def _recur(
     return (y.transpose(2, 0, 1, 3), *[s.swapaxes(0, 1) for s in last]) if layout else (y, *last)
 
 
-@operator("RNN", outputs=2, passes_on=_recur)
+def _fewer_functions_than(count: int) -> Callable[[Any], Any]:
+    def lacks(given: Any) -> Any:
+        needed = count * (1 + (given.direction == "bidirectional"))
+        return 0 < len(given.activations) < needed and f"fewer than {needed} activations"
+
+    return lacks
+
+
+@operator("RNN", outputs=2, passes_on=_recur, lacks=_fewer_functions_than(1))
 def elman(
     x: Value,
     inner: Weight,
@@ -170,7 +179,7 @@ def elman(
     return _recur(usual.lower(), [usual], x, weights, lengths, [h], **options)
 
 
-@operator("GRU", outputs=2, passes_on=_recur)
+@operator("GRU", outputs=2, passes_on=_recur, lacks=_fewer_functions_than(2))
 def gru(
     x: Value,
     inner: Weight,
@@ -187,7 +196,7 @@ def gru(
     return _recur(cell, ["Sigmoid", "Tanh"], x, weights, lengths, [h], **options)
 
 
-@operator("LSTM", outputs=3, passes_on=_recur)
+@operator("LSTM", outputs=3, passes_on=_recur, lacks=_fewer_functions_than(3))
 def lstm(
     x: Value,
     inner: Weight,

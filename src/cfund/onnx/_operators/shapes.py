@@ -16,6 +16,7 @@ from cfund.nn._run import current_run
 from cfund.onnx._limits import check_size
 from cfund.onnx._operators.table import (
     ANY_NUMBER,
+    Count,
     DType,
     Flag,
     Form,
@@ -144,7 +145,7 @@ def pad(
 
 
 @operator("DepthToSpace")
-def depth_to_space(x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
+def depth_to_space(x: Value, *, blocksize: Count, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
     (batch, _, height, width), r = x.shape, blocksize
     if mode == "CRD":
         squares = x.reshape(batch, -1, r, r, height, width).transpose(0, 1, 4, 2, 5, 3)
@@ -154,7 +155,7 @@ def depth_to_space(x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "D
 
 
 @operator("SpaceToDepth")
-def space_to_depth(x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
+def space_to_depth(x: Value, *, blocksize: Count, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
     (batch, channels, height, width), r = x.shape, blocksize
     squares = x.reshape(batch, channels, height // r, r, width // r, r)
     order = (0, 1, 3, 5, 2, 4) if mode == "CRD" else (0, 3, 5, 1, 2, 4)

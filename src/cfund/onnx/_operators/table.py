@@ -2,13 +2,14 @@
 
 The inputs come in their order, and attributes by name, so that one function serves an operator
 whose attribute later became an input. An attribute that the signature lacks is unsupported, as
-is a value that its `Literal` lacks. The annotations below give an input its role.
+is a value that its `Literal` or its range lacks. The annotations below give an input its role.
 """
 
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar, get_args, get_origin
 
 import numpy as np
@@ -24,6 +25,9 @@ Seen: TypeAlias = Annotated[Any, "seen"]  # and this as an array, with no gradie
 Form: TypeAlias = Annotated[Any, "form"]  # Only its shape and dtype count.
 DType: TypeAlias = Annotated[Any, "dtype"]  # An attribute that arrives as NumPy's dtype.
 Flag: TypeAlias = Literal[0, 1]
+Count: TypeAlias = Annotated[int, "count"]
+Counts: TypeAlias = Annotated[Sequence[int], "counts"]  # One for each axis of space,
+Widths: TypeAlias = Annotated[Sequence[int], "widths"]  # and up to two.
 
 OLDEST, NEWEST = 7, 29  # The opsets whose changes the table knows.
 
@@ -33,14 +37,23 @@ _LOOKS: dict[Any, Callable[[Any], Any]] = {
     Seen: lambda array: array,
 }
 
+_RANGES: dict[Any, Callable[[Any], bool]] = {
+    Count: lambda n: n > 0,
+    Counts: lambda each: len(each) <= 3 and min(each, default=1) > 0,
+    Widths: lambda each: len(each) <= 6 and min(each, default=0) >= 0,
+}
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class Operator:
     """One entry. A function that has the argument ``outputs`` is told how many a node has."""
 
-    def __init__(self, function: Callable[..., Any], most_outputs: float, passes_on: Any) -> None:
-        self.function, self.most_outputs, self._passes_on = function, most_outputs, passes_on
+    def __init__(
+        self, function: Callable[..., Any], most_outputs: float, passes_on: Any, lacks: Any
+    ) -> None:
+        self.function, self.most_outputs = function, most_outputs
+        self._passes_on, self._lacks = passes_on, lacks
 
     @functools.cached_property
     def _signature(self) -> inspect.Signature:
@@ -73,12 +86,30 @@ class Operator:
             if get_origin(role := self.role(name)) is Literal:
                 values = value if isinstance(value, list) else [value]
                 yield from (f"{name}={x!r}" for x in values if x not in get_args(role))
+            elif role in _RANGES and not _RANGES[role](value):
+                yield f"{name}={value}"
         if outputs > self.most_outputs:
             yield f"{outputs} outputs"
         try:
             self._signature.bind(*[None] * inputs, **self._with_count(known, outputs))
         except TypeError as error:
             yield f"these arguments ({error})"
+
+    def clash(self, inputs: Iterable[Any], attributes: Mapping[str, Any]) -> str | None:
+        """Name what is not supported together. Only the inputs that it looks at need be given."""
+        if not self._lacks:
+            return None
+        arguments = self._signature.bind_partial(*self._given(inputs), **attributes)
+        arguments.apply_defaults()
+        return self._lacks(types.SimpleNamespace(**arguments.arguments)) or None
+
+    def _given(self, inputs: Iterable[Any]) -> list[Any]:
+        return [
+            _LOOKS[self.role(i)](concrete(x, "a setting of an operator", needs_gradient=False))
+            if x is not None and self.looks_at(i)
+            else x
+            for i, x in enumerate(inputs)
+        ]
 
     def _with_count(self, attributes: Mapping[str, Any], outputs: int) -> Mapping[str, Any]:
         wants_count = "outputs" in self._signature.parameters
@@ -87,13 +118,9 @@ class Operator:
     def __call__(
         self, inputs: Sequence[Any], outputs: int, attributes: Mapping[str, Any]
     ) -> list[Any]:
-        given = [
-            _LOOKS[self.role(i)](concrete(x, "a setting of an operator", needs_gradient=False))
-            if x is not None and self.looks_at(i)
-            else x
-            for i, x in enumerate(inputs)
-        ]
-        y = self.function(*given, **self._with_count(attributes, outputs))
+        if clash := self.clash(inputs, attributes):  # Data has decided it, or `load` would know.
+            raise NotImplementedError(f"{clash} is not supported")
+        y = self.function(*self._given(inputs), **self._with_count(attributes, outputs))
         return list(map(as_value, y if type(y) is tuple else [y]))
 
 
@@ -106,16 +133,17 @@ OPERATORS: dict[str, dict[int, Operator]] = {}  # By name, and by the first opse
 
 
 def operator(
-    *names: str, since: int = 1, outputs: float = 1, passes_on: Any = None
+    *names: str, since: int = 1, outputs: float = 1, passes_on: Any = None, lacks: Any = None
 ) -> Callable[[_Function], _Function]:
     """Enter the decorated function, which gives an array or a tuple of up to `outputs`.
 
     One that takes ``**options`` has the keywords of the function that it `passes_on` to.
+    `lacks` takes a namespace of the arguments, and names any that it cannot serve together.
     """
 
     def register(function: _Function) -> _Function:
         for name in names:
-            OPERATORS.setdefault(name, {})[since] = Operator(function, outputs, passes_on)
+            OPERATORS.setdefault(name, {})[since] = Operator(function, outputs, passes_on, lacks)
         return function
 
     return register

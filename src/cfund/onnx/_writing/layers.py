@@ -10,18 +10,19 @@ import numpy as np
 
 from cfund._checks import FLOAT32
 from cfund._ops.conv import Conv, Linear
+from cfund._ops.joining import NUMPY_MODES
 from cfund._ops.normalization import BatchNorm, LayerNorm
 from cfund._ops.record_norms import Standardize
-from cfund._ops.recurrent import GATES, Recurrent
+from cfund._ops.recurrent import Recurrent
 from cfund._ops.resampling import AdaptivePool, Pool
 from cfund._ops.resizing import Resize
+from cfund.onnx._operators.recurrent import GATE_PLACES
 from cfund.onnx._writing.builder import INT64, Builder, Named, Unwritable
 from cfund.onnx._writing.moves import padded, sliced, transposed
 from cfund.onnx._writing.table import writes
 from cfund.onnx._writing.tracing import Tensor
 from cfund.onnx._writing.varying import Varying, each
 
-_PAD_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 _EXACT_FACTORS = range(1, 41)  # In float32, 41 times its reciprocal is below 1.
 
 
@@ -43,7 +44,7 @@ def _conv(g: Builder, op: Conv, y: Tensor, x: Named, weight: Named, bias: Named 
         attributes["pads"] = [before for before, _ in pads] + [max(cut, 0) for cut in cuts]
         attributes["output_padding"] = [max(-cut, 0) for cut in cuts]
         return g("ConvTranspose", x, weight, bias, **attributes)
-    flat, mode = _befores_then_afters(pads), _PAD_MODES[options.padding_mode]
+    flat, mode = _befores_then_afters(pads), NUMPY_MODES[options.padding_mode]
     if mode == "constant" and Varying not in map(type, flat):
         return g("Conv", x, weight, bias, pads=flat, **attributes)
     if mode == "constant" and options.padding == "same" and set(options.dilation) == {1}:
@@ -203,18 +204,17 @@ def _resize(g: Builder, op: Resize, y: Tensor, x: Named) -> str:
 
 # ---- Recurrent layers ----
 
-# For each cell: ONNX's operator, the order in which it takes the gates, and its attributes.
-_CELLS: dict[str, tuple[str, list[int], dict[str, Any]]] = {
-    "lstm": ("LSTM", [0, 3, 1, 2], {}),
-    "gru": ("GRU", [1, 0, 2], {"linear_before_reset": 1}),
-    "gru_reset_before": ("GRU", [1, 0, 2], {}),
-    **{name: ("RNN", [0], {}) for name in ("tanh", "relu", "sigmoid")},
+# ONNX's operator for each cell that is no RNN, with its attributes.
+_CELLS: dict[str, tuple[str, dict[str, Any]]] = {
+    "lstm": ("LSTM", {}),
+    "gru": ("GRU", {"linear_before_reset": 1}),
+    "gru_reset_before": ("GRU", {}),
 }
 
 
 def _stacked(g: Builder, op: Recurrent, hidden: int, weights: Sequence[Named]) -> list[str]:
     """Return W, R and any B of one layer. A runtime works them out once, as it loads the file."""
-    rows = np.arange(GATES[op.cell] * hidden).reshape(-1, hidden)[_CELLS[op.cell][1]].ravel()
+    rows = (np.argsort(GATE_PLACES[op.cell])[:, None] * hidden + np.arange(hidden)).ravel()
     count = len(weights) // op.directions
     parts = []
     for i in range(count):
@@ -241,10 +241,9 @@ def _recurrent(
     first = [part and g.cast(part, part.dtype, y.dtype) for part in others[: op.states]]
     weights = others[op.states :]
     hidden, count = weights[1].shape[1], len(weights) // op.layers
-    operator, _, options = _CELLS[op.cell]
+    rnn = "RNN", {"activations": [op.cell.title()] * op.directions}
+    operator, options = _CELLS.get(op.cell, rnn)
     options = options | {"direction": "forward" if op.directions == 1 else "bidirectional"}
-    if operator == "RNN":
-        options["activations"] = [op.cell.title()] * op.directions
     order = [1, 0, 2] if op.batch_first else [0, 1, 2]
     z, lasts = transposed(g, g.cast(x, x.dtype, y.dtype), order), []
     for i in range(op.layers):
