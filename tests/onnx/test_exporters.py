@@ -129,6 +129,31 @@ def test_equal_weights_train_apart(dynamo, tmp_path):
         np.testing.assert_allclose(grads[name], parameter.grad, 1e-3, 1e-4)
 
 
+class Normalising(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        for name in ("shift", "scale", "feature_mean", "running_var", "pe"):
+            self.register_buffer(name, torch.rand(3, 1) + 1)
+        self.register_buffer("unsaved", torch.rand(3, 1), persistent=False)
+        self.first, self.plain = torch.nn.Conv1d(3, 3, 1), torch.rand(3, 1)
+        self.positions = torch.nn.Parameter(torch.rand(3, 6))
+
+    def forward(self, x):
+        x = self.first((x + self.shift).tanh() * self.scale.view(1, 3, 1))
+        x = (x - self.feature_mean) * self.running_var + self.pe + self.positions
+        return x * self.unsaved + self.plain
+
+
+@pytest.mark.parametrize("folds", [False, True])
+def test_buffers_that_the_older_exporter_does_not_mark_stay_as_they_are(folds, tmp_path):
+    theirs, x = torch.nn.Sequential(Normalising()).eval(), normal(2, 3, 6)
+    model = exported(theirs, x, tmp_path / "model.onnx", dynamo=False, do_constant_folding=folds)
+    assert_same_gradients(model, theirs, x)
+    assert "0.pe" not in model.freeze().unfreeze("0.*").parameters()
+    y, backward = model.unfreeze("0.pe").cut().vjp(x)
+    assert_agree(backward(y)[1]["0.pe"], [(y * theirs[0].unsaved.numpy()).sum((0, 2))[:, None]])
+
+
 class Folded(torch.nn.Module):
     def __init__(self):
         super().__init__()

@@ -18,7 +18,7 @@ from cfund.nn._module import Module, provided
 from cfund.nn._run import Part, current_run
 from cfund.onnx._graph import Graph, Node, Port
 from cfund.onnx._operators.table import as_value
-from cfund.onnx._origins import PARAMETER
+from cfund.onnx._origins import LIKELY_BUFFER, PARAMETER
 
 Names = str | Sequence[str]
 
@@ -162,7 +162,12 @@ class Model(Module):
         if run is None:
             return compute()
         outer = run.part
-        own = [name for name in node.inputs if self._contents.kinds.get(name) == PARAMETER]
+        kinds, held = self._contents.kinds, self._cfund
+        own = [
+            name
+            for name in node.inputs
+            if kinds.get(name) == PARAMETER or (name in kinds and name not in held.buffers)
+        ]
         run.part = part = Part(self, node.name, node.kind, own)
         try:
             results = compute()
@@ -191,7 +196,7 @@ class Model(Module):
         wanted = self.output_names if outputs is None else outputs
         graph = between(old.graph.nodes, self.input_names, inputs, wanted)
         part = model_of(old.of(graph), held.arrays)
-        part._cfund.buffers |= held.buffers & part._cfund.arrays.keys()
+        part._cfund.buffers = held.buffers & part._cfund.arrays.keys()
         part._cfund.is_frozen = held.is_frozen
         return cast(Model, compile(part, precision_of(self)))
 
@@ -210,14 +215,17 @@ class Model(Module):
     def unfreeze(self, *patterns: str) -> Self:
         """Let weights be trained again: all, or those whose names match.
 
-        The patterns are those of `freeze`.
+        The patterns are those of `freeze`. An array that `load` has only guessed to be a buffer
+        needs its whole name.
         """
         held, wanted = self._cfund, self._matching(patterns)
-        held.buffers = (held.buffers | (self._matching(()) if held.is_frozen else set())) - wanted
+        held.buffers = (held.buffers | set(held.arrays if held.is_frozen else ())) - wanted
         return super().unfreeze()
 
     def _matching(self, patterns: Sequence[str]) -> set[str]:
-        names = {name for name in self._cfund.arrays if self._contents.kinds[name] == PARAMETER}
+        kinds = {name: self._contents.kinds[name] for name in self._cfund.arrays}
+        names = {name for name, kind in kinds.items() if kind == PARAMETER}
+        names |= {name for name in patterns if kinds.get(name) == LIKELY_BUFFER}
         found = [
             {x for x in names if x == each or fnmatch.fnmatchcase(x, each)} for each in patterns
         ]

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 PARAMETER, BUFFER, CONSTANT = "PARAMETER", "BUFFER", "CONSTANT"
+LIKELY_BUFFER = "LIKELY_BUFFER"  # It trains only if the user unfreezes it by its whole name.
 
 _SIGNATURE = re.compile(rf"^(\w+): ({PARAMETER}|{BUFFER}) target='([^']*)'", re.MULTILINE)
 
