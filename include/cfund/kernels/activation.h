@@ -96,6 +96,9 @@ CFUND_INLINE vec hard_sigmoid(vec x) {
 /* x times a gate that closes faster than x falls, so that the limit at minus infinity is zero. */
 CFUND_INLINE vec gated(vec x, vec gate) { return vmul(vmax(vset(-REAL_MAX), x), gate); }
 
+/* Mish's gate, tanh(softplus(x)), is n / (n + 2) for this n and e = exp(x). */
+CFUND_INLINE vec mish_numerator(vec e) { return vmul(e, vadd(e, vset(2))); }
+
 /* `kind` must be a constant once inlined. */
 CFUND_INLINE vec vactivate(vec x, cfund_activation_kind kind, real parameter) {
     const vec zero = vset(0), p = vset(parameter);
@@ -124,6 +127,10 @@ CFUND_INLINE vec vactivate(vec x, cfund_activation_kind kind, real parameter) {
         const vec z = vmul(p, x), excess = log1p_of_fraction(vexp(vsub(zero, vabs(z))));
         const vec smooth = vmul(vadd(vmax(zero, z), excess), vset(1 / parameter));
         return vselect(vless(vset(SOFTPLUS_THRESHOLD), z), x, smooth);
+    }
+    case CFUND_MISH: {
+        const vec n = mish_numerator(vexp(vmin(vset(SOFTPLUS_THRESHOLD), x)));
+        return gated(x, vdiv(n, vadd(n, vset(2))));
     }
     default: return x;
     }
@@ -167,6 +174,11 @@ CFUND_INLINE vec vactivate_backward(vec dy, vec x, cfund_activation_kind kind, r
     case CFUND_SOFTPLUS: {
         const vec z = vmul(p, x);
         return vselect(vless(vset(SOFTPLUS_THRESHOLD), z), dy, vmul(dy, vsigmoid(z)));
+    }
+    case CFUND_MISH: { /* The gate's slope is 4 e (e + 1) / (n + 2)^2. */
+        const vec z = vclamp(x, -1000, SOFTPLUS_THRESHOLD), e = vexp(z), n = mish_numerator(e);
+        const vec inverse = vdiv(one, vadd(n, vset(2))), rise = vmul(vfma(e, e, e), inverse);
+        return vmul(dy, vmul(vfma(vmul(z, vset(4)), rise, n), inverse));
     }
     default: return dy;
     }
@@ -240,6 +252,7 @@ CFUND_INLINE void activation_switch(operand_rows rows, cfund_activation activati
         CASE(CFUND_HARDSWISH);
         CASE(CFUND_HARDSIGMOID);
         CASE(CFUND_SOFTPLUS);
+        CASE(CFUND_MISH);
     default:
         if (rows.to != rows.from[0]) activation_loop(&rows, CFUND_IDENTITY, parameter, backward);
     }

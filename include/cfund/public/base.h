@@ -86,6 +86,7 @@ typedef enum {
     CFUND_HARDSWISH,
     CFUND_HARDSIGMOID,
     CFUND_SOFTPLUS, /* parameter: beta, where 0 stands for 1 */
+    CFUND_MISH,
     CFUND_ACTIVATION_COUNT
 } cfund_activation_kind;
 

@@ -14,15 +14,15 @@ import numpy as np
 
 from cfund._checks import FLOAT64, Array, compute_dtype
 from cfund._compile.forms import forms, is_real, zeros
-from cfund._compile.primitives import Compare, Drop
+from cfund._compile.primitives import Compare, Drop, Extreme
 from cfund._compile.recorder import is_static, operands_of
 from cfund._convolution import ConvOptions, borders, conv_options
 from cfund._core.op import Memo, Op
 from cfund._core.tracer import Tracer, Value, apply
 from cfund._ops.activations import SIGMOID, Activate, AddActivate, Softmax
 from cfund._ops.conv import Conv, Linear, folded
-from cfund._ops.elementwise import Cast, Elementwise, Full
-from cfund._ops.gates import GLU, Mish, PReLU
+from cfund._ops.elementwise import Cast, Detach, Elementwise, Full
+from cfund._ops.gates import GLU, PReLU
 from cfund._ops.indexing import ArgSort, Index, Take, TakeAlong, along
 from cfund._ops.joining import Concatenate, Pad, Repeat, Roll
 from cfund._ops.normalization import BatchNorm, LayerNorm
@@ -60,7 +60,7 @@ EXPANSIONS = RuleBook()
 LEFTOVERS = RuleBook()  # For what a convolution can take on, once it has had its chance.
 
 _VECTOR = 16  # Elements in the widest.
-_TANH, _SOFTPLUS = Activate(("tanh", 0.0)), Activate(("softplus", 1.0))
+_TANH = Activate(("tanh", 0.0))
 _LINEAR = Linear(conv_options(0))
 _PAD_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 _MIRRORED = {np.greater: np.less, np.greater_equal: np.less_equal}
@@ -264,14 +264,6 @@ def prelu(op: PReLU, x: Tracer, weight: Tracer) -> Value:
     return np.where(x > 0, x, x * _by_channel(weight, x.ndim))
 
 
-@EXPANSIONS.rule(Mish)
-def mish(op: Mish, x: Tracer) -> Value:
-    """Spell it out, but for infinity times 0. A gradient would need more such care."""
-    if x.value.needs or not is_real(x.dtype):
-        return None
-    return np.maximum(x, -1000) * apply(_TANH, apply(_SOFTPLUS, x))
-
-
 @EXPANSIONS.rule(GLU)
 def glu(op: GLU, x: Tracer) -> Value:
     """Spell out the equation."""
@@ -294,13 +286,16 @@ def sum_in_place(op: Reduce, x: Tracer) -> Value:
 
 @EXPANSIONS.rule(Reduce)
 def greatest_by_pool(op: Reduce, x: Tracer) -> Value:
-    """Take a maximum over adjacent axes by pooling, which would not share a gradient among ties."""
+    """Take a maximum over adjacent axes by pooling."""
     first, last = min(op.over, default=0), max(op.over, default=0)
     is_adjacent = len(op.over) == last + 1 - first
-    if x.value.needs or not (is_adjacent and is_real(x.dtype) and x.size):
+    if not (op.function in (np.max, np.min) and is_adjacent and is_real(x.dtype) and x.size):
         return None
-    if op.function is not np.max:
-        return -apply(op.replace(function=np.max), -x) if op.function is np.min else None
+    if x.value.needs:  # A pool's gradient would go to one of several equal cells.
+        y = apply(Extreme(op.over), apply(op.replace(keepdims=True), apply(Detach(), x)), x)
+        return y if op.keepdims else np.squeeze(y, op.over)
+    if op.function is np.min:
+        return -apply(op.replace(function=np.max), -x)
     before, after = x.shape[:first], x.shape[last + 1 :]
     lines = x.reshape(math.prod(before), -1, math.prod(after)).mT
     width = math.gcd(lines.shape[2], _VECTOR)

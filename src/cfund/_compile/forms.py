@@ -19,7 +19,7 @@ from cfund._core.op import Op
 from cfund._ops.activations import Activate, AddActivate, Softmax
 from cfund._ops.conv import Conv, Linear
 from cfund._ops.elementwise import Cast, Detach, Elementwise, Full, Require
-from cfund._ops.gates import Mish, PReLU
+from cfund._ops.gates import PReLU
 from cfund._ops.indexing import ArgSort, Assign, Index, Lookup, Take, TakeAlong, is_basic
 from cfund._ops.joining import Concatenate, Pad, Roll
 from cfund._ops.normalization import BatchNorm, LayerNorm
@@ -99,7 +99,7 @@ def _linear(op: Linear, x: Var, weight: Var, *others: Any) -> Form:
     return (*x.shape[:-1], outputs), weight.dtype
 
 
-@form_of(Activate, Softmax, RMSNorm, Standardize, ByChannel, PReLU, Mish)
+@form_of(Activate, Softmax, RMSNorm, Standardize, ByChannel, PReLU)
 def _like_floats(op: Op, x: Var, *others: Any) -> Form | None:
     return (x.shape, x.dtype) if is_real(x.dtype) else None
 

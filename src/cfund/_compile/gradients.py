@@ -15,7 +15,7 @@ import numpy as np
 from cfund._compile.expansions import EXPANSIONS, LEFTOVERS, RuleBook, constant
 from cfund._compile.forms import Form
 from cfund._compile.graph import Graph, Node, NotCompiled, Var
-from cfund._compile.primitives import OPAQUE, Backward, Pullback, Recorded
+from cfund._compile.primitives import OPAQUE, Backward, Extreme, Pullback, Recorded
 from cfund._compile.recorder import Recorder
 from cfund._compile.rewrites import FUSIONS
 from cfund._compile.sources import Sources
@@ -242,6 +242,17 @@ def _from_shape(taken: Taken, dy: Tracer) -> Sequence[Any]:
 @gradient_of(Broadcast, Cast)
 def _spread(taken: Taken, dy: Tracer) -> Sequence[Any]:
     return [_summed_to(taken.operands[0].shape, dy)]
+
+
+@gradient_of(Extreme)
+def _shared_by_ties(taken: Taken, dy: Tracer) -> Sequence[Any]:
+    top, x = taken.operands
+
+    def wins() -> Value:  # Finding them twice is quicker than keeping them.
+        return np.maximum((x == top).astype(x.dtype), (x != x).astype(x.dtype))
+
+    share = dy / wins().sum(taken.op.over, keepdims=True)
+    return None, wins() * share
 
 
 @gradient_of(Concatenate)

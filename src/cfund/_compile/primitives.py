@@ -44,6 +44,15 @@ class Compare(Op):
         return np.asarray(self.function(a, b), self.dtype)
 
 
+class Extreme(Op):
+    """Passes `top` on, of ``top, x``. The cells of `x` that equal it share its gradient."""
+
+    over: tuple[int, ...]
+
+    def run(self, top: Array, x: Array) -> Array:
+        return top
+
+
 class Backward(Op):
     """The kernel for the gradient `of` an operation. It gives a tuple, of these `forms`."""
 
@@ -102,7 +111,7 @@ def _pooled_norm(op: PooledNorm, x: Var, *others: Any) -> Form | list[Form]:
     return [y, *found[1:]] if type(found) is list else y
 
 
-form_of(Drop)(lambda op, x, key: (x.shape, x.dtype))
+form_of(Drop, Extreme)(lambda op, x, other: (x.shape, x.dtype))
 form_of(Backward, Pullback)(lambda op, *operands: op.forms)
 form_of(Compare)(
     lambda op, *pair: (np.broadcast_shapes(*[x.shape for x in pair if type(x) is Var]), op.dtype)

@@ -171,6 +171,17 @@ def gate_by_itself(op: Elementwise, *operands: Value) -> Value:
 
 
 @SPELLINGS.rule(Elementwise)
+def mish(op: Elementwise, *operands: Value) -> Value:
+    """Find ``x * tanh(softplus(x))``."""
+    step, recorder = _pending(op, operands, np.multiply)
+    for x, gate in itertools.permutations(step.operands, 2):
+        (inner,) = outer.operands if (outer := _Step.of(gate)).name == "tanh" else (None,)
+        if _Step.of(inner) == ("softplus", (x,)) and inner.node.op.kernel[1] == 1:
+            return apply(Activate(("mish", 0.0)), recorder.tracer(x))
+    return None
+
+
+@SPELLINGS.rule(Elementwise)
 def logistic(op: Elementwise, *operands: Value) -> Value:
     """Read ``a / (1 + exp(-x))`` as ``a * sigmoid(x)``."""
     step, recorder = _pending(op, operands, np.divide)

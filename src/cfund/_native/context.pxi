@@ -22,6 +22,7 @@ ACTIVATIONS = {
     "hardswish": CFUND_HARDSWISH,
     "hardsigmoid": CFUND_HARDSIGMOID,
     "softplus": CFUND_SOFTPLUS,
+    "mish": CFUND_MISH,
 }
 
 

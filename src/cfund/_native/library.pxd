@@ -34,6 +34,7 @@ cdef extern from "cfund.h" nogil:
         CFUND_HARDSWISH
         CFUND_HARDSIGMOID
         CFUND_SOFTPLUS
+        CFUND_MISH
 
     ctypedef struct cfund_activation:
         cfund_activation_kind kind

@@ -1,4 +1,4 @@
-"""PReLU, Mish and GLU, from the kernels that other layers have."""
+"""PReLU and GLU, from the kernels that other layers have."""
 
 from __future__ import annotations
 
@@ -11,15 +11,9 @@ from cfund._checks import Array
 from cfund._core.axes import MIXED, Axes, Mixed, Shape, keeping
 from cfund._core.op import Gradients, Needs, Op, kept
 from cfund._native import empty_like, retain, seal
-from cfund._ops.activations import Activate
-from cfund._ops.elementwise import Unary
 from cfund._ops.floats import floats
 from cfund._ops.indexing import along
 from cfund._ops.mapping import Equations
-
-_SOFTPLUS, _TANH = Activate(("softplus", 1.0)), Activate(("tanh", 0.0))
-_SATURATED = 1000  # Beyond this on either side, Mish's gate is exactly 0 or 1.
-
 
 _PRELU = Equations("x w", "y", "o = 0", "up = less o x", "low = multiply x w", "y = where up x low")
 _PRELU_GRADIENTS = Equations(
@@ -60,32 +54,6 @@ class PReLU(Op):
 
     def axes(self, shape: Shape, weight: Shape) -> Axes:
         return [keeping(len(shape), {} if weight in ((), (1,)) else {1: MIXED})]
-
-
-class Mish(Unary):
-    """``x * tanh(softplus(x))``."""
-
-    def _times(self, x: Array, gate: Array) -> Array:
-        y = np.clip(x, -_SATURATED, np.inf, out=empty_like(x))  # Infinity times 0 would be NaN.
-        y *= gate
-        return y
-
-    def run(self, x: Array) -> Array:
-        x = floats(x)
-        return self._times(x, _TANH.run(_SOFTPLUS.run(x)))
-
-    def record(self, needs: Needs, x: Array) -> tuple[Array, Any]:
-        x = retain(floats(x))
-        gate = _TANH.run(_SOFTPLUS.run(x))
-        return seal(self._times(x, gate)), (x, gate)
-
-    def vjp(self, dy: Array, saved: Any, needs: Needs) -> Gradients:
-        x, gate = saved
-        (slope,) = _TANH.vjp(np.clip(x, -_SATURATED, _SATURATED, out=empty_like(x)), gate, needs)
-        (slope,) = _SOFTPLUS.vjp(slope, x, needs)
-        slope += gate
-        slope *= dy
-        return [slope]
 
 
 class GLU(Op):

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         Hardswish,
         LeakyReLU,
         LogSoftmax,
+        Mish,
         ReLU,
         ReLU6,
         Sigmoid,
@@ -41,7 +42,7 @@ if TYPE_CHECKING:
         ConvTranspose3d,
     )
     from cfund.nn._layers.dropout import Dropout, Dropout1d, Dropout2d, Dropout3d
-    from cfund.nn._layers.gates import GLU, Mish, PReLU
+    from cfund.nn._layers.gates import GLU, PReLU
     from cfund.nn._layers.linear import Embedding, Linear
     from cfund.nn._layers.normalization import BatchNorm1d, BatchNorm2d, BatchNorm3d, LayerNorm
     from cfund.nn._layers.padding import (
@@ -128,6 +129,7 @@ else:
                 "Hardswish",
                 "LeakyReLU",
                 "LogSoftmax",
+                "Mish",
                 "ReLU",
                 "ReLU6",
                 "Sigmoid",
@@ -146,7 +148,7 @@ else:
                 "ConvTranspose3d",
             ],
             "_layers.dropout": ["Dropout", "Dropout1d", "Dropout2d", "Dropout3d"],
-            "_layers.gates": ["GLU", "Mish", "PReLU"],
+            "_layers.gates": ["GLU", "PReLU"],
             "_layers.linear": ["Embedding", "Linear"],
             "_layers.normalization": ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "LayerNorm"],
             "_layers.padding": [

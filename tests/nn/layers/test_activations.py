@@ -31,6 +31,7 @@ FUNCTIONS = {
     nn.Sigmoid(): sigmoid,
     nn.Tanh(): np.tanh,
     nn.SiLU(): lambda x: x * sigmoid(x),
+    nn.Mish(): lambda x: x * np.tanh(np.logaddexp(x, 0)),
     nn.GELU(): gelu,
     nn.GELU("tanh"): gelu_tanh,
     nn.Hardswish(): lambda x: x * np.clip(x + 3, 0, 6) / 6,

@@ -10,7 +10,7 @@ from tests.support import assert_close
 torch = pytest.importorskip("torch")
 
 IMAGES, SERIES, VOLUMES = (2, 5, 11, 14), (3, 5, 23), (2, 5, 6, 7, 8)
-PLAIN = "ReLU ReLU6 LeakyReLU ELU Sigmoid Tanh SiLU GELU Hardswish Hardsigmoid Softplus"
+PLAIN = "ReLU ReLU6 LeakyReLU ELU Sigmoid Tanh SiLU Mish GELU Hardswish Hardsigmoid Softplus"
 CASES = [
     *[(name, (), IMAGES) for name in PLAIN.split()],
     ("LeakyReLU", (0.2,), SERIES),

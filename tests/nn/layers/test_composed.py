@@ -27,7 +27,7 @@ LAYERS = [
     *[("GroupNorm", arguments, SHAPES[2]) for arguments in [(2, 4), (4, 4, 0.1, False)]],
     *[("RMSNorm", arguments, SHAPES[1]) for arguments in [(6,), ((4, 6), 0.1), (6, None, False)]],
     *[("PReLU", arguments, SHAPES[2]) for arguments in [(), (4, -0.5)]],
-    *[("GLU", (), SHAPES[1]), ("GLU", (1,), SHAPES[2]), ("Mish", (), SHAPES[1])],
+    *[("GLU", (), SHAPES[1]), ("GLU", (1,), SHAPES[2])],
     *[("PixelShuffle", (2,), SHAPES[2]), ("PixelUnshuffle", (2,), SHAPES[2])],
     *[("InstanceNorm1d", TRACKED, (4, 6)), ("GRUCell", (4, 3), (2, 4)), ("GRUCell", (4, 3), (4,))],
     *[("RNNCell", arguments, (2, 4)) for arguments in [(4, 3), (4, 3, False, "relu")]],

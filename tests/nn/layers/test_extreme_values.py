@@ -76,6 +76,7 @@ def test_long_means(shape, arrange):
         (nn.Sigmoid(), [0, 1], [1e-12, 1e-12]),  # What binary cross-entropy divides by.
         (nn.Tanh(), [-1, 1], [0, 0]),
         (nn.Hardsigmoid(), [0, 1], [0, 0]),
+        (nn.Mish(), [0, np.inf], [0, 1]),
     ],
     ids=repr,
 )

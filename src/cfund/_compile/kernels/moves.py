@@ -17,6 +17,7 @@ from cfund._compile.places import (
     order_of,
     reshaped_strides,
 )
+from cfund._compile.primitives import Extreme
 from cfund._compile.sources import Constant
 from cfund._ops.elementwise import Detach
 from cfund._ops.indexing import Assign, Index, is_basic
@@ -24,9 +25,9 @@ from cfund._ops.joining import Concatenate
 from cfund._ops.shapes import Broadcast, Reshape, Transpose
 
 
-@lowers(Detach, Transpose, Broadcast)
+@lowers(Detach, Extreme, Transpose, Broadcast)
 def _view(lowering: Lowering, node: Node) -> None:
-    (x,), (y,) = node.operands, node.outputs
+    x, (y,) = node.operands[0], node.outputs
     place = lowering.place(x)
     own = (
         broadcast_strides(x.shape, place.strides, y.ndim)

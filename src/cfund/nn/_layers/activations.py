@@ -111,6 +111,12 @@ class GELU(Activation):
         return f"approximate={self.approximate!r}"
 
 
+class Mish(Activation):
+    """``x * tanh(softplus(x))``."""
+
+    _kernel = "mish"
+
+
 class Hardswish(Activation):
     """``x * hardsigmoid(x)``."""
 

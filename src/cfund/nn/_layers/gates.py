@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cfund._checks import any_axis, flag, float_dtype, integer, real
+from cfund._checks import any_axis, float_dtype, integer, real
 from cfund._ops.floats import float_operand
 from cfund.nn import functional
 from cfund.nn._layers.base import Shaped
@@ -57,16 +57,3 @@ class GLU(Module):
     def extra_repr(self) -> str:
         """Return the axis."""
         return f"dim={self.dim}"
-
-
-class Mish(Module):
-    """``x * tanh(softplus(x))``."""
-
-    stepwise = True
-
-    def __init__(self, inplace: bool = False) -> None:
-        flag(inplace, "inplace")
-
-    def forward(self, x: Any) -> Any:
-        """Return the output."""
-        return functional.mish(x)

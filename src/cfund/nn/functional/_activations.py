@@ -89,7 +89,7 @@ def logsigmoid(input: Any) -> Value:
 
 def mish(input: Any, inplace: bool = False) -> Value:
     """Return ``x * tanh(softplus(x))``."""
-    return apply(gates.Mish(), operand(input, "input"))
+    return _activate("mish", input)
 
 
 def prelu(input: Any, weight: Any) -> Value:

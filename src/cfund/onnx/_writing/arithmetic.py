@@ -103,6 +103,7 @@ _ACTIVATIONS: dict[str, Callable[[Builder, Named, float], str]] = {
     "sigmoid": lambda g, x, _: g("Sigmoid", x),
     "tanh": lambda g, x, _: g("Tanh", x),
     "silu": lambda g, x, _: g("Mul", x, g("Sigmoid", x)),
+    "mish": lambda g, x, _: g("Mul", x, g("Tanh", g("Softplus", x))),
     "gelu": _gelu,
     "hardswish": lambda g, x, _: g("HardSwish", x),
     "hardsigmoid": lambda g, x, _: g("HardSigmoid", x, alpha=1 / 6),

@@ -15,7 +15,7 @@ from cfund._core.tracer import Tracer, Value, apply
 from cfund._ops.activations import SIGMOID, Activate, AddActivate, Softmax, Softplus
 from cfund._ops.conv import Conv, Linear
 from cfund._ops.elementwise import Cast, Detach, Elementwise, Require
-from cfund._ops.gates import GLU, Mish
+from cfund._ops.gates import GLU
 from cfund._ops.joining import Repeat
 from cfund._ops.normalization import BatchNorm, LayerNorm
 from cfund._ops.random import Dropout, Noise
@@ -141,12 +141,6 @@ def unchanged(op: Detach | Require, x: Tracer) -> Value:
 def softplus(op: Softplus, x: Tracer) -> Value:
     """Apply the threshold, which ONNX's operator lacks."""
     return np.where(op.beta * x > op.threshold, x, apply(Activate(("softplus", op.beta)), x))
-
-
-@EXPORTING.rule(Mish)
-def mish(op: Mish, x: Tracer) -> Value:
-    """Spell out the equation."""
-    return x * np.tanh(apply(_SOFTPLUS, x))
 
 
 @EXPORTING.rule(RMSNorm)
