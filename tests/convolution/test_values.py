@@ -153,6 +153,7 @@ def test_depthwise_borders_and_clamps(kernel, stride, dilation):
         ((8, 130, 3, 3), (150, 130, 3, 3), {"padding": 1}),
         ((5, 70, 4, 3), (83, 70, 3, 3), {"padding": 1, "stride": 2}),
         ((3, 50, 5, 4), (40, 50, 3, 3), {"padding": 4, "dilation": 4}),
+        ((2, 72, 33, 29), (64, 72, 3, 3), {"padding": 18, "dilation": 18}),
         ((17, 90, 3, 2), (63, 90, 4, 3), {"padding": (3, 1), "stride": (3, 1)}),
         ((150, 64, 3), (96, 64, 5), {"padding": 2}),
         ((2, 48, 2, 2, 3), (64, 48, 3, 3, 3), {"padding": 1}),

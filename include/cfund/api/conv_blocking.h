@@ -97,7 +97,11 @@ static ptrdiff_t block_bytes(const conv_plan *p) {
     const ptrdiff_t lists = 2 * block_points(p) * (ptrdiff_t)sizeof(ptrdiff_t);
     const ptrdiff_t planes =
         p->algorithm == CONV_SHIFT_ADD ? capped_product(p->taps / p->phases, p->channel_stride) : 0;
-    return (p->staged_size + target_size(p) + planes) * item_bytes(p) + lists;
+    /* However far apart its taps lie, a tapwise block reads one cell for each. */
+    const ptrdiff_t read = capped_product(block_points(p), p->taps * p->slice_sources);
+    const ptrdiff_t source =
+        p->algorithm == CONV_TAPWISE ? least(p->staged_size, read) : p->staged_size;
+    return (source + target_size(p) + planes) * item_bytes(p) + lists;
 }
 
 static ptrdiff_t slice_weight_bytes(const conv_plan *p) {

@@ -107,6 +107,8 @@ static void consider(candidate *best, conv_plan p, int source_channels_last,
     /* A dilation can make even the smallest block too large, where taps are not staged apart. */
     const int stages_span = p.algorithm == CONV_SHIFT_ADD || p.algorithm == CONV_WINOGRAD;
     if ((stages_span || p.algorithm == CONV_TAPWISE) && block_bytes(&p) > MOST_BLOCK_BYTES) return;
+    if (p.algorithm == CONV_TAPWISE && p.staged_size > 8 * MOST_BLOCK_BYTES / item_bytes(&p))
+        return;
     if (best->cycles < 0 || cycles < best->cycles) *best = (candidate){p, cycles};
 }
 
@@ -121,11 +123,16 @@ static int can_exchange(const cfund_conv *s) {
     return 1;
 }
 
+/* The pixels of y. */
+static double count_pixels(const cfund_conv *s) {
+    return (double)s->batch * (double)s->output[0] * (double)s->output[1] * (double)s->output[2];
+}
+
 static candidate best_direct(const conv_plan *base, int source_last, int target_last) {
     const int transposed = base->pass == CFUND_CONV_TRANSPOSED;
     candidate best = {.cycles = -1};
     consider(&best, describe(*base, CONV_DIRECT, transposed), source_last, target_last);
-    if (is_gradient(base)) return best;
+    if (is_gradient(base) || count_pixels(&base->shape) == 1) return best;
     conv_plan planar = describe(*base, CONV_PLANAR, transposed);
     consider(&best, planar, source_last, target_last);
     planar.dense_rows = 1;
@@ -133,16 +140,12 @@ static candidate best_direct(const conv_plan *base, int source_last, int target_
     return best;
 }
 
-/* The pixels of y. */
-static double count_pixels(const cfund_conv *s) {
-    return (double)s->batch * (double)s->output[0] * (double)s->output[1] * (double)s->output[2];
-}
-
+/* Few pixels, or taps so far apart that many lie in the padding. */
 static int suits_tapwise(const conv_plan *p) {
     const cfund_conv *s = &p->shape;
     const int is_empty = count_pixels(s) == 0 || s->input[0] * s->input[1] * s->input[2] == 0;
     return s->groups == 1 && least(s->in_channels, s->out_channels) >= 16 && p->taps <= 64 &&
-           !is_empty && count_pixels(s) <= 640;
+           !is_empty && (count_pixels(s) <= 640 || (p->taps > 1 && live_share(p) < 0.7));
 }
 
 /* With one tap it gives the direct algorithm's bits. So it takes over if there is packing to hide.
@@ -225,7 +228,7 @@ static int suits_triples(const conv_plan *p) {
 /* Whether the products can be those of kernels/conv/narrow.h. */
 static int has_lane_pairs(const conv_plan *p) {
     return p->shape.dtype == CFUND_FLOAT32 && p->kernels->lanes == 16 && p->shape.inference &&
-           p->groups == 1 && p->sources % 2 == 0 && p->sources > FEW_CHANNELS;
+           p->sources % 2 == 0 && p->sources > FEW_CHANNELS;
 }
 
 static int suits_narrow_winograd(const conv_plan *p) {

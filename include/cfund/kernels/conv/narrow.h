@@ -112,10 +112,12 @@ CFUND_NOINLINE void multiply_narrow_planes(const conv_plan *p, const ptrdiff_t *
 }
 
 static void pack_narrow(const conv_plan *p, real *packed) {
-    if (p->algorithm == CONV_NARROW) interleave_steps(packed, direct_depth(p), p->matrix.pitch);
-    for (ptrdiff_t i = 0; p->winograd.is_narrow && i < p->phases * p->winograd.points; i++)
-        interleave_steps(packed + i * p->winograd.weight_plane, p->winograd.terms * p->sources,
-                         p->matrix.pitch);
+    for (ptrdiff_t g = 0; g < p->groups; g++, packed += p->matrix.size) {
+        if (p->algorithm == CONV_NARROW) interleave_steps(packed, direct_depth(p), p->matrix.pitch);
+        for (ptrdiff_t i = 0; p->winograd.is_narrow && i < p->phases * p->winograd.points; i++)
+            interleave_steps(packed + i * p->winograd.weight_plane, p->winograd.terms * p->sources,
+                             p->matrix.pitch);
+    }
 }
 
 #else /* The planner does not offer it. */

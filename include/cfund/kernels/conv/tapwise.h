@@ -1,4 +1,4 @@
-/* Wide layers on few pixels, where the weights dominate and many taps see only padding.
+/* Wide layers in which many taps see only padding: on few pixels, or with a large dilation.
  *
  * Each tap has a product of its own, over the *pairs* of pixels that it really joins. The weights
  * are taken a *piece* at a time: some source channels of one panel. A piece is packed just before

@@ -36,11 +36,10 @@ def _as_seen(lowering: Lowering, op: Conv, x: Var) -> Place:
     return place._replace(strides=reshaped_strides(x.shape, place.strides, rows) or ())
 
 
-def _is_large_product(options: ConvOptions, weight: Var, y: Var) -> bool:
-    """Tell whether a layer is a plain matrix product, and a large one."""
-    rows = y.size // weight.shape[options.transposed]
-    is_large = rows >= _MANY_ROWS and min(weight.shape[:2]) >= _MANY_CHANNELS
-    return is_large and options.groups == 1 and options.is_pointwise(weight.shape[2:])
+def _is_wide_product(options: ConvOptions, weight: Var) -> bool:
+    """Tell whether a layer is a plain matrix product, of many channels."""
+    is_wide = min(weight.shape[:2]) >= _MANY_CHANNELS
+    return is_wide and options.groups == 1 and options.is_pointwise(weight.shape[2:])
 
 
 def _swapped(lowering: Lowering, weight: Var) -> Var:
@@ -59,8 +58,8 @@ def _convolve(lowering: Lowering, node: Node) -> None:
     source, affine = _as_seen(lowering, op, x), list(map(lowering.dense, rest[: 2 * op.scales]))
     addends = [_as_seen(lowering, op, each) for each in rest[len(affine) :]]
     if type(op) is Linear:
-        rows = _shape(op, y)
-        lowering.result(y, c_order(y.ndim), lambda its: reshaped_strides(y.shape, its, rows))
+        matrix = _shape(op, y)
+        lowering.result(y, c_order(y.ndim), lambda its: reshaped_strides(y.shape, its, matrix))
     else:
         lowering.result(y, channels_last(y.ndim))
     target = _as_seen(lowering, op, y)
@@ -77,13 +76,17 @@ def _convolve(lowering: Lowering, node: Node) -> None:
         )
 
     kernel = planned(options, weight.shape, prepacked, is_static)
-    if not (is_static or lowering.bfloat16) and _is_large_product(options, weight, y):
-        # Here it pays to pack at each call for the algorithm of inference, which runs forward only.
-        forward = options._replace(transposed=False)
-        shape = (weight.shape[1::-1] if options.transposed else weight.shape[:2]) + weight.shape[2:]
-        if (quicker := planned(forward, shape, True, True)).algorithm == "triples":
-            weight = _swapped(lowering, weight) if options.transposed else weight
-            kernel, options, prepacked = quicker, forward, True
+    rows = y.size // max(y.shape[-1 if type(op) is Linear else 1], 1)
+    if not (is_static or lowering.bfloat16) and rows >= _MANY_ROWS:
+        # Two algorithms of inference then repay packing at each call. Triples go forward only.
+        is_wide = _is_wide_product(options, weight)
+        swaps = is_wide and options.transposed
+        its = options._replace(transposed=False) if swaps else options
+        shape = weight.shape[1::-1] + weight.shape[2:] if swaps else weight.shape
+        quicker = planned(its, shape, True, True)
+        if quicker.algorithm == ("triples" if is_wide else "narrow"):
+            weight = _swapped(lowering, weight) if swaps else weight
+            kernel, options, prepacked = quicker, its, True
     weights = lowering.dense(weight), lowering.dense(bias)
     what = kernel.packing, options
     packed = lowering.packed(what, kernel.packer, (weight, bias)) if prepacked else None
