@@ -112,6 +112,8 @@ class ConvOptions(NamedTuple):
             inputs, outputs = outputs, inputs
         if x_shape[1] != inputs:
             hint = "; channels come before the spatial axes" if x_shape[-1] == inputs else ""
+            if x_shape[0] == inputs == 1 and not hint:
+                hint = "; if the batch has no axis for its one channel, pass x[:, None]"
             raise ValueError(
                 f"x has {x_shape[1]} channels, but weights of shape {w_shape} with "
                 f"groups={self.groups} take {inputs}{hint}"
