@@ -86,6 +86,8 @@ INFERENCE = {
     "a norm after a residual": (lambda m, x: m.norm(m.conv(x) + x), "conv"),
     "nothing that is used twice": (lambda m, x: F.relu(y := m.conv(x)) - y, "conv map"),
     "SiLU spelt out": (lambda m, x: (y := m.conv(x)) * F.sigmoid(y), "conv"),
+    "Mish spelt out": (lambda m, x: np.tanh(F.softplus(y := m.conv(x))) * y, "conv"),
+    "no Mish at a scale": (lambda m, x: (y := m.conv(x)) * np.tanh(F.softplus(y, 2)), "conv map"),
     "Hardswish spelt out": (lambda m, x: F.hardsigmoid(y := m.conv(x)) * y, "conv"),
     "Hardswish by a clip": (lambda m, x: (y := m.conv(x)) * np.clip(y + 3, 0, 6) / 6, "conv"),
     "Hardswish by ReLU6": (lambda m, x: (y := m.conv(x) * 2) / 6 * F.relu6(3 + y), "conv"),
@@ -130,6 +132,15 @@ INFERENCE = {
     "no bias from data": (lambda m, x: m.linear(x[0, 0]) + x[1, 1, 1], "conv map"),
     "the steps of a loop": (lambda m, x: sum(m.linear(x[:, t]) * t for t in range(4)), "conv map"),
     "a stack of products": (lambda m, x: (x[0].mT @ x[0]).mT, "copy copy conv"),
+    "a softmax in any order": (
+        lambda m, x: F.softmax(m.linear(x).swapaxes(1, 2), -1).sum(),
+        "conv softmax map",
+    ),
+    "a chain through a view": (lambda m, x: (np.exp(x).mT * m.matrix[:, :1]).mT + x, "map"),
+    "an enlarged output": (
+        lambda m, x: F.interpolate(m.conv(x), (20, 40), mode="bilinear"),
+        "conv copy resample",
+    ),
     "a maximum": (lambda m, x: m.conv(x).max((2, 3)), "conv resample"),
     "a ReLU before a pool": (lambda m, x: F.max_pool2d(F.relu(x), 2), "resample"),
     "a ReLU after a pool": (lambda m, x: F.relu(F.max_pool2d(x, 2)), "resample"),
@@ -224,6 +235,15 @@ def test_a_loop_converts_its_mask_once():
     assert sum("NumPy" in name for name in found) == 3
     assert found.count("conv") == 5
     assert_trains_alike(model_of(masked), X)
+
+
+@pytest.mark.parametrize("extreme", [np.max, np.min])
+@pytest.mark.parametrize(("axes", "keepdims"), [(1, True), (-1, False), ((2, 3), False), (None, 0)])
+def test_equal_extremes_share_their_gradient_in_kernels(extreme, axes, keepdims):
+    def tied(m, x):
+        return extreme(np.clip(m.conv(x), -0.2, 0.2), axes, keepdims=keepdims)
+
+    assert not any("NumPy" in name for name in trained(tied))
 
 
 def test_memory_is_used_again():

@@ -94,7 +94,7 @@ struct batch_norm_job;
 
 struct layer_kernels {
     cfund_task *map, *look_up, *sum_by_token, *dropout, *softmax, *layer_norm, *gather, *pool_rows,
-        *plane_mean, *borders;
+        *enlarge, *plane_mean, *borders;
     void (*batch_norm)(struct batch_norm_job *job);
 };
 

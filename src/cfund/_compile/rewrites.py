@@ -227,12 +227,12 @@ def _places(view: Node) -> list[int | None] | None:
 
 @FUSIONS.rule(Elementwise, Activate)
 def pass_view(op: Op, *operands: Value) -> Value:
-    """Work on a convolution's output before it is transposed or squeezed, and not after."""
+    """Work on an output before it is transposed or squeezed, if its kernel could do that work."""
     for i, y in enumerate(operands):
         if not (view := maker(y, Transpose, Index, Reshape)):
             continue
         (source,), places = operands_of(y), _places(view)
-        if not (places and maker(source, Conv, LayerNorm)):
+        if not (places and maker(source, Conv, LayerNorm, Elementwise, Activate)):
             continue
         if np.broadcast_shapes(*map(np.shape, operands)) == y.shape:
             given = [

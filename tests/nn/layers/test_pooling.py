@@ -1,5 +1,6 @@
 import itertools
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -154,6 +155,32 @@ def test_upsampling_few_channels(mode, factors):
     x = normal((1, 3, 3, 37), np.float32)
     windows = [[([i // k], 1) for i in range(n * k)] for n, k in zip((3, 37), factors, strict=True)]
     check_windows(nn.Upsample(scale_factor=factors, mode=mode), x, windows)
+
+
+@pytest.mark.parametrize("corners", [False, True])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("shape", "size"),
+    [((2, 3, 9, 40), (11, 301)), ((1, 21, 5, 50), (90, 37)), ((1, 1, 1, 1), (3, 40))],
+)
+def test_bilinear_planes_have_the_bits_of_other_layouts(shape, size, dtype, corners):
+    x = normal(shape, dtype)
+    layer, expected = nn.Upsample(size, mode="bilinear", align_corners=corners), x.astype(float)
+    for axis, (n, m) in enumerate(zip(shape[2:], size, strict=True), 2):
+        places = np.linspace(0, n - 1, m) if corners else (np.arange(m) + 0.5) * n / m - 0.5
+        expected = np.apply_along_axis(partial(np.interp, places, range(n)), axis, expected)
+    assert_close(layer(x), expected)
+    x[..., 0, -1] = np.inf
+    for same in layouts(x):
+        np.testing.assert_array_equal(layer(same), layer(x))
+
+
+@pytest.mark.parametrize("maximum", [False, True])
+@pytest.mark.parametrize("outer", [(1, 2), (3, 20)])
+def test_a_series_that_is_shaped_as_a_column(outer, maximum):
+    layer = (nn.MaxPool2d if maximum else nn.AvgPool2d)((3, 1), (2, 1), (1, 0))
+    windows = [sliding_windows(150, 3, 2, 1, 1, False, True), [([0], 1)]]
+    check_windows(layer, normal((*outer, 150, 1), np.float32), windows, maximum)
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 300_000), (3, 70, 7, 7), (1, 2, 30, 40, 50)])

@@ -190,6 +190,30 @@ static int suits_rows(const cfund_resampling *layer, int lanes) {
            layer->stride[2] <= GATHER_DEPTH && whole_windows(layer).count >= 2 * lanes;
 }
 
+/* Whether kernels/layers/enlarge.h serves. Spreading a source row out is slow, so it must give
+ * several target rows, unless the planes are too few to fill a vector. */
+static int enlarges_planes(const cfund_resampling *layer, int backward, int lanes) {
+    const ptrdiff_t fewest_rows = layer->samples * layer->channels < lanes ? 1 : 4;
+    return is_linear(layer) && !backward && (!layer->channels_last || layer->channels == 1) &&
+           layer->input[0] == 1 && layer->output[0] == 1 && layer->output[2] >= 2 * lanes &&
+           layer->output[1] / fewest_rows >= layer->input[1] && layer->output[1] > 1;
+}
+
+/* The kernels are quickest along the last axis, so axes of one cell move from there to the front.
+ */
+static cfund_resampling with_long_rows(cfund_resampling layer) {
+    ptrdiff_t *const sizes[] = {layer.input,  layer.output,  layer.kernel,
+                                layer.stride, layer.padding, layer.dilation};
+    for (int turns = 0; turns < 2 && layer.input[2] == 1 && layer.output[2] == 1; turns++) {
+        if (layer.windows != CFUND_SLIDING || layer.kernel[2] > 1) break;
+        for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++) {
+            const ptrdiff_t last = sizes[i][2];
+            sizes[i][2] = sizes[i][1], sizes[i][1] = sizes[i][0], sizes[i][0] = last;
+        }
+    }
+    return layer;
+}
+
 /* Upsampling by powers of two, where float32 picks cells exactly, is the gradient of a pooled sum.
  * Returns that pooling if there is one, and otherwise the layer. */
 static cfund_resampling pooling_behind(const cfund_resampling *layer) {
@@ -217,7 +241,7 @@ typedef struct {
     gather_job job;
     cfund_resampling layer; /* and the pass of it that gives the result */
     int backward;
-    int whole_planes, by_rows;
+    int whole_planes, by_rows, enlarges;
     ptrdiff_t spans[3], values[3], table_bytes; /* offsets among the tables, and their size */
     char *tables;                               /* or NULL, if they lie in the workspace */
     ptrdiff_t stages;                           /* an offset in the workspace */
@@ -249,7 +273,7 @@ static double reading_cycles(const cfund_resampling *layer, int by_rows, int lan
 
 /* Fills all of the job but its pointers and mode. */
 static void plan_gather(resample_plan *plan, const cfund_resample_spec *spec) {
-    const cfund_resampling *layer = &spec->layer;
+    const cfund_resampling turned = with_long_rows(spec->layer), *layer = &turned;
     int backward = spec->backward;
     const ptrdiff_t item = dtype_bytes(plan->dtype);
     const int lanes = plan->header.context.kernels[plan->dtype]->lanes;
@@ -282,6 +306,12 @@ static void plan_gather(resample_plan *plan, const cfund_resample_spec *spec) {
     choose_workers(&plan->header, fmax(moving, reading_cycles(layer, plan->by_rows, lanes)));
     if (plan->by_rows) {
         plan_rows(plan);
+        return;
+    }
+    if ((plan->enlarges = enlarges_planes(layer, backward, lanes))) {
+        job->width = 1;
+        job->band = least(ceil_div(4 * LAYER_CHUNK, job->to[2]), job->to[1]);
+        job->bands = ceil_div(job->to[1], job->band);
         return;
     }
     plan->whole_planes = !layer->channels_last && !layer->maximum && layer->divisor == 0 &&
@@ -378,8 +408,10 @@ static cfund_status run_gather(const cfund_plan *header, void *const *arrays, ch
     }
     if (job.stage_bytes) job.stages = workspace + plan->stages;
     const ptrdiff_t lines = job.planes * (plan->by_rows ? job.to[0] * job.to[1] : 1);
-    run_on_workers(header, ceil_div(lines, job.width) * job.bands,
-                   plan->by_rows ? kernels->pool_rows : kernels->gather, &job);
+    cfund_task *const task = plan->by_rows    ? kernels->pool_rows
+                             : plan->enlarges ? kernels->enlarge
+                                              : kernels->gather;
+    run_on_workers(header, ceil_div(lines, job.width) * job.bands, task, &job);
     return CFUND_OK;
 }
 
@@ -404,7 +436,9 @@ cfund_status cfund_plan_resample(const cfund_context *context, const cfund_resam
         fill_tables(made, WHOLE_TABLES, made->tables);
     }
     made->stages = made->tables ? 0 : made->table_bytes;
-    header->info.algorithm = made->by_rows ? "rows" : made->whole_planes ? "planes" : "gather";
+    header->info.algorithm = made->by_rows || made->enlarges ? "rows"
+                             : made->whole_planes            ? "planes"
+                                                             : "gather";
     header->info.workspace_bytes = made->stages;
     reserve(&header->info.workspace_bytes, header->info.workers, made->job.stage_bytes);
 

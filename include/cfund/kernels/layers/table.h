@@ -17,6 +17,7 @@
 #include "cfund/kernels/layers/layer_norm.h"
 #include "cfund/kernels/layers/gather.h"
 #include "cfund/kernels/layers/pool_rows.h"
+#include "cfund/kernels/layers/enlarge.h"
 
 static const struct layer_kernels LAYER_KERNELS = {
     .look_up = look_up_task,
@@ -27,6 +28,7 @@ static const struct layer_kernels LAYER_KERNELS = {
     .map = map_task,
     .gather = gather_band_task,
     .pool_rows = pool_rows_task,
+    .enlarge = enlarge_task,
     .plane_mean = plane_mean_task,
     .batch_norm = batch_norm,
     .layer_norm = layer_norm_task,

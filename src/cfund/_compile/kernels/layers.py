@@ -12,7 +12,15 @@ from cfund._compile.forms import Form, is_real
 from cfund._compile.gradients import Taken, forms_of, gradient_of
 from cfund._compile.graph import Node, Var
 from cfund._compile.lowering import Lowering, lowers
-from cfund._compile.places import Order, Place, c_order, channels_last, dense_strides, is_dense
+from cfund._compile.places import (
+    Order,
+    Place,
+    c_order,
+    channels_last,
+    dense_strides,
+    is_dense,
+    order_of,
+)
 from cfund._compile.primitives import Backward, Drop
 from cfund._core.axes import Shape
 from cfund._core.tracer import Tracer, apply
@@ -65,13 +73,21 @@ def pitched(
 # ---- Pooling and upsampling ----
 
 
+def _resamples_channels_last(lowering: Lowering, x: Var, y: Var) -> bool:
+    """Choose the layout of `x`, unless that is the smaller array and `y` is wanted in C order."""
+    is_last = layout(lowering, x)[1] or (x.shape[1] > 1 and math.prod(x.shape[2:]) == 1)
+    home = is_last and y.size > x.size and lowering.homes.get(y)
+    place = home and home(channels_last(y.ndim))
+    return is_last and not (place and pitch_of(y, place.strides, False) == 0)
+
+
 @lowers(*_RESAMPLINGS)
 def _resample(lowering: Lowering, node: Node) -> None:
     op, (x,), (y, *winners) = node.op, node.operands, node.outputs
     # A backward pass must know the order of the winners.
-    order, is_last = (channels_last(x.ndim), True) if winners else layout(lowering, x)
+    is_last = bool(winners) or _resamples_channels_last(lowering, x, y)
     source, x_pitch = pitched(lowering, x, is_last)
-    marks = lowering.dense_result(winners[0], order) if winners else None
+    marks = lowering.dense_result(winners[0], channels_last(x.ndim)) if winners else None
     target, y_pitch = pitched(lowering, y, is_last, is_result=True)
     options = is_last, op.relu, False, lowering.threads, x_pitch, y_pitch
     lowering.emit(op.plan(x.shape[2:]).plan(x.dtype, *x.shape[:2], *options), source, marks, target)
@@ -103,12 +119,12 @@ def _resample_backward(lowering: Lowering, node: Node) -> None:
 @lowers(Softmax, (Backward, Softmax))
 def _softmax(lowering: Lowering, node: Node) -> None:
     op, (y,), backward = getattr(node.op, "of", node.op), node.outputs, type(node.op) is Backward
-    order, is_last = layout(lowering, node.operands[0])
-    options = op.axis(y.ndim), op.logarithm, backward, lowering.threads
+    # The kernel sees the axes in the order that they have in memory.
+    order = order_of(y.shape, lowering.place(node.operands[0]).strides)
+    options = order.index(op.axis(y.ndim)), op.logarithm, backward, lowering.threads
     given = [lowering.dense(x, order) for x in node.operands]
-    lowering.emit(
-        plan_softmax(y.dtype, y.shape, is_last, *options), *given, lowering.dense_result(y, order)
-    )
+    kernel = plan_softmax(y.dtype, tuple(y.shape[axis] for axis in order), False, *options)
+    lowering.emit(kernel, *given, lowering.dense_result(y, order))
 
 
 @gradient_of(Softmax)
