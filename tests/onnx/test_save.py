@@ -194,12 +194,13 @@ def test_numbers_follow_the_sizes(function, tmp_path):
 class Checking(nn.Module):
     def forward(self, x):
         n, t = x.shape
-        assert n > 0
+        if not x.size:
+            return x
         assert t % 2 == 0
         if not 4 <= t <= A * B:
             raise ValueError(f"{t} steps are too few or too many")
         y = x[:, : t // 2] / t**0.5 * (np.arange(t // 2) < x[:, :1])
-        return y if len(y) == max(n, 1) and y.shape[1] * 2 == t else -y
+        return y if len(y) == max(1, n) and y.shape[1] * 2 == t else -y
 
 
 def test_checks_and_comparisons_that_always_agree_leave_an_axis_free(tmp_path):
@@ -231,6 +232,23 @@ def test_a_loaded_grid_follows_the_size(tmp_path):
     source = model_of(nodes, {"x": (x := normal(1, 6))}, {"zero": 0, "one": 1}, free=(1,))
     file = File(tmp_path, cfund.onnx.load(source), x)
     assert_close(file(x := normal(1, 13)), reference(source, {"x": x}))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize("target", [["scales"], ["", "sizes"]], ids=["scales", "sizes"])
+def test_a_loaded_resize_and_slice_keep_their_free_axes(mode, target, tmp_path):
+    nodes = [
+        node("Shape", ["x"], ["shape"]),
+        node("Mul", ["shape", "factors"], ["sizes"]),
+        node("Slice", ["x", "one", "start", "last", "step"], ["flipped"]),
+        node("MaxPool", ["flipped"], ["half"], kernel_shape=[1, 1], strides=[2, 2]),
+        node("Resize", ["half", "", *target], ["y"], mode=mode),
+    ]
+    constants = {"scales": np.float32([1, 1, 1.5, 2]), "factors": [1, 1, 2, 1]}
+    constants |= {"one": [-1], "start": [-(2**62)], "last": [3], "step": [-1]}
+    source = model_of(nodes, {"x": (x := normal(1, 2, 6, 8))}, constants, free=(0, 2, 3))
+    file = File(tmp_path, cfund.onnx.load(source), x)
+    assert_close(file(x := normal(3, 2, 13, 5)), reference(source, {"x": x}))
 
 
 def test_two_axes_are_not_both_free_if_the_model_compares_them(tmp_path):

@@ -105,7 +105,7 @@ def note_node(function: Any, a: Any, b: Any) -> None:
 
 
 def _compares(function: Any) -> bool:
-    return function in _CHOICES or function.types[0].endswith("?")
+    return function in _CHOICES or "dd->?" in function.types
 
 
 def unmarked(x: Any) -> Any:
@@ -158,11 +158,11 @@ def _compared(x: Any, function: Callable[[Any, Any], Any], other: Any, frame: Fr
     if not isinstance(b, (int, float, np.number)):
         return function(a, b)
     is_bound = type(x) is _Size and not isinstance(other, _Marked) and b <= 1
-    if is_bound and function(1, b) == function(2, b):  # Such as n > 0, which holds for any size.
-        return function(a, b)
-    if b == 0 and function in (operator.eq, operator.ne) and "CALL" in _instruction(frame):
-        return function(a, b)  # This is np.arange, which looks for an empty range.
-    return _decided(frame, a - b, function(a, b))
+    if "CALL" in _instruction(frame):  # As in max(1, n); np.arange looks for an empty range.
+        is_idle = is_bound or (b == 0 and function in (operator.eq, operator.ne))
+    else:  # As in n > 0.
+        is_idle = is_bound and function(1, b) == function(2, b)
+    return function(a, b) if is_idle else _decided(frame, a - b, function(a, b))
 
 
 def _comparison(name: str) -> Callable[..., Any]:
@@ -191,7 +191,14 @@ class _Real(_Marked, float):
 
 
 class _Size(_Whole):
-    """That of an axis itself."""
+    """That of an axis or of an array, which is taken to be at least 1."""
+
+    def __mul__(self, other: Any) -> Any:
+        product = _marked(unmarked(self) * unmarked(other), sys._getframe(1))
+        is_size = type(other) is _Size or (type(other) is int and other > 0)
+        return _Size(product) if is_size and type(product) is _Whole else product
+
+    __rmul__ = __mul__
 
 
 def _marked_len(x: Any, /) -> int:

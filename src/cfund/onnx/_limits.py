@@ -23,14 +23,14 @@ _MOST_CONSTANT_CELLS = 2**28  # A plan keeps these, and no large input accounts 
 _LIMIT = contextvars.ContextVar("limit", default=_MOST_CELLS)
 
 
-class _TooLarge(ValueError):
-    pass
+class TooLarge(ValueError):
+    """A file asks for an array that is over the limit."""
 
 
 def check_size(shape: Sequence[int]) -> None:
     """Refuse a shape that is too large for the node at work."""
     if math.prod(sizes := tuple(map(int, shape))) > (limit := _LIMIT.get()):
-        raise _TooLarge(f"an array of shape {sizes} is over the limit of {limit:,} cells")
+        raise TooLarge(f"an array of shape {sizes} is over the limit of {limit:,} cells")
 
 
 class _Rehearsal(Recorder):
@@ -51,7 +51,7 @@ def _rehearse(compute: Callable[[Any], Any], inputs: Sequence[Any]) -> None:
 
         try:
             compute(list(map(stand_in, inputs)))
-        except _TooLarge:
+        except TooLarge:
             raise
         except Exception:  # The call itself will say what else is wrong.
             return

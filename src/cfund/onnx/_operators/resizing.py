@@ -7,11 +7,14 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from cfund._checks import Array
-from cfund._core.tracer import Value
+from cfund._compile.forms import form_of
+from cfund._core.axes import Shape
+from cfund._core.op import Op
+from cfund._core.tracer import Value, apply
 from cfund._ops.indexing import along
 from cfund.nn import functional as F
 from cfund.onnx._limits import check_size
-from cfund.onnx._operators.table import Flag, Numbers, operator
+from cfund.onnx._operators.table import Flag, Numbers, is_exported, operator
 
 _Coordinates = Literal[
     "half_pixel",
@@ -24,6 +27,7 @@ _Coordinates = Literal[
 ]
 _Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 
+_SAVED_COORDINATES = "half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"
 _TIE = 1e-6  # How near to halfway a place must be to count as that, as in ONNX Runtime.
 _ROUNDED: dict[str, Any] = {
     "round_prefer_floor": lambda places: np.ceil(places.astype(float) - 0.5 - _TIE),
@@ -125,6 +129,21 @@ def _new_axes(
     return [new.get(axis, _Axis(size, size, 1)) for axis, size in enumerate(shape)]
 
 
+class Resized(Op):
+    """A Resize that `save` writes back whole. Spelt out, it holds the places for one size."""
+
+    shape: Shape
+    scales: tuple[float, ...]  # If these and not the shape were given.
+    attributes: tuple[tuple[str, Any], ...]
+
+    def run(self, x: Array) -> Any:
+        sizes = None if self.scales else self.shape
+        return resize(x, None, self.scales, sizes, **dict(self.attributes))
+
+
+form_of(Resized)(lambda op, x: (op.shape, x.dtype))
+
+
 @operator("Resize", since=11)
 def resize(
     x: Value,
@@ -146,6 +165,18 @@ def resize(
     new = _new_axes(x.shape, axes, roi if crops else None, scales, sizes, keep_aspect_ratio_policy)
     check_size([axis.count for axis in new])
     changed = [i for i, axis in enumerate(new) if axis != _Axis(axis.size, axis.size, 1)]
+    is_newer = antialias or keep_aspect_ratio_policy != "stretch"  # Than the opset of `save`.
+    is_savable = not is_newer and coordinate_transformation_mode in _SAVED_COORDINATES
+    if is_exported(x) and is_savable and (sizes or changed):
+        attributes = (
+            ("coordinate_transformation_mode", coordinate_transformation_mode),
+            ("cubic_coeff_a", cubic_coeff_a),
+            ("exclude_outside", exclude_outside),
+            ("mode", mode),
+            ("nearest_mode", nearest_mode),
+        )
+        factors = () if sizes else tuple(axis.scale for axis in new)
+        return apply(Resized(tuple(axis.count for axis in new), factors, attributes), x)
     exact = [
         axis.places(coordinate_transformation_mode) if i in changed else np.arange(axis.size)
         for i, axis in enumerate(new)

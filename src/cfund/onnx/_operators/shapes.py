@@ -23,6 +23,7 @@ from cfund.onnx._operators.table import (
     Number,
     Numbers,
     Seen,
+    is_exported,
     operator,
 )
 
@@ -171,6 +172,6 @@ def cut(
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         size = int(x.shape[axis := normalize_axis_index(axis, x.ndim)])
         end = None if end in _TO_THE_END else end
-        if range(size)[start:end:step] != range(size):
-            key[axis] = slice(max(start, -size), end, step)
+        if is_exported(x) or range(size)[start:end:step] != range(size):
+            key[axis] = slice(start if step > 0 else max(start, -size), end, step)
     return x if key == [slice(None)] * x.ndim else x[tuple(key)]

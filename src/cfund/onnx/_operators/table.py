@@ -124,6 +124,11 @@ class Operator:
         return list(map(as_value, y if type(y) is tuple else [y]))
 
 
+def is_exported(x: Any) -> bool:
+    """Tell whether `save` is tracing `x`. A shortcut for some sizes would then fix an axis."""
+    return type(x) is Tracer and x.interpreter.is_exporting
+
+
 def as_value(x: Any) -> Any:
     """Return what a node takes: an array, a tracer or a list of them, and never a number."""
     return x if type(x) in (Tracer, list) else np.asarray(x)

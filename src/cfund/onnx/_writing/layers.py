@@ -17,11 +17,12 @@ from cfund._ops.recurrent import Recurrent
 from cfund._ops.resampling import AdaptivePool, Pool
 from cfund._ops.resizing import Resize
 from cfund.onnx._operators.recurrent import GATE_PLACES
+from cfund.onnx._operators.resizing import Resized
 from cfund.onnx._writing.builder import INT64, Builder, Named, Unwritable
 from cfund.onnx._writing.moves import padded, sliced, transposed
 from cfund.onnx._writing.table import writes
 from cfund.onnx._writing.tracing import Tensor
-from cfund.onnx._writing.varying import Varying, each
+from cfund.onnx._writing.varying import Varies, Varying, each
 
 _EXACT_FACTORS = range(1, 41)  # In float32, 41 times its reciprocal is below 1.
 
@@ -200,6 +201,15 @@ def _resize(g: Builder, op: Resize, y: Tensor, x: Named) -> str:
             scale = np.nextafter(scale, np.inf if float(scale) * int(old) < new + 0.5 else 0)
         scales.append(scale)
     return g("Resize", x, None, g.constant(scales, FLOAT32), **options)
+
+
+@writes(Resized)
+def _resized(g: Builder, op: Resized, y: Tensor, x: Named) -> str:
+    if Varying in map(type, op.scales):
+        raise Varies("resizes by scales that change with the size")
+    if not op.scales:
+        return g("Resize", x, None, None, y.shape, **dict(op.attributes))
+    return g("Resize", x, None, g.constant(op.scales, FLOAT32), **dict(op.attributes))
 
 
 # ---- Recurrent layers ----

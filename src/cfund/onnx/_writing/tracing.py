@@ -71,7 +71,7 @@ class Draw(Op):
     dtype: np.dtype[Any]
 
     def run(self) -> Array:
-        return np.zeros(self.shape, self.dtype)
+        return np.broadcast_to(np.zeros((), self.dtype), self.shape)
 
 
 def in_layer(name: str) -> str:
