@@ -246,6 +246,16 @@ def test_equal_extremes_share_their_gradient_in_kernels(extreme, axes, keepdims)
     assert not any("NumPy" in name for name in trained(tied))
 
 
+def test_an_input_that_is_given_by_name_takes_no_gradient():
+    model = nn.Sequential(nn.Conv2d(4, 3, 3, **F64), nn.Tanh())
+    y, backward = model.vjp(X)
+    for each in (model, fast := nn.compile(model)):
+        dx, grads = each.vjp(x=X)[1](y)
+        assert dx == ()
+        np.testing.assert_allclose(grads["0.weight"], backward(y)[1]["0.weight"])
+    assert "conv transposed" not in kernels(fast, x=X, training=True)
+
+
 def test_memory_is_used_again():
     def deep(m, x):
         for _ in range(20):

@@ -111,6 +111,7 @@ EVERYWHERE = [
     written(np.empty_like(x), ..., x); x + np.zeros_like(x, shape=(4, 1)); F.detach(x * 0) + x
     written(x, at(1, 0), 0); written(x, at(1, slice(2)), x[:, 2:]); written(x, x < 0, 0)
     written(x, at(1, [0, 0, 2]), x[:, 1:]); written(x, ..., w); written(x, x < 0, s)
+    elementwise(leak, x, w)
     doubled_through(lambda y: y[:, 1:3], x); doubled_through(lambda y: y.mT[..., 0], x)
     doubled_through(lambda y: y.reshape(len(y), 2, 2, y.shape[2])[:, 0], x)
     x[:, 0]; x[:, -1]; x[:, None]; x[..., None]; x[:, ::-1]; x[:, [3, 0, 0]]; x[:, v > 0.5]; x[...]

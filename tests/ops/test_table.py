@@ -12,7 +12,7 @@ from cfund import nn
 from cfund._core.op import Op
 from cfund._core.tape import Tape
 from cfund._core.tracer import RULES
-from cfund._ops.elementwise import SLOPES
+from cfund._ops.elementwise import SLOPES, elementwise, leak
 from tests.nn.model_support import assert_same, normal
 from tests.ops import table
 from tests.time.checks import assert_chunks_match, assert_records_match, nan_padded
@@ -23,6 +23,7 @@ X = np.random.default_rng(0).uniform(-0.95, 0.95, (4, 4, 11))
 LENGTHS = np.array([7, 11, 4, 10])
 CHUNKS = [0, 1, 3, 0, 1, 1, 5]
 SCOPE = vars(table) | {"cfund": cfund, "F": nn.functional, "special": special}
+SCOPE |= {"elementwise": elementwise, "leak": leak}
 
 
 class Expression(nn.Module):

@@ -19,6 +19,7 @@ static int operands_of(cfund_map_operation operation) {
     case CFUND_MAP_LESS_EQUAL:
     case CFUND_MAP_EQUAL:
     case CFUND_MAP_NOT_EQUAL:
+    case CFUND_MAP_LEAK:
     case CFUND_MAP_ACTIVATE_BACKWARD: return 2;
     case CFUND_MAP_WHERE: return 3;
     default: return 1;

@@ -37,6 +37,7 @@ typedef enum {
     CFUND_MAP_EQUAL,
     CFUND_MAP_NOT_EQUAL,
     CFUND_MAP_WHERE,
+    CFUND_MAP_LEAK,              /* a where it is above 0, and else a * b */
     CFUND_MAP_ACTIVATE,          /* of x */
     CFUND_MAP_ACTIVATE_BACKWARD, /* of dy and `saved` */
     CFUND_MAP_OPERATION_COUNT

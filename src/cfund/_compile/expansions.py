@@ -21,7 +21,7 @@ from cfund._core.op import Memo, Op
 from cfund._core.tracer import Tracer, Value, apply
 from cfund._ops.activations import SIGMOID, Activate, AddActivate, Softmax
 from cfund._ops.conv import Conv, Linear, folded
-from cfund._ops.elementwise import Cast, Detach, Elementwise, Full
+from cfund._ops.elementwise import Cast, Detach, Elementwise, Full, leak
 from cfund._ops.gates import GLU, PReLU
 from cfund._ops.indexing import ArgSort, Index, Take, TakeAlong, along
 from cfund._ops.joining import Concatenate, Pad, Repeat, Roll
@@ -260,8 +260,8 @@ def scale_channels(op: ByChannel, x: Tracer, weight: Value, bias: Value) -> Valu
 
 @EXPANSIONS.rule(PReLU)
 def prelu(op: PReLU, x: Tracer, weight: Tracer) -> Value:
-    """Spell out the equation."""
-    return np.where(x > 0, x, x * _by_channel(weight, x.ndim))
+    """Line the slopes up with the channels."""
+    return apply(Elementwise(leak), x, _by_channel(weight, x.ndim))
 
 
 @EXPANSIONS.rule(GLU)

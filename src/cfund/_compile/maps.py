@@ -17,7 +17,7 @@ from cfund._native import (
     Kernel,
 )
 from cfund._ops.activations import Activate
-from cfund._ops.elementwise import Elementwise
+from cfund._ops.elementwise import Elementwise, leak
 from cfund._ops.mapping import planned
 from cfund._ops.reductions import Reduce
 
@@ -31,7 +31,7 @@ _FUNCTIONS: set[Any] = {
     np.sign,
 }
 _FUNCTIONS |= {np.square, np.sqrt, np.reciprocal, np.exp, np.log, np.log1p, np.maximum, np.minimum}
-_NAMES: dict[Any, str] = {f: f.__name__ for f in (*_FUNCTIONS, np.where, np.clip)}
+_NAMES: dict[Any, str] = {f: f.__name__ for f in (*_FUNCTIONS, np.where, np.clip, leak)}
 
 _MOST_PER_NODE = 4  # Of new arrays, and of instructions.
 

@@ -30,6 +30,11 @@ def _share_of_sum(a: Any, y: Any) -> Any:
     return np.where(np.isinf(a), a > 0, np.exp(a - y))
 
 
+def leak(x: Any, slope: Any) -> Any:
+    """Return PReLU of operands that broadcast. A map has this as one instruction."""
+    return np.where(x > 0, x, x * slope)
+
+
 # For each function, the gradient of each operand. A rule names what it reads, among the operands
 # a, b and c and the output y, and only that is kept for it. None stands for a slope of zero.
 SLOPES: dict[str, list[Callable[..., Any] | None]] = {
@@ -98,6 +103,7 @@ SLOPES: dict[str, list[Callable[..., Any] | None]] = {
         lambda dy, y, a, c: dy * ((y != a) & (y == c)),
     ],
     "where": [None, lambda dy, a: np.where(a, dy, 0), lambda dy, a: np.where(a, 0, dy)],
+    "leak": [lambda dy, a, b: np.where(a > 0, dy, dy * b), lambda dy, a: dy * np.minimum(a, 0)],
     "copysign": [lambda dy, y, a: dy * np.sign(a) * np.sign(y), None],
     **{name: [None, None] for name in ("floor_divide", "heaviside")},
     **{name: [None] for name in ("sign", "floor", "ceil", "rint", "trunc")},
@@ -112,7 +118,7 @@ SLOPES |= {name: SLOPES[other] for name, other in _SYNONYMS.items()}
 
 # These give finite values and slopes for any finite operands.
 _BOUNDED = {"add", "subtract", "multiply", "positive", "negative", "absolute", "square", "sin"}
-_BOUNDED |= {"cos", "tanh", "maximum", "minimum", "clip", "where"}
+_BOUNDED |= {"cos", "tanh", "maximum", "minimum", "clip", "where", "leak"}
 
 
 @functools.cache

@@ -15,7 +15,7 @@ from cfund._ops.floats import floats
 from cfund._ops.indexing import along
 from cfund._ops.mapping import Equations
 
-_PRELU = Equations("x w", "y", "o = 0", "up = less o x", "low = multiply x w", "y = where up x low")
+_PRELU = Equations("x w", "y", "y = leak x w")
 _PRELU_GRADIENTS = Equations(
     *("x w dy", "dx dw", "o = 0", "up = less o x", "low = multiply dy w", "dx = where up dy low"),
     *("below = where up o x", "dw = multiply below dy"),

@@ -23,6 +23,7 @@ CFUND_INLINE vec voperate(cfund_map_operation operation, vec a, vec b, vec c) {
     case CFUND_MAP_LESS_EQUAL: return vselect(vless(a, b), one, vselect(vequal(a, b), one, zero));
     case CFUND_MAP_EQUAL: return vselect(vequal(a, b), one, zero);
     case CFUND_MAP_NOT_EQUAL: return vselect(vequal(a, b), zero, one);
+    case CFUND_MAP_LEAK: return vselect(vless(zero, a), a, vmul(a, b));
     default: return vselect(vequal(a, zero), c, b);
     }
 }
@@ -85,6 +86,7 @@ CFUND_INLINE void compute_step(const map_pass *pass, const map_step *step, real 
         CASE(EQUAL);
         CASE(NOT_EQUAL);
         CASE(WHERE);
+        CASE(LEAK);
     case CFUND_MAP_ACTIVATE: activate_rows(&rows, activation); break;
     case CFUND_MAP_ACTIVATE_BACKWARD: activate_rows_backward(&rows, activation); break;
     default: fill(rows.to, (real)instruction->parameter, rows.cols);

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from cfund._core.tracer import Value
+from cfund._ops.elementwise import elementwise, leak
 from cfund.nn import functional as F
 from cfund.onnx._operators.table import Weight, operator
 
@@ -54,7 +55,7 @@ def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
 
 @operator("PRelu")
 def prelu(x: Value, slope: Weight) -> Value:
-    return np.where(x > 0, x, x * slope)
+    return elementwise(leak, x, slope)
 
 
 def _hardmax(x: Value, axis: int) -> Value:

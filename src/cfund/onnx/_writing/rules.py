@@ -14,7 +14,7 @@ from cfund._compile.forms import forms as forms_of
 from cfund._core.tracer import Tracer, Value, apply
 from cfund._ops.activations import SIGMOID, Activate, AddActivate, Softmax, Softplus
 from cfund._ops.conv import Conv, Linear
-from cfund._ops.elementwise import Cast, Detach, Elementwise, Require
+from cfund._ops.elementwise import Cast, Detach, Elementwise, Require, leak
 from cfund._ops.gates import GLU
 from cfund._ops.joining import Repeat
 from cfund._ops.normalization import BatchNorm, LayerNorm
@@ -95,6 +95,7 @@ _OF_OTHERS: dict[str, Callable[..., Value]] = {
 _OF_ANY: dict[str, Callable[..., Value]] = {
     **dict.fromkeys(["positive", "conjugate"], lambda a: a),
     "square": lambda a: a * a,
+    "leak": leak,
     "not_equal": lambda a, b: ~(a == b),
     "isclose": lambda a, b, rtol, atol: (
         (a == b) | ((abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b))
