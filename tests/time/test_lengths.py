@@ -235,3 +235,10 @@ def test_a_sequence_made_from_the_padded_size_is_refused_until_it_is_given_time(
     y = model(x, lengths=LENGTHS)
     assert_same(y[:1, :9], model(x[:1, :9]))
     assert not y[0, 9:].any()
+
+
+@pytest.mark.parametrize("function", [np.add, np.multiply, np.maximum])
+def test_the_padded_size_cannot_enter_a_plain_array(function):
+    model = Custom(lambda _, x: x * function(np.ones(1), x.shape[1]))
+    with pytest.raises((TypeError, ValueError), match="size of the time axis"):
+        model(np.ones((2, 4, 1)), lengths=[4, 2], time_axis=1)

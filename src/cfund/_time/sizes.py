@@ -56,7 +56,7 @@ class _OfTime:
         return float(_unmarked(self))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        if not ufunc.types[0].endswith("?"):  # A comparison is harmless.
+        if "dd->?" not in ufunc.types:  # A comparison is harmless.
             for number in inputs:
                 if isinstance(number, _OfTime):
                     float(number)
