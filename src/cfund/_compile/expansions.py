@@ -24,7 +24,7 @@ from cfund._ops.conv import Conv, Linear, folded
 from cfund._ops.elementwise import Cast, Detach, Elementwise, Full, leak
 from cfund._ops.gates import GLU, PReLU
 from cfund._ops.indexing import ArgSort, Index, Take, TakeAlong, along
-from cfund._ops.joining import Concatenate, Pad, Repeat, Roll
+from cfund._ops.joining import NUMPY_MODES, Concatenate, Pad, Repeat, Roll
 from cfund._ops.normalization import BatchNorm, LayerNorm
 from cfund._ops.products import Einsum, MatMul
 from cfund._ops.random import Dropout, Noise
@@ -62,7 +62,6 @@ LEFTOVERS = RuleBook()  # For what a convolution can take on, once it has had it
 _VECTOR = 16  # Elements in the widest.
 _TANH = Activate(("tanh", 0.0))
 _LINEAR = Linear(conv_options(0))
-_PAD_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 _MIRRORED = {np.greater: np.less, np.greater_equal: np.less_equal}
 _COMPARISONS = {np.less, np.less_equal, np.equal, np.not_equal, *_MIRRORED}
 
@@ -392,7 +391,7 @@ def pad_first(op: Conv, x: Tracer, weight: Tracer, *others: Value) -> Value:
         return None
     options, pads = op.options.unpadded(x.shape[2:], weight.shape[2:], True)
     borders.check(x.shape[2:], pads, op.options.padding_mode)
-    padded = np.pad(x, [(0, 0), (0, 0), *pads], _PAD_MODES[op.options.padding_mode])  # type: ignore[call-overload]
+    padded = np.pad(x, [(0, 0), (0, 0), *pads], NUMPY_MODES[op.options.padding_mode])  # type: ignore[call-overload]
     return apply(op.replace(options=options), padded, weight, *others)
 
 

@@ -14,6 +14,7 @@ import math
 import operator
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -47,12 +48,13 @@ class Watch:
     @contextlib.contextmanager
     def on(self) -> Iterator[None]:
         """Watch a block. Python's own `len` would strip the mark, so another stands in for it."""
-        token, builtins.len = _WATCH.set(self), _marked_len
-        try:
-            yield
-        finally:
-            builtins.len = _LEN
-            _WATCH.reset(token)
+        with _ONE_AT_A_TIME:
+            token, builtins.len = _WATCH.set(self), _marked_len
+            try:
+                yield
+            finally:
+                builtins.len = _LEN
+                _WATCH.reset(token)
 
     def was_check(self, error: Exception) -> bool:
         """Tell whether the reversed decision has led straight to the code's own `raise`."""
@@ -62,7 +64,7 @@ class Watch:
 
 
 _WATCH = contextvars.ContextVar[Watch | None]("watch", default=None)
-_LEN = len
+_LEN, _ONE_AT_A_TIME = len, threading.RLock()
 
 
 def is_users(frame: FrameType) -> bool:

@@ -10,8 +10,9 @@ from typing import Any, Self, cast
 import numpy as np
 
 from cfund._checks import Array, as_array
-from cfund._core.tracer import Tracer, Value
+from cfund._core.tracer import Tracer, Value, apply
 from cfund._native import retain
+from cfund._ops.elementwise import Require
 from cfund.nn._compiled.module import compile, precision_of
 from cfund.nn._holder import as_users_see
 from cfund.nn._module import Module, provided
@@ -282,8 +283,13 @@ def _checked(port: Port, x: Any) -> Value:
         return x
     converted = x.astype(port.dtype)
     is_safe = port.dtype.kind == "f" or np.can_cast(x.dtype, port.dtype)
-    if not is_safe and (x.dtype.kind == "f" or np.any(converted != x)):
-        raise TypeError(f"the model takes {port}, which cannot hold these values of {x.dtype}")
+    if is_safe:
+        return converted
+    refusal = f"the model takes {port}, which cannot hold these values of {x.dtype}"
+    if x.dtype.kind == "f" or (type(x) is not Tracer and np.any(converted != x)):
+        raise TypeError(refusal)
+    if type(x) is Tracer:  # A look at its values would leave the call with no plan.
+        apply(Require(refusal), converted == x)
     return converted
 
 

@@ -8,19 +8,14 @@ from typing import Any
 from cfund._checks import flag, integer, one_of, real
 from cfund._core.tracer import Tracer, Value, apply, operand
 from cfund._ops.indexing import along
-from cfund._ops.joining import Pad, needs_pad, pad_in_turn
+from cfund._ops.joining import NUMPY_MODES, Pad, needs_pad, pad_in_turn
 from cfund._ops.resampling import Pool, Sizes, adaptive_pool, pool
 from cfund._ops.resizing import Shuffle, resize
 from cfund._time.following import is_streamed
 from cfund._time.sizes import Size, check_fixed, is_same
 from cfund.nn.functional._linear import named
 
-_NUMPY_MODES = {
-    "constant": "constant",
-    "reflect": "reflect",
-    "replicate": "edge",
-    "circular": "wrap",
-}
+_MODES = "constant", "reflect", "replicate", "circular"
 
 
 def _is_chunked(x: Value, axis: int) -> bool:
@@ -49,7 +44,7 @@ def pad(
     array([[3., 2., 1., 2.]])
     """
     x, steps, key = operand(input, "input"), [], {}
-    numpy_mode = _NUMPY_MODES[one_of(mode, "mode", _NUMPY_MODES)]
+    numpy_mode = NUMPY_MODES.get(one_of(mode, "mode", _MODES), mode)
     if not isinstance(pad, (tuple, list)) or len(pad) % 2 or len(pad) > 2 * x.ndim:
         raise ValueError(f"pad must have two numbers for each of up to {x.ndim} axes, got {pad!r}")
     if value and mode != "constant":

@@ -161,7 +161,13 @@ class Builder:
 
     def cast(self, x: str, old: np.dtype[Any], new: Any) -> str:
         """Return `x`, which has the dtype `old`, in a `new` one."""
-        return x if old == new else self("Cast", x, to=np.dtype(new))
+        if old == new:
+            return x
+        # ONNX Runtime crashes on loading Transpose, Cast and MatMul in that order.
+        for node in reversed(self.nodes):
+            if node.operator == "Transpose" and x in node.outputs:
+                return self("Transpose", self.cast(node.inputs[0], old, new), **node.attributes)
+        return self("Cast", x, to=np.dtype(new))
 
     def _candidates(self) -> list[Varying]:
         own = [n for x in self.operands for n in getattr(x, "shape", ()) if type(n) is Varying]

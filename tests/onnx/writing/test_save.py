@@ -16,8 +16,8 @@ from cfund.nn import functional as F
 from cfund.onnx._writing import protos
 from tests.nn.architectures.test_architectures import CASES
 from tests.nn.model_support import Custom, randomize
-from tests.onnx.saving import File, assert_close
 from tests.onnx.support import model_of, node, normal, onnx, published, reference
+from tests.onnx.writing.saving import File, assert_close
 
 NETWORKS = ["ResNet-20", "ShuffleNetV2", "U-Net", "Text reader", "WaveNet", "Speaker embedder"]
 
@@ -73,7 +73,7 @@ def test_the_example_fine_tunes_a_published_model(tmp_path, monkeypatch):
     path = published("rapidocr_onnxruntime", "models/ch_ppocr_mobile_v2.0_cls_infer.onnx")
     options = ["--epochs", "3", "--output", str(tmp_path / "digits.onnx")]
     monkeypatch.setattr("sys.argv", ["onnx_fine_tune.py", str(path), *options])
-    found = runpy.run_path(Path(__file__).parents[2] / "examples" / "onnx_fine_tune.py")
+    found = runpy.run_path(Path(__file__).parents[3] / "examples" / "onnx_fine_tune.py")
     assert found["fine_tuned"] > max(found["head_alone"] + 0.05, 0.95)
     assert found["exported"] == pytest.approx(found["fine_tuned"], abs=0.003)
 
@@ -328,3 +328,18 @@ def test_a_model_in_float64_stays_so(tmp_path):
         onnx.TensorProto.DOUBLE
     }
     file.assert_agrees(np.ones((4, 3)))
+
+
+def test_a_transposed_input_of_another_dtype_opens_in_onnx_runtime(tmp_path):
+    model = Custom(lambda m, x: m.linear(x.transpose(1, 0, 2)), linear=nn.Linear(4, 2))
+    File(tmp_path, model, x := normal(2, 3, 4).astype(float)).assert_agrees(x)
+
+
+def test_wider_integers_than_a_file_takes_are_compiled_saved_and_checked(tmp_path):
+    narrow = np.array([[1, 2, 3]], np.int32)
+    File(tmp_path, Custom(lambda _, x: x.astype("f") * 2), narrow)
+    model, wide = cfund.onnx.load(tmp_path / "model.onnx"), narrow.astype(np.int64)
+    assert not model.profile(wide).obstacle
+    File(tmp_path, model, wide).assert_agrees(wide)
+    with pytest.raises(TypeError, match="cannot hold"):
+        model(wide << 40)

@@ -7,8 +7,8 @@ import cfund.onnx
 from cfund import nn
 from tests.nn.architectures import in_cfund
 from tests.nn.model_support import Custom, randomize
-from tests.onnx.saving import File, assert_close
 from tests.onnx.support import normal
+from tests.onnx.writing.saving import File, assert_close
 
 
 def then_gru(first):

@@ -12,8 +12,8 @@ from cfund.onnx._writing.rules import EXPORTING
 from cfund.onnx._writing.table import WRITERS
 from tests.nn.layers import test_composed
 from tests.nn.model_support import Custom, randomize
-from tests.onnx.saving import File
 from tests.onnx.support import normal
+from tests.onnx.writing.saving import File
 from tests.ops import test_table
 
 pytestmark = pytest.mark.filterwarnings("ignore:the axis")
