@@ -95,10 +95,11 @@ static double winograd_cycles(const conv_plan *p) {
     const double round = is_gradient(p)
                              ? points * products + adds_to_l3 * 3 * bytes / STREAMED_BYTES_PER_CYCLE
                              : with_weights(p, points * products, bytes);
-    /* The last terms, if short of taps, skip the points at infinity: one in six along an axis. */
+    /* The last terms, if short of taps, skip the points at infinity: one in six along an axis.
+     * Phases gain nothing by that, as measured. */
     const double terms = (double)(p->phases * p->winograd.terms), r = p->winograd.taps;
     const int two_axes = p->winograd.axis[0] > 0;
-    const int is_short = (double)p->taps < terms * r * (two_axes ? r : 1);
+    const int is_short = !p->is_phased && (double)p->taps < terms * r * (two_axes ? r : 1);
     const double used = 1 - is_short * (1 + 2 * two_axes) / terms / WINOGRAD_POINTS;
     return (double)tiles * transforms + rounds * round * used;
 }
