@@ -59,6 +59,9 @@ TUNED = {
         "aecmos_models/Run_1663915512_Stage_0.onnx",
         [noise(1, 3, 541, 160), noise(4, 1, 64)],
     ),
+    "MEGnet": Published(
+        "mne_icalabel", "megnet/assets/megnet.onnx", [noise(1, 120, 120, 3), noise(1, 15000, 1)]
+    ),
 }
 UNSEEN = {
     "Slider segmenter": Published(
@@ -69,13 +72,16 @@ UNSEEN = {
         "iclabel/network/assets/ICLabelNet.onnx",
         [noise(4, 1, 32, 32), noise(4, 1, 1, 100), noise(4, 1, 1, 100)],
     ),
-    "MEGnet": Published(
-        "mne_icalabel", "megnet/assets/megnet.onnx", [noise(1, 120, 120, 3), noise(1, 15000, 1)]
-    ),
     "DeepCut": Published(
         "pythainlp", "corpus/deepcut.onnx", [np.floor(n * noise(100, 21)) for n in (170, 12)]
     ),
     "Thai2Rom encoder": Published(
         "pythainlp", "corpus/thai2rom_encoder.onnx", [np.int64(80 * noise(1, 12)), np.int32([12])]
+    ),
+    "Basic Pitch": Published(
+        "basic_pitch", "saved_models/icassp_2022/nmp.onnx", [noise(1, 43844, 1)]
+    ),
+    "SwiftF0": Published(
+        "swift_f0", "model.onnx", [noise(1, 48000), np.array(50, "f"), np.array(2000, "f")]
     ),
 }

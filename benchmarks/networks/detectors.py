@@ -98,3 +98,31 @@ def face_detector(lib):
         small=nn.Conv2d(88, 2 * 17, 1),
         large=nn.Conv2d(96, 6 * 17, 1),
     )
+
+
+def centernet(lib, classes=20):
+    """A narrow ResNet, three transposed convolutions, and heads for centres, sizes and offsets."""
+    nn = lib.nn
+
+    def block(inputs, outputs, stride):
+        body = lib.unit(inputs, outputs, 3, stride), lib.unit(outputs, outputs, 3, activation=None)
+        shortcut = lib.unit(inputs, outputs, 1, stride, activation=None) if stride > 1 else None
+        return lib.residual(lib.chain(*body), shortcut, "ReLU")
+
+    def enlarge(inputs, outputs):
+        spread = nn.ConvTranspose2d(inputs, outputs, 4, 2, 1, bias=False)
+        return lib.chain(spread, nn.BatchNorm2d(outputs), nn.ReLU())
+
+    def centernet(m, x):
+        features = m.body(x)
+        centres, *others = (head(features) for head in m.heads)
+        return lib.concat([lib.F.sigmoid(centres), *others], 1)
+
+    stem = lib.unit(3, 32, 7, 2), nn.MaxPool2d(3, 2, 1), block(32, 32, 1)
+    down = [block(*pair, 2) for pair in itertools.pairwise((32, 64, 128, 256))]
+    up = [enlarge(*pair) for pair in itertools.pairwise((256, 128, 64, 32))]
+    heads = [
+        lib.chain(nn.Conv2d(32, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, count, 1))
+        for count in (classes, 2, 2)
+    ]
+    return lib.module(centernet, body=lib.chain(*stem, *down, *up), heads=heads)

@@ -1,6 +1,4 @@
-"""Models of images."""
-
-import itertools
+"""Models that classify an image."""
 
 
 def _resnet(lib, stem, width, stages, classes, is_bottleneck=False):
@@ -134,46 +132,6 @@ def densenet40(lib, growth=12):
     return lib.chain(*blocks, nn.BatchNorm2d(width), nn.ReLU(), lib.classifier(width, 10))
 
 
-def unet(lib, widths=(16, 32, 64, 128)):
-    def pair(inputs, outputs):
-        return lib.chain(lib.unit(inputs, outputs, 3), lib.unit(outputs, outputs, 3))
-
-    def unet(m, x):
-        levels = [m.encoders[0](x)]
-        for encode in m.encoders[1:]:
-            levels.append(encode(m.halve(levels[-1])))
-        y = levels.pop()
-        for double, decode in zip(m.doublers, m.decoders, strict=True):
-            y = decode(lib.concat([levels.pop(), double(y)], 1))
-        return m.classify(y)
-
-    return lib.module(
-        unet,
-        encoders=[pair(*sizes) for sizes in itertools.pairwise((1, *widths))],
-        halve=lib.nn.MaxPool2d(2),
-        doublers=[lib.nn.ConvTranspose2d(2 * width, width, 2, 2) for width in widths[-2::-1]],
-        decoders=[pair(2 * width, width) for width in widths[-2::-1]],
-        classify=lib.nn.Conv2d(widths[0], 2, 1),
-    )
-
-
-def style_transfer(lib):
-    nn = lib.nn
-
-    def unit(inputs, outputs, kernel, stride=1, clips=True):
-        layers = nn.ReflectionPad2d(kernel // 2), nn.Conv2d(inputs, outputs, kernel, stride)
-        return lib.chain(
-            *layers, nn.InstanceNorm2d(outputs, affine=True), nn.ReLU() if clips else None
-        )
-
-    middle = [
-        lib.residual(lib.chain(unit(64, 64, 3), unit(64, 64, 3, clips=False))) for _ in range(3)
-    ]
-    down = unit(3, 16, 9), unit(16, 32, 3, 2), unit(32, 64, 3, 2)
-    up = [lib.chain(nn.Upsample(scale_factor=2), unit(2 * width, width, 3)) for width in (32, 16)]
-    return lib.chain(*down, *middle, *up, nn.ReflectionPad2d(4), nn.Conv2d(16, 3, 9))
-
-
 def digits(lib):
     nn = lib.nn
     stages = [
@@ -221,36 +179,44 @@ def ghostnet(lib):
     return lib.chain(*blocks, lib.unit(width, 960), lib.classifier(960, 1000))
 
 
-def deblurrer(lib, width=24):
-    """LayerNorm over channels, gates and a pixel shuffle, as in NAFNet."""
+def squeezenet(lib):
+    nn, F = lib.nn, lib.F
+
+    def fire(m, x):
+        y = F.relu(m.squeeze(x))
+        return lib.concat([F.relu(m.point(y)), F.relu(m.patch(y))], 1)
+
+    layers, width = [nn.Conv2d(3, 64, 3, 2), nn.ReLU()], 64
+    for stage in ((16, 16), (32, 32), (48, 48, 64, 64)):
+        layers.append(nn.MaxPool2d(3, 2, ceil_mode=True))
+        for narrow in stage:
+            point, patch = (nn.Conv2d(narrow, 4 * narrow, k, padding=k // 2) for k in (1, 3))
+            squeeze, width = nn.Conv2d(width, narrow, 1), 8 * narrow
+            layers.append(lib.module(fire, squeeze=squeeze, point=point, patch=patch))
+    head = nn.Conv2d(width, 1000, 1), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    return lib.chain(*layers, *head)
+
+
+def poolformer(lib, widths=(32, 64, 160, 256), counts=(1, 1, 3, 1)):
+    """Average pooling mixes the pixels, between layer norms and perceptrons."""
     nn = lib.nn
 
-    def by_pixel(m, x):
-        return m.norm(x.swapaxes(1, 2).swapaxes(2, 3)).swapaxes(2, 3).swapaxes(1, 2)
+    def block(m, x):
+        y = m.first(x).swapaxes(1, 3)
+        x = x + (m.pool(y) - y).swapaxes(1, 3)
+        return x + m.perceptron(x)
 
-    def gate(m, x):
-        half = x.shape[1] // 2
-        return x[:, :half] * x[:, half:]
+    def stage(m, x):
+        return m.blocks(m.embed(x).swapaxes(1, 3)).swapaxes(1, 3)
 
-    def half_block(size, spatial):
-        return lib.residual(
-            lib.chain(
-                lib.module(by_pixel, norm=nn.LayerNorm(size)),
-                nn.Conv2d(size, 2 * size, 1),
-                nn.Conv2d(2 * size, 2 * size, 3, padding=1, groups=2 * size) if spatial else None,
-                lib.module(gate),
-                lib.excitation(size, size, "Identity", "Identity") if spatial else None,
-                nn.Conv2d(size, size, 1),
-            )
-        )
+    def new_block(n):
+        layers = nn.LayerNorm(n), nn.Linear(n, 4 * n), nn.GELU(), nn.Linear(4 * n, n)
+        pool = nn.AvgPool2d(3, 1, 1, count_include_pad=False)
+        return lib.module(block, first=nn.LayerNorm(n), pool=pool, perceptron=lib.chain(*layers))
 
-    def level(size, below):
-        block = half_block(size, True), half_block(size, False)
-        if not below:
-            return lib.chain(*block)
-        down, up = nn.Conv2d(size, 2 * size, 2, 2), nn.Conv2d(2 * size, 4 * size, 1, bias=False)
-        inner = lib.chain(down, level(2 * size, below - 1), up, nn.PixelShuffle(2))
-        return lib.chain(*block, lib.residual(inner), half_block(size, True))
-
-    ends = nn.Conv2d(3, width, 3, padding=1), nn.Conv2d(width, 3, 3, padding=1)
-    return lib.residual(lib.chain(ends[0], level(width, 2), ends[1]))
+    stages = []
+    for inputs, width, count in zip((3, *widths), widths, counts, strict=False):
+        embed = nn.Conv2d(inputs, width, *((7, 4, 2) if inputs == 3 else (3, 2, 1)))
+        blocks = lib.chain(*[new_block(width) for _ in range(count)])
+        stages.append(lib.module(stage, embed=embed, blocks=blocks))
+    return lib.chain(*stages, lib.classifier(widths[-1], 1000))

@@ -239,3 +239,55 @@ def recurrent_highway(lib, size=80, depth=2):
         of_state=[nn.Linear(size, 2 * size) for _ in range(depth)],
         out=nn.Linear(size, 5),
     )
+
+
+def raw_audio(lib, widths=(64, 64, 128, 256)):
+    """One long strided filter, and then pairs of short ones between pools, as in M11."""
+    nn = lib.nn
+    layers = [nn.Conv1d(1, widths[0], 80, 4), nn.BatchNorm1d(widths[0]), nn.ReLU()]
+    for inputs, width in itertools.pairwise(widths):
+        layers += [nn.MaxPool1d(4), *[lib.unit(n, width, 3, rank=1) for n in (inputs, width)]]
+    return lib.chain(*layers, lib.classifier(widths[-1], 35, 1))
+
+
+def ecg_classifier(lib, widths=(32, 48, 64, 96)):
+    """Residual blocks with long kernels, and a GRU in both directions."""
+    nn = lib.nn
+
+    def block(inputs, outputs):
+        body = lib.unit(inputs, outputs, 7, 2, rank=1), lib.unit(outputs, outputs, 7, 1, 1, None, 1)
+        shortcut = lib.chain(nn.AvgPool1d(2, ceil_mode=True), nn.Conv1d(inputs, outputs, 1))
+        return lib.residual(lib.chain(*body), shortcut, "ELU")
+
+    def ecg_classifier(m, x):
+        return m.out(m.context(m.body(x).swapaxes(1, 2))[0].mean(1))
+
+    blocks = [block(*pair) for pair in itertools.pairwise(widths)]
+    return lib.module(
+        ecg_classifier,
+        body=lib.chain(lib.unit(12, widths[0], 15, 2, rank=1), *blocks),
+        context=nn.GRU(widths[-1], 64, batch_first=True, bidirectional=True),
+        out=nn.Linear(128, 9),
+    )
+
+
+def nowcaster(lib, width=32):
+    """A GRU of convolutions, written by hand, which takes frames and gives the next."""
+    nn, F = lib.nn, lib.F
+
+    def nowcaster(m, x):
+        state = lib.zeros(x, (len(x), width, x.shape[3] // 2, x.shape[4] // 2))
+        for t in range(x.shape[1]):
+            frame = F.relu(m.encode(x[:, t]))
+            gates = F.sigmoid(m.gates(lib.concat([frame, state], 1)))
+            fresh = F.tanh(m.fresh(lib.concat([frame, gates[:, :width] * state], 1)))
+            state = state + gates[:, width:] * (fresh - state)
+        return m.decode(state)
+
+    return lib.module(
+        nowcaster,
+        encode=nn.Conv2d(1, 16, 3, 2, 1),
+        gates=nn.Conv2d(16 + width, 2 * width, 3, padding=1),
+        fresh=nn.Conv2d(16 + width, width, 3, padding=1),
+        decode=nn.ConvTranspose2d(width, 1, 4, 2, 1),
+    )

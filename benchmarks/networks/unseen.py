@@ -3,177 +3,158 @@
 import itertools
 
 
-def centernet(lib, classes=20):
-    """A narrow ResNet, three transposed convolutions, and heads for centres, sizes and offsets."""
+def _through(x, layer):
+    return layer(x)
+
+
+def ssd_lite(lib, widths=(16, 32, 64, 128, 256, 256), anchors=3, classes=11):
+    """A MobileNetV1, with a separable head on each of its last three scales."""
+
+    def separable(inputs, outputs, stride=1, activation="ReLU6"):
+        spread = lib.unit(inputs, inputs, 3, stride, inputs, "ReLU6")
+        return lib.chain(spread, lib.unit(inputs, outputs, activation=activation))
+
+    def ssd_lite(m, x):
+        levels = list(itertools.accumulate(m.stages, _through, initial=m.stem(x)))
+        found = [head(y).swapaxes(1, 3) for head, y in zip(m.heads, levels[-3:], strict=True)]
+        return lib.concat([y.reshape(len(y), -1, classes + 4) for y in found], 1)
+
+    return lib.module(
+        ssd_lite,
+        stem=lib.unit(3, widths[0], 3, 2, activation="ReLU6"),
+        stages=[
+            lib.chain(separable(a, b, 2), separable(b, b)) for a, b in itertools.pairwise(widths)
+        ],
+        heads=[separable(n, anchors * (classes + 4), activation=None) for n in widths[-3:]],
+    )
+
+
+def vovnet(lib, stages=((64, 112), (80, 256), (96, 384))):
+    """Each block joins the outputs of a chain of convolutions, and then weighs the channels."""
+
+    def aggregate(m, x):
+        return m.merge(lib.concat(list(itertools.accumulate(m.steps, _through, initial=x)), 1))
+
+    layers, width = [lib.unit(3, 32, 3, 2), lib.unit(32, 64, 3, 2)], 64
+    for i, (inner, outputs) in enumerate(stages):
+        steps = [lib.unit(n, inner, 3) for n in (width, inner, inner)]
+        gains = lib.excitation(outputs, outputs // 4, "ReLU", "Hardsigmoid")
+        merge, width = lib.chain(lib.unit(width + 3 * inner, outputs), gains), outputs
+        layers += [lib.nn.MaxPool2d(3, 2, ceil_mode=True) if i else None]
+        layers += [lib.module(aggregate, steps=steps, merge=merge)]
+    return lib.chain(*layers, lib.classifier(width, 1000))
+
+
+def pose_estimator(lib, width=64, joints=17):
+    """An hourglass of bottlenecks that norm their input first; then a pixel shuffle."""
     nn = lib.nn
 
-    def block(inputs, outputs, stride):
-        body = lib.unit(inputs, outputs, 3, stride), lib.unit(outputs, outputs, 3, activation=None)
-        shortcut = lib.unit(inputs, outputs, 1, stride, activation=None) if stride > 1 else None
-        return lib.residual(lib.chain(*body), shortcut, "ReLU")
+    def bottleneck():
+        sizes = (width, width // 2, 1), (width // 2, width // 2, 3), (width // 2, width, 1)
+        steps = [
+            lib.chain(nn.BatchNorm2d(a), nn.ReLU(), nn.Conv2d(a, b, k, padding=k // 2))
+            for a, b, k in sizes
+        ]
+        return lib.residual(lib.chain(*steps))
 
-    def enlarge(inputs, outputs):
-        spread = nn.ConvTranspose2d(inputs, outputs, 4, 2, 1, bias=False)
-        return lib.chain(spread, nn.BatchNorm2d(outputs), nn.ReLU())
+    def hourglass(depth):
+        middle = hourglass(depth - 1) if depth > 1 else bottleneck()
+        lower = nn.MaxPool2d(2), bottleneck(), middle, bottleneck(), nn.Upsample(scale_factor=2)
+        return lib.residual(lib.chain(*lower), bottleneck())
 
-    def centernet(m, x):
-        features = m.body(x)
-        centres, *others = (head(features) for head in m.heads)
-        return lib.concat([lib.F.sigmoid(centres), *others], 1)
-
-    stem = lib.unit(3, 32, 7, 2), nn.MaxPool2d(3, 2, 1), block(32, 32, 1)
-    down = [block(*pair, 2) for pair in itertools.pairwise((32, 64, 128, 256))]
-    up = [enlarge(*pair) for pair in itertools.pairwise((256, 128, 64, 32))]
-    heads = [
-        lib.chain(nn.Conv2d(32, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, count, 1))
-        for count in (classes, 2, 2)
-    ]
-    return lib.module(centernet, body=lib.chain(*stem, *down, *up), heads=heads)
+    stem = lib.unit(3, 32, 7, 2), lib.unit(32, width, 3, 2), bottleneck()
+    head = lib.unit(width, width), nn.Conv2d(width, 4 * joints, 1), nn.PixelShuffle(2)
+    return lib.chain(*stem, hourglass(3), *head)
 
 
-def squeezenet(lib):
-    nn, F = lib.nn, lib.F
-
-    def fire(m, x):
-        y = F.relu(m.squeeze(x))
-        return lib.concat([F.relu(m.point(y)), F.relu(m.patch(y))], 1)
-
-    layers, width = [nn.Conv2d(3, 64, 3, 2), nn.ReLU()], 64
-    for stage in ((16, 16), (32, 32), (48, 48, 64, 64)):
-        layers.append(nn.MaxPool2d(3, 2, ceil_mode=True))
-        for narrow in stage:
-            point, patch = (nn.Conv2d(narrow, 4 * narrow, k, padding=k // 2) for k in (1, 3))
-            squeeze, width = nn.Conv2d(width, narrow, 1), 8 * narrow
-            layers.append(lib.module(fire, squeeze=squeeze, point=point, patch=patch))
-    head = nn.Conv2d(width, 1000, 1), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
-    return lib.chain(*layers, *head)
-
-
-def road_segmenter(lib, classes=19):
-    """Split channels, factored and dilated convolutions and a channel shuffle, as in LEDNet."""
-    nn, F = lib.nn, lib.F
-
-    def halve(m, x):
-        return F.relu(m.norm(lib.concat([m.conv(x), F.max_pool2d(x, 2)], 1)))
-
-    def down(inputs, outputs):
-        conv = nn.Conv2d(inputs, outputs - inputs, 3, 2, 1)
-        return lib.module(halve, conv=conv, norm=nn.BatchNorm2d(outputs))
-
-    def pair(width, step):
-        tall = nn.Conv2d(width, width, (3, 1), 1, (step, 0), (step, 1))
-        wide = nn.Conv2d(width, width, (1, 3), 1, (0, step), (1, step))
-        return tall, nn.ReLU(), wide, nn.BatchNorm2d(width), nn.ReLU()
-
-    def shuffled(m, x):
-        (batch, width, *size), half = x.shape, x.shape[1] // 2
-        y = F.relu(x + lib.concat([m.left(x[:, :half]), m.right(x[:, half:])], 1))
-        return y.reshape(batch, 2, half, *size).swapaxes(1, 2).reshape(batch, width, *size)
-
-    def block(width, step):
-        left, right = (lib.chain(*pair(width // 2, 1), *pair(width // 2, step)) for _ in range(2))
-        return lib.module(shuffled, left=left, right=right)
-
-    early = down(3, 32), block(32, 1), down(32, 64), block(64, 1), down(64, 128)
-    late = [block(128, step) for step in (1, 2, 5, 9)]
-    head = nn.Conv2d(128, classes, 1), nn.Upsample(scale_factor=8, mode="bilinear")
-    return lib.chain(*early, *late, *head)
-
-
-def super_resolver(lib, width=48, kept=12):
-    """Each step keeps some channels and refines the rest, as in IMDN; then a pixel shuffle."""
+def convmixer(lib, width=128, depth=6):
+    """Patches, and then large depthwise kernels and pointwise layers, each before its norm."""
     nn = lib.nn
 
-    def distil(m, x):
-        found, rest = [], x
-        for conv in m.steps:
-            y = lib.F.leaky_relu(conv(rest), 0.05)
-            found.append(y[:, :kept])
-            rest = y[:, kept:]
-        return m.merge(lib.concat(found, 1)) + x
+    def step(*sizes, **options):
+        return lib.chain(nn.Conv2d(*sizes, **options), nn.GELU(), nn.BatchNorm2d(width))
 
     def block():
-        sizes = [(width, width), *[(width - kept, width)] * 2, (width - kept, kept)]
-        steps = [nn.Conv2d(*pair, 3, padding=1) for pair in sizes]
-        return lib.module(distil, steps=steps, merge=nn.Conv2d(4 * kept, width, 1))
+        across = step(width, width, 7, padding=3, groups=width)
+        return lib.chain(lib.residual(across), step(width, width, 1))
 
-    body = lib.chain(block(), block(), block(), nn.Conv2d(width, width, 3, padding=1))
-    ends = nn.Conv2d(3, width, 3, padding=1), nn.Conv2d(width, 3 * 16, 3, padding=1)
-    return lib.chain(ends[0], lib.residual(body), ends[1], nn.PixelShuffle(4))
-
-
-def poolformer(lib, widths=(32, 64, 160, 256), counts=(1, 1, 3, 1)):
-    """Average pooling mixes the pixels, between layer norms and perceptrons."""
-    nn = lib.nn
-
-    def block(m, x):
-        y = m.first(x).swapaxes(1, 3)
-        x = x + (m.pool(y) - y).swapaxes(1, 3)
-        return x + m.perceptron(x)
-
-    def stage(m, x):
-        return m.blocks(m.embed(x).swapaxes(1, 3)).swapaxes(1, 3)
-
-    def new_block(n):
-        layers = nn.LayerNorm(n), nn.Linear(n, 4 * n), nn.GELU(), nn.Linear(4 * n, n)
-        pool = nn.AvgPool2d(3, 1, 1, count_include_pad=False)
-        return lib.module(block, first=nn.LayerNorm(n), pool=pool, perceptron=lib.chain(*layers))
-
-    stages = []
-    for inputs, width, count in zip((3, *widths), widths, counts, strict=False):
-        embed = nn.Conv2d(inputs, width, *((7, 4, 2) if inputs == 3 else (3, 2, 1)))
-        blocks = lib.chain(*[new_block(width) for _ in range(count)])
-        stages.append(lib.module(stage, embed=embed, blocks=blocks))
-    return lib.chain(*stages, lib.classifier(widths[-1], 1000))
-
-
-def raw_audio(lib, widths=(64, 64, 128, 256)):
-    """One long strided filter, and then pairs of short ones between pools, as in M11."""
-    nn = lib.nn
-    layers = [nn.Conv1d(1, widths[0], 80, 4), nn.BatchNorm1d(widths[0]), nn.ReLU()]
-    for inputs, width in itertools.pairwise(widths):
-        layers += [nn.MaxPool1d(4), *[lib.unit(n, width, 3, rank=1) for n in (inputs, width)]]
-    return lib.chain(*layers, lib.classifier(widths[-1], 35, 1))
-
-
-def ecg_classifier(lib, widths=(32, 48, 64, 96)):
-    """Residual blocks with long kernels, and a GRU in both directions."""
-    nn = lib.nn
-
-    def block(inputs, outputs):
-        body = lib.unit(inputs, outputs, 7, 2, rank=1), lib.unit(outputs, outputs, 7, 1, 1, None, 1)
-        shortcut = lib.chain(nn.AvgPool1d(2, ceil_mode=True), nn.Conv1d(inputs, outputs, 1))
-        return lib.residual(lib.chain(*body), shortcut, "ELU")
-
-    def ecg_classifier(m, x):
-        return m.out(m.context(m.body(x).swapaxes(1, 2))[0].mean(1))
-
-    blocks = [block(*pair) for pair in itertools.pairwise(widths)]
-    return lib.module(
-        ecg_classifier,
-        body=lib.chain(lib.unit(12, widths[0], 15, 2, rank=1), *blocks),
-        context=nn.GRU(widths[-1], 64, batch_first=True, bidirectional=True),
-        out=nn.Linear(128, 9),
+    return lib.chain(
+        step(3, width, 2, 2), *[block() for _ in range(depth)], lib.classifier(width, 10)
     )
 
 
-def nowcaster(lib, width=32):
-    """A GRU of convolutions, written by hand, which takes frames and gives the next."""
+def sound_tagger(lib, widths=(1, 32, 64, 128), classes=50):
+    """Pairs of convolutions on a spectrogram, and attention over time, as in PANNs."""
     nn, F = lib.nn, lib.F
 
-    def nowcaster(m, x):
-        state = lib.zeros(x, (len(x), width, x.shape[3] // 2, x.shape[4] // 2))
-        for t in range(x.shape[1]):
-            frame = F.relu(m.encode(x[:, t]))
-            gates = F.sigmoid(m.gates(lib.concat([frame, state], 1)))
-            fresh = F.tanh(m.fresh(lib.concat([frame, gates[:, :width] * state], 1)))
-            state = state + gates[:, width:] * (fresh - state)
-        return m.decode(state)
+    def sound_tagger(m, x):
+        frames = m.norm(m.body(x).mean(3).swapaxes(1, 2))
+        return (F.softmax(m.weights(frames), 1) * F.sigmoid(m.scores(frames))).sum(1)
+
+    blocks = [
+        lib.chain(lib.unit(a, b, 3), lib.unit(b, b, 3), nn.AvgPool2d(2))
+        for a, b in itertools.pairwise(widths)
+    ]
+    heads = {name: nn.Linear(widths[-1], classes) for name in ("weights", "scores")}
+    return lib.module(sound_tagger, body=lib.chain(*blocks), norm=nn.LayerNorm(widths[-1]), **heads)
+
+
+def vocoder(lib, widths=(192, 96, 48, 24), strides=(8, 4, 2)):
+    """Transposed convolutions between dilated residual stacks, as in multi-band MelGAN."""
+    nn = lib.nn
+
+    def conv(inputs, outputs, kernel, dilation=1):
+        border = nn.ReflectionPad1d(dilation * (kernel // 2)) if kernel > 1 else None
+        layer = nn.Conv1d(inputs, outputs, kernel, dilation=dilation)
+        return lib.chain(nn.LeakyReLU(0.2), border, layer)
+
+    layers = [nn.Conv1d(80, widths[0], 7, padding=3)]
+    for (inputs, n), stride in zip(itertools.pairwise(widths), strides, strict=True):
+        layers += [
+            nn.LeakyReLU(0.2),
+            nn.ConvTranspose1d(inputs, n, 2 * stride, stride, stride // 2),
+        ]
+        layers += [
+            lib.residual(lib.chain(conv(n, n, 3, 3**i), conv(n, n, 1)), nn.Conv1d(n, n, 1))
+            for i in range(3)
+        ]
+    return lib.chain(*layers, conv(widths[-1], 4, 7), nn.Tanh())
+
+
+def sleep_stager(lib, width=64):
+    """A short and a long filter side by side, and then an LSTM, as in DeepSleepNet."""
+    nn = lib.nn
+
+    def branch(kernel, stride, pool):
+        first = lib.unit(2, width // 2, kernel, stride, rank=1), nn.MaxPool1d(pool)
+        rest = [lib.unit(n, width, 7, rank=1) for n in (width // 2, width, width)]
+        return lib.chain(*first, *rest, nn.MaxPool1d(2))
+
+    def sleep_stager(m, x):
+        features = lib.concat([m.fine(x), m.coarse(x)], 2).swapaxes(1, 2)
+        return m.out(m.context(features)[0][:, -1])
 
     return lib.module(
-        nowcaster,
-        encode=nn.Conv2d(1, 16, 3, 2, 1),
-        gates=nn.Conv2d(16 + width, 2 * width, 3, padding=1),
-        fresh=nn.Conv2d(16 + width, width, 3, padding=1),
-        decode=nn.ConvTranspose2d(width, 1, 4, 2, 1),
+        sleep_stager,
+        fine=branch(51, 6, 8),
+        coarse=branch(401, 50, 4),
+        context=nn.LSTM(width, 96, batch_first=True),
+        out=nn.Linear(96, 5),
     )
+
+
+def minimal_gated_unit(lib, size=96):
+    """A recurrent cell with one gate, written by hand, with an output at each step."""
+    nn, F = lib.nn, lib.F
+
+    def minimal_gated_unit(m, x):
+        state, states = lib.zeros(x, (len(x), size)), []
+        for t in range(x.shape[1]):
+            gate = F.sigmoid(m.gate(lib.concat([x[:, t], state], 1)))
+            fresh = F.tanh(m.fresh(lib.concat([x[:, t], gate * state], 1)))
+            state = (1 - gate) * state + gate * fresh
+            states.append(state)
+        return m.out(lib.stack(states, 1))
+
+    cell = {name: nn.Linear(20 + size, size) for name in ("gate", "fresh")}
+    return lib.module(minimal_gated_unit, out=nn.Linear(size, 4), **cell)
