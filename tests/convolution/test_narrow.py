@@ -1,11 +1,11 @@
-"""Compiled layers with few output channels in each group, which some CPUs give two lanes each."""
+"""Layers with few output channels in each group, which some CPUs give two lanes each."""
 
 import numpy as np
 import pytest
 
 from cfund import nn
 from tests.convolution import reference
-from tests.convolution.cases import operands
+from tests.convolution.cases import check_all_passes, operands
 from tests.support import assert_close, threads
 
 pytestmark = pytest.mark.kernel
@@ -46,3 +46,13 @@ def test_a_nan_stays_in_its_group():
     wanted = np.zeros((1, 32, 10, 10), bool)
     wanted[0, 8:16, 3:6, 3:6] = True
     np.testing.assert_array_equal(np.isnan(layer(x)), wanted)
+
+
+@pytest.mark.parametrize("kernel", [(1, 2), (3, 3), (2, 7)])
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "groups"), [(1, 6, 1), (3, 8, 1), (15, 21, 3), (8, 5, 1)]
+)
+def test_weight_gradients_whose_rows_go_in_pairs(inputs, outputs, groups, kernel):
+    x, w, bias = operands((3, inputs, 19, 23), (outputs, inputs // groups, *kernel), np.float32)
+    for options in ({}, {"padding": 1, "stride": 2}, {"dilation": 2}):
+        check_all_passes(x, w, bias, method="direct", groups=groups, **options)

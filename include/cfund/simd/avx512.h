@@ -81,14 +81,19 @@ CFUND_INLINE vec vlookup(const real *table, vec index) {
     return _mm512_permutexvar_ps(_mm512_castps_si512(index), vload(table));
 }
 
-/* Two adjacent numbers in each pair of lanes; and the sums of a's pairs, followed by those of b's.
- */
 #define HAS_LANE_PAIRS
+/* Two adjacent numbers in each pair of lanes. */
 CFUND_INLINE vec vset_pair(const real *at) {
     double both;
     memcpy(&both, at, sizeof both);
     return _mm512_castpd_ps(_mm512_set1_pd(both));
 }
+/* The even lanes, followed by the odd ones. */
+CFUND_INLINE vec vpart_pairs(vec x) {
+    return _mm512_permutexvar_ps(
+        _mm512_set_epi32(15, 13, 11, 9, 7, 5, 3, 1, 14, 12, 10, 8, 6, 4, 2, 0), x);
+}
+/* The sums of a's pairs, followed by those of b's. */
 CFUND_INLINE vec vadd_pairs(vec a, vec b) {
     static const int places[] = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30,
                                  1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};

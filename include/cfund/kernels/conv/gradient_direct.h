@@ -3,6 +3,7 @@
 #define CFUND_CONV_GRADIENT_DIRECT_H
 
 #include "cfund/kernels/conv/bfloat16.h"
+#include "cfund/kernels/conv/narrow.h"
 
 /* Four sums take turns, to hide the latency. */
 CFUND_INLINE vec sum_vectors(const real *from, const ptrdiff_t *list, ptrdiff_t stride,
@@ -63,16 +64,19 @@ static void sum_over_pixels(const conv_task *t, const conv_window *w, const real
     const conv_plan *p = t->plan;
     ptrdiff_t *rows = CONV_SCRATCH(t, ptrdiff_t, tap_list);
 
-    /* Rows go tap by tap, so that a tile's rows share a cache line of the source. A transposed walk
-     * takes the weights' taps backwards. */
-    const ptrdiff_t counts[CONV_AXES] = {p->axes[1].kernel, p->axes[2].kernel, p->axes[3].kernel,
-                                         t->sources};
-    const ptrdiff_t strides[CONV_AXES] = {w->tap[1], w->tap[2], w->tap[3], w->channel};
+    /* Rows follow the source's memory, so that those of a tile share a cache line: channels come
+     * last, or else first. A transposed walk takes the weights' taps backwards. */
+    const ptrdiff_t deep = p->axes[1].kernel, high = p->axes[2].kernel, wide = p->axes[3].kernel;
     const ptrdiff_t pitch = p->matrix.pitch, tap = p->transposed ? -pitch : pitch;
-    const ptrdiff_t sum_strides[CONV_AXES] = {counts[1] * counts[2] * tap, counts[2] * tap, tap,
-                                              p->taps * pitch};
+    const ptrdiff_t all_counts[] = {t->sources, deep, high, wide, t->sources};
+    const ptrdiff_t all_strides[] = {w->channel, w->tap[1], w->tap[2], w->tap[3], w->channel};
+    const ptrdiff_t all_sum_strides[] = {p->taps * pitch, high * wide * tap, wide * tap, tap,
+                                         p->taps * pitch};
+    const int first = w->channel == 1 && t->sources > 1;
+    const ptrdiff_t *counts = all_counts + first, *strides = all_strides + first;
+    const ptrdiff_t adjoining = strides[CONV_AXES - 1] == 1 ? counts[CONV_AXES - 1] : 1;
     ptrdiff_t *sum_rows = rows + p->taps * t->sources;
-    list_offsets(sum_rows, counts, sum_strides);
+    list_offsets(sum_rows, counts, all_sum_strides + first);
     product job = {.kind = A_LISTED,
                    .rows = list_offsets(rows, counts, strides),
                    .cols = t->targets,
@@ -89,7 +93,12 @@ static void sum_over_pixels(const conv_task *t, const conv_window *w, const real
     job.fetch = fetch.step ? &fetch : NULL;
     for (ptrdiff_t left = count, run = depth_block(count); left > 0; left -= run) {
         job.depth = least(run, left);
-        is_rounded(p) ? multiply_rounded_steps(t, &job) : multiply(&job);
+        if (is_rounded(p))
+            multiply_rounded_steps(t, &job);
+        else if (suits_row_pairs(&job, adjoining))
+            multiply_row_pairs(&job, adjoining);
+        else
+            multiply(&job);
         job.steps += job.depth, job.b += job.depth * target_step, job.accumulate = 1;
     }
 }

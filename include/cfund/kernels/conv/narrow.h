@@ -120,7 +120,45 @@ static void pack_narrow(const conv_plan *p, real *packed) {
     }
 }
 
+static inline int suits_row_pairs(const product *p, ptrdiff_t run) {
+    return p->cols <= LANES / 2 && run > 1 && p->rows > TILE_MAX_ROWS;
+}
+
+/* A weight gradient's product, of at most half a vector of columns. Its rows come in runs of `run`
+ * that adjoin in A, and a column's two lanes take two of those. The bits are those of `multiply`.
+ */
+CFUND_NOINLINE void multiply_row_pairs(const product *p, ptrdiff_t run) {
+    const int rows = TILE_MAX_ROWS;
+    for (ptrdiff_t next = 0, place = 0; next < p->rows;) {
+        real *a[TILE_MAX_ROWS];
+        ptrdiff_t upper[TILE_MAX_ROWS], done = next; /* A run's last pair may repeat a row. */
+        tile sums;
+        EACH_ROW(r, rows, {
+            upper[r] = least(next - (place + 1 == run), p->rows - 2);
+            a[r] = (real *)p->a + p->a_rows[upper[r]];
+            next = upper[r] + 2, place = place + 2 < run ? place + 2 : 0;
+            sums[r][0] = vset(0);
+        });
+        const real *b = p->b;
+        for (const ptrdiff_t *at = p->steps, *end = at + p->depth; at < end; at++, b += p->b_step) {
+            const vec columns = vzip_low(vload(b), vload(b));
+            EACH_ROW(r, rows, sums[r][0] = vfma(vset_pair(a[r] + *at), columns, sums[r][0]));
+        }
+        real both[TILE_MAX_ROWS][LANES];
+        EACH_ROW(r, rows, vstore(both[r], vpart_pairs(sums[r][0])));
+        for (int r = 0; r < rows; r++) {
+            for (; done < upper[r] + 2; done++) {
+                real *c = p->c + p->c_rows[done];
+                const vec sum = vload_part(both[r] + (done - upper[r]) * LANES / 2, p->cols);
+                vstore_part(c, p->accumulate ? vadd(sum, vload_part(c, p->cols)) : sum, p->cols);
+            }
+        }
+    }
+}
+
 #else /* The planner does not offer it. */
+#define suits_row_pairs(p, run) ((void)(run), 0)
+#define multiply_row_pairs(...) (void)0
 #define pack_narrow(...) (void)0
 #define multiply_narrow_planes(...) (void)0
 #define multiply_narrow(...) (void)0
