@@ -137,6 +137,11 @@ INFERENCE = {
         "conv softmax map",
     ),
     "a chain through a view": (lambda m, x: (np.exp(x).mT * m.matrix[:, :1]).mT + x, "map"),
+    "one of two chains through a view": (lambda m, x: np.exp(x).mT + np.tanh(x.mT), "map map map"),
+    "one of two through a new axis": (
+        lambda m, x: np.exp(x[0])[None] * np.tanh(x[:1]),
+        "map map map",
+    ),
     "an enlarged output": (
         lambda m, x: F.interpolate(m.conv(x), (20, 40), mode="bilinear"),
         "conv copy resample",

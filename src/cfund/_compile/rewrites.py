@@ -207,6 +207,8 @@ def fold_into_table(op: Op, *operands: Value) -> Value:
 
 # ---- Views between a layer and what it could take on ----
 
+_VIEWS = Transpose, Index, Reshape
+
 FUSIONS.rule(Transpose)(transpose_once)
 
 
@@ -229,7 +231,7 @@ def _places(view: Node) -> list[int | None] | None:
 def pass_view(op: Op, *operands: Value) -> Value:
     """Work on an output before it is transposed or squeezed, if its kernel could do that work."""
     for i, y in enumerate(operands):
-        if not (view := maker(y, Transpose, Index, Reshape)):
+        if not (view := maker(y, *_VIEWS)):
             continue
         (source,), places = operands_of(y), _places(view)
         if not (places and maker(source, Conv, LayerNorm, Elementwise, Activate)):
@@ -248,8 +250,12 @@ def _unviewed(x: Value, ndim: int, places: list[int | None]) -> Value:
         return x
     x = x[(None,) * (ndim - x.ndim)] if x.ndim < ndim else x
     if len(places) == ndim and None not in places:
-        return x.transpose(places)
-    return x.reshape([1 if place is None else x.shape[place] for place in places])
+        x = x.transpose(places)
+    else:
+        x = x.reshape([1 if place is None else x.shape[place] for place in places])
+    if maker(x, *_VIEWS):
+        x.value.uses += 1  # Passing this view too would bring the first one back, without end.
+    return x
 
 
 @FUSIONS.rule(Transpose)
