@@ -261,6 +261,12 @@ def test_an_input_that_is_given_by_name_takes_no_gradient():
     assert "conv transposed" not in kernels(fast, x=X, training=True)
 
 
+def test_a_bare_layer_gives_dx_for_an_input_by_name():
+    layer = nn.Conv2d(4, 3, 3, **F64)
+    y, backward = layer.vjp(x=X)
+    np.testing.assert_allclose(nn.compile(layer).vjp(x=X)[1](y)[0], backward(y)[0])
+
+
 def test_memory_is_used_again():
     def deep(m, x):
         for _ in range(20):

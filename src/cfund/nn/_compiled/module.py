@@ -52,6 +52,8 @@ class Compiled(Module if TYPE_CHECKING else object):  # type: ignore[misc]
     ) -> tuple[Any, Callable[..., tuple[Any, dict[str, Array]]]]:
         """Return the output and `backward`, as the model's `vjp` does."""
         compiler, model = self._cfund_compiled
+        if model._is_single_op and not args and "x" in kwargs:  # A bare layer always gives dx.
+            args = (kwargs.pop("x"),)
         # A bare recurrent layer is one kernel already, and its `vjp` has arguments of its own.
         if current_run() is None and not isinstance(model, Recurrent):
             found = calls.vjp(compiler, model, as_inputs(args), *_split(model, **kwargs))
