@@ -176,6 +176,7 @@ CFUND_INLINE vec vactivate_backward(vec dy, vec x, cfund_activation_kind kind, r
         return vselect(vless(vset(SOFTPLUS_THRESHOLD), z), dy, vmul(dy, vsigmoid(z)));
     }
     case CFUND_MISH: { /* The gate's slope is 4 e (e + 1) / (n + 2)^2. */
+        /* Beyond these bounds the slope is 0 or 1, and within them nothing is infinite. */
         const vec z = vclamp(x, -1000, SOFTPLUS_THRESHOLD), e = vexp(z), n = mish_numerator(e);
         const vec inverse = vdiv(one, vadd(n, vset(2))), rise = vmul(vfma(e, e, e), inverse);
         return vmul(dy, vmul(vfma(vmul(z, vset(4)), rise, n), inverse));

@@ -246,7 +246,7 @@ def _spread(taken: Taken, dy: Tracer) -> Sequence[Any]:
 
 @gradient_of(Extreme)
 def _shared_by_ties(taken: Taken, dy: Tracer) -> Sequence[Any]:
-    top, x = taken.operands
+    top, x = taken.operands  # If `top` is NaN, the cells that are NaN win.
 
     def wins() -> Value:  # Finding them twice is quicker than keeping them.
         return np.maximum((x == top).astype(x.dtype), (x != x).astype(x.dtype))

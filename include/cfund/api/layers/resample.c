@@ -199,8 +199,7 @@ static int enlarges_planes(const cfund_resampling *layer, int backward, int lane
            layer->output[1] / fewest_rows >= layer->input[1] && layer->output[1] > 1;
 }
 
-/* The kernels are quickest along the last axis, so axes of one cell move from there to the front.
- */
+/* The kernels are quickest along the last axis, so trailing axes of one cell go to the front. */
 static cfund_resampling with_long_rows(cfund_resampling layer) {
     ptrdiff_t *const sizes[] = {layer.input,  layer.output,  layer.kernel,
                                 layer.stride, layer.padding, layer.dilation};

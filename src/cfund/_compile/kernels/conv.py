@@ -81,12 +81,12 @@ def _convolve(lowering: Lowering, node: Node) -> None:
         # Two algorithms of inference then repay packing at each call. Triples go forward only.
         is_wide = _is_wide_product(options, weight)
         swaps = is_wide and options.transposed
-        its = options._replace(transposed=False) if swaps else options
+        tried = options._replace(transposed=False) if swaps else options
         shape = weight.shape[1::-1] + weight.shape[2:] if swaps else weight.shape
-        quicker = planned(its, shape, True, True)
+        quicker = planned(tried, shape, True, True)
         if quicker.algorithm == ("triples" if is_wide else "narrow"):
             weight = _swapped(lowering, weight) if swaps else weight
-            kernel, options, prepacked = quicker, its, True
+            kernel, options, prepacked = quicker, tried, True
     weights = lowering.dense(weight), lowering.dense(bias)
     what = kernel.packing, options
     packed = lowering.packed(what, kernel.packer, (weight, bias)) if prepacked else None
