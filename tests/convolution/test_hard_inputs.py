@@ -191,3 +191,13 @@ def test_fork():
             in_child = pool.apply_async(cfund.conv, (x, w))
             np.testing.assert_array_equal(cfund.conv(x, w), expected)
             np.testing.assert_array_equal(in_child.get(timeout=60), expected)
+
+
+def test_one_groups_unsafe_tiles_leave_the_next_groups_bits_alone():
+    x, w, bias = operands((2, 32, 41, 20), (96, 8, 5, 4), np.float32)
+    options = {"padding": 12, "groups": 4}  # Tiles that are mostly padding take the direct sum.
+    dy, found = np.cos(cfund.conv(x, w, bias, **options)), []
+    for count in (1, 2, 5, 16):
+        with threads(count):
+            found.append(cfund.conv_backward(dy, x, w, **options)[1])
+    assert all(np.array_equal(dw, found[0]) for dw in found)

@@ -107,6 +107,7 @@ static void consider(candidate *best, conv_plan p, int source_channels_last,
     /* A dilation can make even the smallest block too large, where taps are not staged apart. */
     const int stages_span = p.algorithm == CONV_SHIFT_ADD || p.algorithm == CONV_WINOGRAD;
     if ((stages_span || p.algorithm == CONV_TAPWISE) && block_bytes(&p) > MOST_BLOCK_BYTES) return;
+    /* A tapwise block reads little of its span, but each worker has room to stage all of it. */
     if (p.algorithm == CONV_TAPWISE && p.staged_size > 8 * MOST_BLOCK_BYTES / item_bytes(&p))
         return;
     if (best->cycles < 0 || cycles < best->cycles) *best = (candidate){p, cycles};

@@ -270,6 +270,8 @@ static int winograd_gradient_block(const conv_task *t, const conv_window *w, con
     for (ptrdiff_t g = 0; g < t->groups; g++) {
         const real *source = w->data + g * p->sources, *dy = target.data + g * p->targets;
         double *scales = group_scales(t, chunk_scales, g);
+        /* The last group's unsafe tiles have changed the order, which is that of the sums. */
+        if (g > 0 && b.kept < b.tile_count) list_tiles(&b, w, &phase);
         b.kept = b.tile_count;
         for (ptrdiff_t first = 0, count; first < b.kept; first += count) {
             count = transform_source(&b, first, source, CONV_SCRATCH(t, real, planes));
