@@ -26,9 +26,10 @@ CFUND_INLINE void set_rows(product *p, ptrdiff_t rows, ptrdiff_t depth, const re
 /* Spreads the prefetching of `count` elements over the product of p's rows with `range`. */
 static inline lookahead spread_over(const product *p, const panel_range *range, const real *start,
                                     ptrdiff_t count) {
-    /* A tile step makes TILE_SUMS vector FMAs at most. */
-    const float steps = (float)(p->rows * p->depth * (range->end - range->first));
-    const float bytes = (float)count * (float)(sizeof(real) * TILE_SUMS * LANES) / (steps + 1);
+    const int tile_rows = range->panel == 3 * LANES ? TILE_ROWS(3) : TILE_ROWS(PANEL_VECS);
+    const ptrdiff_t tiles =
+        ceil_div(p->rows, tile_rows) * ceil_div(range->end - range->first, range->panel);
+    const float bytes = (float)count * (float)sizeof(real) / (float)(tiles * p->depth + 1);
     return (lookahead){(uintptr_t)start,
                        bytes < CFUND_ALIGNMENT ? (uintptr_t)bytes + 1 : CFUND_ALIGNMENT};
 }
