@@ -27,6 +27,7 @@ import numpy as np
 
 import cfund
 from benchmarks import conv_shapes, layers, rnn_shapes
+from benchmarks.report import markdown
 from cfund import nn
 
 WORKERS = [4, 6, 8, 12, 16, 32, 64]
@@ -207,11 +208,6 @@ def is_long(call: Call, model: ctypes.CDLL) -> bool:
     return all(whole_seconds(call, model) >= SHORTEST_SECONDS for _ in range(8))
 
 
-def table(headings: list[object], lines: list[list[object]]) -> str:
-    rule = ["---", *["--:"] * (len(headings) - 1)]
-    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in [headings, rule, *lines])
-
-
 def medians(rows: list[Row], counts: list[int]) -> list[str]:
     found = (np.median([row.efficiency(n) for row in rows], axis=0) for n in counts)
     return [f"{plans:.0%} ({whole:.0%})" for plans, whole in found]
@@ -223,18 +219,20 @@ def details(rows: list[Row], counts: list[int]) -> str:
             row.label,
             f"{row.seconds(1)[1] * 1e3:.3g}",
             *medians([row], counts),
-            row.slower_counts() or "",
+            " ".join(map(str, row.slower_counts())),
         ]
         for row in rows
     ]
-    return table(["Workload", "One thread, ms", *counts, "More is slower"], lines)
+    header = ["Workload", "One thread, ms", *map(str, counts), "More is slower"]
+    return markdown(header, "l".ljust(len(header), "r"), lines)
 
 
 def summary(rows: list[Row], counts: list[int]) -> str:
     """Return a table by kind, and how many rows reach the goals."""
     kinds = {row.kind: [each for each in rows if each.kind == row.kind] for row in rows}
-    lines = [[kind, len(its), *medians(its, counts)] for kind, its in sorted(kinds.items())]
-    text = table(["Workers", "Rows", *counts], lines) + "\n"
+    lines = [[kind, str(len(its)), *medians(its, counts)] for kind, its in sorted(kinds.items())]
+    header = ["Workers", "Rows", *map(str, counts)]
+    text = markdown(header, "l".ljust(len(header), "r"), lines) + "\n\n"
     rows = [row for row in rows if not row.kind.startswith(ONE_SEQUENCE)]
     for n in sorted(GOALS.keys() & set(counts)):
         plans, whole = sum(row.efficiency(n) >= GOALS[n] for row in rows) + np.zeros(2, int)
@@ -270,7 +268,7 @@ def main() -> None:
     for _, (row, call) in itertools.product(range(options.rounds), rows.items()):
         row.measure(call, [1, *options.workers], model)
     long = [row for row in rows if row.seconds(1)[1] >= SHORTEST_SECONDS]
-    print(details(long, options.workers), text := summary(long, options.workers), sep="\n")
+    print(details(long, options.workers), text := summary(long, options.workers), sep="\n\n")
     if options.summary:
         options.summary.write_text(text, "utf-8")
 
