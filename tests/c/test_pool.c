@@ -7,6 +7,7 @@
 
 #include "check.h"
 #include "cfund/runtime/context.h"
+#include "cfund/runtime/pipeline.h"
 
 enum { MOST_TASKS = 97, MOST_WORKERS = 5 };
 
@@ -147,6 +148,56 @@ static void check_affinity(void) {
 static void check_affinity(void) {}
 #endif
 
+enum { STREAMS = 3, MOST_LANES = 3 };
+
+/* The first stage fills buffers that take turns, and each lane of the second reads them all.
+ * Nothing here is atomic, so ThreadSanitizer checks the pipeline's order too. */
+typedef struct {
+    cfund_pipeline pipeline;
+    int done[2 * STREAMS * MOST_LANES];
+    int buffers[STREAMS][PIPELINE_DEPTH][MOST_LANES];
+} relay;
+
+static int chunks_in(int stream) { return 1 + 6 * stream; }
+
+static int pass_on(void *argument, int lane, int worker) {
+    relay *job = argument;
+    const cfund_pipeline *p = &job->pipeline;
+    const int kind = lane >= STREAMS * p->lanes[0], place = lane - kind * STREAMS * p->lanes[0];
+    const int stream = place / p->lanes[kind], chunk = job->done[lane]++;
+    int *buffer = job->buffers[stream][chunk % PIPELINE_DEPTH];
+    CHECK(worker < p->workers && chunk + (kind != p->first_stage) < p->limit);
+    if (kind == p->first_stage)
+        buffer[place % p->lanes[kind]] = chunk + 1;
+    else
+        for (int i = 0; i < p->lanes[!kind]; i++) CHECK(buffer[i] == chunk + 1);
+    return chunk + 1 < chunks_in(stream);
+}
+
+static void check_pipeline(cfund_pool *pool, int workers, int lanes, int others, int first_stage,
+                           int job_chunks) {
+    cfund_counter progress[2 * STREAMS * MOST_LANES] = {{0}};
+    relay job = {
+        .pipeline = {workers, STREAMS, {lanes, others}, first_stage, progress, pass_on, &job, 0}};
+    do job.pipeline.limit += job_chunks;
+    while (cfund_pipeline_run(pool, &job.pipeline));
+    for (int i = 0; i < STREAMS * lanes; i++) CHECK(job.done[i] == chunks_in(i / lanes));
+    for (int i = 0; i < STREAMS * others; i++)
+        CHECK(job.done[STREAMS * lanes + i] == chunks_in(i / others));
+}
+
+/* A pool of one thread stands for workers that never turn up. */
+static void check_pipelines(int threads) {
+    cfund_pool *pool = cfund_pool_create(threads);
+    for (int workers = 1; workers <= MOST_WORKERS; workers += 2)
+        for (int lanes = 1; lanes <= MOST_LANES; lanes++)
+            for (int others = 0; others <= MOST_LANES; others++)
+                for (int job_chunks = 1; job_chunks <= 16; job_chunks *= 4)
+                    check_pipeline(pool, workers, lanes, others, others && (lanes + others) % 2,
+                                   job_chunks);
+    cfund_pool_destroy(pool);
+}
+
 void run_tests(cfund_context *context, cfund_dtype dtype) {
     for (int i = 0; i < 300; i++) {
         const uint64_t saved = cfund_fp_get();
@@ -163,6 +214,7 @@ void run_tests(cfund_context *context, cfund_dtype dtype) {
 
     check_watch(context->pool, dtype == CFUND_FLOAT32 ? 3 : 1);
 
+    check_pipelines(dtype == CFUND_FLOAT32 ? MOST_WORKERS : 1);
     check_waking();
     check_limits();
     check_trial();

@@ -215,6 +215,8 @@ void run_tests(cfund_context *context, cfund_dtype dtype) {
     check_layer(context, (cfund_rnn){dtype, CFUND_GRU_RESET_BEFORE, 3, 230, 1}, 4, 2, 0);
     CHECK(cfund_set_num_threads(context, 12) == CFUND_OK);
     check_layer(context, (cfund_rnn){dtype, CFUND_LSTM, 9, 130, 1}, 14, 14, 0);
+    check_layer(context, (cfund_rnn){dtype, CFUND_GRU, 9, 40, 1}, 70, 16,
+                0); /* many chunks a job */
     check_wavefront(context, dtype);
 
     const ptrdiff_t huge = PTRDIFF_MAX / 2, too_long = 3;

@@ -116,6 +116,8 @@ def test_weights_too_large_for_the_cache(cell):
         (9, 1, 260, {}),
         (20, 21, 140, {}),
         (150, 2, 30, {"num_layers": 3}),
+        (90, 32, 40, {}),  # Many chunks in one job, and more tasks than three workers.
+        (5, 70, 100, {}),  # Each task has several groups.
     ],
 )
 def test_same_bits_at_any_thread_count(cell, steps, batch, hidden, options):

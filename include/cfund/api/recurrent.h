@@ -8,13 +8,13 @@
  * Sequences run in groups, and a group goes chunk by chunk. A chunk's work has two parts: its
  * steps, and its side products, which do not depend on the state and so cover all its rows at once.
  * Each task takes some groups of one direction through all their steps, and keeps its own sums of
- * the weight gradients. With a worker a task, nobody waits. With more workers, all tasks advance in
- * rounds of one chunk; see kernels/recurrent/schedule.h. */
+ * the weight gradients. With a worker a task, nobody waits. Otherwise a task's steps and side
+ * products may run in lanes of their own; see kernels/recurrent/schedule.h. */
 #ifndef CFUND_RECURRENT_H
 #define CFUND_RECURRENT_H
 
 #include "cfund/api/plan.h"
-#include "cfund/runtime/team.h"
+#include "cfund/runtime/pipeline.h"
 
 /* Places among the arrays of each cfund_rnn_pass. The gradients count from after the matrices. */
 enum { RNN_X, RNN_LENGTHS, RNN_FIRST_H };
@@ -34,6 +34,7 @@ enum { RNN_WEIGHTS = 4 }; /* arrays in one direction of one layer */
 #define RNN_MAX_GROUP 32
 #define RNN_MAX_TASKS 64
 #define RNN_MAX_STAGES 2
+#define RNN_CURSOR_BYTES 128 /* for a lane's next chunk, in cache lines of its own */
 
 typedef enum { INPUT_MATRIX, HIDDEN_MATRIX } rnn_matrix;
 
@@ -68,7 +69,10 @@ typedef struct {
     int side_tasks; /* that make one chunk's side products during the steps of another; or 0 */
 } rnn_sharing;
 
-static inline int is_in_rounds(rnn_sharing sharing) {
+/* The lanes of one task's steps. */
+static inline int seats_of(rnn_sharing sharing) { return sharing.slices * sharing.team; }
+
+static inline int is_in_lanes(rnn_sharing sharing) {
     return sharing.team > 1 || sharing.side_tasks > 0;
 }
 
@@ -76,10 +80,11 @@ typedef struct {
     rnn_sharing sharing;
     int workers, tasks;
     ptrdiff_t group_size, chunk_rows; /* the most in a task's group, and in its chunk */
+    ptrdiff_t job_chunks;             /* that lanes do in one job of the pool */
     int streams_weights;              /* they do not stay in a core's cache from step to step */
 
     /* The workspace, as offsets in bytes. Each task has `task_bytes`, from offset 0. They start
-     * with a chunk's parts, which side tasks need twice over. */
+     * with a chunk's parts, which side tasks need PIPELINE_DEPTH times over. */
     ptrdiff_t input_sums, hidden_sums; /* the forward pass keeps hidden sums for one step only */
     ptrdiff_t reset_h;                 /* backward: what a second stage multiplied */
     ptrdiff_t chunk_bytes;
@@ -91,8 +96,8 @@ typedef struct {
     /* Then each worker has `scratch_bytes`, for the operands of side products. */
     ptrdiff_t scratch, x, previous_h, dx, pairs, scratch_bytes;
 
-    ptrdiff_t teams;
-    ptrdiff_t zeros, reverse_dx; /* backward */
+    ptrdiff_t teams, progress, cursors; /* the last two for each lane */
+    ptrdiff_t zeros, reverse_dx;        /* backward */
     ptrdiff_t bytes;
 } rnn_pass;
 

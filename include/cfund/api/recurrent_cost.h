@@ -9,8 +9,9 @@
 #define STEP_CYCLES 200     /* from a step's last product to the next step's first */
 #define UPDATE_CYCLES 8     /* for each vector of sums */
 #define MEETING_CYCLES 2500 /* of a team, with the new state's way to each member */
-#define ROUND_CYCLES 3500
-#define POSTING_CYCLES 450 /* for each worker of a round */
+#define JOB_CYCLES 3500
+#define POSTING_CYCLES 450 /* for each worker of a job */
+#define LANE_CYCLES 1000   /* from one chunk of a lane to the next */
 #define HANDOVER_CYCLES 2  /* for each vector of sums that goes to another core, on both */
 #define GATHER_CYCLES 10   /* for each row of a side task, besides one for each vector */
 
@@ -77,28 +78,63 @@ static inline double finish(int workers, int busy, double start, int count, doub
     return end;
 }
 
-static inline double pass_cycles(const rnn_plan *plan, int is_backward, int workers) {
+/* Of one task's steps for one chunk, in one lane. */
+static inline double chunk_steps_cycles(const rnn_plan *plan, int is_backward) {
+    return (double)(plan->pass.chunk_rows / plan->pass.group_size) * step_cycles(plan, is_backward);
+}
+
+static inline double posting_cycles(const rnn_pass *pass) {
+    return JOB_CYCLES + POSTING_CYCLES * (double)pass->workers;
+}
+
+/* Of one chunk in every lane. */
+typedef struct {
+    double in_turn; /* first all the steps, and then all the side tasks */
+    double in_step; /* side by side, up to a barrier */
+    double flowing; /* with no barrier */
+} chunk_times;
+
+static inline chunk_times lane_times(const rnn_plan *plan, int is_backward) {
     const rnn_pass *pass = &plan->pass;
-    const rnn_sharing sharing = pass->sharing;
+    const int workers = pass->workers, seats = pass->tasks * seats_of(pass->sharing);
+    const int sides = pass->tasks * pass->sharing.side_tasks;
+    const double steps = chunk_steps_cycles(plan, is_backward) + LANE_CYCLES;
+    const double side =
+        side_cycles(plan, is_backward, 1.0 / pass->sharing.side_tasks) + LANE_CYCLES;
+    const double earlier = (double)((seats - 1) / workers) * steps;
+    const double in_step = earlier + finish(workers, (seats - 1) % workers + 1, steps, sides, side);
+    /* Workers that would have waited at the barrier go ahead, and win most of that time back. */
+    const double even = (seats * steps + sides * side) / workers;
+    /* Where the longest lane sets the pace, any error here leaves the others waiting. */
+    const double longest = (pass->tasks > 1 ? 1.08 : 1) * larger(steps, side);
+    return (chunk_times){earlier + steps + (double)ceil_div(sides, workers) * side,
+                         larger(longest, in_step), larger(longest, even + (in_step - even) / 3)};
+}
+
+/* The chunks that lanes do in one job. A team must turn up together, as it does at a job's start.
+ * Other jobs are no longer than pays for their posting, since only between two can a worker on a
+ * busy machine offer its core without holding up the rest. */
+static inline ptrdiff_t job_chunks(const rnn_plan *plan, int is_backward) {
+    const rnn_pass *pass = &plan->pass;
+    if (pass->sharing.team > 1 || !pass->sharing.side_tasks) return 1;
+    return most((ptrdiff_t)(100 * posting_cycles(pass) / lane_times(plan, is_backward).flowing), 1);
+}
+
+static inline double pass_cycles(const rnn_plan *plan, int is_backward) {
+    const rnn_pass *pass = &plan->pass;
     if (plan->total_rows == 0) return 0;
-    const ptrdiff_t chunk_steps = pass->chunk_rows / pass->group_size;
-    const double chunks = (double)plan->steps / (double)chunk_steps;
-    const double steps = (double)chunk_steps * step_cycles(plan, is_backward);
-    const int busy = pass->tasks * sharing.slices * sharing.team;
-    const int count = pass->tasks * sharing.side_tasks;
-    const double posting = ROUND_CYCLES + POSTING_CYCLES * (double)least(workers, busy + count);
-    if (!sharing.side_tasks) {
-        const double chunk = steps +
+    const double chunks = (double)plan->steps / (double)(pass->chunk_rows / pass->group_size);
+    const double posting = posting_cycles(pass);
+    if (!pass->sharing.side_tasks) {
+        const double chunk = chunk_steps_cycles(plan, is_backward) +
                              side_cycles(plan, is_backward, member_part(plan, is_backward)) +
-                             (sharing.team > 1 ? posting : 0);
-        return (double)(ceil_div(pass->tasks, workers) * plan->groups) * chunks * chunk;
+                             (pass->sharing.team > 1 ? posting : 0);
+        return (double)(ceil_div(pass->tasks, pass->workers) * plan->groups) * chunks * chunk;
     }
-    const double side = side_cycles(plan, is_backward, 1.0 / sharing.side_tasks);
-    const double ends = steps + (double)ceil_div(count, workers) * side + 2 * posting;
-    /* Where some workers have steps and others none, any error here leaves one kind waiting. */
-    const double risk = busy < workers && pass->tasks > 1 ? 1.08 : 1;
-    const double round = risk * finish(workers, busy, steps, count, side) + posting;
-    return (double)plan->groups * (ends + (chunks - 1) * round);
+    const chunk_times times = lane_times(plan, is_backward);
+    const double pause = times.in_step + posting - times.flowing;
+    const double chunk = times.flowing + pause / (double)pass->job_chunks;
+    return (double)plan->groups * (times.in_turn + posting + (chunks - 1) * chunk);
 }
 
 #endif

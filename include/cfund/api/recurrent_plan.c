@@ -80,7 +80,7 @@ static void plan_groups(rnn_plan *plan) {
     const ptrdiff_t depth = plan->layer.inputs + hidden;
     const ptrdiff_t affordable = least(least(rows / 48, most(rows / (2 * depth), 2)), MAX_SHARES);
     const int halves = plan->layer.directions == 1 && size >= fewest_to_split;
-    /* A narrow layer's rounds are too brief for many workers, and small groups cost it little. */
+    /* A narrow layer's chunks are too brief to cut many ways, and small groups cost it little. */
     const ptrdiff_t fewest_shares = !halves ? 1 : bytes <= 2 * L1_BYTES && size >= 32 ? 4 : 2;
     const ptrdiff_t wanted = most(size / 16, fewest_shares);
     const ptrdiff_t shares = least(wanted, affordable);
@@ -91,6 +91,10 @@ static void plan_groups(rnn_plan *plan) {
 
 /* ---- Sharing the work ---- */
 
+static int lanes_of(const rnn_pass *pass) {
+    return pass->tasks * (seats_of(pass->sharing) + pass->sharing.side_tasks);
+}
+
 /* Rounded down to whole steps. */
 static ptrdiff_t chunk_rows(const rnn_plan *plan, ptrdiff_t group_size, ptrdiff_t rows) {
     return most(least(rows / most(group_size, 1), plan->steps), 1) * group_size;
@@ -98,12 +102,13 @@ static ptrdiff_t chunk_rows(const rnn_plan *plan, ptrdiff_t group_size, ptrdiff_
 
 /* Fills in what follows from the sharing. The backward pass's chunks settle the order of its sums,
  * so they follow from the shapes alone. */
-static void share_as(rnn_plan *plan, int is_backward, rnn_sharing sharing) {
+static void share_as(rnn_plan *plan, int is_backward, rnn_sharing sharing, int workers) {
     rnn_pass *pass = &plan->pass;
     const ptrdiff_t item = dtype_bytes(plan->layer.dtype);
     const ptrdiff_t cache = resident_bytes(plan->context->l2_bytes);
     pass->sharing = sharing;
     pass->tasks = (int)(plan->layer.directions * plan->shares * sharing.splits);
+    pass->workers = (int)least(workers, lanes_of(pass));
     pass->group_size = ceil_div(plan->group_size, sharing.splits);
     pass->streams_weights =
         plan->columns * plan->layer.hidden * weight_bytes(plan) / sharing.team > cache;
@@ -114,38 +119,38 @@ static void share_as(rnn_plan *plan, int is_backward, rnn_sharing sharing) {
     if (pass->tasks == 1 && (is_backward || sharing.side_tasks))
         rows = most(rows, least(LONE_CHUNK_SUMS / plan->sum_row, 256));
     /* A group that fills the tile by itself keeps its sums in the nearest cache, step by step. */
-    if (!is_backward && !is_in_rounds(sharing) && pass->group_size >= 8 &&
+    if (!is_backward && !is_in_lanes(sharing) && pass->group_size >= 8 &&
         plan->packed_size * item <= cache)
         rows = pass->group_size;
     pass->chunk_rows = chunk_rows(plan, pass->group_size, rows);
+    pass->job_chunks = job_chunks(plan, is_backward);
 }
 
 /* Takes the sharing that ends first, and returns its cycles. Near ties go to the simpler. */
 static double choose_sharing(rnn_plan *plan, int is_backward, int threads) {
     rnn_sharing best = {1, 1, 1, 0};
-    share_as(plan, is_backward, best);
+    share_as(plan, is_backward, best, 1);
     const int tasks = plan->pass.tasks;
-    plan->cycles = pass_cycles(plan, is_backward, 1);
+    plan->cycles = pass_cycles(plan, is_backward);
     const int workers = (int)least(threads, workers_for(plan->context, plan->cycles));
-    double least_cycles = pass_cycles(plan, is_backward, workers);
+    share_as(plan, is_backward, best, workers);
+    double least_cycles = pass_cycles(plan, is_backward);
     const ptrdiff_t most_cuts = workers == 1 ? 0 : least(plan->group_size, RNN_MAX_TASKS / tasks);
     for (int cuts = 1; cuts <= most_cuts && tasks * cuts <= 2 * workers; cuts++) {
         for (int team = 1; team <= CFUND_MAX_TEAM; team++) {
-            const int most_side = workers > tasks ? 2 * workers / tasks : 0;
+            const int most_side = (int)ceil_div(2 * workers, tasks);
             for (int side = 0; side <= most_side; side += 1 + side / 8) {
                 const rnn_sharing sharing = {is_backward ? 1 : cuts, is_backward ? cuts : 1, team,
                                              side};
-                if (is_in_rounds(sharing) && tasks * cuts * team > workers) break;
+                if (is_in_lanes(sharing) && tasks * cuts * team > most(workers, tasks)) break;
                 if (is_backward && side == 0) continue;
-                share_as(plan, is_backward, sharing);
-                const double cycles = pass_cycles(plan, is_backward, workers);
+                share_as(plan, is_backward, sharing, workers);
+                const double cycles = pass_cycles(plan, is_backward);
                 if (cycles < 0.97 * least_cycles) best = sharing, least_cycles = cycles;
             }
         }
     }
-    share_as(plan, is_backward, best);
-    plan->pass.workers =
-        (int)least(workers, plan->pass.tasks * (best.slices * best.team + best.side_tasks));
+    share_as(plan, is_backward, best, workers);
     return least_cycles;
 }
 
@@ -166,7 +171,7 @@ static void lay_out_task(const rnn_plan *plan, int is_backward, rnn_pass *pass) 
         pass->reset_h = reserve(&bytes, (plan->stage_count - 1) * rows * plan->h_row, item);
     if (pass->sharing.side_tasks) {
         leave_gap(pass, &bytes);
-        pass->chunk_bytes = reserve(&bytes, bytes, 1);
+        pass->chunk_bytes = reserve(&bytes, PIPELINE_DEPTH - 1, bytes);
     }
 
     const ptrdiff_t size = pass->group_size;
@@ -195,6 +200,9 @@ static void lay_out(const rnn_plan *plan, int is_backward, rnn_pass *pass) {
     pass->scratch = reserve(&pass->bytes, pass->workers, pass->scratch_bytes);
     const ptrdiff_t teams = pass->sharing.team > 1 ? pass->tasks * pass->sharing.slices : 0;
     pass->teams = reserve(&pass->bytes, teams, sizeof(cfund_team));
+    const ptrdiff_t lanes = is_in_lanes(pass->sharing) ? lanes_of(pass) : 0;
+    pass->progress = reserve(&pass->bytes, lanes, sizeof(cfund_counter));
+    pass->cursors = reserve(&pass->bytes, lanes, RNN_CURSOR_BYTES);
     if (!is_backward) return;
     pass->zeros = reserve(&pass->bytes, plan->h_row, item);
     const ptrdiff_t reverse_rows = (plan->layer.directions - 1) * plan->total_rows;

@@ -185,15 +185,20 @@ static void clear_idle_sums(const rnn_job *job, ptrdiff_t task) {
     fill(task_part(job, task, job->plan->pass.weight_sums), 0, job->plan->packed_size);
 }
 
-/* In rounds, a task has a part for each worker of its steps. Otherwise it has one, which goes on.
+/* The parts in which a task's weights are cut: enough for the workers, and alike for each member.
  */
+static inline ptrdiff_t starting_parts(const rnn_pass *pass) {
+    return round_up(ceil_div(pass->workers, pass->tasks), pass->sharing.team);
+}
+
+/* A task that runs alone has one part, which goes on to the end. */
 static void start_backward(void *argument, ptrdiff_t item, int worker) {
     const rnn_job *job = argument;
-    const rnn_sharing sharing = job->plan->pass.sharing;
-    const ptrdiff_t parts = sharing.slices * sharing.team, task = item / parts;
+    const rnn_pass *pass = &job->plan->pass;
+    const ptrdiff_t parts = starting_parts(pass), task = item / parts;
     cut_weights(job, task, item % parts, parts);
     if (item % parts == 0) clear_idle_sums(job, task);
-    if (!is_in_rounds(sharing)) run_alone(job, &BACKWARD_WORK, task, worker);
+    if (!is_in_lanes(pass->sharing)) run_alone(job, &BACKWARD_WORK, task, worker);
 }
 
 static void add_reverse_dx(void *argument, ptrdiff_t time, int worker) {
@@ -212,10 +217,9 @@ static void rnn_backward(rnn_job *job) {
     cfund_pool *pool = plan->context->pool;
     fill((real *)(job->workspace + job->plan->pass.zeros), 0, plan->h_row);
 
-    const rnn_sharing sharing = plan->pass.sharing;
-    cfund_pool_run(pool, plan->pass.workers, plan->pass.tasks * sharing.slices * sharing.team,
-                   start_backward, job);
-    if (is_in_rounds(sharing)) run_in_rounds(job, &BACKWARD_WORK);
+    const rnn_pass *pass = &plan->pass;
+    cfund_pool_run(pool, pass->workers, pass->tasks * starting_parts(pass), start_backward, job);
+    if (is_in_lanes(pass->sharing)) run_in_lanes(job, &BACKWARD_WORK);
     if (job->gradients.weights) visit_runs(plan, collect_run, job);
     if (plan->layer.directions == 2 && job->gradients.arrays.x.data && plan->total_rows > 0)
         cfund_pool_run(

@@ -71,19 +71,14 @@ static inline const real *direction_weights(const rnn_group *group) {
 
 /* Gathers the chunk's x, and returns where. */
 static const real *gather_inputs(const rnn_chunk *chunk, int worker) {
-    const rnn_group *group = chunk->group;
-    const rnn_job *job = group->job;
+    const rnn_job *job = chunk->group->job;
     const rnn_plan *plan = job->plan;
     real *const x = scratch_part(job, worker, plan->pass.x);
     /* Lines that the layer below has yet to write must stay in its cache. */
     const ptrdiff_t ahead = job->progress_below ? 0 : chunk->end_step - chunk->first_step;
     if (job->progress_below) cfund_counter_await(job->progress_below, chunk->end_step);
-    for (ptrdiff_t step = chunk->first_step, row = 0, rows; step < chunk->end_step;
-         step++, row += rows) {
-        rows = rows_at(group, step);
-        gather_rows(group, x + row * plan->x_row, plan->x_row, job->values.x, plan->layer.inputs,
-                    rows, step, ahead);
-    }
+    gather_rows(chunk->group, (unit_range){chunk->first_step, chunk->end_step}, x, plan->x_row,
+                &job->values.x, 0, plan->layer.inputs, 0, ahead);
     return x;
 }
 
@@ -278,8 +273,8 @@ static void forward_task(void *job, ptrdiff_t task, int worker) {
 
 static void rnn_forward(rnn_job *job) {
     const rnn_pass *pass = &job->plan->pass;
-    if (is_in_rounds(pass->sharing))
-        run_in_rounds(job, &FORWARD_WORK);
+    if (is_in_lanes(pass->sharing))
+        run_in_lanes(job, &FORWARD_WORK);
     else
         cfund_pool_run(job->plan->context->pool, pass->workers, pass->tasks, forward_task, job);
 }

@@ -23,26 +23,24 @@ static void gather_operands(const rnn_chunk *chunk, real *x, real *h, unit_range
     const rnn_group *group = chunk->group;
     const rnn_job *job = group->job;
     const rnn_plan *plan = job->plan;
-    const ptrdiff_t steps = chunk->end_step - chunk->first_step;
+    const ptrdiff_t ahead = chunk->first_step - chunk->end_step;
     const ptrdiff_t inputs = plan->layer.inputs, hidden = plan->layer.hidden;
     const ptrdiff_t x_first = least(wanted.first, inputs) / LANES * LANES;
     const ptrdiff_t h_first = most(wanted.first - inputs - 1, 0) / LANES * LANES;
     const ptrdiff_t x_count = wanted.first < inputs ? least(wanted.end, inputs) - x_first : 0;
     const ptrdiff_t h_count = least(wanted.end - inputs - 1, hidden) - h_first;
-    cfund_sequences from = job->values.x, y = job->values.y;
-    if (x_count > 0) from.data = (real *)from.data + x_first * from.strides[2];
-    y.data = (real *)y.data + group->direction * hidden + h_first;
-    for (ptrdiff_t step = chunk->first_step; step < chunk->end_step; step++) {
-        const ptrdiff_t rows = rows_at(group, step);
-        if (x_count > 0)
-            gather_rows(group, x + x_first, plan->x_row, from, x_count, rows, step, -steps);
-        if (h_count > 0 && step > 0)
-            gather_rows(group, h + h_first, plan->h_row, y, h_count, rows, step - 1, -steps);
-        for (ptrdiff_t r = 0; r < rows; r++, x += plan->x_row, h += plan->h_row) {
-            if (step == 0) copy_run(h, state_in_y(group, r, 0), hidden);
-            x[inputs] = h[hidden] = 1;
-        }
-    }
+    unit_range steps = {chunk->first_step, chunk->end_step};
+    if (x_count > 0)
+        gather_rows(group, steps, x + x_first, plan->x_row, &job->values.x, x_first, x_count, 0,
+                    ahead);
+    const ptrdiff_t starting = steps.first == 0 ? rows_at(group, steps.first++) : 0;
+    for (ptrdiff_t r = 0; r < starting; r++)
+        copy_run(h + r * plan->h_row, state_in_y(group, r, 0), hidden);
+    if (h_count > 0)
+        gather_rows(group, steps, h + starting * plan->h_row + h_first, plan->h_row, &job->values.y,
+                    group->direction * hidden + h_first, h_count, 1, ahead);
+    for (ptrdiff_t r = 0; r < chunk->rows; r++)
+        x[r * plan->x_row + inputs] = h[r * plan->h_row + hidden] = 1;
 }
 
 /* From the first to the last of the features whose weights a part has, in any panel. */

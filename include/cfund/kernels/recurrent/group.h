@@ -109,25 +109,30 @@ CFUND_INLINE void prefetch_run(const real *at, uintptr_t offset, ptrdiff_t count
         to_write ? cfund_prefetch_to_write((const void *)line) : cfund_prefetch((const void *)line);
 }
 
-/* Copies the first `rows` sequences' features at one step to consecutive rows of workspace, and
- * prefetches those `ahead` steps on. */
-static void gather_rows(const rnn_group *group, real *to, ptrdiff_t to_row, cfund_sequences from,
-                        ptrdiff_t features, ptrdiff_t rows, ptrdiff_t step, ptrdiff_t ahead) {
+/* Copies `count` features, from `first` on, to a row of workspace for each row of these steps. They
+ * come from `lag` steps before the row's own. Those `ahead` steps on are prefetched. */
+static void gather_rows(const rnn_group *group, unit_range steps, real *to, ptrdiff_t to_row,
+                        const cfund_sequences *view, ptrdiff_t first, ptrdiff_t count,
+                        ptrdiff_t lag, ptrdiff_t ahead) {
+    const cfund_sequences from = *view;
     const uintptr_t offset = (uintptr_t)ahead * step_bytes(group, &from);
-    const ptrdiff_t whole = features / LANES * LANES, stride = from.strides[2];
-    for (ptrdiff_t row = 0; row < rows; row++, to += to_row) {
-        const real *at = sequence_at(&from, time_of(group, row, step), group->index[row]);
-        if (stride != 1) {
-            for (ptrdiff_t i = 0; i < features; i++) to[i] = at[i * stride];
-            continue;
+    const ptrdiff_t whole = count / LANES * LANES, stride = from.strides[2];
+    for (ptrdiff_t step = steps.first; step < steps.end; step++) {
+        for (ptrdiff_t r = 0, rows = rows_at(group, step); r < rows; r++, to += to_row) {
+            const real *at =
+                sequence_at(&from, time_of(group, r, step - lag), group->index[r]) + first * stride;
+            if (stride != 1) {
+                for (ptrdiff_t i = 0; i < count; i++) to[i] = at[i * stride];
+                continue;
+            }
+            for (ptrdiff_t i = 0; i < whole; i += LANES) {
+                vstore(to + i, vload(at + i));
+                cfund_prefetch((const void *)((uintptr_t)(at + i) + offset));
+            }
+            if (whole == count) continue;
+            vstore(to + whole, vload_part(at + whole, count - whole));
+            cfund_prefetch((const void *)((uintptr_t)(at + whole) + offset));
         }
-        for (ptrdiff_t i = 0; i < whole; i += LANES) {
-            vstore(to + i, vload(at + i));
-            cfund_prefetch((const void *)((uintptr_t)(at + i) + offset));
-        }
-        if (whole == features) continue;
-        vstore(to + whole, vload_part(at + whole, features - whole));
-        cfund_prefetch((const void *)((uintptr_t)(at + whole) + offset));
     }
 }
 

@@ -1,8 +1,7 @@
 /* Who does which part of a pass, and when.
  *
- * Usually each task runs alone from start to end. In rounds, all tasks advance by one chunk in each
- * job of the pool. That job has a task for each member of each slice's team, which makes the
- * chunk's steps, and side tasks for the side products of the chunk before or after it. */
+ * Usually each task runs alone from start to end. Otherwise it is a stream of a pipeline, with a
+ * lane for each member of each slice's team, which makes the steps, and one for each side task. */
 #ifndef CFUND_RECURRENT_SCHEDULE_H
 #define CFUND_RECURRENT_SCHEDULE_H
 
@@ -34,7 +33,8 @@ static inline int advance(rnn_chunk *chunk, int is_backward) {
     ptrdiff_t *const edge = is_backward ? &chunk->first_step : &chunk->end_step;
     chunk->first_step = chunk->end_step = *edge;
     chunk->rows_done += chunk->rows;
-    chunk->offset = pass->chunk_bytes - chunk->offset;
+    chunk->offset += pass->chunk_bytes;
+    if (chunk->offset == PIPELINE_DEPTH * pass->chunk_bytes) chunk->offset = 0;
     for (chunk->rows = 0; *edge > 0 || !is_backward; *edge += is_backward ? -1 : 1) {
         const ptrdiff_t rows = rows_at(group, *edge - is_backward);
         if (rows == 0 || chunk->rows + rows > pass->chunk_rows) break;
@@ -63,82 +63,77 @@ CFUND_INLINE void run_alone(const rnn_job *job, const pass_work *work, ptrdiff_t
 typedef struct {
     const rnn_job *job;
     const pass_work *work;
-    struct {
-        rnn_chunk leading, trailing; /* for the part of the work that comes first, and the other */
-    } chunks[RNN_MAX_TASKS];
-} rnn_round;
+} lane_job;
 
 static inline cfund_team *teams_of(const rnn_job *job) {
     return (cfund_team *)(job->workspace + job->plan->pass.teams);
 }
 
-static inline int items_for_each_worker(const rnn_pass *pass) {
-    const rnn_sharing *sharing = &pass->sharing;
-    return (int)ceil_div(pass->tasks * (sharing->slices * sharing->team + sharing->side_tasks),
-                         pass->workers);
+typedef char cursor_has_room[sizeof(rnn_chunk) <= RNN_CURSOR_BYTES ? 1 : -1];
+
+/* The chunk that a lane does next. */
+static inline rnn_chunk *chunk_of(const rnn_job *job, int lane) {
+    return (rnn_chunk *)(job->workspace + job->plan->pass.cursors + lane * RNN_CURSOR_BYTES);
 }
 
-/* The items are dealt to the workers' stretches like cards, steps first, so that the members of a
- * team start together and stay on their cores from round to round. */
-static void run_item(void *argument, ptrdiff_t place, int worker) {
-    const rnn_round *round = argument;
-    const rnn_pass *pass = &round->job->plan->pass;
-    const rnn_sharing sharing = pass->sharing;
-    const int each = items_for_each_worker(pass),
-              seats = pass->tasks * sharing.slices * sharing.team;
-    const int item = (int)place % each * pass->workers + (int)place / each;
-    const int steps_lead = round->work->is_backward || !sharing.side_tasks;
-    if (item < seats) {
-        const int team = item / sharing.team, task = team / sharing.slices;
-        const rnn_chunk *chunk =
-            steps_lead ? &round->chunks[task].leading : &round->chunks[task].trailing;
-        cfund_member member = CFUND_ALONE;
-        if (chunk->rows > 0 &&
-            (sharing.team == 1 || cfund_team_join(teams_of(round->job) + team, item % sharing.team,
-                                                  sharing.team, &member)))
-            round->work->steps(chunk, (work_part){team % sharing.slices, sharing.slices, worker},
-                               &member);
-    } else if (item - seats < pass->tasks * sharing.side_tasks) {
-        const int task = (item - seats) / sharing.side_tasks,
-                  part = (item - seats) % sharing.side_tasks;
-        const rnn_chunk *chunk =
-            steps_lead ? &round->chunks[task].trailing : &round->chunks[task].leading;
-        if (chunk->rows > 0)
-            round->work->side_products(chunk, (work_part){part, sharing.side_tasks, worker});
-    }
+static int run_lane(void *argument, int lane, int worker) {
+    const rnn_job *job = ((const lane_job *)argument)->job;
+    const pass_work *work = ((const lane_job *)argument)->work;
+    const rnn_sharing sharing = job->plan->pass.sharing;
+    const int team = lane / sharing.team, side = lane - job->plan->pass.tasks * seats_of(sharing);
+    rnn_chunk *chunk = chunk_of(job, lane);
+    cfund_member member = CFUND_ALONE;
+    if (chunk->rows == 0) return 0;
+    if (side >= 0)
+        work->side_products(chunk,
+                            (work_part){side % sharing.side_tasks, sharing.side_tasks, worker});
+    else if (sharing.team == 1 ||
+             cfund_team_join(teams_of(job) + team, lane % sharing.team, sharing.team, &member))
+        work->steps(chunk, (work_part){team % sharing.slices, sharing.slices, worker}, &member);
+    return advance(chunk, work->is_backward);
 }
 
-/* Tells whether the round has any work. */
-static int next_round(rnn_round *round) {
-    const rnn_pass *pass = &round->job->plan->pass;
-    int has_work = 0;
-    for (int task = 0; task < pass->tasks; task++) {
-        rnn_chunk *leading = &round->chunks[task].leading;
-        round->chunks[task].trailing = *leading;
-        has_work |= pass->sharing.side_tasks && leading->rows > 0;
-        has_work |= advance(leading, round->work->is_backward);
-    }
-    for (int team = 0; pass->sharing.team > 1 && team < pass->tasks * pass->sharing.slices; team++)
-        cfund_team_open(teams_of(round->job) + team, pass->sharing.team);
-    return has_work && !cfund_is_interrupted();
+/* Puts all of a task's lanes at the first chunk of a group. */
+static void start_lanes(const cfund_pipeline *pipeline, const rnn_group *group, int is_backward,
+                        int is_first) {
+    const int task = (int)group->task;
+    rnn_chunk first = {0};
+    if (!is_first) first = *chunk_of(group->job, lane_at(pipeline, 0, task)); /* for rows_done */
+    start_chunks(&first, group, is_backward);
+    advance(&first, is_backward);
+    for (int kind = 0; kind < 2; kind++)
+        for (int lane = lane_at(pipeline, kind, task); lane < lane_at(pipeline, kind, task + 1);
+             lane++) {
+            *chunk_of(group->job, lane) = first;
+            pipeline->progress[lane].count = 0;
+        }
 }
 
-static void run_in_rounds(const rnn_job *job, const pass_work *work) {
+static void run_in_lanes(const rnn_job *job, const pass_work *work) {
     const rnn_plan *plan = job->plan;
     const rnn_pass *pass = &plan->pass;
+    const rnn_sharing sharing = pass->sharing;
     rnn_group groups[RNN_MAX_TASKS];
-    rnn_round round;
-    round.job = job, round.work = work;
-    memset(round.chunks, 0, (size_t)pass->tasks * sizeof *round.chunks);
+    lane_job lanes = {job, work};
+    cfund_pipeline pipeline = {.workers = pass->workers,
+                               .streams = pass->tasks,
+                               .lanes = {seats_of(sharing), sharing.side_tasks},
+                               .first_stage = sharing.side_tasks && !work->is_backward,
+                               .progress = (cfund_counter *)(job->workspace + pass->progress),
+                               .run = run_lane,
+                               .job = &lanes};
     for (ptrdiff_t number = 0; number < plan->groups; number++) {
         for (int task = 0; task < pass->tasks; task++) {
             find_group(job, task, number, &groups[task]);
             work->begin(&groups[task]);
-            start_chunks(&round.chunks[task].leading, &groups[task], work->is_backward);
+            start_lanes(&pipeline, &groups[task], work->is_backward, number == 0);
         }
-        while (next_round(&round))
-            cfund_pool_run(plan->context->pool, pass->workers,
-                           pass->workers * items_for_each_worker(pass), run_item, &round);
+        pipeline.limit = 0;
+        do {
+            for (int team = 0; sharing.team > 1 && team < pass->tasks * sharing.slices; team++)
+                cfund_team_open(teams_of(job) + team, sharing.team);
+            pipeline.limit += pass->job_chunks;
+        } while (cfund_pipeline_run(plan->context->pool, &pipeline));
         for (int task = 0; task < pass->tasks; task++) work->end(&groups[task]);
     }
 }
