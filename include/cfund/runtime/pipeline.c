@@ -48,10 +48,11 @@ typedef enum { NONE_LEFT, NOT_NOW, WORKED } attempt;
 static attempt try_lanes(const cfund_pipeline *p, int home, int worker) {
     for (int lane = home; lane < lane_at(p, 1, p->streams); lane += p->workers)
         if (try_lane(p, lane, 1, worker)) return WORKED;
+    /* Where fewer workers come than were planned for, each should keep to streams of its own. */
+    const int first = home * p->streams / p->workers;
     attempt result = NONE_LEFT;
-    for (int kind = 0; kind < 2; kind++)
-        for (int i = 0; i < p->streams; i++) {
-            const int stream = (home + i) % p->streams;
+    for (int i = 0; i < p->streams; i++)
+        for (int kind = 0, stream = (first + i) % p->streams; kind < 2; kind++) {
             const int64_t allowed = allowance(p, kind, stream), limit = limit_of(p, kind);
             for (int lane = lane_at(p, kind, stream); lane < lane_at(p, kind, stream + 1); lane++) {
                 const int64_t found = progress_of(p, lane);
