@@ -106,7 +106,7 @@ static inline chunk_times lane_times(const rnn_plan *plan, int is_backward) {
     /* Workers that would have waited at the barrier go ahead, and win most of that time back. */
     const double even = (seats * steps + sides * side) / workers;
     /* Where the longest lane sets the pace, any error here leaves the others waiting. */
-    const double longest = (pass->tasks > 1 ? 1.08 : 1) * larger(steps, side);
+    const double longest = (pass->tasks > 1 ? 1.05 : 1) * larger(steps, side);
     return (chunk_times){earlier + steps + (double)ceil_div(sides, workers) * side,
                          larger(longest, in_step), larger(longest, even + (in_step - even) / 3)};
 }
