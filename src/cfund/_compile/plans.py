@@ -13,6 +13,7 @@ from cfund._compile.epilogues import EPILOGUES, has_epilogues
 from cfund._compile.expansions import EXPANSIONS, LEFTOVERS, RuleBook
 from cfund._compile.gradients import Derivative, differentiate, prepare
 from cfund._compile.graph import Graph, Node, NotCompiled, Var
+from cfund._compile.hoisting import HOISTING
 from cfund._compile.lowering import Lowering
 from cfund._compile.memory import root
 from cfund._compile.passes import Pass, lowered, take
@@ -26,6 +27,7 @@ from cfund._core.axes import Shape
 from cfund._native import Kernel
 
 TRACING = RuleBook(EXPANSIONS, SPELLINGS)  # The rules that a trace applies as it goes.
+_FIRST = RuleBook(FUSIONS, HOISTING)
 _LAST = RuleBook(EXPANSIONS, LEFTOVERS)
 _BACKWARD_PASSES_KEPT = 8
 _CALLS_TO_REFINE = 8  # It costs a few calls' time, which only a shape that keeps coming repays.
@@ -35,7 +37,7 @@ Seeds: TypeAlias = tuple[Shape | None, ...]  # The strides of each output's grad
 
 def optimized(graph: Graph, sources: Sources) -> Graph:
     """Return a graph that computes the same, in operations that have kernels, and in fewer."""
-    graph = Recorder(sources, FUSIONS).rewritten(graph.pruned())
+    graph = Recorder(sources, _FIRST).rewritten(graph.pruned())
     if any(type(node.op) in LEFTOVERS for node in graph.nodes):
         graph = Recorder(sources, _LAST).rewritten(graph)
     if has_epilogues(graph):

@@ -19,8 +19,8 @@ from cfund._core.tracer import Tracer, Value, apply
 from cfund._native import NORM_MAX_WINDOW
 from cfund._ops.activations import Activate
 from cfund._ops.conv import Conv, Linear, scaled_weight
-from cfund._ops.elementwise import Cast, Elementwise
-from cfund._ops.indexing import ALL, Index, Lookup, is_basic
+from cfund._ops.elementwise import Elementwise
+from cfund._ops.indexing import ALL, Index, Lookup
 from cfund._ops.joining import Concatenate, Pad
 from cfund._ops.normalization import BatchNorm, LayerNorm
 from cfund._ops.record_norms import RMSNorm
@@ -56,7 +56,7 @@ def _instead_of(x: Tracer, op: Op, *operands: Value) -> Value:
     return y[0]
 
 
-def _is_bare(op: Any) -> bool:
+def is_bare(op: Any) -> bool:
     """Tell whether nothing follows the sums of a convolution or a BatchNorm."""
     return op.activation is None and not op.adds
 
@@ -89,7 +89,7 @@ def before_joining(op: Activate | BatchNorm, x: Tracer, *others: Value) -> Value
     if not node or node.op.axis != 1 or x.value.needs or not all(map(is_static, others)):
         return None
     parts = operands_of(x)
-    if not all((made := maker(part, Conv)) and _is_bare(made.op) for part in parts):
+    if not all((made := maker(part, Conv)) and is_bare(made.op) for part in parts):
         return None
     if isinstance(op, Activate):
         return np.concatenate([apply(op, part) for part in parts], 1)
@@ -131,7 +131,7 @@ def add_while_storing(op: Elementwise, *operands: Value) -> Value:
     for x, addend in either_way(*operands) if op.function is np.add else ():
         node = maker(x, Conv, BatchNorm)
         is_alike = node and type(addend) is Tracer and addend.shape == x.shape
-        if is_alike and _is_bare(node.op) and getattr(node.op, "measures", True):
+        if is_alike and is_bare(node.op) and getattr(node.op, "measures", True):
             return _instead_of(x, node.op.replace(adds=True), *operands_of(x), addend)
     return None
 
@@ -152,7 +152,7 @@ def fold_into_weights(op: Elementwise, *operands: Value) -> Value:
     """Put a shift by channel into a convolution's bias, and a static scale into its weights."""
     for y, other, is_scale in scales_and_shifts(op, operands):
         node = maker(y, Conv)
-        if not (node and _is_bare(node.op)) or (numbers := per_channel(node.op, y, other)) is None:
+        if not (node and is_bare(node.op)) or (numbers := per_channel(node.op, y, other)) is None:
             continue
         x, weight, bias = operands_of(y)
         if not is_scale:
@@ -276,12 +276,7 @@ def _is_pointwise(op: Conv, weight: Value) -> bool:
 def multiply_weights(op: Conv, y: Tracer, weight: Tracer, bias: Value, *others: Value) -> Value:
     """Make one of two pointwise layers with nothing between them, unless that is more work."""
     node = maker(y, Conv)
-    if (
-        not node
-        or type(node.op) is not type(op)
-        or not _is_bare(node.op)
-        or op.norm_eps is not None
-    ):
+    if not node or type(node.op) is not type(op) or not is_bare(node.op) or op.norm_eps is not None:
         return None
     x, first, shift = operands_of(y)
     (outputs, middle), inputs = weight.shape[:2], first.shape[1]
@@ -311,62 +306,3 @@ def pad_in_conv(op: Conv, x: Tracer, weight: Tracer, *others: Value) -> Value:
     pads[pad.axis - 2] = pads[pad.axis - 2][0] + pad.before, pads[pad.axis - 2][1] + pad.after
     options = op.options.with_padding(tuple(pads), x.shape[2:], weight.shape[2:])
     return apply(op.replace(options=options), *operands_of(x), weight, *others)
-
-
-def _steps_of_loop(x: Value, *others: Tracer) -> int:
-    """Return how many steps a sequence has, if `x` is one and `others` could meet each; else 0."""
-    node = x.value.node
-    if not node or type(node.op) is not Index or not is_basic(node.op.key):
-        return 0
-    if x.ndim + 1 != node.operands[0].ndim:
-        return 0
-    whole, cut = node.operands[0], [axis for axis, item in enumerate(node.op.key) if item != ALL]
-    if len(cut) != 1 or cut[0] >= x.ndim:
-        return 0
-    steps, uses = whole.shape[cut[0]], min([whole.uses, *[y.value.uses for y in others]])
-    return steps if 1 < steps <= uses else 0
-
-
-def _shared(steps: int, op: Op, *operands: Value) -> Value:
-    """Apply `op` once for all the steps of a loop."""
-    memo = operands[0].interpreter.memo
-    key = type(op) is Linear or repr(op), *[x if x is None else x.value for x in operands]
-    if key not in memo:
-        memo[key] = apply(op, *operands)
-        memo[key].value.uses = steps
-    return memo[key]
-
-
-@FUSIONS.rule(Linear)
-def hoist_out_of_loop(op: Linear, x: Tracer, weight: Tracer, *others: Value) -> Value:
-    """Give a linear layer that takes each step of a sequence in turn all of them at once."""
-    if not _is_bare(op) or not (steps := _steps_of_loop(x, weight)):
-        return None
-    return apply(x.value.node.op, _shared(steps, op, *operands_of(x), weight, *others))
-
-
-@FUSIONS.rule(Cast, Elementwise)
-def hoist_mask(op: Op, x: Value, *others: Value) -> Value:
-    """Likewise for work on a step of integers or truths, each of which would be a call of NumPy."""
-    if others or x.dtype.kind == "f" or not (steps := _steps_of_loop(x)):
-        return None
-    return apply(x.value.node.op, _shared(steps, op, *operands_of(x)))
-
-
-@FUSIONS.rule(Linear)
-def split_for_loop(op: Linear, x: Tracer, weight: Tracer, bias: Value, *others: Value) -> Value:
-    """Take a step that is joined to a state in a product of its own, which can then be hoisted."""
-    node = maker(x, Concatenate)
-    if not (node and _is_bare(op) and (node.op.axis, len(node.operands)) == (x.ndim - 1, 2)):
-        return None
-    parts, cut = operands_of(x), node.operands[0].shape[-1]
-    counts = [_steps_of_loop(part, weight) for part in parts]
-    if op.options.transposed or not any(counts):
-        return None
-    keys = (ALL, slice(cut)), (ALL, slice(cut, None))
-    sides = [
-        (part, _shared(max(counts), Index(key), weight))
-        for part, key in zip(parts, keys, strict=True)
-    ]
-    step, state = sides if counts[0] else sides[::-1]
-    return apply(op.replace(adds=True), *state, None, apply(op, *step, bias))
