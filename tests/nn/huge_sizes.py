@@ -24,7 +24,7 @@ from tests.nn.odd_calls import (
 
 HUGE = [2**31 - 1, 2**32, 2**40, 2**52, 2**62 - 1]
 SPARE_BYTES = 200 << 20
-CPU_SECONDS = 20
+CPU_SECONDS = 8
 
 
 def attempt(function, **arguments):

@@ -76,10 +76,12 @@ cdef class Resampling:
         cdef cfund_resample_spec spec = [to_dtype(dtype), self.layer, backward, x_pitch, y_pitch]
         spec.layer.samples, spec.layer.channels = samples, channels
         spec.layer.channels_last, spec.layer.relu = channels_last, relu
+        shape = (samples, channels) + (self.input if backward else self.output)
+        # Planning walks along the result, so one that cannot fit in memory is refused first.
+        np.empty(shape, dtype)
         cdef cfund_plan *plan
         check(cfund_plan_resample(context_for(threads), &spec, &plan))
         cdef Kernel made = own(plan)
-        shape = (samples, channels) + (self.input if backward else self.output)
         made.outputs = ((shape, dtype, channels_last),)
         return made
 
