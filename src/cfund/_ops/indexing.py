@@ -29,6 +29,11 @@ def along(axis: int, item: Any) -> Key:
     return (*[ALL] * axis, item)
 
 
+def _indexed_ndim(shape: Shape, key: Key) -> int:
+    """Return the rank of ``x[key]``, or raise NumPy's error. An empty axis saves all copying."""
+    return int(np.empty((*shape, 0), bool)[(*key, ALL)].ndim) - 1
+
+
 def _as_key(key: Any, shape: Shape) -> Key:
     """Spell out the ellipsis and the masks of an index, and copy the arrays in it."""
     given = [_as_item(item) for item in (key if isinstance(key, tuple) else (key,))]
@@ -37,8 +42,11 @@ def _as_key(key: Any, shape: Shape) -> Key:
         item.ndim if mask else item is not None and item is not Ellipsis
         for item, mask in zip(given, is_mask, strict=True)
     )
-    if any(is_mask) or used > len(shape):
-        np.broadcast_to(0, shape)[tuple(given)]  # NumPy explains an index that does not fit.
+    # NumPy explains an index that does not fit.
+    if used > len(shape):
+        np.broadcast_to(0, shape)[tuple(given)]
+    if any(is_mask):
+        _indexed_ndim(shape, tuple(given))
     rest = [ALL] * (len(shape) - used)
     items: list[Any] = []
     for item, mask in zip(given, is_mask, strict=True):
@@ -149,7 +157,7 @@ class Assign(Op):
         items = [item for item in self.key if item is not None]
         refused = Mixed("write along")
         whole = {to: axis for axis, to in enumerate(_places(self.key)) if _is_all(items[axis])}
-        ndim = np.broadcast_to(0, shape)[self.key].ndim
+        ndim = _indexed_ndim(shape, self.key)
         return [
             [axis if _is_all(item) else refused for axis, item in enumerate(items)],
             [whole.get(place, refused) for place in range(ndim - len(value), ndim)],

@@ -1,6 +1,7 @@
 """Every expression and layer, saved, and run in ONNX Runtime at other sizes."""
 
 import re
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -56,6 +57,18 @@ def test_an_expression(text, tmp_path):
     assert not file.saved.fixed
     for shape in ((1, 4, 6), (6, 4, 22), (2, 4, 40)):
         file.assert_agrees(uniform(*shape))
+
+
+@pytest.mark.parametrize("text", ["x[:, v > 0.5]", "x[:, [3, 0, 0]]", "x[..., v > 0.5, :]"])
+def test_trying_large_sizes_copies_nothing(text, tmp_path):
+    model, x = test_table.Expression(text, 2, np.float32), uniform(4, 4, 11)
+    File(tmp_path, model, x)  # The imports are not counted.
+    tracemalloc.start()
+    file = File(tmp_path, model, x, free_axes={"batch": 0, "time": 2})
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert not file.saved.fixed
+    assert peak < 20 << 20
 
 
 LINE, IMAGE, VOLUME = (2, 4, 13), (2, 4, 9, 12), (2, 4, 5, 6, 7)
