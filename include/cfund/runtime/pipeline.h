@@ -30,7 +30,8 @@ static inline int lane_at(const cfund_pipeline *p, int kind, int stream) {
 }
 
 /* Runs to the end or to the limit, and tells whether it has paused there. Any one worker can do it
- * all, since it takes others' lanes whenever its own must wait. */
+ * all, since it takes others' lanes whenever its own must wait. So a lane's work may never wait for
+ * a lane that has not started. */
 int cfund_pipeline_run(cfund_pool *pool, cfund_pipeline *pipeline);
 
 #endif

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from types import EllipsisType, NoneType
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from cfund import _native
 from cfund._checks import Array, as_array
+from cfund._core.advice import Unsupported
 from cfund._core.axes import WINDOWED, Axes, Indexed, Mixed, Shape, Window, keeping
 from cfund._core.op import Gradients, Needs, Op
 from cfund._core.tape import Patch
@@ -22,6 +24,7 @@ from cfund._ops.shapes import View
 Key = tuple[Any, ...]  # An int, a slice or an array of ints for each axis, and None for new ones.
 
 ALL = slice(None)
+_NO_PICKS = NoneType, EllipsisType, slice  # The items of an index that choose no cells by number.
 
 
 def along(axis: int, item: Any) -> Key:
@@ -34,8 +37,11 @@ def _indexed_ndim(shape: Shape, key: Key) -> int:
     return int(np.empty((*shape, 0), bool)[(*key, ALL)].ndim) - 1
 
 
-def _as_key(key: Any, shape: Shape) -> Key:
-    """Spell out the ellipsis and the masks of an index, and copy the arrays in it."""
+def _spelt_out(x: Value, key: Any) -> tuple[Value, Key]:
+    """Spell out the ellipsis and the masks of an index, and copy the arrays in it.
+
+    The result indexes the array that is returned with it, which is `x` or ``x[None]``.
+    """
     given = [_as_item(item) for item in (key if isinstance(key, tuple) else (key,))]
     is_mask = [isinstance(item, np.ndarray) and item.dtype == bool for item in given]
     used = sum(
@@ -43,36 +49,47 @@ def _as_key(key: Any, shape: Shape) -> Key:
         for item, mask in zip(given, is_mask, strict=True)
     )
     # NumPy explains an index that does not fit.
-    if used > len(shape):
-        np.broadcast_to(0, shape)[tuple(given)]
+    if used > x.ndim or sum(item is Ellipsis for item in given) > 1:
+        np.broadcast_to(0, x.shape)[tuple(given)]
     if any(is_mask):
-        _indexed_ndim(shape, tuple(given))
-    rest = [ALL] * (len(shape) - used)
+        _indexed_ndim(x.shape, tuple(given))
+    rest = [ALL] * (x.ndim - used)
     items: list[Any] = []
     for item, mask in zip(given, is_mask, strict=True):
         if item is Ellipsis:
             items, rest = items + rest, []
         else:
             items += item.nonzero() if mask else [item]
-    return (*items, *rest)
+    key = (*items, *rest)
+    if not is_basic(key) and _first_pick(given) == 0 < _first_pick(key):
+        # An ellipsis of no axes still parts two picks, so their axes go first. A pick in front of
+        # all others has the same effect.
+        return x[None], (0, *key)
+    return x, key
 
 
 def _as_item(item: Any) -> Any:
-    if item is None or item is Ellipsis or isinstance(item, slice):
+    if isinstance(item, _NO_PICKS):
         return item
     if isinstance(item, (int, np.integer)) and not isinstance(item, bool):
         return item
     array = np.array(item)
+    if array.dtype == bool and not array.ndim:
+        raise Unsupported("inside a model, True and False are no indices; None adds an axis")
     return array if array.size else array.astype(array.dtype if array.dtype == bool else np.intp)
+
+
+def _first_pick(key: Sequence[Any]) -> int:
+    """Return the item at which the arrays' axes go: the first of adjacent picks, and else 0."""
+    picks = [i for i, item in enumerate(key) if not isinstance(item, _NO_PICKS)]
+    return picks[0] if picks and picks[-1] - picks[0] < len(picks) else 0
 
 
 def _places(key: Key) -> list[int | None]:
     """Return the output's axis for each axis that `key` indexes, or None if it has no one axis."""
     arrays = [item for item in key if isinstance(item, np.ndarray)]
     width = max((item.ndim for item in arrays), default=0)
-    picks = [i for i, item in enumerate(key) if item is not None and not isinstance(item, slice)]
-    # The axes of arrays stand in their place if these are adjacent, and else first.
-    first = picks[0] if picks and picks[-1] - picks[0] < len(picks) else 0
+    first = _first_pick(key)
     places: list[int | None] = []
     place = array_place = 0
     for i, item in enumerate(key):
@@ -284,7 +301,8 @@ def getitem(x: Value, key: Any) -> Value:
     """As ``x[key]``."""
     if type(key) is Tracer and key.dtype.kind in "iu":
         return take(x, key, 0)
-    y = apply(Index(_as_key(key, x.shape)), x)
+    x, key = _spelt_out(x, key)
+    y = apply(Index(key), x)
     return y if y.ndim else y.copy()  # One element is a number, and no view.
 
 
@@ -294,7 +312,9 @@ def assigned(x: Value, key: Any, value: Any) -> Value:
     value = number_or_array(value)
     if getattr(key, "dtype", None) == np.bool_ and key.shape == x.shape and not np.ndim(value):
         return np.where(key, value, x).astype(x.dtype, copy=False)
-    return apply(Assign(_as_key(key, x.shape)), x, value)
+    whole, key = _spelt_out(x, key)
+    y = apply(Assign(key), whole, value)
+    return y if whole is x else y[0]
 
 
 @implements(np.take)

@@ -130,6 +130,7 @@ static void run_in_lanes(const rnn_job *job, const pass_work *work) {
         }
         pipeline.limit = 0;
         do {
+            /* A team meets for one chunk, so with teams a job has only one. */
             for (int team = 0; sharing.team > 1 && team < pass->tasks * sharing.slices; team++)
                 cfund_team_open(teams_of(job) + team, sharing.team);
             pipeline.limit += pass->job_chunks;
