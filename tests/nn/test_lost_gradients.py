@@ -458,3 +458,27 @@ def test_a_penalty_on_a_gradient_is_refused():
 
     with pytest.raises(TypeError, match="no second derivatives"):
         nn.value_and_grad(penalised)(nn.Linear(3, 1))
+
+
+@pytest.mark.parametrize("reads", ["the layer", "its weight"])
+@pytest.mark.parametrize("kind", [nn.Linear, nn.RNNCell, nn.LSTM])
+def test_vjp_keeps_the_weights_that_another_thread_replaces(kind, reads):
+    def replace(layer):
+        layer.load_state_dict({name: 2 * w for name, w in layer.parameters().items()})
+
+    def forward(self, x):
+        if self.meddles:
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(replace, self.layer).result()
+        if reads == "its weight":
+            return x @ getattr(self.layer, name).T
+        return self.layer(x)[0]
+
+    model, x = Custom(forward, layer=kind(4, 4), meddles=False), np.ones((3, 4), np.float32)
+    name, old = next(iter(model.layer.parameters().items()))
+    expected, backward = model.vjp(x)
+    model.meddles = True
+    y, other = model.vjp(x)
+    np.testing.assert_array_equal(y, expected)
+    np.testing.assert_equal(other(y), backward(y))
+    np.testing.assert_array_equal(getattr(model.layer, name), 2 * old)

@@ -112,7 +112,7 @@ def check_held(run: Run, module: Holder) -> None:
     """Refuse a module whose parameters would be trained, if only the model held it."""
     held = module._cfund
     if run.tape is not None and run.must_hold_modules and not held.is_frozen:
-        for name, array in held.arrays.items():
+        for name, array in run.arrays_of(held).items():
             if id(array) not in run.parameters and name not in held.buffers:
                 raise ValueError(
                     f"{module!r} is not held by the model in an attribute, list or dict, so its "
@@ -157,6 +157,7 @@ def _call_own_vjp(run: Run, module: Any, args: Sequence[Any], kwargs: dict[str, 
     role = STEPWISE if is_stepwise else UNKNOWN
     op = Opaque(infer, None if run.tape is None else differentiate, role, len(inputs))
     for inner in module.named_modules().values() if parameters else ():
+        run.found.pop(inner._cfund, None)  # Its own code reads the arrays as they are now.
         check_held(run, inner)
     outputs = apply(op, *inputs, *map(run.variable, parameters.values()))
     return nested_as(outline[0], outputs)

@@ -53,6 +53,14 @@ class Places:
             stamp = object()
             for held in self._holdings:
                 held.bound, held.kernel, held.stamp = None, None, stamp
+        _show_to_own_run(self._holdings)
+
+
+def _show_to_own_run(changed: Iterable[Holdings]) -> None:
+    """Let a call see what its own code has assigned."""
+    if run := current_run():
+        for held in changed:
+            run.found.pop(held, None)
 
 
 class Holdings:
@@ -79,12 +87,14 @@ class Holdings:
             self.arrays.update(sealed)
             self.bound, self.kernel, self.stamp = None, None, object()
             LAST_ASSIGNMENT[0] = self.stamp
+        _show_to_own_run([self])
 
     def forget(self) -> None:
         """Drop what was worked out from the attributes, after one has changed."""
         with CHANGING:
             self.plan, self.fusions, self.structure_stamp = None, {}, object()
             self.bound, self.kernel, self.stamp = None, None, object()
+        _show_to_own_run([self])
 
     def __getstate__(self) -> dict[str, Any]:
         arrays = {name: _Pickled.of(array) for name, array in self.arrays.items()}
@@ -206,6 +216,7 @@ def as_users_see(held: Holdings, name: str) -> Value:
         return array
     if (held, name) in run.updates:
         return run.updated_value(held, name)
+    array = run.arrays_of(held).get(name, array)
     run.read.add(run.parameters.get(id(array)))
     return run.variable(array)
 

@@ -82,7 +82,13 @@ class Run:
         self.constants: set[int] = set()  # Likewise, the modules' other arrays that it has used.
         self.read: set[Any] = set()  # The parameters that users' code has had in its hands.
         self.updates: dict[tuple[Any, str], Value] = {}  # For buffers, if the call succeeds.
+        # Each module's arrays as the call found them, since another thread may replace some.
+        self.found: dict[Any, dict[str, Array]] = {}
         self._keys: set[int] = set()
+
+    def arrays_of(self, held: Any) -> dict[str, Array]:
+        """Return a module's arrays, without what other threads have assigned during this call."""
+        return self.found.get(held, held.arrays)
 
     def variable(self, array: Any) -> Value:
         """Return a parameter as a tracer if its gradient is wanted."""

@@ -19,7 +19,7 @@ from cfund._time.streaming import Carry
 from cfund.nn._audit import audit
 from cfund.nn._backward import Backward, Endpoint, endpoints, make_backward
 from cfund.nn._calling import arguments, call, call_in_time
-from cfund.nn._holder import Holder
+from cfund.nn._holder import CHANGING, Holder
 from cfund.nn._run import Observer, Run, current_run, within
 from cfund.nn._slots import slots, walk
 
@@ -81,7 +81,9 @@ def trace(
         return Traced(output, _not_recorded, time_axes)
 
     modules = walk(model)
-    found, parameters = slots(model, modules), {}
+    with CHANGING:
+        found, parameters = slots(model, modules), {}
+        run.found = {module._cfund: module._cfund.arrays.copy() for _, module in modules}
     with Tape(run) as tape:
         run.tape = tape
         for name, slot in found.items():

@@ -111,7 +111,7 @@ class Layer(Shaped):
             if held.computed:
                 return tuple(getattr(self, name, None) for name in names)
             check_held(run, self)
-            operands = tuple(map(run.variable, operands))
+            operands = tuple(map(run.variable, map(run.arrays_of(held).get, names)))
         if run.updates and held.buffers:
             pairs = zip(names, operands, strict=True)
             operands = tuple(run.updates.get((held, name), x) for name, x in pairs)
